@@ -1,0 +1,54 @@
+"""Errors that a user can act on. The command line prints them without a traceback."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class CapcriticError(Exception):
+    """The base of every error that capcritic raises on purpose."""
+
+
+class DataError(CapcriticError):
+    """Captions or images cannot be used as given."""
+
+
+class SettingError(CapcriticError):
+    """A recipe, flag or argument is wrong."""
+
+
+class StorageError(CapcriticError):
+    """A run, model or cache cannot be read or written."""
+
+
+class RewardError(CapcriticError):
+    """A reward could not be computed."""
+
+
+class DivergedError(CapcriticError):
+    """Training reached a number that is not finite."""
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turn a failed import of an optional dependency into the line that installs it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise CapcriticError(
+            f"This needs the '{extra}' extra ({error.name} is not installed). "
+            f"In capcritic's source folder, run: pip install -c constraints.txt '.[{extra}]'"
+        ) from error
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The sentence that follows an unknown name: the nearest choice, or else all of them."""
+    names = sorted(choices)
+    nearest = get_close_matches(word.lower(), names, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def bulleted(lines: Sequence[str], most: int = 20) -> str:
+    """An indented list for a message, cut short if it is long."""
+    shown = [*lines[:most], f"... and {len(lines) - most:,} more"] if len(lines) > most else lines
+    return "".join(f"\n  {line}" for line in shown)

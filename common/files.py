@@ -1,0 +1,91 @@
+"""Writing files so that a crash or a full disk never leaves half of one, and reading them back by version."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from capcritic.common.errors import StorageError
+
+Record = TypeVar("Record", bound=BaseModel)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the path in any failure to write: the system's own error for a full disk does not."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def draft_of(path: Path) -> Path:
+    """Where `path` is written before it takes its name."""
+    return path.with_name(f".{path.name}.draft")
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    draft = draft_of(path)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(content)
+            _flush_to_disk(draft)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    # ASCII escapes, because pycocotools opens result files in the locale's encoding.
+    write_atomically(path, json.dumps(value, indent=1).encode() + b"\n")
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder that takes the place of `path` once it is complete."""
+    draft, previous = draft_of(path), path.with_name(f".{path.name}.previous")
+    with writing(path):
+        for leftover in (draft, previous):
+            shutil.rmtree(leftover, ignore_errors=True)
+        draft.mkdir(parents=True)
+        try:
+            yield draft
+            for file in draft.rglob("*"):
+                if file.is_file():
+                    _flush_to_disk(file)
+            if path.exists():
+                path.rename(previous)
+            draft.rename(path)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(previous, ignore_errors=True)
+
+
+def parse_record(kind: type[Record], text: str | bytes, path: Path) -> Record:
+    """Parse stored JSON whose `format_version` is no newer than the default of that field in `kind`."""
+    try:
+        fields: dict[str, Any] = json.loads(text)
+        found, newest = fields["format_version"], kind.model_fields["format_version"].default
+        if found > newest:
+            raise StorageError(f"{path} has format version {found}; this capcritic reads up to {newest}. Upgrade it.")
+        return kind.model_validate(fields)
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise StorageError(f"{path} is damaged, or was not written by capcritic: {error}") from error
+
+
+def read_record(kind: type[Record], path: Path) -> Record:
+    try:
+        return parse_record(kind, path.read_bytes(), path)
+    except OSError as error:
+        raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _flush_to_disk(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())

@@ -1,0 +1,1 @@
+"""Images to vectors: decoding photos, backbones and the feature cache."""

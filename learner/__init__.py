@@ -1,0 +1,1 @@
+"""Captioners, decoding, and the cross-entropy and REINFORCE stages that train them."""

@@ -1,0 +1,48 @@
+"""Beam search over a batch of images, for any captioner."""
+
+import torch
+
+from capcritic.learner.captioner import Captioner, State
+from capcritic.learner.decoding import Captions, row_count
+from capcritic.learner.vocabulary import END
+
+
+@torch.no_grad()
+def beam_search(model: Captioner, state: State, max_length: int, width: int) -> Captions:
+    """The likeliest caption found that ends, with no length penalty; failing that, the likeliest one cut off."""
+    count = row_count(state)
+    best = torch.full((count, max_length), END, device=model.device)
+    best_scores = torch.full((count,), -torch.inf, device=model.device)
+
+    # These hold the images still being searched, each with one beam at first and up to `width` after that.
+    images = torch.arange(count, device=model.device)
+    beams = best[:, None].clone()
+    scores = torch.zeros(count, 1, device=model.device)
+    tokens = torch.full_like(images, END)
+
+    for position in range(max_length):
+        logits, state = model.step(state, tokens)
+        searched, held, words = len(images), scores.shape[1], logits.shape[1]
+        extended = (scores[:, :, None] + model.policy(logits).view(searched, held, words)).flatten(1)
+        scores, choices = extended.topk(min(width, extended.shape[1]), dim=1)
+        own = torch.arange(searched, device=model.device)
+        parents, tokens = choices // words, choices % words
+        beams = beams[own[:, None], parents]
+        beams[:, :, position] = tokens
+
+        ended_scores, ended = scores.masked_fill(tokens != END, -torch.inf).max(dim=1)
+        improved = ended_scores > best_scores[images]
+        best[images] = torch.where(improved[:, None], beams[own, ended], best[images])
+        best_scores[images] = torch.where(improved, ended_scores, best_scores[images])
+        scores = scores.masked_fill(tokens == END, -torch.inf)
+
+        # A score only falls, so an image is done once none of its beams is ahead of its best ended caption.
+        going = (scores.amax(dim=1) > best_scores[images]).nonzero()[:, 0]
+        if len(going) == 0:
+            return Captions(best)
+        state = model.select(state, (own[:, None] * held + parents)[going].flatten())
+        images, beams, scores, tokens = images[going], beams[going], scores[going], tokens[going].flatten()
+
+    cut_off = beams[torch.arange(len(images), device=model.device), scores.argmax(dim=1)]
+    best[images] = torch.where(best_scores[images, None].isinf(), cut_off, best[images])
+    return Captions(best)

@@ -1,0 +1,22 @@
+"""What captions look like, apart from their score."""
+
+from collections.abc import Sequence
+
+_ARTICLES = "a an the"
+_PREPOSITIONS = (
+    "about above across after against along alongside amid among amongst around as at atop before behind below "
+    "beneath beside between beyond by down during for from in inside into like near next of off on onto out outside "
+    "over past through to toward towards under underneath up upon with within without"
+)
+_CONJUNCTIONS = "and or but nor so yet while whilst because although though if that when where"
+# Some of these also end good sentences ("plays outside"), so the rate errs on the high side.
+BAD_ENDINGS = frozenset(f"{_ARTICLES} {_PREPOSITIONS} {_CONJUNCTIONS}".split())
+
+
+def caption_stats(captions: Sequence[str]) -> dict[str, float]:
+    """Mean words per caption, and the share that end on an English article, preposition or conjunction."""
+    words = [caption.split() for caption in captions]
+    return {
+        "length": sum(map(len, words)) / len(words),
+        "bad_endings": sum(caption[-1] in BAD_ENDINGS for caption in words if caption) / len(words),
+    }

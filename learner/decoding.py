@@ -1,0 +1,107 @@
+"""Multinomial and greedy decoding, for any captioner."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from capcritic.learner.captioner import Captioner, State
+from capcritic.learner.vocabulary import END, Vocabulary
+
+# Finding the finished rows makes the host wait for a GPU, so there it is done only every few tokens.
+_TOKENS_BETWEEN_DROPS_ON_GPU = 4
+
+
+@dataclass(frozen=True)
+class Captions:
+    """Tokens [rows, length], padded with the end token. A row without one was cut off at the length limit."""
+
+    tokens: Tensor
+
+    @property
+    def mask(self) -> Tensor:
+        """True for each caption's own tokens, its end token included."""
+        is_end = (self.tokens == END).long()
+        return is_end.cumsum(1) - is_end == 0
+
+    def spell(self, vocabulary: Vocabulary) -> tuple[list[str], list[bool]]:
+        """Each caption's text, and whether it ended."""
+        rows = self.tokens.tolist()
+        return [vocabulary.decode(row) for row in rows], [row[-1] == END for row in rows]
+
+
+@dataclass(frozen=True)
+class Samples(Captions):
+    """Both tensors are shaped like the tokens, and mean nothing outside `mask`."""
+
+    log_probs: Tensor
+    """Carries the gradient, so the update needs no second pass over the captions."""
+    entropies: Tensor
+
+
+def sample(model: Captioner, state: State, max_length: int, drop_every: int | None = None) -> Samples:
+    # One uniform number per token, drawn up front: a caption does not depend on when other rows are dropped.
+    # Inverting the cumulative distribution is also far cheaper than torch.multinomial's draw per vocabulary word.
+    uniform = torch.rand(max_length, row_count(state), 1, device=model.device)
+
+    def draw(log_probs: Tensor, position: int, rows: Tensor) -> tuple[Tensor, Tensor]:
+        probs = log_probs.exp()
+        cumulative = probs.cumsum(1)
+        tokens = torch.searchsorted(cumulative, uniform[position, rows] * cumulative[:, -1:], right=True)
+        return tokens.squeeze(1).clamp_(max=probs.shape[1] - 1), -(probs * log_probs).sum(1)
+
+    return _decode(model, state, max_length, draw, drop_every)
+
+
+@torch.no_grad()
+def greedy(model: Captioner, state: State, max_length: int, drop_every: int | None = None) -> Captions:
+    def likeliest(log_probs: Tensor, position: int, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return log_probs.argmax(1), log_probs.new_zeros(len(rows))
+
+    return Captions(_decode(model, state, max_length, likeliest, drop_every).tokens)
+
+
+def repeat_rows(model: Captioner, state: State, times: int) -> State:
+    """Each row `times` times in a row, so that an image is encoded once for all its captions."""
+    return model.select(state, torch.arange(row_count(state) * times, device=model.device) // times)
+
+
+def row_count(state: State) -> int:
+    return len(next(iter(state.values())))
+
+
+def _decode(
+    model: Captioner,
+    state: State,
+    max_length: int,
+    choose: Callable[[Tensor, int, Tensor], tuple[Tensor, Tensor]],
+    drop_every: int | None,
+) -> Samples:
+    """`choose(log_probs, position, rows)` gives the next token, and its entropy, for the rows still decoded."""
+    drop_every = drop_every or (1 if model.device.type == "cpu" else _TOKENS_BETWEEN_DROPS_ON_GPU)
+    total = row_count(state)
+    rows = torch.arange(total, device=model.device)
+    tokens = torch.full_like(rows, END)
+    finished = torch.zeros_like(rows, dtype=torch.bool)
+    steps = []
+    for position in range(max_length):
+        logits, state = model.step(state, tokens)
+        log_probs = model.policy(logits)
+        tokens, entropies = choose(log_probs.detach(), position, rows)
+        tokens = tokens.masked_fill(finished, END)
+        finished = tokens == END
+        steps.append((rows * max_length + position, tokens, log_probs.gather(1, tokens[:, None])[:, 0], entropies))
+        if (position + 1) % drop_every == 0:
+            going = (~finished).nonzero()[:, 0]
+            if len(going) == 0:
+                break
+            if len(going) < len(rows):
+                rows, tokens, finished, state = rows[going], tokens[going], finished[going], model.select(state, going)
+
+    places, tokens, log_probs, entropies = map(torch.cat, zip(*steps, strict=True))
+
+    def padded(values: Tensor, padding: int) -> Tensor:
+        return values.new_full((total * max_length,), padding).index_copy(0, places, values).view(total, max_length)
+
+    return Samples(padded(tokens, END), padded(log_probs, 0), padded(entropies, 0))

@@ -1,0 +1,58 @@
+"""Captioning a whole split, and scoring it."""
+
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+import torch
+
+from capcritic.common.messages import RequestItem, RewardBackend, RewardRequest
+from capcritic.learner.beam_search import beam_search
+from capcritic.learner.caption_stats import caption_stats
+from capcritic.learner.captioner import Captioner, Features
+from capcritic.learner.decoding import greedy
+from capcritic.learner.devices import autocast
+from capcritic.learner.features import ImageSet
+from capcritic.learner.settings import DecodingSettings
+
+_BEAMS_PER_BATCH = 384
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    captions: list[str]
+    scores: dict[str, float]
+
+
+@torch.no_grad()
+def describe(model: Captioner, features: Features, decoding: DecodingSettings) -> list[str]:
+    model.eval()
+    with autocast(model.device):
+        state = model.encode(features)
+        if decoding.beam == 1:
+            captions = greedy(model, state, decoding.max_length)
+        else:
+            captions = beam_search(model, state, decoding.max_length, decoding.beam)
+    return captions.spell(model.vocabulary)[0]
+
+
+@torch.no_grad()
+def evaluate(
+    model: Captioner, images: ImageSet, decoding: DecodingSettings, rewards: RewardBackend, reference_set: str
+) -> Evaluation:
+    """Plain CIDEr-D, without the end token. `reference_set` holds this split's references, and only them."""
+    captions, answers = [], []
+    batch_size = _BEAMS_PER_BATCH // decoding.beam
+    for start in range(0, len(images.examples), batch_size):
+        examples = images.examples[start : start + batch_size]
+        with autocast(model.device):
+            features = images.features(np.arange(start, start + len(examples)))
+        texts = describe(model, features, decoding)
+        items = [
+            RequestItem(image_id=str(example.image_id), captions=[text])
+            for example, text in zip(examples, texts, strict=True)
+        ]
+        answers.append(rewards.submit(RewardRequest(items=items, reference_set=reference_set)))
+        captions += texts
+    cider = fmean(item.rewards[0] for answer in answers for item in answer.result().items)
+    return Evaluation(captions, {"cider": cider, **caption_stats(captions)})

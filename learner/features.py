@@ -1,0 +1,107 @@
+"""Where a batch's image features come from: the cache, or the encoder itself while it is fine-tuned."""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from capcritic.common.console import progress
+from capcritic.common.dataset import Example
+from capcritic.common.errors import SettingError
+from capcritic.embedder.backbone import ImageEncoder
+from capcritic.embedder.feature_cache import FeatureCache
+from capcritic.embedder.images import open_image
+from capcritic.learner.captioner import Captioner, Features
+from capcritic.learner.devices import autocast, uses_bf16
+from capcritic.learner.photos import Photo
+
+_IMAGES_PER_WRITE = 64
+_IMAGES_FOR_STATISTICS = 2048
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """One split as the learner sees it. `features(rows)` are those of `examples[rows]`, on the learner's device."""
+
+    examples: list[Example]
+    features: Callable[[NDArray[np.int64]], Features]
+
+
+def encoder_batch_size(device: torch.device) -> int:
+    return 16 if device.type == "cpu" else _IMAGES_PER_WRITE
+
+
+def named(values: Tensor) -> Features:
+    if values.ndim == 2:
+        return {"pooled": values.float()}
+    return {"grid": values.float(), "grid_mask": values.new_ones(values.shape[:2], dtype=torch.bool)}
+
+
+@torch.no_grad()
+def frozen_features(encoder: ImageEncoder, pixels: Tensor) -> Tensor:
+    """In float16, as the cache keeps them, so that a photo gets the same caption in training and after it."""
+    with autocast(encoder.device):
+        batches = pixels.to(encoder.device).split(encoder_batch_size(encoder.device))
+        features = torch.cat([encoder(batch) for batch in batches]).half()
+    if not features.isfinite().all():
+        raise SettingError("The image encoder gives features that are not finite in float16. Choose another.")
+    return features
+
+
+def live_images(photos: Sequence[Photo], encoder: ImageEncoder) -> ImageSet:
+    def features(rows: NDArray[np.int64]) -> Features:
+        return named(encoder(_read_pixels([photos[row] for row in rows], encoder).to(encoder.device)))
+
+    return ImageSet([photo.example for photo in photos], features)
+
+
+def cached_images(photos: Sequence[Photo], encoder: ImageEncoder, cache_root: Path, label: str) -> ImageSet:
+    """Extract what the cache lacks, then read batches from it through a memory map."""
+    device = encoder.device
+    key = f"{encoder.fingerprint()[:32]}-{'bf16' if uses_bf16(device) else 'fp32'}"
+    cache = FeatureCache(cache_root, key, encoder.feature_shape)
+    if any(photo.digest not in cache.rows for photo in photos):
+        with cache.appending():
+            _extract(photos, encoder, cache, label)
+    table, cache_rows = cache.mapped(), np.array([cache.rows[photo.digest] for photo in photos])
+
+    def features(rows: NDArray[np.int64]) -> Features:
+        return named(torch.from_numpy(table[cache_rows[rows]]).to(device))
+
+    return ImageSet([photo.example for photo in photos], features)
+
+
+@torch.no_grad()
+def fit_standardization(model: Captioner, images: ImageSet) -> None:
+    """Set the captioner's feature mean and deviation from images spread evenly through the set."""
+    rows = np.arange(0, len(images.examples), math.ceil(len(images.examples) / _IMAGES_FOR_STATISTICS))
+    count, total, squares = 0, torch.zeros(()), torch.zeros(())
+    for batch in np.array_split(rows, math.ceil(len(rows) / encoder_batch_size(model.device))):
+        values = images.features(batch)[model.feature_kind].flatten(0, -2).double()
+        count, total, squares = count + len(values), total + values.sum(0), squares + values.square().sum(0)
+    deviation = (squares / count - (total / count).square()).clamp(min=0).sqrt()
+    model.feature_mean.copy_(total / count)
+    # The floor keeps a channel that hardly varied in training from swamping the rest on a new photo.
+    model.feature_std.copy_(deviation.clamp(min=0.1 * deviation.mean().item() + 1e-6))
+
+
+def _extract(photos: Sequence[Photo], encoder: ImageEncoder, cache: FeatureCache, label: str) -> None:
+    missing = list({photo.digest: photo for photo in photos if photo.digest not in cache.rows}.values())
+    with progress(label, len(photos), done=len(photos) - len(missing)) as advance:
+        for start in range(0, len(missing), _IMAGES_PER_WRITE):
+            chunk = missing[start : start + _IMAGES_PER_WRITE]
+            features = frozen_features(encoder, _read_pixels(chunk, encoder))
+            cache.append([photo.digest for photo in chunk], features.cpu().numpy())
+            advance(len(chunk), "")
+
+
+def _read_pixels(photos: Sequence[Photo], encoder: ImageEncoder) -> Tensor:
+    preprocessing = encoder.description.preprocessing
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return torch.stack(list(pool.map(lambda photo: preprocessing.pixels(open_image(photo.example.path)), photos)))

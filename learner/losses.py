@@ -1,0 +1,31 @@
+"""The two training losses."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from capcritic.learner.captioner import Captioner, State
+from capcritic.learner.decoding import Captions, Samples
+from capcritic.learner.vocabulary import END
+
+
+def teacher_forced(model: Captioner, state: State, captions: Captions) -> Tensor:
+    """The logits for each of `captions.tokens[captions.mask]`, given the tokens before it."""
+    inputs = functional.pad(captions.tokens[:, :-1], (1, 0), value=END)
+    return model(state, inputs, captions.mask)
+
+
+def cross_entropy_loss(model: Captioner, state: State, captions: Captions) -> Tensor:
+    """The mean negative log-likelihood per token."""
+    return functional.cross_entropy(teacher_forced(model, state, captions), captions.tokens[captions.mask])
+
+
+def reinforce_loss(samples: Samples, advantages: Tensor, gamma: float, captions_in_update: int) -> Tensor:
+    """-1/N sum_i sum_t A_i gamma^(T_i - t) log p(w_it): a caption's last token has weight 1.
+
+    N counts captions, not tokens. Dividing by a sampled length would bias the gradient.
+    """
+    mask = samples.mask
+    tokens_after = mask.sum(1, keepdim=True) - mask.cumsum(1)
+    weights = advantages[:, None] * torch.pow(gamma, tokens_after.to(advantages.dtype)) * mask
+    return -(weights * samples.log_probs).sum() / captions_in_update

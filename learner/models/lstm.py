@@ -1,0 +1,71 @@
+"""What the one-layer LSTM captioners share. They differ in `encode` and `advance`."""
+
+from abc import abstractmethod
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from capcritic.learner.captioner import Captioner, State
+from capcritic.learner.vocabulary import Vocabulary
+
+
+class LstmCaptioner(Captioner):
+    # The input, forget and output gates, then the cell input.
+    gate_blocks: ClassVar[int] = 4
+
+    def __init__(
+        self, vocabulary: Vocabulary, feature_size: int, *, hidden_size: int, embedding_size: int, dropout: float
+    ) -> None:
+        super().__init__(vocabulary, feature_size)
+        self.hidden_size = hidden_size
+        self.embedding = nn.Embedding(len(vocabulary), embedding_size)
+        self.input_gates = nn.Linear(embedding_size, self.gate_blocks * hidden_size)
+        self.hidden_gates = nn.Linear(hidden_size, self.gate_blocks * hidden_size, bias=False)
+        self.output = nn.Linear(hidden_size, len(vocabulary))
+        self.dropout = nn.Dropout(dropout)
+        self.add_image_layers(feature_size, hidden_size, embedding_size)
+
+    @abstractmethod
+    def add_image_layers(self, feature_size: int, hidden_size: int, embedding_size: int) -> None: ...
+
+    @abstractmethod
+    def advance(self, state: State, word_gates: Tensor) -> tuple[Tensor, State]:
+        """One step of the recurrence. Gives the output layer's input, and the new state."""
+
+    def step(self, state: State, tokens: Tensor) -> tuple[Tensor, State]:
+        summary, state = self.advance(state, self._word_gates(tokens))
+        return self.output(self.dropout(summary)), state
+
+    def forward(self, state: State, inputs: Tensor, mask: Tensor) -> Tensor:
+        # Only the recurrence runs token by token. With the longest captions first, finished ones fall off the end.
+        packed = pack_padded_sequence(inputs, mask.sum(1).cpu(), batch_first=True, enforce_sorted=False)
+        assert packed.sorted_indices is not None
+        state = self.select(state, packed.sorted_indices)
+        summaries = []
+        for word_gates in self._word_gates(packed.data).split(packed.batch_sizes.tolist()):
+            summary, state = self.advance({name: rows[: len(word_gates)] for name, rows in state.items()}, word_gates)
+            summaries.append(summary)
+        padded, _ = pad_packed_sequence(
+            packed._replace(data=torch.cat(summaries)), batch_first=True, total_length=mask.shape[1]
+        )
+        return self.output(self.dropout(padded[mask]))
+
+    def zero_state(self, rows: int) -> State:
+        # In the buffers' type, so that under autocast the cell still accumulates in float32.
+        zeros = self.feature_mean.new_zeros(rows, self.hidden_size)
+        return {"hidden": zeros, "cell": zeros}
+
+    def update_cell(self, state: State, gates: Tensor, cell_input: Tensor) -> State:
+        write, keep, read = gates.sigmoid().chunk(3, dim=1)
+        cell = keep * state["cell"] + write * cell_input
+        return state | {"hidden": read * cell.tanh(), "cell": cell}
+
+    def plain_step(self, state: State, input_gates: Tensor) -> State:
+        """The textbook LSTM update."""
+        gates, cell_input = (input_gates + self.hidden_gates(state["hidden"])).split(3 * self.hidden_size, dim=1)
+        return self.update_cell(state, gates, cell_input.tanh())
+
+    def _word_gates(self, tokens: Tensor) -> Tensor:
+        return self.input_gates(self.dropout(self.embedding(tokens)))

@@ -1,0 +1,97 @@
+"""The learner's settings. docs/recipes.md says what each one does."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from capcritic.common.errors import suggest
+from capcritic.common.messages import CAPTION_BASELINES, Baseline
+from capcritic.common.settings import Settings
+from capcritic.learner.captioner import Captioner
+from capcritic.learner.models import CAPTIONERS
+from capcritic.learner.vocabulary import Vocabulary
+
+MAX_BEAM = 100
+LayerSize = Annotated[int, Field(ge=1, le=16_384)]
+BatchSize = Annotated[int, Field(ge=1, le=65_536)]
+
+
+class ModelSettings(Settings):
+    kind: str = "guided"
+    hidden_size: LayerSize = 512
+    embedding_size: LayerSize = 512
+    dropout: float = Field(0.5, ge=0, lt=1)
+    min_word_count: PositiveInt = 5
+    standardize: bool = True
+
+    @field_validator("kind")
+    @classmethod
+    def _known(cls, kind: str) -> str:
+        if kind not in CAPTIONERS:
+            raise ValueError(f"there is no captioner '{kind}'. {suggest(kind, CAPTIONERS)}")
+        return kind
+
+    def build(self, vocabulary: Vocabulary, feature_size: int) -> Captioner:
+        return CAPTIONERS[self.kind](
+            vocabulary,
+            feature_size,
+            hidden_size=self.hidden_size,
+            embedding_size=self.embedding_size,
+            dropout=self.dropout,
+        )
+
+
+class DecodingSettings(Settings):
+    beam: int = Field(3, ge=1, le=MAX_BEAM)
+    max_length: int = Field(20, ge=1, le=2000)
+
+
+class CheckpointSettings(Settings):
+    every_seconds: float = Field(60, ge=0)
+    keep: PositiveInt = 2
+
+
+class StageSettings(Settings):
+    batch_size: BatchSize
+    lr: PositiveFloat
+    schedule: Literal["constant", "cosine"] = "constant"
+    lr_drops: list[tuple[PositiveInt, PositiveFloat]] = Field(default_factory=list)
+    clip_norm: PositiveFloat = 5.0
+    validate_every: PositiveInt | None = None
+    patience: PositiveInt | None = None
+    log_every: PositiveInt = 10
+
+    def lr_factor(self, steps_done: int, total_steps: int) -> float:
+        _, factor = max((drop for drop in self.lr_drops if drop[0] <= steps_done), default=(0, 1.0))
+        if self.schedule == "cosine":
+            factor *= (1 + math.cos(math.pi * steps_done / total_steps)) / 2
+        return factor
+
+
+class XeSettings(StageSettings):
+    epochs: PositiveFloat = 12
+    batch_size: BatchSize = 64
+    lr: PositiveFloat = 1e-3
+    finetune_encoder: bool = False
+    encoder_lr: PositiveFloat = 1e-5
+
+
+class RlSettings(StageSettings):
+    steps: int = Field(1500, ge=0)
+    batch_size: BatchSize = 32
+    lr: PositiveFloat = 1e-4
+    samples: int = Field(5, ge=1, le=1000)
+    baseline: Baseline = "leave-one-out"
+    gamma: float = Field(1.0, ge=0, le=1)
+    rewards: dict[str, float] = Field(default={"cider": 1.0}, min_length=1)
+    end_token: bool = True
+    micro_batches: PositiveInt = 1
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.baseline not in CAPTION_BASELINES and self.samples < 2:
+            raise ValueError(f"baseline '{self.baseline}' compares an image's samples, so samples must be 2 or more")
+        if self.micro_batches > self.batch_size:
+            raise ValueError("micro_batches cannot exceed batch_size")
+        return self

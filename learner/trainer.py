@@ -1,0 +1,145 @@
+"""The training loop of both stages: update, log, validate, checkpoint."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from torch import Tensor, nn
+
+from capcritic.common.console import progress, say
+from capcritic.common.errors import DivergedError, RewardError
+from capcritic.learner.checkpoints import Checkpoint, Checkpoints, Progress
+from capcritic.learner.interrupts import deferred_interrupts
+from capcritic.learner.objective import Objective
+from capcritic.learner.randomness import derive_seed
+from capcritic.learner.run_log import RunLog
+from capcritic.learner.settings import CheckpointSettings, StageSettings
+
+
+@dataclass(frozen=True)
+class Stage:
+    objective: Objective
+    settings: StageSettings
+    trained: Sequence[tuple[nn.Module, float]]
+    """Each module that is updated, with its learning rate."""
+    validate: Callable[[], dict[str, float]]
+    """Scores the current weights. The highest `cider` is the best model."""
+    on_best: Callable[[float], None]
+    """Called with the score while the modules hold the best weights so far."""
+
+
+class Trainer:
+    def __init__(self, stage: Stage, run: Path, checkpointing: CheckpointSettings, seed: int) -> None:
+        self._stage, self._name, self._seed = stage, stage.objective.name, seed
+        self._modules = nn.ModuleList(module for module, _ in stage.trained)
+        groups = [{"params": module.parameters(), "lr": lr} for module, lr in stage.trained]
+        self._optimizer = torch.optim.Adam(groups, fused=True)
+        self._checkpoints = Checkpoints(run / "checkpoints", self._name, checkpointing.keep)
+        self._seconds_between_checkpoints = checkpointing.every_seconds
+        self._last_checkpoint = time.monotonic()
+        self._log = RunLog(run)
+        self._unlogged: list[dict[str, float]] = []
+        self._progress = Progress()
+        self._best_weights: dict[str, Tensor] = {}
+
+    def run(self) -> Progress:
+        """Train on from the newest checkpoint, and leave the best weights in the modules."""
+        self._resume()
+        objective, settings = self._stage.objective, self._stage.settings
+        validate_every = settings.validate_every or objective.steps_per_epoch
+        with (
+            deferred_interrupts() as interrupted,
+            progress(self._name.upper(), objective.total_steps, self._progress.step) as advance,
+        ):
+            while not self._finished() and not interrupted.is_set():
+                metrics = self._update()
+                advance(1, f"{objective.headline} {metrics[objective.headline]:.3f}")
+                step = self._progress.step
+                validating = step % validate_every == 0 or step == objective.total_steps
+                if validating or step % settings.log_every == 0:
+                    self._write_log()
+                if validating:
+                    self._validate()
+                if self._finished() or time.monotonic() - self._last_checkpoint >= self._seconds_between_checkpoints:
+                    self._save()
+            if interrupted.is_set():
+                self._save()
+        self._checkpoints.prune(keep=1)
+        self._modules.load_state_dict(self._best_weights)
+        # Once more, since a start that was killed may have saved a model from beyond its last checkpoint.
+        assert self._progress.best_cider is not None
+        self._stage.on_best(self._progress.best_cider)
+        return self._progress
+
+    def _finished(self) -> bool:
+        out_of_patience = self._progress.validations_since_best >= (self._stage.settings.patience or math.inf)
+        return out_of_patience or self._progress.step >= self._stage.objective.total_steps
+
+    def _update(self) -> dict[str, float]:
+        started, step = time.perf_counter(), self._progress.step
+        objective, settings = self._stage.objective, self._stage.settings
+        torch.manual_seed(derive_seed(self._seed, self._name, step))
+        factor = settings.lr_factor(step, objective.total_steps)
+        for group, (_, lr) in zip(self._optimizer.param_groups, self._stage.trained, strict=True):
+            group["lr"] = lr * factor
+
+        self._optimizer.zero_grad()
+        try:
+            metrics = objective.backward(step)
+        except RewardError:
+            self._save()  # The weights are still those of the last whole step.
+            raise
+        norm = nn.utils.clip_grad_norm_(self._modules.parameters(), settings.clip_norm).item()
+        if not math.isfinite(metrics["loss"] + norm):
+            raise self._diverged(f"The loss is {metrics['loss']} and its gradient's norm {norm} at step {step + 1:,}")
+        self._optimizer.step()
+        self._progress.step += 1
+
+        metrics |= {"grad_norm": norm, "lr": settings.lr * factor, "step_seconds": time.perf_counter() - started}
+        self._unlogged.append(metrics)
+        return metrics
+
+    def _write_log(self) -> None:
+        steps, self._unlogged = self._unlogged, []
+        self._log.write(self._name, self._progress.step, {key: fmean(each[key] for each in steps) for key in steps[0]})
+
+    def _validate(self) -> None:
+        self._require_finite_weights()
+        state, scores = self._progress, self._stage.validate()
+        self._log.write(self._name, state.step, {f"val_{name}": value for name, value in scores.items()})
+        improved = state.best_cider is None or scores["cider"] > state.best_cider
+        note = " (best)" if improved else ""
+        say(f"{self._name.upper()} step {state.step:,}: validation CIDEr {scores['cider']:.3f}{note}")
+        if improved:
+            state.best_step, state.best_cider, state.validations_since_best = state.step, scores["cider"], 0
+            self._best_weights = {name: each.to("cpu", copy=True) for name, each in self._modules.state_dict().items()}
+            self._stage.on_best(scores["cider"])
+        else:
+            state.validations_since_best += 1
+
+    def _save(self) -> None:
+        self._require_finite_weights()
+        optimizer = self._optimizer.state_dict()["state"]
+        self._checkpoints.save(Checkpoint(self._progress, self._modules.state_dict(), self._best_weights, optimizer))
+        self._last_checkpoint = time.monotonic()
+
+    def _resume(self) -> None:
+        if checkpoint := self._checkpoints.load_newest():
+            self._progress, self._best_weights = checkpoint.progress, checkpoint.best_weights
+            self._modules.load_state_dict(checkpoint.weights)
+            self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": checkpoint.optimizer})
+            say(f"Resuming {self._name.upper()} from step {self._progress.step:,}.")
+        self._log.rewind(self._name, self._progress.step)
+
+    def _require_finite_weights(self) -> None:
+        if not all(weight.isfinite().all() for weight in self._modules.parameters()):
+            raise self._diverged(f"A weight is not finite after step {self._progress.step:,}")
+
+    def _diverged(self, what: str) -> DivergedError:
+        paths = self._checkpoints.paths()
+        kept = f"The last good checkpoint is {paths[-1]}." if paths else "No checkpoint had been written."
+        return DivergedError(f"{what}, so {self._name.upper()} stopped. {kept} Try a new run with a lower {self._name}.lr.")

@@ -1,0 +1,42 @@
+"""The cross-entropy stage: predict each word of a reference from the words before it."""
+
+import math
+
+import numpy as np
+import torch
+
+from capcritic.learner.captioner import Captioner
+from capcritic.learner.decoding import Captions
+from capcritic.learner.devices import autocast
+from capcritic.learner.features import ImageSet
+from capcritic.learner.losses import cross_entropy_loss
+from capcritic.learner.randomness import batch_rows, derive_seed
+from capcritic.learner.settings import XeSettings
+from capcritic.learner.vocabulary import END
+
+
+class CrossEntropy:
+    name = "xe"
+    headline = "loss"
+
+    def __init__(self, model: Captioner, images: ImageSet, settings: XeSettings, max_length: int, seed: int) -> None:
+        self._model, self._images, self._batch_size = model, images, settings.batch_size
+        self._seed = derive_seed(seed, self.name)
+        captions = [caption for example in images.examples for caption in example.captions]
+        self._image_rows = np.arange(len(images.examples)).repeat([len(each.captions) for each in images.examples])
+        self._tokens = np.full((len(captions), max_length), END, np.int32)
+        for row, caption in enumerate(captions):
+            # A caption that is cut short loses its end token, so the model is never taught to stop mid-sentence.
+            tokens = model.vocabulary.encode(caption)[:max_length]
+            self._tokens[row, : len(tokens)] = tokens
+        self.steps_per_epoch = math.ceil(len(captions) / settings.batch_size)
+        self.total_steps = math.ceil(settings.epochs * self.steps_per_epoch)
+
+    def backward(self, step: int) -> dict[str, float]:
+        model = self._model.train()
+        rows = batch_rows(self._seed, len(self._tokens), self._batch_size, step)
+        captions = Captions(torch.from_numpy(self._tokens[rows]).to(model.device, torch.long))
+        with autocast(model.device):
+            loss = cross_entropy_loss(model, model.encode(self._images.features(self._image_rows[rows])), captions)
+        loss.backward()
+        return {"loss": loss.item()}

@@ -1,0 +1,115 @@
+"""The command line. Each command imports its work when it runs, so that `--help` is quick and needs no extra."""
+
+import os
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import capcritic
+from capcritic.common.console import say
+from capcritic.common.errors import CapcriticError, needs_extra
+
+app = typer.Typer(
+    help="Train image captioners with reinforcement learning.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+Device = Annotated[str, typer.Option(help="auto (CUDA if there is one), cpu, cuda or cuda:N.")]
+
+
+class Backend(StrEnum):
+    RAY = "ray"
+    INLINE = "inline"
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"capcritic {capcritic.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def train(
+    data: Annotated[
+        Path | None, typer.Argument(help="A Flickr8k folder or a JSONL file. Left out: the built-in sample.")
+    ] = None,
+    *,
+    out: Annotated[Path, typer.Option(metavar="RUN", help="The run's folder. The same command resumes it.")],
+    recipe: Annotated[
+        str | None,
+        typer.Option(metavar="NAME|FILE", help="flickr8k (the default), td-fc, td-att, sample, or a TOML file."),
+    ] = None,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change one setting, as in rl.gamma=0.9.")
+    ] = None,
+    start: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="RUN", help="Skip XE, and start RL from a run's best model or a model folder."),
+    ] = None,
+    device: Device = "auto",
+    rewards: Annotated[
+        Backend, typer.Option(case_sensitive=False, help="Score in Ray actors, or in this process.")
+    ] = Backend.RAY,
+    reward_actors: Annotated[int, typer.Option(min=1, max=256, help="How many Ray actors score captions.")] = 1,
+    cache: Annotated[
+        Path | None,
+        typer.Option(envvar="CAPCRITIC_CACHE", help="Where image features are kept. Default: ~/.cache/capcritic."),
+    ] = None,
+) -> None:
+    """Train a captioner with cross-entropy (XE), then with REINFORCE on CIDEr-D, and score both."""
+    cache = cache or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "capcritic"
+    try:
+        with needs_extra("train"):
+            from capcritic.services import training
+
+        training.train(
+            training.TrainCommand(data, out, recipe, overrides or (), start, device, rewards.value, reward_actors, cache)
+        )
+    except KeyboardInterrupt:
+        say("Stopped. The same command goes on from here.")
+        raise typer.Exit(130) from None
+
+
+@app.command()
+def caption(
+    run: Annotated[Path, typer.Argument(help="A run (its best model is used) or a model folder.")],
+    images: Annotated[list[Path], typer.Argument(help="Photos, or folders of them.")],
+    beam: Annotated[int | None, typer.Option(help="Beam width; 1 is greedy. Default: as in training.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list in COCO's results format.")] = False,
+    device: Device = "auto",
+) -> None:
+    """Caption photos with a trained model."""
+    with needs_extra("train"):
+        from capcritic.services.captioning import caption_photos
+
+    caption_photos(run, images, beam, as_json, device)
+
+
+@app.command()
+def gpu_check(device: Annotated[str, typer.Option(help="cuda, cuda:N or cpu.")] = "cuda") -> None:
+    """Check decoding and both training steps on a GPU, with no data and no download."""
+    with needs_extra("train"):
+        from capcritic.learner.device_check import check_device
+
+    raise typer.Exit(0 if check_device(device) else 1)
+
+
+def main() -> None:
+    try:
+        app()
+    except CapcriticError as error:
+        say(f"Error: {error}")
+        sys.exit(1)

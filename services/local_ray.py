@@ -1,0 +1,77 @@
+"""A private Ray on this machine: loopback only, behind a token, reporting to no one, and gone afterwards."""
+
+import logging
+import os
+import secrets
+import site
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from capcritic.common.errors import RewardError
+
+# Ray reads its token once per process, so a second local Ray must use the same one.
+_TOKEN = secrets.token_hex(32)
+_MIN_OBJECT_STORE_BYTES = 128 * 2**20
+# Ray's sockets lie about 70 characters below its folder, and a socket's path can have little over 100.
+_MAX_TEMP_FOLDER_CHARACTERS = 16
+
+
+@contextmanager
+def local_ray(cpus: int, shared_bytes: int) -> Iterator[None]:
+    """Run Ray for the length of the block, with room in its object store for `shared_bytes`."""
+    guards = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # Otherwise Ray finds its address by opening a route to a public DNS server, and listens on that address.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": _TOKEN,
+    }
+    parent = None if len(tempfile.gettempdir()) <= _MAX_TEMP_FOLDER_CHARACTERS else "/tmp"
+    with (
+        _environment(guards),
+        tempfile.TemporaryDirectory(prefix="capray-", dir=parent, ignore_cleanup_errors=True) as folder,
+    ):
+        import ray  # Only now: it reads some of the guards as it is imported.
+
+        # For a process that had imported it already.
+        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+        # Without this file in its home, Ray asks cloud metadata addresses which cloud it is on.
+        (Path(folder) / "ray_bootstrap_config.yaml").write_text("{}\n")
+        # Ray's processes keep that home, so they are told where the user's caches and packages really are.
+        home = {
+            "HOME": folder,
+            "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
+            "PYTHONUSERBASE": site.getuserbase(),
+        }
+        try:
+            with _environment(home):
+                try:
+                    ray.init(
+                        address="local",
+                        num_cpus=cpus,
+                        num_gpus=0,
+                        object_store_memory=_MIN_OBJECT_STORE_BYTES + 2 * shared_bytes,
+                        include_dashboard=False,
+                        log_to_driver=False,
+                        logging_level=logging.ERROR,
+                        _temp_dir=folder,
+                    )
+                except Exception as error:  # Ray raises plain Exception when one of its processes fails to start.
+                    raise RewardError(f"Ray did not start: {error}\n--rewards inline trains without it.") from error
+            yield
+        finally:
+            ray.shutdown(wait_for_processes=True)
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    previous = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(previous)

@@ -1,0 +1,135 @@
+"""The stages of a run, in order: features, XE, RL, predictions. Each is skipped or resumed if it was begun before."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from torch import nn
+
+from capcritic.common.dataset import Split
+from capcritic.common.files import write_json
+from capcritic.common.messages import RewardBackend
+from capcritic.learner.evaluation import Evaluation, evaluate
+from capcritic.learner.features import ImageSet, cached_images, fit_standardization, live_images
+from capcritic.learner.objective import Objective
+from capcritic.learner.photos import Photo
+from capcritic.learner.rl import Reinforce
+from capcritic.learner.saved_model import MODELS_FOLDER, SavedModel
+from capcritic.learner.settings import StageSettings
+from capcritic.learner.trainer import Stage, Trainer
+from capcritic.learner.xe import CrossEntropy
+from capcritic.reward_server.reference_set import ReferenceSet
+from capcritic.services.backends import reward_backend
+from capcritic.services.recipes import Recipe
+from capcritic.services.run_folder import RunFolder, Scores, StageRecord
+
+
+def predictions_path(run: Path, split: str, model: str) -> Path:
+    return run / "predictions" / f"{split}-{model}.json"
+
+
+class Pipeline:
+    _rewards: RewardBackend
+
+    def __init__(
+        self, run: RunFolder, recipe: Recipe, photos: Mapping[Split, Sequence[Photo]], model: SavedModel, cache: Path
+    ) -> None:
+        self._run, self._recipe, self._photos, self._model = run, recipe, photos, model
+        # Features from a fine-tuned encoder serve no other run, and go when the run is deleted.
+        self._cache = (run.path if recipe.xe.finetune_encoder else cache) / "features"
+        self._images: dict[Split, ImageSet] = {}
+        # One set per split: the reward knows only training captions, and a score has its own split's frequencies.
+        self._references = {
+            split: ReferenceSet.build({str(photo.example.image_id): photo.example.captions for photo in members})
+            for split, members in photos.items()
+        }
+
+    def run(self, backend: str, actors: int, with_xe: bool) -> None:
+        recipe = self._recipe
+        needs_xe = with_xe and "xe" not in self._run.record.stages
+        if with_xe and not needs_xe:
+            self._load("xe")
+        finetuning = needs_xe and recipe.xe.finetune_encoder
+        self._open_images(live=finetuning)
+
+        with reward_backend(backend, list(self._references.values()), actors) as self._rewards:
+            first = "xe" if self._model.card.stage == "xe" else "start"
+            if needs_xe:
+                self._train_xe()
+            elif not with_xe:
+                self._save(first, self._evaluate("val").scores["cider"])
+            if finetuning:
+                self._open_images(live=False)
+            if recipe.rl.steps and "rl" not in self._run.record.stages:
+                self._train_rl()
+            results = {name: self._predict(name) for name in ([first, "rl"] if recipe.rl.steps else [first])}
+        self._run.record.results = results
+        self._run.save()
+
+    def _open_images(self, live: bool) -> None:
+        encoder = self._model.encoder
+        self._images = {
+            split: live_images(photos, encoder)
+            if live
+            else cached_images(photos, encoder, self._cache, f"Features ({split})")
+            for split, photos in self._photos.items()
+        }
+
+    def _train_xe(self) -> None:
+        recipe, captioner, images = self._recipe, self._model.captioner, self._images["train"]
+        if recipe.model.standardize:
+            fit_standardization(captioner, images)
+        trained: list[tuple[nn.Module, float]] = [(captioner, recipe.xe.lr)]
+        if recipe.xe.finetune_encoder:
+            trained.append((self._model.encoder, recipe.xe.encoder_lr))
+        self._train(CrossEntropy(captioner, images, recipe.xe, recipe.decoding.max_length, recipe.seed), recipe.xe, trained)
+
+    def _train_rl(self) -> None:
+        recipe, captioner = self._recipe, self._model.captioner
+        objective = Reinforce(
+            captioner,
+            self._images["train"],
+            recipe.rl,
+            recipe.decoding.max_length,
+            recipe.seed,
+            self._rewards,
+            self._references["train"].name,
+        )
+        self._train(objective, recipe.rl, [(captioner, recipe.rl.lr)])
+
+    def _train(self, objective: Objective, settings: StageSettings, trained: list[tuple[nn.Module, float]]) -> None:
+        self._model.card.stage = objective.name
+        stage = Stage(
+            objective,
+            settings,
+            trained,
+            validate=lambda: self._evaluate("val").scores,
+            on_best=lambda cider: self._save(objective.name, cider),
+        )
+        progress = Trainer(stage, self._run.path, self._recipe.checkpoint, self._recipe.seed).run()
+        self._run.record.stages[objective.name] = StageRecord(steps=progress.step, best_step=progress.best_step)
+        self._run.save()
+
+    def _predict(self, name: str) -> dict[str, Scores]:
+        """Score the model as it was saved, and write its captions in COCO's results format."""
+        self._load(name)
+        scores: dict[str, Scores] = {}
+        for split in (split for split in self._images if split != "train"):
+            evaluation = self._evaluate(split)
+            pairs = zip(self._images[split].examples, evaluation.captions, strict=True)
+            rows = [{"image_id": example.image_id, "caption": caption} for example, caption in pairs]
+            write_json(predictions_path(self._run.path, split, name), rows)
+            scores[split] = evaluation.scores
+        return scores
+
+    def _evaluate(self, split: Split) -> Evaluation:
+        images, references = self._images[split], self._references[split].name
+        return evaluate(self._model.captioner, images, self._recipe.decoding, self._rewards, references)
+
+    def _save(self, name: str, val_cider: float) -> None:
+        card = self._model.card
+        card.val_cider, card.decoding = val_cider, self._recipe.decoding
+        card.recipe = self._recipe.model_dump(mode="json")
+        self._model.save(self._run.path / MODELS_FOLDER / name)
+
+    def _load(self, name: str) -> None:
+        self._model = SavedModel.load(self._run.path / MODELS_FOLDER / name).to(self._model.captioner.device)

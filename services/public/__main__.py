@@ -1,0 +1,5 @@
+"""`python -m capcritic`."""
+
+from capcritic.services.cli import main
+
+main()

@@ -1,0 +1,128 @@
+"""Recipes: the built-in TOML files beside this one, and how a recipe is layered and checked."""
+
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from capcritic.common.dataset import DataSettings
+from capcritic.common.errors import RewardError, SettingError, bulleted, suggest
+from capcritic.common.settings import Settings
+from capcritic.embedder.backbone import EncoderSettings
+from capcritic.learner.settings import CheckpointSettings, DecodingSettings, ModelSettings, RlSettings, XeSettings
+from capcritic.reward_server.rewards import find_reward
+
+Layer = dict[str, Any]
+_MAX_RECIPE_BYTES = 100_000
+_MAX_KEY_PARTS = 8
+
+
+class Recipe(Settings):
+    seed: int = 0
+    data: DataSettings = DataSettings()
+    encoder: EncoderSettings = EncoderSettings()
+    model: ModelSettings = ModelSettings()
+    decoding: DecodingSettings = DecodingSettings()
+    xe: XeSettings = XeSettings()
+    rl: RlSettings = RlSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+
+    @model_validator(mode="after")
+    def _rewards_exist(self) -> Self:
+        try:
+            for name in self.rl.rewards:
+                find_reward(name)
+        except RewardError as error:
+            raise ValueError(f"rl.rewards: {error}") from error
+        return self
+
+
+def builtin_recipes() -> list[str]:
+    return sorted(file.name.removesuffix(".toml") for file in files(__name__).iterdir() if file.name.endswith(".toml"))
+
+
+def read_recipe(name_or_path: str) -> Layer:
+    if name_or_path.lower() in builtin_recipes():
+        return tomllib.loads((files(__name__) / f"{name_or_path.lower()}.toml").read_text("utf-8"))
+    path = Path(name_or_path)
+    if not path.is_file():
+        hint = "" if path.suffix else f" {suggest(name_or_path, builtin_recipes())}"
+        raise SettingError(f"--recipe {name_or_path} is neither a file nor a built-in recipe.{hint}")
+    if path.stat().st_size > _MAX_RECIPE_BYTES:
+        raise SettingError(f"{path} is larger than a recipe's limit of {_MAX_RECIPE_BYTES:,} bytes.")
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise SettingError(f"{path} cannot be read as TOML in UTF-8: {error}") from error
+
+
+def build_recipe(base: Layer, source: str, overrides: Sequence[str] = ()) -> Recipe:
+    """Defaults, then `base`, then each `key=value`. `source` names `base` in messages."""
+    for override in overrides:
+        base = _merge(base, _parse_override(override))
+    try:
+        return Recipe.model_validate(base)
+    except ValidationError as error:
+        where = f"{source}, with --set" if overrides else source
+        raise SettingError(f"Wrong settings in {where}:{bulleted([*map(_explain, error.errors())])}") from error
+
+
+def differences(before: Recipe, after: Recipe) -> dict[str, str]:
+    """By dotted key, a line for each setting that differs."""
+    old, new = dict(_flatten(before)), dict(_flatten(after))
+    return {key: f"{key}: {old[key]!r} -> {new[key]!r}" for key in old if old[key] != new[key]}
+
+
+def _parse_override(override: str) -> Layer:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not (key and equals) or key.count(".") >= _MAX_KEY_PARTS:
+        raise SettingError(f"--set takes key=value, such as rl.gamma=0.9, not '{override}'.")
+    value: Any
+    try:
+        value = None if text.lower() == "none" else tomllib.loads(f"value = {text}")["value"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        value = text  # A string needs no quotes.
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return value
+
+
+def _merge(base: Layer, layer: Layer) -> Layer:
+    """Sections are merged key by key. A setting's value, even a table, is replaced whole."""
+    merged = dict(base)
+    for key, value in layer.items():
+        is_section = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = base[key] | value if is_section else value
+    return merged
+
+
+def _flatten(settings: BaseModel, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings:
+        if isinstance(value, BaseModel):
+            yield from _flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _explain(error: ErrorDetails) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "extra_forbidden":
+        return f"{key}: no such setting. {_suggest_key(key, isinstance(error['input'], Mapping))}"
+    if error["type"] == "value_error":
+        return f"{key}: {error['ctx']['error']}".removeprefix(": ")
+    return f"{key}: {error['msg']}, not {error['input']!r:.80}."
+
+
+def _suggest_key(key: str, is_table: bool) -> str:
+    section, _, name = key.lower().rpartition(".")
+    if is_table and not section:
+        return suggest(name, Recipe.model_fields)
+    keys = [each for each, _ in _flatten(Recipe())]
+    if elsewhere := [f"'{each}'" for each in keys if each.endswith(f".{name}") and name == key.rpartition(".")[2]]:
+        return f"Did you mean {' or '.join(elsewhere)}?"
+    prefix = f"{section}." if section else ""
+    return suggest(name, [each.removeprefix(prefix) for each in keys if each.startswith(prefix)])

@@ -1,0 +1,74 @@
+"""What a run starts from: its recipe, and a new model or an earlier one."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from capcritic.common.console import say
+from capcritic.common.errors import DataError, SettingError, bulleted
+from capcritic.embedder.backbone import ImageEncoder
+from capcritic.learner.models import CAPTIONERS
+from capcritic.learner.photos import Photo
+from capcritic.learner.randomness import derive_seed
+from capcritic.learner.saved_model import ModelCard, SavedModel, find_model
+from capcritic.learner.vocabulary import Vocabulary
+from capcritic.services.recipes import Recipe, build_recipe, differences, read_recipe
+
+_FIXED_BY_A_MODEL = ("encoder", "model", "xe")
+
+
+def earlier_model(path: Path) -> SavedModel:
+    folder = find_model(path)
+    model = SavedModel.load(folder)
+    say(f"Starting from {folder}, the {model.card.stage.upper()} model.")
+    return model
+
+
+def resolve_recipe(name: str | None, default: str, overrides: Sequence[str], earlier: SavedModel | None) -> Recipe:
+    if earlier is None:
+        return build_recipe(read_recipe(name or default), f"recipe {name or default}", overrides)
+
+    trained = build_recipe(earlier.card.recipe, "the --from model's recipe")
+    base, source = (read_recipe(name), f"recipe {name}") if name else (earlier.card.recipe, "the --from model's recipe")
+    fixed = {section: getattr(trained, section).model_dump() for section in _FIXED_BY_A_MODEL}
+    if unused := _fixed_differences(trained, build_recipe(base, source)):
+        say(f"The --from model is trained already, so these settings of {source} do not apply:{bulleted(unused)}")
+    recipe = build_recipe(base | fixed, source, overrides)
+    if refused := _fixed_differences(trained, recipe):
+        raise SettingError(f"The --from model is trained already, so --set cannot change these:{bulleted(refused)}")
+    if recipe.rl.steps == 0:
+        raise SettingError("--from starts RL, but rl.steps is 0. Add --set rl.steps=N.")
+    return recipe
+
+
+def new_model(recipe: Recipe, training: Sequence[Photo]) -> SavedModel:
+    captions = (caption for photo in training for caption in photo.example.captions)
+    vocabulary = Vocabulary.count(captions, recipe.model.min_word_count)
+    if not vocabulary.words:
+        raise DataError(
+            f"No word occurs {recipe.model.min_word_count} times in the training captions. Lower model.min_word_count."
+        )
+    encoder = ImageEncoder.create(recipe.encoder, CAPTIONERS[recipe.model.kind].feature_kind)
+    torch.manual_seed(derive_seed(recipe.seed, "weights"))
+    card = ModelCard(
+        stage="xe",
+        model=recipe.model,
+        decoding=recipe.decoding,
+        encoder=encoder.description,
+        recipe=recipe.model_dump(mode="json"),
+        words=vocabulary.words,
+    )
+    return SavedModel(card, recipe.model.build(vocabulary, encoder.feature_shape[-1]), encoder)
+
+
+def weights_digest(model: SavedModel) -> str:
+    digest = hashlib.sha256()
+    for tensor in model.captioner.state_dict().values():
+        digest.update(tensor.cpu().contiguous().numpy())
+    return digest.hexdigest()
+
+
+def _fixed_differences(trained: Recipe, asked: Recipe) -> list[str]:
+    return [line for key, line in differences(trained, asked).items() if key.partition(".")[0] in _FIXED_BY_A_MODEL]
