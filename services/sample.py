@@ -19,7 +19,7 @@ _COLOURS = {
     "purple": (160, 60, 200),
 }
 _BACKGROUNDS = {"white": (245, 245, 245), "grey": (130, 130, 130), "black": (20, 20, 20)}
-_SHAPES = ("circle", "square", "triangle", "cross")
+_SHAPES = ("circle", "triangle", "cross")
 
 # As with people's captions, the likeliest wording is short and vague, which leaves RL something to find.
 _TEMPLATES = {
@@ -90,8 +90,6 @@ def _draw(canvas: ImageDraw.ImageDraw, thing: _Thing, x: float, y: float, radius
 
     if thing.shape == "circle":
         canvas.ellipse(box(radius, radius), fill)
-    elif thing.shape == "square":
-        canvas.rectangle(box(0.85 * radius, 0.85 * radius), fill)
     elif thing.shape == "triangle":
         canvas.regular_polygon((x, y, 1.1 * radius), 3, fill=fill)
     else:

@@ -3,6 +3,8 @@
 import os
 from collections import Counter
 from dataclasses import dataclass, field
+from difflib import get_close_matches
+from functools import lru_cache
 from pathlib import Path
 
 from pydantic import AliasChoices, BaseModel, Field, StrictInt, ValidationError, field_validator
@@ -88,9 +90,18 @@ def _parse(text: str, place: str) -> _Line:
         raise DataError(f"{place}: not valid JSON ({str(error).replace('line 1 ', '')}). {_FORM}") from error
     if not isinstance(fields, dict):
         raise DataError(f"{place}: not a JSON object. {_FORM}")
+    fields = {key.strip().lower(): value for key, value in fields.items()}
+    # Other keys are the user's own, but a mistyped split would silently mix test images into training.
+    if "split" not in fields and (typo := _mistyped_split(tuple(fields))):
+        raise DataError(f"{place}: '{typo}' is not a key that is read. Did you mean 'split'?")
     try:
-        return _Line.model_validate({key.strip().lower(): value for key, value in fields.items()})
+        return _Line.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
         problem = first["msg"].removeprefix("Value error, ").rstrip(".")
         raise DataError(f"{place}: '{first['loc'][0]}': {problem}. {_FORM}") from error
+
+
+@lru_cache
+def _mistyped_split(keys: tuple[str, ...]) -> str | None:
+    return next(iter(get_close_matches("split", keys, n=1, cutoff=0.8)), None)

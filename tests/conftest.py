@@ -1,0 +1,37 @@
+import pytest
+from hypothesis import settings
+from runs import ROOT, train
+
+from capcritic.services.sample import write_sample
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CAPCRITIC_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def flickr8k():
+    folder = ROOT.parent / "shared" / "data" / "flickr8k"
+    if not folder.is_dir():
+        pytest.skip("Flickr8k is not in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """The JSONL file of 60 drawn scenes. Tests must not change it."""
+    return write_sample(tmp_path_factory.mktemp("data") / "scenes", count=60)
+
+
+@pytest.fixture(scope="session")
+def finished_run(scenes, tmp_path_factory):
+    """An unbroken run of the quick recipe. Tests must not change it."""
+    run = tmp_path_factory.mktemp("finished") / "run"
+    train(scenes, run)
+    return run

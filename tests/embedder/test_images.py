@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from capcritic.common.errors import DataError
+from capcritic.embedder.images import check_image, images_in, open_image
+from capcritic.embedder.preprocessing import Preprocessing
+
+
+def picture():
+    """Grey, with a white corner, so that any turn shows."""
+    image = Image.new("RGB", (48, 32), (100, 100, 100))
+    image.paste("white", (0, 0, 16, 16))
+    return image
+
+
+def turned(path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    picture().transpose(Image.Transpose.ROTATE_90).save(path, "JPEG", exif=exif)
+
+
+def transparent(path):
+    image = picture().convert("RGBA")
+    image.paste((0, 0, 0, 0), (0, 0, 16, 16))
+    image.save(path, "PNG")
+
+
+SAVERS = {
+    "grey": lambda path: picture().convert("L").save(path, "JPEG"),
+    "cmyk": lambda path: picture().convert("CMYK").save(path, "JPEG"),
+    "palette": lambda path: picture().quantize().save(path, "GIF"),
+    "webp": lambda path: picture().save(path, "WEBP", lossless=True),
+    "16-bit": lambda path: Image.fromarray(np.asarray(picture())[..., 0].astype(np.uint16) * 257).save(path, "PNG"),
+    "alpha": transparent,
+    "exif": turned,
+}
+
+
+@pytest.mark.parametrize("kind", SAVERS)
+def test_every_way_of_saving_gives_the_same_picture(tmp_path, kind):
+    SAVERS[kind](tmp_path / "photo.jpg")
+    assert len(check_image(tmp_path / "photo.jpg")) == 32
+    assert np.abs(np.asarray(open_image(tmp_path / "photo.jpg"), int) - np.asarray(picture())).max() <= 4
+
+
+@pytest.mark.parametrize("form", ["JPEG", "PNG"])
+def test_a_truncated_file_is_found(tmp_path, form):
+    path = tmp_path / "photo"
+    Image.effect_noise((200, 200), 50).save(path, form)
+    path.write_bytes(path.read_bytes()[:-2000])
+    with pytest.raises(DataError, match="photo: unreadable image"):
+        check_image(path)
+
+
+def test_a_picture_past_the_pixel_limit_is_refused(tmp_path):
+    (tmp_path / "huge.ppm").write_bytes(b"P5 20000 20000 255 ")
+    with pytest.raises(DataError, match=r"huge\.ppm: .*exceeds limit"):
+        check_image(tmp_path / "huge.ppm")
+
+
+def test_folders_are_searched_for_visible_photos(tmp_path):
+    for name in ("b.JPG", "sub/a.png", "notes.txt", "._b.JPG", ".cache/c.jpg"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert images_in(tmp_path) == [tmp_path / "b.JPG", tmp_path / "sub/a.png"]
+
+
+def test_the_centre_crop_is_that_of_scaling_the_short_edge():
+    image = Image.effect_noise((16, 8), 80).convert("RGB").resize((128, 64))
+    expected = np.asarray(image.resize((64, 32)).crop((20, 4, 44, 28))) / 255
+    pixels = Preprocessing(size=24, short_edge=32, mean=(0.5, 0.4, 0.3), std=(2, 2, 2)).pixels(image)
+    np.testing.assert_allclose(pixels.permute(1, 2, 0), (expected - (0.5, 0.4, 0.3)) / 2, atol=0.005)

@@ -1,0 +1,95 @@
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny import every_caption, random_features, tiny_captioner, token_log_probs
+
+from capcritic.learner.beam_search import beam_search
+from capcritic.learner.decoding import greedy, repeat_rows, sample
+from capcritic.learner.models import CAPTIONERS
+from capcritic.learner.vocabulary import END, UNKNOWN
+
+kinds, seeds = st.sampled_from(sorted(CAPTIONERS)), st.integers(0, 10_000)
+
+
+def unpadded(captions):
+    return [tuple(row[mask].tolist()) for row, mask in zip(captions.tokens, captions.mask, strict=True)]
+
+
+@given(kinds, seeds)
+def test_beam_1_equals_greedy(kind, seed):
+    model = tiny_captioner(kind, seed=seed, sharpness=4)
+    state = model.encode(random_features(8))
+    assert torch.equal(beam_search(model, state, 7, 1).tokens, greedy(model, state, 7).tokens)
+
+
+@settings(max_examples=20)
+@given(kinds, seeds)
+def test_a_beam_wide_enough_finds_the_likeliest_ended_caption(kind, seed):
+    model, features = tiny_captioner(kind, "ab", seed, sharpness=5), random_features(3)
+    ended = [tokens for tokens in every_caption(model, 4) if tokens[-1] == END]
+    expected = [max(ended, key=lambda tokens: token_log_probs(model, features, row, tokens).sum()) for row in range(3)]
+    assert unpadded(beam_search(model, model.encode(features), 4, 50)) == expected
+
+
+@settings(max_examples=30)
+@given(kinds, seeds, st.integers(2, 4))
+def test_batched_beam_search_equals_a_plain_one_per_image(kind, seed, width):
+    model, features = tiny_captioner(kind, "abcd", seed, sharpness=4), random_features(3)
+
+    def plain(row):
+        def score(tokens):
+            return token_log_probs(model, features, row, tokens).sum()
+
+        beams, ended = [()], []
+        for _ in range(4):
+            best = sorted(((*beam, token) for beam in beams for token in range(END, 6)), key=score)[-width:]
+            ended += [beam for beam in best if beam[-1] == END]
+            beams = [beam for beam in best if beam[-1] != END]
+        return max(ended or beams, key=score)
+
+    assert unpadded(beam_search(model, model.encode(features), 4, width)) == [plain(row) for row in range(3)]
+
+
+@settings(max_examples=30)
+@given(kinds, seeds)
+def test_samples_carry_their_own_log_probs_whenever_rows_are_dropped(kind, seed):
+    model, features = tiny_captioner(kind, "abc", seed, sharpness=2), random_features(6)
+    drawn = []
+    for drop_every in (1, 4, 100):
+        torch.manual_seed(seed)
+        samples = sample(model, model.encode(features), 9, drop_every)
+        drawn.append(samples.tokens)
+        for row, tokens in enumerate(unpadded(samples)):
+            expected = token_log_probs(model, features, row, tokens)
+            torch.testing.assert_close(samples.log_probs[row, : len(tokens)], expected)
+    assert all(torch.equal(drawn[0], tokens) for tokens in drawn)
+
+
+def test_finished_captions_are_not_decoded_further():
+    model, rows_decoded = tiny_captioner("fc"), []
+    model.output.register_forward_hook(lambda module, inputs, logits: rows_decoded.append(len(logits)))
+    samples = sample(model, model.encode(random_features(50)), 20)
+    assert sum(rows_decoded) == samples.mask.sum() < 50 * 20
+
+
+@torch.no_grad()
+def test_samples_follow_the_models_distribution():
+    model, features, draws = tiny_captioner("guided", "ab", sharpness=2), random_features(1), 20_000
+    samples = sample(model, repeat_rows(model, model.encode(features), draws), 3)
+    counts = Counter(unpadded(samples))
+    probs = {tokens: token_log_probs(model, features, 0, tokens).sum().exp() for tokens in every_caption(model, 3)}
+    assert {tokens: counts[tokens] / draws for tokens in probs} == pytest.approx(probs, abs=0.012)
+    entropy = -sum(prob * prob.log() for prob in probs.values())
+    assert samples.entropies[samples.mask].sum() / draws == pytest.approx(entropy, rel=0.02)
+
+
+@torch.no_grad()
+def test_the_unknown_word_is_never_decoded():
+    model = tiny_captioner("fc")
+    model.output.bias[UNKNOWN] = 50
+    state = model.encode(random_features(100))
+    for captions in (sample(model, state, 6), greedy(model, state, 6), beam_search(model, state, 6, 20)):
+        assert (captions.tokens != UNKNOWN).all()

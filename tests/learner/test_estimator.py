@@ -1,0 +1,115 @@
+"""The real RL step, sampler and rewards included, against gradients found by enumerating every caption."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from tiny import every_caption, random_features, tiny_captioner, token_log_probs
+
+from capcritic.common.dataset import Example
+from capcritic.common.messages import RequestItem, RewardRequest
+from capcritic.learner.decoding import Samples
+from capcritic.learner.features import ImageSet
+from capcritic.learner.losses import reinforce_loss
+from capcritic.learner.rl import Reinforce
+from capcritic.learner.settings import RlSettings
+from capcritic.learner.vocabulary import END
+from capcritic.reward_server.inline import InlineRewards
+from capcritic.reward_server.reference_set import ReferenceSet
+
+REFERENCES = {"0": ("a b", "a"), "1": ("b b a", "b a"), "2": ("c",)}
+LENGTH, SAMPLES, IMAGES = 3, 3, 2
+TOLERANCE = 0.03
+
+
+class World:
+    def __init__(self):
+        # With dropout, which the step must turn off.
+        self.model = tiny_captioner("guided", "ab", seed=1, dropout=0.5)
+        self.features = random_features(IMAGES)
+        self.references = ReferenceSet.build(REFERENCES)
+        self.backend = InlineRewards([self.references])
+        self.captions = every_caption(self.model, LENGTH)
+
+    def gradient(self, scalar):
+        return torch.cat([each.flatten() for each in torch.autograd.grad(scalar, list(self.model.parameters()))])
+
+    def enumerate(self, image):
+        """Every caption's token log-probabilities, and its reward."""
+        item = RequestItem(
+            image_id=str(image),
+            captions=[self.model.vocabulary.decode(tokens) for tokens in self.captions],
+            ended=[tokens[-1] == END for tokens in self.captions],
+        )
+        request = RewardRequest(items=[item], reference_set=self.references.name, end_token=True)
+        rewards = np.array(self.backend.submit(request).result().items[0].rewards)
+        return [token_log_probs(self.model.eval(), self.features, image, each) for each in self.captions], rewards
+
+    def exact(self):
+        """The gradient of the expected reward itself."""
+        pairs = [pair for image in range(IMAGES) for pair in zip(*self.enumerate(image), strict=True)]
+        return self.gradient(sum(log_probs.sum().exp() * reward for log_probs, reward in pairs) / IMAGES)
+
+    def formula(self, baseline, gamma):
+        """sum_w p(w) E[advantage | w] sum_t gamma^(tokens after t) grad log p(w_t)."""
+        total = 0
+        for image in range(IMAGES):
+            log_probs, rewards = self.enumerate(image)
+            probs = np.array([each.sum().exp().item() for each in log_probs])
+            for own, prob, reward in zip(log_probs, probs, rewards, strict=True):
+                advantage = self.expected_advantage(baseline, image, reward, probs, rewards)
+                total += prob * advantage * sum(gamma**after * each for after, each in enumerate(own.flip(0)))
+        return self.gradient(total / IMAGES)
+
+    def expected_advantage(self, baseline, image, reward, probs, rewards):
+        if baseline == "greedy":
+            tokens = ()
+            while tokens not in self.captions:
+                options = [(*tokens, token) for token in range(END, len(self.model.vocabulary))]
+                tokens = max(options, key=lambda each: token_log_probs(self.model, self.features, image, each)[-1])
+            return reward - rewards[self.captions.index(tokens)]
+        if baseline != "group":
+            return reward - probs @ rewards
+        expected = 0
+        for others in map(list, itertools.product(range(len(probs)), repeat=SAMPLES - 1)):
+            group = np.array([reward, *rewards[others]])
+            expected += probs[others].prod() * (reward - group.mean()) / (group.std(ddof=1) + 1e-6)
+        return expected
+
+    def estimate(self, baseline, gamma):
+        examples = [Example(str(image), Path(), REFERENCES[str(image)], "train") for image in range(IMAGES)]
+        images = ImageSet(examples, lambda rows: {"pooled": self.features["pooled"][rows]})
+        settings = RlSettings(batch_size=24_000, samples=SAMPLES, baseline=baseline, gamma=gamma, micro_batches=7)
+        torch.manual_seed(0)
+        Reinforce(self.model.train(), images, settings, LENGTH, 0, self.backend, self.references.name).backward(0)
+        return -torch.cat([weight.grad.flatten() for weight in self.model.parameters()])
+
+
+def distance(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize("baseline", ["greedy", "sample", "leave-one-out"])
+def test_unbiased_baselines_give_the_gradient_of_the_expected_reward(baseline):
+    world = World()
+    assert distance(world.formula(baseline, 1), world.exact()) < 1e-4
+    assert distance(world.estimate(baseline, 1), world.exact()) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("baseline", "gamma"), [("group", 1), ("group", 0.5), ("greedy", 0.5), ("sample", 0.5), ("leave-one-out", 0.5)]
+)
+def test_biased_estimators_give_their_enumerated_formula(baseline, gamma):
+    world = World()
+    expected = world.formula(baseline, gamma)
+    assert distance(world.exact(), expected) > 4 * TOLERANCE, "the bias is too small for this test to see"
+    assert distance(world.estimate(baseline, gamma), expected) < TOLERANCE
+
+
+@pytest.mark.parametrize("gamma", [0, 0.5, 1])
+def test_each_token_is_discounted_from_the_end_of_its_own_caption(gamma):
+    tokens, log_probs = torch.tensor([[2, END, END], [2, 3, 2]]), torch.zeros(2, 3, requires_grad=True)
+    reinforce_loss(Samples(tokens, log_probs, log_probs), torch.tensor([4.0, -8.0]), gamma, 4).backward()
+    assert log_probs.grad.tolist() == [[-gamma, -1, 0], [2 * gamma**2, 2 * gamma, 2]]

@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+import torch
+from tiny import FEATURES, tiny_captioner
+
+from capcritic.common.errors import DataError
+from capcritic.common.readers import read_examples
+from capcritic.embedder.backbone import EncoderSettings, ImageEncoder
+from capcritic.embedder.images import check_image
+from capcritic.learner.features import ImageSet, cached_images, fit_standardization, live_images
+from capcritic.learner.photos import Photo
+from capcritic.services.sample import write_sample
+
+COUNT = 150
+ALL = np.arange(COUNT)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return [Photo(each, check_image(each.path)) for each in read_examples(write_sample(tmp_path / "data", COUNT))]
+
+
+@pytest.fixture
+def encoder():
+    """Counts the images that it encodes."""
+    encoder = ImageEncoder.create(EncoderSettings(model="scratch", image_size=16), "pooled")
+    encoder.encoded = []
+    encoder.register_forward_hook(lambda module, inputs, output: encoder.encoded.append(len(output)))
+    return encoder
+
+
+def test_cached_features_are_the_encoders_and_are_computed_once(photos, encoder, tmp_path):
+    cached_images(photos[:100], encoder, tmp_path / "cache", "")
+    shuffled = [*photos[::-1], photos[-1]]
+    cached = cached_images(shuffled, encoder, tmp_path / "cache", "").features(ALL + 1)
+    assert sum(encoder.encoded) == COUNT
+    torch.testing.assert_close(cached, live_images(shuffled, encoder).features(ALL + 1), rtol=2e-3, atol=1e-4)
+
+
+def test_extraction_goes_on_from_where_it_was_cut_off(photos, encoder, tmp_path):
+    expected = cached_images(photos, encoder, tmp_path / "unbroken", "").features(ALL)["pooled"]
+    path = photos[140].example.path
+    hidden = path.rename(tmp_path / "hidden")
+    with pytest.raises(DataError, match=path.name):
+        cached_images(photos, encoder, tmp_path / "cache", "")
+    hidden.rename(path)
+    for name in ("features.f16", "digests.bin"):  # What a kill in the middle of a write leaves.
+        with next((tmp_path / "cache").rglob(name)).open("ab") as file:
+            file.write(b"torn")
+
+    encoder.encoded.clear()
+    assert torch.equal(cached_images(photos, encoder, tmp_path / "cache", "").features(ALL)["pooled"], expected)
+    assert sum(encoder.encoded) == COUNT - 128
+
+
+def test_standardization_uses_every_region():
+    model, grid = tiny_captioner("att"), torch.randn(40, 3, FEATURES) * torch.arange(1, FEATURES + 1) + 7
+    fit_standardization(model, ImageSet([None] * 40, lambda rows: {"grid": grid[rows]}))
+    deviation, mean = torch.std_mean(model.standardized({"grid": grid}), dim=(0, 1), correction=0)
+    torch.testing.assert_close((mean, deviation), (torch.zeros(FEATURES), torch.ones(FEATURES)))

@@ -1,0 +1,116 @@
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from runs import contents, metrics
+
+from capcritic.common.errors import DivergedError, RewardError, StorageError
+from capcritic.common.files import draft_of
+from capcritic.learner.checkpoints import Checkpoints
+from capcritic.learner.randomness import batch_rows
+from capcritic.learner.settings import CheckpointSettings, XeSettings
+from capcritic.learner.trainer import Stage, Trainer
+
+
+class Descent:
+    """Pushes one weight down by the learning rate at each step. `events` are run at the steps that key them."""
+
+    name, headline, total_steps, steps_per_epoch = "xe", "loss", 10, 2
+
+    def __init__(self, run, events=(), scores=(1, 2, 3, 4, 5), every_seconds=0, **settings):
+        self.module = torch.nn.Linear(1, 1, bias=False)
+        torch.nn.init.zeros_(self.module.weight)
+        self.events, self.bests, remaining = dict(events), [], iter(scores)
+        stage = Stage(
+            self,
+            XeSettings(lr=1, log_every=1, **settings),
+            [(self.module, 1)],
+            validate=lambda: {"cider": next(remaining)},
+            on_best=lambda cider: self.bests.append((cider, round(self.module.weight.item()))),
+        )
+        self.trainer = Trainer(stage, run, CheckpointSettings(every_seconds=every_seconds), seed=0)
+
+    def backward(self, step):
+        loss = self.module.weight.sum() * (self.events.get(step, lambda: 1)() or 1)
+        loss.backward()
+        return {"loss": loss.item()}
+
+
+def steps_kept(run):
+    return [int(path.stem.removeprefix("xe-")) for path in sorted((run / "checkpoints").iterdir())]
+
+
+def fail():
+    raise RewardError("no reward")
+
+
+def test_the_best_weights_are_kept_and_patience_stops_the_stage(tmp_path):
+    descent = Descent(tmp_path, scores=(1, 3, 2, 3, 9), patience=2)
+    progress = descent.trainer.run()
+    assert (progress.step, progress.best_step, progress.best_cider) == (8, 4, 3)
+    assert descent.bests == [(1, -2), (3, -4), (3, -4)]
+    assert steps_kept(tmp_path) == [8]
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_a_non_finite_loss_stops_with_the_last_good_checkpoint(tmp_path, poison):
+    with pytest.raises(DivergedError, match=r"at step 6.*last good checkpoint is .*xe-000000005"):
+        Descent(tmp_path, {5: lambda: poison}).trainer.run()
+    assert steps_kept(tmp_path) == [4, 5]
+    assert Checkpoints(tmp_path / "checkpoints", "xe", 2).load_newest().weights["0.weight"] == pytest.approx(-5)
+
+
+def test_a_failed_reward_saves_the_last_whole_step(tmp_path):
+    with pytest.raises(RewardError):
+        Descent(tmp_path, {3: fail}, every_seconds=1000).trainer.run()
+    assert steps_kept(tmp_path) == [3]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_names_the_path_and_leaves_the_last_checkpoint(tmp_path):
+    folder, before = tmp_path / "checkpoints", {}
+
+    def fill_the_disk():
+        before.update(contents(folder))
+        draft_of(folder / "xe-000000006.safetensors").symlink_to("/dev/full")
+
+    with pytest.raises(StorageError, match=r"Cannot write .*xe-000000006\.safetensors: No space left"):
+        Descent(tmp_path, {5: fill_the_disk}).trainer.run()
+    assert contents(folder) == before
+    assert steps_kept(tmp_path) == [4, 5]
+
+    with (tmp_path / "metrics.jsonl").open("a") as log:
+        log.write('{"stage": "xe", "st')
+    assert Descent(tmp_path).trainer.run().step == 10
+    assert [each["step"] for each in metrics(tmp_path) if "loss" in each] == list(range(1, 11))
+
+
+def test_a_damaged_checkpoint_is_named(tmp_path):
+    Descent(tmp_path).trainer.run()
+    (path,) = (tmp_path / "checkpoints").iterdir()
+    content = path.read_bytes()
+    path.write_bytes(content[:-3])
+    with pytest.raises(StorageError, match=f"{path.name} is damaged"):
+        Descent(tmp_path).trainer.run()
+    version = json.dumps('"format_version":1')[1:-1].encode()
+    path.write_bytes(content.replace(version, version[:-1] + b"9"))
+    with pytest.raises(StorageError, match="format version 9"):
+        Descent(tmp_path).trainer.run()
+
+
+def test_the_schedule_reaches_the_optimizer(tmp_path):
+    descent = Descent(tmp_path, lr_drops=[(4, 0.5), (8, 2)])
+    descent.trainer.run()
+    assert descent.module.weight.item() == pytest.approx(-(4 * 1 + 4 * 0.5 + 2 * 2))
+
+
+@given(st.integers(1, 30), st.integers(1, 70))
+def test_batches_visit_every_example_once_an_epoch(count, batch_size):
+    batches = [batch_rows(7, count, batch_size, step) for step in range(count)]
+    assert {len(batch) for batch in batches} == {batch_size}
+    assert (np.sort(np.concatenate(batches).reshape(-1, count)) == np.arange(count)).all()

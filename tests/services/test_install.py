@@ -1,0 +1,60 @@
+"""The package as users get it, away from the checkout. Its dependencies are borrowed from this environment."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+from runs import ROOT, record, train_arguments
+
+PIP = [sys.executable, "-m", "pip", "--quiet"]
+OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
+SOURCES = ["common", "embedder", "learner", "reward_server", "services"]
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(("origin", "rewards"), [("wheel", "ray"), ("git", "inline")])
+def test_an_installed_capcritic_trains_beside_the_users_own_modules(scenes, tmp_path, origin, rewards):
+    source, environment, work = tmp_path / "source", tmp_path / "venv", tmp_path / "work"
+    for name in SOURCES:
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    if origin == "wheel":
+        run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, source)
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        author = ("-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
+        for arguments in (["init"], ["add", "."], [*author, "commit", "-m", "source"]):
+            run("git", *arguments, cwd=source)
+        requirement = f"git+{source.as_uri()}"
+
+    venv.create(environment, symlinks=True)
+    (packages,) = environment.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    python, capcritic = environment / "bin" / "python", environment / "bin" / "capcritic"
+    run(python, *PIP[1:], "install", *OFFLINE, "--ignore-installed", requirement)
+    shutil.rmtree(source)
+
+    work.mkdir()
+    for name in SOURCES:
+        (work / f"{name}.py").write_text("raise SystemExit('a module of the user was imported')")
+    assert run(python, "-c", "import capcritic.common as c; print(c.__file__)", cwd=work).startswith(str(packages))
+    arguments = train_arguments(scenes, "run", "xe.epochs=0.2", "rl.steps=2", rewards=rewards, recipe="sample")
+    assert "test RL" in run(capcritic, *arguments, cwd=work)
+    assert record(work / "run")["stages"]["rl"]["steps"] == 2
+
+
+@pytest.mark.parametrize("missing", ["torch", "ray"])
+def test_a_missing_extra_gives_the_line_that_installs_it(tmp_path, missing):
+    program = f"import sys; sys.modules['{missing}'] = None; from capcritic.services.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", program, "train", "--out", tmp_path], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stderr.endswith("pip install -c constraints.txt '.[train]'\n")

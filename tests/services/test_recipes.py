@@ -1,0 +1,76 @@
+import re
+
+import pytest
+from runs import ROOT
+
+from capcritic.common.errors import SettingError
+from capcritic.services.recipes import Recipe, build_recipe, builtin_recipes, read_recipe
+
+
+def recipe(name, *overrides):
+    return build_recipe(read_recipe(name), name, overrides)
+
+
+@pytest.mark.parametrize("name", builtin_recipes())
+def test_builtin_recipes_survive_being_stored(name):
+    assert build_recipe(recipe(name).model_dump(mode="json"), "stored") == recipe(name)
+
+
+def test_a_file_starts_from_the_default_recipe():
+    assert recipe("flickr8k") == Recipe()
+
+
+@pytest.mark.parametrize("name", ["td-fc", "td-att"])
+def test_the_papers_learning_rate_schedule(name):
+    rl = recipe(name).rl
+    steps = [0, 49_999, 50_000, 149_999, 150_000, 250_000, 350_000, 450_000, 549_999]
+    expected = [1e-4, 1e-4, 5e-5, 5e-5, 4e-5, 3e-5, 2e-5, 1e-5, 1e-5]
+    assert [rl.lr * rl.lr_factor(step, rl.steps) for step in steps] == pytest.approx(expected)
+
+
+def test_set_overrides_one_key_and_keeps_the_rest():
+    changed = recipe("td-fc", "rl.gamma = .8", "rl.baseline=greedy", "xe.patience=none", "rl.rewards.cider=2", "seed=3")
+    assert (changed.rl.gamma, changed.rl.baseline, changed.rl.rewards) == (0.8, "greedy", {"cider": 2})
+    assert (changed.seed, changed.xe.patience, changed.rl.batch_size) == (3, None, 16)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("rl.gama=0.9", "rl.gama: no such setting. Did you mean 'gamma'"),
+        ("rl.Gamma=0.9", "Did you mean 'gamma'"),
+        ("gamma=0.9", "Did you mean 'rl.gamma'"),
+        ("lr=0.1", "Did you mean 'xe.lr' or 'rl.lr'"),
+        ("decodng.beam=2", "Did you mean 'decoding'"),
+        ("rl.gamma=2", "rl.gamma: .*less than or equal to 1, not 2"),
+        ("rl.lr=nan", "rl.lr: .*finite"),
+        ("rl.baseline=gready", "rl.baseline: .*'greedy'"),
+        ("rl.samples=1", "samples must be 2 or more"),
+        ("rl.rewards.cidr=1", "Did you mean 'cider'"),
+        ("model.kind=attn", "Did you mean 'att'"),
+        ("encoder.short_edge=256", "needs an image_size"),
+        ("rl.gamma", "--set takes key=value"),
+    ],
+)
+def test_a_wrong_setting_is_named_with_the_way_out(override, message):
+    with pytest.raises(SettingError, match=message):
+        recipe("flickr8k", override)
+
+
+def test_recipe_files(tmp_path):
+    path = tmp_path / "mine.toml"
+    path.write_bytes(b"\xef\xbb\xbf[rl]\r\ngamma = 0.5\r\n")
+    assert recipe(str(path)).rl.gamma == 0.5
+    for text, message in [("[rl]\ngamma = ", "line 2"), ("[xe]\nepoch = 1", "'epochs'"), ("a=" + "[" * 9000, "TOML")]:
+        path.write_text(text + "\n")
+        with pytest.raises(SettingError, match=rf"(?s)mine\.toml.*{message}"):
+            recipe(str(path))
+    with pytest.raises(SettingError, match="Did you mean 'flickr8k'"):
+        recipe("flicker8k")
+
+
+def test_the_docs_list_every_setting():
+    sections = Recipe().model_dump()
+    keys = {"seed"} | {f"{name}.{key}" for name, keys in sections.items() if name != "seed" for key in keys}
+    rows = re.findall(r"^\| (`[a-z_.`, ]+`) \|", (ROOT / "docs" / "recipes.md").read_text(), re.MULTILINE)
+    assert keys <= set(re.findall(r"`([a-z_.]+)`", " ".join(rows)))

@@ -1,0 +1,68 @@
+"""Captioners small enough to enumerate, and image encoders small enough to build in a test."""
+
+import itertools
+import json
+
+import torch
+import transformers
+
+from capcritic.learner.models import CAPTIONERS
+from capcritic.learner.vocabulary import END, Vocabulary
+
+FEATURES = 5
+_TRANSFORMER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+_PATCHES = _TRANSFORMER | {"image_size": 32, "patch_size": 8}
+
+
+def tiny_captioner(kind, words="abcdef", seed=0, sharpness=1.0, dropout=0.0):
+    torch.manual_seed(seed)
+    model = CAPTIONERS[kind](Vocabulary(list(words)), FEATURES, hidden_size=8, embedding_size=6, dropout=dropout)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight *= sharpness
+    return model.eval()
+
+
+def random_features(rows, regions=4):
+    grid = torch.randn(rows, regions, FEATURES)
+    return {"pooled": grid[:, 0], "grid": grid, "grid_mask": torch.ones(rows, regions, dtype=torch.bool)}
+
+
+def every_caption(model, max_length):
+    """All token sequences that decoding can give: those that end, and those cut off."""
+    words = range(END + 1, len(model.vocabulary))
+    ended = [(*body, END) for length in range(max_length) for body in itertools.product(words, repeat=length)]
+    return ended + list(itertools.product(words, repeat=max_length))
+
+
+def token_log_probs(model, features, row, tokens):
+    """One caption, one token at a time, with none of the decoders' batching."""
+    state = model.encode({name: tensor[row : row + 1] for name, tensor in features.items()})
+    log_probs = []
+    for previous, token in zip((END, *tokens), tokens, strict=False):
+        logits, state = model.step(state, torch.tensor([previous]))
+        log_probs.append(logits[0, END:].log_softmax(0)[token - END])
+    return torch.stack(log_probs)
+
+
+def save_backbone(folder, family="vit", seed=0):
+    torch.manual_seed(seed)
+    models = {
+        # With a classifier and no pooler, as ViT is published.
+        "vit": lambda: transformers.ViTForImageClassification(transformers.ViTConfig(**_PATCHES)),
+        "registers": lambda: transformers.Dinov2WithRegistersModel(transformers.Dinov2WithRegistersConfig(**_PATCHES)),
+        "clip": lambda: transformers.CLIPModel(
+            transformers.CLIPConfig(vision_config=_PATCHES, text_config=_TRANSFORMER, projection_dim=8)
+        ),
+        "swin": lambda: transformers.SwinModel(
+            transformers.SwinConfig(image_size=32, embed_dim=8, depths=[1, 1], num_heads=[1, 2], window_size=4)
+        ),
+        "resnet": lambda: transformers.ResNetModel(
+            transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic")
+        ),
+        "text": lambda: transformers.BertModel(transformers.BertConfig(**_TRANSFORMER, vocab_size=10)),
+    }
+    models[family]().save_pretrained(folder)
+    processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 32, "width": 32}}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return folder
