@@ -19,7 +19,7 @@ _MOST_HELD_OUT = 5000
 
 
 class DataSettings(Settings):
-    max_skipped: float = Field(0.01, ge=0, le=1)
+    max_skipped: float = Field(default=0.01, ge=0, le=1)
     split_seed: int = 0
 
 

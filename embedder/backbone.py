@@ -26,9 +26,9 @@ _UNUSED_WEIGHTS = ("pooler", "mask_token", "num_batches_tracked")
 
 
 class EncoderSettings(Settings):
-    model: str = Field("facebook/dinov2-small", min_length=1)
-    image_size: int | None = Field(None, ge=16, le=2048)
-    short_edge: int | None = Field(None, ge=16, le=4096)
+    model: str = Field(default="facebook/dinov2-small", min_length=1)
+    image_size: int | None = Field(default=None, ge=16, le=2048)
+    short_edge: int | None = Field(default=None, ge=16, le=4096)
 
     @model_validator(mode="after")
     def _crop_fits(self) -> Self:

@@ -24,5 +24,5 @@ class Preprocessing(BaseModel):
             left, top = (image.width - side) / 2, (image.height - side) / 2
             box = (left, top, left + side, top + side)
         square = image.resize((self.size, self.size), Image.Resampling.BICUBIC, box)
-        normalised = (np.asarray(square, np.float32) / 255 - np.float32(self.mean)) / np.float32(self.std)
-        return torch.from_numpy(normalised).permute(2, 0, 1)
+        scaled = torch.from_numpy(np.array(square)) / 255
+        return ((scaled - torch.tensor(self.mean)) / torch.tensor(self.std)).permute(2, 0, 1)

@@ -3,7 +3,7 @@
 import torch
 
 from capcritic.learner.captioner import Captioner, State
-from capcritic.learner.decoding import Captions, row_count
+from capcritic.learner.decoding import Captions, never_empty, row_count
 from capcritic.learner.vocabulary import END
 
 
@@ -23,7 +23,8 @@ def beam_search(model: Captioner, state: State, max_length: int, width: int) -> 
     for position in range(max_length):
         logits, state = model.step(state, tokens)
         searched, held, words = len(images), scores.shape[1], logits.shape[1]
-        extended = (scores[:, :, None] + model.policy(logits).view(searched, held, words)).flatten(1)
+        log_probs = never_empty(model.policy(logits), position)
+        extended = (scores[:, :, None] + log_probs.view(searched, held, words)).flatten(1)
         scores, choices = extended.topk(min(width, extended.shape[1]), dim=1)
         own = torch.arange(searched, device=model.device)
         parents, tokens = choices // words, choices % words

@@ -57,9 +57,14 @@ def sample(model: Captioner, state: State, max_length: int, drop_every: int | No
 @torch.no_grad()
 def greedy(model: Captioner, state: State, max_length: int, drop_every: int | None = None) -> Captions:
     def likeliest(log_probs: Tensor, position: int, rows: Tensor) -> tuple[Tensor, Tensor]:
-        return log_probs.argmax(1), log_probs.new_zeros(len(rows))
+        return never_empty(log_probs, position).argmax(1), log_probs.new_zeros(len(rows))
 
     return Captions(_decode(model, state, max_length, likeliest, drop_every).tokens)
+
+
+def never_empty(log_probs: Tensor, position: int) -> Tensor:
+    """For searches: to a weak model, saying nothing is likelier than any one sentence."""
+    return log_probs if position else log_probs.index_fill(1, torch.tensor(END, device=log_probs.device), -torch.inf)
 
 
 def repeat_rows(model: Captioner, state: State, times: int) -> State:

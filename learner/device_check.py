@@ -57,7 +57,11 @@ def _findings(model: Captioner) -> Iterator[Finding]:
         expected = teacher_forced(twin, twin.encode(on_cpu), Captions(tokens))
     rescored = policy.gather(1, samples.tokens[samples.mask][:, None])[:, 0]
     yield "logits against float32 on the CPU", _largest_gap(logits, expected), tolerance
-    yield "sampled against re-scored log-probabilities", _largest_gap(samples.log_probs[samples.mask], rescored), tolerance
+    yield (
+        "sampled against re-scored log-probabilities",
+        _largest_gap(samples.log_probs[samples.mask], rescored),
+        tolerance,
+    )
 
     learner = copy.deepcopy(model)
     before = _miss_rate(learner, features)
@@ -69,7 +73,10 @@ def _findings(model: Captioner) -> Iterator[Finding]:
     _fit(model, lambda: cross_entropy_loss(model, model.encode(features), targets))
     with torch.no_grad(), autocast(model.device):
         state = model.encode(features)
-        likeliest, narrow, wide = greedy(model, state, _LENGTH), *(beam_search(model, state, _LENGTH, n) for n in (1, 3))
+        likeliest, narrow, wide = (
+            greedy(model, state, _LENGTH),
+            *(beam_search(model, state, _LENGTH, n) for n in (1, 3)),
+        )
     yield "captions that greedy search gets wrong after XE", _rows_differing(likeliest, targets), 0
     yield "captions that beam 3 gets wrong after XE", _rows_differing(wide, targets), 0
     yield "captions where beam 1 is not greedy", _rows_differing(narrow, likeliest), 0

@@ -19,9 +19,9 @@ BatchSize = Annotated[int, Field(ge=1, le=65_536)]
 
 class ModelSettings(Settings):
     kind: str = "guided"
-    hidden_size: LayerSize = 512
-    embedding_size: LayerSize = 512
-    dropout: float = Field(0.5, ge=0, lt=1)
+    hidden_size: LayerSize = 384
+    embedding_size: LayerSize = 192
+    dropout: float = Field(default=0.3, ge=0, lt=1)
     min_word_count: PositiveInt = 5
     standardize: bool = True
 
@@ -43,19 +43,19 @@ class ModelSettings(Settings):
 
 
 class DecodingSettings(Settings):
-    beam: int = Field(3, ge=1, le=MAX_BEAM)
-    max_length: int = Field(20, ge=1, le=2000)
+    beam: int = Field(default=3, ge=1, le=MAX_BEAM)
+    max_length: int = Field(default=20, ge=1, le=2000)
 
 
 class CheckpointSettings(Settings):
-    every_seconds: float = Field(60, ge=0)
+    every_seconds: float = Field(default=60, ge=0)
     keep: PositiveInt = 2
 
 
 class StageSettings(Settings):
     batch_size: BatchSize
     lr: PositiveFloat
-    schedule: Literal["constant", "cosine"] = "constant"
+    schedule: Literal["constant", "cosine"] = "cosine"
     lr_drops: list[tuple[PositiveInt, PositiveFloat]] = Field(default_factory=list)
     clip_norm: PositiveFloat = 5.0
     validate_every: PositiveInt | None = None
@@ -71,19 +71,19 @@ class StageSettings(Settings):
 
 class XeSettings(StageSettings):
     epochs: PositiveFloat = 12
-    batch_size: BatchSize = 64
-    lr: PositiveFloat = 1e-3
+    batch_size: BatchSize = 128
+    lr: PositiveFloat = 3e-3
     finetune_encoder: bool = False
     encoder_lr: PositiveFloat = 1e-5
 
 
 class RlSettings(StageSettings):
-    steps: int = Field(1500, ge=0)
+    steps: int = Field(default=3000, ge=0)
     batch_size: BatchSize = 32
-    lr: PositiveFloat = 1e-4
-    samples: int = Field(5, ge=1, le=1000)
+    lr: PositiveFloat = 3e-4
+    samples: int = Field(default=5, ge=1, le=1000)
     baseline: Baseline = "leave-one-out"
-    gamma: float = Field(1.0, ge=0, le=1)
+    gamma: float = Field(default=1.0, ge=0, le=1)
     rewards: dict[str, float] = Field(default={"cider": 1.0}, min_length=1)
     end_token: bool = True
     micro_batches: PositiveInt = 1

@@ -142,4 +142,6 @@ class Trainer:
     def _diverged(self, what: str) -> DivergedError:
         paths = self._checkpoints.paths()
         kept = f"The last good checkpoint is {paths[-1]}." if paths else "No checkpoint had been written."
-        return DivergedError(f"{what}, so {self._name.upper()} stopped. {kept} Try a new run with a lower {self._name}.lr.")
+        return DivergedError(
+            f"{what}, so {self._name.upper()} stopped. {kept} Try a new run with a lower {self._name}.lr."
+        )

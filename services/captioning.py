@@ -33,7 +33,9 @@ def caption_photos(run: Path, targets: Sequence[Path], beam: int | None, as_json
     captions = captioner.caption(photos(), beam=beam)
     pairs = list(zip(readable, captions, strict=True))
     if as_json:
-        print(json.dumps([{"image_id": path.name, "image": str(path), "caption": text} for path, text in pairs], indent=1))
+        print(
+            json.dumps([{"image_id": path.name, "image": str(path), "caption": text} for path, text in pairs], indent=1)
+        )
     else:
         for path, text in pairs:
             print(f"{path if str(path).isprintable() else repr(str(path))}\t{text}")

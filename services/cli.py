@@ -76,7 +76,9 @@ def train(
             from capcritic.services import training
 
         training.train(
-            training.TrainCommand(data, out, recipe, overrides or (), start, device, rewards.value, reward_actors, cache)
+            training.TrainCommand(
+                data, out, recipe, overrides or (), start, device, rewards.value, reward_actors, cache
+            )
         )
     except KeyboardInterrupt:
         say("Stopped. The same command goes on from here.")

@@ -4,18 +4,16 @@ import logging
 import os
 import secrets
 import site
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from capcritic.common.errors import RewardError
+from capcritic.services.ray_janitor import ray_folder
 
 # Ray reads its token once per process, so a second local Ray must use the same one.
 _TOKEN = secrets.token_hex(32)
 _MIN_OBJECT_STORE_BYTES = 128 * 2**20
-# Ray's sockets lie about 70 characters below its folder, and a socket's path can have little over 100.
-_MAX_TEMP_FOLDER_CHARACTERS = 16
 
 
 @contextmanager
@@ -28,11 +26,7 @@ def local_ray(cpus: int, shared_bytes: int) -> Iterator[None]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": _TOKEN,
     }
-    parent = None if len(tempfile.gettempdir()) <= _MAX_TEMP_FOLDER_CHARACTERS else "/tmp"
-    with (
-        _environment(guards),
-        tempfile.TemporaryDirectory(prefix="capray-", dir=parent, ignore_cleanup_errors=True) as folder,
-    ):
+    with _environment(guards), ray_folder() as folder:
         import ray  # Only now: it reads some of the guards as it is imported.
 
         # For a process that had imported it already.

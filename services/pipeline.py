@@ -81,7 +81,9 @@ class Pipeline:
         trained: list[tuple[nn.Module, float]] = [(captioner, recipe.xe.lr)]
         if recipe.xe.finetune_encoder:
             trained.append((self._model.encoder, recipe.xe.encoder_lr))
-        self._train(CrossEntropy(captioner, images, recipe.xe, recipe.decoding.max_length, recipe.seed), recipe.xe, trained)
+        self._train(
+            CrossEntropy(captioner, images, recipe.xe, recipe.decoding.max_length, recipe.seed), recipe.xe, trained
+        )
 
     def _train_rl(self) -> None:
         recipe, captioner = self._recipe, self._model.captioner

@@ -68,7 +68,8 @@ def read_jsonl(path: Path) -> list[Example]:
         raise DataError(f"{unsplit[0]}: no 'split', though other lines have one. Give it on all lines, or on none.")
 
     name_counts = Counter(location.name for location in images)
-    examples, places = [], {}
+    examples = []
+    places: dict[str, str] = {}
     for location, image in images.items():
         name = location.name if name_counts[location.name] == 1 else image.first.image.strip().replace("\\", "/")
         image_id = name if image.first.id is None else image.first.id

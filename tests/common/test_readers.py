@@ -15,7 +15,9 @@ LINE = '{"image": "photos/a.jpg", "captions": ["A dog.", "A pup."], "split": "va
 def flickr(folder, change=lambda text: text):
     (folder / "images").mkdir(parents=True)
     files = {"Flickr8k.token.txt": TOKENS}
-    files |= {f"Flickr_8k.{split}Images.txt": f"{name}.jpg\n" for split, name in [("train", "a"), ("dev", "b"), ("test", "c")]}
+    files |= {
+        f"Flickr_8k.{split}Images.txt": f"{name}.jpg\n" for split, name in [("train", "a"), ("dev", "b"), ("test", "c")]
+    }
     for name, text in files.items():
         (folder / name).write_bytes(change(text).encode())
     return folder

@@ -1,3 +1,4 @@
+import math
 from collections import Counter
 
 import pytest
@@ -29,7 +30,7 @@ def test_beam_1_equals_greedy(kind, seed):
 @given(kinds, seeds)
 def test_a_beam_wide_enough_finds_the_likeliest_ended_caption(kind, seed):
     model, features = tiny_captioner(kind, "ab", seed, sharpness=5), random_features(3)
-    ended = [tokens for tokens in every_caption(model, 4) if tokens[-1] == END]
+    ended = [tokens for tokens in every_caption(model, 4) if tokens[0] != END == tokens[-1]]
     expected = [max(ended, key=lambda tokens: token_log_probs(model, features, row, tokens).sum()) for row in range(3)]
     assert unpadded(beam_search(model, model.encode(features), 4, 50)) == expected
 
@@ -45,7 +46,8 @@ def test_batched_beam_search_equals_a_plain_one_per_image(kind, seed, width):
 
         beams, ended = [()], []
         for _ in range(4):
-            best = sorted(((*beam, token) for beam in beams for token in range(END, 6)), key=score)[-width:]
+            longer = {(*beam, token) for beam in beams for token in range(END, 6)} - {(END,)}
+            best = sorted(longer, key=score)[-width:]
             ended += [beam for beam in best if beam[-1] == END]
             beams = [beam for beam in best if beam[-1] != END]
         return max(ended or beams, key=score)
@@ -77,13 +79,13 @@ def test_finished_captions_are_not_decoded_further():
 
 @torch.no_grad()
 def test_samples_follow_the_models_distribution():
-    model, features, draws = tiny_captioner("guided", "ab", sharpness=2), random_features(1), 20_000
+    model, features, draws = tiny_captioner("guided", "ab"), random_features(1), 20_000
     samples = sample(model, repeat_rows(model, model.encode(features), draws), 3)
     counts = Counter(unpadded(samples))
-    probs = {tokens: token_log_probs(model, features, 0, tokens).sum().exp() for tokens in every_caption(model, 3)}
+    probs = {each: token_log_probs(model, features, 0, each).sum().exp().item() for each in every_caption(model, 3)}
     assert {tokens: counts[tokens] / draws for tokens in probs} == pytest.approx(probs, abs=0.012)
-    entropy = -sum(prob * prob.log() for prob in probs.values())
-    assert samples.entropies[samples.mask].sum() / draws == pytest.approx(entropy, rel=0.02)
+    entropy = -sum(prob * math.log(prob) for prob in probs.values())
+    assert samples.entropies[samples.mask].sum().item() / draws == pytest.approx(entropy, rel=0.02)
 
 
 @torch.no_grad()
@@ -93,3 +95,12 @@ def test_the_unknown_word_is_never_decoded():
     state = model.encode(random_features(100))
     for captions in (sample(model, state, 6), greedy(model, state, 6), beam_search(model, state, 6, 20)):
         assert (captions.tokens != UNKNOWN).all()
+
+
+@torch.no_grad()
+def test_a_search_never_gives_an_empty_caption():
+    model = tiny_captioner("fc")
+    model.output.bias[END] = 50
+    state = model.encode(random_features(10))
+    for captions in (greedy(model, state, 6), beam_search(model, state, 6, 20)):
+        assert captions.mask.sum(1).tolist() == [2] * 10

@@ -67,7 +67,7 @@ class World:
         if baseline == "greedy":
             tokens = ()
             while tokens not in self.captions:
-                options = [(*tokens, token) for token in range(END, len(self.model.vocabulary))]
+                options = [(*tokens, token) for token in range(END if tokens else END + 1, 4)]
                 tokens = max(options, key=lambda each: token_log_probs(self.model, self.features, image, each)[-1])
             return reward - rewards[self.captions.index(tokens)]
         if baseline != "group":

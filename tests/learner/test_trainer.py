@@ -28,7 +28,7 @@ class Descent:
         self.events, self.bests, remaining = dict(events), [], iter(scores)
         stage = Stage(
             self,
-            XeSettings(lr=1, log_every=1, **settings),
+            XeSettings(lr=1, schedule="constant", log_every=1, **settings),
             [(self.module, 1)],
             validate=lambda: {"cider": next(remaining)},
             on_best=lambda cider: self.bests.append((cider, round(self.module.weight.item()))),

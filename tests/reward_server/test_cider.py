@@ -15,7 +15,9 @@ from capcritic.reward_server.cider import build_index, cider_d
 WORDS = ["a", "dog", "runs", "on", "grass", "é", "犬"]
 sentences = st.lists(st.sampled_from(WORDS), max_size=12).map(" ".join)
 candidates = st.lists(st.sampled_from([*WORDS, "new", "unseen"]), max_size=30).map(" ".join)
-corpora = st.lists(st.tuples(st.lists(sentences, min_size=1, max_size=4), candidates, st.booleans()), min_size=1, max_size=6)
+corpora = st.lists(
+    st.tuples(st.lists(sentences, min_size=1, max_size=4), candidates, st.booleans()), min_size=1, max_size=6
+)
 
 REFERENCES = [["a dog runs with a ball", "a zebu stands"], ["a cat sits on a mat"], ["two birds fly away"]]
 

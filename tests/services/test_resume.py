@@ -21,7 +21,7 @@ def stop_at(arguments, run, stage, step, how):
             output, _ = process.communicate(timeout=120)
         finally:
             process.kill()
-    _, alive = psutil.wait_procs(children, timeout=30)
+    _, alive = psutil.wait_procs(children, timeout=10)
     assert [child.cmdline() for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
     assert record(run)["results"] is None, "the run ended before the signal"
     return process.returncode, output

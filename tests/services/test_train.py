@@ -22,11 +22,13 @@ def own_scenes(scenes, tmp_path):
     return shutil.copytree(scenes.parent, tmp_path / "data") / scenes.name
 
 
-def test_both_stages_learn(finished_run):
+def test_both_stages_learn(finished_run, scenes, tmp_path):
+    settings = ("rl.batch_size=48", "rl.lr=1e-2")  # Every image in every step, so that rewards can be compared.
+    train(scenes, tmp_path / "run", f"--from={finished_run / 'models' / 'xe'}", *settings)
     losses = [each["loss"] for each in metrics(finished_run) if each["stage"] == "xe" and "loss" in each]
-    rewards = [each["reward"] for each in metrics(finished_run) if "reward" in each]
+    rewards = [each["reward"] for each in metrics(tmp_path / "run") if "reward" in each]
     assert fmean(losses[-5:]) < 0.6 * fmean(losses[:5])
-    assert fmean(rewards[-15:]) > 1.15 * fmean(rewards[:15])
+    assert fmean(rewards[-3:]) > 1.3 * fmean(rewards[:3])
 
 
 @pytest.mark.parametrize("stage", ["xe", "rl"])
