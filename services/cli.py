@@ -1,5 +1,6 @@
 """The command line. Each command imports its work when it runs, so that `--help` is quick and needs no extra."""
 
+import io
 import os
 import sys
 from enum import StrEnum
@@ -110,6 +111,8 @@ def gpu_check(device: Annotated[str, typer.Option(help="cuda, cuda:N or cpu.")] 
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A word that the terminal cannot show must not lose the results.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except CapcriticError as error:

@@ -19,7 +19,7 @@ _TEXT_FOLDER = "Flickr8k_text"
 _IMAGE_FOLDERS = ("images", "Flicker8k_Dataset", "Flickr8k_Dataset")  # The official archive has the misspelt one.
 
 _NAME = r'"?(?P<name>[^\t,;|"#]+\.(?:jpe?g|png)(?:\.\d+)?)'
-_CAPTION_LINE = re.compile(_NAME + r'#\d+"?(?:$|[\s,;|]+(?P<caption>.*))', re.IGNORECASE)
+_CAPTION_LINE = re.compile(_NAME + r'#\d+"?(?:$|[\s,;|]+(?P<caption>[^\t]*))', re.IGNORECASE)
 _SPLIT_LINE = re.compile(_NAME + r'"?[\s,;|]*', re.IGNORECASE)
 _mentions_an_image = re.compile(r"\.(?:jpe?g|png)\b", re.IGNORECASE).search
 
@@ -71,7 +71,7 @@ def _rows(path: Path, pattern: re.Pattern[str], form: str) -> Iterator[tuple[str
             started = True
             yield place, row
         elif started or _mentions_an_image(line):
-            raise DataError(f"{place}: expected '{form}', found {line[:80]!r}.")
+            raise DataError(f"{place}: expected '{form}' and no other column, found {line[:200]!r}.")
         else:
             titles.append(place)
     if titles and not started:

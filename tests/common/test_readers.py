@@ -63,6 +63,7 @@ def test_flickr8k_as_the_official_archives_unpack(tmp_path):
     ("name", "text", "message"),
     [
         ("Flickr8k.token.txt", TOKENS + "the rest of a caption\n", "token.txt, line 6: expected"),
+        ("Flickr8k.token.txt", TOKENS.replace("cat .", "cat .\tremark"), "line 3: .*no other column"),
         ("Flickr8k.token.txt", "a.jpg A dog\n" + TOKENS, "token.txt, line 1: expected"),
         ("Flickr_8k.testImages.txt", "c.jpg\na.jpg\n", "line 2: a.jpg is in Flickr_8k.trainImages.txt too"),
         ("Flickr_8k.testImages.txt", "c\n", "testImages.txt, line 1: expected 'name.jpg'"),
