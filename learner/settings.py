@@ -21,7 +21,7 @@ class ModelSettings(Settings):
     kind: str = "guided"
     hidden_size: LayerSize = 384
     embedding_size: LayerSize = 192
-    dropout: float = Field(default=0.3, ge=0, lt=1)
+    dropout: float = Field(default=0.2, ge=0, lt=1)
     min_word_count: PositiveInt = 5
     standardize: bool = True
 
@@ -72,7 +72,7 @@ class StageSettings(Settings):
 class XeSettings(StageSettings):
     epochs: PositiveFloat = 12
     batch_size: BatchSize = 128
-    lr: PositiveFloat = 3e-3
+    lr: PositiveFloat = 1.5e-3
     finetune_encoder: bool = False
     encoder_lr: PositiveFloat = 1e-5
 
