@@ -50,7 +50,7 @@ def images_in(folder: Path) -> list[Path]:
 def _read(path: Path) -> bytes:
     try:
         if not path.is_file():
-            raise DataError(f"{path}: no such file")
+            raise DataError(f"{path}: {'not a file' if path.exists() else 'no such file'}")
         if path.stat().st_size > MAX_FILE_BYTES:
             raise DataError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
         return path.read_bytes()

@@ -33,9 +33,11 @@ class RunLog:
             records = [each for each in map(json.loads, lines) if each["stage"] != stage or each["step"] <= step]
         except (ValueError, KeyError, TypeError) as error:
             raise StorageError(f"{self._lines} is damaged ({error}). Move it away to go on without it.") from error
-        write_atomically(self._lines, b"".join(map(_as_line, records)))
-        header = Event(wall_time=time.time(), file_version="brain.Event:2")
-        write_atomically(self._events, _framed([header, *map(_as_event, records)]))
+        events = [Event(file_version="brain.Event:2"), *map(_as_event, records)]
+        for path, content in ((self._lines, b"".join(map(_as_line, records))), (self._events, _framed(events))):
+            # A file that is right is left in place, so that TensorBoard and `tail -f` go on following it.
+            if not path.exists() or path.read_bytes() != content:
+                write_atomically(path, content)
 
     def write(self, stage: str, step: int, metrics: dict[str, float]) -> None:
         record = {"format_version": FORMAT_VERSION, "stage": stage, "step": step, "time": time.time(), **metrics}

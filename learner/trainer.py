@@ -11,13 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from capcritic.common.console import progress, say
-from capcritic.common.errors import DivergedError, RewardError
+from capcritic.common.errors import DivergedError, RewardError, SettingError
 from capcritic.learner.checkpoints import Checkpoint, Checkpoints, Progress
 from capcritic.learner.interrupts import deferred_interrupts
 from capcritic.learner.objective import Objective
 from capcritic.learner.randomness import derive_seed
 from capcritic.learner.run_log import RunLog
 from capcritic.learner.settings import CheckpointSettings, StageSettings
+
+# Unless a recipe asks for more. On a small data set, an epoch can be a single step.
+_MOST_VALIDATIONS = 50
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,8 @@ class Trainer:
         """Train on from the newest checkpoint, and leave the best weights in the modules."""
         self._resume()
         objective, settings = self._stage.objective, self._stage.settings
-        validate_every = settings.validate_every or objective.steps_per_epoch
+        usual_interval = max(objective.steps_per_epoch, math.ceil(objective.total_steps / _MOST_VALIDATIONS))
+        validate_every = settings.validate_every or usual_interval
         with (
             deferred_interrupts() as interrupted,
             progress(self._name.upper(), objective.total_steps, self._progress.step) as advance,
@@ -93,6 +97,9 @@ class Trainer:
         except RewardError:
             self._save()  # The weights are still those of the last whole step.
             raise
+        except torch.OutOfMemoryError as error:
+            remedy = "more rl.micro_batches" if self._name == "rl" else "a lower xe.batch_size"
+            raise SettingError(f"The device ran out of memory at step {step + 1:,}. Try {remedy}. {error}") from error
         norm = nn.utils.clip_grad_norm_(self._modules.parameters(), settings.clip_norm).item()
         if not math.isfinite(metrics["loss"] + norm):
             raise self._diverged(f"The loss is {metrics['loss']} and its gradient's norm {norm} at step {step + 1:,}")

@@ -55,6 +55,7 @@ class Pipeline:
             first = "xe" if self._model.card.stage == "xe" else "start"
             if needs_xe:
                 self._train_xe()
+                self._load("xe")  # As a resumed run does, so that the two go on alike.
             elif not with_xe:
                 self._save(first, self._evaluate("val").scores["cider"])
             if finetuning:
@@ -81,9 +82,8 @@ class Pipeline:
         trained: list[tuple[nn.Module, float]] = [(captioner, recipe.xe.lr)]
         if recipe.xe.finetune_encoder:
             trained.append((self._model.encoder, recipe.xe.encoder_lr))
-        self._train(
-            CrossEntropy(captioner, images, recipe.xe, recipe.decoding.max_length, recipe.seed), recipe.xe, trained
-        )
+        objective = CrossEntropy(captioner, images, recipe.xe, recipe.decoding.max_length, recipe.seed)
+        self._train(objective, recipe.xe, trained)
 
     def _train_rl(self) -> None:
         recipe, captioner = self._recipe, self._model.captioner

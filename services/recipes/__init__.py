@@ -1,5 +1,6 @@
 """Recipes: the built-in TOML files beside this one, and how a recipe is layered and checked."""
 
+import copy
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
@@ -18,7 +19,7 @@ from capcritic.reward_server.rewards import find_reward
 
 Layer = dict[str, Any]
 _MAX_RECIPE_BYTES = 100_000
-_MAX_KEY_PARTS = 8
+_MAX_KEY_DEPTH = 8
 
 
 class Recipe(Settings):
@@ -63,7 +64,7 @@ def read_recipe(name_or_path: str) -> Layer:
 def build_recipe(base: Layer, source: str, overrides: Sequence[str] = ()) -> Recipe:
     """Defaults, then `base`, then each `key=value`. `source` names `base` in messages."""
     for override in overrides:
-        base = _merge(base, _parse_override(override))
+        base = _overridden(base, override)
     try:
         return Recipe.model_validate(base)
     except ValidationError as error:
@@ -77,27 +78,24 @@ def differences(before: Recipe, after: Recipe) -> dict[str, str]:
     return {key: f"{key}: {old[key]!r} -> {new[key]!r}" for key in old if old[key] != new[key]}
 
 
-def _parse_override(override: str) -> Layer:
+def _overridden(base: Layer, override: str) -> Layer:
     key, equals, text = (part.strip() for part in override.partition("="))
-    if not (key and equals) or key.count(".") >= _MAX_KEY_PARTS:
-        raise SettingError(f"--set takes key=value, such as rl.gamma=0.9, not '{override}'.")
     value: Any
     try:
         value = None if text.lower() == "none" else tomllib.loads(f"value = {text}")["value"]
     except (tomllib.TOMLDecodeError, RecursionError):
         value = text  # A string needs no quotes.
-    for part in reversed(key.split(".")):
-        value = {part: value}
-    return value
+    *tables, name = key.split(".")
+    if not (name and equals) or len(tables) > _MAX_KEY_DEPTH or (isinstance(value, dict) and not tables):
+        raise SettingError(f"--set takes key=value for one setting, such as rl.gamma=0.9, not '{override}'.")
 
-
-def _merge(base: Layer, layer: Layer) -> Layer:
-    """Sections are merged key by key. A setting's value, even a table, is replaced whole."""
-    merged = dict(base)
-    for key, value in layer.items():
-        is_section = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = base[key] | value if is_section else value
-    return merged
+    table = changed = copy.deepcopy(base)
+    for part in tables:
+        if not isinstance(table.get(part), dict):
+            table[part] = {}
+        table = table[part]
+    table[name] = value
+    return changed
 
 
 def _flatten(settings: BaseModel, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,5 +1,6 @@
 import json
 import math
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +21,10 @@ from capcritic.learner.trainer import Stage, Trainer
 class Descent:
     """Pushes one weight down by the learning rate at each step. `events` are run at the steps that key them."""
 
-    name, headline, total_steps, steps_per_epoch = "xe", "loss", 10, 2
+    headline, total_steps, steps_per_epoch = "loss", 10, 2
 
-    def __init__(self, run, events=(), scores=(1, 2, 3, 4, 5), every_seconds=0, **settings):
+    def __init__(self, run, events=(), scores=(1, 2, 3, 4, 5), every_seconds=0, name="xe", **settings):
+        self.name = name
         self.module = torch.nn.Linear(1, 1, bias=False)
         torch.nn.init.zeros_(self.module.weight)
         self.events, self.bests, remaining = dict(events), [], iter(scores)
@@ -69,6 +71,33 @@ def test_a_failed_reward_saves_the_last_whole_step(tmp_path):
     with pytest.raises(RewardError):
         Descent(tmp_path, {3: fail}, every_seconds=1000).trainer.run()
     assert steps_kept(tmp_path) == [3]
+
+
+def test_a_signal_that_arrives_twice_still_saves_its_step(tmp_path):
+    def interrupt():
+        signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        Descent(tmp_path, {2: interrupt}, every_seconds=1000).trainer.run()
+    assert steps_kept(tmp_path) == [3]
+
+
+def test_short_epochs_do_not_mean_constant_validation(tmp_path):
+    descent = Descent(tmp_path, scores=range(1000), every_seconds=1000)
+    descent.total_steps = 500
+    descent.trainer.run()
+    assert [each["step"] for each in metrics(tmp_path) if "val_cider" in each] == list(range(10, 501, 10))
+
+
+def test_logs_are_not_replaced_under_a_reader_when_the_next_stage_starts(tmp_path):
+    Descent(tmp_path).trainer.run()
+    with (tmp_path / "metrics.jsonl").open("rb") as lines, next(tmp_path.glob("tensorboard/*")).open("rb") as events:
+        lines.read(), events.read()
+        descent = Descent(tmp_path, name="rl")
+        descent.trainer.run()
+        assert b'"rl"' in lines.read()
+        assert b"rl/loss" in events.read()
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")

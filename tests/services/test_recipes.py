@@ -50,11 +50,17 @@ def test_set_overrides_one_key_and_keeps_the_rest():
         ("model.kind=attn", "Did you mean 'att'"),
         ("encoder.short_edge=256", "needs an image_size"),
         ("rl.gamma", "--set takes key=value"),
+        ("rl={gamma=0.5}", "for one setting"),
     ],
 )
 def test_a_wrong_setting_is_named_with_the_way_out(override, message):
     with pytest.raises(SettingError, match=message):
         recipe("flickr8k", override)
+
+
+def test_a_later_set_does_not_drop_an_earlier_entry_of_a_table():
+    with pytest.raises(SettingError, match="no reward 'other'"):
+        recipe("flickr8k", "rl.rewards.other=1", "rl.rewards.cider=1")
 
 
 def test_recipe_files(tmp_path):
