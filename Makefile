@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# Installing skips compiling, to be quick, so what is imported must be able to cache its bytecode.
+unexport PYTHONDONTWRITEBYTECODE
 
 # make train [DATA=path] [OUT=folder] [ARGS="--set rl.gamma=0.9"]
 DATA =
