@@ -5,10 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field
-
-from capcritic.common.settings import Settings
-
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
@@ -16,11 +12,6 @@ SPLITS: tuple[Split, ...] = ("train", "val", "test")
 MIN_SCORED_IMAGES = 2
 _HELD_OUT_SHARE = 0.1
 _MOST_HELD_OUT = 5000
-
-
-class DataSettings(Settings):
-    max_skipped: float = Field(default=0.01, ge=0, le=1)
-    split_seed: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,4 +38,7 @@ def fill_splits(examples: list[Example], seed: int) -> list[Example]:
     )
     size = min(max(round(len(pool) * _HELD_OUT_SHARE), MIN_SCORED_IMAGES), _MOST_HELD_OUT)
     moved = {image_id: split for n, split in enumerate(wanted) for image_id in pool[n * size : (n + 1) * size]}
-    return [replace(example, split=moved.get(example.image_id, example.split)) for example in examples]
+    return [
+        replace(example, split=moved.get(example.image_id, "train")) if example.split == "train" else example
+        for example in examples
+    ]

@@ -29,6 +29,10 @@ class DivergedError(CapcriticError):
     """Training reached a number that is not finite."""
 
 
+class CapcriticWarning(UserWarning):
+    """Scores were computed, but may not mean what the caller expects."""
+
+
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
     """Turn a failed import of an optional dependency into the line that installs it."""
@@ -46,6 +50,12 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     names = sorted(choices)
     nearest = get_close_matches(word.lower(), names, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def listed(names: Sequence[object], most: int = 10) -> str:
+    """Names for the middle of a sentence, cut short if they are many."""
+    shown = ", ".join(repr(name)[:80] for name in names[:most])
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
 
 
 def bulleted(lines: Sequence[str], most: int = 20) -> str:

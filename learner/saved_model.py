@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 
 from capcritic.common.errors import StorageError
 from capcritic.common.files import read_record, replacing_folder, write_json
-from capcritic.common.tokenizer import TOKENIZER_NAME
+from capcritic.common.tokenizer import TRAINING_TOKENIZER
 from capcritic.embedder.backbone import EncoderDescription, ImageEncoder
 from capcritic.learner.captioner import Captioner
 from capcritic.learner.settings import DecodingSettings, ModelSettings
@@ -30,7 +30,7 @@ class ModelCard(BaseModel):
     encoder: EncoderDescription
     recipe: dict[str, Any]
     """How it was trained. Captioning does not need it; `--from` starts from it."""
-    tokenizer: str = TOKENIZER_NAME
+    tokenizer: str = TRAINING_TOKENIZER
     words: list[str]
 
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from capcritic.reward_server.compiler import compiled, frozen, inlined
 from capcritic.reward_server.idf import IdfTable, build_idf, slot_of
-from capcritic.reward_server.ngrams import END_BIT, MAX_ORDER, ORDER_BITS, Ngrams, count_ngrams, home_slot, table_size
+from capcritic.reward_server.ngrams import END_BIT, MAX_ORDER, ORDER_BITS, Ngrams, count_ngrams, find_entry, table_size
 
 _SIGMA = 6.0
 _SCALE = 10.0
@@ -28,33 +28,30 @@ class CiderIndex(NamedTuple):
     """By reference, by whether the end token counts (0 or 1), and by n-gram order."""
 
 
-def build_index(references: Sequence[Sequence[str]]) -> CiderIndex:
+def build_index(references: Sequence[Sequence[str]], idf: IdfTable | None = None) -> CiderIndex:
+    """Index tokenized references, with their own document frequencies unless others are given."""
     flat = [caption for captions in references for caption in captions]
     ngrams = count_ngrams(flat, np.ones(len(flat), np.bool_))
     image_starts = np.cumsum([0, *map(len, references)], dtype=np.int64)
-    idf = build_idf(ngrams, image_starts)
-    # Ray hands arrays out read-only, and numba would compile a second time for writable ones.
-    for array in (*ngrams, image_starts, *idf):
-        array.flags.writeable = False
-    inverse_norms = _inverse_norms(ngrams, idf)
-    inverse_norms.flags.writeable = False
-    return CiderIndex(ngrams, image_starts, idf, inverse_norms)
+    idf = IdfTable(*map(frozen, idf or build_idf(ngrams, image_starts)))
+    ngrams = Ngrams(*map(frozen, ngrams))
+    return CiderIndex(ngrams, frozen(image_starts), idf, frozen(_inverse_norms(ngrams, idf)))
 
 
 def cider_d(
     index: CiderIndex, images: NDArray[np.int64], captions: Sequence[str], ended: NDArray[np.bool_], end_token: bool
 ) -> NDArray[np.float64]:
-    """Score `captions[i]` against the references of image number `images[i]`."""
+    """Score the tokenized `captions[i]` against the references of image number `images[i]`."""
     candidates = count_ngrams(captions, ended & end_token)
     return _score(*index, candidates, images, int(end_token))
 
 
-@njit(cache=True, nogil=True, inline="always")
+@inlined
 def _inverse_root(square: float) -> float:
     return 1.0 / np.sqrt(square) if square > 0 else 0.0
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _inverse_norms(ngrams: Ngrams, idf: IdfTable) -> NDArray[np.float64]:
     keys, counts, starts, lengths = ngrams
     idf_keys, idf_weights = idf
@@ -72,7 +69,7 @@ def _inverse_norms(ngrams: Ngrams, idf: IdfTable) -> NDArray[np.float64]:
     return norms
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _score(
     references: Ngrams,
     image_starts: NDArray[np.int64],
@@ -90,11 +87,9 @@ def _score(
     for entry in range(len(keys)):
         weights[entry] = idf_weights[slot_of(idf_keys, keys[entry])]
 
-    # A slot holds an index into `keys`; one from before this caption's start is free. The table is sparse so that
-    # most reference n-grams, which match nothing, cost one well-predicted branch.
+    # The table is sparse so that most reference n-grams, which match nothing, cost one well-predicted branch.
     longest = lengths.max() if len(lengths) else 0
     slots = np.full(table_size(16 * MAX_ORDER * longest), -1, np.int64)
-    mask = len(slots) - 1
     own_norms = np.empty(MAX_ORDER)
     scores = np.empty(len(images))
     for caption in range(len(images)):
@@ -102,10 +97,7 @@ def _score(
         own_norms[:] = 0.0
         for entry in range(start, starts[caption + 1]):
             own_norms[keys[entry] & ORDER_BITS] += (counts[entry] * weights[entry]) ** 2
-            slot = home_slot(keys[entry], mask)
-            while slots[slot] >= start:
-                slot = (slot + 1) & mask
-            slots[slot] = entry
+            slots[find_entry(slots, keys, start, keys[entry])] = entry
         for order in range(MAX_ORDER):
             own_norms[order] = _inverse_root(own_norms[order])
 
@@ -115,15 +107,11 @@ def _score(
             similarity = 0.0
             for theirs in range(reference_starts[reference], reference_starts[reference + 1]):
                 key = reference_keys[theirs]
-                slot = home_slot(key, mask)
-                while slots[slot] >= start:
-                    ours = slots[slot]
-                    if keys[ours] == key:
-                        order, count = key & ORDER_BITS, reference_counts[theirs]
-                        clipped = min(counts[ours], count) * count * weights[ours] ** 2
-                        similarity += clipped * own_norms[order] * inverse_norms[reference, with_end, order]
-                        break
-                    slot = (slot + 1) & mask
+                ours = slots[find_entry(slots, keys, start, key)]
+                if ours >= start:
+                    order, count = key & ORDER_BITS, reference_counts[theirs]
+                    clipped = min(counts[ours], count) * count * weights[ours] ** 2
+                    similarity += clipped * own_norms[order] * inverse_norms[reference, with_end, order]
             # pycocoevalcap takes a caption's length to be its number of bigrams.
             gap = max(lengths[caption] - 1, 0) - max(reference_lengths[reference] + with_end - 2, 0)
             total += similarity * np.exp(-(gap**2) / (2 * _SIGMA**2))

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from capcritic.reward_server.compiler import compiled, inlined
 from capcritic.reward_server.ngrams import Ngrams, home_slot, table_size
 
 
@@ -25,7 +25,7 @@ def build_idf(references: Ngrams, image_starts: NDArray[np.int64]) -> IdfTable:
     return IdfTable(*_fill(keys[shared], log_images - np.log(frequencies[shared]), log_images))
 
 
-@njit(cache=True, nogil=True, inline="always")
+@inlined
 def slot_of(keys: NDArray[np.uint64], key: np.uint64) -> int:
     """The slot that holds `key`, or else the free one where it belongs."""
     mask = len(keys) - 1
@@ -35,7 +35,7 @@ def slot_of(keys: NDArray[np.uint64], key: np.uint64) -> int:
     return slot
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _distinct_per_image(keys: NDArray[np.uint64], bounds: NDArray[np.int64]) -> NDArray[np.uint64]:
     distinct = np.empty_like(keys)
     total = 0
@@ -49,7 +49,7 @@ def _distinct_per_image(keys: NDArray[np.uint64], bounds: NDArray[np.int64]) -> 
     return distinct[:total]
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _fill(
     keys: NDArray[np.uint64], weights: NDArray[np.float64], unseen_weight: float
 ) -> tuple[NDArray[np.uint64], NDArray[np.float64]]:

@@ -9,17 +9,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
-from capcritic.common.tokenizer import spaced_tokens
+from capcritic.reward_server.compiler import compiled, inlined
 
 MAX_ORDER = 4
 ORDER_BITS = np.uint64(0b011)
 END_BIT = np.uint64(0b100)
 
 _HASH_BITS = ~np.uint64(0b111)
-_FNV_START = np.uint64(0xCBF29CE484222325)
+HASH_START = np.uint64(0xCBF29CE484222325)
 _FNV_PRIME = np.uint64(0x100000001B3)
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _END_WORD = np.uint64(0)  # Not the hash of any text, so a caption cannot spell the end token.
@@ -36,19 +35,43 @@ class Ngrams(NamedTuple):
 
 
 def count_ngrams(captions: Sequence[str], ended: NDArray[np.bool_]) -> Ngrams:
-    """Tokenize and count. Captions marked in `ended` get the end token as a last word."""
-    text = "\n".join([*map(spaced_tokens, captions), ""]).encode()
-    words, lengths = _hash_words(np.frombuffer(text, np.uint8), ended)
+    """Count in tokenized captions. Those marked in `ended` get the end token as a last word."""
+    # A PTB token such as "3 1/2" holds a no-break space. In pycocoevalcap that parts words, except for ROUGE-L.
+    words, lengths = hash_words([text if text.isascii() else " ".join(text.split()) for text in captions], ended)
     return Ngrams(*_count(words, lengths), lengths)
 
 
-@njit(cache=True, nogil=True, inline="always")
+def hash_words(captions: Sequence[str], ended: NDArray[np.bool_]) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
+    """The hashes of all the words of tokenized captions, and how many each caption has."""
+    text = "\n".join([*captions, ""]).encode(errors="surrogatepass")
+    return _hash_words(np.frombuffer(text, np.uint8), ended)
+
+
+@inlined
+def find_entry(slots: NDArray[np.int64], keys: NDArray[np.uint64], start: int, key: np.uint64) -> int:
+    """The slot that holds the index of `key` in `keys`, or else the free one where that belongs.
+
+    An index below `start` is an earlier caption's and counts as free, so the table never needs clearing.
+    """
+    mask = len(slots) - 1
+    slot = home_slot(key, mask)
+    while slots[slot] >= start and keys[slots[slot]] != key:
+        slot = (slot + 1) & mask
+    return slot
+
+
+@inlined
+def extend_hash(state: np.uint64, unit: np.uint64) -> np.uint64:
+    return _mix(state * _ODD + unit)
+
+
+@inlined
 def home_slot(key: np.uint64, mask: int) -> int:
     """Where the search for `key` starts, in an open-addressing table of `mask + 1` slots."""
     return np.int64(key >> np.uint64(24)) & mask  # type: ignore[return-value]
 
 
-@njit(cache=True, nogil=True, inline="always")
+@inlined
 def table_size(at_least: int) -> int:
     size = 16
     while size < at_least:
@@ -56,26 +79,26 @@ def table_size(at_least: int) -> int:
     return size
 
 
-@njit(cache=True, nogil=True, inline="always")
+@inlined
 def _mix(value: np.uint64) -> np.uint64:
     value = (value ^ (value >> np.uint64(32))) * _ODD
     return value ^ (value >> np.uint64(29))
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _hash_words(text: NDArray[np.uint8], ended: NDArray[np.bool_]) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
     words = np.empty(len(text) // 2 + len(ended), np.uint64)
     lengths = np.empty(len(ended), np.int64)
     total = first = caption = 0
-    word = _FNV_START
+    word = HASH_START
     for byte in text:
-        if byte > _SPACE:
+        if byte != _SPACE and byte != _NEWLINE:
             word = (word ^ np.uint64(byte)) * _FNV_PRIME
             continue
-        if word != _FNV_START:
+        if word != HASH_START:
             words[total] = _mix(word)
             total += 1
-            word = _FNV_START
+            word = HASH_START
         if byte == _NEWLINE:
             if ended[caption]:
                 words[total] = _END_WORD
@@ -86,7 +109,7 @@ def _hash_words(text: NDArray[np.uint8], ended: NDArray[np.bool_]) -> tuple[NDAr
     return words[:total], lengths
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _count(
     words: NDArray[np.uint64], lengths: NDArray[np.int64]
 ) -> tuple[NDArray[np.uint64], NDArray[np.int32], NDArray[np.int64]]:
@@ -94,24 +117,20 @@ def _count(
     counts = np.empty(len(keys), np.int32)
     starts = np.zeros(len(lengths) + 1, np.int64)
     longest = lengths.max() if len(lengths) else 0
-    # A slot holds an index into `keys`. One from before this caption's start is free, so nothing is ever cleared.
     slots = np.full(table_size(8 * MAX_ORDER * longest), -1, np.int64)
-    mask = len(slots) - 1
     total = end = 0
     for caption in range(len(lengths)):
         start = total
         end += lengths[caption]
         for first in range(end - lengths[caption], end):
-            state = _FNV_START
+            state = HASH_START
             for order in range(min(MAX_ORDER, end - first)):
                 word = words[first + order]
-                state = _mix(state * _ODD + word)
+                state = extend_hash(state, word)
                 key = (state & _HASH_BITS) | np.uint64(order)
                 if word == _END_WORD:
                     key |= END_BIT
-                slot = home_slot(key, mask)
-                while slots[slot] >= start and keys[slots[slot]] != key:
-                    slot = (slot + 1) & mask
+                slot = find_entry(slots, keys, start, key)
                 if slots[slot] >= start:
                     counts[slots[slot]] += 1
                 else:

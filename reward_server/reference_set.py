@@ -4,43 +4,59 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from capcritic.common.errors import DataError, RewardError
-from capcritic.common.tokenizer import TOKENIZER_NAME
+from capcritic.common.tokenizer import TRAINING_TOKENIZER, spacer
 from capcritic.reward_server.cider import CiderIndex, build_index
+from capcritic.reward_server.sequences import Sequences, characters_of, words_of
 
 
 @dataclass(frozen=True)
 class ReferenceSet:
     name: str
+    tokenizer: str
     image_numbers: dict[str, int]
     cider: CiderIndex
+    """BLEU reads its n-grams too, and every metric its `image_starts`."""
+    words: Sequences
+    characters: Sequences
 
     @classmethod
-    def build(cls, references: Mapping[str, Sequence[str]]) -> Self:
+    def build(
+        cls, references: Mapping[str, Sequence[str]], tokenizer: str = TRAINING_TOKENIZER, idf: Self | None = None
+    ) -> Self:
+        """From raw text. CIDEr-D takes its document frequencies from the set `idf`, or else from this one."""
         if not references:
             raise DataError("A reference set needs at least one image.")
         image_ids = sorted(references)
-        content = hashlib.sha256(TOKENIZER_NAME.encode())
+        content = hashlib.sha256((tokenizer + (idf.name if idf else "")).encode())
         for image_id in image_ids:
             if not references[image_id]:
                 raise DataError(f"Image {image_id} has no references.")
             content.update(json.dumps([image_id, *references[image_id]]).encode())
+        raw = [references[image_id] for image_id in image_ids]
+        spaced = [[*map(spacer(tokenizer), captions)] for captions in raw]
+        ended = np.ones(sum(map(len, raw)), np.bool_)
         return cls(
             name=content.hexdigest()[:32],
+            tokenizer=tokenizer,
             image_numbers={image_id: number for number, image_id in enumerate(image_ids)},
-            cider=build_index([references[image_id] for image_id in image_ids]),
+            cider=build_index(spaced, idf.cider.idf if idf else None),
+            words=words_of([*chain.from_iterable(spaced)], ended),
+            characters=characters_of([*chain.from_iterable(raw)], ended),
         )
 
     @property
     def nbytes(self) -> int:
         """The size of the flat arrays."""
         index = self.cider
-        return sum(array.nbytes for array in (*index.references, index.image_starts, *index.idf, index.inverse_norms))
+        arrays = (*index.references, index.image_starts, *index.idf, index.inverse_norms, *self.words, *self.characters)
+        return sum(array.nbytes for array in arrays)
 
     def numbers_of(self, image_ids: Sequence[str]) -> NDArray[np.int64]:
         try:

@@ -7,18 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capcritic.common.errors import RewardError, suggest
+from capcritic.reward_server.bleu import bleu_scores, bleu_statistics
+from capcritic.reward_server.candidates import Candidates
+from capcritic.reward_server.chrf import chrf_scores, chrf_statistics
 from capcritic.reward_server.cider import cider_d
+from capcritic.reward_server.ngrams import MAX_ORDER
 from capcritic.reward_server.reference_set import ReferenceSet
-
-
-@dataclass(frozen=True)
-class Candidates:
-    """A request's captions in one flat list, each with the number of its image in the reference set."""
-
-    captions: list[str]
-    images: NDArray[np.int64]
-    ended: NDArray[np.bool_]
-    end_token: bool
+from capcritic.reward_server.rouge import rouge_l
 
 
 class Reward(Protocol):
@@ -28,10 +23,34 @@ class Reward(Protocol):
 
 class CiderReward:
     def score(self, candidates: Candidates, references: ReferenceSet) -> NDArray[np.float64]:
-        return cider_d(references.cider, candidates.images, candidates.captions, candidates.ended, candidates.end_token)
+        ended = candidates.with_end_token
+        return cider_d(references.cider, candidates.images, candidates.tokenized, ended, candidates.end_token)
 
 
-REWARDS: dict[str, Reward] = {"cider": CiderReward()}
+@dataclass(frozen=True)
+class BleuReward:
+    order: int
+
+    def score(self, candidates: Candidates, references: ReferenceSet) -> NDArray[np.float64]:
+        return bleu_scores(bleu_statistics(candidates, references))[:, self.order - 1]
+
+
+class RougeReward:
+    def score(self, candidates: Candidates, references: ReferenceSet) -> NDArray[np.float64]:
+        return rouge_l(candidates, references)
+
+
+class ChrfReward:
+    def score(self, candidates: Candidates, references: ReferenceSet) -> NDArray[np.float64]:
+        return chrf_scores(chrf_statistics(candidates, references))
+
+
+REWARDS: dict[str, Reward] = {
+    "cider": CiderReward(),
+    **{f"bleu_{order}": BleuReward(order) for order in range(1, MAX_ORDER + 1)},
+    "rouge_l": RougeReward(),
+    "chrf": ChrfReward(),
+}
 
 
 def find_reward(name: str) -> Reward:

@@ -8,8 +8,9 @@ import numpy as np
 from capcritic.common.errors import RewardError
 from capcritic.common.messages import AnswerItem, RewardAnswer, RewardRequest
 from capcritic.reward_server.advantages import baselines_and_advantages
+from capcritic.reward_server.candidates import Candidates
 from capcritic.reward_server.reference_set import ReferenceSet
-from capcritic.reward_server.rewards import Candidates, find_reward
+from capcritic.reward_server.rewards import find_reward
 
 # Raised whenever the same request would get another answer.
 SCORER_VERSION = 1
@@ -58,4 +59,4 @@ def _flatten(request: RewardRequest, references: ReferenceSet) -> tuple[Candidat
             ended.append(item.baseline_ended)
         sizes.append(len(captions) - before)
     images = references.numbers_of([item.image_id for item in request.items]).repeat(sizes)
-    return Candidates(captions, images, np.array(ended, np.bool_), request.end_token), sizes
+    return Candidates(captions, images, np.array(ended, np.bool_), request.end_token, references.tokenizer), sizes

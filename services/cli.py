@@ -14,12 +14,26 @@ from capcritic.common.console import say
 from capcritic.common.errors import CapcriticError, needs_extra
 
 app = typer.Typer(
-    help="Train image captioners with reinforcement learning.",
+    help="Score image captions, and train captioners with reinforcement learning.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 Device = Annotated[str, typer.Option(help="auto (CUDA if there is one), cpu, cuda or cuda:N.")]
+References = Annotated[Path, typer.Argument(help="A caption file or a data set's folder, in any format that is read.")]
+Metrics = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME,...", help="Of bleu, rouge_l, cider (the default three), chrf, meteor and spice."),
+]
+Tokenizer = Annotated[
+    str, typer.Option(metavar="NAME", help="ptb (pycocoevalcap's), unicode (any script), whitespace or simple.")
+]
+SplitName = Annotated[str | None, typer.Option(metavar="S", help="Score only this split: train, val or test.")]
+Idf = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Take CIDEr's document frequencies from these references.")
+]
+SkipUnknown = Annotated[bool, typer.Option("--skip-unknown", help="Leave out predictions that have no references.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 class Backend(StrEnum):
@@ -40,6 +54,62 @@ def _root(
     ] = False,
 ) -> None:
     pass
+
+
+@app.command(context_settings={"allow_extra_args": True})
+def evaluate(
+    context: typer.Context,
+    predictions: Annotated[Path, typer.Argument(help="One caption per image, such as a COCO results file.")],
+    references: References,
+    metrics: Metrics = None,
+    tokenizer: Tokenizer = "ptb",
+    split: SplitName = None,
+    idf: Idf = None,
+    skip_unknown: SkipUnknown = False,
+    as_json: AsJson = False,
+    per_image: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write each image's scores to a .csv, .tsv, .json or .jsonl.")
+    ] = None,
+) -> None:
+    """Score captions as pycocoevalcap does, without Java."""
+    from capcritic.reward_server.evaluation.evaluator import Evaluator
+    from capcritic.services.evaluating import evaluate_files
+    from capcritic.services.per_image import require_writable
+
+    if per_image:
+        require_writable(per_image, (predictions, references, idf))
+    evaluator = Evaluator(_all_metrics(metrics, context), tokenizer, split, idf, skip_unknown)
+    evaluate_files(evaluator, predictions, references, as_json, per_image)
+
+
+@app.command(context_settings={"allow_extra_args": True})
+def compare(
+    context: typer.Context,
+    a: Annotated[Path, typer.Argument(help="The baseline's predictions.")],
+    b: Annotated[Path, typer.Argument(help="The other system's.")],
+    references: References,
+    metrics: Metrics = None,
+    tokenizer: Tokenizer = "ptb",
+    split: SplitName = None,
+    idf: Idf = None,
+    skip_unknown: SkipUnknown = False,
+    as_json: AsJson = False,
+    resamples: Annotated[int, typer.Option(min=100, max=1_000_000, help="How often the images are redrawn.")] = 1000,
+    seed: Annotated[int, typer.Option(min=0, help="Of the redrawing.")] = 0,
+) -> None:
+    """Tell whether B's captions score differently from A's, by a paired bootstrap."""
+    from capcritic.reward_server.evaluation.evaluator import Evaluator
+    from capcritic.services.evaluating import compare_files
+
+    evaluator = Evaluator(_all_metrics(metrics, context), tokenizer, split, idf, skip_unknown)
+    compare_files(evaluator, a, b, references, as_json, resamples, seed)
+
+
+def _all_metrics(metrics: list[str] | None, context: typer.Context) -> list[str] | None:
+    """In `--metrics bleu cider`, the parser sees the second name as one argument too many."""
+    if context.args and not metrics:
+        context.fail(f"Got unexpected extra argument(s): {' '.join(context.args)}")
+    return [*metrics, *context.args] if metrics else None
 
 
 @app.command()

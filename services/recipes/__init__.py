@@ -10,9 +10,8 @@ from typing import Any, Self
 from pydantic import BaseModel, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from capcritic.common.dataset import DataSettings
 from capcritic.common.errors import RewardError, SettingError, bulleted, suggest
-from capcritic.common.settings import Settings
+from capcritic.common.settings import DataSettings, Settings
 from capcritic.embedder.backbone import EncoderSettings
 from capcritic.learner.settings import CheckpointSettings, DecodingSettings, ModelSettings, RlSettings, XeSettings
 from capcritic.reward_server.rewards import find_reward

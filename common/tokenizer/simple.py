@@ -3,8 +3,6 @@
 import re
 import unicodedata
 
-TOKENIZER_NAME = "simple"
-
 # Defined by exclusion, because \w lacks the combining marks that scripts such as Devanagari are written with.
 _LETTER = (
     r"[^\s\x00-/:-@\[-`{-\xa1\xab\xb7\xbb\xbf\u060c\u061f\u0964\u0965"

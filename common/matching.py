@@ -1,0 +1,56 @@
+"""Telling which images of two lists are the same, when one has ids and the other file names, say."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+_SUFFIX = re.compile(r"\.(?:jpe?g|jfif|png|webp|avif|bmp|gif|tiff?|ppm|np[yz])$")
+_PADDING = re.compile(r"^(?:coco_(?:(?:train|val|test)\d{4}_)?)?0*(?=\d+$)")
+
+
+class Names(NamedTuple):
+    image_id: str
+    file: str
+    """The id again, if there is no file."""
+
+
+class Matches(NamedTuple):
+    found: list[int | None]
+    """For each wanted image, its position among the known ones."""
+    by_id: bool
+
+
+def bare_name(name: str) -> str:
+    """Without folders, suffix, letter case or a number's padding: COCO_val2014_000000000042.jpg gives 42."""
+    return _PADDING.sub("", _SUFFIX.sub("", _SUFFIX.sub("", _path(name).rpartition("/")[2])))
+
+
+def _path(name: str) -> str:
+    return name.strip().replace("\\", "/").removeprefix("./").lower()
+
+
+_Key = Callable[[Names], str]
+_WAYS: list[tuple[_Key, _Key]] = [
+    (lambda wanted: wanted.image_id, lambda known: known.image_id),
+    (lambda wanted: _path(wanted.file), lambda known: _path(known.file)),
+    (lambda wanted: bare_name(wanted.file), lambda known: bare_name(known.file)),
+    (lambda wanted: bare_name(wanted.image_id), lambda known: bare_name(known.image_id)),
+    (lambda wanted: bare_name(wanted.file), lambda known: bare_name(known.image_id)),
+    (lambda wanted: bare_name(wanted.image_id), lambda known: bare_name(known.file)),
+]
+
+
+def match_images(wanted: Sequence[Names], known: Sequence[Names]) -> Matches:
+    """All in one way, the first that matches most, so that an unknown id is not taken for some other file's name."""
+    best: Matches | None = None
+    for way, (wanted_key, known_key) in enumerate(_WAYS):
+        positions: dict[str, int | None] = {}
+        for position, key in enumerate(map(known_key, known)):
+            positions[key] = None if key in positions else position  # A name that two images share matches neither.
+        found = [positions.get(wanted_key(names)) for names in wanted]
+        if best is None or found.count(None) < best.found.count(None):
+            best = Matches(found, by_id=way == 0)
+        if None not in best.found:
+            break
+    assert best is not None
+    return best

@@ -1,0 +1,13 @@
+"""Looking into folders without regard to letter case, in which copies of a data set differ."""
+
+from pathlib import Path
+
+from capcritic.common.errors import DataError
+
+
+def entries_of(folder: Path) -> dict[str, Path]:
+    """A folder's entries by lower-cased name."""
+    try:
+        return {entry.name.lower(): entry for entry in sorted(folder.iterdir(), key=str)}
+    except OSError as error:
+        raise DataError(f"Cannot read {folder}: {error.strerror}.") from error

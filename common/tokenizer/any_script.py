@@ -1,0 +1,23 @@
+"""The `unicode` tokenizer: lower-cased words in any script, and single characters in scripts without spaces."""
+
+import unicodedata
+
+import regex
+
+_SCRIPTS = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Bopomofo}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+# The long-vowel and voicing signs of Japanese belong to no one script.
+UNSPACED = rf"[[{_SCRIPTS}\u3006\u30fc\uff70\uff9e\uff9f]&&[\p{{L}}\p{{Nl}}]]"
+_LETTER = rf"[[\p{{L}}\p{{N}}]--{UNSPACED}]"
+_RUN = rf"{_LETTER}(?:{_LETTER}|\p{{M}}|[\u200c\u200d](?={_LETTER}))*"
+_JOINER = r"(?:[-']|(?<=\d)[.,:](?=\d))"
+_TOKEN = regex.compile(rf"(?V1){UNSPACED}\p{{M}}*|{_RUN}(?:{_JOINER}{_RUN})*|[\p{{Sc}}\p{{So}}]")
+_NEEDLESS_SPACE = regex.compile(rf"(?V1)(?<={UNSPACED}\p{{M}}*) | (?={UNSPACED})")
+_PLAINER = str.maketrans({"\u2019": "'", "\u2010": "-", "\u2011": "-", "\xad": None})
+
+
+def spaced_tokens(text: str) -> str:
+    return " ".join(_TOKEN.findall(unicodedata.normalize("NFC", text.lower().translate(_PLAINER))))
+
+
+def as_written(spaced: str) -> str:
+    return _NEEDLESS_SPACE.sub("", spaced)

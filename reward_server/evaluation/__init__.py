@@ -1,0 +1,1 @@
+"""Scoring a corpus of predictions against its references, and comparing two."""

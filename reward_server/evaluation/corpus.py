@@ -1,0 +1,41 @@
+"""Predictions with their references, ready for the metrics."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from capcritic.common.tokenizer import spacer
+from capcritic.reward_server.candidates import Candidates
+from capcritic.reward_server.reference_set import ReferenceSet
+
+
+@dataclass(frozen=True)
+class Corpus:
+    candidates: Candidates
+    references: ReferenceSet
+    raw_references: Sequence[Sequence[str]]
+
+    @classmethod
+    def build(
+        cls,
+        captions: Sequence[str],
+        references: Sequence[Sequence[str]],
+        tokenizer: str,
+        idf: ReferenceSet | None = None,
+    ) -> Self:
+        """Caption `i` describes the image of `references[i]`."""
+        reference_set = numbered_set(references, tokenizer, idf)
+        images, ended = np.arange(len(captions), dtype=np.int64), np.ones(len(captions), np.bool_)
+        return cls(Candidates(list(captions), images, ended, False, tokenizer), reference_set, references)
+
+    @cached_property
+    def tokenized_references(self) -> list[list[str]]:
+        return [[*map(spacer(self.references.tokenizer), texts)] for texts in self.raw_references]
+
+
+def numbered_set(references: Sequence[Sequence[str]], tokenizer: str, idf: ReferenceSet | None = None) -> ReferenceSet:
+    """A set whose images keep their order."""
+    return ReferenceSet.build({f"{number:012d}": texts for number, texts in enumerate(references)}, tokenizer, idf)

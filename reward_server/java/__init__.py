@@ -1,0 +1,1 @@
+"""METEOR and SPICE, which run pycocoevalcap's own jars."""

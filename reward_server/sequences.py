@@ -1,0 +1,35 @@
+"""Captions as sequences of words or of characters, in flat arrays."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from capcritic.reward_server.compiler import frozen
+from capcritic.reward_server.ngrams import hash_words
+
+_END_CHARACTER = "\n"  # White space is taken out of the captions, so none of them can spell it.
+
+
+class Sequences(NamedTuple):
+    """Caption `i` is `units[starts[i]:starts[i + 1]]`. If it has the end token, that is its last unit."""
+
+    units: NDArray[Any]
+    starts: NDArray[np.int64]
+
+
+def words_of(tokenized: Sequence[str], ended: NDArray[np.bool_]) -> Sequences:
+    words, lengths = hash_words(tokenized, ended)
+    return Sequences(frozen(words), _starts(lengths))
+
+
+def characters_of(captions: Sequence[str], ended: NDArray[np.bool_]) -> Sequences:
+    """Code points, without white space."""
+    texts = ["".join(text.split()) + _END_CHARACTER * end for text, end in zip(captions, ended.tolist(), strict=True)]
+    code_points = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), np.uint32)
+    return Sequences(code_points, _starts(np.array([*map(len, texts)], np.int64)))
+
+
+def _starts(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    return frozen(np.concatenate([np.zeros(1, np.int64), lengths.cumsum()]))

@@ -1,0 +1,59 @@
+"""`capcritic evaluate` and `capcritic compare`: files in, a table or JSON out."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from capcritic.common.console import say
+from capcritic.reward_server.evaluation.bootstrap import CONFIDENCE, compare, shared_images
+from capcritic.reward_server.evaluation.evaluator import Evaluator
+from capcritic.reward_server.evaluation.sources import load, load_both
+from capcritic.services.per_image import write_per_image
+
+
+def evaluate_files(
+    evaluator: Evaluator, predictions: Path, references: Path, as_json: bool, per_image: Path | None
+) -> None:
+    pairs = evaluator.pair(*load_both(predictions, references))
+    result = evaluator.evaluate(pairs)
+    _warn(result.warnings)
+    if as_json:
+        summary = {"scores": result.scores, "signature": result.signature, "images": len(pairs)}
+        print(json.dumps(summary | {"warnings": result.warnings}, indent=1))
+    else:
+        for key, score in result.scores.items():
+            print(f"{key:8}{score:7.4f}")
+        print(result.signature)
+    if per_image:
+        rows = [
+            {"image_id": pair.image_id, "caption": pair.candidate, **result.per_image[pair.image_id]} for pair in pairs
+        ]
+        write_per_image(per_image, rows)
+
+
+def compare_files(
+    evaluator: Evaluator, a: Path, b: Path, references: Path, as_json: bool, resamples: int, seed: int
+) -> None:
+    known = load(references, "references", "references")
+    first, second = (evaluator.pair(load(path, "predictions", "predictions"), known) for path in (a, b))
+    first, second = shared_images(first, second, evaluator.notes)
+    differences = compare(evaluator, first, second, resamples, seed)
+    signature = f"{evaluator.signature(first)}|resamples:{resamples}|seed:{seed}"
+    _warn(evaluator.notes)
+    if as_json:
+        scores = {key: asdict(each) for key, each in differences.items()}
+        summary = {"scores": scores, "confidence": CONFIDENCE, "signature": signature, "images": len(first)}
+        print(json.dumps(summary | {"warnings": evaluator.notes}, indent=1))
+        return
+    print(f"A: {a}\nB: {b}\n\n{'':8}{'A':>8}{'B':>8}{'B - A':>9}  {f'{CONFIDENCE:.0%} interval':^18}{'p':>7}")
+    for key, each in differences.items():
+        low, high = each.interval
+        verdict = "B is better" if low > 0 else "A is better" if high < 0 else "within noise"
+        numbers = f"{each.a:8.4f}{each.b:8.4f}{each.difference:+9.4f}  {low:+.4f} to {high:+.4f}{each.p_value:7.3f}"
+        print(f"{key:8}{numbers}  {verdict}")
+    print(signature)
+
+
+def _warn(notes: list[str]) -> None:
+    for note in notes:
+        say(f"Warning: {note}")
