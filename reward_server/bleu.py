@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capcritic.reward_server.candidates import Candidates
-from capcritic.reward_server.compiler import compiled
-from capcritic.reward_server.ngrams import MAX_ORDER, ORDER_BITS, Ngrams, count_ngrams, find_entry, table_size
+from capcritic.reward_server.compiler import kernel
+from capcritic.reward_server.ngrams import MAX_ORDER, ORDER_BITS, Ngrams, count_ngrams, empty_slots, find_entry
 from capcritic.reward_server.reference_set import ReferenceSet
 
 # The columns of the statistics: matched n-grams by order, all n-grams by order, and the closest reference's length.
@@ -17,7 +17,10 @@ _ABOVE, _BELOW = 1e-15, 1e-9
 def bleu_statistics(candidates: Candidates, references: ReferenceSet) -> NDArray[np.float64]:
     """A row per caption. A corpus's row is the sum of its captions' rows."""
     ngrams, index = count_ngrams(candidates.tokenized, candidates.with_end_token), references.cider
-    return _statistics(index.references, index.image_starts, ngrams, candidates.images, int(candidates.end_token))
+    scratch = (empty_slots(16 * MAX_ORDER, ngrams.lengths), np.zeros_like(ngrams.counts))
+    statistics = np.zeros((len(candidates.images), _REFERENCE_LENGTH + 1))
+    _count(index.references, index.image_starts, ngrams, candidates.images, candidates.end_token, *scratch, statistics)
+    return statistics
 
 
 def bleu_scores(statistics: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -29,15 +32,19 @@ def bleu_scores(statistics: NDArray[np.float64]) -> NDArray[np.float64]:
     return precisions * brevity
 
 
-@compiled
-def _statistics(
-    references: Ngrams, image_starts: NDArray[np.int64], candidates: Ngrams, images: NDArray[np.int64], with_end: int
-) -> NDArray[np.float64]:
+@kernel
+def _count(
+    references: Ngrams,
+    image_starts: NDArray[np.int64],
+    candidates: Ngrams,
+    images: NDArray[np.int64],
+    with_end: int,
+    slots: NDArray[np.int64],
+    allowed: NDArray[np.int32],
+    statistics: NDArray[np.float64],
+) -> int:
     keys, counts, starts, lengths = candidates
     reference_keys, reference_counts, reference_starts, reference_lengths = references
-    slots = np.full(table_size(16 * MAX_ORDER * (lengths.max() if len(lengths) else 0)), -1, np.int64)
-    allowed = np.zeros(len(keys), np.int32)
-    statistics = np.zeros((len(images), _REFERENCE_LENGTH + 1))
     for caption in range(len(images)):
         start, own_length = starts[caption], lengths[caption]
         for entry in range(start, starts[caption + 1]):
@@ -58,4 +65,4 @@ def _statistics(
             statistics[caption, _MATCHED + order] += min(counts[entry], allowed[entry])
             statistics[caption, _WRITTEN + order] += counts[entry]
         statistics[caption, _REFERENCE_LENGTH] = closest
-    return statistics
+    return 0

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capcritic.reward_server.candidates import Candidates
-from capcritic.reward_server.compiler import compiled, inlined
-from capcritic.reward_server.ngrams import HASH_START, extend_hash, find_entry, table_size
+from capcritic.reward_server.compiler import helper, kernel
+from capcritic.reward_server.ngrams import HASH_START, empty_slots, extend_hash, find_entry
 from capcritic.reward_server.reference_set import ReferenceSet
 from capcritic.reward_server.sequences import Sequences, characters_of
 
@@ -13,26 +13,36 @@ _ORDERS = 6
 _BETA = 2
 # The statistics hold each of these three counts of n-grams for every order.
 _WRITTEN, _WANTED, _MATCHED = 0, _ORDERS, 2 * _ORDERS
+# What is kept for each distinct n-gram of a caption.
+_SLOT, _COUNT, _UNMATCHED = range(3)
 
 
 def chrf_statistics(candidates: Candidates, references: ReferenceSet) -> NDArray[np.float64]:
     """A row per caption, against the reference that suits it best. A corpus's row is the sum of its captions' rows."""
-    characters, image_starts = (
-        characters_of(candidates.captions, candidates.with_end_token),
-        references.cider.image_starts,
-    )
-    return _statistics(references.characters, image_starts, characters, candidates.images, int(candidates.end_token))
+    characters = characters_of(candidates.captions, candidates.with_end_token)
+    lengths = np.diff(characters.starts)
+    most = _ORDERS * int(lengths.max(initial=0))
+    table = (empty_slots(4 * _ORDERS, lengths), np.empty(most, np.uint64), np.empty((most, 3), np.int64))
+    theirs = (references.characters, references.cider.image_starts)
+    row, statistics = np.empty(3 * _ORDERS), np.zeros((len(lengths), 3 * _ORDERS))
+    _count(*theirs, characters, candidates.images, candidates.end_token, *table, row, statistics)
+    return statistics
 
 
-@compiled
 def chrf_scores(statistics: NDArray[np.float64]) -> NDArray[np.float64]:
     scores = np.empty(len(statistics))
-    for row in range(len(statistics)):
-        scores[row] = _percent(statistics[row]) / 100
+    _score(statistics, scores)
     return scores
 
 
-@inlined
+@kernel
+def _score(statistics: NDArray[np.float64], scores: NDArray[np.float64]) -> int:
+    for row in range(len(scores)):
+        scores[row] = _percent(statistics[row]) / 100
+    return 0
+
+
+@helper
 def _percent(row: NDArray[np.float64]) -> float:
     """With sacrebleu's order of operations, so that a tie between two references falls the same way."""
     precision = recall = 0.0
@@ -48,53 +58,58 @@ def _percent(row: NDArray[np.float64]) -> float:
     return 100 * ((1 + _BETA**2) * precision * recall / (_BETA**2 * precision + recall))
 
 
-@compiled
-def _statistics(
+@kernel
+def _count(
     references: Sequences,
     image_starts: NDArray[np.int64],
     candidates: Sequences,
     images: NDArray[np.int64],
     with_end: int,
-) -> NDArray[np.float64]:
+    slots: NDArray[np.int64],
+    keys: NDArray[np.uint64],
+    entries: NDArray[np.int64],
+    row: NDArray[np.float64],
+    statistics: NDArray[np.float64],
+) -> int:
     characters, starts = candidates
     reference_characters, reference_starts = references
-    statistics = np.zeros((len(images), 3 * _ORDERS))
-    row = np.empty(3 * _ORDERS)
     for caption in range(len(images)):
-        own = characters[starts[caption] : starts[caption + 1]]
-        keys, counts, distinct = np.empty(_ORDERS * len(own), np.uint64), np.zeros(_ORDERS * len(own), np.int32), 0
-        slots = np.full(table_size(4 * len(keys)), -1, np.int64)
-        for first in range(len(own)):
+        start, stop, distinct = starts[caption], starts[caption + 1], 0
+        for first in range(start, stop):
             key = HASH_START
-            for order in range(min(_ORDERS, len(own) - first)):
-                key = extend_hash(key, np.uint64(own[first + order]))
+            for order in range(min(_ORDERS, stop - first)):
+                key = extend_hash(key, np.uint64(characters[first + order]))
                 slot = find_entry(slots, keys, 0, key)
                 if slots[slot] < 0:
                     slots[slot], keys[distinct] = distinct, key
+                    entries[distinct, _SLOT], entries[distinct, _COUNT] = slot, 0
                     distinct += 1
-                counts[slots[slot]] += 1
+                entries[slots[slot], _COUNT] += 1
 
         best = -1.0
         for reference in range(image_starts[images[caption]], image_starts[images[caption] + 1]):
-            theirs = reference_characters[reference_starts[reference] : reference_starts[reference + 1] - 1 + with_end]
-            unmatched = counts.copy()
+            begin, end = reference_starts[reference], reference_starts[reference + 1] - 1 + with_end
+            for entry in range(distinct):
+                entries[entry, _UNMATCHED] = entries[entry, _COUNT]
             for order in range(_ORDERS):
-                row[_WANTED + order] = max(len(theirs) - order, 0)
-                row[_WRITTEN + order] = max(len(own) - order, 0) if len(theirs) > order else 0
+                row[_WANTED + order] = max(end - begin - order, 0)
+                row[_WRITTEN + order] = max(stop - start - order, 0) if end - begin > order else 0
                 row[_MATCHED + order] = 0
-            for first in range(len(theirs)):
+            for first in range(begin, end):
                 key = HASH_START
-                for order in range(min(_ORDERS, len(theirs) - first)):
-                    key = extend_hash(key, np.uint64(theirs[first + order]))
+                for order in range(min(_ORDERS, end - first)):
+                    key = extend_hash(key, np.uint64(reference_characters[first + order]))
                     ours = slots[find_entry(slots, keys, 0, key)]
                     if ours < 0:
                         break  # Then the caption has no longer n-gram that starts so, either.
-                    if unmatched[ours]:
-                        unmatched[ours] -= 1
+                    if entries[ours, _UNMATCHED]:
+                        entries[ours, _UNMATCHED] -= 1
                         row[_MATCHED + order] += 1
             percent = _percent(row)
             if percent > best:
                 best = percent
-                for column in range(len(row)):  # numba takes seconds longer to compile an assignment of a whole row.
+                for column in range(len(row)):
                     statistics[caption, column] = row[column]
-    return statistics
+        for entry in range(distinct):
+            slots[entries[entry, _SLOT]] = -1
+    return 0

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from capcritic.reward_server.compiler import compiled, frozen, inlined
+from capcritic.reward_server.compiler import kernel
 from capcritic.reward_server.idf import IdfTable, build_idf, slot_of
-from capcritic.reward_server.ngrams import END_BIT, MAX_ORDER, ORDER_BITS, Ngrams, count_ngrams, find_entry, table_size
+from capcritic.reward_server.ngrams import END_BIT, MAX_ORDER, ORDER_BITS, Ngrams, count_ngrams, empty_slots, find_entry
 
 _SIGMA = 6.0
 _SCALE = 10.0
@@ -33,9 +33,8 @@ def build_index(references: Sequence[Sequence[str]], idf: IdfTable | None = None
     flat = [caption for captions in references for caption in captions]
     ngrams = count_ngrams(flat, np.ones(len(flat), np.bool_))
     image_starts = np.cumsum([0, *map(len, references)], dtype=np.int64)
-    idf = IdfTable(*map(frozen, idf or build_idf(ngrams, image_starts)))
-    ngrams = Ngrams(*map(frozen, ngrams))
-    return CiderIndex(ngrams, frozen(image_starts), idf, frozen(_inverse_norms(ngrams, idf)))
+    idf = idf or build_idf(ngrams, image_starts)
+    return CiderIndex(ngrams, image_starts, idf, _weigh(ngrams, idf)[1])
 
 
 def cider_d(
@@ -43,63 +42,59 @@ def cider_d(
 ) -> NDArray[np.float64]:
     """Score the tokenized `captions[i]` against the references of image number `images[i]`."""
     candidates = count_ngrams(captions, ended & end_token)
-    return _score(*index, candidates, images, int(end_token))
+    weights, inverse_norms = _weigh(candidates, index.idf)
+    # The table is sparse so that most reference n-grams, which match nothing, cost one well-predicted branch.
+    slots, scores = empty_slots(16 * MAX_ORDER, candidates.lengths), np.empty(len(images))
+    references = (index.references, index.image_starts, index.inverse_norms)
+    _score(*references, candidates, weights, inverse_norms, images, end_token, slots, scores)
+    return scores
 
 
-@inlined
-def _inverse_root(square: float) -> float:
-    return 1.0 / np.sqrt(square) if square > 0 else 0.0
+def _weigh(ngrams: Ngrams, idf: IdfTable) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The weight of each n-gram, and the inverse norms of each caption."""
+    weights, inverse_norms = np.empty(len(ngrams.keys)), np.zeros((len(ngrams.lengths), 2, MAX_ORDER))
+    _fill_weights(ngrams, idf, weights, inverse_norms)
+    return weights, inverse_norms
 
 
-@compiled
-def _inverse_norms(ngrams: Ngrams, idf: IdfTable) -> NDArray[np.float64]:
+@kernel
+def _fill_weights(ngrams: Ngrams, idf: IdfTable, weights: NDArray[np.float64], norms: NDArray[np.float64]) -> int:
     keys, counts, starts, lengths = ngrams
     idf_keys, idf_weights = idf
-    norms = np.zeros((len(lengths), 2, MAX_ORDER))
+    for entry in range(len(keys)):  # In a loop of their own, the look-ups wait for memory side by side.
+        weights[entry] = idf_weights[slot_of(idf_keys, keys[entry])]
     for caption in range(len(lengths)):
         for entry in range(starts[caption], starts[caption + 1]):
-            key = keys[entry]
-            square = (counts[entry] * idf_weights[slot_of(idf_keys, key)]) ** 2
+            key, square = keys[entry], (counts[entry] * weights[entry]) ** 2
             norms[caption, 1, key & ORDER_BITS] += square
             if not key & END_BIT:
                 norms[caption, 0, key & ORDER_BITS] += square
         for with_end in range(2):
             for order in range(MAX_ORDER):
-                norms[caption, with_end, order] = _inverse_root(norms[caption, with_end, order])
-    return norms
+                square = norms[caption, with_end, order]
+                norms[caption, with_end, order] = 1.0 / np.sqrt(square) if square > 0 else 0.0
+    return 0
 
 
-@compiled
+@kernel
 def _score(
     references: Ngrams,
     image_starts: NDArray[np.int64],
-    idf: IdfTable,
-    inverse_norms: NDArray[np.float64],
+    their_norms: NDArray[np.float64],
     candidates: Ngrams,
+    weights: NDArray[np.float64],
+    own_norms: NDArray[np.float64],
     images: NDArray[np.int64],
     with_end: int,
-) -> NDArray[np.float64]:
+    slots: NDArray[np.int64],
+    scores: NDArray[np.float64],
+) -> int:
     keys, counts, starts, lengths = candidates
     reference_keys, reference_counts, reference_starts, reference_lengths = references
-    idf_keys, idf_weights = idf
-
-    weights = np.empty(len(keys))
-    for entry in range(len(keys)):
-        weights[entry] = idf_weights[slot_of(idf_keys, keys[entry])]
-
-    # The table is sparse so that most reference n-grams, which match nothing, cost one well-predicted branch.
-    longest = lengths.max() if len(lengths) else 0
-    slots = np.full(table_size(16 * MAX_ORDER * longest), -1, np.int64)
-    own_norms = np.empty(MAX_ORDER)
-    scores = np.empty(len(images))
     for caption in range(len(images)):
         start = starts[caption]
-        own_norms[:] = 0.0
         for entry in range(start, starts[caption + 1]):
-            own_norms[keys[entry] & ORDER_BITS] += (counts[entry] * weights[entry]) ** 2
             slots[find_entry(slots, keys, start, keys[entry])] = entry
-        for order in range(MAX_ORDER):
-            own_norms[order] = _inverse_root(own_norms[order])
 
         first, last = image_starts[images[caption]], image_starts[images[caption] + 1]
         total = 0.0
@@ -111,9 +106,9 @@ def _score(
                 if ours >= start:
                     order, count = key & ORDER_BITS, reference_counts[theirs]
                     clipped = min(counts[ours], count) * count * weights[ours] ** 2
-                    similarity += clipped * own_norms[order] * inverse_norms[reference, with_end, order]
+                    similarity += clipped * own_norms[caption, 1, order] * their_norms[reference, with_end, order]
             # pycocoevalcap takes a caption's length to be its number of bigrams.
             gap = max(lengths[caption] - 1, 0) - max(reference_lengths[reference] + with_end - 2, 0)
-            total += similarity * np.exp(-(gap**2) / (2 * _SIGMA**2))
+            total += similarity * np.exp(-(gap * gap) / (2 * _SIGMA**2))
         scores[caption] = _SCALE * total / (MAX_ORDER * (last - first))
-    return scores
+    return 0

@@ -1,38 +1,88 @@
-"""How the kernels are compiled: by numba, on first use, with the machine code kept for later processes."""
+"""Kernels: Python functions that numba compiles on first use, to machine code that later processes load without it.
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any, TypeVar
+numba's own cache needs numba, and importing that takes longer than scoring 5,000 images. The price of going without is
+that a kernel cannot allocate or raise. It takes whole numbers, arrays and tuples of arrays, and returns a whole number.
+"""
+
+import ctypes
+import re
+import threading
+from collections.abc import Callable, Iterator
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
-from numba import njit
 
-from capcritic.common.console import say
+from capcritic.reward_server import machine_code
 
+Arguments = ParamSpec("Arguments")
 Function = TypeVar("Function", bound=Callable[..., Any])
-Array = TypeVar("Array", bound=np.ndarray[Any, Any])
+
+_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+_helpers_to_register: list[Callable[..., Any]] = []
+_loading = threading.Lock()
 
 
-def compiled(function: Function) -> Function:
-    """numba keeps the code in NUMBA_CACHE_DIR, else beside the source, else in the user's cache folder."""
-    try:
-        return njit(cache=True, nogil=True)(function)
-    except RuntimeError:  # None of those can be written, as in a read-only container.
-        _say_that_nothing_is_kept()
-        return njit(nogil=True)(function)
+def helper(function: Function) -> Function:
+    """Lets kernels call the function."""
+    _helpers_to_register.append(function)
+    return function
 
 
-def inlined(function: Function) -> Function:
-    """For a kernel's helpers, which become part of its code."""
-    return njit(inline="always")(function)
+def kernel(function: Callable[Arguments, int]) -> Callable[Arguments, int]:
+    by_kinds: dict[str, Any] = {}
+
+    @wraps(function)
+    def call(*arguments: Any) -> int:
+        kinds = _kinds(arguments)
+        if kinds not in by_kinds:
+            with _loading:
+                by_kinds[kinds] = by_kinds.get(kinds) or _load(function, kinds)
+        return by_kinds[kinds](*_machine_words(arguments))
+
+    return call  # type: ignore[return-value]
 
 
-def frozen(array: Array) -> Array:
-    """Ray hands arrays out read-only, and numba would compile a second time for writable ones."""
-    array.flags.writeable = False
-    return array
+def _kinds(value: Any) -> str:
+    """The arguments as the expression that rebuilds them, with @ for each address and # for each whole number."""
+    if isinstance(value, tuple):
+        return f"({''.join(f'{_kinds(each)}, ' for each in value)})"
+    if isinstance(value, np.ndarray):
+        assert value.flags.c_contiguous and value.dtype.isnative
+        return f"carray(@, ({'#, ' * value.ndim}), np.{value.dtype.type.__name__})"
+    return "#"
 
 
-@cache
-def _say_that_nothing_is_kept() -> None:
-    say("No folder for compiled code can be written, so every start compiles it again. Set NUMBA_CACHE_DIR to one.")
+def _machine_words(values: tuple[Any, ...]) -> Iterator[int]:
+    for value in values:
+        if isinstance(value, tuple):
+            yield from _machine_words(value)
+        elif isinstance(value, np.ndarray):
+            yield from (value.ctypes.data, *value.shape)
+        else:
+            yield int(value)
+
+
+def _load(function: Callable[..., int], kinds: str) -> Any:
+    words = re.findall("[@#]", kinds)
+    prototype = ctypes.CFUNCTYPE(
+        ctypes.c_int64, *(ctypes.c_void_p if each == "@" else ctypes.c_int64 for each in words)
+    )
+    name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+    return prototype(machine_code.load(name, kinds, lambda: _compile(function, kinds)))
+
+
+def _compile(function: Callable[..., int], kinds: str) -> tuple[str, str]:
+    """LLVM's text for a C function that calls `function`, and that function's name."""
+    import numba
+    from numba.extending import register_jitable
+
+    while _helpers_to_register:
+        register_jitable(**_OPTIONS)(_helpers_to_register.pop())
+    words = re.findall("[@#]", kinds)
+    names = [f"word{number}" for number in range(len(words))]
+    scope = {"__name__": __name__, "np": np, "carray": numba.carray, "run": numba.njit(**_OPTIONS)(function)}
+    exec(f"def entry({', '.join(names)}): return run{re.sub('[@#]', '{}', kinds).format(*names)}", scope)
+    signature = numba.int64(*(numba.types.voidptr if each == "@" else numba.int64 for each in words))
+    compiled = numba.cfunc(signature)(scope["entry"])
+    return compiled.inspect_llvm(), compiled.native_name

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from capcritic.reward_server.compiler import compiled, inlined
-from capcritic.reward_server.ngrams import Ngrams, home_slot, table_size
+from capcritic.reward_server.compiler import helper, kernel
+from capcritic.reward_server.ngrams import Ngrams, empty_slots, find_entry, home_slot, table_size
 
 
 class IdfTable(NamedTuple):
@@ -18,14 +18,19 @@ class IdfTable(NamedTuple):
 
 
 def build_idf(references: Ngrams, image_starts: NDArray[np.int64]) -> IdfTable:
-    keys = _distinct_per_image(references.keys, references.starts[image_starts])
-    keys, frequencies = np.unique(keys, return_counts=True)
+    bounds, distinct = references.starts[image_starts], np.empty_like(references.keys)
+    distinct = distinct[: _distinct_per_image(references.keys, bounds, empty_slots(2, np.diff(bounds)), distinct)]
+    distinct.sort()
+    firsts = np.flatnonzero(np.append(True, distinct[1:] != distinct[:-1]))
+    frequencies = np.diff(firsts, append=len(distinct))
     shared = frequencies > 1
-    log_images = np.log(float(len(image_starts) - 1))
-    return IdfTable(*_fill(keys[shared], log_images - np.log(frequencies[shared]), log_images))
+    log_images, size = np.log(float(len(image_starts) - 1)), table_size(3 * int(shared.sum()))
+    table = IdfTable(np.zeros(size, np.uint64), np.full(size, log_images))
+    _fill(table, distinct[firsts[shared]], log_images - np.log(frequencies[shared]))
+    return table
 
 
-@inlined
+@helper
 def slot_of(keys: NDArray[np.uint64], key: np.uint64) -> int:
     """The slot that holds `key`, or else the free one where it belongs."""
     mask = len(keys) - 1
@@ -35,27 +40,25 @@ def slot_of(keys: NDArray[np.uint64], key: np.uint64) -> int:
     return slot
 
 
-@compiled
-def _distinct_per_image(keys: NDArray[np.uint64], bounds: NDArray[np.int64]) -> NDArray[np.uint64]:
-    distinct = np.empty_like(keys)
+@kernel
+def _distinct_per_image(
+    keys: NDArray[np.uint64], bounds: NDArray[np.int64], slots: NDArray[np.int64], distinct: NDArray[np.uint64]
+) -> int:
     total = 0
     for image in range(len(bounds) - 1):
-        seen = np.zeros(table_size(2 * (bounds[image + 1] - bounds[image])), np.uint64)
-        for key in keys[bounds[image] : bounds[image + 1]]:
-            slot = slot_of(seen, key)
-            if seen[slot] == 0:
-                seen[slot] = distinct[total] = key
+        start = total
+        for entry in range(bounds[image], bounds[image + 1]):
+            slot = find_entry(slots, distinct, start, keys[entry])
+            if slots[slot] < start:
+                slots[slot], distinct[total] = total, keys[entry]
                 total += 1
-    return distinct[:total]
+    return total
 
 
-@compiled
-def _fill(
-    keys: NDArray[np.uint64], weights: NDArray[np.float64], unseen_weight: float
-) -> tuple[NDArray[np.uint64], NDArray[np.float64]]:
-    table_keys = np.zeros(table_size(3 * len(keys)), np.uint64)
-    table_weights = np.full(len(table_keys), unseen_weight)
+@kernel
+def _fill(table: IdfTable, keys: NDArray[np.uint64], weights: NDArray[np.float64]) -> int:
+    table_keys, table_weights = table
     for index in range(len(keys)):
         slot = slot_of(table_keys, keys[index])
         table_keys[slot], table_weights[slot] = keys[index], weights[index]
-    return table_keys, table_weights
+    return 0

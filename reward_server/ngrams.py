@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from capcritic.reward_server.compiler import compiled, inlined
+from capcritic.reward_server.compiler import helper, kernel
 
 MAX_ORDER = 4
 ORDER_BITS = np.uint64(0b011)
@@ -38,16 +38,26 @@ def count_ngrams(captions: Sequence[str], ended: NDArray[np.bool_]) -> Ngrams:
     """Count in tokenized captions. Those marked in `ended` get the end token as a last word."""
     # A PTB token such as "3 1/2" holds a no-break space. In pycocoevalcap that parts words, except for ROUGE-L.
     words, lengths = hash_words([text if text.isascii() else " ".join(text.split()) for text in captions], ended)
-    return Ngrams(*_count(words, lengths), lengths)
+    keys, counts = np.empty(MAX_ORDER * len(words), np.uint64), np.empty(MAX_ORDER * len(words), np.int32)
+    starts = np.zeros(len(lengths) + 1, np.int64)
+    total = _count(words, empty_slots(8 * MAX_ORDER, lengths), Ngrams(keys, counts, starts, lengths))
+    return Ngrams(keys[:total], counts[:total], starts, lengths)
 
 
 def hash_words(captions: Sequence[str], ended: NDArray[np.bool_]) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
     """The hashes of all the words of tokenized captions, and how many each caption has."""
     text = "\n".join([*captions, ""]).encode(errors="surrogatepass")
-    return _hash_words(np.frombuffer(text, np.uint8), ended)
+    assert text.count(b"\n") == len(ended), "tokenized captions hold no line break"
+    words, lengths = np.empty(text.count(b" ") + 2 * len(ended), np.uint64), np.empty(len(ended), np.int64)
+    return words[: _hash_words(np.frombuffer(text, np.uint8), ended, words, lengths)], lengths
 
 
-@inlined
+def empty_slots(per_unit: int, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """A table for `find_entry`, with room for the longest caption."""
+    return np.full(table_size(per_unit * int(lengths.max(initial=0))), -1, np.int64)
+
+
+@helper
 def find_entry(slots: NDArray[np.int64], keys: NDArray[np.uint64], start: int, key: np.uint64) -> int:
     """The slot that holds the index of `key` in `keys`, or else the free one where that belongs.
 
@@ -60,35 +70,31 @@ def find_entry(slots: NDArray[np.int64], keys: NDArray[np.uint64], start: int, k
     return slot
 
 
-@inlined
+@helper
 def extend_hash(state: np.uint64, unit: np.uint64) -> np.uint64:
     return _mix(state * _ODD + unit)
 
 
-@inlined
+@helper
 def home_slot(key: np.uint64, mask: int) -> int:
     """Where the search for `key` starts, in an open-addressing table of `mask + 1` slots."""
     return np.int64(key >> np.uint64(24)) & mask  # type: ignore[return-value]
 
 
-@inlined
 def table_size(at_least: int) -> int:
-    size = 16
-    while size < at_least:
-        size *= 2
-    return size
+    return max(16, 1 << (at_least - 1).bit_length())
 
 
-@inlined
+@helper
 def _mix(value: np.uint64) -> np.uint64:
     value = (value ^ (value >> np.uint64(32))) * _ODD
     return value ^ (value >> np.uint64(29))
 
 
-@compiled
-def _hash_words(text: NDArray[np.uint8], ended: NDArray[np.bool_]) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
-    words = np.empty(len(text) // 2 + len(ended), np.uint64)
-    lengths = np.empty(len(ended), np.int64)
+@kernel
+def _hash_words(
+    text: NDArray[np.uint8], ended: NDArray[np.bool_], words: NDArray[np.uint64], lengths: NDArray[np.int64]
+) -> int:
     total = first = caption = 0
     word = HASH_START
     for byte in text:
@@ -106,18 +112,12 @@ def _hash_words(text: NDArray[np.uint8], ended: NDArray[np.bool_]) -> tuple[NDAr
             lengths[caption] = total - first
             first = total
             caption += 1
-    return words[:total], lengths
+    return total
 
 
-@compiled
-def _count(
-    words: NDArray[np.uint64], lengths: NDArray[np.int64]
-) -> tuple[NDArray[np.uint64], NDArray[np.int32], NDArray[np.int64]]:
-    keys = np.empty(MAX_ORDER * len(words), np.uint64)
-    counts = np.empty(len(keys), np.int32)
-    starts = np.zeros(len(lengths) + 1, np.int64)
-    longest = lengths.max() if len(lengths) else 0
-    slots = np.full(table_size(8 * MAX_ORDER * longest), -1, np.int64)
+@kernel
+def _count(words: NDArray[np.uint64], slots: NDArray[np.int64], ngrams: Ngrams) -> int:
+    keys, counts, starts, lengths = ngrams
     total = end = 0
     for caption in range(len(lengths)):
         start = total
@@ -137,4 +137,4 @@ def _count(
                     slots[slot], keys[total], counts[total] = total, key, 1
                     total += 1
         starts[caption + 1] = total
-    return keys[:total], counts[:total], starts
+    return total

@@ -34,16 +34,15 @@ class ReferenceSet:
         if not references:
             raise DataError("A reference set needs at least one image.")
         image_ids = sorted(references)
-        content = hashlib.sha256((tokenizer + (idf.name if idf else "")).encode())
         for image_id in image_ids:
             if not references[image_id]:
                 raise DataError(f"Image {image_id} has no references.")
-            content.update(json.dumps([image_id, *references[image_id]]).encode())
         raw = [references[image_id] for image_id in image_ids]
+        content = json.dumps([tokenizer, idf and idf.name, image_ids, raw])
         spaced = [[*map(spacer(tokenizer), captions)] for captions in raw]
         ended = np.ones(sum(map(len, raw)), np.bool_)
         return cls(
-            name=content.hexdigest()[:32],
+            name=hashlib.sha256(content.encode()).hexdigest()[:32],
             tokenizer=tokenizer,
             image_numbers={image_id: number for number, image_id in enumerate(image_ids)},
             cider=build_index(spaced, idf.cider.idf if idf else None),

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capcritic.reward_server.candidates import Candidates
-from capcritic.reward_server.compiler import compiled, inlined
-from capcritic.reward_server.ngrams import find_entry, table_size
+from capcritic.reward_server.compiler import helper, kernel
+from capcritic.reward_server.ngrams import empty_slots, find_entry
 from capcritic.reward_server.reference_set import ReferenceSet
 from capcritic.reward_server.sequences import Sequences, words_of
 
@@ -17,17 +17,23 @@ _FULL = (1 << _BITS) - 1
 
 def rouge_l(candidates: Candidates, references: ReferenceSet) -> NDArray[np.float64]:
     words = words_of(candidates.tokenized, candidates.with_end_token)
-    return _score(references.words, references.cider.image_starts, words, candidates.images, int(candidates.end_token))
+    lengths = np.diff(words.starts)
+    longest = int(lengths.max(initial=0))
+    blocks, scores = longest // _BITS + 1, np.zeros(len(lengths))
+    scratch = (empty_slots(4, lengths), np.empty((longest, blocks), np.int64), np.empty(blocks, np.int64))
+    image_starts = references.cider.image_starts
+    _score(references.words, image_starts, words, candidates.images, candidates.end_token, *scratch, scores)
+    return scores
 
 
-@inlined
-def _advance(row: NDArray[np.int64], positions: NDArray[np.int64]) -> int:
+@helper
+def _advance(row: NDArray[np.int64], positions: NDArray[np.int64], blocks: int) -> int:
     """Read one reference word, found at `positions` of the caption. Gives 1 if the common subsequence grows.
 
     `row` is a row of the usual table, with a 0 bit wherever its value steps up (Crochemore et al., 2001).
     """
     carry = 0
-    for block in range(len(row)):
+    for block in range(blocks):
         matched = row[block] & positions[block]
         total = row[block] + matched + carry
         carry = total >> _BITS
@@ -35,38 +41,44 @@ def _advance(row: NDArray[np.int64], positions: NDArray[np.int64]) -> int:
     return carry
 
 
-@compiled
+@kernel
 def _score(
     references: Sequences,
     image_starts: NDArray[np.int64],
     candidates: Sequences,
     images: NDArray[np.int64],
     with_end: int,
-) -> NDArray[np.float64]:
+    slots: NDArray[np.int64],
+    positions: NDArray[np.int64],
+    row: NDArray[np.int64],
+    scores: NDArray[np.float64],
+) -> int:
     words, starts = candidates
     reference_words, reference_starts = references
-    scores = np.zeros(len(images))
     for caption in range(len(images)):
-        own = words[starts[caption] : starts[caption + 1]]
-        slots = np.full(table_size(4 * len(own)), -1, np.int64)
-        # By the place where a word first stands, a bit for each place where it does.
-        positions = np.zeros((len(own), len(own) // _BITS + 1), np.int64)
-        for place in range(len(own)):
-            slot = find_entry(slots, own, 0, own[place])
-            if slots[slot] < 0:
-                slots[slot] = place
-            positions[slots[slot], place // _BITS] |= 1 << (place % _BITS)
+        start, length = starts[caption], starts[caption + 1] - starts[caption]
+        blocks = length // _BITS + 1
+        # By the place where a word first stands, `positions` has a bit for each place where it does.
+        for place in range(length):
+            for block in range(blocks):
+                positions[place, block] = 0
+            slot = find_entry(slots, words, start, words[start + place])
+            if slots[slot] < start:
+                slots[slot] = start + place
+            positions[slots[slot] - start, place // _BITS] |= 1 << (place % _BITS)
 
         precision = recall = 0.0
         for reference in range(image_starts[images[caption]], image_starts[images[caption] + 1]):
-            theirs = reference_words[reference_starts[reference] : reference_starts[reference + 1] - 1 + with_end]
-            row, common = np.full(positions.shape[1], _FULL, np.int64), 0
-            for word in theirs:
-                first = slots[find_entry(slots, own, 0, word)]
-                if first >= 0:
-                    common += _advance(row, positions[first])
+            first, last = reference_starts[reference], reference_starts[reference + 1] - 1 + with_end
+            common = 0
+            for block in range(blocks):
+                row[block] = _FULL
+            for theirs in range(first, last):
+                ours = slots[find_entry(slots, words, start, reference_words[theirs])]
+                if ours >= start:
+                    common += _advance(row, positions[ours - start], blocks)
             if common:
-                precision, recall = max(precision, common / len(own)), max(recall, common / len(theirs))
+                precision, recall = max(precision, common / length), max(recall, common / (last - first))
         if precision:
             scores[caption] = (1 + _BETA**2) * precision * recall / (recall + _BETA**2 * precision)
-    return scores
+    return 0

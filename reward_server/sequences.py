@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from capcritic.reward_server.compiler import frozen
 from capcritic.reward_server.ngrams import hash_words
 
 _END_CHARACTER = "\n"  # White space is taken out of the captions, so none of them can spell it.
@@ -21,7 +20,7 @@ class Sequences(NamedTuple):
 
 def words_of(tokenized: Sequence[str], ended: NDArray[np.bool_]) -> Sequences:
     words, lengths = hash_words(tokenized, ended)
-    return Sequences(frozen(words), _starts(lengths))
+    return Sequences(words, _starts(lengths))
 
 
 def characters_of(captions: Sequence[str], ended: NDArray[np.bool_]) -> Sequences:
@@ -32,4 +31,4 @@ def characters_of(captions: Sequence[str], ended: NDArray[np.bool_]) -> Sequence
 
 
 def _starts(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-    return frozen(np.concatenate([np.zeros(1, np.int64), lengths.cumsum()]))
+    return np.append(0, lengths.cumsum())

@@ -1,5 +1,7 @@
 """The command line. Each command imports its work when it runs, so that `--help` is quick and needs no extra."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -183,6 +185,10 @@ def gpu_check(device: Annotated[str, typer.Option(help="cuda, cuda:N or cpu.")] 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A word that the terminal cannot show must not lose the results.
         sys.stdout.reconfigure(errors="backslashreplace")
+    if sys.argv[1:2] in (["evaluate"], ["compare"]):
+        # These are brief and make no cycles. Looking for some, on the way and at exit, would be a third of their time.
+        gc.disable()
+        atexit.register(gc.freeze)
     try:
         app()
     except CapcriticError as error:

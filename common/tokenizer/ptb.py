@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 
 from capcritic.common.tokenizer import ptb_words as words
 from capcritic.common.tokenizer.ptb_characters import shape_of
@@ -24,6 +24,9 @@ _has_binding_space = re.compile(rf"{_BINDING}|<").search
 _PIECE = re.compile(rf"(?:<.{{0,{LONGEST_TOKEN}}}>|(?={_BINDING}). +|[^ ])+")
 _SPECIAL_WORDS = "|".join(["[a-z]", *words.FUSED, *words.TITLES, *words.CLOSING_ABBREVIATIONS, *words.BEFORE_A_NUMBER])
 _plain_word = re.compile(rf"(?!(?i:{_SPECIAL_WORDS})\b)([A-Za-z]+)[.,]?(?![^ \n])").match
+_FUSED = frozenset(words.FUSED)
+_is_plain_sentence = re.compile(r"[A-Za-z ,]*+\.?").fullmatch
+_is_special = lru_cache(10_000)(re.compile(_SPECIAL_WORDS.replace("(?-i:", "(?:"), re.IGNORECASE).fullmatch)
 
 
 class _RememberedPieces(dict[str, str]):
@@ -51,6 +54,10 @@ def spaced_tokens(text: str) -> str:
         if not text.isprintable():  # Tabs and rarer spaces bind in more ways, and are too rare to hurry over.
             return " ".join(_scan(text)).rstrip()
     text = text.strip(" ")
+    if _is_plain_sentence(text):  # Nine captions in ten, in under half the time.
+        plain = text.lower().replace(",", " ").rstrip(".").split()
+        if plain and _FUSED.isdisjoint(plain) and len(plain[-1]) < 20 and not _is_special(plain[-1]):
+            return " ".join(plain)
     pieces = _PIECE.findall(text) if _has_binding_space(text) else text.split(" ")
     return " ".join(filter(None, map(_tokens_of, pieces)))
 
