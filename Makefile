@@ -30,6 +30,7 @@ lint: $(READY)-dev
 bench: $(READY)-dev
 	$(PIP) nltk scipy
 	$(PIP) --no-deps sacreeos
+	$(BIN)/python benchmarks/evaluate_speed.py
 	$(BIN)/python benchmarks/cider_speed.py $(if $(DATA),"$(DATA)")
 
 bench-train: $(READY)-dev

@@ -17,7 +17,7 @@ from sacreeos.metric.cider_d import CiderD
 
 from capcritic.common.messages import RequestItem, RewardRequest
 from capcritic.common.readers import read_examples
-from capcritic.common.tokenizer import spaced_tokens
+from capcritic.common.tokenizer import spaced_tokens, spacer
 from capcritic.reward_server.cider import CiderIndex, build_index, cider_d
 from capcritic.reward_server.reference_set import ReferenceSet
 from capcritic.reward_server.scorer import score
@@ -83,7 +83,8 @@ def make_scorers(corpus: list[list[str]]) -> dict[str, Callable[[list[int], list
 
 
 def plain_cider(index: CiderIndex, images: Sequence[int], captions: list[str]) -> list[float]:
-    return cider_d(index, np.array(images), captions, np.ones(len(captions), np.bool_), end_token=False).tolist()
+    tokenized = [*map(spacer("simple"), captions)]
+    return cider_d(index, np.array(images), tokenized, np.ones(len(captions), np.bool_), end_token=False).tolist()
 
 
 def main() -> int:

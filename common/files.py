@@ -68,13 +68,16 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 
 
 def parse_record(kind: type[Record], text: str | bytes, path: Path) -> Record:
-    """Parse stored JSON whose `format_version` is no newer than the default of that field in `kind`."""
+    """Parse stored JSON whose `format_version` is no newer than the default of that field in `kind`.
+
+    A later version only adds fields with defaults, so an earlier record is read as the current one.
+    """
     try:
         fields: dict[str, Any] = json.loads(text)
         found, newest = fields["format_version"], kind.model_fields["format_version"].default
         if found > newest:
             raise StorageError(f"{path} has format version {found}; this capcritic reads up to {newest}. Upgrade it.")
-        return kind.model_validate(fields)
+        return kind.model_validate(fields | {"format_version": newest})
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise StorageError(f"{path} is damaged, or was not written by capcritic: {error}") from error
 

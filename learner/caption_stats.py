@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from capcritic.common.tokenizer import TRAINING_TOKENIZER, tokenize
+
 _ARTICLES = "a an the"
 _PREPOSITIONS = (
     "about above across after against along alongside amid among amongst around as at atop before behind below "
@@ -13,9 +15,9 @@ _CONJUNCTIONS = "and or but nor so yet while whilst because although though if t
 BAD_ENDINGS = frozenset(f"{_ARTICLES} {_PREPOSITIONS} {_CONJUNCTIONS}".split())
 
 
-def caption_stats(captions: Sequence[str]) -> dict[str, float]:
+def caption_stats(captions: Sequence[str], tokenizer: str = TRAINING_TOKENIZER) -> dict[str, float]:
     """Mean words per caption, and the share that end on an English article, preposition or conjunction."""
-    words = [caption.split() for caption in captions]
+    words = [tokenize(caption, tokenizer) for caption in captions]
     return {
         "length": sum(map(len, words)) / len(words),
         "bad_endings": sum(caption[-1] in BAD_ENDINGS for caption in words if caption) / len(words),

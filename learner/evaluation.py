@@ -55,4 +55,4 @@ def evaluate(
         answers.append(rewards.submit(RewardRequest(items=items, reference_set=reference_set)))
         captions += texts
     cider = fmean(item.rewards[0] for answer in answers for item in answer.result().items)
-    return Evaluation(captions, {"cider": cider, **caption_stats(captions)})
+    return Evaluation(captions, {"cider": cider, **caption_stats(captions, model.vocabulary.tokenizer)})

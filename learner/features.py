@@ -83,7 +83,10 @@ def fit_standardization(model: Captioner, images: ImageSet) -> None:
     rows = np.arange(0, len(images.examples), math.ceil(len(images.examples) / _IMAGES_FOR_STATISTICS))
     count, total, squares = 0, torch.zeros(()), torch.zeros(())
     for batch in np.array_split(rows, math.ceil(len(rows) / encoder_batch_size(model.device))):
-        values = images.features(batch)[model.feature_kind].flatten(0, -2).double()
+        features = images.features(batch)
+        values = features[model.feature_kind].double()
+        if values.ndim == 3:
+            values = values[features[f"{model.feature_kind}_mask"]]
         count, total, squares = count + len(values), total + values.sum(0), squares + values.square().sum(0)
     deviation = (squares / count - (total / count).square()).clamp(min=0).sqrt()
     model.feature_mean.copy_(total / count)

@@ -1,13 +1,13 @@
 """A split's photos with their captions, after each has been checked."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from capcritic.common.console import progress, say
 from capcritic.common.dataset import MIN_SCORED_IMAGES, SPLITS, Example, Split
 from capcritic.common.errors import DataError, bulleted
-from capcritic.common.tokenizer import tokenize
+from capcritic.common.tokenizer import TRAINING_TOKENIZER, tokenize
 from capcritic.embedder.images import check_image
 
 
@@ -15,15 +15,25 @@ from capcritic.embedder.images import check_image
 class Photo:
     example: Example
     digest: bytes
+    """Of the file, or of the features that stand in for it."""
 
 
-def usable_photos(examples: Sequence[Example], max_skipped: float) -> dict[Split, list[Photo]]:
+def check_photo(example: Example) -> bytes:
+    return check_image(example.path)
+
+
+def usable_photos(
+    examples: Sequence[Example],
+    max_skipped: float,
+    check: Callable[[Example], bytes] = check_photo,
+    tokenizer: str = TRAINING_TOKENIZER,
+) -> dict[Split, list[Photo]]:
     """Name the images that are missing, unreadable or uncaptioned, and go on without them if they are few."""
     photos, problems = [], []
     pool = ThreadPoolExecutor()
     try:
         with progress("Checking images", len(examples)) as advance:
-            for outcome in pool.map(_check, examples):
+            for outcome in pool.map(lambda example: _check(example, check, tokenizer), examples):
                 if isinstance(outcome, Photo):
                     photos.append(outcome)
                 else:
@@ -54,13 +64,13 @@ def usable_photos(examples: Sequence[Example], max_skipped: float) -> dict[Split
     return {split: members for split, members in splits.items() if members}
 
 
-def _check(example: Example) -> Photo | str:
+def _check(example: Example, check: Callable[[Example], bytes], tokenizer: str) -> Photo | str:
     """The photo, or what is wrong with it."""
     try:
-        digest = check_image(example.path)
+        digest = check(example)
     except DataError as error:
         return str(error)
-    captions = tuple(caption for caption in example.captions if tokenize(caption))
+    captions = tuple(caption for caption in example.captions if tokenize(caption, tokenizer))
     if not captions:
         return f"{example.path}: no caption with a word in it"
     return Photo(replace(example, captions=captions), digest)

@@ -97,7 +97,7 @@ class Reinforce:
         """Add one micro-batch's gradient, and its measurements to `seen`."""
         samples, settings = rollout.samples, self._settings
         seen["entropy"] += samples.entropies[samples.mask].tolist()
-        for name, value in caption_stats(rollout.texts).items():
+        for name, value in caption_stats(rollout.texts, self._model.vocabulary.tokenizer).items():
             seen[name] += [value] * len(rollout.texts)
 
         started = time.perf_counter()

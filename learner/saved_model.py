@@ -11,7 +11,6 @@ from safetensors import SafetensorError
 
 from capcritic.common.errors import StorageError
 from capcritic.common.files import read_record, replacing_folder, write_json
-from capcritic.common.tokenizer import TRAINING_TOKENIZER
 from capcritic.embedder.backbone import EncoderDescription, ImageEncoder
 from capcritic.learner.captioner import Captioner
 from capcritic.learner.settings import DecodingSettings, ModelSettings
@@ -22,15 +21,16 @@ _CARD, _WEIGHTS, _ENCODER = "model.json", "captioner.safetensors", "encoder"
 
 
 class ModelCard(BaseModel):
-    format_version: int = 1
+    format_version: int = 2
     stage: str
     val_cider: float | None = None
     model: ModelSettings
     decoding: DecodingSettings
-    encoder: EncoderDescription
+    encoder: EncoderDescription | None
+    feature_size: int | None = None
+    """Of the precomputed features that a model without an encoder takes."""
     recipe: dict[str, Any]
     """How it was trained. Captioning does not need it; `--from` starts from it."""
-    tokenizer: str = TRAINING_TOKENIZER
     words: list[str]
 
 
@@ -38,32 +38,41 @@ class ModelCard(BaseModel):
 class SavedModel:
     card: ModelCard
     captioner: Captioner
-    encoder: ImageEncoder
+    encoder: ImageEncoder | None
 
     def save(self, folder: Path) -> None:
         with replacing_folder(folder) as draft:
             (draft / _WEIGHTS).write_bytes(safetensors.torch.save(self.captioner.state_dict()))
             try:
-                self.encoder.save(draft / _ENCODER)
+                if self.encoder:
+                    self.encoder.save(draft / _ENCODER)
             except SafetensorError as error:  # How its writer reports a full disk.
                 raise OSError(str(error)) from error
             write_json(draft / _CARD, self.card.model_dump(mode="json"))
 
     @classmethod
+    def untrained(cls, card: ModelCard, encoder: ImageEncoder | None) -> Self:
+        size = encoder.feature_shape[-1] if encoder else card.feature_size
+        if size is None:
+            raise StorageError(f"A {_CARD} needs an encoder or a feature_size.")
+        return cls(card, card.model.build(Vocabulary(card.words, card.model.tokenizer), size), encoder)
+
+    @classmethod
     def load(cls, folder: Path) -> Self:
         card = read_card(folder)
-        encoder = ImageEncoder.load(folder / _ENCODER, card.encoder)
+        encoder = ImageEncoder.load(folder / _ENCODER, card.encoder) if card.encoder else None
         with torch.random.fork_rng(devices=[]):  # Loading leaves the caller's random numbers alone.
-            captioner = card.model.build(Vocabulary(card.words), encoder.feature_shape[-1])
+            model = cls.untrained(card, encoder)
         try:
-            captioner.load_state_dict(safetensors.torch.load_file(folder / _WEIGHTS))
+            model.captioner.load_state_dict(safetensors.torch.load_file(folder / _WEIGHTS))
         except (OSError, SafetensorError, RuntimeError) as error:
             raise StorageError(f"Cannot load {folder / _WEIGHTS}: {error}") from error
-        return cls(card, captioner, encoder)
+        return model
 
     def to(self, device: torch.device) -> Self:
         self.captioner.to(device)
-        self.encoder.to(device)
+        if self.encoder:
+            self.encoder.to(device)
         return self
 
 

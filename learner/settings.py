@@ -8,6 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 from capcritic.common.errors import suggest
 from capcritic.common.messages import CAPTION_BASELINES, Baseline
 from capcritic.common.settings import Settings
+from capcritic.common.tokenizer import TOKENIZERS, TRAINING_TOKENIZER
 from capcritic.learner.captioner import Captioner
 from capcritic.learner.models import CAPTIONERS
 from capcritic.learner.vocabulary import Vocabulary
@@ -22,6 +23,7 @@ class ModelSettings(Settings):
     hidden_size: LayerSize = 384
     embedding_size: LayerSize = 192
     dropout: float = Field(default=0.2, ge=0, lt=1)
+    tokenizer: str = TRAINING_TOKENIZER
     min_word_count: PositiveInt = 5
     standardize: bool = True
 
@@ -31,6 +33,13 @@ class ModelSettings(Settings):
         if kind not in CAPTIONERS:
             raise ValueError(f"there is no captioner '{kind}'. {suggest(kind, CAPTIONERS)}")
         return kind
+
+    @field_validator("tokenizer")
+    @classmethod
+    def _known_tokenizer(cls, name: str) -> str:
+        if name.lower() not in TOKENIZERS:
+            raise ValueError(f"there is no tokenizer '{name}'. {suggest(name, TOKENIZERS)}")
+        return name.lower()
 
     def build(self, vocabulary: Vocabulary, feature_size: int) -> Captioner:
         return CAPTIONERS[self.kind](

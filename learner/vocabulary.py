@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Self
 
-from capcritic.common.tokenizer import tokenize
+from capcritic.common.tokenizer import TRAINING_TOKENIZER, join_tokens, tokenize
 
 UNKNOWN = 0
 END = 1  # Also the first input, where it stands for the start.
@@ -12,21 +12,21 @@ _RESERVED = ("<unk>", "<end>")
 
 
 class Vocabulary:
-    def __init__(self, words: Sequence[str]) -> None:
-        self.words = list(words)
+    def __init__(self, words: Sequence[str], tokenizer: str = TRAINING_TOKENIZER) -> None:
+        self.words, self.tokenizer = list(words), tokenizer
         self._spellings = [*_RESERVED, *words]
         self._numbers = {word: number for number, word in enumerate(words, start=len(_RESERVED))}
 
     @classmethod
-    def count(cls, captions: Iterable[str], min_count: int) -> Self:
-        counts = Counter(word for caption in captions for word in tokenize(caption))
-        return cls(sorted(word for word, count in counts.items() if count >= min_count))
+    def count(cls, captions: Iterable[str], min_count: int, tokenizer: str = TRAINING_TOKENIZER) -> Self:
+        counts = Counter(word for caption in captions for word in tokenize(caption, tokenizer))
+        return cls(sorted(word for word, count in counts.items() if count >= min_count), tokenizer)
 
     def __len__(self) -> int:
         return len(self._spellings)
 
     def encode(self, caption: str) -> list[int]:
-        return [*(self._numbers.get(word, UNKNOWN) for word in tokenize(caption)), END]
+        return [*(self._numbers.get(word, UNKNOWN) for word in tokenize(caption, self.tokenizer)), END]
 
     def decode(self, tokens: Iterable[int]) -> str:
-        return " ".join([self._spellings[token] for token in tokens if token != END])
+        return join_tokens([self._spellings[token] for token in tokens if token != END], self.tokenizer)

@@ -51,9 +51,11 @@ REWARDS: dict[str, Reward] = {
     "rouge_l": RougeReward(),
     "chrf": ChrfReward(),
 }
+_OTHER_NAMES = {"bleu": "bleu_4", "rouge": "rouge_l"}
 
 
 def find_reward(name: str) -> Reward:
-    if name not in REWARDS:
+    known = _OTHER_NAMES.get(name, name)
+    if known not in REWARDS:
         raise RewardError(f"There is no reward '{name}'. {suggest(name, REWARDS)}")
-    return REWARDS[name]
+    return REWARDS[known]

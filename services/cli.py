@@ -117,10 +117,18 @@ def _all_metrics(metrics: list[str] | None, context: typer.Context) -> list[str]
 @app.command()
 def train(
     data: Annotated[
-        Path | None, typer.Argument(help="A Flickr8k folder or a JSONL file. Left out: the built-in sample.")
+        Path | None, typer.Argument(help="A caption file or a data set's folder. Left out: the built-in sample.")
     ] = None,
     *,
     out: Annotated[Path, typer.Option(metavar="RUN", help="The run's folder. The same command resumes it.")],
+    val: Annotated[Path | None, typer.Option(metavar="FILE", help="Validation captions, if DATA has none.")] = None,
+    test: Annotated[Path | None, typer.Option(metavar="FILE", help="Test captions, if DATA has none.")] = None,
+    images: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The photos' folder, if it is not beside the captions.")
+    ] = None,
+    features: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Train on precomputed features (.npy, .npz, HDF5, TSV).")
+    ] = None,
     recipe: Annotated[
         str | None,
         typer.Option(metavar="NAME|FILE", help="flickr8k (the default), td-fc, td-att, sample, or a TOML file."),
@@ -142,15 +150,16 @@ def train(
         typer.Option(envvar="CAPCRITIC_CACHE", help="Where image features are kept. Default: ~/.cache/capcritic."),
     ] = None,
 ) -> None:
-    """Train a captioner with cross-entropy (XE), then with REINFORCE on CIDEr-D, and score both."""
+    """Train a captioner with cross-entropy (XE), then with REINFORCE, and score both."""
     cache = cache or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "capcritic"
     try:
         with needs_extra("train"):
             from capcritic.services import training
 
+        paths = training.DataPaths(data, val, test, images, features)
         training.train(
             training.TrainCommand(
-                data, out, recipe, overrides or (), start, device, rewards.value, reward_actors, cache
+                paths, out, recipe, overrides or (), start, device, rewards.value, reward_actors, cache
             )
         )
     except KeyboardInterrupt:
@@ -161,7 +170,9 @@ def train(
 @app.command()
 def caption(
     run: Annotated[Path, typer.Argument(help="A run (its best model is used) or a model folder.")],
-    images: Annotated[list[Path], typer.Argument(help="Photos, or folders of them.")],
+    images: Annotated[
+        list[Path], typer.Argument(help="Photos, or folders of them; .npy or .npz files for a model of --features.")
+    ],
     beam: Annotated[int | None, typer.Option(help="Beam width; 1 is greedy. Default: as in training.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list in COCO's results format.")] = False,
     device: Device = "auto",

@@ -10,6 +10,7 @@ from typing import Any
 
 from capcritic.common.errors import SettingError
 from capcritic.common.files import write_atomically
+from capcritic.common.readers.folders import caption_files_in
 
 _SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
 # What a spreadsheet would take for a formula, a number, a date or a truth value.
@@ -23,13 +24,9 @@ _is_not_read_as_text = re.compile(
 def require_writable(path: Path, inputs: Iterable[Path | None]) -> None:
     if path.suffix.lower() not in _SUFFIXES:
         raise SettingError(f"--per-image {path}: the name must end in {', '.join(_SUFFIXES)}.")
-    for given in inputs:
-        if (
-            given
-            and path.exists()
-            and given.exists()
-            and (path.samefile(given) or given.resolve() in path.resolve().parents)
-        ):
+    for given in filter(None, inputs):
+        files = caption_files_in(given) if given.is_dir() else [given]
+        if path.exists() and any(file.exists() and path.samefile(file) for file in files):
             raise SettingError(f"--per-image {path} would overwrite an input. Give another name.")
 
 
@@ -48,4 +45,6 @@ def write_per_image(path: Path, rows: Sequence[dict[str, Any]]) -> None:
 
 
 def _as_cell(value: object) -> object:
+    if isinstance(value, str) and re.fullmatch("0|[1-9][0-9]{0,10}", value):  # Shown as it is written.
+        return value
     return f"'{value}" if value and isinstance(value, str) and _is_not_read_as_text(value) else value

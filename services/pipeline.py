@@ -1,6 +1,5 @@
 """The stages of a run, in order: features, XE, RL, predictions. Each is skipped or resumed if it was begun before."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from torch import nn
@@ -8,10 +7,10 @@ from torch import nn
 from capcritic.common.dataset import Split
 from capcritic.common.files import write_json
 from capcritic.common.messages import RewardBackend
+from capcritic.common.tokenizer import join_tokens, tokenize
 from capcritic.learner.evaluation import Evaluation, evaluate
 from capcritic.learner.features import ImageSet, cached_images, fit_standardization, live_images
 from capcritic.learner.objective import Objective
-from capcritic.learner.photos import Photo
 from capcritic.learner.rl import Reinforce
 from capcritic.learner.saved_model import MODELS_FOLDER, SavedModel
 from capcritic.learner.settings import StageSettings
@@ -21,6 +20,7 @@ from capcritic.reward_server.reference_set import ReferenceSet
 from capcritic.services.backends import reward_backend
 from capcritic.services.recipes import Recipe
 from capcritic.services.run_folder import RunFolder, Scores, StageRecord
+from capcritic.services.training_data import TrainingData
 
 
 def predictions_path(run: Path, split: str, model: str) -> Path:
@@ -30,25 +30,21 @@ def predictions_path(run: Path, split: str, model: str) -> Path:
 class Pipeline:
     _rewards: RewardBackend
 
-    def __init__(
-        self, run: RunFolder, recipe: Recipe, photos: Mapping[Split, Sequence[Photo]], model: SavedModel, cache: Path
-    ) -> None:
-        self._run, self._recipe, self._photos, self._model = run, recipe, photos, model
+    def __init__(self, run: RunFolder, recipe: Recipe, data: TrainingData, model: SavedModel, cache: Path) -> None:
+        self._run, self._recipe, self._data, self._model = run, recipe, data, model
+        self._finetunes = recipe.xe.finetune_encoder and model.encoder is not None
         # Features from a fine-tuned encoder serve no other run, and go when the run is deleted.
-        self._cache = (run.path if recipe.xe.finetune_encoder else cache) / "features"
+        self._cache = (run.path if self._finetunes else cache) / "features"
         self._images: dict[Split, ImageSet] = {}
         # One set per split: the reward knows only training captions, and a score has its own split's frequencies.
-        self._references = {
-            split: ReferenceSet.build({str(photo.example.image_id): photo.example.captions for photo in members})
-            for split, members in photos.items()
-        }
+        self._references = {split: self._reference_set(split) for split in data.photos}
 
     def run(self, backend: str, actors: int, with_xe: bool) -> None:
         recipe = self._recipe
         needs_xe = with_xe and "xe" not in self._run.record.stages
         if with_xe and not needs_xe:
             self._load("xe")
-        finetuning = needs_xe and recipe.xe.finetune_encoder
+        finetuning = needs_xe and self._finetunes
         self._open_images(live=finetuning)
 
         with reward_backend(backend, list(self._references.values()), actors) as self._rewards:
@@ -66,21 +62,33 @@ class Pipeline:
         self._run.record.results = results
         self._run.save()
 
+    def _reference_set(self, split: Split) -> ReferenceSet:
+        tokenizer = self._recipe.model.tokenizer
+
+        def spelt(caption: str) -> str:
+            """chrF reads raw text, and must not reward capitals and punctuation that the captioner cannot write."""
+            return join_tokens(tokenize(caption, tokenizer), tokenizer) if split == "train" else caption
+
+        examples = (photo.example for photo in self._data.photos[split])
+        return ReferenceSet.build({str(each.image_id): [*map(spelt, each.captions)] for each in examples}, tokenizer)
+
     def _open_images(self, live: bool) -> None:
-        encoder = self._model.encoder
-        self._images = {
-            split: live_images(photos, encoder)
-            if live
-            else cached_images(photos, encoder, self._cache, f"Features ({split})")
-            for split, photos in self._photos.items()
-        }
+        encoder, given = self._model.encoder, self._data.features
+        for split, photos in self._data.photos.items():
+            if encoder is None:
+                assert given is not None
+                self._images[split] = given.images(photos, self._model.captioner.device)
+            elif live:
+                self._images[split] = live_images(photos, encoder)
+            else:
+                self._images[split] = cached_images(photos, encoder, self._cache, f"Features ({split})")
 
     def _train_xe(self) -> None:
         recipe, captioner, images = self._recipe, self._model.captioner, self._images["train"]
         if recipe.model.standardize:
             fit_standardization(captioner, images)
         trained: list[tuple[nn.Module, float]] = [(captioner, recipe.xe.lr)]
-        if recipe.xe.finetune_encoder:
+        if recipe.xe.finetune_encoder and self._model.encoder:
             trained.append((self._model.encoder, recipe.xe.encoder_lr))
         objective = CrossEntropy(captioner, images, recipe.xe, recipe.decoding.max_length, recipe.seed)
         self._train(objective, recipe.xe, trained)

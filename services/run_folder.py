@@ -26,7 +26,7 @@ class StageRecord(BaseModel):
 
 
 class RunRecord(BaseModel):
-    format_version: int = 1
+    format_version: int = 2
     recipe: dict[str, Any]
     inputs: dict[str, str]
     """Digests of the data, the image encoder and the `--from` model. A run goes on only with the same ones."""

@@ -10,11 +10,11 @@ from capcritic.common.console import say
 from capcritic.common.errors import DataError, SettingError, bulleted
 from capcritic.embedder.backbone import ImageEncoder
 from capcritic.learner.models import CAPTIONERS
-from capcritic.learner.photos import Photo
 from capcritic.learner.randomness import derive_seed
 from capcritic.learner.saved_model import ModelCard, SavedModel, find_model
 from capcritic.learner.vocabulary import Vocabulary
 from capcritic.services.recipes import Recipe, build_recipe, differences, read_recipe
+from capcritic.services.training_data import TrainingData
 
 _FIXED_BY_A_MODEL = ("encoder", "model", "xe")
 
@@ -43,24 +43,32 @@ def resolve_recipe(name: str | None, default: str, overrides: Sequence[str], ear
     return recipe
 
 
-def new_model(recipe: Recipe, training: Sequence[Photo]) -> SavedModel:
-    captions = (caption for photo in training for caption in photo.example.captions)
-    vocabulary = Vocabulary.count(captions, recipe.model.min_word_count)
+def new_model(recipe: Recipe, data: TrainingData) -> SavedModel:
+    captions = (caption for photo in data.photos["train"] for caption in photo.example.captions)
+    vocabulary = Vocabulary.count(captions, recipe.model.min_word_count, recipe.model.tokenizer)
     if not vocabulary.words:
         raise DataError(
             f"No word occurs {recipe.model.min_word_count} times in the training captions. Lower model.min_word_count."
         )
-    encoder = ImageEncoder.create(recipe.encoder, CAPTIONERS[recipe.model.kind].feature_kind)
+    encoder = None if data.features else ImageEncoder.create(recipe.encoder, CAPTIONERS[recipe.model.kind].feature_kind)
     torch.manual_seed(derive_seed(recipe.seed, "weights"))
     card = ModelCard(
         stage="xe",
         model=recipe.model,
         decoding=recipe.decoding,
-        encoder=encoder.description,
+        encoder=encoder.description if encoder else None,
+        feature_size=data.features.size() if data.features else None,
         recipe=recipe.model_dump(mode="json"),
         words=vocabulary.words,
     )
-    return SavedModel(card, recipe.model.build(vocabulary, encoder.feature_shape[-1]), encoder)
+    return SavedModel.untrained(card, encoder)
+
+
+def require_fitting_data(earlier: SavedModel, data: TrainingData) -> None:
+    wanted, given = earlier.card.feature_size, data.features.size() if data.features else None
+    if wanted != given:
+        took, gets = (f"--features of size {size}" if size else "photos" for size in (wanted, given))
+        raise DataError(f"The --from model was trained on {took}, and cannot go on with {gets}.")
 
 
 def weights_digest(model: SavedModel) -> str:

@@ -24,6 +24,14 @@ def flickr8k():
 
 
 @pytest.fixture(scope="session")
+def coco():
+    path = ROOT.parent / "shared" / "data" / "coco" / "captions_val2017.json"
+    if not path.is_file():
+        pytest.skip("COCO's captions are not in ../shared/data")
+    return path
+
+
+@pytest.fixture(scope="session")
 def scenes(tmp_path_factory):
     """The JSONL file of 60 drawn scenes. Tests must not change it."""
     return write_sample(tmp_path_factory.mktemp("data") / "scenes", count=60)

@@ -88,6 +88,7 @@ def test_the_real_flickr8k(flickr8k):
     "text",
     [
         LINE,
+        f"[{LINE}]",
         "\ufeff\r\n" + LINE.replace("\n", "\r\n\r\n"),
         LINE.replace('"image"', '"Image"').replace('"captions"', '"CAPTIONS "').replace('"val"', '" Validation"'),
         LINE.replace("photos/", ".\\\\photos\\\\"),
@@ -115,7 +116,7 @@ def test_ids_are_given_ones_then_file_names_then_paths(tmp_path):
     [
         ("", "holds no captions"),
         ("My captions\n" + LINE, "line 1: not valid JSON"),
-        (f"[{LINE.strip()}]", "line 1: not a JSON object"),
+        (LINE + "[1]", "line 2: not a JSON object"),
         (LINE + '{"image": "b.jpg"}', "line 2: 'captions'"),
         (LINE.replace('"A pup."', "null"), "line 1: 'captions'"),
         (LINE.replace('"val"', '"trian"'), "line 1: 'split'.*Did you mean 'train'"),
@@ -123,8 +124,8 @@ def test_ids_are_given_ones_then_file_names_then_paths(tmp_path):
         (LINE + LINE.replace("val", "test"), "line 2: photos/a.jpg has another 'split' at .*line 1"),
         (LINE + '{"image": "b.jpg", "captions": ["a"]}', "line 2: no 'split'"),
         ('{"image":"a","caption":"a","id":1}\n{"image":"b","caption":"a","id":"1"}', "line 2: id 1 belongs to another"),
-        (LINE.encode("utf-16"), "not UTF-8"),
-        ("[" * 100_000, "line 1: not valid JSON"),
+        (LINE.replace("dog", "café").encode("cp1252"), "line 1: not UTF-8"),
+        ("[" * 100_000, "nested deeper than the limit"),
         ("x" * 1_000_001, "line 1: longer than the limit"),
         (LINE.replace("dog", "dog " * 6000), "line 1: a caption is longer than the limit"),
         (LINE * 501, "line 501: the image has more than the limit"),

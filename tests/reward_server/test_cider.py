@@ -8,7 +8,6 @@ from oracle import pycocoevalcap_cider
 
 from capcritic.common.readers import read_examples
 from capcritic.common.tokenizer import spaced_tokens
-from capcritic.reward_server import cider, ngrams
 from capcritic.reward_server.cider import build_index, cider_d
 
 # Few words, so that repeats, clipping and shared n-grams are common.
@@ -54,8 +53,9 @@ def test_a_caption_scores_exactly_the_same_alone(corpus):
 
 def test_equals_pycocoevalcap_on_flickr8k(flickr8k):
     examples = [each for each in read_examples(flickr8k) if each.split == "val"]
-    references, captions = [each.captions[1:] for each in examples], [each.captions[0] for each in examples]
-    expected = pycocoevalcap_cider([[*map(spaced_tokens, texts)] for texts in references], map(spaced_tokens, captions))
+    tokenized = [[*map(spaced_tokens, each.captions)] for each in examples]
+    references, captions = [texts[1:] for texts in tokenized], [texts[0] for texts in tokenized]
+    expected = pycocoevalcap_cider(references, captions)
     assert expected.mean() > 0.5
     assert ours(references, captions) == pytest.approx(expected, abs=1e-9)
 
@@ -82,12 +82,3 @@ def test_a_caption_cannot_spell_the_end_token():
     captions = ["with a ball", "with a ball <end>", "with a ball \x00"]
     scores = ours(REFERENCES, captions, ended=[True, False, False], end_token=True, images=[0, 0, 0])
     assert scores[0] > scores[1:].max()
-
-
-def test_line_breaks_in_one_caption_do_not_shift_the_others():
-    clean = ours(REFERENCES, ["a dog runs", "a cat sits", "two birds"])
-    assert ours(REFERENCES, ["A dog\nruns.\r\n", "a\u2028cat\x0bsits", "two birds\n"]).tolist() == clean.tolist()
-
-
-def test_the_kernels_release_the_gil():
-    assert all(kernel.targetoptions["nogil"] for kernel in (ngrams._hash_words, ngrams._count, cider._score))

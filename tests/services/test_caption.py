@@ -55,7 +55,7 @@ def test_an_unreadable_photo_is_named_and_the_others_are_captioned(finished_run,
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("model.json", '{"format_version": 2}', "format version 2"),
+        ("model.json", '{"format_version": 99}', "format version 99"),
         ("model.json", "{", r"model\.json is damaged"),
         ("captioner.safetensors", "", r"Cannot load .*captioner\.safetensors"),
         ("encoder/model.safetensors", "", "Cannot use .*encoder"),

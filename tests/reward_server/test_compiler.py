@@ -1,0 +1,73 @@
+import os
+import shutil
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+from runs import ROOT
+
+from capcritic.reward_server.compiler import kernel
+
+PROGRAM = """
+import sys, numpy
+from capcritic.reward_server.ngrams import hash_words
+print(hash_words(["a b c"], numpy.ones(1, bool))[1], "numba" in sys.modules)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+
+
+def test_kept_code_loads_without_numba_when_the_package_cannot_be_written(tmp_path):
+    package = tmp_path / "site" / "capcritic"
+    for name in ("common", "reward_server"):
+        shutil.copytree(ROOT / name, package / name, ignore=shutil.ignore_patterns("__pycache__"))
+    (package / "__init__.py").touch()
+    (package / "reward_server" / "__pycache__").touch()  # A file in its place stops root too, as permissions do not.
+    environment = os.environ | {"PYTHONPATH": str(package.parent), "NUMBA_CACHE_DIR": ""}
+
+    def run(cache):
+        command = [sys.executable, "-c", PROGRAM]
+        return subprocess.run(command, env=environment | {"XDG_CACHE_HOME": str(cache)}, capture_output=True, text=True)
+
+    assert [run(tmp_path / "cache").stdout for _ in range(2)] == ["[4] True\n", "[4] False\n"]
+    (kept,) = (tmp_path / "cache").rglob("*.kernel")
+    kept.write_bytes(kept.read_bytes()[:-100])
+    assert run(tmp_path / "cache").stdout == "[4] True\n"
+    nowhere = run(package / "__init__.py")
+    assert (nowhere.stdout, "Set NUMBA_CACHE_DIR" in nowhere.stderr) == ("[4] True\n", True)
+
+
+def test_a_kernel_releases_the_gil():
+    @kernel
+    def wait_for(flag):
+        flag[0] = 1
+        for step in range(1_000_000_000):
+            flag[2 + step % flag[0]] = step  # It may be any cell, so the flag has to be read again.
+            if flag[1]:
+                return 1
+        return 0
+
+    flag, seen = np.zeros(3, np.int64), []
+    thread = threading.Thread(target=lambda: seen.append(wait_for(flag)))
+    thread.start()
+    while not flag[0] and thread.is_alive():
+        thread.join(0.01)
+    flag[1] = 1  # Reached while the kernel runs only if this thread can run beside it.
+    thread.join()
+    assert seen == [1]
+
+
+def test_a_kernel_that_needs_numba_at_run_time_is_refused():
+    @kernel
+    def raises(number):
+        if number:
+            raise ValueError
+        return 0
+
+    with pytest.raises(RuntimeError, match="cannot allocate or raise"):
+        raises(0)
