@@ -1,34 +1,31 @@
 """Any transformers vision backbone, as an encoder of images into a pooled vector or a grid of regions."""
 
-import hashlib
-import json
 import math
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 import transformers
 from pydantic import BaseModel, Field, model_validator
 from torch import Tensor, nn
+from torch.nn import functional
 
-from capcritic.common.errors import SettingError
 from capcritic.common.settings import Settings
-from capcritic.embedder.preprocessing import Preprocessing
+from capcritic.embedder.preprocessing import Preprocessing, Rgb
+from capcritic.embedder.pretrained import fingerprint_of, load_weights, loading, quiet
 
-FeatureKind = Literal["pooled", "grid"]
+FeatureKind = Literal["pooled", "grid", "cells", "objects"]
 SCRATCH = "scratch"
 _SCRATCH_SIZE = 48
 _USUAL_SIZE = 224
-_UNUSED_WEIGHTS = ("pooler", "mask_token", "num_batches_tracked")
+_HALF = (0.5, 0.5, 0.5)
 
 
 class EncoderSettings(Settings):
     model: str = Field(default="facebook/dinov2-small", min_length=1)
     image_size: int | None = Field(default=None, ge=16, le=2048)
     short_edge: int | None = Field(default=None, ge=16, le=4096)
+    cells: int = Field(default=7, ge=1, le=64)
 
     @model_validator(mode="after")
     def _crop_fits(self) -> Self:
@@ -42,9 +39,13 @@ class EncoderDescription(BaseModel):
 
     kind: FeatureKind
     preprocessing: Preprocessing
+    regions: int | None = None
+    """The most cells, or objects, that an image has."""
 
 
 class ImageEncoder(nn.Module):
+    role: ClassVar[str] = "an image encoder"
+
     def __init__(self, backbone: nn.Module, description: EncoderDescription) -> None:
         super().__init__()
         self.backbone: Any = backbone
@@ -57,28 +58,37 @@ class ImageEncoder(nn.Module):
     @classmethod
     def create(cls, settings: EncoderSettings, kind: FeatureKind) -> Self:
         """Download or open the backbone, and run it once, so that a wrong one fails before any work is done."""
-        with _loading(f"encoder.model = '{settings.model}'"):
+        with loading(f"encoder.model = '{settings.model}'", cls.role):
             backbone: nn.Module
             if settings.model == SCRATCH:
                 config = transformers.ResNetConfig(
                     embedding_size=32, hidden_sizes=[32, 64], depths=[1, 1], layer_type="basic"
                 )
-                backbone, size, mean, std = transformers.ResNetModel(config), _SCRATCH_SIZE, 0.5, 0.5
+                backbone, size, mean, std = transformers.ResNetModel(config), _SCRATCH_SIZE, _HALF, _HALF
             else:
-                backbone = _pretrained(settings.model)
-                size, mean, std = _expected_input(settings.model)
-            preprocessing = Preprocessing(
-                size=settings.image_size or size, short_edge=settings.short_edge, mean=_rgb(mean), std=_rgb(std)
-            )
-            return cls(backbone, EncoderDescription(kind=kind, preprocessing=preprocessing))
+                backbone = cls.pretrained(settings.model)
+                size, mean, std = expected_input(settings.model)
+            size = settings.image_size or size
+            preprocessing = Preprocessing(size=size, short_edge=settings.short_edge, mean=mean, std=std)
+            regions = settings.cells**2 if kind == "cells" else None
+            return cls(backbone, EncoderDescription(kind=kind, preprocessing=preprocessing, regions=regions))
 
     @classmethod
     def load(cls, folder: Path, description: EncoderDescription) -> Self:
-        with _loading(str(folder)):
-            return cls(_pretrained(str(folder.resolve(strict=True))), description)
+        with loading(str(folder), cls.role):
+            return cls(cls.pretrained(str(folder.resolve(strict=True))), description)
+
+    @staticmethod
+    def pretrained(name: str) -> nn.Module:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        # The image half of a model such as CLIP.
+        backbone = load_weights(transformers.AutoModel, name, getattr(config, "vision_config", config))
+        if hasattr(backbone.config, "mask_ratio"):
+            raise ValueError("it is a masked autoencoder, which hides and shuffles patches at random")
+        return backbone
 
     def save(self, folder: Path) -> None:
-        with _quiet():
+        with quiet():
             self.backbone.save_pretrained(folder)
 
     def train(self, mode: bool = True) -> Self:
@@ -95,6 +105,8 @@ class ImageEncoder(nn.Module):
             regions = hidden[:, extra:]
         if self.description.kind == "grid":
             return regions
+        if self.description.kind == "cells":
+            return self._cells(regions, hidden[:, :1] if extra else None)
         return torch.cat([hidden[:, 0], regions.mean(1)], dim=1) if extra else regions.mean(1)
 
     @property
@@ -102,69 +114,27 @@ class ImageEncoder(nn.Module):
         return next(self.parameters()).device
 
     def fingerprint(self) -> str:
-        """Made from the weights, not the name: a hub model can be revised, and a folder retrained or moved."""
-        incidental = ("_name_or_path", "transformers_version", "architectures", "dtype")
-        config = {key: value for key, value in self.backbone.config.to_dict().items() if key not in incidental}
-        digest = hashlib.sha256(self.description.model_dump_json().encode())
-        digest.update(json.dumps(config, sort_keys=True, default=str).encode())
-        for tensor in self.backbone.state_dict().values():
-            digest.update(tensor.cpu().contiguous().numpy())
-        return digest.hexdigest()
+        return fingerprint_of(self.backbone, self.description.model_dump_json(exclude_defaults=True))
+
+    def _cells(self, patches: Tensor, class_token: Tensor | None) -> Tensor:
+        """The map averaged down to a small square. The class token joins each cell, so their mean has it too."""
+        assert self.description.regions is not None
+        side = math.isqrt(patches.shape[1])
+        square = patches.transpose(1, 2).unflatten(2, (side, side))
+        pooled = functional.adaptive_avg_pool2d(square, min(side, math.isqrt(self.description.regions)))
+        cells = pooled.flatten(2).transpose(1, 2)
+        return cells if class_token is None else torch.cat([class_token.expand_as(cells), cells], dim=2)
 
 
-def _pretrained(name: str) -> nn.Module:
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    # The image half of a model such as CLIP. Only safetensors are read: the older format is a pickle.
-    backbone, report = transformers.AutoModel.from_pretrained(
-        name,
-        config=getattr(config, "vision_config", config),
-        use_safetensors=True,
-        trust_remote_code=False,
-        dtype=torch.float32,
-        output_loading_info=True,
-    )
-    if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in _UNUSED_WEIGHTS)):
-        raise ValueError(f"its weights lack {len(missing)} tensor(s), such as {missing[0]}")
-    if hasattr(backbone.config, "mask_ratio"):
-        raise ValueError("it is a masked autoencoder, which hides and shuffles patches at random")
-    return backbone
-
-
-def _expected_input(name: str) -> tuple[int, Any, Any]:
+def expected_input(name: str) -> tuple[int, Rgb, Rgb]:
     """The size, mean and standard deviation of the pixels that the backbone was trained on."""
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False).to_dict()
     sizes = (processor.get("do_center_crop") and processor.get("crop_size")) or processor.get("size") or {}
     size = sizes.get("height") or sizes.get("shortest_edge") or _USUAL_SIZE
-    return (size, processor["image_mean"], processor["image_std"]) if processor.get("do_normalize") else (size, 0, 1)
+    mean, std = (processor["image_mean"], processor["image_std"]) if processor.get("do_normalize") else (0, 1)
+    return size, _rgb(mean), _rgb(std)
 
 
-def _rgb(value: Any) -> tuple[float, float, float]:
+def _rgb(value: Any) -> Rgb:
     red, green, blue = torch.tensor(value, dtype=torch.float64).expand(3).tolist()
     return red, green, blue
-
-
-@contextmanager
-def _loading(what: str) -> Iterator[None]:
-    # Asked for safetensors that a hub model lacks, transformers would otherwise call a conversion service.
-    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
-    try:
-        # Layers that the weights lack (often an unused pooler) are random. A fixed seed keeps the fingerprint stable.
-        with _quiet(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            yield
-    except Exception as error:  # transformers reports a missing, damaged or unsuitable model through many types.
-        raise SettingError(f"Cannot use {what} as an image encoder: {error}") from error
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Hide the bars for reading weights, and the report that a classifier's head went unused."""
-    logging = transformers.logging
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    hook = logging.set_tqdm_hook(lambda make_bar, args, options: make_bar(*args, **options | {"disable": True}))
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        logging.set_tqdm_hook(hook)

@@ -6,6 +6,8 @@ from PIL import Image
 from pydantic import BaseModel
 from torch import Tensor
 
+Rgb = tuple[float, float, float]
+
 
 class Preprocessing(BaseModel):
     """Stored with a model, so that its input never shifts with the defaults of another library."""
@@ -13,8 +15,8 @@ class Preprocessing(BaseModel):
     size: int
     short_edge: int | None
     """Scale the short edge to this and crop the centre. None stretches the whole photo instead."""
-    mean: tuple[float, float, float]
-    std: tuple[float, float, float]
+    mean: Rgb
+    std: Rgb
 
     def pixels(self, image: Image.Image) -> Tensor:
         box = None

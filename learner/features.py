@@ -22,6 +22,7 @@ from capcritic.learner.devices import autocast, uses_bf16
 from capcritic.learner.photos import Photo
 
 _IMAGES_PER_WRITE = 64
+_IMAGES_PER_CPU_PASS = 4  # Larger batches outgrow the processor's caches, and are slower.
 _IMAGES_FOR_STATISTICS = 2048
 
 
@@ -47,7 +48,7 @@ def named(values: Tensor) -> Features:
 def frozen_features(encoder: ImageEncoder, pixels: Tensor) -> Tensor:
     """In float16, as the cache keeps them, so that a photo gets the same caption in training and after it."""
     with autocast(encoder.device):
-        batches = pixels.to(encoder.device).split(encoder_batch_size(encoder.device))
+        batches = pixels.to(encoder.device).split(_IMAGES_PER_CPU_PASS if encoder.device.type == "cpu" else len(pixels))
         features = torch.cat([encoder(batch) for batch in batches]).half()
     if not features.isfinite().all():
         raise SettingError("The image encoder gives features that are not finite in float16. Choose another.")

@@ -18,7 +18,7 @@ from capcritic.reward_server import machine_code
 Arguments = ParamSpec("Arguments")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
 _helpers_to_register: list[Callable[..., Any]] = []
 _loading = threading.Lock()
 

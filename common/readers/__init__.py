@@ -47,7 +47,8 @@ def read_examples(path: Path, images: Path | None = None) -> list[Example]:
         rows += merged
         paths += locate_photos(merged, part.source, part.root, images)
     ids = ids_of(rows, [photo.name for photo in paths])
-    return [Example(*each, tuple(row.captions), row.split) for *each, row in zip(ids, paths, rows, strict=True)]
+    found = zip(ids, paths, rows, strict=True)
+    return [Example(image_id, photo, tuple(row.captions), row.split) for image_id, photo, row in found]
 
 
 def with_ids(images: list[Row]) -> list[Row]:

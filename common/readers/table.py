@@ -41,7 +41,7 @@ def find_header(text: str, path: Path, purpose: Purpose) -> Layout | None:
 
 def guess_layout(text: str, path: Path, purpose: Purpose) -> Layout:
     """Without a header, a table is a file name or a number, and then a caption."""
-    titles = []
+    titles: list[str] = []
     for number, (place, line) in enumerate(islice(all_lines(text, path), _LINES_SEARCHED_FOR_A_HEADER)):
         if start := _starts_a_row(line):
             if any(len(title.strip(start["separator"]).split(start["separator"])) > 2 for title in titles):

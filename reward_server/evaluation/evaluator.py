@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
+from unicodedata import is_normalized
 
 import numpy as np
 
@@ -115,11 +116,19 @@ class Evaluator:
         with_words = np.add.reduceat(index.references.lengths > 1, index.image_starts[:-1], dtype=np.int64)
         captions = [*corpus.candidates.captions, *(text for texts in corpus.raw_references for text in texts)]
         unsplit = unsplit_warning(captions, self._tokenizer, '--tokenizer unicode, or tokenizer="unicode"')
-        if unusable := [pairs[at].references for at in np.flatnonzero(with_words == 0)]:
+        if unusable := [pairs[at].references for at in np.flatnonzero(with_words == 0).tolist()]:
             raise _no_usable_reference([row.label for row in unusable], unusable[0].place, unsplit)
         if unsplit and self.keys != ["chrF"]:
             notes.append(unsplit)
-        if partly := [pairs[at].references.label for at in np.flatnonzero(with_words < np.diff(index.image_starts))]:
+        normalizes = self._tokenizer in ("unicode", "simple") and "chrF" not in self.keys
+        if not normalizes and (decomposed := [text for text in captions if not is_normalized("NFC", text)]):
+            notes.append(
+                f"{len(decomposed):,} caption(s) store an accent apart from its letter (they are not in Unicode's NFC "
+                f"form), such as {decomposed[0][:40]!r}. As in pycocoevalcap and sacrebleu, such a word does not match "
+                "its usual spelling. Save the text as NFC."
+            )
+        incomplete = np.flatnonzero(with_words < np.diff(index.image_starts)).tolist()
+        if partly := [pairs[at].references.label for at in incomplete]:
             notes.append(
                 f"{len(partly):,} image(s) have a reference with no word in it, which counts as it does in "
                 f"pycocoevalcap: {listed(partly)}."

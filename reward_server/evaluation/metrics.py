@@ -89,7 +89,7 @@ _OTHER_NAMES = {"rouge": "rouge_l", "ciderd": "cider"}
 def chosen_keys(names: str | Iterable[str] | None) -> list[str]:
     """The keys that `names` ask for, in the usual order. Letter case, hyphens and underscores do not matter."""
     given = DEFAULT_METRICS if names is None else [names] if isinstance(names, str) else names
-    known = {_plain(key): (key,) for metric in METRICS.values() for key in metric.keys}
+    known: dict[str, tuple[str, ...]] = {_plain(key): (key,) for metric in METRICS.values() for key in metric.keys}
     known |= {_plain(name): metric.keys for name, metric in METRICS.items()}
     known |= {other: METRICS[name].keys for other, name in _OTHER_NAMES.items()}
     keys: set[str] = set()

@@ -55,6 +55,7 @@ def test_extraction_goes_on_from_where_it_was_cut_off(photos, encoder, tmp_path)
 
 def test_standardization_uses_every_region():
     model, grid = tiny_captioner("att"), torch.randn(40, 3, FEATURES) * torch.arange(1, FEATURES + 1) + 7
-    fit_standardization(model, ImageSet([None] * 40, lambda rows: {"grid": grid[rows]}))
+    mask = torch.ones(40, 3, dtype=torch.bool)
+    fit_standardization(model, ImageSet([None] * 40, lambda rows: {"grid": grid[rows], "grid_mask": mask[rows]}))
     deviation, mean = torch.std_mean(model.standardized({"grid": grid}), dim=(0, 1), correction=0)
     torch.testing.assert_close((mean, deviation), (torch.zeros(FEATURES), torch.ones(FEATURES)))

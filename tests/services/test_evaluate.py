@@ -183,6 +183,14 @@ def test_chinese_gets_a_warning_and_then_a_score():
     assert capcritic.evaluate(*captions, tokenizer="unicode").scores["CIDEr"] > 1
 
 
+def test_decomposed_accents_get_a_warning_where_they_matter():
+    given = (["un cafe\u0301"], [["un caf\xe9"]])
+    with pytest.warns(capcritic.CapcriticWarning, match="NFC"):
+        assert capcritic.evaluate(*given, metrics="rouge_l").scores["ROUGE_L"] == pytest.approx(0.5)
+    result = capcritic.evaluate(*given, metrics="rouge_l", tokenizer="unicode")
+    assert (result.scores["ROUGE_L"], result.warnings) == (1, [])
+
+
 def test_captions_stay_text_in_a_spreadsheet(saved, tmp_path):
     guarded = ['=HYPERLINK("x")', "+1+1", "-2", "@SUM(A1)", "1/2", "007", "TRUE", "May 5", "1e5"]
     captions = dict(enumerate([*guarded, '2 dogs, a "cat"\nand a café', "Maybe 5 dogs"])) | {"=1+1": "a"}

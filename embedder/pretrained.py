@@ -1,0 +1,69 @@
+"""Loading transformers models: quietly, repeatably, from safetensors only, and with an error that names the setting."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+from capcritic.common.errors import SettingError
+
+_UNUSED_WEIGHTS = ("pooler", "mask_token", "num_batches_tracked")
+
+
+def load_weights(model_class: Any, name: str, config: Any, **options: Any) -> Any:
+    # Only safetensors are read: the older format is a pickle.
+    model, report = model_class.from_pretrained(
+        name,
+        config=config,
+        use_safetensors=True,
+        trust_remote_code=False,
+        dtype=torch.float32,
+        output_loading_info=True,
+        **options,
+    )
+    if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in _UNUSED_WEIGHTS)):
+        raise ValueError(f"its weights lack {len(missing)} tensor(s), such as {missing[0]}")
+    return model
+
+
+def fingerprint_of(model: Any, usage: str) -> str:
+    """Made from the weights, not the name: a hub model can be revised, and a folder retrained or moved."""
+    incidental = ("_name_or_path", "transformers_version", "architectures", "dtype")
+    config = {key: value for key, value in model.config.to_dict().items() if key not in incidental}
+    digest = hashlib.sha256(usage.encode())
+    digest.update(json.dumps(config, sort_keys=True, default=str).encode())
+    for tensor in model.state_dict().values():
+        digest.update(tensor.cpu().contiguous().numpy())
+    return digest.hexdigest()
+
+
+@contextmanager
+def loading(what: str, role: str) -> Iterator[None]:
+    # Asked for safetensors that a hub model lacks, transformers would otherwise call a conversion service.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+    try:
+        # Layers that the weights lack (often an unused pooler) are random. A fixed seed keeps the fingerprint stable.
+        with quiet(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            yield
+    except Exception as error:  # transformers reports a missing, damaged or unsuitable model through many types.
+        raise SettingError(f"Cannot use {what} as {role}: {error}") from error
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hide the bars for reading weights, and the report that a classifier's head went unused."""
+    logging = transformers.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda make_bar, args, options: make_bar(*args, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
