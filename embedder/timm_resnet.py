@@ -13,7 +13,8 @@ def without_timm(config: Any) -> dict[str, Any]:
     depths = _DEPTHS.get(getattr(timm, "backbone", ""))
     if depths is None or getattr(config, "dilation", False):
         return {}
-    config.backbone_config = transformers.ResNetConfig(depths=depths, out_indices=list(timm.out_indices))
+    stages: dict[str, Any] = {"depths": depths, "out_indices": list(config.backbone_config.out_indices)}
+    config.backbone_config = transformers.ResNetConfig(**stages)
 
     layers = {"embedder.embedder": ("conv1", "bn1")}
     for stage, depth in enumerate(depths):

@@ -1,6 +1,7 @@
 """Beam search over a batch of images, for any captioner."""
 
 import torch
+from torch.nn.utils import parametrize
 
 from capcritic.learner.captioner import Captioner, State
 from capcritic.learner.decoding import Captions, never_empty, row_count
@@ -8,6 +9,7 @@ from capcritic.learner.vocabulary import END
 
 
 @torch.no_grad()
+@parametrize.cached()
 def beam_search(model: Captioner, state: State, max_length: int, width: int) -> Captions:
     """The likeliest caption found that ends, with no length penalty; failing that, the likeliest one cut off."""
     count = row_count(state)

@@ -1,6 +1,7 @@
 """What every captioner provides. Decoding and the losses are written against this alone."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import ClassVar, Literal
 
 import torch
@@ -8,25 +9,32 @@ from torch import Tensor, nn
 
 from capcritic.learner.vocabulary import UNKNOWN, Vocabulary
 
-# Named tensors whose first dimension is the batch: "pooled" [B, D], or "grid" [B, R, D] with "grid_mask" [B, R].
+# Named tensors whose first dimension is the batch: "pooled" [B, D], "grid" [B, R, D] with "grid_mask" [B, R], and
+# "objects" with "objects_mask" likewise.
 Features = dict[str, Tensor]
 State = dict[str, Tensor]
+# What features describe: the whole image ("pooled" and "grid"), or the objects that a detector found in it.
+Source = Literal["image", "objects"]
 
 # Its exponential is exactly 0, yet unlike -inf it gives no NaN when multiplied by that 0.
 _IMPOSSIBLE = -1e9
 
 
 class Captioner(nn.Module, ABC):
-    feature_kind: ClassVar[Literal["pooled", "grid"]]
+    feature_kind: ClassVar[Literal["pooled", "grid", "cells"]]
+    """What it asks of an image encoder."""
+    parallel_forward: ClassVar[bool] = False
+    """Whether `forward` reads all positions at once, which makes its gradient cheaper than that of the steps."""
     feature_mean: Tensor
     feature_std: Tensor
     _policy_bias: Tensor
 
-    def __init__(self, vocabulary: Vocabulary, feature_size: int) -> None:
+    def __init__(self, vocabulary: Vocabulary, inputs: Mapping[str, int]) -> None:
+        """`inputs` has the size of each of the features that it reads."""
         super().__init__()
-        self.vocabulary = vocabulary
-        self.register_buffer("feature_mean", torch.zeros(feature_size))
-        self.register_buffer("feature_std", torch.ones(feature_size))
+        self.vocabulary, self.inputs = vocabulary, dict(inputs)
+        self.register_buffer("feature_mean", torch.zeros(sum(inputs.values())))
+        self.register_buffer("feature_std", torch.ones(sum(inputs.values())))
         bias = torch.zeros(len(vocabulary))
         bias[UNKNOWN] = _IMPOSSIBLE
         self.register_buffer("_policy_bias", bias, persistent=False)
@@ -51,8 +59,14 @@ class Captioner(nn.Module, ABC):
         """The log-probabilities that captions are decoded from, and that RL trains: never the unknown word."""
         return torch.log_softmax(logits + self._policy_bias, dim=-1)
 
-    def standardized(self, features: Features) -> Tensor:
-        return (features[self.feature_kind] - self.feature_mean) / self.feature_std
+    def statistics(self, name: str) -> tuple[Tensor, Tensor]:
+        """Views of one input's mean and deviation."""
+        sizes, place = list(self.inputs.values()), list(self.inputs).index(name)
+        return self.feature_mean.split(sizes)[place], self.feature_std.split(sizes)[place]
+
+    def standardized(self, features: Features, name: str) -> Tensor:
+        mean, deviation = self.statistics(name)
+        return (features[name] - mean) / deviation
 
     @property
     def device(self) -> torch.device:

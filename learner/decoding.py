@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.utils import parametrize
 
 from capcritic.learner.captioner import Captioner, State
 from capcritic.learner.vocabulary import END, Vocabulary
@@ -36,7 +37,7 @@ class Samples(Captions):
     """Both tensors are shaped like the tokens, and mean nothing outside `mask`."""
 
     log_probs: Tensor
-    """Carries the gradient, so the update needs no second pass over the captions."""
+    """Carries the gradient, so an LSTM's update needs no second pass over the captions."""
     entropies: Tensor
 
 
@@ -76,6 +77,7 @@ def row_count(state: State) -> int:
     return len(next(iter(state.values())))
 
 
+@parametrize.cached()  # Normalised weights are computed once, and not for each token.
 def _decode(
     model: Captioner,
     state: State,

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from capcritic.learner.beam_search import beam_search
-from capcritic.learner.captioner import Captioner, Features
+from capcritic.learner.captioner import Captioner, Features, Source
 from capcritic.learner.decoding import Captions, greedy, repeat_rows, sample
 from capcritic.learner.devices import autocast, choose_device, uses_bf16
-from capcritic.learner.losses import cross_entropy_loss, reinforce_loss, teacher_forced
+from capcritic.learner.losses import cross_entropy_loss, reinforce_loss, rescored, teacher_forced
 from capcritic.learner.models import CAPTIONERS
 from capcritic.learner.vocabulary import END, Vocabulary
 
@@ -30,7 +30,8 @@ def check_device(name: str) -> bool:
     for kind, captioner_class in CAPTIONERS.items():
         torch.manual_seed(0)
         vocabulary = Vocabulary([f"w{number}" for number in range(_WORDS)])
-        model = captioner_class(vocabulary, _FEATURES, hidden_size=64, embedding_size=32, dropout=0.0).eval()
+        sizes: dict[Source, int] = {"image": _FEATURES, "objects": _FEATURES}
+        model = captioner_class(vocabulary, sizes, hidden_size=64, embedding_size=32, dropout=0.0).eval()
         for what, value, most in _findings(model.to(device)):
             passed.append(value <= most)
             print(f"{'ok' if passed[-1] else 'FAILED':6} {kind:7} {what}: {value:.2g} (at most {most:g})", flush=True)
@@ -40,7 +41,8 @@ def check_device(name: str) -> bool:
 
 def _findings(model: Captioner) -> Iterator[Finding]:
     grid = torch.randn(_IMAGES, 1, _FEATURES) + 0.1 * torch.randn(_IMAGES, _REGIONS, _FEATURES)
-    on_cpu = {"pooled": grid.mean(1), "grid": grid, "grid_mask": torch.ones(_IMAGES, _REGIONS, dtype=torch.bool)}
+    mask = torch.ones(_IMAGES, _REGIONS, dtype=torch.bool)
+    on_cpu = {"pooled": grid.mean(1), "grid": grid, "grid_mask": mask, "objects": grid.flip(2), "objects_mask": mask}
     features = {name: tensor.to(model.device) for name, tensor in on_cpu.items()}
     lengths = torch.randint(2, _LENGTH, (_IMAGES, 1))
     tokens = torch.randint(END + 1, _WORDS, (_IMAGES, _LENGTH)).masked_fill(torch.arange(_LENGTH) >= lengths, END)
@@ -55,11 +57,11 @@ def _findings(model: Captioner) -> Iterator[Finding]:
     with torch.no_grad():
         twin = copy.deepcopy(model).cpu()
         expected = teacher_forced(twin, twin.encode(on_cpu), Captions(tokens))
-    rescored = policy.gather(1, samples.tokens[samples.mask][:, None])[:, 0]
+    again = policy.gather(1, samples.tokens[samples.mask][:, None])[:, 0]
     yield "logits against float32 on the CPU", _largest_gap(logits, expected), tolerance
     yield (
         "sampled against re-scored log-probabilities",
-        _largest_gap(samples.log_probs[samples.mask], rescored),
+        _largest_gap(samples.log_probs[samples.mask], again),
         tolerance,
     )
 
@@ -98,7 +100,10 @@ def _toy_rewards(captions: Captions) -> Tensor:
 
 
 def _reinforce(model: Captioner, features: Features) -> Tensor:
-    samples = sample(model, repeat_rows(model, model.encode(features), _SAMPLES), _LENGTH)
+    state = repeat_rows(model, model.encode(features), _SAMPLES)
+    samples = sample(model, state, _LENGTH)
+    if model.parallel_forward:
+        samples = rescored(model, state, samples)
     rewards = _toy_rewards(samples)
     return reinforce_loss(samples, rewards - rewards.mean(), gamma=0.9, captions_in_update=len(rewards))
 

@@ -1,5 +1,6 @@
 """Captioning a whole split, and scoring it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -38,9 +39,15 @@ def describe(model: Captioner, features: Features, decoding: DecodingSettings) -
 
 @torch.no_grad()
 def evaluate(
-    model: Captioner, images: ImageSet, decoding: DecodingSettings, rewards: RewardBackend, reference_set: str
+    model: Captioner,
+    images: ImageSet,
+    decoding: DecodingSettings,
+    rewards: RewardBackend,
+    reference_set: str,
+    also: Iterable[str] = (),
 ) -> Evaluation:
-    """Plain CIDEr-D, without the end token. `reference_set` holds this split's references, and only them."""
+    """Plain CIDEr-D and the rewards `also`, without the end token. `reference_set` holds only this split's."""
+    names = dict.fromkeys(["cider", *also], 1.0)
     captions, answers = [], []
     batch_size = _BEAMS_PER_BATCH // decoding.beam
     for start in range(0, len(images.examples), batch_size):
@@ -52,7 +59,8 @@ def evaluate(
             RequestItem(image_id=str(example.image_id), captions=[text])
             for example, text in zip(examples, texts, strict=True)
         ]
-        answers.append(rewards.submit(RewardRequest(items=items, reference_set=reference_set)))
+        answers.append(rewards.submit(RewardRequest(items=items, reference_set=reference_set, rewards=names)))
         captions += texts
-    cider = fmean(item.rewards[0] for answer in answers for item in answer.result().items)
-    return Evaluation(captions, {"cider": cider, **caption_stats(captions, model.vocabulary.tokenizer)})
+    scored = [item for answer in answers for item in answer.result().items]
+    means = {name: fmean(item.components[name][0] for item in scored) for name in names}
+    return Evaluation(captions, means | caption_stats(captions, model.vocabulary.tokenizer))

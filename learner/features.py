@@ -1,6 +1,5 @@
 """Where a batch's image features come from: the cache, or the encoder itself while it is fine-tuned."""
 
-import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,13 +16,12 @@ from capcritic.common.errors import SettingError
 from capcritic.embedder.backbone import ImageEncoder
 from capcritic.embedder.feature_cache import FeatureCache
 from capcritic.embedder.images import open_image
-from capcritic.learner.captioner import Captioner, Features
+from capcritic.learner.captioner import Features
 from capcritic.learner.devices import autocast, uses_bf16
 from capcritic.learner.photos import Photo
 
 _IMAGES_PER_WRITE = 64
 _IMAGES_PER_CPU_PASS = 4  # Larger batches outgrow the processor's caches, and are slower.
-_IMAGES_FOR_STATISTICS = 2048
 
 
 @dataclass(frozen=True)
@@ -38,10 +36,20 @@ def encoder_batch_size(device: torch.device) -> int:
     return 16 if device.type == "cpu" else _IMAGES_PER_WRITE
 
 
-def named(values: Tensor) -> Features:
+def named(values: Tensor, encoder: ImageEncoder) -> Features:
     if values.ndim == 2:
         return {"pooled": values.float()}
-    return {"grid": values.float(), "grid_mask": values.new_ones(values.shape[:2], dtype=torch.bool)}
+    name = "objects" if encoder.description.kind == "objects" else "grid"
+    return {name: values.float(), f"{name}_mask": values.new_ones(values.shape[:2], dtype=torch.bool)}
+
+
+def joined(sets: Sequence[ImageSet]) -> ImageSet:
+    """The same images, with the features of every set."""
+
+    def features(rows: NDArray[np.int64]) -> Features:
+        return {name: tensor for images in sets for name, tensor in images.features(rows).items()}
+
+    return ImageSet(sets[0].examples, features)
 
 
 @torch.no_grad()
@@ -57,7 +65,7 @@ def frozen_features(encoder: ImageEncoder, pixels: Tensor) -> Tensor:
 
 def live_images(photos: Sequence[Photo], encoder: ImageEncoder) -> ImageSet:
     def features(rows: NDArray[np.int64]) -> Features:
-        return named(encoder(_read_pixels([photos[row] for row in rows], encoder).to(encoder.device)))
+        return named(encoder(_read_pixels([photos[row] for row in rows], encoder).to(encoder.device)), encoder)
 
     return ImageSet([photo.example for photo in photos], features)
 
@@ -73,26 +81,9 @@ def cached_images(photos: Sequence[Photo], encoder: ImageEncoder, cache_root: Pa
     table, cache_rows = cache.mapped(), np.array([cache.rows[photo.digest] for photo in photos])
 
     def features(rows: NDArray[np.int64]) -> Features:
-        return named(torch.from_numpy(table[cache_rows[rows]]).to(device))
+        return named(torch.from_numpy(table[cache_rows[rows]]).to(device), encoder)
 
     return ImageSet([photo.example for photo in photos], features)
-
-
-@torch.no_grad()
-def fit_standardization(model: Captioner, images: ImageSet) -> None:
-    """Set the captioner's feature mean and deviation from images spread evenly through the set."""
-    rows = np.arange(0, len(images.examples), math.ceil(len(images.examples) / _IMAGES_FOR_STATISTICS))
-    count, total, squares = 0, torch.zeros(()), torch.zeros(())
-    for batch in np.array_split(rows, math.ceil(len(rows) / encoder_batch_size(model.device))):
-        features = images.features(batch)
-        values = features[model.feature_kind].double()
-        if values.ndim == 3:
-            values = values[features[f"{model.feature_kind}_mask"]]
-        count, total, squares = count + len(values), total + values.sum(0), squares + values.square().sum(0)
-    deviation = (squares / count - (total / count).square()).clamp(min=0).sqrt()
-    model.feature_mean.copy_(total / count)
-    # The floor keeps a channel that hardly varied in training from swamping the rest on a new photo.
-    model.feature_std.copy_(deviation.clamp(min=0.1 * deviation.mean().item() + 1e-6))
 
 
 def _extract(photos: Sequence[Photo], encoder: ImageEncoder, cache: FeatureCache, label: str) -> None:

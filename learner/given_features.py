@@ -15,14 +15,16 @@ from capcritic.common.errors import DataError, listed
 from capcritic.common.matching import Names, match_images
 from capcritic.embedder.precomputed import open_features
 from capcritic.embedder.precomputed.regions import Regions
-from capcritic.learner.captioner import Features
+from capcritic.learner.captioner import Features, Source
 from capcritic.learner.features import ImageSet
 from capcritic.learner.photos import Photo
 
+FLAGS: dict[Source, str] = {"image": "--features", "objects": "--objects"}
+
 
 class GivenFeatures:
-    def __init__(self, path: Path, examples: Sequence[Example]) -> None:
-        self._path, self._readers = path, open_features(path)
+    def __init__(self, path: Path, examples: Sequence[Example], source: Source) -> None:
+        self._path, self._source, self._readers = path, source, open_features(path, FLAGS[source])
         names = list(self._readers)
         wanted = [Names(str(example.image_id), str(example.path)) for example in examples]
         found = match_images(wanted, [Names(name, name) for name in names]).found
@@ -38,9 +40,7 @@ class GivenFeatures:
 
     def check(self, example: Example) -> bytes:
         """A digest of the image's features, which is the same for every format and any padding."""
-        if _key(example) not in self._names:
-            raise DataError(f"{self._path}: no features for image {example.image_id}")
-        regions = self._read(example)
+        regions = self.read(example)
         self._name_by_size.setdefault(regions.shape[1], self._names[_key(example)])
         return hashlib.sha256(str(regions.shape).encode() + regions.tobytes()).digest()
 
@@ -53,24 +53,33 @@ class GivenFeatures:
 
     def images(self, photos: Sequence[Photo], device: torch.device) -> ImageSet:
         def features(rows: NDArray[np.int64]) -> Features:
-            return batch_of([self._read(photos[row].example) for row in rows], device)
+            return batch_of([self.read(photos[row].example) for row in rows], self._source, device)
 
         return ImageSet([photo.example for photo in photos], features)
 
-    def _read(self, example: Example) -> Regions:
-        name = self._names[_key(example)]
+    def read(self, example: Example, size: int | None = None) -> Regions:
+        if (name := self._names.get(_key(example))) is None:
+            raise DataError(f"{self._path}: no features for image {example.image_id}")
         try:
-            return self._readers[name]()
+            regions = self._readers[name]()
         except (OSError, KeyError) as error:
             raise DataError(f"{self._path}: cannot read the features of {name}: {error}") from error
+        if size and regions.shape[1] != size:
+            raise DataError(
+                f"{self._path}: {name} has features of size {regions.shape[1]}, but the model takes {size}."
+            )
+        return regions
 
 
-def batch_of(images: Sequence[Regions], device: torch.device) -> Features:
+def batch_of(images: Sequence[Regions], source: Source, device: torch.device) -> Features:
     """For any captioner: the regions, padded to the most that an image has, and their mean."""
     grid = pad_sequence([torch.from_numpy(regions) for regions in images], batch_first=True).to(device)
     counts = torch.tensor([len(regions) for regions in images], device=device)[:, None]
+    mask = torch.arange(grid.shape[1], device=device) < counts
+    if source == "objects":
+        return {"objects": grid, "objects_mask": mask}
     pooled = torch.from_numpy(np.stack([regions.mean(axis=0) for regions in images])).to(device)
-    return {"pooled": pooled, "grid": grid, "grid_mask": torch.arange(grid.shape[1], device=device) < counts}
+    return {"pooled": pooled, "grid": grid, "grid_mask": mask}
 
 
 def _key(example: Example) -> tuple[str | None, str | int]:

@@ -1,5 +1,7 @@
 """The two training losses."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -18,6 +20,13 @@ def teacher_forced(model: Captioner, state: State, captions: Captions) -> Tensor
 def cross_entropy_loss(model: Captioner, state: State, captions: Captions) -> Tensor:
     """The mean negative log-likelihood per token."""
     return functional.cross_entropy(teacher_forced(model, state, captions), captions.tokens[captions.mask])
+
+
+def rescored(model: Captioner, state: State, samples: Samples) -> Samples:
+    """Samples that were drawn without a gradient, with one from a single teacher-forced pass."""
+    mask = samples.mask
+    log_probs = model.policy(teacher_forced(model, state, samples)).gather(1, samples.tokens[mask][:, None])[:, 0]
+    return replace(samples, log_probs=log_probs.new_zeros(mask.shape).masked_scatter(mask, log_probs))
 
 
 def reinforce_loss(samples: Samples, advantages: Tensor, gamma: float, captions_in_update: int) -> Tensor:

@@ -16,6 +16,8 @@ class Photo:
     example: Example
     digest: bytes
     """Of the file, or of the features that stand in for it."""
+    objects_digest: bytes = b""
+    """Of precomputed objects, where they come as well."""
 
 
 def check_photo(example: Example) -> bytes:
@@ -25,7 +27,7 @@ def check_photo(example: Example) -> bytes:
 def usable_photos(
     examples: Sequence[Example],
     max_skipped: float,
-    check: Callable[[Example], bytes] = check_photo,
+    checks: Sequence[Callable[[Example], bytes]] = (check_photo,),
     tokenizer: str = TRAINING_TOKENIZER,
 ) -> dict[Split, list[Photo]]:
     """Name the images that are missing, unreadable or uncaptioned, and go on without them if they are few."""
@@ -33,7 +35,7 @@ def usable_photos(
     pool = ThreadPoolExecutor()
     try:
         with progress("Checking images", len(examples)) as advance:
-            for outcome in pool.map(lambda example: _check(example, check, tokenizer), examples):
+            for outcome in pool.map(lambda example: _check(example, checks, tokenizer), examples):
                 if isinstance(outcome, Photo):
                     photos.append(outcome)
                 else:
@@ -64,13 +66,13 @@ def usable_photos(
     return {split: members for split, members in splits.items() if members}
 
 
-def _check(example: Example, check: Callable[[Example], bytes], tokenizer: str) -> Photo | str:
+def _check(example: Example, checks: Sequence[Callable[[Example], bytes]], tokenizer: str) -> Photo | str:
     """The photo, or what is wrong with it."""
     try:
-        digest = check(example)
+        digests = [check(example) for check in checks]
     except DataError as error:
         return str(error)
     captions = tuple(caption for caption in example.captions if tokenize(caption, tokenizer))
     if not captions:
         return f"{example.path}: no caption with a word in it"
-    return Photo(replace(example, captions=captions), digest)
+    return Photo(replace(example, captions=captions), *digests)

@@ -17,9 +17,10 @@ from capcritic.learner.captioner import Captioner, State
 from capcritic.learner.decoding import Samples, greedy, repeat_rows, sample
 from capcritic.learner.devices import autocast
 from capcritic.learner.features import ImageSet
-from capcritic.learner.losses import reinforce_loss
+from capcritic.learner.losses import reinforce_loss, rescored
 from capcritic.learner.randomness import batch_rows, derive_seed
 from capcritic.learner.settings import RlSettings
+from capcritic.learner.xe import ReferenceBatches
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,9 @@ class _Rollout:
 
 
 class Reinforce:
+    """The loss is `xe_weight * XE + rl_weight * RL`. Each term sums over a caption's tokens, and averages captions."""
+
     name = "rl"
-    headline = "reward"
 
     def __init__(
         self,
@@ -48,25 +50,34 @@ class Reinforce:
         self._seed = derive_seed(seed, self.name)
         self.steps_per_epoch = math.ceil(len(images.examples) / settings.batch_size)
         self.total_steps = settings.steps
+        self.headline = "reward" if settings.rl_weight else "loss"
+        if settings.xe_weight:
+            xe_seed = derive_seed(seed, self.name, "xe")
+            self._references = ReferenceBatches(model, images, settings.batch_size, max_length, xe_seed)
 
     def backward(self, step: int) -> dict[str, float]:
-        self._model.eval()  # Without dropout, the policy that is trained is the one that was sampled.
-        rows = batch_rows(self._seed, len(self._images.examples), self._settings.batch_size, step)
+        settings = self._settings
+        rows = batch_rows(self._seed, len(self._images.examples), settings.batch_size, step)
         seen: dict[str, list[float]] = defaultdict(list)
-        first, *rest = np.array_split(rows, self._settings.micro_batches)
-        rollout = self._roll_out(first)
-        for micro_batch in rest:
-            following = self._roll_out(micro_batch)  # While the pool scores the one before.
+        rollouts = map(self._roll_out, np.array_split(rows, settings.micro_batches) if settings.rl_weight else ())
+        rollout = next(rollouts, None)
+        # The XE term, and each later micro-batch, are computed while the pool scores the one before.
+        if settings.xe_weight:
+            self._learn_from_references(step, seen)
+        while rollout:
+            following = next(rollouts, None)
             self._learn_from(rollout, seen)
             rollout = following
-        self._learn_from(rollout, seen)
         return {name: (sum if name in ("loss", "reward_wait") else fmean)(values) for name, values in seen.items()}
 
     def _roll_out(self, rows: NDArray[np.int64]) -> _Rollout:
-        model, settings = self._model, self._settings
+        # Without dropout, the policy that is trained is the one that was sampled.
+        model, settings = self._model.eval(), self._settings
         with autocast(model.device):
             state = model.encode(self._images.features(rows))
-            samples = sample(model, repeat_rows(model, state, settings.samples), self._max_length)
+            repeated = repeat_rows(model, state, settings.samples)
+        with autocast(model.device), torch.set_grad_enabled(not model.parallel_forward):
+            samples = sample(model, repeated, self._max_length)
         texts, ended = samples.spell(model.vocabulary)
 
         items = []
@@ -85,13 +96,24 @@ class Reinforce:
             baseline=settings.baseline,
             end_token=settings.end_token,
         )
-        return _Rollout(samples, texts, self._rewards.submit(request))
+        answer = self._rewards.submit(request)
+        if model.parallel_forward:
+            with autocast(model.device):
+                samples = rescored(model, repeated, samples)
+        return _Rollout(samples, texts, answer)
 
     @torch.no_grad()
     def _baseline_captions(self, state: State) -> tuple[list[str], list[bool]]:
         decode = greedy if self._settings.baseline == "greedy" else sample
         with autocast(self._model.device):
             return decode(self._model, state, self._max_length).spell(self._model.vocabulary)
+
+    def _learn_from_references(self, step: int, seen: dict[str, list[float]]) -> None:
+        per_token, tokens_per_caption = self._references.loss(step)
+        loss = self._settings.xe_weight * per_token * tokens_per_caption
+        loss.backward()
+        seen["loss"].append(loss.item())
+        seen["xe_loss"].append(per_token.item())
 
     def _learn_from(self, rollout: _Rollout, seen: dict[str, list[float]]) -> None:
         """Add one micro-batch's gradient, and its measurements to `seen`."""
@@ -105,7 +127,7 @@ class Reinforce:
         seen["reward_wait"].append(time.perf_counter() - started)
 
         advantages = [advantage for item in items for advantage in item.advantages or ()]
-        loss = reinforce_loss(
+        loss = settings.rl_weight * reinforce_loss(
             samples,
             samples.log_probs.new_tensor(advantages),
             settings.gamma,

@@ -3,7 +3,7 @@
 import io
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -27,23 +27,29 @@ class RunLog:
 
     def rewind(self, stage: str, step: int) -> None:
         """Forget what `stage` logged after `step`, which is about to be trained again."""
-        # What follows the last newline is a line that a crash cut short.
-        lines = self._lines.read_bytes().split(b"\n")[:-1] if self._lines.exists() else []
-        try:
-            records = [each for each in map(json.loads, lines) if each["stage"] != stage or each["step"] <= step]
-        except (ValueError, KeyError, TypeError) as error:
-            raise StorageError(f"{self._lines} is damaged ({error}). Move it away to go on without it.") from error
+        records = self._read(lambda each: each["stage"] != stage or each["step"] <= step)
         events = [Event(file_version="brain.Event:2"), *map(_as_event, records)]
         for path, content in ((self._lines, b"".join(map(_as_line, records))), (self._events, _framed(events))):
             # A file that is right is left in place, so that TensorBoard and `tail -f` go on following it.
             if not path.exists() or path.read_bytes() != content:
                 write_atomically(path, content)
 
+    def records(self, stage: str) -> list[dict[str, Any]]:
+        return self._read(lambda each: each["stage"] == stage)
+
     def write(self, stage: str, step: int, metrics: dict[str, float]) -> None:
         record = {"format_version": FORMAT_VERSION, "stage": stage, "step": step, "time": time.time(), **metrics}
         for path, content in ((self._lines, _as_line(record)), (self._events, _framed([_as_event(record)]))):
             with writing(path), path.open("ab") as file:
                 file.write(content)
+
+    def _read(self, wanted: Callable[[dict[str, Any]], bool]) -> list[dict[str, Any]]:
+        # What follows the last newline is a line that a crash cut short.
+        lines = self._lines.read_bytes().split(b"\n")[:-1] if self._lines.exists() else []
+        try:
+            return [*filter(wanted, map(json.loads, lines))]
+        except (ValueError, KeyError, TypeError) as error:
+            raise StorageError(f"{self._lines} is damaged ({error}). Move it away to go on without it.") from error
 
 
 def _as_line(record: dict[str, Any]) -> bytes:

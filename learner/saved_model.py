@@ -1,4 +1,4 @@
-"""A model folder: the captioner, its vocabulary and its image encoder, as safetensors and JSON."""
+"""A model folder: the captioner, its vocabulary, its image encoder and its detector, as safetensors and JSON."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +12,14 @@ from safetensors import SafetensorError
 from capcritic.common.errors import StorageError
 from capcritic.common.files import read_record, replacing_folder, write_json
 from capcritic.embedder.backbone import EncoderDescription, ImageEncoder
-from capcritic.learner.captioner import Captioner
+from capcritic.embedder.detector import Detector
+from capcritic.learner.captioner import Captioner, Source
 from capcritic.learner.settings import DecodingSettings, ModelSettings
 from capcritic.learner.vocabulary import Vocabulary
 
 MODELS_FOLDER = "models"
-_CARD, _WEIGHTS, _ENCODER = "model.json", "captioner.safetensors", "encoder"
+_CARD, _WEIGHTS = "model.json", "captioner.safetensors"
+_ENCODER_FOLDERS: dict[Source, str] = {"image": "encoder", "objects": "detector"}
 
 
 class ModelCard(BaseModel):
@@ -29,40 +31,54 @@ class ModelCard(BaseModel):
     encoder: EncoderDescription | None
     feature_size: int | None = None
     """Of the precomputed features that a model without an encoder takes."""
+    detector: EncoderDescription | None = None
+    object_size: int | None = None
+    """The same two for the object stream."""
     recipe: dict[str, Any]
     """How it was trained. Captioning does not need it; `--from` starts from it."""
     words: list[str]
+
+    @property
+    def precomputed(self) -> dict[Source, int]:
+        """The size of each kind of features that the model must be given, since it cannot compute them."""
+        sizes: dict[Source, int | None] = {"image": self.feature_size, "objects": self.object_size}
+        return {source: size for source, size in sizes.items() if size}
 
 
 @dataclass
 class SavedModel:
     card: ModelCard
     captioner: Captioner
-    encoder: ImageEncoder | None
+    encoders: dict[Source, ImageEncoder]
 
     def save(self, folder: Path) -> None:
         with replacing_folder(folder) as draft:
             (draft / _WEIGHTS).write_bytes(safetensors.torch.save(self.captioner.state_dict()))
             try:
-                if self.encoder:
-                    self.encoder.save(draft / _ENCODER)
+                for source, encoder in self.encoders.items():
+                    encoder.save(draft / _ENCODER_FOLDERS[source])
             except SafetensorError as error:  # How its writer reports a full disk.
                 raise OSError(str(error)) from error
             write_json(draft / _CARD, self.card.model_dump(mode="json"))
 
     @classmethod
-    def untrained(cls, card: ModelCard, encoder: ImageEncoder | None) -> Self:
-        size = encoder.feature_shape[-1] if encoder else card.feature_size
-        if size is None:
-            raise StorageError(f"A {_CARD} needs an encoder or a feature_size.")
-        return cls(card, card.model.build(Vocabulary(card.words, card.model.tokenizer), size), encoder)
+    def untrained(cls, card: ModelCard, encoders: dict[Source, ImageEncoder]) -> Self:
+        known = card.precomputed | {source: encoder.feature_shape[-1] for source, encoder in encoders.items()}
+        if set(known) != set(card.model.sources):
+            raise StorageError(f"A {_CARD} needs an encoder or a size for each stream of its model.")
+        sizes = {source: known[source] for source in card.model.sources}
+        return cls(card, card.model.build(Vocabulary(card.words, card.model.tokenizer), sizes), encoders)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         card = read_card(folder)
-        encoder = ImageEncoder.load(folder / _ENCODER, card.encoder) if card.encoder else None
+        encoders: dict[Source, ImageEncoder] = {}
+        if card.encoder:
+            encoders["image"] = ImageEncoder.load(folder / _ENCODER_FOLDERS["image"], card.encoder)
+        if card.detector:
+            encoders["objects"] = Detector.load(folder / _ENCODER_FOLDERS["objects"], card.detector)
         with torch.random.fork_rng(devices=[]):  # Loading leaves the caller's random numbers alone.
-            model = cls.untrained(card, encoder)
+            model = cls.untrained(card, encoders)
         try:
             model.captioner.load_state_dict(safetensors.torch.load_file(folder / _WEIGHTS))
         except (OSError, SafetensorError, RuntimeError) as error:
@@ -71,8 +87,8 @@ class SavedModel:
 
     def to(self, device: torch.device) -> Self:
         self.captioner.to(device)
-        if self.encoder:
-            self.encoder.to(device)
+        for encoder in self.encoders.values():
+            encoder.to(device)
         return self
 
 

@@ -1,6 +1,7 @@
 """The learner's settings. docs/recipes.md says what each one does."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -9,17 +10,19 @@ from capcritic.common.errors import suggest
 from capcritic.common.messages import CAPTION_BASELINES, Baseline
 from capcritic.common.settings import Settings
 from capcritic.common.tokenizer import TOKENIZERS, TRAINING_TOKENIZER
-from capcritic.learner.captioner import Captioner
+from capcritic.learner.captioner import Captioner, Source
 from capcritic.learner.models import CAPTIONERS
 from capcritic.learner.vocabulary import Vocabulary
 
 MAX_BEAM = 100
 LayerSize = Annotated[int, Field(ge=1, le=16_384)]
 BatchSize = Annotated[int, Field(ge=1, le=65_536)]
+_SOURCES: dict[str, tuple[Source, ...]] = {"global": ("image",), "objects": ("objects",), "both": ("image", "objects")}
 
 
 class ModelSettings(Settings):
     kind: str = "guided"
+    streams: Literal["global", "objects", "both"] = "global"
     hidden_size: LayerSize = 384
     embedding_size: LayerSize = 192
     dropout: float = Field(default=0.2, ge=0, lt=1)
@@ -41,10 +44,20 @@ class ModelSettings(Settings):
             raise ValueError(f"there is no tokenizer '{name}'. {suggest(name, TOKENIZERS)}")
         return name.lower()
 
-    def build(self, vocabulary: Vocabulary, feature_size: int) -> Captioner:
+    @model_validator(mode="after")
+    def _streams_suit_the_kind(self) -> Self:
+        if self.streams != "global" and self.kind != "conv":
+            raise ValueError(f"streams = '{self.streams}' needs kind = 'conv'; '{self.kind}' has no object stream")
+        return self
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return _SOURCES[self.streams]
+
+    def build(self, vocabulary: Vocabulary, sizes: Mapping[Source, int]) -> Captioner:
         return CAPTIONERS[self.kind](
             vocabulary,
-            feature_size,
+            sizes,
             hidden_size=self.hidden_size,
             embedding_size=self.embedding_size,
             dropout=self.dropout,
@@ -64,6 +77,7 @@ class CheckpointSettings(Settings):
 class StageSettings(Settings):
     batch_size: BatchSize
     lr: PositiveFloat
+    optimizer: Literal["adam", "rmsprop"] = "adam"
     schedule: Literal["constant", "cosine"] = "cosine"
     lr_drops: list[tuple[PositiveInt, PositiveFloat]] = Field(default_factory=list)
     clip_norm: PositiveFloat = 5.0
@@ -96,11 +110,15 @@ class RlSettings(StageSettings):
     rewards: dict[str, float] = Field(default={"cider": 1.0}, min_length=1)
     end_token: bool = True
     micro_batches: PositiveInt = 1
+    xe_weight: float = Field(default=0.0, ge=0)
+    rl_weight: float = Field(default=1.0, ge=0)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.baseline not in CAPTION_BASELINES and self.samples < 2:
             raise ValueError(f"baseline '{self.baseline}' compares an image's samples, so samples must be 2 or more")
+        if not self.xe_weight and not self.rl_weight:
+            raise ValueError("xe_weight and rl_weight are both 0, so there is nothing to learn from")
         if self.micro_batches > self.batch_size:
             raise ValueError("micro_batches cannot exceed batch_size")
         return self

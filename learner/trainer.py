@@ -16,6 +16,7 @@ from capcritic.learner.checkpoints import Checkpoint, Checkpoints, Progress
 from capcritic.learner.interrupts import deferred_interrupts
 from capcritic.learner.objective import Objective
 from capcritic.learner.randomness import derive_seed
+from capcritic.learner.reward_drift import drift_warning
 from capcritic.learner.run_log import RunLog
 from capcritic.learner.settings import CheckpointSettings, StageSettings
 
@@ -33,6 +34,8 @@ class Stage:
     """Scores the current weights. The highest `cider` is the best model."""
     on_best: Callable[[float], None]
     """Called with the score while the modules hold the best weights so far."""
+    start_cider: float | None = None
+    """The validation score of the trained model that the stage starts from."""
 
 
 class Trainer:
@@ -40,7 +43,8 @@ class Trainer:
         self._stage, self._name, self._seed = stage, stage.objective.name, seed
         self._modules = nn.ModuleList(module for module, _ in stage.trained)
         groups = [{"params": module.parameters(), "lr": lr} for module, lr in stage.trained]
-        self._optimizer = torch.optim.Adam(groups, fused=True)
+        rmsprop = stage.settings.optimizer == "rmsprop"
+        self._optimizer = torch.optim.RMSprop(groups, foreach=True) if rmsprop else torch.optim.Adam(groups, fused=True)
         self._checkpoints = Checkpoints(run / "checkpoints", self._name, checkpointing.keep)
         self._seconds_between_checkpoints = checkpointing.every_seconds
         self._last_checkpoint = time.monotonic()
@@ -121,6 +125,8 @@ class Trainer:
         improved = state.best_cider is None or scores["cider"] > state.best_cider
         note = " (best)" if improved else ""
         say(f"{self._name.upper()} step {state.step:,}: validation CIDEr {scores['cider']:.3f}{note}")
+        if warning := drift_warning(self._log.records(self._name), self._stage.start_cider):
+            say(f"Warning: {warning}")
         if improved:
             state.best_step, state.best_cider, state.validations_since_best = state.step, scores["cider"], 0
             self._best_weights = {name: each.to("cpu", copy=True) for name, each in self._modules.state_dict().items()}

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from capcritic.learner.captioner import Captioner
 from capcritic.learner.decoding import Captions
@@ -20,8 +21,21 @@ class CrossEntropy:
     headline = "loss"
 
     def __init__(self, model: Captioner, images: ImageSet, settings: XeSettings, max_length: int, seed: int) -> None:
-        self._model, self._images, self._batch_size = model, images, settings.batch_size
-        self._seed = derive_seed(seed, self.name)
+        self._batches = ReferenceBatches(model, images, settings.batch_size, max_length, derive_seed(seed, self.name))
+        self.steps_per_epoch = math.ceil(len(self._batches) / settings.batch_size)
+        self.total_steps = math.ceil(settings.epochs * self.steps_per_epoch)
+
+    def backward(self, step: int) -> dict[str, float]:
+        loss, _ = self._batches.loss(step)
+        loss.backward()
+        return {"loss": loss.item()}
+
+
+class ReferenceBatches:
+    """An endless stream of batches of the training captions."""
+
+    def __init__(self, model: Captioner, images: ImageSet, batch_size: int, max_length: int, seed: int) -> None:
+        self._model, self._images, self._batch_size, self._seed = model, images, batch_size, seed
         captions = [caption for example in images.examples for caption in example.captions]
         self._image_rows = np.arange(len(images.examples)).repeat([len(each.captions) for each in images.examples])
         self._tokens = np.full((len(captions), max_length), END, np.int32)
@@ -29,14 +43,15 @@ class CrossEntropy:
             # A caption that is cut short loses its end token, so the model is never taught to stop mid-sentence.
             tokens = model.vocabulary.encode(caption)[:max_length]
             self._tokens[row, : len(tokens)] = tokens
-        self.steps_per_epoch = math.ceil(len(captions) / settings.batch_size)
-        self.total_steps = math.ceil(settings.epochs * self.steps_per_epoch)
 
-    def backward(self, step: int) -> dict[str, float]:
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def loss(self, step: int) -> tuple[Tensor, Tensor]:
+        """The loss per token of batch number `step`, with dropout, and its mean number of tokens per caption."""
         model = self._model.train()
         rows = batch_rows(self._seed, len(self._tokens), self._batch_size, step)
         captions = Captions(torch.from_numpy(self._tokens[rows]).to(model.device, torch.long))
         with autocast(model.device):
             loss = cross_entropy_loss(model, model.encode(self._images.features(self._image_rows[rows])), captions)
-        loss.backward()
-        return {"loss": loss.item()}
+        return loss, captions.mask.sum() / len(rows)

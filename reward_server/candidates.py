@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from capcritic.common.tokenizer import spacer
+
+if TYPE_CHECKING:  # `evaluate` would otherwise wait for pydantic, which it does not use.
+    from capcritic.embedder.sentences import Embedder
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,7 @@ class Candidates:
     ended: NDArray[np.bool_]
     end_token: bool
     tokenizer: str
+    embedder: "Embedder | None" = None
 
     @cached_property
     def tokenized(self) -> list[str]:

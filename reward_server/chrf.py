@@ -1,7 +1,5 @@
 """chrF, compiled. It follows sacrebleu's defaults, on a scale of 0 to 1: raw text, orders 1 to 6, beta 2."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -24,11 +22,10 @@ def chrf_statistics(candidates: Candidates, references: ReferenceSet) -> NDArray
     characters = characters_of(candidates.captions, candidates.with_end_token)
     lengths = np.diff(characters.starts)
     most = _ORDERS * int(lengths.max(initial=0))
-    table: tuple[Any, Any, Any]
     table = (empty_slots(4 * _ORDERS, lengths), np.empty(most, np.uint64), np.empty((most, 3), np.int64))
-    theirs = (references.characters, references.cider.image_starts)
+    theirs: tuple[Sequences, NDArray[np.int64]] = (references.characters, references.cider.image_starts)
     row, statistics = np.empty(3 * _ORDERS), np.zeros((len(lengths), 3 * _ORDERS))
-    _count(*theirs, characters, candidates.images, candidates.end_token, *table, row, statistics)
+    _count(*theirs, characters, candidates.images, int(candidates.end_token), *table, row, statistics)
     return statistics
 
 

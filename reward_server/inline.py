@@ -5,18 +5,23 @@ from concurrent.futures import Future
 
 from capcritic.common.errors import RewardError
 from capcritic.common.messages import RewardAnswer, RewardRequest
+from capcritic.embedder.sentences import Embedder
 from capcritic.reward_server.reference_set import ReferenceSet
 from capcritic.reward_server.scorer import find_set, score
 
 
 class InlineRewards:
-    def __init__(self, sets: Iterable[ReferenceSet]) -> None:
+    def __init__(self, sets: Iterable[ReferenceSet], embedder: Embedder | None = None) -> None:
         self._sets = {references.name: references for references in sets}
+        self.embedder = embedder
+
+    def add(self, references: ReferenceSet) -> None:
+        self._sets[references.name] = references
 
     def submit(self, request: RewardRequest) -> Future[RewardAnswer]:
         future: Future[RewardAnswer] = Future()
         try:
-            future.set_result(score(request, find_set(self._sets, request)))
+            future.set_result(score(request, find_set(self._sets, request), self.embedder))
         except RewardError as error:
             future.set_exception(error)
         return future

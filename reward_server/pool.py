@@ -7,14 +7,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
-from capcritic.common.errors import RewardError
 from capcritic.common.messages import RewardAnswer, RewardRequest
+from capcritic.embedder.ray_calls import RESTARTING, answers_of
+from capcritic.embedder.replicas import DEADLINE_SECONDS as EMBEDDING_DEADLINE_SECONDS
+from capcritic.embedder.sentences import Embedder
+from capcritic.reward_server.hinge.settings import HINGE
 from capcritic.reward_server.reference_set import ReferenceSet
 from capcritic.reward_server.scorer import find_set, score
 
-_RETRIES = 3
 # Below this, one more round trip costs more than the scoring that it shares.
 _MIN_IMAGES_PER_CALL = 32
 
@@ -22,26 +23,33 @@ _MIN_IMAGES_PER_CALL = 32
 class RewardActor:
     """Holds only views of reference sets in the node's object store, so a restarted one needs no setting up."""
 
-    def __init__(self) -> None:
+    def __init__(self, embedder: Embedder | None) -> None:
+        self._embedder = embedder
         self._sets: dict[str, ReferenceSet] = {}
 
     def score(self, request: RewardRequest, stored_set: list[Any]) -> RewardAnswer:
         # The set's handle comes inside a list, or Ray would unpack the set again for every call.
         if request.reference_set not in self._sets:
             self._sets[request.reference_set] = ray.get(stored_set[0])
-        return score(request, self._sets[request.reference_set])
+        return score(request, self._sets[request.reference_set], self._embedder)
 
 
 class RayRewards:
     """Shares each request among the actors. A dead actor is restarted and its call repeated, within the deadline."""
 
-    def __init__(self, sets: Iterable[ReferenceSet], actors: int, deadline_seconds: float = 120) -> None:
+    def __init__(
+        self, sets: Iterable[ReferenceSet], actors: int, deadline_seconds: float = 120, embedder: Embedder | None = None
+    ) -> None:
+        self.embedder = embedder
         self._sets = {references.name: ray.put(references) for references in sets}
-        actor_class = ray.remote(RewardActor).options(num_cpus=1, max_restarts=-1, max_task_retries=_RETRIES)
-        self._actors: list[Any] = [actor_class.remote() for _ in range(actors)]
+        actor_class = ray.remote(RewardActor).options(num_cpus=1, **RESTARTING)
+        self._actors: list[Any] = [actor_class.remote(embedder) for _ in range(actors)]
         self._turns = itertools.cycle(self._actors)
         self._deadline_seconds = deadline_seconds
         self._waiters = ThreadPoolExecutor(max_workers=2 * actors, thread_name_prefix="rewards")
+
+    def add(self, references: ReferenceSet) -> None:
+        self._sets[references.name] = ray.put(references)
 
     def submit(self, request: RewardRequest) -> Future[RewardAnswer]:
         return self._waiters.submit(self._score, request)
@@ -55,18 +63,9 @@ class RayRewards:
         stored_set = [find_set(self._sets, request)]
         size = max(math.ceil(len(request.items) / len(self._actors)), _MIN_IMAGES_PER_CALL)
         shares = [request.items[start : start + size] for start in range(0, len(request.items), size)] or [[]]
-        try:
-            calls = [
-                next(self._turns).score.remote(request.model_copy(update={"items": items}), stored_set)
-                for items in shares
-            ]
-            answers: list[RewardAnswer] = ray.get(calls, timeout=self._deadline_seconds)
-        except GetTimeoutError as error:
-            raise RewardError(f"The reward actors gave no answer in {self._deadline_seconds:g} seconds.") from error
-        except RayTaskError as error:
-            cause = error.cause
-            message = str(cause) if isinstance(cause, RewardError) else f"A reward actor failed: {cause!r}"
-            raise RewardError(message) from error
-        except RayError as error:
-            raise RewardError(f"The reward pool failed: {error}") from error
+        calls = [
+            next(self._turns).score.remote(request.model_copy(update={"items": items}), stored_set) for items in shares
+        ]
+        deadline = self._deadline_seconds + (EMBEDDING_DEADLINE_SECONDS if HINGE in request.rewards else 0)
+        answers: list[RewardAnswer] = answers_of(calls, "reward actor", deadline)
         return answers[0].model_copy(update={"items": [item for answer in answers for item in answer.items]})

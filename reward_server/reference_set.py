@@ -3,9 +3,9 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,9 @@ from capcritic.common.errors import DataError, RewardError
 from capcritic.common.tokenizer import TRAINING_TOKENIZER, spacer
 from capcritic.reward_server.cider import CiderIndex, build_index
 from capcritic.reward_server.sequences import Sequences, characters_of, words_of
+
+if TYPE_CHECKING:
+    from capcritic.reward_server.hinge.ranking import Ranking
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class ReferenceSet:
     """BLEU reads its n-grams too, and every metric its `image_starts`."""
     words: Sequences
     characters: Sequences
+    ranking: "Ranking | None" = None
+    """For the hinge reward."""
 
     @classmethod
     def build(
@@ -50,9 +55,12 @@ class ReferenceSet:
             characters=characters_of([*chain.from_iterable(raw)], ended),
         )
 
+    def with_ranking(self, ranking: "Ranking") -> Self:
+        return replace(self, name=hashlib.sha256((self.name + ranking.name).encode()).hexdigest()[:32], ranking=ranking)
+
     @property
     def nbytes(self) -> int:
-        """The size of the flat arrays."""
+        """The size of the n-gram rewards' flat arrays."""
         index = self.cider
         arrays = (*index.references, index.image_starts, *index.idf, index.inverse_norms, *self.words, *self.characters)
         return sum(array.nbytes for array in arrays)

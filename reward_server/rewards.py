@@ -1,56 +1,11 @@
 """The rewards by name. A new one is a class with a `score` method and a line in `REWARDS`."""
 
-from dataclasses import dataclass
-from typing import Protocol
-
-import numpy as np
-from numpy.typing import NDArray
-
 from capcritic.common.errors import RewardError, suggest
-from capcritic.reward_server.bleu import bleu_scores, bleu_statistics
-from capcritic.reward_server.candidates import Candidates
-from capcritic.reward_server.chrf import chrf_scores, chrf_statistics
-from capcritic.reward_server.cider import cider_d
-from capcritic.reward_server.ngrams import MAX_ORDER
-from capcritic.reward_server.reference_set import ReferenceSet
-from capcritic.reward_server.rouge import rouge_l
+from capcritic.reward_server.hinge.reward import HingeReward
+from capcritic.reward_server.hinge.settings import HINGE
+from capcritic.reward_server.ngram_rewards import NGRAM_REWARDS, Reward
 
-
-class Reward(Protocol):
-    def score(self, candidates: Candidates, references: ReferenceSet) -> NDArray[np.float64]:
-        """One number per caption, which does not depend on the other captions."""
-
-
-class CiderReward:
-    def score(self, candidates: Candidates, references: ReferenceSet) -> NDArray[np.float64]:
-        ended = candidates.with_end_token
-        return cider_d(references.cider, candidates.images, candidates.tokenized, ended, candidates.end_token)
-
-
-@dataclass(frozen=True)
-class BleuReward:
-    order: int
-
-    def score(self, candidates: Candidates, references: ReferenceSet) -> NDArray[np.float64]:
-        return bleu_scores(bleu_statistics(candidates, references))[:, self.order - 1]
-
-
-class RougeReward:
-    def score(self, candidates: Candidates, references: ReferenceSet) -> NDArray[np.float64]:
-        return rouge_l(candidates, references)
-
-
-class ChrfReward:
-    def score(self, candidates: Candidates, references: ReferenceSet) -> NDArray[np.float64]:
-        return chrf_scores(chrf_statistics(candidates, references))
-
-
-REWARDS: dict[str, Reward] = {
-    "cider": CiderReward(),
-    **{f"bleu_{order}": BleuReward(order) for order in range(1, MAX_ORDER + 1)},
-    "rouge_l": RougeReward(),
-    "chrf": ChrfReward(),
-}
+REWARDS: dict[str, Reward] = {**NGRAM_REWARDS, HINGE: HingeReward()}
 _OTHER_NAMES = {"bleu": "bleu_4", "rouge": "rouge_l"}
 
 

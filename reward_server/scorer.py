@@ -7,6 +7,7 @@ import numpy as np
 
 from capcritic.common.errors import RewardError
 from capcritic.common.messages import AnswerItem, RewardAnswer, RewardRequest
+from capcritic.embedder.sentences import Embedder
 from capcritic.reward_server.advantages import baselines_and_advantages
 from capcritic.reward_server.candidates import Candidates
 from capcritic.reward_server.reference_set import ReferenceSet
@@ -24,8 +25,8 @@ def find_set(sets: Mapping[str, Held], request: RewardRequest) -> Held:
     return sets[request.reference_set]
 
 
-def score(request: RewardRequest, references: ReferenceSet) -> RewardAnswer:
-    candidates, sizes = _flatten(request, references)
+def score(request: RewardRequest, references: ReferenceSet, embedder: Embedder | None = None) -> RewardAnswer:
+    candidates, sizes = _flatten(request, references, embedder)
     parts = {name: find_reward(name).score(candidates, references) for name in request.rewards}
     with np.errstate(over="ignore", invalid="ignore"):
         weighted = np.sum([weight * parts[name] for name, weight in request.rewards.items()], axis=0)
@@ -45,7 +46,9 @@ def score(request: RewardRequest, references: ReferenceSet) -> RewardAnswer:
     return RewardAnswer(items=items, reference_set=references.name, scorer_version=SCORER_VERSION)
 
 
-def _flatten(request: RewardRequest, references: ReferenceSet) -> tuple[Candidates, list[int]]:
+def _flatten(
+    request: RewardRequest, references: ReferenceSet, embedder: Embedder | None
+) -> tuple[Candidates, list[int]]:
     """Every caption, with each image's baseline caption after its own, and how many belong to each image."""
     captions: list[str] = []
     ended: list[bool] = []
@@ -59,4 +62,6 @@ def _flatten(request: RewardRequest, references: ReferenceSet) -> tuple[Candidat
             ended.append(item.baseline_ended)
         sizes.append(len(captions) - before)
     images = references.numbers_of([item.image_id for item in request.items]).repeat(sizes)
-    return Candidates(captions, images, np.array(ended, np.bool_), request.end_token, references.tokenizer), sizes
+    return Candidates(
+        captions, images, np.array(ended, np.bool_), request.end_token, references.tokenizer, embedder
+    ), sizes

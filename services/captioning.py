@@ -2,37 +2,55 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 import capcritic
 from capcritic.common.console import progress, say
+from capcritic.common.dataset import Example
 from capcritic.common.errors import DataError
 from capcritic.embedder.images import images_in, open_image
 from capcritic.embedder.precomputed.numpy_files import NUMPY_SUFFIXES
-from capcritic.learner.inference import ImageInput, regions_for
+from capcritic.learner.given_features import GivenFeatures
+from capcritic.learner.inference import ImageInput, regions_for, require_fitting_objects
 from capcritic.learner.saved_model import find_model, read_card
 
+_IMAGES_AT_ONCE = 16
 
-def caption_photos(run: Path, targets: Sequence[Path], beam: int | None, as_json: bool, device: str) -> None:
+
+def caption_photos(
+    run: Path, targets: Sequence[Path], objects: Path | None, beam: int | None, as_json: bool, device: str
+) -> None:
     """Caption every photo that can be read. The others are named, and are an error at the end."""
     card = read_card(find_model(run))
-    paths = [path for target in targets for path in _expand(target, as_features=card.encoder is None)]
+    require_fitting_objects(card, objects is not None, "--objects")
+    feature_size = card.precomputed.get(card.model.sources[0])
+    paths = [path for target in targets for path in _expand(target, as_features=feature_size is not None)]
+    examples = [Example(path.stem, path, (), None) for path in paths]
+    given_objects = GivenFeatures(objects, examples, "objects") if objects else None
     captioner = capcritic.load_captioner(run, device=device)
     readable: list[Path] = []
 
-    def photos() -> Iterator[ImageInput]:
+    def read(example: Example) -> tuple[ImageInput, ImageInput | None]:
+        image = regions_for(example.path, feature_size) if feature_size else open_image(example.path)
+        return image, given_objects.read(example, card.object_size) if given_objects else None
+
+    def readable_inputs() -> Iterator[tuple[ImageInput, ImageInput | None]]:
         with progress("Captioning", len(paths)) as advance:
-            for path in paths:
+            for example in examples:
                 try:
-                    image = open_image(path) if card.encoder else regions_for(path, card.feature_size)
+                    inputs = read(example)
                 except DataError as error:
                     say(str(error))
                 else:
-                    readable.append(path)
-                    yield image
+                    readable.append(example.path)
+                    yield inputs
                 advance(1, "")
 
-    captions = captioner.caption(photos(), beam=beam)
+    inputs, captions = readable_inputs(), []
+    while batch := list(islice(inputs, _IMAGES_AT_ONCE)):
+        images, found = [image for image, _ in batch], [each for _, each in batch if each is not None]
+        captions += captioner.caption(images, beam=beam, objects=found or None)
     pairs = list(zip(readable, captions, strict=True))
     if as_json:
         print(

@@ -129,9 +129,15 @@ def train(
     features: Annotated[
         Path | None, typer.Option(metavar="PATH", help="Train on precomputed features (.npy, .npz, HDF5, TSV).")
     ] = None,
+    objects: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Precomputed features for the object stream, in those formats.")
+    ] = None,
     recipe: Annotated[
         str | None,
-        typer.Option(metavar="NAME|FILE", help="flickr8k (the default), td-fc, td-att, sample, or a TOML file."),
+        typer.Option(
+            metavar="NAME|FILE",
+            help="flickr8k (the default), td-fc, td-att, sc-rank, sc-rank-cpu, sample, or a TOML file.",
+        ),
     ] = None,
     overrides: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change one setting, as in rl.gamma=0.9.")
@@ -145,6 +151,12 @@ def train(
         Backend, typer.Option(case_sensitive=False, help="Score in Ray actors, or in this process.")
     ] = Backend.RAY,
     reward_actors: Annotated[int, typer.Option(min=1, max=256, help="How many Ray actors score captions.")] = 1,
+    embedding_replicas: Annotated[
+        int, typer.Option(min=1, max=64, help="How many Ray actors embed captions for the hinge reward.")
+    ] = 1,
+    embedding_cache_mib: Annotated[
+        int, typer.Option(min=0, help="The memory in which they keep sentence vectors, all together.")
+    ] = 2048,
     cache: Annotated[
         Path | None,
         typer.Option(envvar="CAPCRITIC_CACHE", help="Where image features are kept. Default: ~/.cache/capcritic."),
@@ -156,12 +168,9 @@ def train(
         with needs_extra("train"):
             from capcritic.services import training
 
-        paths = training.DataPaths(data, val, test, images, features)
-        training.train(
-            training.TrainCommand(
-                paths, out, recipe, overrides or (), start, device, rewards.value, reward_actors, cache
-            )
-        )
+        paths = training.DataPaths(data, val, test, images, features, objects)
+        pool = (rewards.value, reward_actors, embedding_replicas, embedding_cache_mib)
+        training.train(training.TrainCommand(paths, out, recipe, overrides or (), start, device, *pool, cache))
     except KeyboardInterrupt:
         say("Stopped. The same command goes on from here.")
         raise typer.Exit(130) from None
@@ -173,6 +182,9 @@ def caption(
     images: Annotated[
         list[Path], typer.Argument(help="Photos, or folders of them; .npy or .npz files for a model of --features.")
     ],
+    objects: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="The images' objects, for a two-stream model of --objects.")
+    ] = None,
     beam: Annotated[int | None, typer.Option(help="Beam width; 1 is greedy. Default: as in training.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list in COCO's results format.")] = False,
     device: Device = "auto",
@@ -181,7 +193,7 @@ def caption(
     with needs_extra("train"):
         from capcritic.services.captioning import caption_photos
 
-    caption_photos(run, images, beam, as_json, device)
+    caption_photos(run, images, objects, beam, as_json, device)
 
 
 @app.command()

@@ -25,6 +25,8 @@ def local_ray(cpus: int, shared_bytes: int) -> Iterator[None]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": _TOKEN,
+        # An embedding server uses the learner's device, under the same number.
+        "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
     }
     with _environment(guards), ray_folder() as folder:
         import ray  # Only now: it reads some of the guards as it is imported.

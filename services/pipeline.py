@@ -6,10 +6,11 @@ from torch import nn
 
 from capcritic.common.dataset import Split
 from capcritic.common.files import write_json
-from capcritic.common.messages import RewardBackend
 from capcritic.common.tokenizer import join_tokens, tokenize
+from capcritic.learner.captioner import Source
 from capcritic.learner.evaluation import Evaluation, evaluate
-from capcritic.learner.features import ImageSet, cached_images, fit_standardization, live_images
+from capcritic.learner.feature_statistics import fit_standardization
+from capcritic.learner.features import ImageSet, cached_images, joined, live_images
 from capcritic.learner.objective import Objective
 from capcritic.learner.rl import Reinforce
 from capcritic.learner.saved_model import MODELS_FOLDER, SavedModel
@@ -17,9 +18,10 @@ from capcritic.learner.settings import StageSettings
 from capcritic.learner.trainer import Stage, Trainer
 from capcritic.learner.xe import CrossEntropy
 from capcritic.reward_server.reference_set import ReferenceSet
-from capcritic.services.backends import reward_backend
+from capcritic.services.backends import BackendPlan, Rewards, reward_backend
 from capcritic.services.recipes import Recipe
 from capcritic.services.run_folder import RunFolder, Scores, StageRecord
+from capcritic.services.sentence_rewards import fit_rankings, ranking_bytes
 from capcritic.services.training_data import TrainingData
 
 
@@ -28,18 +30,18 @@ def predictions_path(run: Path, split: str, model: str) -> Path:
 
 
 class Pipeline:
-    _rewards: RewardBackend
+    _rewards: Rewards
 
     def __init__(self, run: RunFolder, recipe: Recipe, data: TrainingData, model: SavedModel, cache: Path) -> None:
         self._run, self._recipe, self._data, self._model = run, recipe, data, model
-        self._finetunes = recipe.xe.finetune_encoder and model.encoder is not None
-        # Features from a fine-tuned encoder serve no other run, and go when the run is deleted.
-        self._cache = (run.path if self._finetunes else cache) / "features"
+        self._finetunes = recipe.xe.finetune_encoder and "image" in model.encoders
+        self._cache = cache
+        self._validated_rewards: tuple[str, ...] = ()
         self._images: dict[Split, ImageSet] = {}
         # One set per split: the reward knows only training captions, and a score has its own split's frequencies.
         self._references = {split: self._reference_set(split) for split in data.photos}
 
-    def run(self, backend: str, actors: int, with_xe: bool) -> None:
+    def run(self, backend: BackendPlan, with_xe: bool) -> None:
         recipe = self._recipe
         needs_xe = with_xe and "xe" not in self._run.record.stages
         if with_xe and not needs_xe:
@@ -47,7 +49,8 @@ class Pipeline:
         finetuning = needs_xe and self._finetunes
         self._open_images(live=finetuning)
 
-        with reward_backend(backend, list(self._references.values()), actors) as self._rewards:
+        to_come = ranking_bytes(recipe, self._model.captioner, self._references) if backend.embedding else 0
+        with reward_backend(backend, list(self._references.values()), to_come) as self._rewards:
             first = "xe" if self._model.card.stage == "xe" else "start"
             if needs_xe:
                 self._train_xe()
@@ -56,6 +59,9 @@ class Pipeline:
                 self._save(first, self._evaluate("val").scores["cider"])
             if finetuning:
                 self._open_images(live=False)
+            if backend.embedding:
+                self._prepare_hinge(backend.embedding.fingerprint)
+            self._validated_rewards = tuple(recipe.rl.rewards) if recipe.rl.steps else ()
             if recipe.rl.steps and "rl" not in self._run.record.stages:
                 self._train_rl()
             results = {name: self._predict(name) for name in ([first, "rl"] if recipe.rl.steps else [first])}
@@ -69,27 +75,39 @@ class Pipeline:
             """chrF reads raw text, and must not reward capitals and punctuation that the captioner cannot write."""
             return join_tokens(tokenize(caption, tokenizer), tokenizer) if split == "train" else caption
 
-        examples = (photo.example for photo in self._data.photos[split])
-        return ReferenceSet.build({str(each.image_id): [*map(spelt, each.captions)] for each in examples}, tokenizer)
+        references = self._data.references(split)
+        return ReferenceSet.build({image_id: [*map(spelt, each)] for image_id, each in references.items()}, tokenizer)
 
     def _open_images(self, live: bool) -> None:
-        encoder, given = self._model.encoder, self._data.features
-        for split, photos in self._data.photos.items():
-            if encoder is None:
-                assert given is not None
-                self._images[split] = given.images(photos, self._model.captioner.device)
-            elif live:
-                self._images[split] = live_images(photos, encoder)
-            else:
-                self._images[split] = cached_images(photos, encoder, self._cache, f"Features ({split})")
+        for split in self._data.photos:
+            self._images[split] = joined([self._open(split, source, live) for source in self._recipe.model.sources])
+
+    def _open(self, split: Split, source: Source, live: bool) -> ImageSet:
+        photos = self._data.photos[split]
+        if source in self._data.precomputed:
+            return self._data.precomputed[source].images(photos, self._model.captioner.device)
+        encoder, finetuned = self._model.encoders[source], self._finetunes and source == "image"
+        if finetuned and live:
+            return live_images(photos, encoder)
+        # Features from a fine-tuned encoder serve no other run, and go when the run is deleted.
+        cache = (self._run.path if finetuned else self._cache) / "features"
+        return cached_images(photos, encoder, cache, f"{'Features' if source == 'image' else 'Objects'} ({split})")
+
+    def _prepare_hinge(self, fingerprint: str) -> None:
+        embedder = self._rewards.embedder
+        assert embedder is not None
+        rankings = fit_rankings(self._recipe, self._data, self._model.captioner, self._images, embedder, fingerprint)
+        for split, ranking in rankings.items():
+            self._references[split] = self._references[split].with_ranking(ranking)
+            self._rewards.add(self._references[split])
 
     def _train_xe(self) -> None:
         recipe, captioner, images = self._recipe, self._model.captioner, self._images["train"]
         if recipe.model.standardize:
             fit_standardization(captioner, images)
         trained: list[tuple[nn.Module, float]] = [(captioner, recipe.xe.lr)]
-        if recipe.xe.finetune_encoder and self._model.encoder:
-            trained.append((self._model.encoder, recipe.xe.encoder_lr))
+        if self._finetunes:
+            trained.append((self._model.encoders["image"], recipe.xe.encoder_lr))
         objective = CrossEntropy(captioner, images, recipe.xe, recipe.decoding.max_length, recipe.seed)
         self._train(objective, recipe.xe, trained)
 
@@ -114,6 +132,7 @@ class Pipeline:
             trained,
             validate=lambda: self._evaluate("val").scores,
             on_best=lambda cider: self._save(objective.name, cider),
+            start_cider=self._model.card.val_cider,
         )
         progress = Trainer(stage, self._run.path, self._recipe.checkpoint, self._recipe.seed).run()
         self._run.record.stages[objective.name] = StageRecord(steps=progress.step, best_step=progress.best_step)
@@ -133,7 +152,8 @@ class Pipeline:
 
     def _evaluate(self, split: Split) -> Evaluation:
         images, references = self._images[split], self._references[split].name
-        return evaluate(self._model.captioner, images, self._recipe.decoding, self._rewards, references)
+        also = self._validated_rewards if split == "val" else ()
+        return evaluate(self._model.captioner, images, self._recipe.decoding, self._rewards, references, also)
 
     def _save(self, name: str, val_cider: float) -> None:
         card = self._model.card

@@ -29,7 +29,7 @@ class RunRecord(BaseModel):
     format_version: int = 2
     recipe: dict[str, Any]
     inputs: dict[str, str]
-    """Digests of the data, the image encoder and the `--from` model. A run goes on only with the same ones."""
+    """Digests of the data, the encoders and the `--from` model. A run goes on only with the same ones."""
     environment: dict[str, str]
     """What may change between starts, though it can change the rounding."""
     stages: dict[str, StageRecord] = Field(default_factory=dict)

@@ -9,6 +9,9 @@ import torch
 from capcritic.common.console import say
 from capcritic.common.errors import DataError, SettingError, bulleted
 from capcritic.embedder.backbone import ImageEncoder
+from capcritic.embedder.detector import Detector
+from capcritic.learner.captioner import Source
+from capcritic.learner.given_features import FLAGS
 from capcritic.learner.models import CAPTIONERS
 from capcritic.learner.randomness import derive_seed
 from capcritic.learner.saved_model import ModelCard, SavedModel, find_model
@@ -16,7 +19,7 @@ from capcritic.learner.vocabulary import Vocabulary
 from capcritic.services.recipes import Recipe, build_recipe, differences, read_recipe
 from capcritic.services.training_data import TrainingData
 
-_FIXED_BY_A_MODEL = ("encoder", "model", "xe")
+_FIXED_BY_A_MODEL = ("encoder", "objects", "model", "xe")
 
 
 def earlier_model(path: Path) -> SavedModel:
@@ -50,25 +53,31 @@ def new_model(recipe: Recipe, data: TrainingData) -> SavedModel:
         raise DataError(
             f"No word occurs {recipe.model.min_word_count} times in the training captions. Lower model.min_word_count."
         )
-    encoder = None if data.features else ImageEncoder.create(recipe.encoder, CAPTIONERS[recipe.model.kind].feature_kind)
+    sizes = {source: features.size() for source, features in data.precomputed.items()}
+    encoders = {source: _new_encoder(recipe, source) for source in recipe.model.sources if source not in sizes}
+    descriptions = {source: encoder.description for source, encoder in encoders.items()}
     torch.manual_seed(derive_seed(recipe.seed, "weights"))
     card = ModelCard(
         stage="xe",
         model=recipe.model,
         decoding=recipe.decoding,
-        encoder=encoder.description if encoder else None,
-        feature_size=data.features.size() if data.features else None,
+        encoder=descriptions.get("image"),
+        feature_size=sizes.get("image"),
+        detector=descriptions.get("objects"),
+        object_size=sizes.get("objects"),
         recipe=recipe.model_dump(mode="json"),
         words=vocabulary.words,
     )
-    return SavedModel.untrained(card, encoder)
+    return SavedModel.untrained(card, encoders)
 
 
 def require_fitting_data(earlier: SavedModel, data: TrainingData) -> None:
-    wanted, given = earlier.card.feature_size, data.features.size() if data.features else None
-    if wanted != given:
-        took, gets = (f"--features of size {size}" if size else "photos" for size in (wanted, given))
-        raise DataError(f"The --from model was trained on {took}, and cannot go on with {gets}.")
+    for source in earlier.card.model.sources:
+        wanted = earlier.card.precomputed.get(source)
+        given = data.precomputed[source].size() if source in data.precomputed else None
+        if wanted != given:
+            took, gets = (f"{FLAGS[source]} of size {size}" if size else "photos" for size in (wanted, given))
+            raise DataError(f"The --from model was trained on {took}, and cannot go on with {gets}.")
 
 
 def weights_digest(model: SavedModel) -> str:
@@ -76,6 +85,12 @@ def weights_digest(model: SavedModel) -> str:
     for tensor in model.captioner.state_dict().values():
         digest.update(tensor.cpu().contiguous().numpy())
     return digest.hexdigest()
+
+
+def _new_encoder(recipe: Recipe, source: Source) -> ImageEncoder:
+    if source == "objects":
+        return Detector.from_settings(recipe.objects)
+    return ImageEncoder.create(recipe.encoder, CAPTIONERS[recipe.model.kind].feature_kind)
 
 
 def _fixed_differences(trained: Recipe, asked: Recipe) -> list[str]:

@@ -21,12 +21,15 @@ def print_summary(run: RunFolder, beam: int, validation: Sequence[Photo]) -> Non
         for name, rows in predictions.items():
             print(f"  {name.upper():6} {rows[row]['caption']}")
 
-    print(f"\n{f'Beam {beam}':18} {'CIDEr':>6} {'words':>6} {'bad endings':>12}")
+    rewards = [name for name in run.record.recipe["rl"]["rewards"] if name != "cider" and "rl" in results]
+    titles = "".join(f" {name:>8}" for name in rewards)
+    print(f"\n{f'Beam {beam}':18} {'CIDEr':>6} {'words':>6} {'bad endings':>12}{titles}")
     for split, title in _SPLIT_TITLES.items():
         for name, by_split in results.items():
             if scores := by_split.get(split):
                 label = f"{title} {name.upper()}"
-                print(f"{label:18} {scores['cider']:6.3f} {scores['length']:6.1f} {scores['bad_endings']:12.1%}")
+                usual = f"{scores['cider']:6.3f} {scores['length']:6.1f} {scores['bad_endings']:12.1%}"
+                print(f"{label:18} {usual}" + "".join(f" {scores[each]:8.4f}" for each in rewards if each in scores))
     if not any("test" in by_split for by_split in results.values()):
         print("The data has no test split.")
     print(f"\nModels are in {run.path / MODELS_FOLDER}. To use the best: capcritic caption {run.path} IMAGE...")

@@ -8,10 +8,11 @@ import torch
 
 from capcritic.common.console import say
 from capcritic.learner.devices import choose_device, uses_bf16
-from capcritic.services.backends import require_backend
+from capcritic.services.backends import BackendPlan, require_backend
 from capcritic.services.pipeline import Pipeline
 from capcritic.services.run_folder import SAMPLE_FOLDER, open_run
 from capcritic.services.sample import write_sample
+from capcritic.services.sentence_rewards import plan_embedding, require_rankable
 from capcritic.services.starting_point import (
     earlier_model,
     new_model,
@@ -33,6 +34,8 @@ class TrainCommand:
     device: str
     rewards: str
     reward_actors: int
+    embedding_replicas: int
+    embedding_cache_mib: int
     cache: Path
 
 
@@ -47,16 +50,22 @@ def train(command: TrainCommand) -> None:
 
     with open_run(command.out) as run:
         run.require_same_recipe(recipe)
+        embedding = plan_embedding(recipe, str(device), command.embedding_replicas, command.embedding_cache_mib)
         data = load_data(command.data.captions or write_sample(run.path / SAMPLE_FOLDER), command.data, recipe)
         if earlier:
             require_fitting_data(earlier, data)
+        if embedding:
+            require_rankable(recipe, data)
         model = earlier or new_model(recipe, data)
 
         inputs = {"data (captions, splits or photos)": data.digest()}
-        if model.encoder:
-            inputs["image encoder"] = model.encoder.fingerprint()
-        else:
-            say(f"Using features of size {model.card.feature_size}, so the recipe's encoder settings do not apply.")
+        for source, encoder in model.encoders.items():
+            inputs["image encoder" if source == "image" else "object detector"] = encoder.fingerprint()
+        for source, size in model.card.precomputed.items():
+            section = "encoder" if source == "image" else "objects"
+            say(f"Using features of size {size}, so the recipe's {section} settings do not apply.")
+        if embedding:
+            inputs["sentence encoder"] = embedding.fingerprint
         if earlier:
             inputs["--from model"] = weights_digest(earlier)
         environment = {"device": str(device), "threads": str(torch.get_num_threads()), "rewards": command.rewards}
@@ -66,7 +75,7 @@ def train(command: TrainCommand) -> None:
             precision = "bf16" if uses_bf16(device) else "float32"
             say(f"Training on {device} in {precision}, with a vocabulary of {len(model.card.words):,} words.")
             pipeline = Pipeline(run, recipe, data, model.to(device), command.cache)
-            pipeline.run(command.rewards, command.reward_actors, with_xe=earlier is None)
+            pipeline.run(BackendPlan(command.rewards, command.reward_actors, embedding), with_xe=earlier is None)
         else:
             say(f"{run.path} is finished, and is left as it is.")
         print_summary(run, recipe.decoding.beam, data.photos["val"])

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,8 +11,10 @@ from capcritic.common.dataset import Example, Split, fill_splits
 from capcritic.common.errors import DataError, SettingError, listed
 from capcritic.common.readers import read_examples
 from capcritic.common.tokenizer import unsplit_warning
-from capcritic.learner.given_features import GivenFeatures
+from capcritic.learner.captioner import Source
+from capcritic.learner.given_features import FLAGS, GivenFeatures
 from capcritic.learner.photos import Photo, check_photo, usable_photos
+from capcritic.learner.settings import ModelSettings
 from capcritic.services.recipes import Recipe
 
 
@@ -23,43 +26,65 @@ class DataPaths:
     test: Path | None = None
     images: Path | None = None
     features: Path | None = None
+    objects: Path | None = None
 
     def __post_init__(self) -> None:
-        if self.captions is None and (self.val or self.test or self.images or self.features):
-            raise SettingError("--val, --test, --images and --features need DATA, the training captions.")
+        if self.captions is None and (self.val or self.test or self.images or self.features or self.objects):
+            raise SettingError("--val, --test, --images, --features and --objects need DATA, the training captions.")
+
+    def precomputed(self, model: ModelSettings) -> dict[Source, Path]:
+        """The paths of precomputed features, once they are known to suit the model's streams."""
+        paths: dict[Source, Path | None] = {"image": self.features, "objects": self.objects}
+        if self.objects and "objects" not in model.sources:
+            raise SettingError(
+                "--objects feeds an object stream, and this model has none. Give the same path as --features, or "
+                "--set model.kind=conv --set model.streams=both."
+            )
+        if self.features and "image" not in model.sources:
+            raise SettingError("--features feeds the global stream, and this model has none. Use --objects.")
+        if self.features and "objects" in model.sources and not self.objects:
+            raise SettingError(
+                "With --features there are no photos to detect objects in. Give --objects too, "
+                "or --set model.streams=global."
+            )
+        return {source: path for source, path in paths.items() if path}
 
 
 @dataclass(frozen=True)
 class TrainingData:
     photos: dict[Split, list[Photo]]
-    features: GivenFeatures | None
+    precomputed: dict[Source, GivenFeatures]
+
+    def references(self, split: Split) -> dict[str, tuple[str, ...]]:
+        return {str(photo.example.image_id): photo.example.captions for photo in self.photos[split]}
 
     def digest(self) -> str:
         """Of the content alone, so that the data can be moved between starts."""
         digest = hashlib.sha256()
         for split, members in self.photos.items():
             for photo in members:
-                digest.update(
-                    json.dumps([split, photo.example.image_id, photo.example.captions]).encode() + photo.digest
-                )
+                text = json.dumps([split, photo.example.image_id, photo.example.captions])
+                digest.update(text.encode() + photo.digest + photo.objects_digest)
         return digest.hexdigest()
 
 
 def load_data(captions: Path, paths: DataPaths, recipe: Recipe) -> TrainingData:
+    feature_paths = paths.precomputed(recipe.model)
     examples = fill_splits(_read_all(captions, paths), recipe.data.split_seed)
     tokenizer = recipe.model.tokenizer
     texts = [caption for example in examples for caption in example.captions]
     if warning := unsplit_warning(texts, tokenizer, "--set model.tokenizer=unicode"):
         say(f"Warning: {warning}")
-    if paths.features:
-        features = GivenFeatures(paths.features, examples)
-        return TrainingData(usable_photos(examples, recipe.data.max_skipped, features.check, tokenizer), features)
-    if not any(example.path.exists() for example in examples):
-        raise DataError(
-            f"None of the {len(examples):,} photos of {captions} was found, such as {examples[0].path}. "
-            "Give their folder as --images DIR, or precomputed features as --features PATH."
-        )
-    return TrainingData(usable_photos(examples, recipe.data.max_skipped, check_photo, tokenizer), None)
+    precomputed = {source: GivenFeatures(path, examples, source) for source, path in feature_paths.items()}
+    checks: list[Callable[[Example], bytes]] = [features.check for features in precomputed.values()]
+    if from_photos := [FLAGS[source] for source in recipe.model.sources if source not in precomputed]:
+        if not any(example.path.exists() for example in examples):
+            raise DataError(
+                f"None of the {len(examples):,} photos of {captions} was found, such as {examples[0].path}. "
+                f"Give their folder as --images DIR, or precomputed features as {' PATH '.join(from_photos)} PATH."
+            )
+        checks.insert(0, check_photo)
+    return TrainingData(usable_photos(examples, recipe.data.max_skipped, checks, tokenizer), precomputed)
 
 
 def _read_all(captions: Path, paths: DataPaths) -> list[Example]:

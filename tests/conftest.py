@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import settings
 from runs import ROOT, train
+from tiny_text import save_text_encoder
 
 from capcritic.services.sample import write_sample
 
@@ -43,3 +44,9 @@ def finished_run(scenes, tmp_path_factory):
     run = tmp_path_factory.mktemp("finished") / "run"
     train(scenes, run)
     return run
+
+
+@pytest.fixture(scope="session")
+def text_encoder(tmp_path_factory):
+    """The folder of a tiny BERT with three layers."""
+    return str(save_text_encoder(tmp_path_factory.mktemp("bert")))

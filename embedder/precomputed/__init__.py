@@ -15,12 +15,12 @@ _FORMATS = (
 )
 
 
-def open_features(path: Path) -> dict[str, Reader]:
+def open_features(path: Path, flag: str) -> dict[str, Reader]:
     """A reader for each image, by its id or its file's name."""
     if not path.exists():
-        raise DataError(f"--features {path} does not exist.")
+        raise DataError(f"{flag} {path} does not exist.")
     if path.is_file() and path.suffix.lower() in NUMPY_SUFFIXES:
-        raise DataError(f"--features {path} is one numpy file. {_FORMATS}")
+        raise DataError(f"{flag} {path} is one numpy file. {_FORMATS}")
     readers: dict[str, Reader] = {}
     for file in sorted(path.rglob("[!.]*"), key=str) if path.is_dir() else [path]:
         try:
@@ -30,7 +30,7 @@ def open_features(path: Path) -> dict[str, Reader]:
         except OSError as error:
             raise DataError(f"Cannot read {file}: {error.strerror}.") from error
     if not readers:
-        raise DataError(f"--features {path} holds no features. {_FORMATS}")
+        raise DataError(f"{flag} {path} holds no features. {_FORMATS}")
     return readers
 
 

@@ -19,7 +19,7 @@ class Att2inCaptioner(LstmCaptioner):
         self.attended_cell_input = nn.Linear(hidden_size, 2 * hidden_size, bias=False)
 
     def encode(self, features: Features) -> State:
-        regions = self.dropout(self.image(self.standardized(features)))
+        regions = self.dropout(self.image(self.standardized(features, "grid")))
         image = {"regions": regions, "keys": self.attention_keys(regions), "padding": ~features["grid_mask"]}
         return self.zero_state(len(regions)) | image
 

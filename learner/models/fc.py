@@ -13,7 +13,7 @@ class FcCaptioner(LstmCaptioner):
         self.image = nn.Linear(feature_size, embedding_size)
 
     def encode(self, features: Features) -> State:
-        image = self.image(self.standardized(features))
+        image = self.image(self.standardized(features, "pooled"))
         return self.plain_step(self.zero_state(len(image)), self.input_gates(image))
 
     def advance(self, state: State, word_gates: Tensor) -> tuple[Tensor, State]:

@@ -14,7 +14,7 @@ class GuidedCaptioner(LstmCaptioner):
         self.image_gates = nn.Linear(hidden_size, self.gate_blocks * hidden_size, bias=False)
 
     def encode(self, features: Features) -> State:
-        image = self.dropout(self.image(self.dropout(self.standardized(features))).relu())
+        image = self.dropout(self.image(self.dropout(self.standardized(features, "pooled"))).relu())
         # The image's share of the gates is the same at every step, so it is computed once.
         return self.zero_state(len(image)) | {"image": image, "image_gates": self.image_gates(image)}
 

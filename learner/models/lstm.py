@@ -1,13 +1,14 @@
 """What the one-layer LSTM captioners share. They differ in `encode` and `advance`."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from capcritic.learner.captioner import Captioner, State
+from capcritic.learner.captioner import Captioner, Source, State
 from capcritic.learner.vocabulary import Vocabulary
 
 
@@ -16,16 +17,22 @@ class LstmCaptioner(Captioner):
     gate_blocks: ClassVar[int] = 4
 
     def __init__(
-        self, vocabulary: Vocabulary, feature_size: int, *, hidden_size: int, embedding_size: int, dropout: float
+        self,
+        vocabulary: Vocabulary,
+        sizes: Mapping[Source, int],
+        *,
+        hidden_size: int,
+        embedding_size: int,
+        dropout: float,
     ) -> None:
-        super().__init__(vocabulary, feature_size)
+        super().__init__(vocabulary, {self.feature_kind: sizes["image"]})
         self.hidden_size = hidden_size
         self.embedding = nn.Embedding(len(vocabulary), embedding_size)
         self.input_gates = nn.Linear(embedding_size, self.gate_blocks * hidden_size)
         self.hidden_gates = nn.Linear(hidden_size, self.gate_blocks * hidden_size, bias=False)
         self.output = nn.Linear(hidden_size, len(vocabulary))
         self.dropout = nn.Dropout(dropout)
-        self.add_image_layers(feature_size, hidden_size, embedding_size)
+        self.add_image_layers(sizes["image"], hidden_size, embedding_size)
 
     @abstractmethod
     def add_image_layers(self, feature_size: int, hidden_size: int, embedding_size: int) -> None: ...

@@ -14,7 +14,7 @@ from capcritic.reward_server.evaluation.corpus import Corpus
 from capcritic.reward_server.java.meteor import shared_meteor, summable
 from capcritic.reward_server.java.runtime import jar_folder, java_command, require_english
 from capcritic.reward_server.java.spice import spice, spice_command
-from capcritic.reward_server.rewards import REWARDS
+from capcritic.reward_server.ngram_rewards import NGRAM_REWARDS
 
 Table = NDArray[np.float64]
 
@@ -47,7 +47,7 @@ def _mean_of(scores: Table) -> Measured:
 
 
 def _mean_reward(name: str) -> Callable[[Corpus], Measured]:
-    return lambda corpus: _mean_of(REWARDS[name].score(corpus.candidates, corpus.references))
+    return lambda corpus: _mean_of(NGRAM_REWARDS[name].score(corpus.candidates, corpus.references))
 
 
 def _bleu(corpus: Corpus) -> Measured:

@@ -13,7 +13,9 @@ from pydantic_core import ErrorDetails
 from capcritic.common.errors import RewardError, SettingError, bulleted, suggest
 from capcritic.common.settings import DataSettings, Settings
 from capcritic.embedder.backbone import EncoderSettings
+from capcritic.embedder.detector import DetectorSettings
 from capcritic.learner.settings import CheckpointSettings, DecodingSettings, ModelSettings, RlSettings, XeSettings
+from capcritic.reward_server.hinge.settings import HingeSettings
 from capcritic.reward_server.rewards import find_reward
 
 Layer = dict[str, Any]
@@ -25,10 +27,12 @@ class Recipe(Settings):
     seed: int = 0
     data: DataSettings = DataSettings()
     encoder: EncoderSettings = EncoderSettings()
+    objects: DetectorSettings = DetectorSettings()
     model: ModelSettings = ModelSettings()
     decoding: DecodingSettings = DecodingSettings()
     xe: XeSettings = XeSettings()
     rl: RlSettings = RlSettings()
+    hinge: HingeSettings = HingeSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
 
     @model_validator(mode="after")

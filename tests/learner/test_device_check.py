@@ -22,7 +22,7 @@ def test_the_check_needs_only_torch(tmp_path):
     command = [sys.executable, "-c", BARE, ROOT / "services" / "gpu_check.py", device]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("\nok ") == 21
+    assert done.stdout.count("\nok ") == 28
 
 
 def test_the_check_fails_when_training_cannot_work(monkeypatch, capsys):

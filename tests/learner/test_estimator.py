@@ -10,9 +10,9 @@ from tiny import every_caption, random_features, tiny_captioner, token_log_probs
 
 from capcritic.common.dataset import Example
 from capcritic.common.messages import RequestItem, RewardRequest
-from capcritic.learner.decoding import Samples
+from capcritic.learner.decoding import Captions, Samples
 from capcritic.learner.features import ImageSet
-from capcritic.learner.losses import reinforce_loss
+from capcritic.learner.losses import reinforce_loss, teacher_forced
 from capcritic.learner.rl import Reinforce
 from capcritic.learner.settings import RlSettings
 from capcritic.learner.vocabulary import END
@@ -25,9 +25,9 @@ TOLERANCE = 0.03
 
 
 class World:
-    def __init__(self):
+    def __init__(self, kind="guided", dropout=0.5):
         # With dropout, which the step must turn off.
-        self.model = tiny_captioner("guided", "ab", seed=1, dropout=0.5)
+        self.model = tiny_captioner(kind, "ab", seed=1, dropout=dropout)
         self.features = random_features(IMAGES)
         self.references = ReferenceSet.build(REFERENCES)
         self.backend = InlineRewards([self.references])
@@ -78,10 +78,12 @@ class World:
             expected += probs[others].prod() * (reward - group.mean()) / (group.std(ddof=1) + 1e-6)
         return expected
 
-    def estimate(self, baseline, gamma):
+    def estimate(self, baseline, gamma, batch_size=24_000, **weights):
         examples = [Example(str(image), Path(), REFERENCES[str(image)], "train") for image in range(IMAGES)]
-        images = ImageSet(examples, lambda rows: {"pooled": self.features["pooled"][rows]})
-        settings = RlSettings(batch_size=24_000, samples=SAMPLES, baseline=baseline, gamma=gamma, micro_batches=7)
+        images = ImageSet(examples, lambda rows: {name: each[rows] for name, each in self.features.items()})
+        settings = RlSettings(
+            batch_size=batch_size, samples=SAMPLES, baseline=baseline, gamma=gamma, micro_batches=7, **weights
+        )
         torch.manual_seed(0)
         Reinforce(self.model.train(), images, settings, LENGTH, 0, self.backend, self.references.name).backward(0)
         return -torch.cat([weight.grad.flatten() for weight in self.model.parameters()])
@@ -96,6 +98,31 @@ def test_unbiased_baselines_give_the_gradient_of_the_expected_reward(baseline):
     world = World()
     assert distance(world.formula(baseline, 1), world.exact()) < 1e-4
     assert distance(world.estimate(baseline, 1), world.exact()) < TOLERANCE
+
+
+def test_the_convolutional_captioners_second_pass_gives_that_gradient_too():
+    world = World("conv")
+    assert distance(world.estimate("leave-one-out", 1, batch_size=12_000), world.exact()) < 2 * TOLERANCE
+
+
+def test_the_loss_is_the_weighted_sum_of_xe_and_rl_per_caption():
+    def gradient(**weights):
+        return World("conv", dropout=0).estimate("greedy", 1, batch_size=8, **weights)
+
+    world = World("conv", dropout=0)
+    references = [
+        (image, world.model.vocabulary.encode(text)[:LENGTH])
+        for image in range(IMAGES)
+        for text in REFERENCES[str(image)]
+    ]
+    likelihood = 0
+    for image, tokens in references:
+        state = world.model.encode({name: each[image : image + 1] for name, each in world.features.items()})
+        logits = teacher_forced(world.model, state, Captions(torch.tensor([tokens])))
+        likelihood += logits.log_softmax(1)[range(len(tokens)), tokens].sum() / len(references)
+    xe, rl = gradient(xe_weight=1, rl_weight=0), gradient()
+    assert distance(xe, world.gradient(likelihood)) < 1e-4
+    assert distance(gradient(xe_weight=0.5, rl_weight=3), 0.5 * xe + 3 * rl) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,14 @@
 import numpy as np
 import pytest
 import torch
-from tiny import FEATURES, tiny_captioner
+from tiny import FEATURES, random_features, tiny_captioner
 
 from capcritic.common.errors import DataError
 from capcritic.common.readers import read_examples
 from capcritic.embedder.backbone import EncoderSettings, ImageEncoder
 from capcritic.embedder.images import check_image
-from capcritic.learner.features import ImageSet, cached_images, fit_standardization, live_images
+from capcritic.learner.feature_statistics import fit_standardization, image_vectors
+from capcritic.learner.features import ImageSet, cached_images, live_images
 from capcritic.learner.photos import Photo
 from capcritic.services.sample import write_sample
 
@@ -57,5 +58,18 @@ def test_standardization_uses_every_region():
     model, grid = tiny_captioner("att"), torch.randn(40, 3, FEATURES) * torch.arange(1, FEATURES + 1) + 7
     mask = torch.ones(40, 3, dtype=torch.bool)
     fit_standardization(model, ImageSet([None] * 40, lambda rows: {"grid": grid[rows], "grid_mask": mask[rows]}))
-    deviation, mean = torch.std_mean(model.standardized({"grid": grid}), dim=(0, 1), correction=0)
+    deviation, mean = torch.std_mean(model.standardized({"grid": grid}, "grid"), dim=(0, 1), correction=0)
     torch.testing.assert_close((mean, deviation), (torch.zeros(FEATURES), torch.ones(FEATURES)))
+
+
+def test_each_stream_has_its_own_statistics_and_mean_without_padding():
+    model, features = tiny_captioner("conv"), random_features(40)
+    features["objects"] = features["objects"] * 9 + 3
+    features["objects_mask"][:, 3] = False
+    images = ImageSet([None] * 40, lambda rows: {name: tensor[rows] for name, tensor in features.items()})
+    fit_standardization(model, images)
+    for name, real in (("grid", 4), ("objects", 3)):
+        deviation, mean = torch.std_mean(model.standardized(features, name)[:, :real], dim=(0, 1), correction=0)
+        torch.testing.assert_close((mean, deviation), (torch.zeros_like(mean), torch.ones_like(mean)))
+    expected = torch.cat([features["grid"].mean(1), features["objects"][:, :3].mean(1)], dim=1)
+    torch.testing.assert_close(torch.from_numpy(image_vectors(model, images)), expected)

@@ -10,8 +10,8 @@ from oracle import pycocoevalcap_scores
 
 import capcritic
 from capcritic.common.messages import RequestItem, RewardRequest
+from capcritic.reward_server.ngram_rewards import NGRAM_REWARDS
 from capcritic.reward_server.reference_set import ReferenceSet
-from capcritic.reward_server.rewards import REWARDS
 from capcritic.reward_server.scorer import score
 
 pytestmark = pytest.mark.filterwarnings("ignore::capcritic.CapcriticWarning")
@@ -34,7 +34,7 @@ def assert_equals_pycocoevalcap(references, captions):
 def rewards(references, captions, ended=True, **options):
     known = ReferenceSet.build({str(n): texts for n, texts in enumerate(references)}, "whitespace")
     items = [RequestItem(image_id=str(n), captions=[text], ended=[ended]) for n, text in enumerate(captions)]
-    options = {"rewards": dict.fromkeys(REWARDS, 1.0)} | options
+    options = {"rewards": dict.fromkeys(NGRAM_REWARDS, 1.0)} | options
     return score(RewardRequest(items=items, reference_set=known.name, **options), known).items
 
 

@@ -10,13 +10,15 @@ from capcritic.learner.models import CAPTIONERS
 from capcritic.learner.vocabulary import END, Vocabulary
 
 FEATURES = 5
+SIZES = {"image": FEATURES, "objects": 3}
 _TRANSFORMER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 _PATCHES = _TRANSFORMER | {"image_size": 32, "patch_size": 8}
+_DETR_HALF = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
 
 
 def tiny_captioner(kind, words="abcdef", seed=0, sharpness=1.0, dropout=0.0):
     torch.manual_seed(seed)
-    model = CAPTIONERS[kind](Vocabulary(list(words)), FEATURES, hidden_size=8, embedding_size=6, dropout=dropout)
+    model = CAPTIONERS[kind](Vocabulary(list(words)), SIZES, hidden_size=8, embedding_size=6, dropout=dropout)
     with torch.no_grad():
         for weight in model.parameters():
             weight *= sharpness
@@ -25,7 +27,8 @@ def tiny_captioner(kind, words="abcdef", seed=0, sharpness=1.0, dropout=0.0):
 
 def random_features(rows, regions=4):
     grid = torch.randn(rows, regions, FEATURES)
-    return {"pooled": grid[:, 0], "grid": grid, "grid_mask": torch.ones(rows, regions, dtype=torch.bool)}
+    masks = {name: torch.ones(rows, regions, dtype=torch.bool) for name in ("grid_mask", "objects_mask")}
+    return {"pooled": grid[:, 0], "grid": grid, "objects": grid[:, :, :3].cos()} | masks
 
 
 def every_caption(model, max_length):
@@ -65,4 +68,16 @@ def save_backbone(folder, family="vit", seed=0):
     models[family]().save_pretrained(folder)
     processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 32, "width": 32}}
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return folder
+
+
+def save_detector(folder, queries=9):
+    torch.manual_seed(0)
+    resnet = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic", out_indices=[2]
+    )
+    sizes = {f"{half}_{size}": value for half in ("encoder", "decoder") for size, value in _DETR_HALF.items()}
+    config = transformers.DetrConfig(backbone_config=resnet, d_model=16, num_queries=queries, init_std=0.5, **sizes)
+    transformers.DetrForObjectDetection(config).save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps({"image_processor_type": "DetrImageProcessor"}))
     return folder
