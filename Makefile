@@ -10,7 +10,7 @@ DATA =
 OUT = runs/$(if $(DATA),$(shell basename "$(DATA)" .jsonl),sample)
 ARGS =
 
-.PHONY: train test lint bench bench-train gpu-check
+.PHONY: train test lint bench bench-train bench-sc-rank gpu-check
 
 train: $(READY)
 	$(BIN)/capcritic train $(if $(DATA),"$(DATA)") --out "$(OUT)" $(ARGS)
@@ -32,9 +32,14 @@ bench: $(READY)-dev
 	$(PIP) --no-deps sacreeos
 	$(BIN)/python benchmarks/evaluate_speed.py
 	$(BIN)/python benchmarks/cider_speed.py $(if $(DATA),"$(DATA)")
+	$(BIN)/python -m benchmarks.reward_quality $(if $(DATA),"$(DATA)") $(ARGS)
 
 bench-train: $(READY)-dev
 	$(BIN)/python benchmarks/training_cost.py $(if $(DATA),"$(DATA)") --out "$(OUT)" $(ARGS)
+
+bench-sc-rank: $(READY)-dev
+	$(BIN)/python -m benchmarks.sc_rank "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-sc-rank"
+	$(BIN)/python -m benchmarks.embedding_speed "$(DATA)" "$(OUT)-sc-rank"
 
 gpu-check:
 	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) services/gpu_check.py

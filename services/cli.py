@@ -114,6 +114,11 @@ def _all_metrics(metrics: list[str] | None, context: typer.Context) -> list[str]
     return [*metrics, *context.args] if metrics else None
 
 
+def default_cache() -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("CAPCRITIC_CACHE") or caches / "capcritic")
+
+
 @app.command()
 def train(
     data: Annotated[
@@ -163,7 +168,7 @@ def train(
     ] = None,
 ) -> None:
     """Train a captioner with cross-entropy (XE), then with REINFORCE, and score both."""
-    cache = cache or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "capcritic"
+    cache = cache or default_cache()
     try:
         with needs_extra("train"):
             from capcritic.services import training

@@ -42,12 +42,12 @@ class Metric:
     """Raises if something that the metric needs is not installed."""
 
 
-def _mean_of(scores: Table) -> Measured:
+def mean_of(scores: Table) -> Measured:
     return Measured(np.column_stack([scores, np.ones(len(scores))]), lambda rows: rows[:, :1] / rows[:, 1:])
 
 
 def _mean_reward(name: str) -> Callable[[Corpus], Measured]:
-    return lambda corpus: _mean_of(NGRAM_REWARDS[name].score(corpus.candidates, corpus.references))
+    return lambda corpus: mean_of(NGRAM_REWARDS[name].score(corpus.candidates, corpus.references))
 
 
 def _bleu(corpus: Corpus) -> Measured:
@@ -65,7 +65,7 @@ def _meteor(corpus: Corpus) -> Measured:
 
 
 def _spice(corpus: Corpus) -> Measured:
-    return _mean_of(np.array([scores["All"]["f"] for scores in spice(*english_tokens(corpus, "SPICE"))]))
+    return mean_of(np.array([scores["All"]["f"] for scores in spice(*english_tokens(corpus, "SPICE"))]))
 
 
 def english_tokens(corpus: Corpus, metric: str) -> tuple[list[str], list[list[str]]]:
