@@ -49,7 +49,7 @@ def probes(references: Mapping[str, Sequence[str]]) -> dict[str, Pairs]:
     """For each image: a person's caption that is not among the references, and ways to spoil it."""
     rng, images = random.Random(0), list(references)[:PROBED_IMAGES]
     words = [tokenize(references[image][0]) for image in images]
-    kinds = {
+    kinds: dict[str, list[list[str]]] = {
         "human": words,
         "shuffled": [rng.sample(each, len(each)) for each in words],
         "repeated": [sorted(each, key=len)[-2:] * 5 for each in words],

@@ -40,10 +40,11 @@ class InferSent(SentenceEncoder):
         return [[word for word in words if word in self._words] for words in marked]
 
     def forward(self, sentences: Sequence[list[str]]) -> Tensor:
-        words = [torch.from_numpy(np.stack([*map(self._words.vector, sentence)])) for sentence in sentences]
+        vectors = np.stack([self._words.vector(word) for sentence in sentences for word in sentence])
+        words = torch.from_numpy(vectors).to(self.device).split([*map(len, sentences)])
         # cuDNN's default, TF32, would move a vector by more than rewards may differ.
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            packed, _ = self.enc_lstm(pack_sequence(words, enforce_sorted=False).to(device=self.device))
+            packed, _ = self.enc_lstm(pack_sequence(list(words), enforce_sorted=False))
         # Version 1's own code lets the padding's zeros win the maximum. This is what it gives a sentence alone.
         return pad_packed_sequence(packed, padding_value=-torch.inf)[0].amax(0)[:, None]
 

@@ -23,9 +23,9 @@ def chrf_statistics(candidates: Candidates, references: ReferenceSet) -> NDArray
     lengths = np.diff(characters.starts)
     most = _ORDERS * int(lengths.max(initial=0))
     table = (empty_slots(4 * _ORDERS, lengths), np.empty(most, np.uint64), np.empty((most, 3), np.int64))
-    theirs: tuple[Sequences, NDArray[np.int64]] = (references.characters, references.cider.image_starts)
+    theirs, image_starts = references.characters, references.cider.image_starts
     row, statistics = np.empty(3 * _ORDERS), np.zeros((len(lengths), 3 * _ORDERS))
-    _count(*theirs, characters, candidates.images, int(candidates.end_token), *table, row, statistics)
+    _count(theirs, image_starts, characters, candidates.images, candidates.end_token, *table, row, statistics)
     return statistics
 
 

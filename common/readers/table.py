@@ -44,12 +44,15 @@ def guess_layout(text: str, path: Path, purpose: Purpose) -> Layout:
     titles: list[str] = []
     for number, (place, line) in enumerate(islice(all_lines(text, path), _LINES_SEARCHED_FOR_A_HEADER)):
         if start := _starts_a_row(line):
-            if any(len(title.strip(start["separator"]).split(start["separator"])) > 2 for title in titles):
-                break  # A header after all, whose names are not known.
+            separator = start["separator"]
+            columns = max((len(title.strip(separator).split(separator)) for title in titles), default=0)
+            holds_a_number = re.fullmatch(r'[\s"]*-?\d[\d.]*[\s"]*', line.partition(separator)[2])
+            if columns > 2 or (columns == 2 and holds_a_number):
+                break  # A header after all, whose names are not known, or whose second column holds no captions.
             if titles:
                 say(f"{path}: skipped {len(titles)} title or header line(s).")
             names = ("image_id" if start["number"] else "image", "caption")
-            return Layout(start["separator"], find_fields(names, purpose), number)
+            return Layout(separator, find_fields(names, purpose), number)
         if mentions_an_image(line):
             raise DataError(f"{place}: expected a file name and then a caption, found {line[:200]!r}.")
         titles += [] if is_blank(line) else [line]

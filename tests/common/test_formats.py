@@ -185,6 +185,8 @@ def test_in_a_file_with_both_each_side_takes_its_own_column(tmp_path):
         ("t.csv", "image,caption\na.jpg,A dog\nruns, fast\n", "line 3: expected an image's file name"),
         ("t.csv", "image,caption\na.jpg,A dog\rruns\n", "line 3: 1 cell"),
         ("t.csv", "picture,words,more\na.jpg,A dog,x\n", "no header that names a column 'image'"),
+        ("t.csv", "image_name| comment_number\na.jpg| 0\n", "no header that names .* a column 'caption'"),
+        ("t.csv", "image,score\na.jpg,0.5\n", "no header that names .* a column 'caption'"),
         ("t.csv", "image,caption,splt\na.jpg,A dog,val\n", "Did you mean 'split'"),
         ("t.csv", "image,caption\na.jpg,A dog\nb.jpg,Café\n".encode("cp1252"), "line 3: not UTF-8"),
         ("t.txt", "A dog runs\nA cat sits\n", "no header"),

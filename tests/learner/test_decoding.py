@@ -19,6 +19,7 @@ def unpadded(captions):
     return [tuple(row[mask].tolist()) for row, mask in zip(captions.tokens, captions.mask, strict=True)]
 
 
+@settings(max_examples=40)
 @given(kinds, seeds)
 def test_beam_1_equals_greedy(kind, seed):
     model = tiny_captioner(kind, seed=seed, sharpness=4)

@@ -20,7 +20,8 @@ def tiny_captioner(kind, words="abcdef", seed=0, sharpness=1.0, dropout=0.0):
     torch.manual_seed(seed)
     model = CAPTIONERS[kind](Vocabulary(list(words)), SIZES, hidden_size=8, embedding_size=6, dropout=dropout)
     with torch.no_grad():
-        for weight in model.parameters():
+        # Through five layers, the factor would compound until rounding decided the words.
+        for weight in (model.output if kind == "conv" else model).parameters():
             weight *= sharpness
     return model.eval()
 
