@@ -82,5 +82,5 @@ def batch_of(images: Sequence[Regions], source: Source, device: torch.device) ->
     return {"pooled": pooled, "grid": grid, "grid_mask": mask}
 
 
-def _key(example: Example) -> tuple[str | None, str | int]:
-    return example.split, example.image_id
+def _key(example: Example) -> tuple[str | None, str | int, Path]:
+    return example.split, example.image_id, example.path

@@ -23,15 +23,14 @@ _MIN_IMAGES_PER_CALL = 32
 class RewardActor:
     """Holds only views of reference sets in the node's object store, so a restarted one needs no setting up."""
 
-    def __init__(self, embedder: Embedder | None) -> None:
-        self._embedder = embedder
+    def __init__(self) -> None:
         self._sets: dict[str, ReferenceSet] = {}
 
-    def score(self, request: RewardRequest, stored_set: list[Any]) -> RewardAnswer:
+    def score(self, request: RewardRequest, stored_set: list[Any], embedder: Embedder | None) -> RewardAnswer:
         # The set's handle comes inside a list, or Ray would unpack the set again for every call.
         if request.reference_set not in self._sets:
             self._sets[request.reference_set] = ray.get(stored_set[0])
-        return score(request, self._sets[request.reference_set], self._embedder)
+        return score(request, self._sets[request.reference_set], embedder)
 
 
 class RayRewards:
@@ -43,7 +42,7 @@ class RayRewards:
         self.embedder = embedder
         self._sets = {references.name: ray.put(references) for references in sets}
         actor_class = ray.remote(RewardActor).options(num_cpus=1, **RESTARTING)
-        self._actors: list[Any] = [actor_class.remote(embedder) for _ in range(actors)]
+        self._actors: list[Any] = [actor_class.remote() for _ in range(actors)]
         self._turns = itertools.cycle(self._actors)
         self._deadline_seconds = deadline_seconds
         self._waiters = ThreadPoolExecutor(max_workers=2 * actors, thread_name_prefix="rewards")
@@ -63,9 +62,11 @@ class RayRewards:
         stored_set = [find_set(self._sets, request)]
         size = max(math.ceil(len(request.items) / len(self._actors)), _MIN_IMAGES_PER_CALL)
         shares = [request.items[start : start + size] for start in range(0, len(request.items), size)] or [[]]
+        embedder = self.embedder if HINGE in request.rewards else None
         calls = [
-            next(self._turns).score.remote(request.model_copy(update={"items": items}), stored_set) for items in shares
+            next(self._turns).score.remote(request.model_copy(update={"items": items}), stored_set, embedder)
+            for items in shares
         ]
-        deadline = self._deadline_seconds + (EMBEDDING_DEADLINE_SECONDS if HINGE in request.rewards else 0)
+        deadline = self._deadline_seconds + (EMBEDDING_DEADLINE_SECONDS if embedder else 0)
         answers: list[RewardAnswer] = answers_of(calls, "reward actor", deadline)
         return answers[0].model_copy(update={"items": [item for answer in answers for item in answer.items]})

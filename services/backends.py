@@ -55,4 +55,5 @@ def reward_backend(plan: BackendPlan, sets: Sequence[ReferenceSet], bytes_to_com
         embedder = None
         if embedding:
             embedder = started.enter_context(closing(RayEmbedder(embedding, torch.get_num_threads())))
+            embedder.embed(())  # A replica that cannot start fails now, and not after XE.
         yield started.enter_context(closing(RayRewards(sets, plan.actors, embedder=embedder)))

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 
 import capcritic
@@ -15,8 +14,6 @@ from capcritic.learner.given_features import GivenFeatures
 from capcritic.learner.inference import ImageInput, regions_for, require_fitting_objects
 from capcritic.learner.saved_model import find_model, read_card
 
-_IMAGES_AT_ONCE = 16
-
 
 def caption_photos(
     run: Path, targets: Sequence[Path], objects: Path | None, beam: int | None, as_json: bool, device: str
@@ -26,31 +23,32 @@ def caption_photos(
     require_fitting_objects(card, objects is not None, "--objects")
     feature_size = card.precomputed.get(card.model.sources[0])
     paths = [path for target in targets for path in _expand(target, as_features=feature_size is not None)]
-    examples = [Example(path.stem, path, (), None) for path in paths]
+    examples = [Example(path.stem, path, (), None) for path in paths] if objects else []
     given_objects = GivenFeatures(objects, examples, "objects") if objects else None
     captioner = capcritic.load_captioner(run, device=device)
     readable: list[Path] = []
+    objects_read: list[ImageInput] = []
 
-    def read(example: Example) -> tuple[ImageInput, ImageInput | None]:
-        image = regions_for(example.path, feature_size) if feature_size else open_image(example.path)
-        return image, given_objects.read(example, card.object_size) if given_objects else None
-
-    def readable_inputs() -> Iterator[tuple[ImageInput, ImageInput | None]]:
+    def photos() -> Iterator[ImageInput]:
         with progress("Captioning", len(paths)) as advance:
-            for example in examples:
+            for number, path in enumerate(paths):
                 try:
-                    inputs = read(example)
+                    image = regions_for(path, feature_size) if feature_size else open_image(path)
+                    if given_objects:
+                        objects_read.append(given_objects.read(examples[number], card.object_size))
                 except DataError as error:
                     say(str(error))
                 else:
-                    readable.append(example.path)
-                    yield inputs
+                    readable.append(path)
+                    yield image
                 advance(1, "")
 
-    inputs, captions = readable_inputs(), []
-    while batch := list(islice(inputs, _IMAGES_AT_ONCE)):
-        images, found = [image for image, _ in batch], [each for _, each in batch if each is not None]
-        captions += captioner.caption(images, beam=beam, objects=found or None)
+    def their_objects() -> Iterator[ImageInput]:
+        """Each is asked for just after its photo."""
+        while objects_read:
+            yield objects_read.pop()
+
+    captions = captioner.caption(photos(), beam=beam, objects=their_objects() if objects else None)
     pairs = list(zip(readable, captions, strict=True))
     if as_json:
         print(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from capcritic.common.console import say
 from capcritic.common.dataset import Split
 from capcritic.embedder.sentences import Embedder, ServerPlan
 from capcritic.embedder.server import load_sentence_encoder
@@ -9,7 +10,7 @@ from capcritic.learner.captioner import Captioner
 from capcritic.learner.feature_statistics import image_vectors
 from capcritic.learner.features import ImageSet
 from capcritic.reward_server.hinge.ranking import Draw, Ranker, Ranking
-from capcritic.reward_server.hinge.settings import HINGE
+from capcritic.reward_server.hinge.settings import HINGE, HingeSettings
 from capcritic.reward_server.reference_set import ReferenceSet
 from capcritic.services.recipes import Recipe
 from capcritic.services.training_data import TrainingData
@@ -20,6 +21,8 @@ _BYTES_FOR_VECTORS = 128 * 2**20
 
 def plan_embedding(recipe: Recipe, device: str, replicas: int, cache_mib: int) -> ServerPlan | None:
     """Load the encoder here, once, so that it is downloaded as the user, and a wrong one fails at the start."""
+    if HINGE not in recipe.rl.rewards and recipe.hinge != HingeSettings():
+        say("rl.rewards has no hinge, so the recipe's hinge settings do not apply.")
     if HINGE not in recipe.rl.rewards or not recipe.rl.steps:
         return None
     return ServerPlan(recipe.hinge, load_sentence_encoder(recipe.hinge).fingerprint(), device, replicas, cache_mib)

@@ -22,7 +22,8 @@ _TEXTS_PER_CALL = 256
 
 def as_embedded(caption: str, tokenizer: str) -> str:
     """The encoder reads a caption's tokens, so that capitals and punctuation count no more than in other rewards."""
-    return join_tokens(tokenize(caption, tokenizer), tokenizer)
+    text = join_tokens(tokenize(caption, tokenizer), tokenizer)
+    return text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair, which encoders refuse.
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ class Ranking:
             "".join(f"{text}\n" for caption in references[image_id] if (text := as_embedded(caption, tokenizer)))
             for image_id in numbers
         )
-        blocks = [block.encode(errors="replace") for block in lines]
+        blocks = [block.encode() for block in lines]
         if wordless := [image_id for image_id, block in zip(numbers, blocks, strict=True) if not block]:
             raise DataError(f"Image(s) {listed(wordless)} have no reference with a word in it.")
         if images is not None:

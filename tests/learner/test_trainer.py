@@ -143,3 +143,15 @@ def test_batches_visit_every_example_once_an_epoch(count, batch_size):
     batches = [batch_rows(7, count, batch_size, step) for step in range(count)]
     assert {len(batch) for batch in batches} == {batch_size}
     assert (np.sort(np.concatenate(batches).reshape(-1, count)) == np.arange(count)).all()
+
+
+def test_rmsprop_is_used_and_resumes_where_it_stopped(tmp_path):
+    whole = Descent(tmp_path / "whole", optimizer="rmsprop")
+    whole.trainer.run()
+    # With a constant gradient, step t moves a weight by lr / sqrt(1 - 0.99^t).
+    assert whole.module.weight.item() == pytest.approx(-sum((1 - 0.99**step) ** -0.5 for step in range(1, 11)))
+    with pytest.raises(RewardError):
+        Descent(tmp_path / "broken", {5: fail}, optimizer="rmsprop").trainer.run()
+    resumed = Descent(tmp_path / "broken", scores=(3, 4, 5), optimizer="rmsprop")
+    resumed.trainer.run()
+    assert resumed.module.weight.item() == whole.module.weight.item()

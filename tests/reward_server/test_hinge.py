@@ -13,7 +13,7 @@ from capcritic.common.errors import DataError, RewardError
 from capcritic.common.messages import RequestItem, RewardRequest
 from capcritic.embedder.sentences import ServerPlan
 from capcritic.embedder.server import EmbeddingServer, load_sentence_encoder
-from capcritic.reward_server.hinge.ranking import Draw, Ranker, Ranking
+from capcritic.reward_server.hinge.ranking import Draw, Ranker, Ranking, as_embedded
 from capcritic.reward_server.hinge.settings import HingeSettings
 from capcritic.reward_server.inline import InlineRewards
 from capcritic.reward_server.reference_set import ReferenceSet
@@ -111,6 +111,10 @@ def test_an_empty_caption_never_gets_the_best_reward(text_encoder):
     assert empty == dots <= -0.2 < reference <= 0
 
 
+def test_half_a_surrogate_pair_is_embedded_as_a_question_mark():
+    assert as_embedded("a dog \ud83d", "whitespace") == "a dog ?"
+
+
 def test_the_bank_is_seeded_distinct_and_blind_to_the_order_of_the_data():
     def bank(references, seed):
         drawn = Draw.of(references, "simple", HingeSettings(bank=12, seed=seed)).bank
@@ -134,7 +138,7 @@ def test_no_unpaired_sample_is_an_error_and_no_number(text_encoder):
         ).result()
 
 
-def test_replicas_over_ray_give_the_inline_answer_even_after_one_is_killed(text_encoder):
+def test_replicas_over_ray_give_the_inline_answer_even_after_actors_are_killed(text_encoder):
     world, rng = World(text_encoder, variant="similarity"), random.Random(3)
     captions = {image_id: sentences(rng, 3) for image_id in TRAINING}
     request = world.request(captions, rewards={"hinge": 2, "cider": 0.5}, baseline="leave-one-out")
@@ -151,7 +155,8 @@ def test_replicas_over_ray_give_the_inline_answer_even_after_one_is_killed(text_
             closing(RayRewards([world.references], actors=1, embedder=embedder)) as pool,
         ):
             before = pool.submit(request).result().items
-            os.kill(embedder.actors[0].__ray_call__.remote(lambda _: os.getpid()).future().result(120), signal.SIGKILL)
+            for actor in (embedder.actors[0], pool._actors[0]):
+                os.kill(actor.__ray_call__.remote(lambda _: os.getpid()).future().result(120), signal.SIGKILL)
             after = pool.submit(request).result().items
             has_torch = pool._actors[0].__ray_call__.remote(lambda _: "torch" in __import__("sys").modules)
             assert not has_torch.future().result(120)
