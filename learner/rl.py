@@ -44,7 +44,10 @@ class Reinforce:
         seed: int,
         rewards: RewardBackend,
         reference_set: str,
+        take_turns: bool = False,
     ) -> None:
+        """With `take_turns`, it rests while rewards are computed, since they need the cores that it would use."""
+        self._take_turns = take_turns
         self._model, self._images, self._settings, self._max_length = model, images, settings, max_length
         self._rewards, self._reference_set = rewards, reference_set
         self._seed = derive_seed(seed, self.name)
@@ -59,7 +62,8 @@ class Reinforce:
         settings = self._settings
         rows = batch_rows(self._seed, len(self._images.examples), settings.batch_size, step)
         seen: dict[str, list[float]] = defaultdict(list)
-        rollouts = map(self._roll_out, np.array_split(rows, settings.micro_batches) if settings.rl_weight else ())
+        parts = np.array_split(rows, settings.micro_batches) if settings.rl_weight else []
+        rollouts = (self._roll_out(part, seen) for part in parts)
         rollout = next(rollouts, None)
         # The XE term, and each later micro-batch, are computed while the pool scores the one before.
         if settings.xe_weight:
@@ -70,7 +74,7 @@ class Reinforce:
             rollout = following
         return {name: (sum if name in ("loss", "reward_wait") else fmean)(values) for name, values in seen.items()}
 
-    def _roll_out(self, rows: NDArray[np.int64]) -> _Rollout:
+    def _roll_out(self, rows: NDArray[np.int64], seen: dict[str, list[float]]) -> _Rollout:
         # Without dropout, the policy that is trained is the one that was sampled.
         model, settings = self._model.eval(), self._settings
         with autocast(model.device):
@@ -97,6 +101,8 @@ class Reinforce:
             end_token=settings.end_token,
         )
         answer = self._rewards.submit(request)
+        if self._take_turns:
+            _wait_for(answer, seen)
         if model.parallel_forward:
             with autocast(model.device):
                 samples = rescored(model, repeated, samples)
@@ -122,10 +128,7 @@ class Reinforce:
         for name, value in caption_stats(rollout.texts, self._model.vocabulary.tokenizer).items():
             seen[name] += [value] * len(rollout.texts)
 
-        started = time.perf_counter()
-        items = rollout.answer.result().items
-        seen["reward_wait"].append(time.perf_counter() - started)
-
+        items = _wait_for(rollout.answer, seen).items
         advantages = [advantage for item in items for advantage in item.advantages or ()]
         loss = settings.rl_weight * reinforce_loss(
             samples,
@@ -143,3 +146,10 @@ class Reinforce:
             seen["baseline"] += item.baselines or ()
             for name, values in item.components.items():
                 seen[f"reward_{name}"] += values
+
+
+def _wait_for(answer: Future[RewardAnswer], seen: dict[str, list[float]]) -> RewardAnswer:
+    started = time.perf_counter()
+    result = answer.result()
+    seen["reward_wait"].append(time.perf_counter() - started)
+    return result

@@ -63,7 +63,8 @@ class Pipeline:
                 self._prepare_hinge(backend.embedding.fingerprint)
             self._validated_rewards = tuple(recipe.rl.rewards) if recipe.rl.steps else ()
             if recipe.rl.steps and "rl" not in self._run.record.stages:
-                self._train_rl()
+                # torch's threads spin while they wait for each other, so two sets on the same cores are far slower.
+                self._train_rl(take_turns=backend.embedding is not None and backend.embedding.device == "cpu")
             results = {name: self._predict(name) for name in ([first, "rl"] if recipe.rl.steps else [first])}
         self._run.record.results = results
         self._run.save()
@@ -111,7 +112,7 @@ class Pipeline:
         objective = CrossEntropy(captioner, images, recipe.xe, recipe.decoding.max_length, recipe.seed)
         self._train(objective, recipe.xe, trained)
 
-    def _train_rl(self) -> None:
+    def _train_rl(self, take_turns: bool) -> None:
         recipe, captioner = self._recipe, self._model.captioner
         objective = Reinforce(
             captioner,
@@ -121,6 +122,7 @@ class Pipeline:
             recipe.seed,
             self._rewards,
             self._references["train"].name,
+            take_turns,
         )
         self._train(objective, recipe.rl, [(captioner, recipe.rl.lr)])
 

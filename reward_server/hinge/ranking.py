@@ -1,9 +1,8 @@
 """What the hinge reward needs beyond a set's n-grams: the references' text, a space, and a bank of unpaired samples."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Self
 
 import numpy as np
@@ -35,22 +34,21 @@ class Draw:
 
     @classmethod
     def of(cls, training: References, tokenizer: str, settings: HingeSettings) -> Self:
-        # Sorted, so that the order of the data's lines changes nothing.
+        # Sorted as tokens, so that neither the order of the data's lines nor its capitals change the draw.
         captions = sorted(
-            (image_id, text, place) for place, (image_id, texts) in enumerate(training.items()) for text in texts
+            (image_id, text, place)
+            for place, (image_id, written) in enumerate(training.items())
+            for caption in written
+            if (text := as_embedded(caption, tokenizer))
         )
         order = np.random.default_rng(settings.seed).permutation(len(captions))
-
-        def shuffled() -> Iterator[tuple[int, str]]:
-            pairs = ((captions[row][2], as_embedded(captions[row][1], tokenizer)) for row in order)
-            return (pair for pair in pairs if pair[1])
-
+        shuffled = [(captions[row][2], captions[row][1]) for row in order.tolist()]
         bank: dict[str, int] = {}
-        for place, text in shuffled():
+        for place, text in shuffled:
             bank.setdefault(text, place)
             if len(bank) == settings.bank:
                 break
-        return cls([*islice(shuffled(), settings.sample)], [(place, text) for text, place in bank.items()])
+        return cls(shuffled[: settings.sample], [(place, text) for text, place in bank.items()])
 
     def require_unpaired(self, training: References, references: References, tokenizer: str) -> None:
         image_ids = list(training)

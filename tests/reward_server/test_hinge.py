@@ -121,6 +121,7 @@ def test_the_bank_is_seeded_distinct_and_blind_to_the_order_of_the_data():
         return [(list(references)[place], text) for place, text in drawn]
 
     assert bank(TRAINING, 0) == bank({image: texts[::-1] for image, texts in reversed(TRAINING.items())}, 0)
+    assert bank(TRAINING, 0) == bank({image: [*texts[:-1], texts[-1].upper()] for image, texts in TRAINING.items()}, 0)
     assert bank(TRAINING, 0) != bank(TRAINING, 1)
     assert len({text for _, text in bank(TRAINING, 0)}) == 12
 
