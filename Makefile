@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+REDIS := .venv/redis
+export PATH := $(PATH):$(CURDIR)/$(REDIS)/bin
+PIP := $(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts --constraint constraints.txt
 # Installing skips compiling, to be quick, so what is imported must be able to cache its bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -10,13 +12,26 @@ DATA =
 OUT = runs/$(if $(DATA),$(shell basename "$(DATA)" .jsonl),sample)
 ARGS =
 
-.PHONY: train test lint bench bench-train bench-sc-rank gpu-check
+.PHONY: train serve test redis lint bench bench-train bench-sc-rank soak gpu-check
 
 train: $(READY)
 	$(BIN)/capcritic train $(if $(DATA),"$(DATA)") --out "$(OUT)" $(ARGS)
 
-test: $(READY)-dev
+serve: $(READY)
+	$(BIN)/capcritic serve $(if $(DATA),--references "$(DATA)") $(ARGS)
+
+test: $(READY)-dev redis
 	$(BIN)/pytest $(ARGS)
+
+# The tests start their own servers. Debian's redis-tools has the program, and unlike redis-server starts no service.
+redis: $(READY)-dev
+	@command -v redis-server >/dev/null || test -x $(REDIS)/bin/redis-server || \
+	if conda=$$(command -v micromamba || command -v mamba || command -v conda); then \
+	  "$$conda" create --yes --quiet --prefix "$(CURDIR)/$(REDIS)" --override-channels --channel conda-forge redis-server; \
+	elif [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+	  apt-get update -qq && apt-get install -y -qq --no-install-recommends redis-tools && \
+	  mkdir -p $(REDIS)/bin && ln -s /usr/bin/redis-check-rdb $(REDIS)/bin/redis-server; \
+	else echo "The Redis tests will skip. Install redis-server with your package manager to run them."; fi
 
 # mypy does not read setuptools' folder mapping, so it is shown the package as links laid out like an install.
 lint: $(READY)-dev
@@ -32,6 +47,7 @@ bench: $(READY)-dev
 	$(PIP) --no-deps sacreeos
 	$(BIN)/python benchmarks/evaluate_speed.py
 	$(BIN)/python benchmarks/cider_speed.py $(if $(DATA),"$(DATA)")
+	$(BIN)/python -m benchmarks.service_speed $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.reward_quality $(if $(DATA),"$(DATA)") $(ARGS)
 
 bench-train: $(READY)-dev
@@ -41,15 +57,19 @@ bench-sc-rank: $(READY)-dev
 	$(BIN)/python -m benchmarks.sc_rank "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-sc-rank"
 	$(BIN)/python -m benchmarks.embedding_speed "$(DATA)" "$(OUT)-sc-rank"
 
+soak: redis
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
 gpu-check:
 	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) services/gpu_check.py
 
 $(READY): pyproject.toml constraints.txt
 	@echo "Installing into .venv. This takes a few minutes, once."
 	$(PYTHON) -m venv .venv
-	$(PIP) --editable '.[train]'
+	$(PIP) --editable '.[serve,train]'
 	touch $@
 
 $(READY)-dev: $(READY)
 	$(PIP) --editable '.[all,dev]'
+	$(PIP) --no-deps verl openrlhf
 	touch $@

@@ -52,6 +52,6 @@ def hinge_scorer(
 ) -> Scorer:
     """Fitted on the training split. `images` may be empty for the text variant."""
     images, references = images if settings.uses_images else {}, data.references(split)
-    ranker = Ranker.fit(data.references("train"), images.get("train"), TRAINING_TOKENIZER, settings, embedder, "")
+    ranker = Ranker.fit(data.references("train"), images.get("train"), TRAINING_TOKENIZER, settings, embedder)
     ranking = Ranking.build(ranker, references, images.get(split), TRAINING_TOKENIZER)
     return reward_scorer(HINGE, ReferenceSet.build(references).with_ranking(ranking), embedder)

@@ -25,6 +25,14 @@ class RewardError(CapcriticError):
     """A reward could not be computed."""
 
 
+class RequestError(RewardError):
+    """The request itself is at fault, so sending it again will not help."""
+
+
+class DeadlineError(RewardError):
+    """The time for an answer ran out."""
+
+
 class DivergedError(CapcriticError):
     """Training reached a number that is not finite."""
 

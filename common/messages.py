@@ -12,7 +12,7 @@ CAPTION_BASELINES: tuple[Baseline, ...] = ("greedy", "sample")
 
 
 class Message(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 class RequestItem(Message):
@@ -24,6 +24,8 @@ class RequestItem(Message):
     """False for a caption that was cut off at the length limit. Left out: all of them ended."""
     baseline_caption: str | None = None
     baseline_ended: bool = True
+    references: list[str] | None = None
+    """Scored against in place of the image's own. The set still gives the document frequencies."""
 
     @model_validator(mode="after")
     def _one_flag_per_caption(self) -> Self:
@@ -34,12 +36,14 @@ class RequestItem(Message):
 
 class RewardRequest(Message):
     items: list[RequestItem]
-    reference_set: str
+    reference_set: str | None
     rewards: dict[str, float] = Field(default={"cider": 1.0}, min_length=1)
     """Weights by reward name."""
     baseline: Baseline | None = None
     end_token: bool = False
     """Score the end of each caption as one more word. Training does; evaluation never does."""
+    bad_endings: list[str] | None = None
+    """The words that `ending_penalty` looks for. Left out: English articles, prepositions and conjunctions."""
 
     @model_validator(mode="after")
     def _items_suit_the_baseline(self) -> Self:
@@ -65,7 +69,7 @@ class AnswerItem(Message):
 
 class RewardAnswer(Message):
     items: list[AnswerItem]
-    reference_set: str
+    reference_set: str | None
     scorer_version: int
 
 

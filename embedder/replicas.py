@@ -12,7 +12,7 @@ from capcritic.embedder.sentences import ServerPlan, Vectors
 
 # Long enough for BERT-large to start, and embed a validation batch, on a small CPU.
 DEADLINE_SECONDS = 1800
-_CONCURRENT_REQUESTS = 64
+_CONCURRENT_REQUESTS = 96
 
 
 class EmbeddingActor:
@@ -31,22 +31,29 @@ class EmbeddingActor:
 class RayEmbedder:
     """A text always goes to the same replica, so only one computes and caches it. Actors can be given a copy."""
 
-    def __init__(self, plan: ServerPlan, threads: int) -> None:
-        """The replicas share `threads`."""
-        actor_class = ray.remote(EmbeddingActor).options(num_cpus=1, max_concurrency=_CONCURRENT_REQUESTS, **RESTARTING)
+    def __init__(self, plan: ServerPlan, threads: int, gpus: float = 0) -> None:
+        """The replicas share `threads`. Each reserves `gpus` of a cluster's."""
+        options = {"num_cpus": 1, "num_gpus": gpus, "max_concurrency": _CONCURRENT_REQUESTS}
+        actor_class = ray.remote(EmbeddingActor).options(**options, **RESTARTING)
         each = max(threads // plan.replicas, 1)
         self.actors: list[Any] = [actor_class.remote(plan, each) for _ in range(plan.replicas)]
 
     def embed(self, samples: Sequence[str], references: Sequence[str] = ()) -> Vectors:
         texts = [*samples, *references]
         owners = np.array([zlib.crc32(text.encode(errors="replace")) for text in texts], np.int64) % len(self.actors)
-        calls = []
-        for number, actor in enumerate(self.actors):
+
+        def ask(number: int) -> Any:
             rows = np.flatnonzero(owners == number)
             share, first_reference = [texts[row] for row in rows], rows.searchsorted(len(samples))
-            calls.append(actor.embed.remote(share[:first_reference], share[first_reference:]))
+            return self.actors[number].embed.remote(share[:first_reference], share[first_reference:])
+
+        calls = map(ask, range(len(self.actors)))
         by_replica = np.concatenate(answers_of(calls, "embedding server", DEADLINE_SECONDS))
         return by_replica[owners.argsort(kind="stable").argsort()]
+
+    def check(self) -> None:
+        """Raises unless every replica has started. It does not wait for the encoder's turn."""
+        answers_of((actor.__ray_ready__.remote() for actor in self.actors), "embedding server", DEADLINE_SECONDS)
 
     def close(self) -> None:
         for actor in self.actors:

@@ -1,7 +1,7 @@
 """What users of sentence vectors need to know: which encoder, and how to ask. No torch, so reward actors stay light."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol, Self
 
@@ -43,6 +43,8 @@ class ServerPlan:
     replicas: int
     cache_mib: int
     """Of all replicas together."""
+    shared: Path | str | None = field(default=None, repr=False)
+    """A folder, or Redis's URL, where up to as much again of references' vectors is kept for other servers."""
 
 
 class Embedder(Protocol):

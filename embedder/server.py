@@ -16,6 +16,7 @@ from capcritic.embedder.infersent import InferSent
 from capcritic.embedder.pretrained import loading
 from capcritic.embedder.sentence_encoder import SentenceEncoder
 from capcritic.embedder.sentences import SentenceSettings, ServerPlan, Vectors
+from capcritic.embedder.shared_vectors import SharedVectors
 from capcritic.embedder.transformer_layers import TransformerLayers
 
 
@@ -36,8 +37,8 @@ class _Request:
 class EmbeddingServer:
     """Requests that arrive while the encoder is busy are answered together, so none ever waits for a timer."""
 
-    def __init__(self, encoder: SentenceEncoder, cache_bytes: int) -> None:
-        self._encoder, self._cache = encoder, EmbeddingCache(cache_bytes)
+    def __init__(self, encoder: SentenceEncoder, cache_bytes: int, shared: SharedVectors | None = None) -> None:
+        self._encoder, self._cache, self._shared = encoder, EmbeddingCache(cache_bytes), shared
         self._waiting: deque[_Request] = deque()
         self._turn = Lock()
 
@@ -46,7 +47,9 @@ class EmbeddingServer:
         encoder = load_sentence_encoder(plan.settings)
         if encoder.fingerprint() != plan.fingerprint:
             raise RewardError(f"The sentence encoder {plan.settings.encoder} has changed since the run began.")
-        return cls(encoder.to(plan.device), plan.cache_mib * 2**20 // plan.replicas)
+        limit = plan.cache_mib * 2**20
+        shared = SharedVectors(plan.shared, plan.fingerprint, encoder.shape, limit) if plan.shared and limit else None
+        return cls(encoder.to(plan.device), limit // plan.replicas, shared)
 
     def embed(self, samples: Sequence[str], references: Sequence[str] = ()) -> Vectors:
         request = _Request(samples, references)
@@ -73,8 +76,12 @@ class EmbeddingServer:
         is_reference = {text: False for request in requests for text in request.samples}
         is_reference |= {text: True for request in requests for text in request.references}
         vectors = {text: vector for text in is_reference if (vector := self._cache.get(text)) is not None}
+        if self._shared:
+            vectors |= self._shared.get([text for text in is_reference if is_reference[text] and text not in vectors])
         missing = [text for text in is_reference if text not in vectors]
         vectors |= zip(missing, self._encoder.encode(missing), strict=True)
+        if self._shared:
+            self._shared.put({text: vectors[text] for text in missing if is_reference[text]})
         for text, vector in vectors.items():
             self._cache.put(text, vector, is_reference[text])
         return vectors

@@ -45,6 +45,7 @@ def evaluate(
     rewards: RewardBackend,
     reference_set: str,
     also: Iterable[str] = (),
+    bad_endings: list[str] | None = None,
 ) -> Evaluation:
     """Plain CIDEr-D and the rewards `also`, without the end token. `reference_set` holds only this split's."""
     names = dict.fromkeys(["cider", *also], 1.0)
@@ -59,7 +60,8 @@ def evaluate(
             RequestItem(image_id=str(example.image_id), captions=[text])
             for example, text in zip(examples, texts, strict=True)
         ]
-        answers.append(rewards.submit(RewardRequest(items=items, reference_set=reference_set, rewards=names)))
+        request = RewardRequest(items=items, reference_set=reference_set, rewards=names, bad_endings=bad_endings)
+        answers.append(rewards.submit(request))
         captions += texts
     scored = [item for answer in answers for item in answer.result().items]
     means = {name: fmean(item.components[name][0] for item in scored) for name in names}

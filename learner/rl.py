@@ -99,6 +99,7 @@ class Reinforce:
             rewards=settings.rewards,
             baseline=settings.baseline,
             end_token=settings.end_token,
+            bad_endings=settings.bad_endings,
         )
         answer = self._rewards.submit(request)
         if self._take_turns:

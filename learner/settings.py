@@ -109,6 +109,7 @@ class RlSettings(StageSettings):
     gamma: float = Field(default=1.0, ge=0, le=1)
     rewards: dict[str, float] = Field(default={"cider": 1.0}, min_length=1)
     end_token: bool = True
+    bad_endings: list[str] | None = None
     micro_batches: PositiveInt = 1
     xe_weight: float = Field(default=0.0, ge=0)
     rl_weight: float = Field(default=1.0, ge=0)

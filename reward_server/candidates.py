@@ -23,6 +23,7 @@ class Candidates:
     end_token: bool
     tokenizer: str
     embedder: "Embedder | None" = None
+    bad_endings: list[str] | None = None
 
     @cached_property
     def tokenized(self) -> list[str]:

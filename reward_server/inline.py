@@ -1,6 +1,6 @@
 """Rewards computed in the learner's own process."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 
 from capcritic.common.errors import RewardError
@@ -14,6 +14,12 @@ class InlineRewards:
     def __init__(self, sets: Iterable[ReferenceSet], embedder: Embedder | None = None) -> None:
         self._sets = {references.name: references for references in sets}
         self.embedder = embedder
+
+    def scorer_for(self, references: ReferenceSet) -> Callable[[RewardRequest], RewardAnswer]:
+        return lambda request: score(request, references, self.embedder)
+
+    def check(self) -> None:
+        """There is nothing that could have died."""
 
     def add(self, references: ReferenceSet) -> None:
         self._sets[references.name] = references

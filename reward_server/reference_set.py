@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from capcritic.common.errors import DataError, RewardError
+from capcritic.common.errors import DataError, RequestError
 from capcritic.common.tokenizer import TRAINING_TOKENIZER, spacer
 from capcritic.reward_server.cider import CiderIndex, build_index
 from capcritic.reward_server.sequences import Sequences, characters_of, words_of
@@ -69,4 +69,7 @@ class ReferenceSet:
         try:
             return np.array([self.image_numbers[image_id] for image_id in image_ids], np.int64)
         except KeyError as error:
-            raise RewardError(f"Image {error.args[0]} is not in reference set {self.name}.") from None
+            raise RequestError(
+                f"Image {error.args[0]} is not in reference set {self.name}, "
+                f"which has ids such as {next(iter(self.image_numbers))!r}."
+            ) from None

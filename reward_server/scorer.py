@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from capcritic.common.errors import RewardError
-from capcritic.common.messages import AnswerItem, RewardAnswer, RewardRequest
+from capcritic.common.errors import RequestError
+from capcritic.common.messages import AnswerItem, RequestItem, RewardAnswer, RewardRequest
 from capcritic.embedder.sentences import Embedder
 from capcritic.reward_server.advantages import baselines_and_advantages
 from capcritic.reward_server.candidates import Candidates
+from capcritic.reward_server.given_references import set_of_items
+from capcritic.reward_server.hinge.settings import HINGE
 from capcritic.reward_server.reference_set import ReferenceSet
 from capcritic.reward_server.rewards import find_reward
 
@@ -20,40 +23,59 @@ Held = TypeVar("Held")
 
 
 def find_set(sets: Mapping[str, Held], request: RewardRequest) -> Held:
-    if request.reference_set not in sets:
-        raise RewardError(f"There is no reference set {request.reference_set}.")
+    if request.reference_set is None or request.reference_set not in sets:
+        raise RequestError(f"There is no reference set {request.reference_set}.")
     return sets[request.reference_set]
 
 
 def score(request: RewardRequest, references: ReferenceSet, embedder: Embedder | None = None) -> RewardAnswer:
-    candidates, sizes = _flatten(request, references, embedder)
+    by_id = [item for item in request.items if item.references is None]
+    given = [item for item in request.items if item.references is not None]
+    images = references.numbers_of([item.image_id for item in by_id])
+    answers = _score_items(request, by_id, images, references, embedder) if by_id or not given else []
+    if given:
+        own = set_of_items(given, references, ranked=HINGE in request.rewards)
+        first, second = iter(answers), iter(_score_items(request, given, np.arange(len(given)), own, embedder))
+        answers = [next(first if item.references is None else second) for item in request.items]
+    return RewardAnswer(items=answers, reference_set=references.name, scorer_version=SCORER_VERSION)
+
+
+def _score_items(
+    request: RewardRequest,
+    items: list[RequestItem],
+    images: NDArray[np.int64],
+    references: ReferenceSet,
+    embedder: Embedder | None,
+) -> list[AnswerItem]:
+    captions, ended, sizes = _flatten(items)
+    candidates = Candidates(
+        captions, images.repeat(sizes), ended, request.end_token, references.tokenizer, embedder, request.bad_endings
+    )
     parts = {name: find_reward(name).score(candidates, references) for name in request.rewards}
     with np.errstate(over="ignore", invalid="ignore"):
         weighted = np.sum([weight * parts[name] for name, weight in request.rewards.items()], axis=0)
     if not np.isfinite(weighted).all():
-        raise RewardError(f"The rewards {request.rewards} gave a number that is not finite.")
+        raise RequestError(f"The rewards {request.rewards} gave a number that is not finite.")
 
     totals, components = weighted.tolist(), {name: part.tolist() for name, part in parts.items()}
-    items, start = [], 0
-    for item, size in zip(request.items, sizes, strict=True):
+    answers, start = [], 0
+    for item, size in zip(items, sizes, strict=True):
         own = slice(start, start + len(item.captions))
         answer = AnswerItem(rewards=totals[own], components={name: part[own] for name, part in components.items()})
         if request.baseline:
             group = totals[start : start + size]
             answer.baselines, answer.advantages = baselines_and_advantages(request.baseline, group)
-        items.append(answer)
+        answers.append(answer)
         start += size
-    return RewardAnswer(items=items, reference_set=references.name, scorer_version=SCORER_VERSION)
+    return answers
 
 
-def _flatten(
-    request: RewardRequest, references: ReferenceSet, embedder: Embedder | None
-) -> tuple[Candidates, list[int]]:
-    """Every caption, with each image's baseline caption after its own, and how many belong to each image."""
+def _flatten(items: list[RequestItem]) -> tuple[list[str], NDArray[np.bool_], list[int]]:
+    """Every caption, each image's baseline caption after its own; whether each ended; and how many each image has."""
     captions: list[str] = []
     ended: list[bool] = []
     sizes = []
-    for item in request.items:
+    for item in items:
         before = len(captions)
         captions += item.captions
         ended += item.ended or [True] * len(item.captions)
@@ -61,7 +83,4 @@ def _flatten(
             captions.append(item.baseline_caption)
             ended.append(item.baseline_ended)
         sizes.append(len(captions) - before)
-    images = references.numbers_of([item.image_id for item in request.items]).repeat(sizes)
-    return Candidates(
-        captions, images, np.array(ended, np.bool_), request.end_token, references.tokenizer, embedder
-    ), sizes
+    return captions, np.array(ended, np.bool_), sizes

@@ -5,7 +5,6 @@ import gc
 import io
 import os
 import sys
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +15,7 @@ from capcritic.common.console import say
 from capcritic.common.errors import CapcriticError, needs_extra
 
 app = typer.Typer(
-    help="Score image captions, and train captioners with reinforcement learning.",
+    help="Score image captions, serve caption rewards, and train captioners with reinforcement learning.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -36,11 +35,11 @@ Idf = Annotated[
 ]
 SkipUnknown = Annotated[bool, typer.Option("--skip-unknown", help="Leave out predictions that have no references.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-
-
-class Backend(StrEnum):
-    RAY = "ray"
-    INLINE = "inline"
+RewardActors = Annotated[int, typer.Option(min=1, max=256, help="How many Ray actors score captions.")]
+EmbeddingReplicas = Annotated[
+    int, typer.Option(min=1, max=64, help="How many Ray actors embed captions for the hinge reward.")
+]
+EmbeddingCache = Annotated[int, typer.Option(min=0, help="The memory in which sentence vectors are kept, in all.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -153,15 +152,11 @@ def train(
     ] = None,
     device: Device = "auto",
     rewards: Annotated[
-        Backend, typer.Option(case_sensitive=False, help="Score in Ray actors, or in this process.")
-    ] = Backend.RAY,
-    reward_actors: Annotated[int, typer.Option(min=1, max=256, help="How many Ray actors score captions.")] = 1,
-    embedding_replicas: Annotated[
-        int, typer.Option(min=1, max=64, help="How many Ray actors embed captions for the hinge reward.")
-    ] = 1,
-    embedding_cache_mib: Annotated[
-        int, typer.Option(min=0, help="The memory in which they keep sentence vectors, all together.")
-    ] = 2048,
+        str, typer.Option(metavar="ray|inline|URL", help="Score in Ray actors, in this process, or by `serve`.")
+    ] = "ray",
+    reward_actors: RewardActors = 1,
+    embedding_replicas: EmbeddingReplicas = 1,
+    embedding_cache_mib: EmbeddingCache = 2048,
     cache: Annotated[
         Path | None,
         typer.Option(envvar="CAPCRITIC_CACHE", help="Where image features are kept. Default: ~/.cache/capcritic."),
@@ -174,11 +169,60 @@ def train(
             from capcritic.services import training
 
         paths = training.DataPaths(data, val, test, images, features, objects)
-        pool = (rewards.value, reward_actors, embedding_replicas, embedding_cache_mib)
+        pool = (rewards, reward_actors, embedding_replicas, embedding_cache_mib)
         training.train(training.TrainCommand(paths, out, recipe, overrides or (), start, device, *pool, cache))
     except KeyboardInterrupt:
         say("Stopped. The same command goes on from here.")
         raise typer.Exit(130) from None
+
+
+@app.command()
+def serve(
+    references: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The default reference set, in any format that is read.")
+    ] = None,
+    split: Annotated[str | None, typer.Option(metavar="S", help="Take only this split of it.")] = None,
+    tokenizer: Tokenizer = "ptb",
+    rewards: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME,...", help="Name hinge to load its encoder. The others are always served."),
+    ] = None,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A hinge setting, as in hinge.encoder=NAME.")
+    ] = None,
+    host: Annotated[str, typer.Option(help="Beyond loopback, set CAPCRITIC_API_KEY or give --no-auth.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    no_auth: Annotated[bool, typer.Option("--no-auth", help="Let anyone who reaches the server use it.")] = False,
+    deadline: Annotated[float, typer.Option(metavar="SECONDS", help="The longest that a request may take.")] = 60,
+    store: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", envvar="CAPCRITIC_STORE", help="Where sets are kept. Default: ~/.local/share/capcritic."
+        ),
+    ] = None,
+    redis: Annotated[
+        str | None,
+        typer.Option(metavar="URL", envvar="CAPCRITIC_REDIS", help="Keep sets and sentence vectors in this Redis."),
+    ] = None,
+    max_sets: Annotated[int, typer.Option(min=0, help="How many sets clients may fill the store to.")] = 256,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Score on the cluster at HOST:PORT, or on a `local` Ray.")
+    ] = None,
+    reward_actors: RewardActors = 1,
+    embedding_replicas: EmbeddingReplicas = 1,
+    embedding_cache_mib: EmbeddingCache = 2048,
+    device: Device = "auto",
+) -> None:
+    """Serve caption rewards over HTTP, to any trainer."""
+    if not 0 < deadline <= 86_400:
+        raise typer.BadParameter("It must be above 0, and a day at most.", param_hint="--deadline")
+    with needs_extra("serve"):
+        from capcritic.services import serving
+
+    store = store or Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "capcritic"
+    scoring = (references, split, tokenizer, rewards or (), overrides or ())
+    pool = serving.PoolOptions(ray, reward_actors, device, embedding_replicas, embedding_cache_mib)
+    serving.serve(serving.ServeCommand(*scoring, host, port, no_auth, deadline, store, redis, max_sets, pool))
 
 
 @app.command()

@@ -28,7 +28,7 @@ def local_ray(cpus: int, shared_bytes: int) -> Iterator[None]:
         # An embedding server uses the learner's device, under the same number.
         "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
     }
-    with _environment(guards), ray_folder() as folder:
+    with environment(guards), ray_folder() as folder:
         import ray  # Only now: it reads some of the guards as it is imported.
 
         # For a process that had imported it already.
@@ -42,7 +42,7 @@ def local_ray(cpus: int, shared_bytes: int) -> Iterator[None]:
             "PYTHONUSERBASE": site.getuserbase(),
         }
         try:
-            with _environment(home):
+            with environment(home):
                 try:
                     ray.init(
                         address="local",
@@ -62,7 +62,7 @@ def local_ray(cpus: int, shared_bytes: int) -> Iterator[None]:
 
 
 @contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
+def environment(values: Mapping[str, str]) -> Iterator[None]:
     previous = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:

@@ -9,7 +9,7 @@ from capcritic.common.files import write_json
 from capcritic.common.tokenizer import join_tokens, tokenize
 from capcritic.learner.captioner import Source
 from capcritic.learner.evaluation import Evaluation, evaluate
-from capcritic.learner.feature_statistics import fit_standardization
+from capcritic.learner.feature_statistics import fit_standardization, image_vectors
 from capcritic.learner.features import ImageSet, cached_images, joined, live_images
 from capcritic.learner.objective import Objective
 from capcritic.learner.rl import Reinforce
@@ -17,11 +17,11 @@ from capcritic.learner.saved_model import MODELS_FOLDER, SavedModel
 from capcritic.learner.settings import StageSettings
 from capcritic.learner.trainer import Stage, Trainer
 from capcritic.learner.xe import CrossEntropy
-from capcritic.reward_server.reference_set import ReferenceSet
+from capcritic.reward_server.hinge.ranking import References
 from capcritic.services.backends import BackendPlan, Rewards, reward_backend
 from capcritic.services.recipes import Recipe
 from capcritic.services.run_folder import RunFolder, Scores, StageRecord
-from capcritic.services.sentence_rewards import fit_rankings, ranking_bytes
+from capcritic.services.sentence_rewards import RANKED_SPLITS
 from capcritic.services.training_data import TrainingData
 
 
@@ -38,8 +38,6 @@ class Pipeline:
         self._cache = cache
         self._validated_rewards: tuple[str, ...] = ()
         self._images: dict[Split, ImageSet] = {}
-        # One set per split: the reward knows only training captions, and a score has its own split's frequencies.
-        self._references = {split: self._reference_set(split) for split in data.photos}
 
     def run(self, backend: BackendPlan, with_xe: bool) -> None:
         recipe = self._recipe
@@ -49,8 +47,10 @@ class Pipeline:
         finetuning = needs_xe and self._finetunes
         self._open_images(live=finetuning)
 
-        to_come = ranking_bytes(recipe, self._model.captioner, self._references) if backend.embedding else 0
-        with reward_backend(backend, list(self._references.values()), to_come) as self._rewards:
+        # One set per split: the reward knows only training captions, and a score has its own split's frequencies.
+        references = {split: self._references(split) for split in self._data.photos}
+        vector_size = sum(self._model.captioner.inputs.values()) * recipe.hinge.uses_images
+        with reward_backend(backend, references, recipe.model.tokenizer, vector_size) as self._rewards:
             first = "xe" if self._model.card.stage == "xe" else "start"
             if needs_xe:
                 self._train_xe()
@@ -60,24 +60,23 @@ class Pipeline:
             if finetuning:
                 self._open_images(live=False)
             if backend.embedding:
-                self._prepare_hinge(backend.embedding.fingerprint)
+                self._prepare_hinge()
             self._validated_rewards = tuple(recipe.rl.rewards) if recipe.rl.steps else ()
             if recipe.rl.steps and "rl" not in self._run.record.stages:
                 # torch's threads spin while they wait for each other, so two sets on the same cores are far slower.
-                self._train_rl(take_turns=backend.embedding is not None and backend.embedding.device == "cpu")
+                self._train_rl(take_turns=backend.embeds_on_our_cores)
             results = {name: self._predict(name) for name in ([first, "rl"] if recipe.rl.steps else [first])}
         self._run.record.results = results
         self._run.save()
 
-    def _reference_set(self, split: Split) -> ReferenceSet:
+    def _references(self, split: Split) -> References:
         tokenizer = self._recipe.model.tokenizer
 
         def spelt(caption: str) -> str:
             """chrF reads raw text, and must not reward capitals and punctuation that the captioner cannot write."""
             return join_tokens(tokenize(caption, tokenizer), tokenizer) if split == "train" else caption
 
-        references = self._data.references(split)
-        return ReferenceSet.build({image_id: [*map(spelt, each)] for image_id, each in references.items()}, tokenizer)
+        return {image_id: [*map(spelt, each)] for image_id, each in self._data.references(split).items()}
 
     def _open_images(self, live: bool) -> None:
         for split in self._data.photos:
@@ -94,13 +93,10 @@ class Pipeline:
         cache = (self._run.path if finetuned else self._cache) / "features"
         return cached_images(photos, encoder, cache, f"{'Features' if source == 'image' else 'Objects'} ({split})")
 
-    def _prepare_hinge(self, fingerprint: str) -> None:
-        embedder = self._rewards.embedder
-        assert embedder is not None
-        rankings = fit_rankings(self._recipe, self._data, self._model.captioner, self._images, embedder, fingerprint)
-        for split, ranking in rankings.items():
-            self._references[split] = self._references[split].with_ranking(ranking)
-            self._rewards.add(self._references[split])
+    def _prepare_hinge(self) -> None:
+        hinge, captioner = self._recipe.hinge, self._model.captioner
+        vectors = {split: image_vectors(captioner, self._images[split]) for split in RANKED_SPLITS if hinge.uses_images}
+        self._rewards.prepare_hinge(hinge.ranking, vectors)
 
     def _train_xe(self) -> None:
         recipe, captioner, images = self._recipe, self._model.captioner, self._images["train"]
@@ -121,7 +117,7 @@ class Pipeline:
             recipe.decoding.max_length,
             recipe.seed,
             self._rewards,
-            self._references["train"].name,
+            self._rewards.names["train"],
             take_turns,
         )
         self._train(objective, recipe.rl, [(captioner, recipe.rl.lr)])
@@ -153,9 +149,11 @@ class Pipeline:
         return scores
 
     def _evaluate(self, split: Split) -> Evaluation:
-        images, references = self._images[split], self._references[split].name
+        recipe, images, references = self._recipe, self._images[split], self._rewards.names[split]
         also = self._validated_rewards if split == "val" else ()
-        return evaluate(self._model.captioner, images, self._recipe.decoding, self._rewards, references, also)
+        return evaluate(
+            self._model.captioner, images, recipe.decoding, self._rewards, references, also, recipe.rl.bad_endings
+        )
 
     def _save(self, name: str, val_cider: float) -> None:
         card = self._model.card

@@ -1,8 +1,13 @@
+import shutil
+
 import pytest
+from captions import write_references
 from hypothesis import settings
 from runs import ROOT, train
+from servers import Redis, Service
 from tiny_text import save_text_encoder
 
+from capcritic.client import RewardClient
 from capcritic.services.sample import write_sample
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -50,3 +55,33 @@ def finished_run(scenes, tmp_path_factory):
 def text_encoder(tmp_path_factory):
     """The folder of a tiny BERT with three layers."""
     return str(save_text_encoder(tmp_path_factory.mktemp("bert")))
+
+
+@pytest.fixture(scope="session")
+def references_file(tmp_path_factory):
+    return write_references(tmp_path_factory.mktemp("references"))
+
+
+@pytest.fixture(scope="session")
+def hinge_flags(text_encoder):
+    return ("--rewards", "cider,hinge", "--set", f"hinge.encoder={text_encoder}", "--set", "hinge.layers=2")
+
+
+@pytest.fixture(scope="session")
+def service(references_file, hinge_flags, tmp_path_factory):
+    """A server with a default set and the tiny encoder. Tests must not stop it."""
+    with Service(tmp_path_factory.mktemp("service"), "--references", references_file, *hinge_flags) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def client(service):
+    with RewardClient(service.url, retries=0) as connected:
+        yield connected
+
+
+@pytest.fixture
+def start_redis(tmp_path):
+    if not shutil.which("redis-server"):
+        pytest.skip("needs redis-server, which `make test` sets up")
+    return lambda *arguments: Redis(tmp_path / "redis", *arguments)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
 
+from capcritic.common.deadline import check_deadline
 from capcritic.common.tokenizer import ptb_words as words
 from capcritic.common.tokenizer.ptb_characters import shape_of
 from capcritic.common.tokenizer.ptb_rules import RULES, Rule, Spelling
@@ -72,6 +73,7 @@ def _scan(text: str) -> Iterator[str]:
             yield plain[1].lower()
             position = plain.end(1)
             continue
+        check_deadline()  # Odd text can take a thousand times as long as words do.
         reach, end, spell = position, position + 1, None
         for match, spelling in rules if text[position] != " " else ():
             if (found := match(shape, position, position + LONGEST_TOKEN)) and found.end() > reach:

@@ -12,7 +12,7 @@ from capcritic.common.console import progress
 from capcritic.common.errors import DataError, listed
 from capcritic.common.tokenizer import join_tokens, tokenize
 from capcritic.embedder.sentences import Embedder, Vectors
-from capcritic.reward_server.hinge.settings import HingeSettings
+from capcritic.reward_server.hinge.settings import RankingSettings
 from capcritic.reward_server.hinge.space import ImageVectors, Space
 
 References = Mapping[str, Sequence[str]]
@@ -33,7 +33,7 @@ class Draw:
     bank: list[tuple[int, str]]
 
     @classmethod
-    def of(cls, training: References, tokenizer: str, settings: HingeSettings) -> Self:
+    def of(cls, training: References, tokenizer: str, settings: RankingSettings) -> Self:
         # Sorted as tokens, so that neither the order of the data's lines nor its capitals change the draw.
         captions = sorted(
             (image_id, text, place)
@@ -70,11 +70,15 @@ class Ranker:
     """Fitted on the training split. Every split is ranked with the same one."""
 
     name: str
-    settings: HingeSettings
+    settings: RankingSettings
     space: Space
     bank: Vectors
     bank_texts: list[str]
     bank_images: list[str]
+
+    @property
+    def nbytes(self) -> int:
+        return self.bank.nbytes + (self.space.projection.weights.nbytes if self.space.projection else 0)
 
     @classmethod
     def fit(
@@ -82,11 +86,10 @@ class Ranker:
         training: References,
         images: ImageVectors | None,
         tokenizer: str,
-        settings: HingeSettings,
+        settings: RankingSettings,
         embedder: Embedder,
-        fingerprint: str,
     ) -> Self:
-        """`images`, in the order of `training`, are for the similarity variant. `fingerprint` is the encoder's."""
+        """`images`, in the order of `training`, are for the similarity variant."""
         draw, image_ids = Draw.of(training, tokenizer, settings), list(training)
         places, texts = map(list, zip(*draw.sample, *draw.bank, strict=True))
         vectors, count = _embed(embedder, texts), len(draw.sample)
@@ -94,7 +97,7 @@ class Ranker:
         space = Space.fit(vectors[:count], sample_images)
         bank = space.place(vectors[count:], bank_images, np.arange(len(draw.bank)))
 
-        digest = hashlib.sha256(repr((fingerprint, settings.model_dump_json(), texts)).encode())
+        digest = hashlib.sha256(repr((settings.model_dump_json(), texts)).encode())
         digest.update(b"" if images is None else images[places].tobytes())
         return cls(digest.hexdigest(), settings, space, bank, texts[count:], [image_ids[at] for at in places[count:]])
 

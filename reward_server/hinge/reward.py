@@ -5,11 +5,11 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from capcritic.common.errors import RewardError
+from capcritic.common.errors import RequestError, RewardError
 from capcritic.embedder.sentences import Vectors
 from capcritic.reward_server.candidates import Candidates
 from capcritic.reward_server.hinge.ranking import as_embedded
-from capcritic.reward_server.hinge.settings import HingeSettings
+from capcritic.reward_server.hinge.settings import RankingSettings
 from capcritic.reward_server.reference_set import ReferenceSet
 
 
@@ -37,7 +37,7 @@ class HingeReward:
             for image, own in zip(images, map(set, truths), strict=True)
         ]
         if not all(each.any() for each in unpaired):
-            raise RewardError("The hinge reward's bank holds only an image's own captions. Raise hinge.bank.")
+            raise RequestError("The hinge reward's bank holds only an image's own captions. Raise hinge.bank.")
         starts, rewards = np.cumsum([count, *sizes]), np.empty(count)
         for row, owner in enumerate(owners):
             own, others = slice(starts[owner], starts[owner + 1]), unpaired[owner]
@@ -46,7 +46,7 @@ class HingeReward:
         return rewards
 
 
-def _hinge(paired: Vectors, truth_to_bank: Vectors, caption_to_bank: Vectors, settings: HingeSettings) -> float:
+def _hinge(paired: Vectors, truth_to_bank: Vectors, caption_to_bank: Vectors, settings: RankingSettings) -> float:
     """From cosines: of the caption with its references [references, layers], and of each with the bank."""
     over_bank = np.mean if settings.unpaired == "mean" else np.max
     shortfall = settings.margin - paired[:, :, None].astype(np.float64)

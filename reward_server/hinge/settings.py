@@ -4,12 +4,15 @@ from typing import Literal
 
 from pydantic import Field
 
+from capcritic.common.settings import Settings
 from capcritic.embedder.sentences import SentenceSettings
 
 HINGE = "hinge"
 
 
-class HingeSettings(SentenceSettings):
+class RankingSettings(Settings):
+    """All but the encoder. A reference set has these, and a server the encoder."""
+
     variant: Literal["text", "similarity"] = "text"
     margin: float = Field(default=0.2, ge=0, le=2)
     unpaired: Literal["mean", "hardest"] = "mean"
@@ -20,3 +23,9 @@ class HingeSettings(SentenceSettings):
     @property
     def uses_images(self) -> bool:
         return self.variant == "similarity"
+
+
+class HingeSettings(RankingSettings, SentenceSettings):
+    @property
+    def ranking(self) -> RankingSettings:
+        return RankingSettings(**self.model_dump(include=set(RankingSettings.model_fields)))

@@ -33,7 +33,7 @@ class World:
         self.settings = HingeSettings(encoder=text_encoder, **{"layers": 2, "bank": 12, "sample": 20} | settings)
         self.encoder = load_sentence_encoder(self.settings)
         server, images = EmbeddingServer(self.encoder, 2**20), IMAGES if self.settings.uses_images else None
-        self.ranker = Ranker.fit(TRAINING, images, "simple", self.settings, server, "")
+        self.ranker = Ranker.fit(TRAINING, images, "simple", self.settings, server)
         self.references = ReferenceSet.build(TRAINING).with_ranking(
             Ranking.build(self.ranker, TRAINING, images, "simple")
         )

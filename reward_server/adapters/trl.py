@@ -1,0 +1,64 @@
+"""A reward function for TRL's `GRPOTrainer`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from capcritic.common.errors import RequestError, listed
+from capcritic.reward_server.adapters.completions import Completion
+from capcritic.reward_server.adapters.reward import CompletionReward
+from capcritic.reward_server.evaluation.sources import Captions
+
+
+class TrlReward:
+    """`source` is a service's URL, or references as `capcritic.evaluate` takes them. See docs/trainers.md."""
+
+    def __init__(
+        self,
+        source: Captions,
+        *,
+        image_column: str = "image_id",
+        references_column: str | None = None,
+        eos_token_id: int | Iterable[int] | None = None,
+        name: str | None = None,
+        **options: Any,
+    ) -> None:
+        self._reward = CompletionReward(source, options)
+        self._image_column, self._references_column = image_column, references_column
+        self._end_ids = {eos_token_id} if isinstance(eos_token_id, int) else set(eos_token_id or ())
+        self.__name__ = name or "_".join(self._reward.names)  # TRL logs under it.
+
+    def __call__(self, completions: Sequence[Any], **columns: Any) -> list[float]:
+        needed, absent = self._references_column or self._image_column, [None] * len(completions)
+        if needed not in columns:
+            raise RequestError(
+                f"The data set has no column '{needed}', only {listed(list(columns))}. Name the images' ids as "
+                "image_column=, or their references as references_column=."
+            )
+        image_ids = columns.get(self._image_column, absent)
+        references = columns[self._references_column] if self._references_column else absent
+        ended = map(self._did_end, columns.get("completion_ids", absent))
+        rows = zip(map(_text_of, completions), image_ids, references, ended, strict=True)
+        results = self._reward.score([Completion.of(*row) for row in rows])
+
+        if results and (log := columns.get("log_metric")):
+            for key in results[0].logs:
+                log(f"rewards/{self.__name__}/{key}", fmean(result.logs[key] for result in results))
+            log(f"rewards/{self.__name__}/tied_groups", self._reward.signal.tied_share)
+        return [result.score for result in results]
+
+    def _did_end(self, token_ids: Sequence[int] | None) -> bool:
+        if not self._end_ids or token_ids is None:
+            return True
+        return len(token_ids) > 0 and int(token_ids[-1]) in self._end_ids
+
+
+def _text_of(completion: Any) -> str:
+    """Of a conversation, what the assistant said last."""
+    if isinstance(completion, str):
+        return completion
+    if not isinstance(completion, Sequence) or not all(isinstance(message, Mapping) for message in completion):
+        raise RequestError(f"A completion must be text or a list of messages, not {completion!r:.80}.")
+    said = [message.get("content") for message in completion if message.get("role", "assistant") == "assistant"]
+    content = (said[-1] if said else None) or ""
+    return content if isinstance(content, str) else " ".join(part["text"] for part in content if part.get("text"))

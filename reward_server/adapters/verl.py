@@ -1,0 +1,54 @@
+"""verl's `compute_score`, for one sample and for a batch. Its `reward_kwargs` are the options."""
+
+import json
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from os import PathLike, fspath
+from threading import Lock
+from typing import Any
+
+from capcritic.common.errors import SettingError
+from capcritic.reward_server.adapters.completions import Completion, Labels, require_labels
+from capcritic.reward_server.adapters.reward import CompletionReward
+
+# verl adds these to the user's options when it runs a reward model too.
+_VERLS_OWN = ("reward_router_address", "reward_model_tokenizer")
+_starting = Lock()
+
+
+def compute_score(
+    data_source: Any, solution_str: str, ground_truth: Any, extra_info: Any = None, **options: Any
+) -> dict[str, float]:
+    """`ground_truth` is an image's id, or a list of references. `source=` is a service's URL or a caption file."""
+    return compute_score_batch([data_source], [solution_str], [ground_truth], [extra_info], **options)[0]
+
+
+def compute_score_batch(
+    data_sources: Any,
+    solution_strs: Iterable[str],
+    ground_truths: Iterable[Any],
+    extra_infos: Any = None,
+    *,
+    labels: Labels = "ids",
+    **options: Any,
+) -> list[dict[str, float]]:
+    """The same, for verl's batch reward manager."""
+    if not isinstance(options.get("source"), str | PathLike):
+        raise SettingError("Give the service's URL, or a caption file, as `source` in verl's reward_kwargs.")
+    own = {name: value for name, value in options.items() if name not in _VERLS_OWN}
+    with _starting:  # verl calls from many threads at once.
+        reward = _reward_for(json.dumps(own, default=_plain))
+    pairs = zip(solution_strs, ground_truths, strict=True)
+    results = reward.score([Completion.labelled(text, label, require_labels(labels)) for text, label in pairs])
+    return [{"score": each.score, **each.logs, "tied_groups": reward.signal.tied_share} for each in results]
+
+
+@lru_cache(16)
+def _reward_for(options_as_json: str) -> CompletionReward:
+    options = json.loads(options_as_json)
+    return CompletionReward(options.pop("source"), options)
+
+
+def _plain(value: Any) -> Any:
+    """verl's options come in OmegaConf's containers."""
+    return fspath(value) if isinstance(value, PathLike) else dict(value) if isinstance(value, Mapping) else list(value)

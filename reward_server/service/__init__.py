@@ -1,0 +1,1 @@
+"""The REST service and its client. docs/service.md is their manual."""

@@ -1,0 +1,170 @@
+"""The Python client of the service."""
+
+import base64
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import BaseModel, ValidationError
+
+from capcritic.common.errors import RequestError, RewardError, SettingError
+from capcritic.common.messages import Baseline
+from capcritic.reward_server.evaluation.sources import Captions, load
+from capcritic.reward_server.service import limits
+from capcritic.reward_server.service.messages import (
+    EvaluateAnswer,
+    EvaluateRequest,
+    NewSet,
+    ScoreAnswer,
+    ScoreItem,
+    ScoreRequest,
+    ServiceInfo,
+    SetList,
+    require_set_name,
+)
+from capcritic.reward_server.service.parsing import checked
+from capcritic.reward_server.service.transport import Transport
+from capcritic.reward_server.sets.definition import references_of
+from capcritic.reward_server.sets.summary import SetSummary
+
+Answer = TypeVar("Answer", bound=BaseModel)
+_SETS = "/v1/reference-sets"
+
+
+class RewardClient:
+    """Calls `capcritic serve`. Threads may share one. Every failure is a `CapcriticError`."""
+
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:8000",
+        *,
+        api_key: str | None = None,
+        admin_key: str | None = None,
+        deadline: float = 120,
+        retries: int | None = 5,
+    ) -> None:
+        """`deadline` is in seconds, for a call with all its retries. With `retries=None`, only it bounds them.
+
+        The keys default to CAPCRITIC_API_KEY and CAPCRITIC_ADMIN_KEY.
+        """
+        self._transport = Transport(url, deadline, retries)
+        admin_key, api_key = key_from("CAPCRITIC_ADMIN_KEY", admin_key), key_from("CAPCRITIC_API_KEY", api_key)
+        self._key, self._admin_key = api_key or admin_key, admin_key or api_key
+
+    def score(
+        self,
+        items: Iterable[ScoreItem | Mapping[str, Any]],
+        *,
+        reference_set: str | None = None,
+        rewards: Mapping[str, float] | None = None,
+        baseline: Baseline | None = None,
+        end_token: bool = False,
+        bad_endings: Sequence[str] | None = None,
+        scorer_version: int | None = None,
+        encoder: str | None = None,
+    ) -> ScoreAnswer:
+        """An item is such as `{"image_id": 42, "captions": ["a dog", "a cat"]}`."""
+        request = checked(
+            ScoreRequest,
+            items=list(items),
+            reference_set=reference_set,
+            rewards={"cider": 1.0} if rewards is None else rewards,
+            baseline=baseline,
+            end_token=end_token,
+            bad_endings=bad_endings,
+            scorer_version=scorer_version,
+            encoder=encoder,
+        )
+        answer = self._read(ScoreAnswer, self._transport.call("POST", "/v1/score", self._key, _json(request)))
+        if [len(item.rewards) for item in answer.items] != [len(item.captions) for item in request.items]:
+            raise RewardError(f"{self._transport.url} did not answer with one reward for each caption.")
+        return answer
+
+    def create_set(
+        self,
+        references: Captions,
+        *,
+        split: str | None = None,
+        tokenizer: str | None = None,
+        image_vectors: Mapping[Any, ArrayLike] | None = None,
+        hinge: Mapping[str, Any] | None = None,
+        ranked_as: str | None = None,
+    ) -> SetSummary:
+        """`references` are as for `capcritic.evaluate`. A path is read here, not by the server."""
+        request = checked(
+            NewSet,
+            references=references_of(load(references, "references", "references"), split),
+            tokenizer=tokenizer,
+            image_vectors=None if image_vectors is None else _as_base64(image_vectors),
+            hinge=hinge,
+            ranked_as=ranked_as,
+        )
+        content = self._transport.call("POST", _SETS, self._admin_key, _json(request), limits.SET_SECONDS)
+        return self._read(SetSummary, content)
+
+    def list_sets(self) -> list[SetSummary]:
+        return self._read(SetList, self._transport.call("GET", _SETS, self._key)).reference_sets
+
+    def get_set(self, name: str) -> SetSummary:
+        return self._read(SetSummary, self._transport.call("GET", f"{_SETS}/{require_set_name(name)}", self._key))
+
+    def delete_set(self, name: str) -> None:
+        self._transport.call("DELETE", f"{_SETS}/{require_set_name(name)}", self._admin_key)
+
+    def evaluate(
+        self,
+        predictions: Mapping[Any, str],
+        *,
+        reference_set: str | None = None,
+        frozen_idf: bool = False,
+        metrics: Sequence[str] | None = None,
+        per_image: bool = False,
+    ) -> EvaluateAnswer:
+        """Corpus scores against a stored set. For references that you hold, `capcritic.evaluate` needs no server."""
+        request = checked(
+            EvaluateRequest,
+            predictions={str(image_id): caption for image_id, caption in predictions.items()},
+            reference_set=reference_set,
+            frozen_idf=frozen_idf,
+            metrics=[metrics] if isinstance(metrics, str) else metrics,
+            per_image=per_image,
+        )
+        return self._read(EvaluateAnswer, self._transport.call("POST", "/v1/evaluate", self._key, _json(request)))
+
+    def info(self) -> ServiceInfo:
+        return self._read(ServiceInfo, self._transport.call("GET", "/v1/info", self._key))
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _read(self, kind: type[Answer], content: bytes) -> Answer:
+        try:
+            return kind.model_validate_json(content, extra="ignore")  # A later server may say more.
+        except ValidationError as error:
+            raise RewardError(f"{self._transport.url} did not answer as capcritic does: {content[:80]!r}") from error
+
+
+def key_from(variable: str, given: str | None = None) -> str | None:
+    key = (given or os.environ.get(variable, "")).strip()
+    if not (key.isascii() and key.isprintable()):
+        raise SettingError(f"{variable} goes in a header, so it must be printable ASCII.")
+    return key or None
+
+
+def _json(request: BaseModel) -> bytes:
+    return request.model_dump_json(exclude_unset=True, exclude_none=True).encode()
+
+
+def _as_base64(vectors: Mapping[Any, ArrayLike]) -> dict[str, str]:
+    rows = {str(image_id): np.asarray(vector, "<f4") for image_id, vector in vectors.items()}
+    if wrong := [image_id for image_id, row in rows.items() if row.ndim != 1]:
+        raise RequestError(f"image_vectors.{wrong[0]} has shape {rows[wrong[0]].shape}. Give one flat vector an image.")
+    return {image_id: base64.b64encode(row.tobytes()).decode() for image_id, row in rows.items()}

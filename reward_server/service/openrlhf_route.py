@@ -1,0 +1,61 @@
+"""OpenRLHF's remote reward. It can set only a URL, so the options are in the query."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated
+
+from pydantic import Field
+
+from capcritic.common.errors import RequestError
+from capcritic.common.messages import Message
+from capcritic.reward_server.adapters.completions import Completion, Labels, scored
+from capcritic.reward_server.adapters.openrlhf import completions_of, reply_of
+from capcritic.reward_server.adapters.signal import SignalMonitor
+from capcritic.reward_server.service.lanes import Lanes
+from capcritic.reward_server.service.messages import (
+    Name,
+    OpenRlhfAnswer,
+    OpenRlhfRequest,
+    ScoreAnswer,
+    ScoreRequest,
+    SetName,
+)
+from capcritic.reward_server.service.parsing import checked, parse
+
+_SMALL_BODY_BYTES = 64 * 1024
+
+
+class OpenRlhfOptions(Message):
+    reward: list[Name] = Field(default=["cider"])
+    """`NAME` or `NAME:WEIGHT`. Repeat it to mix rewards."""
+    reference_set: SetName | None = None
+    labels: Labels = "ids"
+    """What a label is when it is one text: an image's id, or its one reference."""
+    end_token: bool = True
+    bad_ending: Annotated[list[Name], Field(max_length=1000)] | None = None
+    scorer_version: int | None = None
+    encoder: Name | None = None
+
+
+class OpenRlhfRoute:
+    def __init__(self, score: Callable[[ScoreRequest, int], Awaitable[ScoreAnswer]], lanes: Lanes) -> None:
+        self._score, self._lanes, self._signal = score, lanes, SignalMonitor()
+
+    async def answer(self, body: bytes, options: OpenRlhfOptions) -> OpenRlhfAnswer:
+        if len(body) < _SMALL_BODY_BYTES:
+            completions, request = _translate(body, options)
+        else:
+            completions, request = await self._lanes.large.run(lambda: _translate(body, options))
+        results = scored(completions, (await self._score(request, len(body))).items)
+        self._signal.see(completions, results)
+        return OpenRlhfAnswer(**reply_of(results, self._signal))
+
+
+def _translate(body: bytes, options: OpenRlhfOptions) -> tuple[list[Completion], ScoreRequest]:
+    asked = parse(OpenRlhfRequest, body)
+    completions = completions_of(asked.query, asked.prompts, asked.labels, options.labels)
+    weights = {name: weight or "1" for name, _, weight in (each.partition(":") for each in options.reward)}
+    if len(weights) < len(options.reward):
+        raise RequestError("reward in the query: a reward is named twice.")
+    fields = options.model_dump(include={"reference_set", "end_token", "scorer_version", "encoder"})
+    fields |= {"items": [each.item for each in completions], "rewards": weights, "bad_endings": options.bad_ending}
+    return completions, checked(ScoreRequest, **fields)

@@ -1,0 +1,89 @@
+"""What a user should know of a reference set before training on it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from pydantic import BaseModel
+
+from capcritic.common.dataset import MIN_SCORED_IMAGES
+from capcritic.common.errors import DataError, listed
+from capcritic.common.tokenizer import unsplit_warning
+from capcritic.reward_server.evaluation.evaluator import FEW_IMAGES
+from capcritic.reward_server.hinge.settings import RankingSettings
+from capcritic.reward_server.reference_set import ReferenceSet
+from capcritic.reward_server.sets.definition import SetDefinition
+
+# CIDEr-D's penalty on the gap in length has a deviation of 6 words, however long the references are.
+_LONG_REFERENCE_WORDS = 30
+
+
+class Spread(BaseModel):
+    min: int
+    median: float
+    mean: float
+    max: int
+
+
+class SetSummary(BaseModel):
+    format_version: int = 1
+    reference_set: str
+    """Its name, which is the hash of its content."""
+    tokenizer: str
+    images: int
+    references: int
+    references_per_image: Spread
+    words_per_reference: Spread
+    image_vector_size: int | None
+    hinge: RankingSettings
+    ranked_as: str | None
+    stored_bytes: int
+    example_ids: list[str]
+    warnings: list[str]
+
+
+def summarize(definition: SetDefinition, built: ReferenceSet, stored_bytes: int) -> SetSummary:
+    """Raises if the set could only give scores that mean nothing."""
+    image_ids, starts = list(built.image_numbers), built.cider.image_starts
+    counts, words = np.diff(starts), built.cider.references.lengths - 1
+    captions = [text for texts in definition.references.values() for text in texts]
+    unsplit = unsplit_warning(captions, built.tokenizer, '--tokenizer unicode, or "tokenizer": "unicode"')
+    if wordless := [image_ids[at] for at in np.flatnonzero(np.add.reduceat(words, starts[:-1]) == 0)]:
+        raise DataError(f"Image(s) {listed(wordless)} have no reference with a word in it. {unsplit or ''}".strip())
+    if len(image_ids) < MIN_SCORED_IMAGES:
+        raise DataError("With one image in a set, CIDEr-D is always 0. Give all the images that you train on.")
+    vectors = definition.image_vectors
+    return SetSummary(
+        reference_set=built.name,
+        tokenizer=built.tokenizer,
+        images=len(image_ids),
+        references=len(captions),
+        references_per_image=_spread(counts.tolist()),
+        words_per_reference=_spread(words.tolist()),
+        image_vector_size=None if vectors is None else vectors.shape[1],
+        hinge=definition.hinge,
+        ranked_as=definition.ranked_as,
+        stored_bytes=stored_bytes,
+        example_ids=image_ids[:3],
+        warnings=[*filter(None, [unsplit]), *_weaknesses(counts.tolist(), float(np.median(words)))],
+    )
+
+
+def _spread(values: Sequence[int]) -> Spread:
+    return Spread(min=min(values), median=float(np.median(values)), mean=float(np.mean(values)), max=max(values))
+
+
+def _weaknesses(counts: list[int], median_words: float) -> list[str]:
+    found = []
+    if len(counts) < FEW_IMAGES:
+        found.append(f"CIDEr-D's document frequencies are unreliable on {len(counts)} images.")
+    if counts.count(1) > len(counts) / 2:
+        found.append(
+            f"{counts.count(1) / len(counts):.0%} of the images have one reference, so CIDEr-D will often be exactly "
+            "0, which teaches nothing. chrf and hinge give partial credit."
+        )
+    if median_words > _LONG_REFERENCE_WORDS:
+        found.append(
+            f"The median reference has {median_words:g} words. CIDEr-D is near 0 for any caption that is 15 words "
+            "longer or shorter than its references. chrf and rouge_l are not."
+        )
+    return found

@@ -1,0 +1,142 @@
+"""`capcritic serve`, from its arguments to a server that stops cleanly."""
+
+import asyncio
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import uvicorn
+
+from capcritic.common.console import say
+from capcritic.common.errors import SettingError, listed
+from capcritic.common.hosts import is_loopback
+from capcritic.common.tokenizer import tokenizer_named
+from capcritic.reward_server.evaluation.sources import load
+from capcritic.reward_server.hinge.settings import HingeSettings
+from capcritic.reward_server.service.access import Access
+from capcritic.reward_server.service.app import create_app
+from capcritic.reward_server.service.client import key_from
+from capcritic.reward_server.service.core import RewardService, ServiceSettings
+from capcritic.reward_server.service.messages import EncoderInfo
+from capcritic.reward_server.sets.definition import SetDefinition, references_of
+from capcritic.reward_server.sets.redis_store import RedisStore
+from capcritic.reward_server.sets.store import DiskStore
+from capcritic.reward_server.sets.summary import SetSummary
+from capcritic.services.serving_pool import PoolOptions, hinge_settings, plan_server, serving_pool
+
+# Longer than clients keep an idle connection, so that it is they who close it, and never in mid-request.
+_KEEP_ALIVE_SECONDS = 75
+
+
+@dataclass(frozen=True)
+class ServeCommand:
+    references: Path | None
+    split: str | None
+    tokenizer: str
+    rewards: Sequence[str]
+    overrides: Sequence[str]
+    host: str
+    port: int
+    no_auth: bool
+    deadline: float
+    store: Path
+    redis: str | None
+    max_sets: int
+    pool: PoolOptions
+
+
+def serve(command: ServeCommand) -> None:
+    tokenizer, hinge = tokenizer_named(command.tokenizer), hinge_settings(command.rewards, command.overrides)
+    ranking = (hinge or HingeSettings()).ranking
+    with closing(_bound_socket(command.host, command.port)) as listener:
+        access = _access(listener.getsockname()[0], command.no_auth)
+        store = RedisStore(command.redis) if command.redis else DiskStore(command.store / "reference-sets")
+        references = _read_references(command)
+        plan = plan_server(hinge, command.pool, command.redis or command.store.absolute()) if hinge else None
+        encoder = None
+        if hinge and plan:
+            encoder = EncoderInfo(name=hinge.encoder, layers=hinge.layers, fingerprint=plan.fingerprint)
+        with serving_pool(command.pool, plan) as (pool, check_embedder):
+            # uvicorn drains, then raises the signal again. This lets the pool close after that.
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            settings = ServiceSettings(tokenizer, ranking, encoder, command.max_sets)
+            service = RewardService(settings, store, pool, check_embedder)
+            default = SetDefinition(references, tokenizer, ranking) if references else None
+            with suppress(KeyboardInterrupt):
+                asyncio.run(_run(service, default, listener, access, command.deadline))
+    say("Stopped.")
+
+
+async def _run(
+    service: RewardService, default: SetDefinition | None, listener: socket.socket, access: Access, deadline: float
+) -> None:
+    with closing(service.lanes):
+        await service.start(default)
+        _describe(service.catalog.default)
+        # The event loop waits this long for the GIL after each system call, while a thread is scoring.
+        sys.setswitchinterval(0.0005)
+        config = uvicorn.Config(
+            create_app(service, access, deadline),
+            http="h11",  # httptools has no limit on the size of headers.
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=int(deadline) + 2,
+        )
+        listener.listen()
+        host, port = listener.getsockname()[:2]
+        say(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}, with its manual at /docs.")
+        await uvicorn.Server(config).serve([listener])
+
+
+def _bound_socket(host: str, port: int) -> socket.socket:
+    """Bound first, so that a port in use fails before any long work. It refuses connections until all is ready."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise SettingError(f"Cannot listen on --host {host} --port {port}: {error}") from error
+    return listener
+
+
+def _access(address: str, no_auth: bool) -> Access:
+    access = Access(is_loopback(address), key_from("CAPCRITIC_API_KEY"), key_from("CAPCRITIC_ADMIN_KEY"))
+    if not (access.on_loopback or access.api_key or no_auth):
+        raise SettingError(
+            f"On {address}, other machines can reach the server. Set CAPCRITIC_API_KEY, or give --no-auth to let "
+            "anyone use it."
+        )
+    if no_auth and access.api_key:
+        raise SettingError("--no-auth was given, but CAPCRITIC_API_KEY is set. Drop one of them.")
+    return access
+
+
+def _read_references(command: ServeCommand) -> dict[str, list[str]] | None:
+    if command.references is None:
+        if command.split:
+            raise SettingError("--split chooses among the images of --references, which is not given.")
+        return None
+    source = load(command.references, "references", "references")
+    if not command.split and len(splits := sorted({row.split for row in source.rows if row.split})) > 1:
+        say(f"Warning: the set has the splits {listed(splits)}. To train on it, give --split train.")
+    return references_of(source, command.split)
+
+
+def _describe(default: SetSummary | None) -> None:
+    if default is None:
+        say("There is no default reference set. POST one to /v1/reference-sets, or start with --references FILE.")
+        return
+    say(
+        f"Reference set {default.reference_set}: {default.images:,} images with ids such as "
+        f"{default.example_ids[0]!r}, {default.references_per_image.mean:.1f} references an image, and "
+        f"{default.words_per_reference.mean:.1f} words a reference."
+    )
+    for warning in default.warnings:
+        say(f"Warning: {warning}")

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+
+from capcritic.embedder.sentences import SentenceSettings
+from capcritic.embedder.server import EmbeddingServer, load_sentence_encoder
+from capcritic.embedder.shared_vectors import SharedVectors
+from capcritic.embedder.sliced import SlicedEmbedder
+
+SHAPE = (2, 16)
+VECTORS = {str(number): np.full(SHAPE, number, np.float32) for number in range(300)}
+
+
+@pytest.fixture(params=["disk", "redis"])
+def place(request, tmp_path):
+    if request.param == "disk":
+        yield tmp_path
+    else:
+        with request.getfixturevalue("start_redis")() as redis:
+            yield redis.url
+
+
+def test_it_is_bounded_and_never_gives_another_texts_vector(place):
+    SharedVectors(place, "encoder", SHAPE, 20 * 144).put(VECTORS)
+    found = SharedVectors(place, "encoder", SHAPE, 20 * 144).get(list(VECTORS))
+    assert len(found) == 20 and all((vector == VECTORS[text]).all() for text, vector in found.items())
+    assert SharedVectors(place, "other", SHAPE, 20 * 144).get(list(VECTORS)) == {}
+
+
+def test_a_second_server_computes_only_samples(place, text_encoder):
+    encoder, passes = load_sentence_encoder(SentenceSettings(encoder=text_encoder, layers=2)), []
+    encoder.register_forward_pre_hook(lambda _, arguments: passes.extend(arguments[0]))
+    first, second = (EmbeddingServer(encoder, 2**20, SharedVectors(place, "bert", SHAPE, 2**20)) for _ in range(2))
+    expected = first.embed(["a dog"], ["a cat", "a red cat"])
+    assert second.embed(["a dog"], ["a cat", "a red cat"]) == pytest.approx(expected, abs=1e-5)
+    assert len(passes) == 4
+
+
+def test_a_full_redis_drops_vectors_and_nothing_else_and_a_dead_one_is_a_miss(start_redis):
+    with start_redis("--maxmemory", "3mb", "--maxmemory-policy", "volatile-lru") as redis:
+        redis.client.set("a reference set", "kept")
+        shared = SharedVectors(redis.url, "encoder", (1, 10_000), 2**30)
+        for number in range(200):
+            shared.put({str(number): np.ones((1, 10_000), np.float32)})
+        assert redis.client.info()["evicted_keys"] > 100 and redis.client.get("a reference set") == b"kept"
+        assert shared.get(["199"])
+    assert shared.get(["199"]) == {}
+
+
+def test_slices_give_the_same_rows(text_encoder):
+    server = EmbeddingServer(load_sentence_encoder(SentenceSettings(encoder=text_encoder)), 0)
+    samples, references = (["a dog", "red " * 9000, "a cat"], ["blue " * 9000, "big", "small " * 3000])
+    assert SlicedEmbedder(server).embed(samples, references) == pytest.approx(
+        server.embed(samples, references), abs=1e-5
+    )

@@ -1,0 +1,181 @@
+"""The adapters, called by the trainers' own code where that matters."""
+
+import asyncio
+import json
+import pickle
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from captions import REFERENCES, rewards_of
+from hypothesis import given
+from hypothesis import strategies as st
+from servers import Service
+
+import capcritic
+from capcritic.adapters import OpenRlhfReward, TrlReward, compute_score, compute_score_batch
+from capcritic.client import DeadlineError, RequestError
+from capcritic.reward_server.adapters.openrlhf import completions_of
+
+IDS = ["3", "3", "4"]
+TEXTS = [REFERENCES["3"][0].lower().rstrip("."), "a red dog", REFERENCES["4"][1].lower().rstrip(".")]
+PROMPT = "the big dog runs next to the small red cat on the left of a blue square"
+
+
+@pytest.fixture(scope="module")
+def tokenizer(text_encoder):
+    return transformers.AutoTokenizer.from_pretrained(text_encoder, eos_token="[SEP]")
+
+
+def direct(client, ids=IDS, texts=TEXTS, ended=None, **options):
+    rows = zip(ids, texts, ended or [True] * len(ids), strict=True)
+    items = [{"image_id": image, "captions": [text], "ended": [end]} for image, text, end in rows]
+    return rewards_of(client.score(items, end_token=True, **options))
+
+
+@pytest.mark.parametrize("where", ["local", "remote"])
+def test_every_form_of_completion_and_truth_scores_alike(service, client, references_file, text_encoder, where):
+    rewards = {"cider": 1, "hinge": 2}
+    local = {"source": str(references_file), "hinge": {"encoder": text_encoder, "layers": 2}}
+    options = {"rewards": rewards} | (local if where == "local" else {"source": service.url})
+    expected = pytest.approx(direct(client, rewards=rewards), abs=2e-5)
+    reward = pickle.loads(pickle.dumps(TrlReward(**options)))
+    said = [[{"role": "assistant", "content": text}] for text in TEXTS]
+    in_parts = [[{"role": "assistant", "content": [{"type": "text", "text": t}]}, {"role": "tool"}] for t in TEXTS]
+    for completions in (TEXTS, said, in_parts):
+        assert reward(prompts=["?"] * 3, completions=completions, image_id=[*map(int, IDS)], state=None) == expected
+    references = [REFERENCES[image] for image in IDS]
+    assert TrlReward(references_column="truth", **options)(completions=TEXTS, truth=references) == expected
+    for truths in (np.array(IDS).astype(int), [np.array(each, object) for each in references]):
+        assert [each["score"] for each in compute_score_batch([""] * 3, TEXTS, truths, **options)] == expected
+
+
+def test_empty_and_overlong_completions_are_flagged_and_spoil_nothing(service, client):
+    logged, reward = {}, TrlReward(service.url, rewards={"cider": 1, "ending_penalty": 1}, name="r")
+    completions = ["", " ?! ", TEXTS[0] * 20_000, f"{TEXTS[0]} \ud800"]
+    *flagged, good = reward(completions=completions, image_id=["3"] * 4, log_metric=logged.__setitem__)
+    assert (flagged, logged["rewards/r/empty"], logged["rewards/r/too_long"]) == ([-1] * 3, 0.5, 0.25)
+    assert [good] == direct(client, ["3"], TEXTS[:1], rewards={"cider": 1, "ending_penalty": 1})
+    assert len(reward(completions=["a" * 19_000] * 500, image_id=["3"] * 500)) == 500
+
+
+def test_a_weak_signal_is_reported_across_single_calls(service):
+    with pytest.warns(capcritic.CapcriticWarning, match="100% got a reward of 0, and 100% of their groups were tied"):
+        results = [compute_score("", "zebra", number // 4, source=service.url, wait=99) for number in range(64)]
+    assert results[-1] == {"score": 0, "cider": 0, "zero_reward": 1, "empty": 0, "too_long": 0, "tied_groups": 1}
+
+
+def test_failures_are_errors_and_a_restart_with_another_default_changes_no_reward(references_file, tmp_path):
+    with Service(tmp_path, "--references", references_file) as service:
+        reward = TrlReward(service.url, wait=2)
+        before = reward(completions=TEXTS, image_id=IDS)
+        with pytest.raises(RequestError, match="Image a dog is not in"):
+            compute_score("", "a dog", "a dog", source=service.url)
+        with pytest.raises(RequestError, match="no column 'image_id'"):
+            reward(completions=TEXTS, id=IDS)
+        service.kill()
+        with pytest.raises(DeadlineError, match="failed for 2 seconds"):
+            reward(completions=TEXTS, image_id=IDS)
+        references = tmp_path / "other.json"
+        references.write_text(json.dumps({image: ["other"] for image in REFERENCES}))
+        service.command[-1] = str(references)
+        service.start()
+        assert reward(completions=TEXTS, image_id=IDS) == before != TrlReward(service.url)(TEXTS, image_id=IDS)
+
+
+def test_trls_grpo_trainer_takes_steps(service, client, tokenizer, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **sizes)
+    model, calls = transformers.LlamaForCausalLM(config), []
+    before = model.lm_head.weight.clone()
+
+    def watch(completions, completion_ids, image_id, **_):
+        calls.append((image_id, completions, [ids[-1] == tokenizer.eos_token_id for ids in completion_ids]))
+        return [0] * len(completions)
+
+    steps = {"max_steps": 3, "logging_steps": 1, "per_device_train_batch_size": 16, "num_generations": 4}
+    trainer = trl.GRPOTrainer(
+        model,
+        reward_funcs=[TrlReward(service.url, eos_token_id=tokenizer.eos_token_id), watch],
+        args=trl.GRPOConfig(str(tmp_path), max_completion_length=12, use_cpu=True, bf16=False, report_to=[], **steps),
+        train_dataset=datasets.Dataset.from_list([{"prompt": "the dog", "image_id": image} for image in range(12)]),
+        processing_class=tokenizer,
+    )
+    trainer.train()
+    logs = trainer.state.log_history[:3]
+    assert [log["rewards/cider/mean"] for log in logs] == pytest.approx([np.mean(direct(client, *c)) for c in calls])
+    assert logs[0]["rewards/cider/mean"] > 0 and "rewards/cider/tied_groups" in logs[0]
+    assert {end for *_, ended in calls for end in ended} == {True, False}
+    assert not torch.equal(model.lm_head.weight, before)
+
+
+@pytest.mark.parametrize(("manager", "function"), [("naive", "compute_score"), ("batch", "compute_score_batch")])
+def test_verls_reward_managers_get_the_right_answers(service, client, tokenizer, manager, function):
+    verl = pytest.importorskip("verl")
+    from omegaconf import OmegaConf
+    from verl.trainer.ppo.reward import get_custom_reward_fn
+    from verl.workers.reward_manager import get_reward_manager_cls
+
+    rewards = {"cider": 1, "chrf": 0.5}
+    custom = {"path": "pkg://capcritic.adapters", "name": function}
+    custom["reward_kwargs"] = {"source": service.url, "rewards": rewards}
+    scorer = get_custom_reward_fn(OmegaConf.create({"reward": {"custom_reward_function": custom}}))
+    prompts, responses = (tokenizer(each, padding=True, return_tensors="pt") for each in ([PROMPT] * 3, TEXTS))
+    mask = torch.cat([prompts.attention_mask, responses.attention_mask], 1)
+    truths = [{"ground_truth": truth} for truth in ("3", REFERENCES["3"], 4)]
+    batch = verl.DataProto.from_dict(
+        {"prompts": prompts.input_ids, "responses": responses.input_ids, "attention_mask": mask},
+        {"reward_model": np.array(truths), "data_source": np.array(["captions"] * 3, object)},
+    )
+    result = get_reward_manager_cls(manager)(tokenizer, 0, scorer)(batch, return_dict=True)
+    assert result["reward_tensor"].sum(1).tolist() == pytest.approx(direct(client, rewards=rewards))
+    assert result["reward_extra_info"]["cider"] == direct(client)
+
+
+@pytest.mark.parametrize("how", ["route", "file"])
+def test_openrlhfs_executor_gets_the_right_answers(service, client, tokenizer, tmp_path, how):
+    pytest.importorskip("openrlhf")
+    from openrlhf.utils.agent import SingleTurnAgentExecutor
+
+    rewards, file = {"cider": 1, "chrf": 0.5}, tmp_path / "reward.py"
+    file.write_text(
+        f"from capcritic.adapters import *\nreward_func = OpenRlhfReward({service.url!r}, rewards={rewards})"
+    )
+    executor = SingleTurnAgentExecutor(
+        f"{service.url}/v1/openrlhf?reward=cider&reward=chrf:0.5" if how == "route" else str(file)
+    )
+
+    def roll_out(text, label, ended, max_length):
+        async def generate(*_, **__):  # In vLLM's place.
+            ids = tokenizer(text, add_special_tokens=False).input_ids + [tokenizer.eos_token_id] * ended
+            return SimpleNamespace(outputs=[SimpleNamespace(token_ids=ids, finish_reason="", logprobs=None)])
+
+        sampling, engine = SimpleNamespace(max_tokens=20, logprobs=None), SimpleNamespace(generate=generate)
+        return asyncio.run(executor.execute(PROMPT, label, sampling, max_length, tokenizer, engine))
+
+    ended = [True, True, False]
+    # With the last length, OpenRLHF cuts the start off the prompt.
+    outputs = [*map(roll_out, TEXTS, ("3", REFERENCES["3"], 4), ended, (99, 99, 32))]
+    assert [each["reward"] for each in outputs] == direct(client, ended=ended, rewards=rewards)
+    assert [each["extra_logs"]["cider"] for each in outputs] == direct(client, ended=ended)
+
+
+@given(st.text("ab \n.狗", max_size=40), st.text("ab .狗", max_size=20), st.sampled_from(["<|im_end|>", "</s>\n", ""]))
+def test_the_prompt_is_never_scored(words, response, end):
+    prompt = f"<|im_start|>user\n<|image_pad|>{words}<|im_end|>\n<|im_start|>assistant\n"
+    query = f"<s> {prompt.replace('<|image_pad|>', '<|image_pad|>' * 9)}{response}{end}"
+    (completion,) = completions_of([query], [prompt], ["0"], "ids")
+    assert completion.item.captions == [" ".join(response.split()) if response.strip(" .") else ""]
+    assert completion.item.ended == [bool(end)]
+
+
+def test_openrlhf_batches_may_be_empty_and_a_foreign_query_is_an_error(service):
+    reward = OpenRlhfReward(service.url, labels="references", rewards="rouge_l")
+    assert reward([], [], []) == {"rewards": [], "scores": [], "extra_logs": {}}
+    assert reward(["Q: a dog</s>", "Q: a cat</s>"], ["Q:"] * 2, ["A dog."] * 2)["rewards"] == pytest.approx([1, 2 / 3])
+    with pytest.raises(RequestError, match="does not start with its prompt"):
+        reward(["a dog"], ["Describe it."], ["a dog"])
