@@ -20,8 +20,9 @@ train: $(READY)
 serve: $(READY)
 	$(BIN)/capcritic serve $(if $(DATA),--references "$(DATA)") $(ARGS)
 
+# One thread in each worker, since torch's threads spin while they wait for a core.
 test: $(READY)-dev redis
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # The tests start their own servers. Debian's redis-tools has the program, and unlike redis-server starts no service.
 redis: $(READY)-dev
@@ -46,7 +47,7 @@ bench: $(READY)-dev
 	$(PIP) nltk scipy
 	$(PIP) --no-deps sacreeos
 	$(BIN)/python benchmarks/evaluate_speed.py
-	$(BIN)/python benchmarks/cider_speed.py $(if $(DATA),"$(DATA)")
+	$(BIN)/python -m benchmarks.cider_speed $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.service_speed $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.reward_quality $(if $(DATA),"$(DATA)") $(ARGS)
 

@@ -1,13 +1,12 @@
 """CIDEr-D on batches of 250 unseen captions, strings in, on one thread: capcritic against two peers.
 
-Usage: cider_speed.py [DATA]. Without DATA it uses Flickr8k from ../shared/data, or failing that, generated text.
+Usage: python -m benchmarks.cider_speed [DATA]. Without DATA: Flickr8k from ../shared/data, or else generated text.
 """
 
 import random
 import sys
 import time
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from pathlib import Path
 from statistics import median
 
@@ -15,49 +14,16 @@ import numpy as np
 from pycocoevalcap.cider.cider import Cider
 from sacreeos.metric.cider_d import CiderD
 
+from benchmarks.corpus import IMAGES, SAMPLES, load_corpus, unseen_batch
 from capcritic.common.messages import RequestItem, RewardRequest
-from capcritic.common.readers import read_examples
-from capcritic.common.tokenizer import spaced_tokens, spacer
+from capcritic.common.tokenizer import spacer
 from capcritic.reward_server.cider import CiderIndex, build_index, cider_d
 from capcritic.reward_server.reference_set import ReferenceSet
 from capcritic.reward_server.scorer import score
 
-FLICKR8K = Path(__file__).resolve().parents[2] / "shared" / "data" / "flickr8k"
-IMAGES, SAMPLES = 50, 5
 ROUNDS, BATCHES_PER_ROUND = 8, 5
 TOLERANCE = 1e-6
 PEERS = ("pycocoevalcap", "sacreeos")
-
-Batch = tuple[list[int], list[str]]
-"""Each caption's image number, and the captions."""
-
-
-def load_corpus(rng: random.Random) -> tuple[str, list[list[str]]]:
-    path = Path(sys.argv[1]) if len(sys.argv) > 1 else FLICKR8K
-    if len(sys.argv) > 1 or path.exists():
-        examples = read_examples(path)
-        training = [each for each in examples if each.split == "train"] or examples
-        return path.name, [[spaced_tokens(text) for text in each.captions] for each in training]
-    words = [f"w{rank}" for rank in range(8000)]
-    zipf = list(accumulate(1 / (rank + 1) ** 1.2 for rank in range(len(words))))
-    corpus = [
-        [" ".join(rng.choices(words, cum_weights=zipf, k=rng.randint(6, 16))) for _ in range(5)] for _ in range(6000)
-    ]
-    return "generated text", corpus
-
-
-def unseen_batch(corpus: list[list[str]], seen: set[str], rng: random.Random) -> Batch:
-    """Like a model's samples: half of one of the image's references, joined to half of any other caption."""
-    images = [image for image in rng.sample(range(len(corpus)), IMAGES) for _ in range(SAMPLES)]
-    captions = []
-    for image in images:
-        while True:
-            head, tail = rng.choice(corpus[image]).split(), rng.choice(rng.choice(corpus)).split()
-            if (caption := " ".join(head[: len(head) // 2] + tail[len(tail) // 2 :])) not in seen:
-                break
-        seen.add(caption)
-        captions.append(caption)
-    return images, captions
 
 
 def make_scorers(corpus: list[list[str]]) -> dict[str, Callable[[list[int], list[str]], Sequence[float]]]:
@@ -89,7 +55,7 @@ def plain_cider(index: CiderIndex, images: Sequence[int], captions: list[str]) -
 
 def main() -> int:
     rng = random.Random(0)
-    name, corpus = load_corpus(rng)
+    name, corpus = load_corpus(Path(sys.argv[1]) if len(sys.argv) > 1 else None, rng)
     seen = {text for texts in corpus for text in texts}
     scorers = make_scorers(corpus)
     warm_up = unseen_batch(corpus, seen, rng)

@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 from scipy.stats import kendalltau
 
-from benchmarks.scoring import FLICKR8K, Pairs, Scorer, hinge_scorer, load, reward_scorer, server_for
+from benchmarks.corpus import FLICKR8K
+from benchmarks.scoring import Pairs, Scorer, hinge_scorer, load, reward_scorer, server_for
 from capcritic.common.dataset import Split
 from capcritic.common.tokenizer import tokenize
 from capcritic.learner.devices import choose_device

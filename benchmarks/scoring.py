@@ -19,7 +19,6 @@ from capcritic.reward_server.scorer import score
 from capcritic.services.recipes import Recipe, build_recipe, read_recipe
 from capcritic.services.training_data import DataPaths, TrainingData, load_data
 
-FLICKR8K = Path(__file__).resolve().parents[2] / "shared" / "data" / "flickr8k"
 RECIPE = "sc-rank-cpu"
 _PAIRS_PER_REQUEST = 256
 

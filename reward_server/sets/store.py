@@ -1,5 +1,6 @@
 """Where reference sets are kept: the interface, and a folder."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
@@ -9,6 +10,8 @@ from filelock import FileLock
 from capcritic.common.errors import StorageError
 from capcritic.common.files import parse_record, write_atomically, writing
 from capcritic.reward_server.sets.summary import SetSummary
+
+_is_a_summary = re.compile(r"[0-9a-f]{32}\.json").fullmatch
 
 
 class SetStore(Protocol):
@@ -47,7 +50,9 @@ class DiskStore:
 
     def names(self) -> set[str]:
         try:
-            return {path.stem for path in self._folder.iterdir() if path.suffix == ".json" and path.stem.isalnum()}
+            return {path.stem for path in self._folder.iterdir() if _is_a_summary(path.name)}
+        except FileNotFoundError:
+            return set()
         except OSError as error:
             raise StorageError(f"Cannot read {self._folder}: {error.strerror}.") from error
 

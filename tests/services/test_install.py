@@ -58,3 +58,14 @@ def test_a_missing_extra_gives_the_line_that_installs_it(tmp_path, missing):
     done = subprocess.run([sys.executable, "-c", program, "train", "--out", tmp_path], capture_output=True, text=True)
     assert done.returncode == 1
     assert done.stderr.endswith("pip install -c constraints.txt '.[train]'\n")
+
+
+def test_the_client_and_the_adapters_need_no_extra_and_the_server_no_torch():
+    def without(*modules):
+        return f"import sys; sys.modules.update(dict.fromkeys({(*modules, 'torch', 'ray', 'psutil', 'PIL')}))\n"
+
+    local = (
+        "import capcritic.client, capcritic.adapters as a; print(a.TrlReward({1: 'a', 2: 'b'})(['b'], image_id=[2]))"
+    )
+    assert run(sys.executable, "-c", without("fastapi", "starlette", "redis", "filelock") + local) == "[5.0]\n"
+    run(sys.executable, "-c", without() + "import capcritic.services.serving")

@@ -27,6 +27,21 @@ with local_ray(cpus=1, shared_bytes=0):
 assert {name: os.environ.get(name) for name in before} == before and "RAY_AUTH_TOKEN" not in os.environ
 """
 
+JOINING = """
+import subprocess, sys
+from capcritic.services.local_ray import local_ray
+
+with local_ray(cpus=1, shared_bytes=0):
+    import os, ray
+
+    program = (
+        "import sys; from capcritic.services.cluster_ray import cluster_ray\\n"
+        "with cluster_ray(sys.argv[1], cpus=1): import ray; assert ray.get(ray.remote(lambda: 1).remote())"
+    )
+    unguarded = {name: value for name, value in os.environ.items() if "AUTH" in name or not name.startswith("RAY_")}
+    subprocess.run([sys.executable, "-c", program, ray.get_runtime_context().gcs_address], env=unguarded, check=True)
+"""
+
 
 @pytest.fixture
 def traced(tmp_path):
@@ -61,6 +76,10 @@ def test_training_over_ray_stays_on_loopback_and_equals_inline(traced, scenes, f
 
 def test_the_guards_hold_when_ray_was_imported_first(traced):
     assert traced([sys.executable, "-c", RAY_IMPORTED_FIRST]) == set()
+
+
+def test_joining_a_cluster_contacts_only_that_cluster(traced):
+    assert traced([sys.executable, "-c", JOINING]) == set()
 
 
 def test_the_trace_sees_a_listener_on_every_interface(traced):

@@ -1,0 +1,43 @@
+"""References, and captions like a model's samples, for the benchmarks of speed."""
+
+import random
+from itertools import accumulate
+from pathlib import Path
+
+from capcritic.common.readers import read_examples
+from capcritic.common.tokenizer import spaced_tokens
+
+FLICKR8K = Path(__file__).resolve().parents[2] / "shared" / "data" / "flickr8k"
+IMAGES, SAMPLES = 50, 5
+
+Batch = tuple[list[int], list[str]]
+"""Each caption's image number, and the captions."""
+
+
+def load_corpus(given: Path | None, rng: random.Random) -> tuple[str, list[list[str]]]:
+    """Its name, and each image's tokenized references. Without data, they are generated."""
+    path = given or FLICKR8K
+    if given or path.exists():
+        examples = read_examples(path)
+        training = [each for each in examples if each.split == "train"] or examples
+        return path.name, [[spaced_tokens(text) for text in each.captions] for each in training]
+    words = [f"w{rank}" for rank in range(8000)]
+    zipf = list(accumulate(1 / (rank + 1) ** 1.2 for rank in range(len(words))))
+    corpus = [
+        [" ".join(rng.choices(words, cum_weights=zipf, k=rng.randint(6, 16))) for _ in range(5)] for _ in range(6000)
+    ]
+    return "generated text", corpus
+
+
+def unseen_batch(corpus: list[list[str]], seen: set[str], rng: random.Random) -> Batch:
+    """Like a model's samples: half of one of the image's references, joined to half of any other caption."""
+    images = [image for image in rng.sample(range(len(corpus)), IMAGES) for _ in range(SAMPLES)]
+    captions = []
+    for image in images:
+        while True:
+            head, tail = rng.choice(corpus[image]).split(), rng.choice(rng.choice(corpus)).split()
+            if (caption := " ".join(head[: len(head) // 2] + tail[len(tail) // 2 :])) not in seen:
+                break
+        seen.add(caption)
+        captions.append(caption)
+    return images, captions
