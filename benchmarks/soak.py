@@ -74,7 +74,8 @@ class Load:
         expected = score(
             RewardRequest(items=items, reference_set=None, rewards=rewards), self._expected, self._embedder
         )
-        gap = np.abs(np.subtract(*([item.rewards for item in each.items] for each in (answer, expected)))).max()
+        theirs, ours = (np.array([item.rewards for item in each.items]) for each in (answer, expected))
+        gap = np.abs(theirs - ours).max()
         return f"right: {' + '.join(rewards)}" if gap <= 1e-5 * ("hinge" in rewards) else "WRONG reward"
 
     def _upload(self, client: RewardClient, rng: random.Random) -> str:
