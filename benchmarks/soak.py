@@ -57,7 +57,7 @@ class Load:
                 try:
                     outcome = self._upload(client, rng) if rng.random() < UPLOAD_SHARE else self.ask(client, rng)
                 except CapcriticError as error:
-                    cause = re.findall(r"\((\w+:? ?[A-Za-z ]{0,20})|$", str(error))[0]
+                    cause = "error: " + re.findall(r"\((\w+:? ?[A-Za-z ]{0,50})|$", str(error))[0]
                     waited = isinstance(error, DeadlineError) and time.monotonic() - started > SERVER_DEADLINE
                     outcome = "HANG" if waited else f"WRONG {error}" if isinstance(error, RequestError) else cause
                     time.sleep(0.5)

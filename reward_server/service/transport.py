@@ -58,7 +58,8 @@ class Transport:
             if attempt == self._retries:
                 break
             time.sleep(pause)
-        raise RewardError(f"The reward service at {self.url} failed {attempt + 1} time(s) ({failure}).")
+        times = f" {attempt + 1} times" if attempt else ""
+        raise RewardError(f"The reward service at {self.url} failed{times} ({failure}).")
 
     def close(self) -> None:
         self._http.close()

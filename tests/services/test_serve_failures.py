@@ -204,7 +204,7 @@ def test_sigterm_answers_what_is_in_flight_and_a_client_waits_out_the_restart(re
 
 
 def test_the_client_gives_up_by_its_retries_and_by_its_deadline():
-    with pytest.raises(RewardError, match=r"failed 3 time\(s\) \(ConnectError"):
+    with pytest.raises(RewardError, match=r"failed 3 times \(ConnectError"):
         RewardClient(f"http://127.0.0.1:{free_port()}", retries=2).info()
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(DeadlineError, match="no answer"):
         RewardClient(f"http://127.0.0.1:{silent.getsockname()[1]}", deadline=0.3, retries=None).info()
