@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import every_caption, random_features, tiny_captioner, token_log_probs
+from tiny import distributions, every_caption, random_features, tiny_captioner, token_log_probs
 
 from capcritic.learner.beam_search import beam_search
 from capcritic.learner.decoding import greedy, repeat_rows, sample
@@ -13,6 +13,12 @@ from capcritic.learner.models import CAPTIONERS
 from capcritic.learner.vocabulary import END, UNKNOWN
 
 kinds, seeds = st.sampled_from(sorted(CAPTIONERS)), st.integers(0, 10_000)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
 
 
 def unpadded(captions):
@@ -42,16 +48,18 @@ def test_batched_beam_search_equals_a_plain_one_per_image(kind, seed, width):
     model, features = tiny_captioner(kind, "abcd", seed, sharpness=4), random_features(3)
 
     def plain(row):
-        def score(tokens):
-            return token_log_probs(model, features, row, tokens).sum()
-
-        beams, ended = [()], []
+        beams, ended, scores = [()], [], {(): 0}
         for _ in range(4):
-            longer = {(*beam, token) for beam in beams for token in range(END, 6)} - {(END,)}
-            best = sorted(longer, key=score)[-width:]
+            longer = {
+                (*beam, token): scores[beam] + log_prob
+                for beam in beams
+                for token, log_prob in enumerate(distributions(model, features, row, beam)[-1], END)
+            }
+            scores |= longer
+            best = sorted(longer.keys() - {(END,)}, key=scores.get)[-width:]
             ended += [beam for beam in best if beam[-1] == END]
             beams = [beam for beam in best if beam[-1] != END]
-        return max(ended or beams, key=score)
+        return max(ended or beams, key=scores.get)
 
     assert unpadded(beam_search(model, model.encode(features), 4, width)) == [plain(row) for row in range(3)]
 
@@ -78,7 +86,6 @@ def test_finished_captions_are_not_decoded_further():
     assert sum(rows_decoded) == samples.mask.sum() < 50 * 20
 
 
-@torch.no_grad()
 def test_samples_follow_the_models_distribution():
     model, features, draws = tiny_captioner("guided", "ab"), random_features(1), 20_000
     samples = sample(model, repeat_rows(model, model.encode(features), draws), 3)
@@ -89,7 +96,6 @@ def test_samples_follow_the_models_distribution():
     assert samples.entropies[samples.mask].sum().item() / draws == pytest.approx(entropy, rel=0.02)
 
 
-@torch.no_grad()
 def test_the_unknown_word_is_never_decoded():
     model = tiny_captioner("fc")
     model.output.bias[UNKNOWN] = 50
@@ -98,7 +104,6 @@ def test_the_unknown_word_is_never_decoded():
         assert (captions.tokens != UNKNOWN).all()
 
 
-@torch.no_grad()
 def test_a_search_never_gives_an_empty_caption():
     model = tiny_captioner("fc")
     model.output.bias[END] = 50

@@ -39,14 +39,18 @@ def every_caption(model, max_length):
     return ended + list(itertools.product(words, repeat=max_length))
 
 
-def token_log_probs(model, features, row, tokens):
-    """One caption, one token at a time, with none of the decoders' batching."""
+def distributions(model, features, row, prefix):
+    """Log-probabilities from END on, at the start and after each token, with none of the decoders' batching."""
     state = model.encode({name: tensor[row : row + 1] for name, tensor in features.items()})
     log_probs = []
-    for previous, token in zip((END, *tokens), tokens, strict=False):
+    for previous in (END, *prefix):
         logits, state = model.step(state, torch.tensor([previous]))
-        log_probs.append(logits[0, END:].log_softmax(0)[token - END])
+        log_probs.append(logits[0, END:].log_softmax(0))
     return torch.stack(log_probs)
+
+
+def token_log_probs(model, features, row, tokens):
+    return distributions(model, features, row, tokens[:-1])[torch.arange(len(tokens)), torch.tensor(tokens) - END]
 
 
 def save_backbone(folder, family="vit", seed=0):
