@@ -76,9 +76,10 @@ def main() -> int:
     plain, cached = plain_loops(recipe.hinge.encoder, recipe.hinge.layers)
 
     with local_ray(cpus=1, shared_bytes=0):
-        from capcritic.embedder.replicas import RayEmbedder
+        from capcritic.embedder.replicas import EmbeddingPool
 
-        with closing(RayEmbedder(plan, torch.get_num_threads())) as server:
+        with closing(EmbeddingPool(plan, torch.get_num_threads())) as replicas:
+            server = replicas.embedder
             loops = {"embedding server": server.embed, "plain, cached references": cached, "plain": plain}
             server.embed(["started"])
             plain(["started"], [])

@@ -1,18 +1,29 @@
-"""The embedding server as Ray actors."""
+"""The embedding server as a pool of Ray actors."""
 
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 import ray
+from ray.util.metrics import Counter
 
-from capcritic.embedder.ray_calls import RESTARTING, answers_of
+from capcritic.common.errors import CapcriticError
+from capcritic.embedder.actors.dispatcher import Dispatcher
+from capcritic.embedder.actors.keeper import Keeper
+from capcritic.embedder.actors.placement import Placement
+from capcritic.embedder.actors.pooled import PoolAddress
 from capcritic.embedder.sentences import ServerPlan, Vectors
 
 # Long enough for BERT-large to start, and embed a validation batch, on a small CPU.
 DEADLINE_SECONDS = 1800
 _CONCURRENT_REQUESTS = 96
+_GPU_SHARE = 0.25
+# Of the calls below. The encoder itself is checked by its fingerprint.
+_VERSION = 1
+
+# This process's way into each pool that it has used.
+_dispatchers: dict[PoolAddress, Dispatcher] = {}
 
 
 class EmbeddingActor:
@@ -21,40 +32,83 @@ class EmbeddingActor:
 
         from capcritic.embedder.server import EmbeddingServer
 
-        self._server, self._set_threads = EmbeddingServer.start(plan), lambda: torch.set_num_threads(threads)
+        if plan.device == "auto":
+            plan = replace(plan, device="cuda" if ray.get_gpu_ids() else "cpu")
+        self._set_threads = lambda: torch.set_num_threads(threads)
+        self._lookups = Counter("capcritic_embedding_lookups", "Texts looked for in the caches.", ("result",))
+        self._failure: CapcriticError | None = None
+        try:
+            self._server = EmbeddingServer.start(plan)
+            self._server.count_lookups = self._count_lookups
+        except CapcriticError as error:  # Raised here, it would reach the user only as Ray's traceback.
+            self._failure = error
+
+    def version(self) -> int:
+        if self._failure:
+            raise self._failure
+        return _VERSION
 
     def embed(self, samples: list[str], references: list[str]) -> Vectors:
         self._set_threads()  # OpenMP keeps the number for each calling thread.
         return self._server.embed(samples, references)
 
+    def _count_lookups(self, hits: int, misses: int) -> None:
+        for result, count in (("hit", hits), ("miss", misses)):
+            if count:
+                self._lookups.inc(count, {"result": result})
 
+
+@dataclass(frozen=True)
 class RayEmbedder:
-    """A text always goes to the same replica, so only one computes and caches it. Actors can be given a copy."""
+    """A text goes to the same replica while that lives, so only one computes and caches it. Actors get a copy."""
 
-    def __init__(self, plan: ServerPlan, threads: int, gpus: float = 0) -> None:
-        """The replicas share `threads`. Each reserves `gpus` of a cluster's."""
-        options = {"num_cpus": 1, "num_gpus": gpus, "max_concurrency": _CONCURRENT_REQUESTS}
-        actor_class = ray.remote(EmbeddingActor).options(**options, **RESTARTING)
-        each = max(threads // plan.replicas, 1)
-        self.actors: list[Any] = [actor_class.remote(plan, each) for _ in range(plan.replicas)]
+    pool: PoolAddress
+    replicas: int
+
+    @property
+    def dispatcher(self) -> Dispatcher:
+        if self.pool not in _dispatchers:
+            made = Dispatcher(self.pool)
+            if _dispatchers.setdefault(self.pool, made) is not made:  # Another thread was quicker.
+                made.close()
+        return _dispatchers[self.pool]
 
     def embed(self, samples: Sequence[str], references: Sequence[str] = ()) -> Vectors:
         texts = [*samples, *references]
-        owners = np.array([zlib.crc32(text.encode(errors="replace")) for text in texts], np.int64) % len(self.actors)
+        owners = np.array([zlib.crc32(text.encode(errors="replace")) for text in texts], np.int64) % self.replicas
 
-        def ask(number: int) -> Any:
+        def share_of(number: int) -> tuple[list[str], list[str]]:
             rows = np.flatnonzero(owners == number)
             share, first_reference = [texts[row] for row in rows], rows.searchsorted(len(samples))
-            return self.actors[number].embed.remote(share[:first_reference], share[first_reference:])
+            return share[:first_reference], share[first_reference:]
 
-        calls = map(ask, range(len(self.actors)))
-        by_replica = np.concatenate(answers_of(calls, "embedding server", DEADLINE_SECONDS))
+        shares = [*map(share_of, range(self.replicas))]
+        by_replica = np.concatenate(self.dispatcher.map("embed", shares, DEADLINE_SECONDS, sticky=True))
         return by_replica[owners.argsort(kind="stable").argsort()]
 
     def check(self) -> None:
-        """Raises unless every replica has started. It does not wait for the encoder's turn."""
-        answers_of((actor.__ray_ready__.remote() for actor in self.actors), "embedding server", DEADLINE_SECONDS)
+        self.dispatcher.check(DEADLINE_SECONDS)
+
+
+class EmbeddingPool:
+    """Keeps the replicas running, until it is closed."""
+
+    def __init__(self, plan: ServerPlan, threads: int, placement: Placement | None = None) -> None:
+        """Replicas that are not on a node of their own share `threads`. Without `placement`, they reserve no GPU."""
+        pool = PoolAddress("embedding server", _VERSION, _CONCURRENT_REQUESTS, DEADLINE_SECONDS)
+        placement, each = placement or Placement("embedder", plan.replicas), max(threads // plan.replicas, 1)
+        self._keeper = Keeper(pool, EmbeddingActor, placement, lambda slot: (plan, slot.cpus or each))
+        self.embedder = RayEmbedder(pool, plan.replicas)
+
+    def wait_for_start(self) -> None:
+        self._keeper.wait_for_start()
+        self.embedder.check()
 
     def close(self) -> None:
-        for actor in self.actors:
-            ray.kill(actor)
+        if dispatcher := _dispatchers.pop(self.embedder.pool, None):
+            dispatcher.close()
+        self._keeper.close()
+
+
+def placement_on_a_cluster(plan: ServerPlan) -> Placement:
+    return Placement("embedder", plan.replicas, 0 if plan.device == "cpu" else _GPU_SHARE, plan.device == "auto")

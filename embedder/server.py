@@ -1,7 +1,7 @@
 """The embedding server: one encoder and one cache, shared by any number of threads."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,6 +41,7 @@ class EmbeddingServer:
         self._encoder, self._cache, self._shared = encoder, EmbeddingCache(cache_bytes), shared
         self._waiting: deque[_Request] = deque()
         self._turn = Lock()
+        self.count_lookups: Callable[[int, int], None] = lambda hits, misses: None
 
     @classmethod
     def start(cls, plan: ServerPlan) -> Self:
@@ -79,6 +80,7 @@ class EmbeddingServer:
         if self._shared:
             vectors |= self._shared.get([text for text in is_reference if is_reference[text] and text not in vectors])
         missing = [text for text in is_reference if text not in vectors]
+        self.count_lookups(len(vectors), len(missing))
         vectors |= zip(missing, self._encoder.encode(missing), strict=True)
         if self._shared:
             self._shared.put({text: vectors[text] for text in missing if is_reference[text]})

@@ -13,11 +13,13 @@ from capcritic.common.files import parse_record, write_atomically, writing
 
 
 class Progress(BaseModel):
-    format_version: int = 1
+    format_version: int = 2
     step: int = 0
     best_step: int = 0
     best_cider: float | None = None
     validations_since_best: int = 0
+    owes_validation: bool = False
+    """This step's validation could not get its rewards."""
 
 
 @dataclass(frozen=True)

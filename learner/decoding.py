@@ -41,10 +41,16 @@ class Samples(Captions):
     entropies: Tensor
 
 
-def sample(model: Captioner, state: State, max_length: int, drop_every: int | None = None) -> Samples:
-    # One uniform number per token, drawn up front: a caption does not depend on when other rows are dropped.
-    # Inverting the cumulative distribution is also far cheaper than torch.multinomial's draw per vocabulary word.
-    uniform = torch.rand(max_length, row_count(state), 1, device=model.device)
+def draw_luck(model: Captioner, rows: int, max_length: int) -> Tensor:
+    """One uniform number per token, drawn up front, so that a caption does not depend on which rows are beside it."""
+    return torch.rand(max_length, rows, 1, device=model.device)
+
+
+def sample(
+    model: Captioner, state: State, max_length: int, drop_every: int | None = None, luck: Tensor | None = None
+) -> Samples:
+    # Inverting the cumulative distribution is far cheaper than torch.multinomial's draw per vocabulary word.
+    uniform = draw_luck(model, row_count(state), max_length) if luck is None else luck
 
     def draw(log_probs: Tensor, position: int, rows: Tensor) -> tuple[Tensor, Tensor]:
         probs = log_probs.exp()

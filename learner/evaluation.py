@@ -15,6 +15,7 @@ from capcritic.learner.decoding import greedy
 from capcritic.learner.devices import autocast
 from capcritic.learner.features import ImageSet
 from capcritic.learner.settings import DecodingSettings
+from capcritic.learner.team import ALONE, Team
 
 _BEAMS_PER_BATCH = 384
 
@@ -46,23 +47,31 @@ def evaluate(
     reference_set: str,
     also: Iterable[str] = (),
     bad_endings: list[str] | None = None,
+    team: Team = ALONE,
 ) -> Evaluation:
     """Plain CIDEr-D and the rewards `also`, without the end token. `reference_set` holds only this split's."""
     names = dict.fromkeys(["cider", *also], 1.0)
-    captions, answers = [], []
-    batch_size = _BEAMS_PER_BATCH // decoding.beam
-    for start in range(0, len(images.examples), batch_size):
-        examples = images.examples[start : start + batch_size]
-        with autocast(model.device):
-            features = images.features(np.arange(start, start + len(examples)))
-        texts = describe(model, features, decoding)
-        items = [
-            RequestItem(image_id=str(example.image_id), captions=[text])
-            for example, text in zip(examples, texts, strict=True)
-        ]
-        request = RewardRequest(items=items, reference_set=reference_set, rewards=names, bad_endings=bad_endings)
-        answers.append(rewards.submit(request))
-        captions += texts
-    scored = [item for answer in answers for item in answer.result().items]
-    means = {name: fmean(item.components[name][0] for item in scored) for name in names}
+    own, batch_size = (
+        np.arange(len(images.examples))[team.share(len(images.examples))],
+        _BEAMS_PER_BATCH // decoding.beam,
+    )
+
+    def score_own() -> list[tuple[str, dict[str, list[float]]]]:
+        captions, answers = [], []
+        for rows in (own[start : start + batch_size] for start in range(0, len(own), batch_size)):
+            with autocast(model.device):
+                features = images.features(rows)
+            texts = describe(model, features, decoding)
+            items = [
+                RequestItem(image_id=str(images.examples[row].image_id), captions=[text])
+                for row, text in zip(rows, texts, strict=True)
+            ]
+            request = RewardRequest(items=items, reference_set=reference_set, rewards=names, bad_endings=bad_endings)
+            answers.append(rewards.submit(request))
+            captions += texts
+        return [*zip(captions, (item.components for answer in answers for item in answer.result().items), strict=True)]
+
+    scored = [pair for share in team.each(score_own) for pair in share]
+    captions = [caption for caption, _ in scored]
+    means = {name: fmean(components[name][0] for _, components in scored) for name in names}
     return Evaluation(captions, means | caption_stats(captions, model.vocabulary.tokenizer))

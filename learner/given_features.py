@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,6 +38,13 @@ class GivenFeatures:
                 f"ids such as {examples[0].image_id!r} and file names such as {examples[0].path.name!r}."
             )
         self._name_by_size: dict[int, str] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another learner opens the files for itself."""
+        return vars(self) | {"_readers": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _readers=open_features(state["_path"], FLAGS[state["_source"]]))
 
     def check(self, example: Example) -> bytes:
         """A digest of the image's features, which is the same for every format and any padding."""

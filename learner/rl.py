@@ -5,22 +5,38 @@ import time
 from collections import defaultdict
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from capcritic.common.messages import CAPTION_BASELINES, RequestItem, RewardAnswer, RewardBackend, RewardRequest
 from capcritic.learner.caption_stats import caption_stats
 from capcritic.learner.captioner import Captioner, State
-from capcritic.learner.decoding import Samples, greedy, repeat_rows, sample
+from capcritic.learner.decoding import Samples, draw_luck, greedy, repeat_rows, sample
 from capcritic.learner.devices import autocast
 from capcritic.learner.features import ImageSet
 from capcritic.learner.losses import reinforce_loss, rescored
 from capcritic.learner.randomness import batch_rows, derive_seed
 from capcritic.learner.settings import RlSettings
+from capcritic.learner.team import ALONE, Team
 from capcritic.learner.xe import ReferenceBatches
+
+Seen = dict[str, list[float]]
+"""A step's measurements."""
+_SUMMED = ("loss", "xe_loss", "reward_wait")
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Some of an update's images, and the random numbers that their captions are drawn with."""
+
+    rows: NDArray[np.int64]
+    luck: Tensor
+    baseline_luck: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -45,9 +61,10 @@ class Reinforce:
         rewards: RewardBackend,
         reference_set: str,
         take_turns: bool = False,
+        team: Team = ALONE,
     ) -> None:
         """With `take_turns`, it rests while rewards are computed, since they need the cores that it would use."""
-        self._take_turns = take_turns
+        self._take_turns, self._team = take_turns, team
         self._model, self._images, self._settings, self._max_length = model, images, settings, max_length
         self._rewards, self._reference_set = rewards, reference_set
         self._seed = derive_seed(seed, self.name)
@@ -56,41 +73,66 @@ class Reinforce:
         self.headline = "reward" if settings.rl_weight else "loss"
         if settings.xe_weight:
             xe_seed = derive_seed(seed, self.name, "xe")
-            self._references = ReferenceBatches(model, images, settings.batch_size, max_length, xe_seed)
+            self._references = ReferenceBatches(model, images, settings.batch_size, max_length, xe_seed, team)
 
     def backward(self, step: int) -> dict[str, float]:
-        settings = self._settings
-        rows = batch_rows(self._seed, len(self._images.examples), settings.batch_size, step)
-        seen: dict[str, list[float]] = defaultdict(list)
-        parts = np.array_split(rows, settings.micro_batches) if settings.rl_weight else []
-        rollouts = (self._roll_out(part, seen) for part in parts)
-        rollout = next(rollouts, None)
-        # The XE term, and each later micro-batch, are computed while the pool scores the one before.
-        if settings.xe_weight:
-            self._learn_from_references(step, seen)
-        while rollout:
-            following = next(rollouts, None)
-            self._learn_from(rollout, seen)
-            rollout = following
-        return {name: (sum if name in ("loss", "reward_wait") else fmean)(values) for name, values in seen.items()}
+        team, last_loss = self._team, []
 
-    def _roll_out(self, rows: NDArray[np.int64], seen: dict[str, list[float]]) -> _Rollout:
+        def work() -> Seen:
+            seen: Seen = defaultdict(list)
+            last_loss.append(self._all_but_the_last_term(step, seen))
+            return seen
+
+        # Before the gradients are summed, so that one learner's failed reward leaves no other waiting.
+        by_learner = team.each(work)
+        team.finish(last_loss[0])
+        merged = {name: [value for seen in by_learner for value in seen[name]] for name in by_learner[0]}
+        metrics = {name: (sum if name in _SUMMED else fmean)(values) for name, values in merged.items()}
+        return {name: value / team.size if name == "reward_wait" else value for name, value in metrics.items()}
+
+    def _all_but_the_last_term(self, step: int, seen: Seen) -> Tensor:
+        """Adds their gradients, and gives the last."""
+        if not self._settings.rl_weight:
+            return self._xe_loss(step, seen)
+        first, *later = self._parts(step)
+        rollout = self._roll_out(first, seen)
+        # The XE term, and each later micro-batch, are computed while the pool scores the one before.
+        if self._settings.xe_weight:
+            self._team.accumulate(self._xe_loss(step, seen))
+        for part in later:
+            following = self._roll_out(part, seen)
+            self._team.accumulate(self._rl_loss(rollout, seen))
+            rollout = following
+        return self._rl_loss(rollout, seen)
+
+    def _parts(self, step: int) -> list[_Part]:
+        """Luck is drawn for the whole update, so the samples are the same for any number of learners and parts."""
+        settings, count = self._settings, self._settings.batch_size
+        rows = batch_rows(self._seed, len(self._images.examples), count, step)
+        luck = draw_luck(self._model, count * settings.samples, self._max_length).unflatten(1, (count, -1))
+        more = draw_luck(self._model, count, self._max_length) if settings.baseline == "sample" else None
+        return [
+            _Part(rows[places], luck[:, places].flatten(1, 2), None if more is None else more[:, places])
+            for places in np.array_split(np.arange(count)[self._team.share(count)], settings.micro_batches)
+        ]
+
+    def _roll_out(self, part: _Part, seen: Seen) -> _Rollout:
         # Without dropout, the policy that is trained is the one that was sampled.
         model, settings = self._model.eval(), self._settings
         with autocast(model.device):
-            state = model.encode(self._images.features(rows))
+            state = model.encode(self._images.features(part.rows))
             repeated = repeat_rows(model, state, settings.samples)
         with autocast(model.device), torch.set_grad_enabled(not model.parallel_forward):
-            samples = sample(model, repeated, self._max_length)
+            samples = sample(model, repeated, self._max_length, luck=part.luck)
         texts, ended = samples.spell(model.vocabulary)
 
         items = []
-        for number, row in enumerate(rows):
+        for number, row in enumerate(part.rows):
             own = slice(number * settings.samples, (number + 1) * settings.samples)
             image_id = str(self._images.examples[row].image_id)
             items.append(RequestItem(image_id=image_id, captions=texts[own], ended=ended[own]))
         if settings.baseline in CAPTION_BASELINES:
-            for item, text, did_end in zip(items, *self._baseline_captions(state), strict=True):
+            for item, text, did_end in zip(items, *self._baseline_captions(state, part), strict=True):
                 item.baseline_caption, item.baseline_ended = text, did_end
 
         request = RewardRequest(
@@ -110,20 +152,19 @@ class Reinforce:
         return _Rollout(samples, texts, answer)
 
     @torch.no_grad()
-    def _baseline_captions(self, state: State) -> tuple[list[str], list[bool]]:
-        decode = greedy if self._settings.baseline == "greedy" else sample
+    def _baseline_captions(self, state: State, part: _Part) -> tuple[list[str], list[bool]]:
+        decode = greedy if part.baseline_luck is None else partial(sample, luck=part.baseline_luck)
         with autocast(self._model.device):
             return decode(self._model, state, self._max_length).spell(self._model.vocabulary)
 
-    def _learn_from_references(self, step: int, seen: dict[str, list[float]]) -> None:
+    def _xe_loss(self, step: int, seen: Seen) -> Tensor:
         per_token, tokens_per_caption = self._references.loss(step)
         loss = self._settings.xe_weight * per_token * tokens_per_caption
-        loss.backward()
         seen["loss"].append(loss.item())
         seen["xe_loss"].append(per_token.item())
+        return loss
 
-    def _learn_from(self, rollout: _Rollout, seen: dict[str, list[float]]) -> None:
-        """Add one micro-batch's gradient, and its measurements to `seen`."""
+    def _rl_loss(self, rollout: _Rollout, seen: Seen) -> Tensor:
         samples, settings = rollout.samples, self._settings
         seen["entropy"] += samples.entropies[samples.mask].tolist()
         for name, value in caption_stats(rollout.texts, self._model.vocabulary.tokenizer).items():
@@ -137,7 +178,6 @@ class Reinforce:
             settings.gamma,
             captions_in_update=settings.batch_size * settings.samples,
         )
-        loss.backward()
 
         seen["loss"].append(loss.item())
         seen["advantage"] += advantages
@@ -147,9 +187,10 @@ class Reinforce:
             seen["baseline"] += item.baselines or ()
             for name, values in item.components.items():
                 seen[f"reward_{name}"] += values
+        return loss
 
 
-def _wait_for(answer: Future[RewardAnswer], seen: dict[str, list[float]]) -> RewardAnswer:
+def _wait_for(answer: Future[RewardAnswer], seen: Seen) -> RewardAnswer:
     started = time.perf_counter()
     result = answer.result()
     seen["reward_wait"].append(time.perf_counter() - started)

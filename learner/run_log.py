@@ -17,11 +17,15 @@ from capcritic.common.files import write_atomically, writing
 FORMAT_VERSION = 1
 _NOT_METRICS = ("format_version", "stage", "step", "time")
 
+Observer = Callable[[str, int, dict[str, float]], None]
+"""Is told the stage, step and metrics of each line."""
+
 
 class RunLog:
     """Writes in the caller's thread, unlike TensorBoard's own writer, so that a full disk is an error and no hang."""
 
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, observer: Observer | None = None) -> None:
+        self._observer = observer
         self._lines = run / "metrics.jsonl"
         self._events = run / "tensorboard" / "events.out.tfevents.capcritic"
 
@@ -42,6 +46,8 @@ class RunLog:
         for path, content in ((self._lines, _as_line(record)), (self._events, _framed([_as_event(record)]))):
             with writing(path), path.open("ab") as file:
                 file.write(content)
+        if self._observer:
+            self._observer(stage, step, metrics)
 
     def _read(self, wanted: Callable[[dict[str, Any]], bool]) -> list[dict[str, Any]]:
         # What follows the last newline is a line that a crash cut short.

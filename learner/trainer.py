@@ -2,8 +2,10 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -17,8 +19,9 @@ from capcritic.learner.interrupts import deferred_interrupts
 from capcritic.learner.objective import Objective
 from capcritic.learner.randomness import derive_seed
 from capcritic.learner.reward_drift import drift_warning
-from capcritic.learner.run_log import RunLog
+from capcritic.learner.run_log import Observer, RunLog
 from capcritic.learner.settings import CheckpointSettings, StageSettings
+from capcritic.learner.team import ALONE, Team
 
 # Unless a recipe asks for more. On a small data set, an epoch can be a single step.
 _MOST_VALIDATIONS = 50
@@ -39,8 +42,17 @@ class Stage:
 
 
 class Trainer:
-    def __init__(self, stage: Stage, run: Path, checkpointing: CheckpointSettings, seed: int) -> None:
-        self._stage, self._name, self._seed = stage, stage.objective.name, seed
+    def __init__(
+        self,
+        stage: Stage,
+        run: Path,
+        checkpointing: CheckpointSettings,
+        seed: int,
+        team: Team = ALONE,
+        observer: Observer | None = None,
+    ) -> None:
+        """Of a team, only the first learner writes, or calls `on_best` and `observer`."""
+        self._stage, self._name, self._seed, self._team = stage, stage.objective.name, seed, team
         self._modules = nn.ModuleList(module for module, _ in stage.trained)
         groups = [{"params": module.parameters(), "lr": lr} for module, lr in stage.trained]
         rmsprop = stage.settings.optimizer == "rmsprop"
@@ -48,7 +60,7 @@ class Trainer:
         self._checkpoints = Checkpoints(run / "checkpoints", self._name, checkpointing.keep)
         self._seconds_between_checkpoints = checkpointing.every_seconds
         self._last_checkpoint = time.monotonic()
-        self._log = RunLog(run)
+        self._log = RunLog(run, observer)
         self._unlogged: list[dict[str, float]] = []
         self._progress = Progress()
         self._best_weights: dict[str, Tensor] = {}
@@ -56,14 +68,20 @@ class Trainer:
     def run(self) -> Progress:
         """Train on from the newest checkpoint, and leave the best weights in the modules."""
         self._resume()
+        self._team.train(self._modules)
         objective, settings = self._stage.objective, self._stage.settings
         usual_interval = max(objective.steps_per_epoch, math.ceil(objective.total_steps / _MOST_VALIDATIONS))
         validate_every = settings.validate_every or usual_interval
         with (
             deferred_interrupts() as interrupted,
             progress(self._name.upper(), objective.total_steps, self._progress.step) as advance,
+            self._saving_if_rewards_fail(),
         ):
-            while not self._finished() and not interrupted.is_set():
+            stopping = False
+            if self._progress.owes_validation:
+                self._validate()
+                self._save()
+            while not self._finished() and not stopping:
                 metrics = self._update()
                 advance(1, f"{objective.headline} {metrics[objective.headline]:.3f}")
                 step = self._progress.step
@@ -72,16 +90,34 @@ class Trainer:
                     self._write_log()
                 if validating:
                     self._validate()
-                if self._finished() or time.monotonic() - self._last_checkpoint >= self._seconds_between_checkpoints:
+                stopping, due = self._team.once(
+                    lambda: (interrupted.is_set() or self._team.asked_to_stop(), self._checkpoint_is_due())
+                )
+                if stopping or due or self._finished():
                     self._save()
-            if interrupted.is_set():
-                self._save()
-        self._checkpoints.prune(keep=1)
+            if stopping:
+                raise KeyboardInterrupt
+        self._team.once(lambda: self._checkpoints.prune(keep=1))
         self._modules.load_state_dict(self._best_weights)
         # Once more, since a start that was killed may have saved a model from beyond its last checkpoint.
-        assert self._progress.best_cider is not None
-        self._stage.on_best(self._progress.best_cider)
+        self._keep_best()
         return self._progress
+
+    @contextmanager
+    def _saving_if_rewards_fail(self) -> Iterator[None]:
+        try:
+            yield
+        except RewardError:
+            self._save()  # The weights are those of the last whole step.
+            say(f"No reward can be had. Step {self._progress.step:,} is saved, and the same command goes on from it.")
+            raise
+
+    def _keep_best(self) -> None:
+        assert self._progress.best_cider is not None
+        self._team.once(partial(self._stage.on_best, self._progress.best_cider))
+
+    def _checkpoint_is_due(self) -> bool:
+        return time.monotonic() - self._last_checkpoint >= self._seconds_between_checkpoints
 
     def _finished(self) -> bool:
         out_of_patience = self._progress.validations_since_best >= (self._stage.settings.patience or math.inf)
@@ -98,9 +134,6 @@ class Trainer:
         self._optimizer.zero_grad()
         try:
             metrics = objective.backward(step)
-        except RewardError:
-            self._save()  # The weights are still those of the last whole step.
-            raise
         except torch.OutOfMemoryError as error:
             remedy = "more rl.micro_batches" if self._name == "rl" else "a lower xe.batch_size"
             raise SettingError(f"The device ran out of memory at step {step + 1:,}. Try {remedy}. {error}") from error
@@ -116,12 +149,17 @@ class Trainer:
 
     def _write_log(self) -> None:
         steps, self._unlogged = self._unlogged, []
-        self._log.write(self._name, self._progress.step, {key: fmean(each[key] for each in steps) for key in steps[0]})
+        self._write({key: fmean(each[key] for each in steps) for key in steps[0]})
+
+    def _write(self, metrics: dict[str, float]) -> None:
+        self._team.once(lambda: self._log.write(self._name, self._progress.step, metrics))
 
     def _validate(self) -> None:
         self._require_finite_weights()
-        state, scores = self._progress, self._stage.validate()
-        self._log.write(self._name, state.step, {f"val_{name}": value for name, value in scores.items()})
+        state = self._progress
+        state.owes_validation = True
+        scores, state.owes_validation = self._stage.validate(), False
+        self._write({f"val_{name}": value for name, value in scores.items()})
         improved = state.best_cider is None or scores["cider"] > state.best_cider
         note = " (best)" if improved else ""
         say(f"{self._name.upper()} step {state.step:,}: validation CIDEr {scores['cider']:.3f}{note}")
@@ -130,14 +168,15 @@ class Trainer:
         if improved:
             state.best_step, state.best_cider, state.validations_since_best = state.step, scores["cider"], 0
             self._best_weights = {name: each.to("cpu", copy=True) for name, each in self._modules.state_dict().items()}
-            self._stage.on_best(scores["cider"])
+            self._keep_best()
         else:
             state.validations_since_best += 1
 
     def _save(self) -> None:
         self._require_finite_weights()
         optimizer = self._optimizer.state_dict()["state"]
-        self._checkpoints.save(Checkpoint(self._progress, self._modules.state_dict(), self._best_weights, optimizer))
+        checkpoint = Checkpoint(self._progress, self._modules.state_dict(), self._best_weights, optimizer)
+        self._team.once(lambda: self._checkpoints.save(checkpoint))
         self._last_checkpoint = time.monotonic()
 
     def _resume(self) -> None:
@@ -146,7 +185,7 @@ class Trainer:
             self._modules.load_state_dict(checkpoint.weights)
             self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": checkpoint.optimizer})
             say(f"Resuming {self._name.upper()} from step {self._progress.step:,}.")
-        self._log.rewind(self._name, self._progress.step)
+        self._team.once(lambda: self._log.rewind(self._name, self._progress.step))
 
     def _require_finite_weights(self) -> None:
         if not all(weight.isfinite().all() for weight in self._modules.parameters()):

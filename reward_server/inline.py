@@ -21,8 +21,9 @@ class InlineRewards:
     def check(self) -> None:
         """There is nothing that could have died."""
 
-    def add(self, references: ReferenceSet) -> None:
+    def add(self, references: ReferenceSet) -> str:
         self._sets[references.name] = references
+        return references.name
 
     def submit(self, request: RewardRequest) -> Future[RewardAnswer]:
         future: Future[RewardAnswer] = Future()

@@ -1,6 +1,7 @@
 """A request in, an answer out. Every back end ends here, which is why they all agree."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import numpy as np
@@ -20,6 +21,8 @@ from capcritic.reward_server.rewards import find_reward
 SCORER_VERSION = 1
 
 Held = TypeVar("Held")
+Timer = Callable[[str, float], None]
+"""Is told each reward's name, and the seconds that it took."""
 
 
 def find_set(sets: Mapping[str, Held], request: RewardRequest) -> Held:
@@ -28,14 +31,16 @@ def find_set(sets: Mapping[str, Held], request: RewardRequest) -> Held:
     return sets[request.reference_set]
 
 
-def score(request: RewardRequest, references: ReferenceSet, embedder: Embedder | None = None) -> RewardAnswer:
+def score(
+    request: RewardRequest, references: ReferenceSet, embedder: Embedder | None = None, timer: Timer | None = None
+) -> RewardAnswer:
     by_id = [item for item in request.items if item.references is None]
     given = [item for item in request.items if item.references is not None]
     images = references.numbers_of([item.image_id for item in by_id])
-    answers = _score_items(request, by_id, images, references, embedder) if by_id or not given else []
+    answers = _score_items(request, by_id, images, references, embedder, timer) if by_id or not given else []
     if given:
         own = set_of_items(given, references, ranked=HINGE in request.rewards)
-        first, second = iter(answers), iter(_score_items(request, given, np.arange(len(given)), own, embedder))
+        first, second = iter(answers), iter(_score_items(request, given, np.arange(len(given)), own, embedder, timer))
         answers = [next(first if item.references is None else second) for item in request.items]
     return RewardAnswer(items=answers, reference_set=references.name, scorer_version=SCORER_VERSION)
 
@@ -46,12 +51,18 @@ def _score_items(
     images: NDArray[np.int64],
     references: ReferenceSet,
     embedder: Embedder | None,
+    timer: Timer | None,
 ) -> list[AnswerItem]:
     captions, ended, sizes = _flatten(items)
     candidates = Candidates(
         captions, images.repeat(sizes), ended, request.end_token, references.tokenizer, embedder, request.bad_endings
     )
-    parts = {name: find_reward(name).score(candidates, references) for name in request.rewards}
+    parts = {}
+    for name in request.rewards:
+        started = time.perf_counter()
+        parts[name] = find_reward(name).score(candidates, references)
+        if timer:
+            timer(name, time.perf_counter() - started)
     with np.errstate(over="ignore", invalid="ignore"):
         weighted = np.sum([weight * parts[name] for name, weight in request.rewards.items()], axis=0)
     if not np.isfinite(weighted).all():

@@ -1,30 +1,34 @@
-"""Starting the reward back end that a run asks for, with a reference set for each split."""
+"""A run's reward back end, with a reference set for each split."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 from importlib.util import find_spec
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-import torch
-
-from capcritic.common.console import say
 from capcritic.common.dataset import Split
 from capcritic.common.errors import SettingError, needs_extra
 from capcritic.common.messages import RewardAnswer, RewardBackend, RewardRequest
 from capcritic.embedder.sentences import Embedder, ServerPlan
 from capcritic.embedder.server import EmbeddingServer
+from capcritic.learner.run_log import Observer
+from capcritic.learner.team import Team
 from capcritic.reward_server.hinge.ranking import Ranker, Ranking, References
 from capcritic.reward_server.hinge.settings import RankingSettings
 from capcritic.reward_server.hinge.space import ImageVectors
 from capcritic.reward_server.inline import InlineRewards
 from capcritic.reward_server.reference_set import ReferenceSet
-from capcritic.services.local_ray import local_ray
+from capcritic.services.cluster.joining import Cluster
 from capcritic.services.sentence_rewards import RANKED_SPLITS
 from capcritic.services.service_rewards import ServiceRewards
 
-_BYTES_FOR_VECTORS = 128 * 2**20
+if TYPE_CHECKING:
+    from capcritic.services.cluster.pools import Pools
+
+Publisher = Callable[[Callable[[], ReferenceSet]], str]
+"""Has a set built and made ready for scoring, and gives its name."""
 
 
 class Rewards(RewardBackend, Protocol):
@@ -39,19 +43,22 @@ class Rewards(RewardBackend, Protocol):
 class BackendPlan:
     name: str
     """ray, inline, or a service's URL."""
-    actors: int
     embedding: ServerPlan | None = None
     """For a service, it says only which encoder the service must have."""
+    cluster: Cluster | None = None
+    pools: "Pools | None" = None
+    """For ray, once they have started."""
 
     @property
     def embeds_on_our_cores(self) -> bool:
-        return self.embedding is not None and self.embedding.device == "cpu"
+        return self.embedding is not None and self.embedding.device == "cpu" and self.cluster is None
 
+    def observer(self, run: str) -> Observer | None:
+        if self.cluster is None:
+            return None
+        from capcritic.services.cluster.learner_metrics import LearnerMetrics
 
-class _Pool(RewardBackend, Protocol):
-    embedder: Embedder | None
-
-    def add(self, references: ReferenceSet) -> None: ...
+        return LearnerMetrics(run)
 
 
 def is_service(name: str) -> bool:
@@ -59,7 +66,7 @@ def is_service(name: str) -> bool:
 
 
 def backend_named(name: str) -> str:
-    """Fail now, and not after the features are extracted. Ray is not imported: its guards are not yet set."""
+    """Ray is not imported: its guards are not yet set."""
     if is_service(name):
         return name
     if name.lower() not in ("ray", "inline"):
@@ -72,57 +79,55 @@ def backend_named(name: str) -> str:
 
 @contextmanager
 def reward_backend(
-    plan: BackendPlan, references: Mapping[Split, References], tokenizer: str, image_vector_size: int
+    plan: BackendPlan, references: Mapping[Split, References], tokenizer: str, team: Team
 ) -> Iterator[Rewards]:
-    embedding = plan.embedding
     if is_service(plan.name):
-        encoder = embedding.fingerprint if embedding else None
+        encoder = plan.embedding.fingerprint if plan.embedding else None
         with closing(ServiceRewards(plan.name, references, tokenizer, encoder)) as service:
             yield service
-        return
-    sets = {split: ReferenceSet.build(each, tokenizer) for split, each in references.items()}
-    if plan.name == "inline":
-        embedder = EmbeddingServer.start(embedding) if embedding else None
-        yield _PoolRewards(InlineRewards(sets.values(), embedder), references, sets)
-        return
-    shared_bytes = sum(each.nbytes for each in sets.values())
-    if embedding:  # The sets go in again with their rankings, and vectors pass through.
-        ranked = (sets[split].nbytes + 4 * image_vector_size * len(references[split]) for split in RANKED_SPLITS)
-        shared_bytes += sum(ranked) + _BYTES_FOR_VECTORS
-    with _ray_pool(plan, list(sets.values()), shared_bytes) as pool:
-        yield _PoolRewards(pool, references, sets)
-
-
-@contextmanager
-def _ray_pool(plan: BackendPlan, sets: list[ReferenceSet], shared_bytes: int) -> Iterator[_Pool]:
-    embedding = plan.embedding
-    servers = f" and {embedding.replicas} embedding server(s) on {embedding.device}" if embedding else ""
-    say(f"Starting a local Ray with {plan.actors} reward actor(s){servers}.")
-    with local_ray(plan.actors + (embedding.replicas if embedding else 0), shared_bytes), ExitStack() as started:
-        from capcritic.embedder.replicas import RayEmbedder
+    elif plan.pools is None:
+        inline = InlineRewards([], EmbeddingServer.start(plan.embedding) if plan.embedding else None)
+        yield _PoolRewards(inline, inline.embedder, lambda build: inline.add(build()), references, tokenizer)
+    else:
         from capcritic.reward_server.pool import RayRewards
 
-        embedder = None
-        if embedding:
-            embedder = started.enter_context(closing(RayEmbedder(embedding, torch.get_num_threads())))
-            embedder.check()  # A replica that cannot start fails now, and not after XE.
-        yield started.enter_context(closing(RayRewards(sets, plan.actors, embedder=embedder)))
+        with closing(RayRewards(plan.pools.scorers, plan.pools.embedder)) as pool:
+
+            def publish(build: Callable[[], ReferenceSet]) -> str:
+                """One learner builds it, so that a node holds one copy however many learners there are."""
+                return pool.add(team.once(lambda: pool.store(build())))
+
+            yield _PoolRewards(pool, pool.embedder, publish, references, tokenizer)
 
 
 class _PoolRewards:
-    def __init__(self, pool: _Pool, references: Mapping[Split, References], sets: Mapping[Split, ReferenceSet]) -> None:
-        self._pool, self._references, self._sets = pool, references, sets
-        self.names = {split: each.name for split, each in sets.items()}
+    def __init__(
+        self,
+        pool: RewardBackend,
+        embedder: Embedder | None,
+        publish: Publisher,
+        references: Mapping[Split, References],
+        tokenizer: str,
+    ) -> None:
+        self._pool, self._embedder, self._publish = pool, embedder, publish
+        self._references, self._tokenizer = references, tokenizer
+        self.names = {split: publish(partial(self._plain_set, split)) for split in references}
 
     def submit(self, request: RewardRequest) -> Future[RewardAnswer]:
         return self._pool.submit(request)
 
     def prepare_hinge(self, settings: RankingSettings, images: Mapping[Split, ImageVectors]) -> None:
-        embedder, tokenizer = self._pool.embedder, self._sets["train"].tokenizer
-        assert embedder is not None
-        ranker = Ranker.fit(self._references["train"], images.get("train"), tokenizer, settings, embedder)
+        @cache
+        def ranker() -> Ranker:
+            assert self._embedder is not None
+            return Ranker.fit(self._references["train"], images.get("train"), self._tokenizer, settings, self._embedder)
+
+        def ranked_set(split: Split) -> ReferenceSet:
+            ranking = Ranking.build(ranker(), self._references[split], images.get(split), self._tokenizer)
+            return self._plain_set(split).with_ranking(ranking)
+
         for split in RANKED_SPLITS:
-            ranking = Ranking.build(ranker, self._references[split], images.get(split), tokenizer)
-            ranked = self._sets[split].with_ranking(ranking)
-            self._pool.add(ranked)
-            self.names[split] = ranked.name
+            self.names[split] = self._publish(partial(ranked_set, split))
+
+    def _plain_set(self, split: Split) -> ReferenceSet:
+        return ReferenceSet.build(self._references[split], self._tokenizer)

@@ -6,13 +6,17 @@ import io
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import capcritic
 from capcritic.common.console import say
 from capcritic.common.errors import CapcriticError, needs_extra
+from capcritic.services.cluster import commands, secret_files
+
+if TYPE_CHECKING:
+    from capcritic.services.cluster.joining import Cluster
 
 app = typer.Typer(
     help="Score image captions, serve caption rewards, and train captioners with reinforcement learning.",
@@ -35,7 +39,10 @@ Idf = Annotated[
 ]
 SkipUnknown = Annotated[bool, typer.Option("--skip-unknown", help="Leave out predictions that have no references.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-RewardActors = Annotated[int, typer.Option(min=1, max=256, help="How many Ray actors score captions.")]
+RewardActors = Annotated[
+    int | None,
+    typer.Option(min=1, max=256, help="How many Ray actors score captions. Default: 1, or a cluster's scorer CPUs."),
+]
 EmbeddingReplicas = Annotated[
     int, typer.Option(min=1, max=64, help="How many Ray actors embed captions for the hinge reward.")
 ]
@@ -113,6 +120,17 @@ def _all_metrics(metrics: list[str] | None, context: typer.Context) -> list[str]
     return [*metrics, *context.args] if metrics else None
 
 
+def _cluster_at(address: str | None, for_learners: bool = False) -> "Cluster | None":
+    if address is None or address.lower() == "local":
+        return None
+    with needs_extra("train"):
+        from capcritic.services.cluster.node import NodeOptions
+        from capcritic.services.cluster.supervisor import joined_cluster
+
+    # If this machine has to become a node, it offers its cores and GPUs only when learners may use them.
+    return joined_cluster(address, NodeOptions("learner") if for_learners else NodeOptions("learner", cpus=0, gpus=0))
+
+
 def default_cache() -> Path:
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("CAPCRITIC_CACHE") or caches / "capcritic")
@@ -154,7 +172,13 @@ def train(
     rewards: Annotated[
         str, typer.Option(metavar="ray|inline|URL", help="Score in Ray actors, in this process, or by `serve`.")
     ] = "ray",
-    reward_actors: RewardActors = 1,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Use the cluster at HOST:PORT, or `auto` for this machine's.")
+    ] = None,
+    learners: Annotated[
+        int | None, typer.Option(min=1, max=4096, help="Share each batch among this many, with a GPU each if any.")
+    ] = None,
+    reward_actors: RewardActors = None,
     embedding_replicas: EmbeddingReplicas = 1,
     embedding_cache_mib: EmbeddingCache = 2048,
     cache: Annotated[
@@ -165,12 +189,15 @@ def train(
     """Train a captioner with cross-entropy (XE), then with REINFORCE, and score both."""
     cache = cache or default_cache()
     try:
+        secret_files.use_secrets()
+        cluster = _cluster_at(ray, for_learners=bool(learners))
         with needs_extra("train"):
             from capcritic.services import training
 
         paths = training.DataPaths(data, val, test, images, features, objects)
         pool = (rewards, reward_actors, embedding_replicas, embedding_cache_mib)
-        training.train(training.TrainCommand(paths, out, recipe, overrides or (), start, device, *pool, cache))
+        what = (paths, out, recipe, overrides or (), start)
+        training.train(training.TrainCommand(*what, device, *pool, cache, cluster, learners))
     except KeyboardInterrupt:
         say("Stopped. The same command goes on from here.")
         raise typer.Exit(130) from None
@@ -206,9 +233,10 @@ def serve(
     ] = None,
     max_sets: Annotated[int, typer.Option(min=0, help="How many sets clients may fill the store to.")] = 256,
     ray: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Score on the cluster at HOST:PORT, or on a `local` Ray.")
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Score on the cluster at HOST:PORT or `auto`, or on a `local` Ray."),
     ] = None,
-    reward_actors: RewardActors = 1,
+    reward_actors: RewardActors = None,
     embedding_replicas: EmbeddingReplicas = 1,
     embedding_cache_mib: EmbeddingCache = 2048,
     device: Device = "auto",
@@ -216,12 +244,19 @@ def serve(
     """Serve caption rewards over HTTP, to any trainer."""
     if not 0 < deadline <= 86_400:
         raise typer.BadParameter("It must be above 0, and a day at most.", param_hint="--deadline")
+    secret_files.use_secrets()
+    try:
+        cluster = _cluster_at(ray)
+    except KeyboardInterrupt:
+        return
     with needs_extra("serve"):
         from capcritic.services import serving
 
     store = store or Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "capcritic"
     scoring = (references, split, tokenizer, rewards or (), overrides or ())
-    pool = serving.PoolOptions(ray, reward_actors, device, embedding_replicas, embedding_cache_mib)
+    redis = secret_files.with_redis_password(redis)
+    on_ray = cluster or ("local" if ray else None)
+    pool = serving.PoolOptions(on_ray, reward_actors, device, embedding_replicas, embedding_cache_mib)
     serving.serve(serving.ServeCommand(*scoring, host, port, no_auth, deadline, store, redis, max_sets, pool))
 
 
@@ -252,6 +287,9 @@ def gpu_check(device: Annotated[str, typer.Option(help="cuda, cuda:N or cpu.")] 
         from capcritic.learner.device_check import check_device
 
     raise typer.Exit(0 if check_device(device) else 1)
+
+
+app.add_typer(commands.app)
 
 
 def main() -> None:

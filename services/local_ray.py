@@ -1,14 +1,12 @@
 """A private Ray on this machine: loopback only, behind a token, reporting to no one, and gone afterwards."""
 
 import logging
-import os
 import secrets
-import site
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from capcritic.common.errors import RewardError
+from capcritic.services.ray_guards import GUARDS, environment, private_home
 from capcritic.services.ray_janitor import ray_folder
 
 # Ray reads its token once per process, so a second local Ray must use the same one.
@@ -17,12 +15,9 @@ _MIN_OBJECT_STORE_BYTES = 128 * 2**20
 
 
 @contextmanager
-def local_ray(cpus: int, shared_bytes: int) -> Iterator[None]:
+def local_ray(cpus: int, shared_bytes: int, gpus: int = 0) -> Iterator[None]:
     """Run Ray for the length of the block, with room in its object store for `shared_bytes`."""
-    guards = {
-        "RAY_USAGE_STATS_ENABLED": "0",
-        # Otherwise Ray finds its address by opening a route to a public DNS server, and listens on that address.
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    guards = GUARDS | {
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": _TOKEN,
         # An embedding server uses the learner's device, under the same number.
@@ -33,21 +28,13 @@ def local_ray(cpus: int, shared_bytes: int) -> Iterator[None]:
 
         # For a process that had imported it already.
         ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
-        # Without this file in its home, Ray asks cloud metadata addresses which cloud it is on.
-        (Path(folder) / "ray_bootstrap_config.yaml").write_text("{}\n")
-        # Ray's processes keep that home, so they are told where the user's caches and packages really are.
-        home = {
-            "HOME": folder,
-            "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
-            "PYTHONUSERBASE": site.getuserbase(),
-        }
         try:
-            with environment(home):
+            with environment(private_home(folder)):
                 try:
                     ray.init(
                         address="local",
                         num_cpus=cpus,
-                        num_gpus=0,
+                        num_gpus=gpus,
                         object_store_memory=_MIN_OBJECT_STORE_BYTES + 2 * shared_bytes,
                         include_dashboard=False,
                         log_to_driver=False,
@@ -59,15 +46,3 @@ def local_ray(cpus: int, shared_bytes: int) -> Iterator[None]:
             yield
         finally:
             ray.shutdown(wait_for_processes=True)
-
-
-@contextmanager
-def environment(values: Mapping[str, str]) -> Iterator[None]:
-    previous = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            os.environ.pop(name, None)
-        os.environ.update(previous)

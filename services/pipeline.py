@@ -1,5 +1,6 @@
 """The stages of a run, in order: features, XE, RL, predictions. Each is skipped or resumed if it was begun before."""
 
+from functools import partial
 from pathlib import Path
 
 from torch import nn
@@ -15,6 +16,7 @@ from capcritic.learner.objective import Objective
 from capcritic.learner.rl import Reinforce
 from capcritic.learner.saved_model import MODELS_FOLDER, SavedModel
 from capcritic.learner.settings import StageSettings
+from capcritic.learner.team import ALONE, Team
 from capcritic.learner.trainer import Stage, Trainer
 from capcritic.learner.xe import CrossEntropy
 from capcritic.reward_server.hinge.ranking import References
@@ -32,15 +34,18 @@ def predictions_path(run: Path, split: str, model: str) -> Path:
 class Pipeline:
     _rewards: Rewards
 
-    def __init__(self, run: RunFolder, recipe: Recipe, data: TrainingData, model: SavedModel, cache: Path) -> None:
-        self._run, self._recipe, self._data, self._model = run, recipe, data, model
+    def __init__(
+        self, run: RunFolder, recipe: Recipe, data: TrainingData, model: SavedModel, cache: Path, team: Team = ALONE
+    ) -> None:
+        self._run, self._recipe, self._data, self._model, self._team = run, recipe, data, model, team
         self._finetunes = recipe.xe.finetune_encoder and "image" in model.encoders
         self._cache = cache
         self._validated_rewards: tuple[str, ...] = ()
         self._images: dict[Split, ImageSet] = {}
 
     def run(self, backend: BackendPlan, with_xe: bool) -> None:
-        recipe = self._recipe
+        recipe, team = self._recipe, self._team
+        self._observer = backend.observer(self._run.path.absolute().name)
         needs_xe = with_xe and "xe" not in self._run.record.stages
         if with_xe and not needs_xe:
             self._load("xe")
@@ -49,14 +54,13 @@ class Pipeline:
 
         # One set per split: the reward knows only training captions, and a score has its own split's frequencies.
         references = {split: self._references(split) for split in self._data.photos}
-        vector_size = sum(self._model.captioner.inputs.values()) * recipe.hinge.uses_images
-        with reward_backend(backend, references, recipe.model.tokenizer, vector_size) as self._rewards:
+        with reward_backend(backend, references, recipe.model.tokenizer, team) as self._rewards:
             first = "xe" if self._model.card.stage == "xe" else "start"
             if needs_xe:
                 self._train_xe()
                 self._load("xe")  # As a resumed run does, so that the two go on alike.
             elif not with_xe:
-                self._save(first, self._evaluate("val").scores["cider"])
+                team.once(partial(self._save, first, self._evaluate("val").scores["cider"]))
             if finetuning:
                 self._open_images(live=False)
             if backend.embedding:
@@ -67,7 +71,7 @@ class Pipeline:
                 self._train_rl(take_turns=backend.embeds_on_our_cores)
             results = {name: self._predict(name) for name in ([first, "rl"] if recipe.rl.steps else [first])}
         self._run.record.results = results
-        self._run.save()
+        team.once(self._run.save)
 
     def _references(self, split: Split) -> References:
         tokenizer = self._recipe.model.tokenizer
@@ -105,7 +109,7 @@ class Pipeline:
         trained: list[tuple[nn.Module, float]] = [(captioner, recipe.xe.lr)]
         if self._finetunes:
             trained.append((self._model.encoders["image"], recipe.xe.encoder_lr))
-        objective = CrossEntropy(captioner, images, recipe.xe, recipe.decoding.max_length, recipe.seed)
+        objective = CrossEntropy(captioner, images, recipe.xe, recipe.decoding.max_length, recipe.seed, self._team)
         self._train(objective, recipe.xe, trained)
 
     def _train_rl(self, take_turns: bool) -> None:
@@ -119,6 +123,7 @@ class Pipeline:
             self._rewards,
             self._rewards.names["train"],
             take_turns,
+            self._team,
         )
         self._train(objective, recipe.rl, [(captioner, recipe.rl.lr)])
 
@@ -132,9 +137,10 @@ class Pipeline:
             on_best=lambda cider: self._save(objective.name, cider),
             start_cider=self._model.card.val_cider,
         )
-        progress = Trainer(stage, self._run.path, self._recipe.checkpoint, self._recipe.seed).run()
+        recipe = self._recipe
+        progress = Trainer(stage, self._run.path, recipe.checkpoint, recipe.seed, self._team, self._observer).run()
         self._run.record.stages[objective.name] = StageRecord(steps=progress.step, best_step=progress.best_step)
-        self._run.save()
+        self._team.once(self._run.save)
 
     def _predict(self, name: str) -> dict[str, Scores]:
         """Score the model as it was saved, and write its captions in COCO's results format."""
@@ -144,16 +150,15 @@ class Pipeline:
             evaluation = self._evaluate(split)
             pairs = zip(self._images[split].examples, evaluation.captions, strict=True)
             rows = [{"image_id": example.image_id, "caption": caption} for example, caption in pairs]
-            write_json(predictions_path(self._run.path, split, name), rows)
+            self._team.once(partial(write_json, predictions_path(self._run.path, split, name), rows))
             scores[split] = evaluation.scores
         return scores
 
     def _evaluate(self, split: Split) -> Evaluation:
         recipe, images, references = self._recipe, self._images[split], self._rewards.names[split]
         also = self._validated_rewards if split == "val" else ()
-        return evaluate(
-            self._model.captioner, images, recipe.decoding, self._rewards, references, also, recipe.rl.bad_endings
-        )
+        scoring = (self._rewards, references, also, recipe.rl.bad_endings)
+        return evaluate(self._model.captioner, images, recipe.decoding, *scoring, self._team)
 
     def _save(self, name: str, val_cider: float) -> None:
         card = self._model.card

@@ -67,6 +67,10 @@ class RunFolder:
             stored.environment = environment
             self.save()
 
+    def reload(self) -> None:
+        """After other processes have trained in it."""
+        self._record = read_record(RunRecord, self.path / _RECORD)
+
     def save(self) -> None:
         write_json(self.path / _RECORD, self.record.model_dump(mode="json"))
 

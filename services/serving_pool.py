@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from capcritic.common.console import say
 from capcritic.common.errors import SettingError, needs_extra
@@ -14,25 +15,24 @@ from capcritic.reward_server.hinge.settings import HINGE, HingeSettings
 from capcritic.reward_server.inline import InlineRewards
 from capcritic.reward_server.rewards import find_reward
 from capcritic.reward_server.service.catalog import Pool
+from capcritic.services.cluster.joining import Cluster, cluster_ray
 
 _SHARED_BYTES = 512 * 2**20
 # More than all of a server's lanes can send, so that calls which wait for the embedder never fill an actor.
 _CALLS_PER_ACTOR = 96
-_START_SECONDS = 120
-_GPU_SHARE = 0.25
 
 
 @dataclass(frozen=True)
 class PoolOptions:
-    ray: str | None
-    reward_actors: int
+    ray: Cluster | Literal["local"] | None
+    reward_actors: int | None
     device: str
     embedding_replicas: int
     embedding_cache_mib: int
 
     @property
-    def on_a_cluster(self) -> bool:
-        return self.ray not in (None, "local")
+    def cluster(self) -> Cluster | None:
+        return self.ray if isinstance(self.ray, Cluster) else None
 
 
 def hinge_settings(rewards: Sequence[str], overrides: Sequence[str]) -> HingeSettings | None:
@@ -59,8 +59,8 @@ def plan_server(hinge: HingeSettings, options: PoolOptions, shared: Path | str) 
     from capcritic.embedder.server import load_sentence_encoder
     from capcritic.learner.devices import choose_device
 
-    device = options.device.lower() if options.on_a_cluster else str(choose_device(options.device))
-    if options.on_a_cluster and device not in ("auto", "cpu", "cuda"):
+    device = options.device.lower() if options.cluster else str(choose_device(options.device))
+    if options.cluster and device not in ("auto", "cpu", "cuda"):
         raise SettingError("On a cluster, Ray chooses the GPU, so --device is auto, cpu or cuda.")
     replicas, fingerprint = options.embedding_replicas if options.ray else 1, load_sentence_encoder(hinge).fingerprint()
     return ServerPlan(hinge, fingerprint, device, replicas, options.embedding_cache_mib, shared)
@@ -72,34 +72,19 @@ def serving_pool(options: PoolOptions, plan: ServerPlan | None) -> Iterator[tupl
     if options.ray is None:
         yield _in_this_process(plan), lambda: None
         return
-    cpus = options.reward_actors + (plan.replicas if plan else 0)
     with ExitStack() as started:
+        say("Starting the Ray actors.")
         with needs_extra("train"):
-            from capcritic.services.cluster_ray import cluster_ray
             from capcritic.services.local_ray import local_ray
 
-            say(f"Starting {cpus} Ray actor(s).")
-            started.enter_context(
-                cluster_ray(options.ray, cpus) if options.on_a_cluster else local_ray(cpus, _SHARED_BYTES)
-            )
-        import ray
-
-        from capcritic.embedder.replicas import RayEmbedder
+            cpus = (options.reward_actors or 1) + (plan.replicas if plan else 0)
+            started.enter_context(cluster_ray(options.cluster) if options.cluster else local_ray(cpus, _SHARED_BYTES))
         from capcritic.reward_server.pool import RayRewards
+        from capcritic.services.cluster.pools import started_pools
 
-        embedder = None
-        if plan:
-            import torch
-
-            if plan.device == "auto":
-                plan = replace(plan, device="cuda" if ray.cluster_resources().get("GPU") else "cpu")
-            gpus = _GPU_SHARE if options.on_a_cluster and plan.device == "cuda" else 0
-            embedder = started.enter_context(closing(RayEmbedder(plan, torch.get_num_threads(), gpus)))
-            embedder.check()
-        sliced = embedder and SlicedEmbedder(embedder)
-        with closing(RayRewards([], options.reward_actors, _START_SECONDS, sliced, _CALLS_PER_ACTOR)) as pool:
-            pool.check()
-            yield pool, embedder.check if embedder else lambda: None
+        pools = started.enter_context(started_pools(options.cluster, options.reward_actors, plan, _CALLS_PER_ACTOR))
+        with closing(RayRewards(pools.scorers, pools.embedder and SlicedEmbedder(pools.embedder))) as pool:
+            yield pool, pools.embedder.check if pools.embedder else lambda: None
 
 
 def _in_this_process(plan: ServerPlan | None) -> Pool:

@@ -7,13 +7,17 @@ from pathlib import Path
 import torch
 
 from capcritic.common.console import say
+from capcritic.common.errors import needs_extra
 from capcritic.embedder.sentences import ServerPlan
 from capcritic.embedder.server import load_sentence_encoder
 from capcritic.learner.devices import choose_device, uses_bf16
+from capcritic.learner.saved_model import SavedModel, find_model
+from capcritic.learner.team import ALONE, Team
 from capcritic.services.backends import BackendPlan, backend_named, is_service
+from capcritic.services.cluster.joining import Cluster
 from capcritic.services.pipeline import Pipeline
 from capcritic.services.recipes import Recipe
-from capcritic.services.run_folder import SAMPLE_FOLDER, open_run
+from capcritic.services.run_folder import SAMPLE_FOLDER, RunFolder, open_run
 from capcritic.services.sample import write_sample
 from capcritic.services.sentence_rewards import hinge_in_use, require_rankable
 from capcritic.services.service_rewards import require_service
@@ -25,7 +29,8 @@ from capcritic.services.starting_point import (
     weights_digest,
 )
 from capcritic.services.summary import print_summary
-from capcritic.services.training_data import DataPaths, load_data
+from capcritic.services.training_data import DataPaths, TrainingData, load_data
+from capcritic.services.training_ray import Learners, ray_for, shared_bytes_for
 
 
 @dataclass(frozen=True)
@@ -37,20 +42,28 @@ class TrainCommand:
     start: Path | None
     device: str
     rewards: str
-    reward_actors: int
+    reward_actors: int | None
     embedding_replicas: int
     embedding_cache_mib: int
     cache: Path
+    cluster: Cluster | None = None
+    learners: int | None = None
+    """None: this process is the learner."""
 
 
 def train(command: TrainCommand) -> None:
     """Everything that can be wrong with the command is found before any long work starts."""
-    device = choose_device(command.device)
+    learners = Learners(command.learners, command.device.lower()) if command.learners else None
+    # On a cluster, learners may have GPUs that this machine lacks.
+    device = choose_device("cpu" if learners and command.cluster else command.device)
     backend = backend_named(command.rewards)
     earlier = earlier_model(command.start) if command.start else None
     recipe = resolve_recipe(
         command.recipe, "flickr8k" if command.data.captions else "sample", command.overrides, earlier
     )
+
+    if learners:
+        learners.require_fitting(recipe)
 
     with open_run(command.out) as run:
         run.require_same_recipe(recipe)
@@ -73,16 +86,49 @@ def train(command: TrainCommand) -> None:
         if earlier:
             inputs["--from model"] = weights_digest(earlier)
         environment = {"device": str(device), "threads": str(torch.get_num_threads()), "rewards": backend}
-        run.begin(recipe, inputs, environment)
+        run.begin(recipe, inputs, environment | {"learners": str(command.learners or 1)})
 
         if run.record.results is None:
-            precision = "bf16" if uses_bf16(device) else "float32"
-            say(f"Training on {device} in {precision}, with a vocabulary of {len(model.card.words):,} words.")
-            pipeline = Pipeline(run, recipe, data, model.to(device), command.cache)
-            pipeline.run(BackendPlan(backend, command.reward_actors, embedding), with_xe=earlier is None)
+            vector_size = sum(model.captioner.inputs.values()) * recipe.hinge.uses_images
+            shared_bytes = shared_bytes_for(data, embedding is not None, vector_size)
+            wanted = BackendPlan(backend, embedding, command.cluster)
+            with ray_for(wanted, command.reward_actors, learners, shared_bytes) as plan:
+                if learners:
+                    _train_in_learners(command, learners, recipe, data, plan)
+                    run.reload()
+                else:
+                    _learn(command, run, recipe, data, model, plan, ALONE, device)
         else:
             say(f"{run.path} is finished, and is left as it is.")
         print_summary(run, recipe.decoding.beam, data.photos["val"])
+
+
+def _learn(
+    command: TrainCommand,
+    run: RunFolder,
+    recipe: Recipe,
+    data: TrainingData,
+    model: SavedModel,
+    plan: BackendPlan,
+    team: Team,
+    device: torch.device,
+) -> None:
+    precision = "bf16" if uses_bf16(device) else "float32"
+    say(f"Training on {device} in {precision}, with a vocabulary of {len(model.card.words):,} words.")
+    Pipeline(run, recipe, data, model.to(device), command.cache, team).run(plan, with_xe=command.start is None)
+
+
+def _train_in_learners(
+    command: TrainCommand, learners: Learners, recipe: Recipe, data: TrainingData, plan: BackendPlan
+) -> None:
+    with needs_extra("train"):
+        from capcritic.services.cluster.learners import run_learners
+
+    def work(team: Team, device: torch.device) -> None:
+        model = SavedModel.load(find_model(command.start)) if command.start else new_model(recipe, data)
+        _learn(command, RunFolder(command.out), recipe, data, model, plan, team, device)
+
+    run_learners(work, learners.placement, command.out, None if command.cluster else torch.get_num_threads())
 
 
 def _plan_embedding(command: TrainCommand, recipe: Recipe, device: str) -> ServerPlan | None:
@@ -91,6 +137,8 @@ def _plan_embedding(command: TrainCommand, recipe: Recipe, device: str) -> Serve
         fingerprint, device = require_service(command.rewards, hinge), "the service's"
     else:  # Loaded here, once, so that it is downloaded as the user, and a wrong one fails at the start.
         fingerprint = load_sentence_encoder(hinge).fingerprint() if hinge else None
+        if command.cluster and command.rewards.lower() == "ray":
+            device = "cpu" if command.device.lower() == "cpu" else "auto"
     if not (hinge and fingerprint):
         return None
     return ServerPlan(hinge, fingerprint, device, command.embedding_replicas, command.embedding_cache_mib)

@@ -1,0 +1,80 @@
+"""What a run needs of Ray: a local one or a cluster, the reward pools on it, and room for its learners."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from capcritic.common.console import say
+from capcritic.common.errors import SettingError
+from capcritic.services.backends import BackendPlan
+from capcritic.services.cluster.joining import cluster_ray
+from capcritic.services.local_ray import local_ray
+from capcritic.services.recipes import Recipe
+from capcritic.services.training_data import TrainingData
+
+if TYPE_CHECKING:
+    from capcritic.embedder.actors.placement import Placement
+
+_BYTES_FOR_VECTORS = 128 * 2**20
+# A set takes about 20 for English, and 25 for a script whose every character is a token.
+_SET_BYTES_PER_TEXT_BYTE = 25
+
+
+@dataclass(frozen=True)
+class Learners:
+    count: int
+    device: str
+    """auto, cpu or cuda."""
+
+    def require_fitting(self, recipe: Recipe) -> None:
+        if self.device not in ("auto", "cpu", "cuda"):
+            raise SettingError("With --learners, Ray gives each its GPU, so --device is auto, cpu or cuda.")
+        least = {"xe.batch_size": self.count, "rl.batch_size": self.count * recipe.rl.micro_batches}
+        for (key, needed), size in zip(least.items(), (recipe.xe.batch_size, recipe.rl.batch_size), strict=True):
+            if size < needed:
+                raise SettingError(f"{self.count} learners share each batch, so {key} must be {needed} or more.")
+
+    @property
+    def placement(self) -> "Placement":
+        from capcritic.embedder.actors.placement import Placement
+
+        return Placement("learner", self.count, 0 if self.device == "cpu" else 1, self.device == "auto")
+
+
+@contextmanager
+def ray_for(
+    plan: BackendPlan, actors: int | None, learners: Learners | None, shared_bytes: int
+) -> Iterator[BackendPlan]:
+    """Gives the plan with its pools. A run that needs no Ray gets none."""
+    with ExitStack() as started:
+        cluster, with_pools = plan.cluster, plan.name == "ray"
+        embedding = plan.embedding if with_pools else None
+        if cluster:
+            started.enter_context(cluster_ray(cluster))
+        elif with_pools or learners:
+            scorers, replicas = (actors or 1) * with_pools, embedding.replicas if embedding else 0
+            servers = f" and {replicas} embedding server(s) on {embedding.device}" if embedding else ""
+            say(f"Starting a local Ray with {scorers} reward actor(s){servers}.")
+            cpus = scorers + replicas + (learners.count if learners else 0)
+            started.enter_context(local_ray(cpus, shared_bytes, torch.cuda.device_count() if learners else 0))
+        if learners:
+            learners.placement.require_room(cluster.patience_seconds if cluster else 0)
+        if with_pools:
+            from capcritic.services.cluster.pools import started_pools
+
+            plan = replace(plan, pools=started.enter_context(started_pools(cluster, actors, embedding)))
+            if learners:  # The pools may have taken the room.
+                learners.placement.require_room()
+        yield plan
+
+
+def shared_bytes_for(data: TrainingData, with_hinge: bool, image_vector_size: int) -> int:
+    photos = [photo for members in data.photos.values() for photo in members]
+    sets = _SET_BYTES_PER_TEXT_BYTE * sum(
+        len(" ".join(each.example.captions).encode(errors="replace")) for each in photos
+    )
+    # The sets go in again with their rankings, and vectors pass through.
+    return sets + with_hinge * (sets + 4 * image_vector_size * len(photos) + _BYTES_FOR_VECTORS)
