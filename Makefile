@@ -2,7 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 REDIS := .venv/redis
-export PATH := $(PATH):$(CURDIR)/$(REDIS)/bin
+COMPOSE := .venv/compose
+export PATH := $(PATH):$(CURDIR)/$(REDIS)/bin:$(CURDIR)/$(COMPOSE)/bin
+CONDA := $$(command -v micromamba || command -v mamba || command -v conda)
+CONDA_CREATE := "$$conda" create --yes --quiet --override-channels --channel conda-forge
 PIP := $(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts --constraint constraints.txt
 # Installing skips compiling, to be quick, so what is imported must be able to cache its bytecode.
 unexport PYTHONDONTWRITEBYTECODE
@@ -12,7 +15,7 @@ DATA =
 OUT = runs/$(if $(DATA),$(shell basename "$(DATA)" .jsonl),sample)
 ARGS =
 
-.PHONY: train serve test redis lint bench bench-train bench-sc-rank soak gpu-check
+.PHONY: train serve cluster test test-slow redis compose lint bench bench-train bench-sc-rank soak gpu-check
 
 train: $(READY)
 	$(BIN)/capcritic train $(if $(DATA),"$(DATA)") --out "$(OUT)" $(ARGS)
@@ -20,19 +23,32 @@ train: $(READY)
 serve: $(READY)
 	$(BIN)/capcritic serve $(if $(DATA),--references "$(DATA)") $(ARGS)
 
+# docker-compose.yml's services as local processes. It takes that file's variables, such as DATA and SCORERS.
+cluster: redis
+	$(BIN)/python -m capcritic.services.cluster.local_stack docker-compose.yml runs/cluster
+
 # One thread in each worker, since torch's threads spin while they wait for a core.
-test: $(READY)-dev redis
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+test: $(READY)-dev redis compose
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not slow" $(ARGS)
+
+# Whole clusters, and their faults. docs/architecture.md says what these need.
+test-slow: $(READY)-dev redis
+	$(PIP) playwright
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow $(ARGS)
 
 # The tests start their own servers. Debian's redis-tools has the program, and unlike redis-server starts no service.
-redis: $(READY)-dev
+redis: $(READY)
 	@command -v redis-server >/dev/null || test -x $(REDIS)/bin/redis-server || \
-	if conda=$$(command -v micromamba || command -v mamba || command -v conda); then \
-	  "$$conda" create --yes --quiet --prefix "$(CURDIR)/$(REDIS)" --override-channels --channel conda-forge redis-server; \
+	if conda=$(CONDA); then $(CONDA_CREATE) --prefix "$(CURDIR)/$(REDIS)" redis-server; \
 	elif [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
 	  apt-get update -qq && apt-get install -y -qq --no-install-recommends redis-tools && \
 	  mkdir -p $(REDIS)/bin && ln -s /usr/bin/redis-check-rdb $(REDIS)/bin/redis-server; \
-	else echo "The Redis tests will skip. Install redis-server with your package manager to run them."; fi
+	else echo "Install redis-server with your package manager. Without it, the tests that need Redis skip."; fi
+
+# Only to check the compose files. No Docker engine is needed.
+compose: redis
+	@command -v docker-compose >/dev/null || test -x $(COMPOSE)/bin/docker-compose || \
+	if conda=$(CONDA); then $(CONDA_CREATE) --prefix "$(CURDIR)/$(COMPOSE)" docker-compose; fi
 
 # mypy does not read setuptools' folder mapping, so it is shown the package as links laid out like an install.
 lint: $(READY)-dev

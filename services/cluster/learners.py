@@ -1,6 +1,5 @@
 """Several learners, started and restarted by Ray Train. Import it only once Ray's guards are set."""
 
-import io
 import os
 import shutil
 import sys
@@ -19,7 +18,6 @@ from ray import train
 from ray.train.backend import Backend
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from capcritic.common.console import say
 from capcritic.common.errors import CapcriticError, StorageError
@@ -30,38 +28,11 @@ from capcritic.learner.data_parallel import DataParallel
 from capcritic.learner.interrupts import deferred_interrupts
 from capcritic.learner.team import Team
 from capcritic.services.cluster.addresses import interfaces
+from capcritic.services.cluster.relay import RelayedText, start_relay
 
 Work = Callable[[Team, torch.device], None]
 _RESTARTS = 5
 _SECONDS_BETWEEN_POLLS, _SECONDS_TO_STOP = 0.2, 60
-
-
-class LearnerRelay:
-    """Carries the learners' messages and errors to the command, and its Ctrl-C to them."""
-
-    def __init__(self) -> None:
-        self._posted: list[str | BaseException] = []
-        self._stop = False
-
-    def post(self, message: str | BaseException) -> None:
-        self._posted.append(message)
-
-    def collect(self, stop: bool) -> list[str | BaseException]:
-        self._stop, posted, self._posted = stop, self._posted, []
-        return posted
-
-    def should_stop(self) -> bool:
-        return self._stop
-
-
-class _Relayed(io.StringIO):
-    def __init__(self, relay: Any) -> None:
-        super().__init__()
-        self._relay = relay
-
-    def write(self, text: str) -> int:
-        self._relay.post.remote(text)
-        return len(text)
 
 
 class _OwnRendezvous(TorchConfig):
@@ -78,8 +49,7 @@ class _OwnRendezvous(TorchConfig):
 def run_learners(work: Work, placement: Placement, run: Path, threads: int | None) -> None:
     """If one dies, all start again from the last checkpoint. They share `threads`, or else their node's cores."""
     scratch = run.absolute() / ".learners"
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    relay: Any = ray.remote(LearnerRelay).options(name="learner-relay", num_cpus=0, scheduling_strategy=here).remote()
+    relay = start_relay()
     # Pickled apart, so that a learner is in the command's folder before it opens the data.
     packed, folder = ray.cloudpickle.dumps(work), Path.cwd()
     trainer = TorchTrainer(
@@ -146,7 +116,7 @@ def _learn(packed: bytes, relay: Any, folder: Path, scratch: Path, threads: int 
         _meet(scratch, device)
         if first:
             Thread(target=_pass_on_stop, args=(relay, stop), daemon=True).start()
-        with redirect_stderr(_Relayed(relay)) if first else nullcontext():
+        with redirect_stderr(RelayedText(relay)) if first else nullcontext():
             say(f"{context.get_world_size()} learner(s) have started, on {device.type}.")
             ray.cloudpickle.loads(packed)(DataParallel(stop), device)
     except (CapcriticError, KeyboardInterrupt) as error:  # Starting again would not help.

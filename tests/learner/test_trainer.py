@@ -73,6 +73,14 @@ def test_a_failed_reward_saves_the_last_whole_step(tmp_path):
     assert steps_kept(tmp_path) == [3]
 
 
+def test_a_validation_without_rewards_is_saved_and_made_up_for(tmp_path):
+    with pytest.raises(RewardError):
+        Descent(tmp_path, scores=(score or fail() for score in (1, None)), every_seconds=1000).trainer.run()
+    assert steps_kept(tmp_path) == [4]
+    assert Descent(tmp_path, scores=(9, 3, 4, 5)).trainer.run().best_step == 4
+    assert [each["step"] for each in metrics(tmp_path) if "val_cider" in each] == [2, 4, 6, 8, 10]
+
+
 def test_a_signal_that_arrives_twice_still_saves_its_step(tmp_path):
     def interrupt():
         signal.raise_signal(signal.SIGTERM)
@@ -126,7 +134,7 @@ def test_a_damaged_checkpoint_is_named(tmp_path):
     path.write_bytes(content[:-3])
     with pytest.raises(StorageError, match=f"{path.name} is damaged"):
         Descent(tmp_path).trainer.run()
-    version = json.dumps('"format_version":1')[1:-1].encode()
+    version = json.dumps('"format_version":2')[1:-1].encode()
     path.write_bytes(content.replace(version, version[:-1] + b"9"))
     with pytest.raises(StorageError, match="format version 9"):
         Descent(tmp_path).trainer.run()

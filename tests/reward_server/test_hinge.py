@@ -147,19 +147,17 @@ def test_replicas_over_ray_give_the_inline_answer_even_after_actors_are_killed(t
     assert expected[0].rewards[0] == 2 * expected[0].components["hinge"][0] + expected[0].components["cider"][0] / 2
 
     with local_ray(cpus=3, shared_bytes=0):
-        from capcritic.embedder.replicas import RayEmbedder
         from capcritic.reward_server.pool import RayRewards
+        from capcritic.services.cluster.pools import started_pools
 
         plan = ServerPlan(world.settings, world.encoder.fingerprint(), "cpu", replicas=2, cache_mib=1)
-        with (
-            closing(RayEmbedder(plan, threads=2)) as embedder,
-            closing(RayRewards([world.references], actors=1, embedder=embedder)) as pool,
-        ):
+        with started_pools(None, 1, plan) as pools, closing(RayRewards(pools.scorers, pools.embedder)) as pool:
+            pool.add(pool.store(world.references))
             before = pool.submit(request).result().items
-            for actor in (embedder.actors[0], pool._actors[0]):
-                os.kill(actor.__ray_call__.remote(lambda _: os.getpid()).future().result(120), signal.SIGKILL)
+            for dispatcher in (pools.embedder.dispatcher, pool.dispatcher):
+                os.kill(*dispatcher.map("__ray_call__", [(lambda _: os.getpid(),)], 120), signal.SIGKILL)
             after = pool.submit(request).result().items
-            has_torch = pool._actors[0].__ray_call__.remote(lambda _: "torch" in __import__("sys").modules)
-            assert not has_torch.future().result(120)
+            has_torch = (lambda _: "torch" in __import__("sys").modules,)
+            assert pool.dispatcher.map("__ray_call__", [has_torch], 120) == [False]
     for found in (before, after):
         np.testing.assert_allclose([item.rewards for item in found], [item.rewards for item in expected], atol=1e-5)

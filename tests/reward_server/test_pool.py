@@ -1,11 +1,15 @@
 import os
 import random
 import signal
-from contextlib import closing
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import pytest
+from servers import wait_until
 
-from capcritic.common.errors import RewardError
+from capcritic.common.errors import RewardError, SettingError
 from capcritic.common.messages import CAPTION_BASELINES, RequestItem, RewardRequest
 from capcritic.reward_server.inline import InlineRewards
 from capcritic.reward_server.reference_set import ReferenceSet
@@ -23,16 +27,28 @@ def references():
 
 
 @pytest.fixture(scope="module")
-def make_pool(references):
+def scorers(references):
     with local_ray(cpus=3, shared_bytes=references.nbytes):
-        from capcritic.reward_server.pool import RayRewards
+        from capcritic.embedder.actors.placement import Placement
+        from capcritic.reward_server.pool import ScorerPool
 
-        yield lambda **options: closing(RayRewards([references], **options))
+        with closing(ScorerPool(Placement("scorer", 2))) as running:
+            yield running
 
 
-@pytest.fixture(scope="module")
-def pool(make_pool):
-    with make_pool(actors=2) as pool:
+@contextmanager
+def connected(address, references, actors=2, **options):
+    from capcritic.reward_server.pool import RayRewards
+
+    with closing(RayRewards(address, **options)) as pool:
+        pool.add(pool.store(references))
+        wait_until(lambda: len(pool.dispatcher.roster.ready()) == actors)
+        yield pool
+
+
+@pytest.fixture
+def pool(scorers, references):
+    with connected(scorers.address, references) as pool:
         yield pool
 
 
@@ -54,8 +70,12 @@ def inline(references, asked):
     return InlineRewards([references]).submit(asked).result()
 
 
-def process_id(actor):
-    return actor.__ray_call__.remote(lambda _: os.getpid()).future().result(120)
+def in_any_actor(pool, work, seconds=120):
+    return pool.dispatcher.map("__ray_call__", [(lambda _: work(),)], seconds)[0]
+
+
+def process_id(pool):
+    return in_any_actor(pool, os.getpid)
 
 
 @pytest.mark.parametrize("baseline", [None, "greedy", "sample", "leave-one-out", "group"])
@@ -76,20 +96,68 @@ def test_a_bad_request_fails_alone(pool, references):
     assert pool.submit(good).result() == inline(references, good)
 
 
-def test_a_killed_actor_comes_back_with_the_same_answer(pool, references):
-    before = process_id(pool._actors[0])
-    os.kill(before, signal.SIGKILL)
-    asked = request(references)
+def test_a_killed_actor_is_replaced_and_its_work_goes_to_another(pool, references):
+    before, asked = {process_id(pool), process_id(pool)}, request(references)
+    assert len(before) == 2, "idle actors take turns"
+    os.kill(min(before), signal.SIGKILL)
     assert pool.submit(asked).result() == inline(references, asked)
-    assert process_id(pool._actors[0]) != before
+    wait_until(lambda: process_id(pool) not in before)
 
 
-def test_a_frozen_actor_is_an_error_at_the_deadline(make_pool, references):
-    with make_pool(actors=1, deadline_seconds=0.5) as pool:
-        frozen = process_id(pool._actors[0])
+def test_a_frozen_actors_work_goes_to_another_and_it_gets_no_more(scorers, references):
+    with connected(scorers.address, references, deadline_seconds=12) as pool:
+        frozen, asked = process_id(pool), request(references)
         os.kill(frozen, signal.SIGSTOP)
         try:
-            with pytest.raises(RewardError, match=r"no answer in 0\.5 seconds"):
-                pool.submit(request(references)).result()
+            assert pool.submit(asked).result() == inline(references, asked)
+            assert frozen not in {process_id(pool) for _ in range(20)}
+            assert sorted(member.calls for member in pool.dispatcher.roster.ready()) == [0, 1]
         finally:
             os.kill(frozen, signal.SIGCONT)
+
+
+def test_a_call_that_hangs_is_an_error_at_the_deadline_and_its_actors_are_replaced(pool):
+    before = {process_id(pool), process_id(pool)}
+    with pytest.raises(RewardError, match=r"no answer in 1\.5 seconds"):
+        in_any_actor(pool, lambda: time.sleep(999), seconds=1.5)
+    assert process_id(pool) not in before
+
+
+def test_a_request_that_keeps_killing_actors_fails_alone(pool, references):
+    asked = request(references)
+    with ThreadPoolExecutor(1) as thread:
+        fatal, answers = thread.submit(in_any_actor, pool, lambda: time.sleep(0.2) or os._exit(1)), []
+        while not fatal.done():
+            answers += [answer.result() for answer in [pool.submit(asked) for _ in range(4)]]
+    assert "A request killed 3 reward scorers in turn" in str(fatal.exception())
+    assert answers and answers == [inline(references, asked)] * len(answers)
+
+
+def test_the_queue_is_bounded(pool):
+    with pytest.raises(RewardError, match="queue of the reward scorers is full"):
+        pool.dispatcher.map("version", [()] * 1025, 120)
+    assert len(pool.dispatcher.map("version", [()] * 50, 120)) == 50
+
+
+def test_actors_of_another_scorer_version_are_refused(scorers, references):
+    with connected(replace(scorers.address, version=0), references, actors=0) as pool:
+        with pytest.raises(RewardError, match=r"has scorer version \d+, and this capcritic has 0"):
+            pool.submit(request(references)).result()
+        assert pool.dispatcher.roster.ready() == []
+
+
+@pytest.mark.parametrize(
+    ("wanted", "message"),
+    [
+        (("learner", 1, 1), r"learners need 1 GPU\(s\), and the cluster's nodes that may take them have 0"),
+        (("embedder", 2, 0.25), r"embedders need 0\.5 GPU"),
+        (("scorer", 4), r"scorers need 4 CPU\(s\), and the cluster's nodes that may take them have 3"),
+        (("scorer", 2), r"scorers need 2 CPU\(s\), and the cluster has 1 free"),
+    ],
+)
+def test_what_cannot_be_placed_is_an_error(pool, wanted, message):
+    from capcritic.embedder.actors.placement import Placement
+
+    with pytest.raises(SettingError, match=message):
+        Placement(*wanted).require_room()
+    Placement("learner", 1, gpus=1, gpu_optional=True).require_room(patience_seconds=5)

@@ -1,0 +1,23 @@
+# One image for every capcritic container. PyPI's torch has CUDA in it, so the same image runs with or without a GPU.
+FROM python:3.11-slim-bookworm
+
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PYTHONUNBUFFERED=1
+WORKDIR /source
+
+# The dependencies come first, so that a change of code does not download them again.
+COPY pyproject.toml constraints.txt ./
+RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+e = p['optional-dependencies']; print(*p['dependencies'], *e['serve'], *e['train'], sep='\n')" > requirements.txt \
+    && pip install --constraint constraints.txt --requirement requirements.txt
+
+COPY . .
+# A new volume takes its owner from the folder that it covers.
+RUN pip install --no-deps . \
+    && groupadd --gid 10001 capcritic \
+    && useradd --uid 10001 --gid 10001 --no-log-init --create-home capcritic \
+    && install --directory --owner 10001 --group 10001 /runs /cache /dashboards \
+    && install --directory --owner 10001 --group 10001 --mode 750 /secrets
+
+USER 10001:10001
+WORKDIR /home/capcritic
+CMD ["capcritic", "--help"]

@@ -1,0 +1,83 @@
+"""The compose files and the Dockerfile, checked by their own tools and run as processes."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+import redis
+from captions import REFERENCES, items, rewards_of
+from runs import ROOT, outcome
+from stack import actors, running_stack, secret
+
+from capcritic.client import RewardClient
+from capcritic.services.cluster.compose_file import read_services
+
+COMPOSE, WITH_GPU = ROOT / "docker-compose.yml", ROOT / "docker-compose.gpu.yml"
+VARIABLES = [
+    {},
+    {"DATA": "/my photos", "SCORERS": "5", "SERVE_ARGS": "", "TRAIN_ARGS": "--set 'rl.rewards={cider=1}'"},
+    {"DATA": "", "RUN": "second", "ENDPOINT_PORT": "1234"},
+]
+
+
+def compose_config(*files, **variables):
+    if not shutil.which("docker-compose"):
+        pytest.skip("needs docker-compose, which `make test` gets from conda-forge")
+    command = ["docker-compose", *(f"--file={file}" for file in files), "config", "--format=json"]
+    done = subprocess.run(command, env={"PATH": os.environ["PATH"]} | variables, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    return json.loads(done.stdout)["services"]
+
+
+@pytest.mark.parametrize("variables", VARIABLES)
+def test_our_reading_of_the_compose_file_is_composes(variables):
+    theirs, ours = compose_config(COMPOSE, **variables), read_services(COMPOSE, variables)
+    assert ours.keys() == theirs.keys()
+    for name, service in theirs.items():
+        assert ours[name].command == (service["entrypoint"] or []) + (service["command"] or [])
+        assert ours[name].environment == service.get("environment", {})
+        assert ours[name].replicas == service.get("deploy", {}).get("replicas", 1)
+        assert ours[name].mounts.keys() == {volume["target"] for volume in service["volumes"]}
+        published = {port["target"]: int(port["published"]) for port in service.get("ports", [])}
+        assert {port: to for port, to in ours[name].ports.items() if to} == published
+
+
+def test_services_are_checked_confined_and_published_on_loopback_only():
+    services = compose_config(COMPOSE, WITH_GPU)
+    for name, service in services.items():
+        assert {port["host_ip"] for port in service.get("ports", [])} <= {"127.0.0.1"}
+        assert name == "secrets" or service["healthcheck"]["test"]
+        ours = service["image"] == "capcritic:local"
+        assert service["command"][0] == "capcritic" if ours else service["user"] not in ("root", "0")
+    with_gpu = {name for name, service in services.items() if "gpu" in json.dumps(service.get("deploy"))}
+    assert with_gpu == {"learner", "embedder"}
+
+
+def test_hadolint_accepts_the_dockerfile():
+    done = subprocess.run(
+        [Path(sys.executable).with_name("hadolint"), ROOT / "services/Dockerfile"], capture_output=True
+    )
+    assert (done.returncode, done.stdout) == (0, b"")
+
+
+def test_the_services_train_and_serve(scenes, finished_run, client, start_redis, tmp_path):
+    with running_stack(tmp_path, scenes, SCORERS="1", SERVE_ARGS="") as stack:
+        assert stack.processes["learner-1"].wait(600) == 0, stack.log("learner-1").read_text()
+        assert outcome(tmp_path / "runs" / "run-data") == outcome(finished_run)
+
+        with RewardClient(stack.url(8000), api_key=secret(stack, "api")) as theirs:
+            answer = theirs.score(items(70), reference_set=theirs.create_set(REFERENCES).reference_set)
+        assert rewards_of(answer) == rewards_of(client.score(items(70)))
+        assert [actor["name"] for actor in actors(stack)] == ["reward-scorer-0"]
+
+        for url in (f"{stack.url(8265)}/logical/actors", f"{stack.url(8000)}/v1/info"):
+            assert httpx.get(url).status_code == 401
+        with pytest.raises(redis.AuthenticationError):
+            redis.Redis(port=stack.ports[6379]).ping()
+    assert {name: process.returncode for name, process in stack.processes.items() if process.returncode} == {}
+    assert not stack.is_healthy("endpoint-1") and not stack.is_healthy("redis-1")

@@ -1,0 +1,126 @@
+"""Two learners in real processes, joined by gloo, against one."""
+
+import os
+import sys
+from pathlib import Path
+from threading import Event
+
+import pytest
+import torch
+from runs import ROOT, start
+from tiny import random_features, tiny_captioner
+
+from capcritic.common.dataset import Example
+from capcritic.common.errors import RewardError
+from capcritic.learner.checkpoints import Checkpoints
+from capcritic.learner.evaluation import evaluate
+from capcritic.learner.features import ImageSet
+from capcritic.learner.rl import Reinforce
+from capcritic.learner.settings import CheckpointSettings, DecodingSettings, RlSettings, XeSettings
+from capcritic.learner.team import ALONE
+from capcritic.learner.trainer import Stage, Trainer
+from capcritic.learner.xe import CrossEntropy
+from capcritic.reward_server.inline import InlineRewards
+from capcritic.reward_server.reference_set import ReferenceSet
+
+REFERENCES = {str(image): ("a b c"[: image % 3 * 2 + 1], "d e f a b"[image % 2 * 4 :]) for image in range(9)}
+# Batches of 7 do not divide evenly, and captions differ in length, so a mean of the learners' means would be wrong.
+CASES = {
+    "xe": ("att", None),
+    "leave-one-out": ("guided", {}),
+    "sample baseline, in parts": ("fc", {"baseline": "sample", "gamma": 0.8, "micro_batches": 2}),
+    "with an XE term": ("conv", {"baseline": "greedy", "samples": 1, "xe_weight": 0.5}),
+    "an XE term alone": ("conv", {"xe_weight": 1, "rl_weight": 0}),
+}
+
+
+def world(kind, rl, team):
+    model, features, references = tiny_captioner(kind), random_features(9), ReferenceSet.build(REFERENCES)
+    examples = [Example(image, Path(), captions, "train") for image, captions in REFERENCES.items()]
+    images = ImageSet(examples, lambda rows: {name: each[rows] for name, each in features.items()})
+    rewards = InlineRewards([references])
+    if rl is None:
+        objective = CrossEntropy(model, images, XeSettings(batch_size=7), 6, 0, team)
+    else:
+        objective = Reinforce(model, images, RlSettings(batch_size=7, **rl), 6, 0, rewards, references.name, team=team)
+    return (
+        model,
+        objective,
+        rewards,
+        lambda: evaluate(model, images, DecodingSettings(), rewards, references.name, team=team),
+    )
+
+
+def update(kind, rl, team):
+    model, objective, _, validate = world(kind, rl, team)
+    team.train(model)
+    for step in range(2):  # DDP rearranges itself after its first.
+        model.zero_grad()
+        torch.manual_seed(step)
+        metrics = objective.backward(step)
+    metrics.pop("reward_wait", None)
+    return torch.cat([weight.grad.flatten() for weight in model.parameters()]), metrics, vars(validate())
+
+
+def train_until_the_second_loses_its_rewards(team, run):
+    model, objective, rewards, validate = world("guided", {"steps": 9}, team)
+    scored, submit = [], rewards.submit
+
+    def failing(request):
+        scored.append(request)
+        if team.rank == 1 and len(scored) > 3:
+            raise RewardError("the second learner's pool is gone")
+        return submit(request)
+
+    rewards.submit = failing
+    stage = Stage(objective, RlSettings(validate_every=9), [(model, 0.1)], validate, print)
+    with pytest.raises(RewardError, match="second learner's pool"):
+        Trainer(stage, run, CheckpointSettings(), 0, team).run()
+    return model.output.weight.detach()
+
+
+def learner(rank, folder):
+    from capcritic.learner.data_parallel import DataParallel
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", init_method=(folder / "meet").as_uri(), rank=rank, world_size=2)
+    team = DataParallel(Event())
+    results = {name: update(*case, team) for name, case in CASES.items()}
+    torch.save(results | {"weights": train_until_the_second_loses_its_rewards(team, folder)}, folder / str(rank))
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("learners")
+    variables = os.environ | {"PYTHONPATH": str(ROOT / "tests" / "support")}
+    processes = [start([sys.executable, __file__, str(rank), folder], env=variables) for rank in range(2)]
+    try:
+        for process in processes:
+            output, _ = process.communicate(timeout=300)
+            assert process.returncode == 0, output
+    finally:
+        for process in processes:
+            process.kill()
+    return folder, [torch.load(folder / str(rank)) for rank in range(2)]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_learners_make_the_update_of_one(pair, name):
+    gradient, metrics, evaluation = update(*CASES[name], ALONE)
+    (first, their_metrics, their_evaluation), (second, *_) = (results[name] for results in pair[1])
+    assert torch.equal(first, second)
+    assert (first - gradient).norm() < 1e-5 * gradient.norm()
+    assert their_metrics == pytest.approx(metrics, abs=1e-5)
+    assert their_evaluation == evaluation
+
+
+def test_when_one_learner_has_no_reward_the_step_is_saved_and_both_stop(pair):
+    folder, (first, second) = pair
+    checkpoint = Checkpoints(folder / "checkpoints", "rl", 2).load_newest()
+    assert checkpoint.progress.step == 3
+    assert torch.equal(first["weights"], second["weights"])
+    assert torch.equal(first["weights"], checkpoint.weights["0.output.weight"])
+
+
+if __name__ == "__main__":
+    learner(int(sys.argv[1]), Path(sys.argv[2]))
