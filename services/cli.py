@@ -255,8 +255,7 @@ def serve(
     store = store or Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "capcritic"
     scoring = (references, split, tokenizer, rewards or (), overrides or ())
     redis = secret_files.with_redis_password(redis)
-    on_ray = cluster or ("local" if ray else None)
-    pool = serving.PoolOptions(on_ray, reward_actors, device, embedding_replicas, embedding_cache_mib)
+    pool = serving.PoolOptions(bool(ray), cluster, reward_actors, device, embedding_replicas, embedding_cache_mib)
     serving.serve(serving.ServeCommand(*scoring, host, port, no_auth, deadline, store, redis, max_sets, pool))
 
 

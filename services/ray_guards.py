@@ -8,6 +8,8 @@ from pathlib import Path
 
 GUARDS = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    # A head that `ray start` starts would still report that reporting is off. This is no URL, so nothing is sent.
+    "RAY_USAGE_STATS_REPORT_URL": "nowhere",
     # Otherwise a process that is not told its address finds it by opening a route to a public DNS server.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }

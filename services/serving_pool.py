@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from capcritic.common.console import say
 from capcritic.common.errors import SettingError, needs_extra
@@ -24,15 +23,12 @@ _CALLS_PER_ACTOR = 96
 
 @dataclass(frozen=True)
 class PoolOptions:
-    ray: Cluster | Literal["local"] | None
+    ray: bool
+    cluster: Cluster | None
     reward_actors: int | None
     device: str
     embedding_replicas: int
     embedding_cache_mib: int
-
-    @property
-    def cluster(self) -> Cluster | None:
-        return self.ray if isinstance(self.ray, Cluster) else None
 
 
 def hinge_settings(rewards: Sequence[str], overrides: Sequence[str]) -> HingeSettings | None:
@@ -69,7 +65,7 @@ def plan_server(hinge: HingeSettings, options: PoolOptions, shared: Path | str) 
 @contextmanager
 def serving_pool(options: PoolOptions, plan: ServerPlan | None) -> Iterator[tuple[Pool, Callable[[], None]]]:
     """Yields the pool, and a check of its embedder."""
-    if options.ray is None:
+    if not options.ray:
         yield _in_this_process(plan), lambda: None
         return
     with ExitStack() as started:

@@ -6,6 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass
+from functools import partial
 from threading import Lock
 from typing import Any
 
@@ -47,9 +48,12 @@ class Dispatcher:
     def map(self, method: str, calls: Sequence[tuple[Any, ...]], seconds: float, sticky: bool = False) -> list[Any]:
         """Side by side. With `sticky`, call number `n` goes to actor number `n` while that one can take it."""
         with self._queued(len(calls)):
-            jobs = [(method, arguments, seconds, number if sticky else None) for number, arguments in enumerate(calls)]
-            others = [self._threads.submit(copy_context().run, self._call, *job) for job in jobs[1:]]
-            return [self._call(*jobs[0]), *(other.result() for other in others)]
+            first, *rest = (
+                partial(self._call, method, arguments, seconds, number if sticky else None)
+                for number, arguments in enumerate(calls)
+            )
+            others = [self._threads.submit(copy_context().run, job) for job in rest]
+            return [first(), *(other.result() for other in others)]
 
     def check(self, seconds: float) -> None:
         """Raises unless some actor answers. It does not wait for the actor's work."""

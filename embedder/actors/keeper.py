@@ -35,7 +35,8 @@ class Keeper:
         self, pool: PoolAddress, actor_class: type, placement: Placement, arguments: Callable[[Slot], tuple[Any, ...]]
     ) -> None:
         self._pool, self._placement, self._arguments = pool, placement, arguments
-        self._class = ray.remote(concurrency_groups={HEALTH: 1}, max_concurrency=pool.calls_at_once)(actor_class)
+        threads: dict[str, Any] = {"concurrency_groups": {HEALTH: 1}, "max_concurrency": pool.calls_at_once}
+        self._class: Any = ray.remote(**threads)(actor_class)
         self._serials, self._closing = itertools.count(), Event()
         self._kept: dict[Slot, _Kept] = {}
         self._staff()

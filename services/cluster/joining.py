@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from capcritic.common.errors import RewardError
 from capcritic.services.ray_guards import GUARDS, environment
@@ -26,7 +27,7 @@ def cluster_ray(cluster: Cluster) -> Iterator[None]:
 
         try:
             try:
-                quiet = {"log_to_driver": False, "logging_level": logging.ERROR}
+                quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
                 ray.init(cluster.head, _node_ip_address=cluster.node_address, **quiet)
             except Exception as error:  # Ray raises plain Exception for some failures.
                 raise RewardError(f"Cannot join the Ray cluster at {cluster.head}: {error}") from error

@@ -18,6 +18,7 @@ from ray import train
 from ray.train.backend import Backend
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
+from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 
 from capcritic.common.console import say
 from capcritic.common.errors import CapcriticError, StorageError
@@ -55,16 +56,16 @@ def run_learners(work: Work, placement: Placement, run: Path, threads: int | Non
     trainer = TorchTrainer(
         lambda: _learn(packed, relay, folder, scratch, threads),
         torch_config=_OwnRendezvous(),
-        scaling_config=train.ScalingConfig(
+        scaling_config=ScalingConfig(
             num_workers=placement.count or 1,
             use_gpu=bool(placement.gpus_each()),
             resources_per_worker={"CPU": 1},
             label_selector={ROLE_LABEL: f"!in({','.join(SERVING_ROLES)})"},
         ),
-        run_config=train.RunConfig(
+        run_config=RunConfig(
             name=f"capcritic-{run.absolute().name}",
             storage_path=str(scratch),
-            failure_config=train.FailureConfig(max_failures=_RESTARTS, controller_failure_limit=_RESTARTS),
+            failure_config=FailureConfig(max_failures=_RESTARTS, controller_failure_limit=_RESTARTS),
         ),
     )
     try:

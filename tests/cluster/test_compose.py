@@ -24,6 +24,15 @@ VARIABLES = [
     {"DATA": "", "RUN": "second", "ENDPOINT_PORT": "1234"},
 ]
 
+WHOLE_STACK = """
+import sys, pathlib
+sys.path[:0] = sys.argv[3:]
+from stack import running_stack
+
+with running_stack(*map(pathlib.Path, sys.argv[1:3]), SCORERS="1", SERVE_ARGS="") as stack:
+    assert stack.processes["learner-1"].wait() == 0
+"""
+
 
 def compose_config(*files, **variables):
     if not shutil.which("docker-compose"):
@@ -81,3 +90,9 @@ def test_the_services_train_and_serve(scenes, finished_run, client, start_redis,
             redis.Redis(port=stack.ports[6379]).ping()
     assert {name: process.returncode for name, process in stack.processes.items() if process.returncode} == {}
     assert not stack.is_healthy("endpoint-1") and not stack.is_healthy("redis-1")
+
+
+@pytest.mark.slow
+def test_the_services_contact_nothing_but_each_other(traced, scenes, start_redis, tmp_path):
+    folders = (tmp_path / "stack", scenes, ROOT / "tests" / "support", ROOT / "benchmarks")
+    assert traced([sys.executable, "-c", WHOLE_STACK, *folders]) == set()

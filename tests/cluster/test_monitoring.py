@@ -1,0 +1,62 @@
+"""The dashboard in a real browser, and the Grafana board's queries in a real Prometheus, during a run."""
+
+import json
+import math
+import os
+import shutil
+
+import httpx
+import pytest
+from runs import ROOT, metrics
+from servers import wait_until
+from stack import running_stack, secret
+
+pytestmark = pytest.mark.slow
+BOARD = json.loads((ROOT / "services/monitoring/grafana/dashboards/capcritic.json").read_text())
+QUIET_BROWSER = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+
+
+@pytest.fixture(scope="module")
+def stack(scenes, text_encoder, tmp_path_factory):
+    hinge = f"--set hinge.encoder={text_encoder}"
+    rl = f"{hinge} --set rl.steps=1000000 --set 'rl.rewards={{cider=1,hinge=1}}' --set rl.validate_every=50"
+    with running_stack(tmp_path_factory.mktemp("stack"), scenes, rl, SERVE_ARGS=f"--rewards hinge {hinge}") as running:
+        wait_until(lambda: "val_hinge" in str(metrics(running.folder / "runs" / "run-data")))
+        yield running
+
+
+def test_prometheus_answers_every_query_of_the_board(stack):
+    if not shutil.which("prometheus"):
+        pytest.skip("needs prometheus")
+
+    def values(query):
+        found = httpx.get(f"{stack.url(9090)}/api/v1/query", params={"query": query}).json()["data"]["result"]
+        return [value for each in found if math.isfinite(value := float(each["value"][1]))]
+
+    queries = [target["expr"] for panel in BOARD["panels"] for target in panel["targets"]]
+    for query in (*queries, "ray_node_cpu_utilization"):
+        wait_until(lambda query=query: values(query) and (max(values(query)) > 0 or "queue" in query), 180)
+    assert set(values("up")) == {1}
+    health = httpx.get(
+        f"{stack.url(8265)}/api/prometheus_health", headers={"Authorization": f"Bearer {secret(stack, 'ray')}"}
+    )
+    assert health.json()["result"] is True
+    assert (stack.folder / "dashboards" / "default_grafana_dashboard.json").exists()
+
+
+def test_a_browser_finds_our_actors_in_the_dashboard(stack):
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium")
+    with playwright.sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=chromium, args=QUIET_BROWSER).new_page()
+        page.set_viewport_size({"width": 1400, "height": 760})
+        page.set_default_timeout(120_000)
+        page.goto(f"{stack.url(8265)}/#/actors")
+        page.get_by_label("Authentication Token").last.fill(secret(stack, "ray"))
+        page.get_by_role("button", name="Submit").click()
+        for name in ("reward-scorer-0", "reward-scorer-1", "embedding-server-0"):
+            page.get_by_text(name, exact=True).first.wait_for()
+        assert page.get_by_role("cell", name="RewardActor").count() == 4, "two for the run, and two for the endpoint"
+        if path := os.environ.get("SCREENSHOT"):
+            page.screenshot(path=path)
