@@ -65,6 +65,7 @@ bench: $(READY)-dev
 	$(BIN)/python benchmarks/evaluate_speed.py
 	$(BIN)/python -m benchmarks.cider_speed $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.service_speed $(if $(DATA),"$(DATA)")
+	$(BIN)/python -m benchmarks.cluster_costs $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.reward_quality $(if $(DATA),"$(DATA)") $(ARGS)
 
 bench-train: $(READY)-dev
