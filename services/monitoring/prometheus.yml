@@ -5,6 +5,7 @@ scrape_configs:
   # The head lists every node's exporter, so nodes that join are scraped too.
   - job_name: ray
     authorization: &ray-token
+      type: Bearer # Older versions have no default for it in service discovery.
       credentials_file: /secrets/ray-token
     http_sd_configs:
       - url: http://ray-head:8265/api/prometheus/sd

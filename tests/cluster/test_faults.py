@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from hosts import Network
-from runs import CAPCRITIC, ROOT, metrics, outcome, train, train_arguments
+from runs import CAPCRITIC, ROOT, metrics, outcome, record, train, train_arguments
 from servers import wait_until
 
 from capcritic.services.cluster import secret_files
@@ -159,7 +159,10 @@ def test_it_runs_as_a_ray_job_with_learners_on_two_hosts(cluster):
     submit += [f"--address=http://{cluster.head.address}:8265", "--entrypoint-label-selector"]
     arguments = cluster.arguments("job", "--ray=auto", "--learners=2", "rl.steps=5", rewards="ray")
     done = cluster.learner.run([*submit, '{"capcritic-role": "learner"}', "--", *CAPCRITIC, *arguments])
-    assert done.returncode == 0 and "2 learner(s) have started" in done.stdout, done.stdout + done.stderr
+    # Not its log: these hosts see each other's processes, so Ray takes the head for local, and looks for it there.
+    assert done.returncode == 0, done.stdout + done.stderr
+    job = record(cluster.folder / "job")
+    assert job["environment"]["learners"] == "2" and job["results"]
     ours, theirs = (metrics(cluster.folder / name)[0] for name in ("job", "undisturbed"))
     assert (ours["reward"], ours["grad_norm"]) == pytest.approx((theirs["reward"], theirs["grad_norm"]), rel=1e-4)
     second.kill()

@@ -34,6 +34,7 @@ def test_prometheus_answers_every_query_of_the_board(stack):
         return [value for each in found if math.isfinite(value := float(each["value"][1]))]
 
     queries = [target["expr"] for panel in BOARD["panels"] for target in panel["targets"]]
+    wait_until(lambda: values('up{job="ray"}'), 60)
     for query in (*queries, "ray_node_cpu_utilization"):
         wait_until(lambda query=query: values(query) and (max(values(query)) > 0 or "queue" in query), 180)
     assert set(values("up")) == {1}
@@ -50,7 +51,7 @@ def test_a_browser_finds_our_actors_in_the_dashboard(stack):
         pytest.skip("needs chromium")
     with playwright.sync_playwright() as driver:
         page = driver.chromium.launch(executable_path=chromium, args=QUIET_BROWSER).new_page()
-        page.set_viewport_size({"width": 1400, "height": 760})
+        page.set_viewport_size({"width": 1400, "height": 1000})
         page.set_default_timeout(120_000)
         page.goto(f"{stack.url(8265)}/#/actors")
         page.get_by_label("Authentication Token").last.fill(secret(stack, "ray"))
