@@ -26,6 +26,7 @@ class EncoderSettings(Settings):
     image_size: int | None = Field(default=None, ge=16, le=2048)
     short_edge: int | None = Field(default=None, ge=16, le=4096)
     cells: int = Field(default=7, ge=1, le=64)
+    pool_grid: bool = False
 
     @model_validator(mode="after")
     def _crop_fits(self) -> Self:
@@ -70,6 +71,7 @@ class ImageEncoder(nn.Module):
                 size, mean, std = expected_input(settings.model)
             size = settings.image_size or size
             preprocessing = Preprocessing(size=size, short_edge=settings.short_edge, mean=mean, std=std)
+            kind = "cells" if kind == "grid" and settings.pool_grid else kind
             regions = settings.cells**2 if kind == "cells" else None
             return cls(backbone, EncoderDescription(kind=kind, preprocessing=preprocessing, regions=regions))
 

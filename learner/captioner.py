@@ -15,13 +15,14 @@ Features = dict[str, Tensor]
 State = dict[str, Tensor]
 # What features describe: the whole image ("pooled" and "grid"), or the objects that a detector found in it.
 Source = Literal["image", "objects"]
+FeatureKind = Literal["pooled", "grid", "cells"]
 
 # Its exponential is exactly 0, yet unlike -inf it gives no NaN when multiplied by that 0.
 _IMPOSSIBLE = -1e9
 
 
 class Captioner(nn.Module, ABC):
-    feature_kind: ClassVar[Literal["pooled", "grid", "cells"]]
+    feature_kind: ClassVar[FeatureKind]
     """What it asks of an image encoder."""
     parallel_forward: ClassVar[bool] = False
     """Whether `forward` reads all positions at once, which makes its gradient cheaper than that of the steps."""

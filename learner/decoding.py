@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils import parametrize
 
 from capcritic.learner.captioner import Captioner, State
+from capcritic.learner.step_gradients import summed_in_place
 from capcritic.learner.vocabulary import END, Vocabulary
 
 # Finding the finished rows makes the host wait for a GPU, so there it is done only every few tokens.
@@ -47,26 +48,33 @@ def draw_luck(model: Captioner, rows: int, max_length: int) -> Tensor:
 
 
 def sample(
-    model: Captioner, state: State, max_length: int, drop_every: int | None = None, luck: Tensor | None = None
+    model: Captioner,
+    state: State,
+    max_length: int,
+    drop_every: int | None = None,
+    luck: Tensor | None = None,
+    copies: int = 1,
 ) -> Samples:
+    """`copies` captions for each of the state's rows, one row's after another's."""
     # Inverting the cumulative distribution is far cheaper than torch.multinomial's draw per vocabulary word.
-    uniform = draw_luck(model, row_count(state), max_length) if luck is None else luck
+    uniform = draw_luck(model, row_count(state) * copies, max_length) if luck is None else luck
 
-    def draw(log_probs: Tensor, position: int, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def draw(log_probs: Tensor, position: int, rows: Tensor, prefixes: Tensor) -> tuple[Tensor, Tensor]:
         probs = log_probs.exp()
-        cumulative = probs.cumsum(1)
+        cumulative = probs.cumsum(1).index_select(0, prefixes)
         tokens = torch.searchsorted(cumulative, uniform[position, rows] * cumulative[:, -1:], right=True)
-        return tokens.squeeze(1).clamp_(max=probs.shape[1] - 1), -(probs * log_probs).sum(1)
+        return tokens.squeeze(1).clamp_(max=probs.shape[1] - 1), -probs.mul_(log_probs).sum(1)[prefixes]
 
-    return _decode(model, state, max_length, draw, drop_every)
+    with summed_in_place(model):
+        return _decode(model, state, max_length, draw, drop_every, copies)
 
 
 @torch.no_grad()
 def greedy(model: Captioner, state: State, max_length: int, drop_every: int | None = None) -> Captions:
-    def likeliest(log_probs: Tensor, position: int, rows: Tensor) -> tuple[Tensor, Tensor]:
-        return never_empty(log_probs, position).argmax(1), log_probs.new_zeros(len(rows))
+    def likeliest(log_probs: Tensor, position: int, rows: Tensor, prefixes: Tensor) -> tuple[Tensor, Tensor]:
+        return never_empty(log_probs, position).argmax(1)[prefixes], log_probs.new_zeros(len(rows))
 
-    return Captions(_decode(model, state, max_length, likeliest, drop_every).tokens)
+    return Captions(_decode(model, state, max_length, likeliest, drop_every, 1).tokens)
 
 
 def never_empty(log_probs: Tensor, position: int) -> Tensor:
@@ -88,29 +96,37 @@ def _decode(
     model: Captioner,
     state: State,
     max_length: int,
-    choose: Callable[[Tensor, int, Tensor], tuple[Tensor, Tensor]],
+    choose: Callable[[Tensor, int, Tensor, Tensor], tuple[Tensor, Tensor]],
     drop_every: int | None,
+    copies: int,
 ) -> Samples:
-    """`choose(log_probs, position, rows)` gives the next token, and its entropy, for the rows still decoded."""
+    """`choose(log_probs, position, rows, prefixes)` gives the next token, and its entropy, for the captions `rows`.
+
+    The model has one row for each distinct prefix, and `prefixes` says which is each caption's. An image's samples
+    often begin alike, and the more so the longer it is trained.
+    """
     drop_every = drop_every or (1 if model.device.type == "cpu" else _TOKENS_BETWEEN_DROPS_ON_GPU)
-    total = row_count(state)
+    total, words = row_count(state) * copies, len(model.vocabulary)
     rows = torch.arange(total, device=model.device)
-    tokens = torch.full_like(rows, END)
+    prefixes, inputs = rows // copies, rows.new_full((row_count(state),), END)
     finished = torch.zeros_like(rows, dtype=torch.bool)
     steps = []
     for position in range(max_length):
-        logits, state = model.step(state, tokens)
+        logits, state = model.step(state, inputs)
         log_probs = model.policy(logits)
-        tokens, entropies = choose(log_probs.detach(), position, rows)
+        tokens, entropies = choose(log_probs.detach(), position, rows, prefixes)
         tokens = tokens.masked_fill(finished, END)
-        finished = tokens == END
-        steps.append((rows * max_length + position, tokens, log_probs.gather(1, tokens[:, None])[:, 0], entropies))
+        finished, extended = tokens == END, prefixes * words + tokens
+        steps.append((rows * max_length + position, tokens, log_probs.flatten().index_select(0, extended), entropies))
         if (position + 1) % drop_every == 0:
             going = (~finished).nonzero()[:, 0]
             if len(going) == 0:
                 break
-            if len(going) < len(rows):
-                rows, tokens, finished, state = rows[going], tokens[going], finished[going], model.select(state, going)
+            rows, finished = rows[going], finished[going]
+            extended, prefixes = extended[going].unique(return_inverse=True)
+        else:
+            prefixes = torch.arange(len(rows), device=model.device)
+        state, inputs = model.select(state, extended // words), extended % words
 
     places, tokens, log_probs, entropies = map(torch.cat, zip(*steps, strict=True))
 

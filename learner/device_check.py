@@ -52,7 +52,7 @@ def _findings(model: Captioner) -> Iterator[Finding]:
     with torch.no_grad(), autocast(model.device):
         state = model.encode(features)
         logits = teacher_forced(model, state, targets).cpu()
-        samples = sample(model, repeat_rows(model, state, _SAMPLES), _LENGTH)
+        samples = sample(model, state, _LENGTH, copies=_SAMPLES)
         policy = model.policy(teacher_forced(model, repeat_rows(model, state, _SAMPLES), samples))
     with torch.no_grad():
         twin = copy.deepcopy(model).cpu()
@@ -100,10 +100,10 @@ def _toy_rewards(captions: Captions) -> Tensor:
 
 
 def _reinforce(model: Captioner, features: Features) -> Tensor:
-    state = repeat_rows(model, model.encode(features), _SAMPLES)
-    samples = sample(model, state, _LENGTH)
+    state = model.encode(features)
+    samples = sample(model, state, _LENGTH, copies=_SAMPLES)
     if model.parallel_forward:
-        samples = rescored(model, state, samples)
+        samples = rescored(model, repeat_rows(model, state, _SAMPLES), samples)
     rewards = _toy_rewards(samples)
     return reinforce_loss(samples, rewards - rewards.mean(), gamma=0.9, captions_in_update=len(rewards))
 

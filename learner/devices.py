@@ -25,4 +25,4 @@ def uses_bf16(device: torch.device) -> bool:
 
 def autocast(device: torch.device) -> torch.autocast:
     """Keep passes with and without gradients in separate blocks: a block reuses the weights that it first cast."""
-    return torch.autocast(device.type, dtype=torch.bfloat16, enabled=uses_bf16(device))
+    return torch.autocast("cuda" if uses_bf16(device) else "cpu", dtype=torch.bfloat16, enabled=uses_bf16(device))

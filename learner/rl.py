@@ -121,9 +121,8 @@ class Reinforce:
         model, settings = self._model.eval(), self._settings
         with autocast(model.device):
             state = model.encode(self._images.features(part.rows))
-            repeated = repeat_rows(model, state, settings.samples)
         with autocast(model.device), torch.set_grad_enabled(not model.parallel_forward):
-            samples = sample(model, repeated, self._max_length, luck=part.luck)
+            samples = sample(model, state, self._max_length, luck=part.luck, copies=settings.samples)
         texts, ended = samples.spell(model.vocabulary)
 
         items = []
@@ -148,7 +147,7 @@ class Reinforce:
             _wait_for(answer, seen)
         if model.parallel_forward:
             with autocast(model.device):
-                samples = rescored(model, repeated, samples)
+                samples = rescored(model, repeat_rows(model, state, settings.samples), samples)
         return _Rollout(samples, texts, answer)
 
     @torch.no_grad()

@@ -9,6 +9,7 @@ from capcritic.learner.models.lstm import LstmCaptioner
 
 class Att2inCaptioner(LstmCaptioner):
     feature_kind = "grid"
+    recurrent = ("hidden", "cell", "regions", "keys", "padding")
     gate_blocks = 5  # The cell input is the larger of two blocks (maxout).
 
     def add_image_layers(self, feature_size: int, hidden_size: int, embedding_size: int) -> None:
@@ -23,7 +24,7 @@ class Att2inCaptioner(LstmCaptioner):
         image = {"regions": regions, "keys": self.attention_keys(regions), "padding": ~features["grid_mask"]}
         return self.zero_state(len(regions)) | image
 
-    def advance(self, state: State, word_gates: Tensor) -> tuple[Tensor, State]:
+    def advance(self, state: State, word_gates: Tensor) -> State:
         query = self.attention_query(state["hidden"])
         scores = self.attention_score((state["keys"] + query[:, None]).tanh()).squeeze(2)
         attention = scores.masked_fill(state["padding"], -torch.inf).softmax(dim=1)
@@ -31,5 +32,4 @@ class Att2inCaptioner(LstmCaptioner):
 
         gates, cell_input = (word_gates + self.hidden_gates(state["hidden"])).split(3 * self.hidden_size, dim=1)
         cell_input = torch.maximum(*(cell_input + self.attended_cell_input(attended)).chunk(2, dim=1))
-        state = self.update_cell(state, gates, cell_input)
-        return state["hidden"], state
+        return self.update_cell(state, gates, cell_input)

@@ -66,6 +66,17 @@ class _Tokens:
         self._shape = inputs.shape
         self._places = None if mask is None else mask.flatten().nonzero()[:, 0]
         self.numbers = self.packed(inputs)
+        if self._places is not None:
+            rows, before = len(inputs), (KERNEL - 1) * len(inputs)
+            past = torch.arange(before, device=inputs.device).view(rows, KERNEL - 1)
+            own = self.padded(torch.arange(before, before + len(self._places), device=inputs.device)[:, None])[:, :, 0]
+            self._window_places = self.packed(torch.cat([past, own], dim=1).unfold(1, KERNEL, 1)).flatten()
+
+    def windows(self, past: Tensor, packed: Tensor) -> Tensor:
+        """For each token, the KERNEL inputs that end with its own, side by side."""
+        if self._places is None:
+            return torch.cat([past.flatten(1), packed], dim=1)
+        return torch.cat([past.flatten(0, 1), packed]).index_select(0, self._window_places).view(len(packed), -1)
 
     def packed(self, padded: Tensor) -> Tensor:
         flat = padded.flatten(0, 1)
@@ -109,7 +120,7 @@ class Stream(nn.Module):
         return {f"{self.name}_{key}": tensor for key, tensor in state.items()}
 
     def forward(self, state: State, tokens: _Tokens) -> Tensor:
-        """Leaves in `state` each layer's last inputs, so that the next token needs no pass over those before it."""
+        """A step leaves in `state` each layer's last inputs, so that the next needs no pass over earlier tokens."""
         image, regions, mask = (state[f"{self.name}_{key}"] for key in ("image", "regions", "mask"))
         words = self.word(self.dropout(self.embedding(tokens.numbers)))
         hidden = torch.cat([words, tokens.each(image)], dim=1)
@@ -135,15 +146,13 @@ class Layer(nn.Module):
     def forward(
         self, inputs: Tensor, past: Tensor, words: Tensor, regions: Tensor, mask: Tensor, tokens: _Tokens
     ) -> tuple[Tensor, Tensor]:
-        line = torch.cat([past, tokens.padded(self.dropout(inputs))], dim=1)
-        length = line.shape[1] - (KERNEL - 1)
-        windows = torch.cat([line[:, start : start + length] for start in range(KERNEL)], dim=2)
-        gated = functional.glu(self.convolution(tokens.packed(windows)))
+        windows = tokens.windows(past, self.dropout(inputs))
+        gated = functional.glu(self.convolution(windows))
 
         query = tokens.padded((self.query(gated) + words) * (_KEEP_VARIANCE / math.sqrt(words.shape[1])))
         attention = (query @ regions.mT).masked_fill(~mask[:, None], -torch.inf).softmax(dim=2)
         seen = (gated + self.attended(tokens.packed(attention @ regions))) * _KEEP_VARIANCE
-        return (seen + self.shortcut(inputs)) * _KEEP_VARIANCE, line[:, length:]
+        return (seen + self.shortcut(inputs)) * _KEEP_VARIANCE, windows.unflatten(1, (KERNEL, -1))[:, 1:]
 
 
 def _head_size(hidden_size: int) -> int:

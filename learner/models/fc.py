@@ -16,6 +16,5 @@ class FcCaptioner(LstmCaptioner):
         image = self.image(self.standardized(features, "pooled"))
         return self.plain_step(self.zero_state(len(image)), self.input_gates(image))
 
-    def advance(self, state: State, word_gates: Tensor) -> tuple[Tensor, State]:
-        state = self.plain_step(state, word_gates)
-        return state["hidden"], state
+    def advance(self, state: State, word_gates: Tensor) -> State:
+        return self.plain_step(state, word_gates)

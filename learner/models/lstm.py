@@ -1,4 +1,4 @@
-"""What the one-layer LSTM captioners share. They differ in `encode` and `advance`."""
+"""What the one-layer LSTM captioners share. They differ in `encode`, `advance` and `look`."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -15,6 +15,8 @@ from capcritic.learner.vocabulary import Vocabulary
 class LstmCaptioner(Captioner):
     # The input, forget and output gates, then the cell input.
     gate_blocks: ClassVar[int] = 4
+    recurrent: ClassVar[tuple[str, ...]] = ("hidden", "cell")
+    """The parts of the state that `advance` reads."""
 
     def __init__(
         self,
@@ -25,7 +27,7 @@ class LstmCaptioner(Captioner):
         embedding_size: int,
         dropout: float,
     ) -> None:
-        super().__init__(vocabulary, {self.feature_kind: sizes["image"]})
+        super().__init__(vocabulary, {"pooled" if self.feature_kind == "pooled" else "grid": sizes["image"]})
         self.hidden_size = hidden_size
         self.embedding = nn.Embedding(len(vocabulary), embedding_size)
         self.input_gates = nn.Linear(embedding_size, self.gate_blocks * hidden_size)
@@ -38,26 +40,31 @@ class LstmCaptioner(Captioner):
     def add_image_layers(self, feature_size: int, hidden_size: int, embedding_size: int) -> None: ...
 
     @abstractmethod
-    def advance(self, state: State, word_gates: Tensor) -> tuple[Tensor, State]:
-        """One step of the recurrence. Gives the output layer's input, and the new state."""
+    def advance(self, state: State, word_gates: Tensor) -> State:
+        """One step of the recurrence."""
+
+    def look(self, state: State, hidden: Tensor) -> Tensor:
+        """The output layer's input, for hidden states [rows, positions, size]. It does not feed the recurrence."""
+        return hidden
 
     def step(self, state: State, tokens: Tensor) -> tuple[Tensor, State]:
-        summary, state = self.advance(state, self._word_gates(tokens))
-        return self.output(self.dropout(summary)), state
+        state = self.advance(state, self._word_gates(tokens))
+        return self.output(self.dropout(self.look(state, state["hidden"][:, None])[:, 0])), state
 
     def forward(self, state: State, inputs: Tensor, mask: Tensor) -> Tensor:
         # Only the recurrence runs token by token. With the longest captions first, finished ones fall off the end.
         packed = pack_padded_sequence(inputs, mask.sum(1).cpu(), batch_first=True, enforce_sorted=False)
         assert packed.sorted_indices is not None
-        state = self.select(state, packed.sorted_indices)
-        summaries = []
+        going, hidden = self.select({name: state[name] for name in self.recurrent}, packed.sorted_indices), []
         for word_gates in self._word_gates(packed.data).split(packed.batch_sizes.tolist()):
-            summary, state = self.advance({name: rows[: len(word_gates)] for name, rows in state.items()}, word_gates)
-            summaries.append(summary)
+            if len(word_gates) < len(going["hidden"]):
+                going = {name: rows[: len(word_gates)] for name, rows in going.items()}
+            going = self.advance(going, word_gates)
+            hidden.append(going["hidden"])
         padded, _ = pad_packed_sequence(
-            packed._replace(data=torch.cat(summaries)), batch_first=True, total_length=mask.shape[1]
+            packed._replace(data=torch.cat(hidden)), batch_first=True, total_length=mask.shape[1]
         )
-        return self.output(self.dropout(padded[mask]))
+        return self.output(self.dropout(self.look(state, padded)[mask]))
 
     def zero_state(self, rows: int) -> State:
         # In the buffers' type, so that under autocast the cell still accumulates in float32.

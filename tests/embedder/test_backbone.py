@@ -26,6 +26,12 @@ def test_backbones_give_a_vector_and_a_grid_and_survive_saving(tmp_path, family,
     assert loaded.fingerprint() == encoder.fingerprint()
 
 
+def test_a_grid_can_be_pooled_into_cells(tmp_path):
+    folder = save_backbone(tmp_path)
+    assert create(folder, "grid", cells=2).feature_shape == (16, 16)
+    assert create(folder, "grid", cells=2, pool_grid=True).feature_shape == (4, 32)
+
+
 def test_the_fingerprint_follows_what_shapes_the_features_and_nothing_else(tmp_path):
     folder = save_backbone(tmp_path / "a")
     fingerprint = create(folder).fingerprint()

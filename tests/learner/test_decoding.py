@@ -9,6 +9,7 @@ from tiny import distributions, every_caption, random_features, tiny_captioner, 
 
 from capcritic.learner.beam_search import beam_search
 from capcritic.learner.decoding import greedy, repeat_rows, sample
+from capcritic.learner.losses import rescored
 from capcritic.learner.models import CAPTIONERS
 from capcritic.learner.vocabulary import END, UNKNOWN
 
@@ -86,9 +87,35 @@ def test_finished_captions_are_not_decoded_further():
     assert sum(rows_decoded) == samples.mask.sum() < 50 * 20
 
 
+@pytest.mark.parametrize("drop_every", [1, 3])
+@pytest.mark.parametrize("kind", CAPTIONERS)
+@torch.enable_grad()
+def test_copies_give_the_samples_and_gradient_of_repeated_rows(kind, drop_every):
+    model, features, luck = tiny_captioner(kind, "ab", sharpness=2), random_features(3), torch.rand(6, 15, 1)
+    shared = sample(model, model.encode(features), 6, drop_every, luck, copies=5)
+    repeated = repeat_rows(model, model.encode(features), 5)
+    with torch.no_grad():
+        apart = sample(model, repeated, 6, luck=luck)
+    assert torch.equal(shared.tokens, apart.tokens)
+    torch.testing.assert_close(shared.entropies[shared.mask], apart.entropies[apart.mask])
+    weights = torch.randn(15, 6) * shared.mask
+    # The second is teacher forcing, with autograd's own sums.
+    losses = ((weights * each.log_probs).sum() for each in (shared, rescored(model, repeated, apart)))
+    gradients = (torch.autograd.grad(loss, list(model.parameters())) for loss in losses)
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_a_prefix_that_an_images_samples_share_is_decoded_once():
+    model, rows_decoded = tiny_captioner("fc", "ab"), []
+    model.output.register_forward_hook(lambda module, inputs, logits: rows_decoded.append(len(logits)))
+    captions = unpadded(sample(model, model.encode(random_features(4)), 8, copies=20))
+    prefixes = {(row // 20, tokens[:at]) for row, tokens in enumerate(captions) for at in range(len(tokens))}
+    assert sum(rows_decoded) == len(prefixes) < sum(map(len, captions))
+
+
 def test_samples_follow_the_models_distribution():
     model, features, draws = tiny_captioner("guided", "ab"), random_features(1), 20_000
-    samples = sample(model, repeat_rows(model, model.encode(features), draws), 3)
+    samples = sample(model, model.encode(features), 3, copies=draws)
     counts = Counter(unpadded(samples))
     probs = {each: token_log_probs(model, features, 0, each).sum().exp().item() for each in every_caption(model, 3)}
     assert {tokens: counts[tokens] / draws for tokens in probs} == pytest.approx(probs, abs=0.012)

@@ -8,6 +8,7 @@ from runs import ROOT
 from capcritic.common.errors import SettingError
 from capcritic.learner import device_check
 from capcritic.learner.devices import choose_device
+from capcritic.learner.models import CAPTIONERS
 
 BARE = """
 import runpy, sys
@@ -22,7 +23,7 @@ def test_the_check_needs_only_torch(tmp_path):
     command = [sys.executable, "-c", BARE, ROOT / "services" / "gpu_check.py", device]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("\nok ") == 28
+    assert done.stdout.count("\nok ") == 7 * len(CAPTIONERS)
 
 
 def test_the_check_fails_when_training_cannot_work(monkeypatch, capsys):

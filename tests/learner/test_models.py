@@ -54,8 +54,9 @@ def test_att2in_feeds_the_attended_vector_to_a_maxout_cell_input_only():
     torch.testing.assert_close(logits[0], model.output(read * new_cell.tanh()))
 
 
-def test_masked_regions_change_nothing():
-    model, padded = tiny_captioner("att"), random_features(4, regions=6)
+@pytest.mark.parametrize("kind", ["att", "attentive"])
+def test_masked_regions_change_nothing(kind):
+    model, padded = tiny_captioner(kind), random_features(4, regions=6)
     padded["grid_mask"][:, 4:] = False
     unpadded = {name: padded[name][:, :4] for name in ("grid", "grid_mask")}
     torch.testing.assert_close(*(teacher_forced(model, model.encode(f), Captions(TOKENS)) for f in (padded, unpadded)))
