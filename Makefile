@@ -15,7 +15,7 @@ DATA =
 OUT = runs/$(if $(DATA),$(shell basename "$(DATA)" .jsonl),sample)
 ARGS =
 
-.PHONY: train serve cluster test test-slow redis compose lint bench bench-train bench-sc-rank soak gpu-check
+.PHONY: train serve cluster test test-slow redis compose lint bench bench-train bench-sc-rank comparisons soak gpu-check
 
 train: $(READY)
 	$(BIN)/capcritic train $(if $(DATA),"$(DATA)") --out "$(OUT)" $(ARGS)
@@ -64,6 +64,8 @@ bench: $(READY)-dev
 	$(PIP) --no-deps sacreeos
 	$(BIN)/python benchmarks/evaluate_speed.py
 	$(BIN)/python -m benchmarks.cider_speed $(if $(DATA),"$(DATA)")
+	$(BIN)/python -m benchmarks.rl_speed $(if $(DATA),"$(DATA)")
+	$(BIN)/python -m benchmarks.large_set $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.service_speed $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.cluster_costs $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.reward_quality $(if $(DATA),"$(DATA)") $(ARGS)
@@ -74,6 +76,9 @@ bench-train: $(READY)-dev
 bench-sc-rank: $(READY)-dev
 	$(BIN)/python -m benchmarks.sc_rank "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-sc-rank"
 	$(BIN)/python -m benchmarks.embedding_speed "$(DATA)" "$(OUT)-sc-rank"
+
+comparisons: $(READY)-dev
+	$(BIN)/python -m benchmarks.comparisons "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-comparisons" $(ARGS)
 
 soak: redis
 	$(BIN)/python -m benchmarks.soak $(ARGS)

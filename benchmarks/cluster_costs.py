@@ -5,14 +5,12 @@ import random
 import sys
 import time
 from contextlib import closing
-from itertools import groupby
 from pathlib import Path
 from statistics import median
 
 import psutil
 
-from benchmarks.corpus import load_corpus, unseen_batch
-from capcritic.common.messages import RequestItem, RewardRequest
+from benchmarks.corpus import IMAGES_IN_A_STEP, load_corpus, step_request
 from capcritic.common.tokenizer import TRAINING_TOKENIZER
 from capcritic.embedder.sentences import ServerPlan
 from capcritic.embedder.server import load_sentence_encoder
@@ -21,15 +19,7 @@ from capcritic.reward_server.hinge.settings import HINGE, HingeSettings
 from capcritic.reward_server.reference_set import ReferenceSet
 from capcritic.services.local_ray import local_ray
 
-IMAGES_IN_A_STEP = 32
 STEPS = {"cider": 500, HINGE: 20}
-
-
-def step_request(corpus: list[list[str]], seen: set[str], rng: random.Random, reward: str, name: str) -> RewardRequest:
-    by_image = groupby(zip(*unseen_batch(corpus, seen, rng), strict=True), lambda pair: pair[0])
-    items = [RequestItem(image_id=str(image), captions=[text for _, text in pairs]) for image, pairs in by_image]
-    options = {"rewards": {reward: 1}, "baseline": "leave-one-out", "end_token": True}
-    return RewardRequest.model_validate({"items": items[:IMAGES_IN_A_STEP], "reference_set": name, **options})
 
 
 def main() -> None:

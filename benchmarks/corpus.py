@@ -1,14 +1,16 @@
 """References, and captions like a model's samples, for the benchmarks of speed."""
 
 import random
-from itertools import accumulate
+from itertools import accumulate, groupby
 from pathlib import Path
 
+from capcritic.common.messages import RequestItem, RewardRequest
 from capcritic.common.readers import read_examples
 from capcritic.common.tokenizer import spaced_tokens
 
 FLICKR8K = Path(__file__).resolve().parents[2] / "shared" / "data" / "flickr8k"
 IMAGES, SAMPLES = 50, 5
+IMAGES_IN_A_STEP = 32
 
 Batch = tuple[list[int], list[str]]
 """Each caption's image number, and the captions."""
@@ -29,15 +31,27 @@ def load_corpus(given: Path | None, rng: random.Random) -> tuple[str, list[list[
     return "generated text", corpus
 
 
+def spliced(caption: str, corpus: list[list[str]], rng: random.Random) -> str:
+    """Its first half, joined to the second half of any other caption."""
+    head, tail = caption.split(), rng.choice(rng.choice(corpus)).split()
+    return " ".join(head[: len(head) // 2] + tail[len(tail) // 2 :])
+
+
 def unseen_batch(corpus: list[list[str]], seen: set[str], rng: random.Random) -> Batch:
-    """Like a model's samples: half of one of the image's references, joined to half of any other caption."""
+    """Like a model's samples: references, spliced."""
     images = [image for image in rng.sample(range(len(corpus)), IMAGES) for _ in range(SAMPLES)]
     captions = []
     for image in images:
         while True:
-            head, tail = rng.choice(corpus[image]).split(), rng.choice(rng.choice(corpus)).split()
-            if (caption := " ".join(head[: len(head) // 2] + tail[len(tail) // 2 :])) not in seen:
+            if (caption := spliced(rng.choice(corpus[image]), corpus, rng)) not in seen:
                 break
         seen.add(caption)
         captions.append(caption)
     return images, captions
+
+
+def step_request(corpus: list[list[str]], seen: set[str], rng: random.Random, reward: str, name: str) -> RewardRequest:
+    by_image = groupby(zip(*unseen_batch(corpus, seen, rng), strict=True), lambda pair: pair[0])
+    items = [RequestItem(image_id=str(image), captions=[text for _, text in pairs]) for image, pairs in by_image]
+    options = {"rewards": {reward: 1}, "baseline": "leave-one-out", "end_token": True}
+    return RewardRequest.model_validate({"items": items[:IMAGES_IN_A_STEP], "reference_set": name, **options})

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from capcritic.common.errors import DataError, RequestError
 from capcritic.common.tokenizer import TRAINING_TOKENIZER, spacer
 from capcritic.reward_server.cider import CiderIndex, build_index
+from capcritic.reward_server.image_ids import ImageIds
 from capcritic.reward_server.sequences import Sequences, characters_of, words_of
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 class ReferenceSet:
     name: str
     tokenizer: str
-    image_numbers: dict[str, int]
+    image_ids: ImageIds
     cider: CiderIndex
     """BLEU reads its n-grams too, and every metric its `image_starts`."""
     words: Sequences
@@ -49,7 +50,7 @@ class ReferenceSet:
         return cls(
             name=hashlib.sha256(content.encode()).hexdigest()[:32],
             tokenizer=tokenizer,
-            image_numbers={image_id: number for number, image_id in enumerate(image_ids)},
+            image_ids=ImageIds(image_ids),
             cider=build_index(spaced, idf.cider.idf if idf else None),
             words=words_of([*chain.from_iterable(spaced)], ended),
             characters=characters_of([*chain.from_iterable(raw)], ended),
@@ -67,9 +68,9 @@ class ReferenceSet:
 
     def numbers_of(self, image_ids: Sequence[str]) -> NDArray[np.int64]:
         try:
-            return np.array([self.image_numbers[image_id] for image_id in image_ids], np.int64)
+            return self.image_ids.numbers_of(image_ids)
         except KeyError as error:
             raise RequestError(
                 f"Image {error.args[0]} is not in reference set {self.name}, "
-                f"which has ids such as {next(iter(self.image_numbers))!r}."
+                f"which has ids such as {self.image_ids.first!r}."
             ) from None

@@ -48,9 +48,13 @@ class RunFolder:
         assert self._record is not None, "begin() comes first"
         return self._record
 
+    @property
+    def recipe(self) -> Recipe | None:
+        """The one that it was begun with."""
+        return self._record and build_recipe(self._record.recipe, str(self.path / _RECORD))
+
     def require_same_recipe(self, recipe: Recipe) -> None:
-        if self._record is not None:
-            stored = build_recipe(self._record.recipe, str(self.path / _RECORD))
+        if stored := self.recipe:
             self._refuse_changes(list(differences(stored, recipe).values()))
 
     def begin(self, recipe: Recipe, inputs: dict[str, str], environment: dict[str, str]) -> None:

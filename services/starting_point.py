@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -16,7 +17,7 @@ from capcritic.learner.models import CAPTIONERS
 from capcritic.learner.randomness import derive_seed
 from capcritic.learner.saved_model import ModelCard, SavedModel, find_model
 from capcritic.learner.vocabulary import Vocabulary
-from capcritic.services.recipes import Recipe, build_recipe, differences, read_recipe
+from capcritic.services.recipes import RELEASED_BEFORE, Recipe, build_recipe, differences, read_recipe
 from capcritic.services.training_data import TrainingData
 
 _FIXED_BY_A_MODEL = ("encoder", "objects", "model", "xe")
@@ -29,13 +30,24 @@ def earlier_model(path: Path) -> SavedModel:
     return model
 
 
-def resolve_recipe(name: str | None, default: str, overrides: Sequence[str], earlier: SavedModel | None) -> Recipe:
-    if earlier is None:
-        return build_recipe(read_recipe(name or default), f"recipe {name or default}", overrides)
+def resolve_recipe(
+    name: str | None, default: str, overrides: Sequence[str], earlier: SavedModel | None, begun: Recipe | None
+) -> Recipe:
+    """`begun` is the recipe of the run that the command's folder holds."""
+    source = "the --from model's recipe"
+    trained = earlier and build_recipe(earlier.card.recipe, source)
+    fixed = {section: getattr(trained, section).model_dump() for section in _FIXED_BY_A_MODEL} if trained else {}
+    if earlier and not name:
+        base = earlier.card.recipe
+    else:
+        name = name or default
+        base, source = read_recipe(name), f"recipe {name}"
+        for former in RELEASED_BEFORE.get(name.lower(), ()):
+            with suppress(SettingError):
+                base = former if build_recipe(former | fixed, source, overrides) == begun else base
+    if trained is None:
+        return build_recipe(base, source, overrides)
 
-    trained = build_recipe(earlier.card.recipe, "the --from model's recipe")
-    base, source = (read_recipe(name), f"recipe {name}") if name else (earlier.card.recipe, "the --from model's recipe")
-    fixed = {section: getattr(trained, section).model_dump() for section in _FIXED_BY_A_MODEL}
     if unused := _fixed_differences(trained, build_recipe(base, source)):
         say(f"The --from model is trained already, so these settings of {source} do not apply:{bulleted(unused)}")
     recipe = build_recipe(base | fixed, source, overrides)

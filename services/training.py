@@ -58,9 +58,8 @@ def train(command: TrainCommand) -> None:
     device = choose_device("cpu" if learners and command.cluster else command.device)
     backend = backend_named(command.rewards)
     earlier = earlier_model(command.start) if command.start else None
-    recipe = resolve_recipe(
-        command.recipe, "flickr8k" if command.data.captions else "sample", command.overrides, earlier
-    )
+    default = "flickr8k" if command.data.captions else "sample"
+    recipe = resolve_recipe(command.recipe, default, command.overrides, earlier, RunFolder(command.out).recipe)
 
     if learners:
         learners.require_fitting(recipe)

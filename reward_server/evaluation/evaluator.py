@@ -135,7 +135,7 @@ class Evaluator:
             )
         if empty := [pair.image_id for pair, text in zip(pairs, corpus.candidates.tokenized, strict=True) if not text]:
             notes.append(f"{len(empty):,} prediction(s) have no word, and score 0: {listed(empty)}.")
-        documents = len(self._idf.image_numbers) if self._idf else len(pairs)
+        documents = len(self._idf.image_ids) if self._idf else len(pairs)
         if "CIDEr" in self.keys and documents < FEW_IMAGES:
             notes.append(few_images_warning(documents))
         self.notes += [note for note in notes if note not in self.notes]

@@ -43,7 +43,7 @@ class SetSummary(BaseModel):
 
 def summarize(definition: SetDefinition, built: ReferenceSet, stored_bytes: int) -> SetSummary:
     """Raises if the set could only give scores that mean nothing."""
-    image_ids, starts = list(built.image_numbers), built.cider.image_starts
+    image_ids, starts = built.image_ids.all(), built.cider.image_starts
     counts, words = np.diff(starts), built.cider.references.lengths - 1
     captions = [text for texts in definition.references.values() for text in texts]
     unsplit = unsplit_warning(captions, built.tokenizer, '--tokenizer unicode, or "tokenizer": "unicode"')

@@ -21,6 +21,8 @@ from capcritic.reward_server.rewards import find_reward
 Layer = dict[str, Any]
 _MAX_RECIPE_BYTES = 100_000
 _MAX_KEY_DEPTH = 8
+# What built-in recipes held in earlier releases, so that the command that began a run still resumes it.
+RELEASED_BEFORE: dict[str, list[Layer]] = {"flickr8k": [{}]}
 
 
 class Recipe(Settings):

@@ -5,6 +5,7 @@ from runs import ROOT
 
 from capcritic.common.errors import SettingError
 from capcritic.services.recipes import Recipe, build_recipe, builtin_recipes, read_recipe
+from capcritic.services.starting_point import resolve_recipe
 
 
 def recipe(name, *overrides):
@@ -16,8 +17,13 @@ def test_builtin_recipes_survive_being_stored(name):
     assert build_recipe(recipe(name).model_dump(mode="json"), "stored") == recipe(name)
 
 
-def test_a_file_starts_from_the_default_recipe():
-    assert recipe("flickr8k") == Recipe()
+def test_a_run_that_began_with_an_earlier_default_keeps_it():
+    def resolved(begun, *overrides):
+        return resolve_recipe(None, "flickr8k", overrides, None, begun)
+
+    former = build_recipe({}, "", ["seed=2"])
+    assert resolved(former, "seed=2") == former != recipe("flickr8k", "seed=2")
+    assert resolved(None, "seed=2") == resolved(recipe("flickr8k", "seed=2"), "seed=2") == recipe("flickr8k", "seed=2")
 
 
 @pytest.mark.parametrize("name", ["td-fc", "td-att"])

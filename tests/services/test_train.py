@@ -59,7 +59,7 @@ def test_fine_tuning_changes_the_encoder_in_xe_only(finished_run, scenes, tmp_pa
     assert tuned[0] == tuned[1] != frozen
 
 
-@pytest.mark.parametrize(("kind", "baseline"), [("fc", "sample"), ("guided", "greedy"), ("att", "group")])
+@pytest.mark.parametrize(("kind", "baseline"), [("fc", "sample"), ("attentive", "greedy"), ("att", "group")])
 def test_each_captioner_trains_on_a_transformers_backbone(scenes, tmp_path, kind, baseline):
     settings = (f"encoder.model={save_backbone(tmp_path / 'vit')}", "xe.finetune_encoder=false", "rl.gamma=0.9")
     train(scenes, tmp_path / "run", *BRIEF, *settings, f"model.kind={kind}", f"rl.baseline={baseline}")

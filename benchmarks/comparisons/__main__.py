@@ -1,0 +1,39 @@
+"""Runs the comparisons, or goes on with them, and writes their tables into a page."""
+
+from argparse import ArgumentParser
+from pathlib import Path
+
+from filelock import FileLock
+
+from benchmarks.comparisons import sc_rank, td
+from benchmarks.comparisons.study import Study
+from benchmarks.comparisons.tables import fill_in
+from capcritic.common.errors import CapcriticError
+from capcritic.reward_server.evaluation.metrics import METRICS
+
+PAPERS = {"td": td.compare, "sc-rank": sc_rank.compare}
+HERE = Path(__file__).resolve().parent
+
+
+def main() -> None:
+    parser = ArgumentParser("python -m benchmarks.comparisons", description=__doc__)
+    parser.add_argument("data", type=Path, help="photos and captions, with a test split")
+    parser.add_argument("folder", type=Path, help="where the runs go")
+    parser.add_argument("--only", choices=PAPERS, help="one paper; the two can run side by side")
+    parser.add_argument("--page", type=Path, default=HERE.parents[1] / "docs" / "results.md")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for every run")
+    options = parser.parse_args()
+    METRICS["meteor"].require()  # Now, and not after the runs.
+    folder = options.folder.absolute()
+    for name in [options.only] if options.only else PAPERS:
+        tables = PAPERS[name](Study(options.data, folder / name, HERE / f"{name}.toml", options.set))
+        with FileLock(folder / "page.lock"):
+            fill_in(options.page, name, tables)
+        print(tables)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except CapcriticError as error:
+        raise SystemExit(f"Error: {error}") from None

@@ -1,0 +1,73 @@
+"""Test scores from the runs' saved captions, with a bootstrap over both the images and the seeds."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.comparisons.study import Model
+from capcritic.reward_server.evaluation.evaluator import Evaluator
+from capcritic.reward_server.evaluation.metrics import Measured
+from capcritic.reward_server.evaluation.sources import load_both
+from capcritic.services.pipeline import predictions_path
+
+METRICS = {"Bleu_4": "BLEU-4", "METEOR": "METEOR", "ROUGE_L": "ROUGE-L", "CIDEr": "CIDEr"}
+RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    by_seed: NDArray[np.float64]
+    resampled: NDArray[np.float64]
+    """Every system has the same draws of images, so differences are paired."""
+
+    @classmethod
+    def over_seeds(cls, columns: Sequence[NDArray[np.float64]], generator: np.random.Generator) -> Self:
+        """Each seed's column has its score, and then that of each resample."""
+        table = np.array(columns)
+        seeds = generator.integers(len(table), size=table[:, 1:].shape)
+        return cls(table[:, 0], np.take_along_axis(table[:, 1:], seeds, axis=0).mean(0))
+
+    @property
+    def value(self) -> float:
+        return float(self.by_seed.mean())
+
+    @property
+    def interval(self) -> list[float]:
+        return np.quantile(self.resampled, [0.025, 0.975]).tolist()
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        return Estimate(self.by_seed - other.value, self.resampled - other.resampled)
+
+
+class TestScores:
+    """With pycocoevalcap's tokenizer, and times 100, as papers give them."""
+
+    def __init__(self, data: Path) -> None:
+        self._data, self._generator = data, np.random.default_rng(1)
+        self._evaluator = Evaluator(METRICS, "ptb", "test", None, skip_unknown=False)
+
+    def of(self, seeds: Sequence[Model]) -> dict[str, Estimate]:
+        columns = [self._columns(model) for model in seeds]
+        return {key: Estimate.over_seeds([each[key] for each in columns], self._generator) for key in METRICS}
+
+    def _columns(self, model: Model) -> dict[str, NDArray[np.float64]]:
+        predictions = json.loads(predictions_path(model.run, "test", model.stage).read_bytes())
+        pairs = self._evaluator.pair(*load_both(predictions, self._data))
+        return self._evaluator.by_key([[*100 * resampled(each).T] for each in self._evaluator.measure(pairs)])
+
+
+def resampled(measured: Measured) -> NDArray[np.float64]:
+    return measured.score(_image_counts(len(measured.statistics)) @ measured.statistics)
+
+
+@cache
+def _image_counts(images: int) -> NDArray[np.int64]:
+    """How often each image is in each resample, after a first row that has them all once."""
+    draws = np.random.default_rng(0).multinomial(images, np.full(images, 1 / images), RESAMPLES)
+    return np.vstack([np.ones(images, np.int64), draws])

@@ -1,0 +1,85 @@
+"""A folder of runs on one data set. What is finished is left as it is, so a study can be stopped and resumed."""
+
+import json
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+
+from capcritic.common.console import say
+from capcritic.common.files import write_json
+from capcritic.learner.evaluation import evaluate
+from capcritic.learner.features import cached_images, joined
+from capcritic.learner.saved_model import MODELS_FOLDER, SavedModel
+from capcritic.reward_server.inline import InlineRewards
+from capcritic.reward_server.reference_set import ReferenceSet
+from capcritic.services.cli import app, default_cache
+from capcritic.services.recipes import build_recipe
+from capcritic.services.run_folder import RunFolder, Scores
+from capcritic.services.training_data import DataPaths, load_data
+
+
+@dataclass(frozen=True)
+class Model:
+    run: Path
+    stage: str
+
+    @property
+    def folder(self) -> Path:
+        return self.run / MODELS_FOLDER / self.stage
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.run / "run.json").exists() and RunFolder(self.run).record.results is not None
+
+    @property
+    def validation(self) -> Scores:
+        results = RunFolder(self.run).record.results
+        assert results is not None
+        return results[self.stage]["val"]
+
+
+@dataclass(frozen=True)
+class Study:
+    data: Path
+    folder: Path
+    recipe: Path
+    overrides: Sequence[str]
+    """For every run."""
+
+    def xe(self, name: str, *settings: str) -> Model:
+        return self._train(Model(self.folder / name, "xe"), [*settings, "rl.steps=0"], "--rewards=inline")
+
+    def rl(self, name: str, start: Model, *settings: str, rewards: str = "inline") -> Model:
+        return self._train(self.rl_model(name), settings, f"--from={start.folder}", f"--rewards={rewards}")
+
+    def rl_model(self, name: str) -> Model:
+        return Model(self.folder / name, "rl")
+
+    def by_beam(self, model: Model, beams: Sequence[int]) -> list[float]:
+        """Validation CIDEr, which is kept in the model's run."""
+        path = model.run / f"beams-{'-'.join(map(str, beams))}.json"
+        if not path.exists():
+            saved = SavedModel.load(model.folder)
+            recipe = build_recipe(saved.card.recipe, str(model.folder))
+            data, cache = load_data(self.data, DataPaths(self.data), recipe), default_cache() / "features"
+            images = joined(
+                [cached_images(data.photos["val"], each, cache, "Features") for each in saved.encoders.values()]
+            )
+            references = ReferenceSet.build(data.references("val"), recipe.model.tokenizer)
+            scoring = InlineRewards([references]), references.name
+            decodings = (recipe.decoding.model_copy(update={"beam": beam}) for beam in beams)
+            write_json(path, [evaluate(saved.captioner, images, each, *scoring).scores["cider"] for each in decodings])
+        return json.loads(path.read_bytes())
+
+    def _train(self, model: Model, settings: Sequence[str], *options: str) -> Model:
+        if not model.is_finished:
+            say(f"\n== {model.run}")
+            changes = (f"--set={each}" for each in (*self.overrides, *settings))
+            command = ["train", str(self.data), f"--out={model.run}", f"--recipe={self.recipe}", *options, *changes]
+            # In this process, which spares importing torch for each. Its summary would show test scores too early.
+            with redirect_stdout(None):
+                if status := app(command, standalone_mode=False):
+                    sys.exit(status)
+        return model
