@@ -3,8 +3,8 @@
 import torch
 from torch.nn.utils import parametrize
 
-from capcritic.learner.captioner import Captioner, State
-from capcritic.learner.decoding import Captions, never_empty, row_count
+from capcritic.learner.captioner import Captioner, State, row_count
+from capcritic.learner.decoding import Captions, never_empty
 from capcritic.learner.vocabulary import END
 
 

@@ -21,6 +21,10 @@ FeatureKind = Literal["pooled", "grid", "cells"]
 _IMPOSSIBLE = -1e9
 
 
+def row_count(state: State) -> int:
+    return len(next(iter(state.values())))
+
+
 class Captioner(nn.Module, ABC):
     feature_kind: ClassVar[FeatureKind]
     """What it asks of an image encoder."""
@@ -47,6 +51,15 @@ class Captioner(nn.Module, ABC):
     @abstractmethod
     def forward(self, state: State, inputs: Tensor, mask: Tensor) -> Tensor:
         """Teacher forcing. Gives the logits that follow each of `inputs[mask]`, so padding costs nothing."""
+
+    def forward_samples(self, state: State, inputs: Tensor, mask: Tensor, prefixes: Tensor) -> tuple[Tensor, Tensor]:
+        """`forward` for several captions of each of the state's rows, where equal `prefixes` need be read only once.
+
+        Gives logits, and for each of `inputs[mask]`, which of them are its own.
+        """
+        owners = torch.arange(len(inputs), device=self.device) // (len(inputs) // row_count(state))
+        logits = self(self.select(state, owners), inputs, mask)
+        return logits, torch.arange(len(logits), device=self.device)
 
     @abstractmethod
     def step(self, state: State, tokens: Tensor) -> tuple[Tensor, State]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
 
-from capcritic.learner.captioner import Captioner, State
+from capcritic.learner.captioner import Captioner, State, row_count
 from capcritic.learner.step_gradients import summed_in_place
 from capcritic.learner.vocabulary import END, Vocabulary
 
@@ -35,11 +35,13 @@ class Captions:
 
 @dataclass(frozen=True)
 class Samples(Captions):
-    """Both tensors are shaped like the tokens, and mean nothing outside `mask`."""
+    """These tensors are shaped like the tokens, and mean nothing outside `mask`."""
 
     log_probs: Tensor
     """Carries the gradient, so an LSTM's update needs no second pass over the captions."""
     entropies: Tensor
+    prefixes: Tensor
+    """Equal for tokens that were drawn from one distribution, after the same words about the same image."""
 
 
 def draw_luck(model: Captioner, rows: int, max_length: int) -> Tensor:
@@ -87,10 +89,6 @@ def repeat_rows(model: Captioner, state: State, times: int) -> State:
     return model.select(state, torch.arange(row_count(state) * times, device=model.device) // times)
 
 
-def row_count(state: State) -> int:
-    return len(next(iter(state.values())))
-
-
 @parametrize.cached()  # Normalised weights are computed once, and not for each token.
 def _decode(
     model: Captioner,
@@ -117,7 +115,8 @@ def _decode(
         tokens, entropies = choose(log_probs.detach(), position, rows, prefixes)
         tokens = tokens.masked_fill(finished, END)
         finished, extended = tokens == END, prefixes * words + tokens
-        steps.append((rows * max_length + position, tokens, log_probs.flatten().index_select(0, extended), entropies))
+        chosen = log_probs.flatten().index_select(0, extended)
+        steps.append((rows * max_length + position, tokens, chosen, entropies, position * total + prefixes))
         if (position + 1) % drop_every == 0:
             going = (~finished).nonzero()[:, 0]
             if len(going) == 0:
@@ -128,9 +127,9 @@ def _decode(
             prefixes = torch.arange(len(rows), device=model.device)
         state, inputs = model.select(state, extended // words), extended % words
 
-    places, tokens, log_probs, entropies = map(torch.cat, zip(*steps, strict=True))
+    places, tokens, log_probs, entropies, prefixes = map(torch.cat, zip(*steps, strict=True))
 
     def padded(values: Tensor, padding: int) -> Tensor:
         return values.new_full((total * max_length,), padding).index_copy(0, places, values).view(total, max_length)
 
-    return Samples(padded(tokens, END), padded(log_probs, 0), padded(entropies, 0))
+    return Samples(padded(tokens, END), padded(log_probs, 0), padded(entropies, 0), padded(prefixes, 0))

@@ -103,7 +103,7 @@ def _reinforce(model: Captioner, features: Features) -> Tensor:
     state = model.encode(features)
     samples = sample(model, state, _LENGTH, copies=_SAMPLES)
     if model.parallel_forward:
-        samples = rescored(model, repeat_rows(model, state, _SAMPLES), samples)
+        samples = rescored(model, state, samples)
     rewards = _toy_rewards(samples)
     return reinforce_loss(samples, rewards - rewards.mean(), gamma=0.9, captions_in_update=len(rewards))
 

@@ -11,10 +11,13 @@ from capcritic.learner.decoding import Captions, Samples
 from capcritic.learner.vocabulary import END
 
 
+def _inputs(captions: Captions) -> Tensor:
+    return functional.pad(captions.tokens[:, :-1], (1, 0), value=END)
+
+
 def teacher_forced(model: Captioner, state: State, captions: Captions) -> Tensor:
     """The logits for each of `captions.tokens[captions.mask]`, given the tokens before it."""
-    inputs = functional.pad(captions.tokens[:, :-1], (1, 0), value=END)
-    return model(state, inputs, captions.mask)
+    return model(state, _inputs(captions), captions.mask)
 
 
 def cross_entropy_loss(model: Captioner, state: State, captions: Captions) -> Tensor:
@@ -23,9 +26,10 @@ def cross_entropy_loss(model: Captioner, state: State, captions: Captions) -> Te
 
 
 def rescored(model: Captioner, state: State, samples: Samples) -> Samples:
-    """Samples that were drawn without a gradient, with one from a single teacher-forced pass."""
+    """Samples that were drawn from `state` without a gradient, with one from a single teacher-forced pass."""
     mask = samples.mask
-    log_probs = model.policy(teacher_forced(model, state, samples)).gather(1, samples.tokens[mask][:, None])[:, 0]
+    logits, rows = model.forward_samples(state, _inputs(samples), mask, samples.prefixes)
+    log_probs = model.policy(logits).flatten().index_select(0, rows * logits.shape[1] + samples.tokens[mask])
     return replace(samples, log_probs=log_probs.new_zeros(mask.shape).masked_scatter(mask, log_probs))
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from capcritic.common.messages import CAPTION_BASELINES, RequestItem, RewardAnswer, RewardBackend, RewardRequest
 from capcritic.learner.caption_stats import caption_stats
 from capcritic.learner.captioner import Captioner, State
-from capcritic.learner.decoding import Samples, draw_luck, greedy, repeat_rows, sample
+from capcritic.learner.decoding import Samples, draw_luck, greedy, sample
 from capcritic.learner.devices import autocast
 from capcritic.learner.features import ImageSet
 from capcritic.learner.losses import reinforce_loss, rescored
@@ -147,7 +147,7 @@ class Reinforce:
             _wait_for(answer, seen)
         if model.parallel_forward:
             with autocast(model.device):
-                samples = rescored(model, repeat_rows(model, state, settings.samples), samples)
+                samples = rescored(model, state, samples)
         return _Rollout(samples, texts, answer)
 
     @torch.no_grad()

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.parametrizations import weight_norm
 
-from capcritic.learner.captioner import Captioner, Features, Source, State
+from capcritic.learner.captioner import Captioner, Features, Source, State, row_count
+from capcritic.learner.models.conv_tokens import KERNEL, NextTokens, Tokens
 from capcritic.learner.vocabulary import Vocabulary
 
 LAYERS = 5
-KERNEL = 5
 _KEEP_VARIANCE = math.sqrt(0.5)  # Of a sum of two terms.
 
 
@@ -45,51 +45,22 @@ class ConvCaptioner(Captioner):
         return state
 
     def forward(self, state: State, inputs: Tensor, mask: Tensor) -> Tensor:
-        return self._read(state, inputs, mask)[0]
+        return self._read(state, Tokens(inputs, mask))[0]
+
+    def forward_samples(self, state: State, inputs: Tensor, mask: Tensor, prefixes: Tensor) -> tuple[Tensor, Tensor]:
+        tokens = Tokens(inputs, mask, prefixes, row_count(state))
+        return self._read(state, tokens)[0], tokens.packed_places[mask]
 
     def step(self, state: State, tokens: Tensor) -> tuple[Tensor, State]:
-        return self._read(state, tokens[:, None], None)
+        return self._read(state, NextTokens(tokens))
 
-    def _read(self, state: State, inputs: Tensor, mask: Tensor | None) -> tuple[Tensor, State]:
-        tokens, state = _Tokens(inputs, mask), dict(state)
+    def _read(self, state: State, tokens: NextTokens) -> tuple[Tensor, State]:
+        state = dict(state)
         fused = torch.cat([stream(state, tokens) for stream in self._streams()], dim=1)
         return self.output(self.dropout(fused)), state
 
     def _streams(self) -> list["Stream"]:
         return cast(list[Stream], list(self.streams))
-
-
-class _Tokens:
-    """Moves between [rows, length, ...] and the real tokens alone, which are all that the large layers are given."""
-
-    def __init__(self, inputs: Tensor, mask: Tensor | None) -> None:
-        self._shape = inputs.shape
-        self._places = None if mask is None else mask.flatten().nonzero()[:, 0]
-        self.numbers = self.packed(inputs)
-        if self._places is not None:
-            rows, before = len(inputs), (KERNEL - 1) * len(inputs)
-            past = torch.arange(before, device=inputs.device).view(rows, KERNEL - 1)
-            own = self.padded(torch.arange(before, before + len(self._places), device=inputs.device)[:, None])[:, :, 0]
-            self._window_places = self.packed(torch.cat([past, own], dim=1).unfold(1, KERNEL, 1)).flatten()
-
-    def windows(self, past: Tensor, packed: Tensor) -> Tensor:
-        """For each token, the KERNEL inputs that end with its own, side by side."""
-        if self._places is None:
-            return torch.cat([past.flatten(1), packed], dim=1)
-        return torch.cat([past.flatten(0, 1), packed]).index_select(0, self._window_places).view(len(packed), -1)
-
-    def packed(self, padded: Tensor) -> Tensor:
-        flat = padded.flatten(0, 1)
-        return flat if self._places is None else flat.index_select(0, self._places)
-
-    def padded(self, packed: Tensor) -> Tensor:
-        if self._places is not None:
-            packed = packed.new_zeros(self._shape.numel(), packed.shape[1]).index_copy(0, self._places, packed)
-        return packed.unflatten(0, self._shape)
-
-    def each(self, by_row: Tensor) -> Tensor:
-        """A row's vector, once for each of its tokens."""
-        return by_row if self._places is None else by_row.index_select(0, self._places // self._shape[1])
 
 
 class Stream(nn.Module):
@@ -119,7 +90,7 @@ class Stream(nn.Module):
             state[f"past{number}"] = image.new_zeros(len(image), KERNEL - 1, cast(Layer, layer).input_size)
         return {f"{self.name}_{key}": tensor for key, tensor in state.items()}
 
-    def forward(self, state: State, tokens: _Tokens) -> Tensor:
+    def forward(self, state: State, tokens: NextTokens) -> Tensor:
         """A step leaves in `state` each layer's last inputs, so that the next needs no pass over earlier tokens."""
         image, regions, mask = (state[f"{self.name}_{key}"] for key in ("image", "regions", "mask"))
         words = self.word(self.dropout(self.embedding(tokens.numbers)))
@@ -144,12 +115,12 @@ class Layer(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(
-        self, inputs: Tensor, past: Tensor, words: Tensor, regions: Tensor, mask: Tensor, tokens: _Tokens
+        self, inputs: Tensor, past: Tensor, words: Tensor, regions: Tensor, mask: Tensor, tokens: NextTokens
     ) -> tuple[Tensor, Tensor]:
         windows = tokens.windows(past, self.dropout(inputs))
         gated = functional.glu(self.convolution(windows))
 
-        query = tokens.padded((self.query(gated) + words) * (_KEEP_VARIANCE / math.sqrt(words.shape[1])))
+        query = tokens.by_image((self.query(gated) + words) * (_KEEP_VARIANCE / math.sqrt(words.shape[1])))
         attention = (query @ regions.mT).masked_fill(~mask[:, None], -torch.inf).softmax(dim=2)
         seen = (gated + self.attended(tokens.packed(attention @ regions))) * _KEEP_VARIANCE
         return (seen + self.shortcut(inputs)) * _KEEP_VARIANCE, windows.unflatten(1, (KERNEL, -1))[:, 1:]

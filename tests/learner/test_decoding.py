@@ -99,10 +99,10 @@ def test_copies_give_the_samples_and_gradient_of_repeated_rows(kind, drop_every)
     assert torch.equal(shared.tokens, apart.tokens)
     torch.testing.assert_close(shared.entropies[shared.mask], apart.entropies[apart.mask])
     weights = torch.randn(15, 6) * shared.mask
-    # The second is teacher forcing, with autograd's own sums.
-    losses = ((weights * each.log_probs).sum() for each in (shared, rescored(model, repeated, apart)))
-    gradients = (torch.autograd.grad(loss, list(model.parameters())) for loss in losses)
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+    # The last two are teacher forcing, with autograd's own sums: of each shared prefix once, and of every token.
+    ways = shared, rescored(model, model.encode(features), shared), rescored(model, repeated, apart)
+    *gradients, expected = (torch.autograd.grad((weights * way.log_probs).sum(), [*model.parameters()]) for way in ways)
+    torch.testing.assert_close(gradients, [expected] * 2, atol=1e-4, rtol=1e-4)
 
 
 def test_a_prefix_that_an_images_samples_share_is_decoded_once():

@@ -138,5 +138,5 @@ def test_biased_estimators_give_their_enumerated_formula(baseline, gamma):
 @pytest.mark.parametrize("gamma", [0, 0.5, 1])
 def test_each_token_is_discounted_from_the_end_of_its_own_caption(gamma):
     tokens, log_probs = torch.tensor([[2, END, END], [2, 3, 2]]), torch.zeros(2, 3, requires_grad=True)
-    reinforce_loss(Samples(tokens, log_probs, log_probs), torch.tensor([4.0, -8.0]), gamma, 4).backward()
+    reinforce_loss(Samples(tokens, log_probs, log_probs, tokens), torch.tensor([4.0, -8.0]), gamma, 4).backward()
     assert log_probs.grad.tolist() == [[-gamma, -1, 0], [2 * gamma**2, 2 * gamma, 2]]
