@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 
-from benchmarks.comparisons.scores import TestScores
+from benchmarks.comparisons.scores import HeldOutScores
 from benchmarks.comparisons.study import Model, Study
 from benchmarks.comparisons.tables import Row, results_and_claims, table
 from benchmarks.servers import Service
@@ -54,7 +54,7 @@ def compare(study: Study) -> str:
         )
         for title, models in (("lambda", by_lambda), ("last layers", by_layers))
     )
-    return "\n\n".join([results_and_claims(rows, CLAIMS, TestScores(study.data)), *sweeps])
+    return "\n\n".join([results_and_claims(rows, CLAIMS, HeldOutScores(study.data)), *sweeps])
 
 
 def _with_hinge(study: Study, start: Model, layers: int, runs: Mapping[str, list[str]]) -> dict[str, Model]:

@@ -45,7 +45,7 @@ class Estimate:
         return Estimate(self.by_seed - other.value, self.resampled - other.resampled)
 
 
-class TestScores:
+class HeldOutScores:
     """With pycocoevalcap's tokenizer, and times 100, as papers give them."""
 
     def __init__(self, data: Path) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.comparisons.scores import METRICS, Estimate, TestScores
+from benchmarks.comparisons.scores import METRICS, Estimate, HeldOutScores
 from benchmarks.comparisons.study import Model
 
 
@@ -21,7 +21,7 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
 
 
-def results_and_claims(rows: Mapping[str, Row], claims: Sequence[tuple[str, str]], scores: TestScores) -> str:
+def results_and_claims(rows: Mapping[str, Row], claims: Sequence[tuple[str, str]], scores: HeldOutScores) -> str:
     """A claim is that its first row has a higher CIDEr than its second."""
     measured = {name: scores.of(row.seeds) for name, row in rows.items()}
 

@@ -1,6 +1,6 @@
 """The table of "Temporal-difference learning with sampling baseline for image captioning"."""
 
-from benchmarks.comparisons.scores import TestScores
+from benchmarks.comparisons.scores import HeldOutScores
 from benchmarks.comparisons.study import Model, Study
 from benchmarks.comparisons.tables import Row, results_and_claims, table
 
@@ -38,7 +38,7 @@ def compare(study: Study) -> str:
     gammas = [f"{each} (chosen)" if each == gamma else each for each in swept]
     return "\n\n".join(
         [
-            results_and_claims(rows, CLAIMS, TestScores(study.data)),
+            results_and_claims(rows, CLAIMS, HeldOutScores(study.data)),
             table(
                 ["gamma", *gammas], [["validation CIDEr, greedy baseline", *(f"{100 * x:.1f}" for x in swept.values())]]
             ),

@@ -36,9 +36,8 @@ class Tokens(NextTokens):
         places = torch.arange(inputs.numel(), device=device).view(inputs.shape)
         first = places
         if prefixes is not None:
-            first = places.flatten().scatter_reduce(0, prefixes[mask], places[mask], "amin", include_self=False)[
-                prefixes
-            ]
+            earliest = places.flatten().scatter_reduce(0, prefixes[mask], places[mask], "amin", include_self=False)
+            first = earliest[prefixes]
         read = mask & (first == places)
         super().__init__(inputs[read])
         self.packed_places = (read.flatten().cumsum(0) - 1)[first]

@@ -20,7 +20,9 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize(("origin", "rewards"), [("wheel", "ray"), ("git", "inline")])
+@pytest.mark.parametrize(
+    ("origin", "rewards"), [pytest.param("wheel", "ray", marks=pytest.mark.slow), ("git", "inline")]
+)
 def test_an_installed_capcritic_trains_beside_the_users_own_modules(scenes, tmp_path, origin, rewards):
     source, environment, work = tmp_path / "source", tmp_path / "venv", tmp_path / "work"
     for name in SOURCES:

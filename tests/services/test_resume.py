@@ -42,6 +42,7 @@ def test_kill_9_in_each_stage_changes_nothing(scenes, finished_run, tmp_path, ca
     assert outcome(run) == outcome(finished_run)
 
 
+@pytest.mark.slow
 def test_ctrl_c_and_sigterm_save_the_step_and_change_nothing(scenes, finished_run, tmp_path, capsys):
     run = tmp_path / "run"
     for stage, how, rewards in [("xe", signal.SIGTERM, "inline"), ("rl", signal.SIGINT, "ray")]:

@@ -229,6 +229,7 @@ def test_a_wrong_command_does_not_start(service, tmp_path, arguments, message):
     assert message in done.stderr and "secret" not in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(references_file, tmp_path):
     with Service(tmp_path, "--references", references_file) as service:
         checks = "not_a_server_error,response_schema_conformance,status_code_conformance"

@@ -61,6 +61,7 @@ def test_rewards_are_the_same_alone_batched_inline_through_ray_and_over_http(ser
                     assert ours.advantages == pytest.approx(theirs.advantages, abs=2e-5)
 
 
+@pytest.mark.slow
 def test_a_frozen_embedding_server_holds_up_nothing_else_and_killed_actors_come_back(on_ray):
     with RewardClient(on_ray.url, retries=0) as client, ThreadPoolExecutor(8) as threads:
         cider, hinge = (rewards_of(client.score(items(70), rewards={name: 1})) for name in ("cider", "hinge"))
@@ -83,6 +84,7 @@ def test_a_frozen_embedding_server_holds_up_nothing_else_and_killed_actors_come_
     assert status_of(on_ray, "/readyz") == 200
 
 
+@pytest.mark.slow
 def test_it_scores_on_a_cluster_that_it_is_pointed_at(references_file, client, tmp_path):
     with local_ray(cpus=1, shared_bytes=0):
         import ray
@@ -116,6 +118,7 @@ def test_an_acknowledged_set_survives_kill_9(request, tmp_path, store):
         assert rewards_of(client.score(asked, reference_set=made.reference_set, rewards={"rouge_l": 1})) == [1] * 4
 
 
+@pytest.mark.slow
 def test_replicas_share_sets_and_outlive_redis(start_redis, references_file, tmp_path):
     with ExitStack() as running:
         redis = running.enter_context(start_redis())
@@ -187,6 +190,7 @@ def test_slow_work_and_slow_senders_end_at_the_deadline(references_file, tmp_pat
             assert client.score([{"image_id": "0", "captions": [" " * 20_000] * 20}]).items[0].rewards == [0] * 20
 
 
+@pytest.mark.slow
 def test_sigterm_answers_what_is_in_flight_and_a_client_waits_out_the_restart(references_file, tmp_path):
     body = json.dumps({"items": items(2)}).encode()
     with Service(tmp_path, "--references", references_file) as service, half_sent(service, body) as connection:
