@@ -15,7 +15,7 @@ DATA =
 OUT = runs/$(if $(DATA),$(shell basename "$(DATA)" .jsonl),sample)
 ARGS =
 
-.PHONY: train serve cluster test test-slow redis compose lint bench bench-train bench-sc-rank comparisons soak gpu-check
+.PHONY: train serve cluster test test-slow redis compose lint bench bench-train bench-sc-rank bench-fine-tuning comparisons soak gpu-check
 
 train: $(READY)
 	$(BIN)/capcritic train $(if $(DATA),"$(DATA)") --out "$(OUT)" $(ARGS)
@@ -76,6 +76,9 @@ bench-train: $(READY)-dev
 bench-sc-rank: $(READY)-dev
 	$(BIN)/python -m benchmarks.sc_rank "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-sc-rank"
 	$(BIN)/python -m benchmarks.embedding_speed "$(DATA)" "$(OUT)-sc-rank"
+
+bench-fine-tuning: $(READY)
+	$(BIN)/python -m benchmarks.fine_tuning "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-fine-tuning" $(ARGS)
 
 comparisons: $(READY)-dev
 	$(BIN)/python -m benchmarks.comparisons "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-comparisons" $(ARGS)

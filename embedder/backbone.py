@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import torch
 import transformers
+from PIL import Image
 from pydantic import BaseModel, Field, model_validator
 from torch import Tensor, nn
 from torch.nn import functional
@@ -39,7 +40,8 @@ class EncoderDescription(BaseModel):
     """All that shapes the features, other than the backbone itself."""
 
     kind: FeatureKind
-    preprocessing: Preprocessing
+    preprocessing: Preprocessing | None
+    """None for half of a pretrained captioner, which has its own image processor."""
     regions: int | None = None
     """The most cells, or objects, that an image has."""
 
@@ -52,9 +54,8 @@ class ImageEncoder(nn.Module):
         self.backbone: Any = backbone
         self.description = description
         self.eval()
-        size = description.preprocessing.size
         with torch.no_grad():
-            self.feature_shape = tuple(self(torch.zeros(1, 3, size, size)).shape[1:])
+            self.feature_shape = tuple(self(self.pixels(Image.new("RGB", (64, 64)))[None]).shape[1:])
 
     @classmethod
     def create(cls, settings: EncoderSettings, kind: FeatureKind) -> Self:
@@ -96,6 +97,10 @@ class ImageEncoder(nn.Module):
     def train(self, mode: bool = True) -> Self:
         # Also while it is fine-tuned: captioning batches are too small to re-estimate batch-norm statistics.
         return super().train(False)
+
+    def pixels(self, image: Image.Image) -> Tensor:
+        assert self.description.preprocessing is not None
+        return self.description.preprocessing.pixels(image)
 
     def forward(self, pixels: Tensor) -> Tensor:
         """[B, D] or [B, regions, D]. A pooled vector is the class token, if there is one, and the mean region."""

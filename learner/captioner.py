@@ -1,5 +1,6 @@
 """What every captioner provides. Decoding and the losses are written against this alone."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar, Literal
@@ -7,7 +8,7 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from capcritic.learner.vocabulary import UNKNOWN, Vocabulary
+from capcritic.learner.vocabulary import Vocabulary
 
 # Named tensors whose first dimension is the batch: "pooled" [B, D], "grid" [B, R, D] with "grid_mask" [B, R], and
 # "objects" with "objects_mask" likewise.
@@ -30,6 +31,10 @@ class Captioner(nn.Module, ABC):
     """What it asks of an image encoder."""
     parallel_forward: ClassVar[bool] = False
     """Whether `forward` reads all positions at once, which makes its gradient cheaper than that of the steps."""
+    beams_at_once: ClassVar[int] = 384
+    """How many a split is decoded with."""
+    longest_caption: float = math.inf
+    """In tokens."""
     feature_mean: Tensor
     feature_std: Tensor
     _policy_bias: Tensor
@@ -41,7 +46,7 @@ class Captioner(nn.Module, ABC):
         self.register_buffer("feature_mean", torch.zeros(sum(inputs.values())))
         self.register_buffer("feature_std", torch.ones(sum(inputs.values())))
         bias = torch.zeros(len(vocabulary))
-        bias[UNKNOWN] = _IMPOSSIBLE
+        bias[vocabulary.never_written] = _IMPOSSIBLE
         self.register_buffer("_policy_bias", bias, persistent=False)
 
     @abstractmethod

@@ -46,6 +46,9 @@ class Checkpoints:
         tensors = {
             f"{group}/{name}": tensor.contiguous() for group, each in groups.items() for name, tensor in each.items()
         }
+        # safetensors refuses two names for one tensor, which is what a tied embedding has.
+        last_names = {tensor.data_ptr(): name for name, tensor in tensors.items()}
+        tensors |= {name: each.clone() for name, each in tensors.items() if last_names[each.data_ptr()] != name}
         content = safetensors.torch.save(tensors, {"progress": checkpoint.progress.model_dump_json()})
         write_atomically(self._folder / f"{self._stage}-{checkpoint.progress.step:09d}.safetensors", content)
         self.prune(self._keep)

@@ -17,8 +17,6 @@ from capcritic.learner.features import ImageSet
 from capcritic.learner.settings import DecodingSettings
 from capcritic.learner.team import ALONE, Team
 
-_BEAMS_PER_BATCH = 384
-
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -51,10 +49,8 @@ def evaluate(
 ) -> Evaluation:
     """Plain CIDEr-D and the rewards `also`, without the end token. `reference_set` holds only this split's."""
     names = dict.fromkeys(["cider", *also], 1.0)
-    own, batch_size = (
-        np.arange(len(images.examples))[team.share(len(images.examples))],
-        _BEAMS_PER_BATCH // decoding.beam,
-    )
+    own = np.arange(len(images.examples))[team.share(len(images.examples))]
+    batch_size = max(1, model.beams_at_once // decoding.beam)
 
     def score_own() -> list[tuple[str, dict[str, list[float]]]]:
         captions, answers = [], []

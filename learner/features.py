@@ -97,6 +97,5 @@ def _extract(photos: Sequence[Photo], encoder: ImageEncoder, cache: FeatureCache
 
 
 def _read_pixels(photos: Sequence[Photo], encoder: ImageEncoder) -> Tensor:
-    preprocessing = encoder.description.preprocessing
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return torch.stack(list(pool.map(lambda photo: preprocessing.pixels(open_image(photo.example.path)), photos)))
+        return torch.stack(list(pool.map(lambda photo: encoder.pixels(open_image(photo.example.path)), photos)))

@@ -83,7 +83,7 @@ class PhotoCaptioner:
                 raise DataError("This model takes paths or PIL images, not arrays.")
             photo = upright_rgb(image) if isinstance(image, Image.Image) else open_image(Path(image))
             for source, encoder in self._model.encoders.items():
-                opened[source] = encoder.description.preprocessing.pixels(photo)
+                opened[source] = encoder.pixels(photo)
         return opened
 
 

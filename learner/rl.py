@@ -73,7 +73,7 @@ class Reinforce:
         self.headline = "reward" if settings.rl_weight else "loss"
         if settings.xe_weight:
             xe_seed = derive_seed(seed, self.name, "xe")
-            self._references = ReferenceBatches(model, images, settings.batch_size, max_length, xe_seed, team)
+            self._references = ReferenceBatches(model, images, settings, max_length, xe_seed, team)
 
     def backward(self, step: int) -> dict[str, float]:
         team, last_loss = self._team, []
@@ -157,11 +157,10 @@ class Reinforce:
             return decode(self._model, state, self._max_length).spell(self._model.vocabulary)
 
     def _xe_loss(self, step: int, seen: Seen) -> Tensor:
-        per_token, tokens_per_caption = self._references.loss(step)
-        loss = self._settings.xe_weight * per_token * tokens_per_caption
-        seen["loss"].append(loss.item())
-        seen["xe_loss"].append(per_token.item())
-        return loss
+        last_term, loss = self._references.all_but_the_last_term(step, self._settings.xe_weight)
+        seen["loss"].append(loss.weighted)
+        seen["xe_loss"].append(loss.per_token)
+        return last_term
 
     def _rl_loss(self, rollout: _Rollout, seen: Seen) -> Tensor:
         samples, settings = rollout.samples, self._settings

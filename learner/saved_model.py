@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import safetensors.torch
 import torch
@@ -14,6 +14,9 @@ from capcritic.common.files import read_record, replacing_folder, write_json
 from capcritic.embedder.backbone import EncoderDescription, ImageEncoder
 from capcritic.embedder.detector import Detector
 from capcritic.learner.captioner import Captioner, Source
+from capcritic.learner.pretrained.image_half import ImageTower
+from capcritic.learner.pretrained.storage import load_halves, save_whole
+from capcritic.learner.pretrained.text_half import PretrainedCaptioner
 from capcritic.learner.settings import DecodingSettings, ModelSettings
 from capcritic.learner.vocabulary import Vocabulary
 
@@ -23,7 +26,7 @@ _ENCODER_FOLDERS: dict[Source, str] = {"image": "encoder", "objects": "detector"
 
 
 class ModelCard(BaseModel):
-    format_version: int = 2
+    format_version: int = 3
     stage: str
     val_cider: float | None = None
     model: ModelSettings
@@ -37,6 +40,7 @@ class ModelCard(BaseModel):
     recipe: dict[str, Any]
     """How it was trained. Captioning does not need it; `--from` starts from it."""
     words: list[str]
+    """Empty for a pretrained model. Its files, encoder and tokenizer included, are as transformers saves them."""
 
     @property
     def precomputed(self) -> dict[Source, int]:
@@ -53,13 +57,24 @@ class SavedModel:
 
     def save(self, folder: Path) -> None:
         with replacing_folder(folder) as draft:
-            (draft / _WEIGHTS).write_bytes(safetensors.torch.save(self.captioner.state_dict()))
             try:
-                for source, encoder in self.encoders.items():
-                    encoder.save(draft / _ENCODER_FOLDERS[source])
+                self._save_weights(draft)
             except SafetensorError as error:  # How its writer reports a full disk.
                 raise OSError(str(error)) from error
             write_json(draft / _CARD, self.card.model_dump(mode="json"))
+
+    def _save_weights(self, folder: Path) -> None:
+        if isinstance(self.captioner, PretrainedCaptioner):
+            save_whole(self.captioner, cast(ImageTower, self.encoders["image"]), self.card.decoding, folder)
+            return
+        (folder / _WEIGHTS).write_bytes(safetensors.torch.save(self.captioner.state_dict()))
+        for source, encoder in self.encoders.items():
+            encoder.save(folder / _ENCODER_FOLDERS[source])
+
+    @classmethod
+    def pretrained(cls, card: ModelCard, name: str) -> Self:
+        captioner, tower = load_halves(name, card.model)
+        return cls(card, captioner, {"image": tower})
 
     @classmethod
     def untrained(cls, card: ModelCard, encoders: dict[Source, ImageEncoder]) -> Self:
@@ -72,6 +87,8 @@ class SavedModel:
     @classmethod
     def load(cls, folder: Path) -> Self:
         card = read_card(folder)
+        if card.model.pretrained:
+            return cls.pretrained(card, str(folder.resolve()))
         encoders: dict[Source, ImageEncoder] = {}
         if card.encoder:
             encoders["image"] = ImageEncoder.load(folder / _ENCODER_FOLDERS["image"], card.encoder)

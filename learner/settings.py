@@ -21,6 +21,8 @@ _SOURCES: dict[str, tuple[Source, ...]] = {"global": ("image",), "objects": ("ob
 
 
 class ModelSettings(Settings):
+    pretrained: str | None = Field(default=None, min_length=1)
+    prompt: str = Field(default="", max_length=2000)
     kind: str = "guided"
     streams: Literal["global", "objects", "both"] = "global"
     hidden_size: LayerSize = 384
@@ -45,7 +47,11 @@ class ModelSettings(Settings):
         return name.lower()
 
     @model_validator(mode="after")
-    def _streams_suit_the_kind(self) -> Self:
+    def _consistent(self) -> Self:
+        if self.prompt and not self.pretrained:
+            raise ValueError("only a pretrained model takes a prompt")
+        if self.streams != "global" and self.pretrained:
+            raise ValueError("a pretrained model has no object stream")
         if self.streams != "global" and self.kind != "conv":
             raise ValueError(f"streams = '{self.streams}' needs kind = 'conv'; '{self.kind}' has no object stream")
         return self
@@ -84,6 +90,13 @@ class StageSettings(Settings):
     validate_every: PositiveInt | None = None
     patience: PositiveInt | None = None
     log_every: PositiveInt = 10
+    micro_batches: PositiveInt = 1
+
+    @model_validator(mode="after")
+    def _batch_divides(self) -> Self:
+        if self.micro_batches > self.batch_size:
+            raise ValueError("micro_batches cannot exceed batch_size")
+        return self
 
     def lr_factor(self, steps_done: int, total_steps: int) -> float:
         _, factor = max((drop for drop in self.lr_drops if drop[0] <= steps_done), default=(0, 1.0))
@@ -93,7 +106,7 @@ class StageSettings(Settings):
 
 
 class XeSettings(StageSettings):
-    epochs: PositiveFloat = 12
+    epochs: float = Field(default=12, ge=0)
     batch_size: BatchSize = 128
     lr: PositiveFloat = 1.5e-3
     finetune_encoder: bool = False
@@ -110,7 +123,6 @@ class RlSettings(StageSettings):
     rewards: dict[str, float] = Field(default={"cider": 1.0}, min_length=1)
     end_token: bool = True
     bad_endings: list[str] | None = None
-    micro_batches: PositiveInt = 1
     xe_weight: float = Field(default=0.0, ge=0)
     rl_weight: float = Field(default=1.0, ge=0)
 
@@ -120,6 +132,4 @@ class RlSettings(StageSettings):
             raise ValueError(f"baseline '{self.baseline}' compares an image's samples, so samples must be 2 or more")
         if not self.xe_weight and not self.rl_weight:
             raise ValueError("xe_weight and rl_weight are both 0, so there is nothing to learn from")
-        if self.micro_batches > self.batch_size:
-            raise ValueError("micro_batches cannot exceed batch_size")
         return self

@@ -135,7 +135,7 @@ class Trainer:
         try:
             metrics = objective.backward(step)
         except torch.OutOfMemoryError as error:
-            remedy = "more rl.micro_batches" if self._name == "rl" else "a lower xe.batch_size"
+            remedy = f"more {self._name}.micro_batches"
             raise SettingError(f"The device ran out of memory at step {step + 1:,}. Try {remedy}. {error}") from error
         norm = nn.utils.clip_grad_norm_(self._modules.parameters(), settings.clip_norm).item()
         if not math.isfinite(metrics["loss"] + norm):
@@ -158,8 +158,10 @@ class Trainer:
         self._require_finite_weights()
         state = self._progress
         state.owes_validation = True
+        started = time.perf_counter()
         scores, state.owes_validation = self._stage.validate(), False
-        self._write({f"val_{name}": value for name, value in scores.items()})
+        seconds = time.perf_counter() - started
+        self._write({f"val_{name}": value for name, value in scores.items()} | {"validation_seconds": seconds})
         improved = state.best_cider is None or scores["cider"] > state.best_cider
         note = " (best)" if improved else ""
         say(f"{self._name.upper()} step {state.step:,}: validation CIDEr {scores['cider']:.3f}{note}")

@@ -14,6 +14,7 @@ _RESERVED = ("<unk>", "<end>")
 class Vocabulary:
     def __init__(self, words: Sequence[str], tokenizer: str = TRAINING_TOKENIZER) -> None:
         self.words, self.tokenizer = list(words), tokenizer
+        self.never_written = [UNKNOWN]
         self._spellings = [*_RESERVED, *words]
         self._numbers = {word: number for number, word in enumerate(words, start=len(_RESERVED))}
 

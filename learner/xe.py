@@ -1,9 +1,11 @@
 """The cross-entropy stage: predict each word of a reference from the words before it."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from capcritic.learner.captioner import Captioner
@@ -12,7 +14,7 @@ from capcritic.learner.devices import autocast
 from capcritic.learner.features import ImageSet
 from capcritic.learner.losses import cross_entropy_loss
 from capcritic.learner.randomness import batch_rows, derive_seed
-from capcritic.learner.settings import XeSettings
+from capcritic.learner.settings import StageSettings, XeSettings
 from capcritic.learner.team import ALONE, Team
 from capcritic.learner.vocabulary import END
 
@@ -25,23 +27,31 @@ class CrossEntropy:
         self, model: Captioner, images: ImageSet, settings: XeSettings, max_length: int, seed: int, team: Team = ALONE
     ) -> None:
         self._team, seed = team, derive_seed(seed, self.name)
-        self._batches = ReferenceBatches(model, images, settings.batch_size, max_length, seed, team)
+        self._batches = ReferenceBatches(model, images, settings, max_length, seed, team)
         self.steps_per_epoch = math.ceil(len(self._batches) / settings.batch_size)
+        self.share_cut_off = self._batches.share_cut_off
         self.total_steps = math.ceil(settings.epochs * self.steps_per_epoch)
 
     def backward(self, step: int) -> dict[str, float]:
-        loss, _ = self._batches.loss(step)
-        self._team.finish(loss)
-        return {"loss": sum(self._team.each(loss.item))}
+        last_term, loss = self._batches.all_but_the_last_term(step)
+        self._team.finish(last_term)
+        return {"loss": sum(self._team.each(lambda: loss.per_token))}
+
+
+class Loss(NamedTuple):
+    """One learner's share."""
+
+    per_token: float
+    weighted: float
 
 
 class ReferenceBatches:
     """An endless stream of batches of the training captions."""
 
     def __init__(
-        self, model: Captioner, images: ImageSet, batch_size: int, max_length: int, seed: int, team: Team
+        self, model: Captioner, images: ImageSet, settings: StageSettings, max_length: int, seed: int, team: Team
     ) -> None:
-        self._model, self._images, self._batch_size, self._seed, self._team = model, images, batch_size, seed, team
+        self._model, self._images, self._settings, self._seed, self._team = model, images, settings, seed, team
         captions = [caption for example in images.examples for caption in example.captions]
         self._image_rows = np.arange(len(images.examples)).repeat([len(each.captions) for each in images.examples])
         self._tokens = np.full((len(captions), max_length), END, np.int32)
@@ -49,18 +59,33 @@ class ReferenceBatches:
             # A caption that is cut short loses its end token, so the model is never taught to stop mid-sentence.
             tokens = model.vocabulary.encode(caption)[:max_length]
             self._tokens[row, : len(tokens)] = tokens
+        self.share_cut_off = float((self._tokens[:, -1] != END).mean())
 
     def __len__(self) -> int:
         return len(self._tokens)
 
-    def loss(self, step: int) -> tuple[Tensor, Tensor]:
-        """This learner's part of batch number `step`'s loss per token, with dropout; and its tokens per caption."""
-        model = self._model.train()
-        self._team.diverge()
-        rows = batch_rows(self._seed, len(self._tokens), self._batch_size, step)
+    def all_but_the_last_term(self, step: int, caption_weight: float | None = None) -> tuple[Tensor, Loss]:
+        """Of this learner's part of batch number `step`, with dropout: adds their gradients, and gives the last.
+
+        The loss is a mean over the batch's tokens; or with `caption_weight`, that times a mean over its captions.
+        """
+        model, team = self._model.train(), self._team
+        team.diverge()
+        rows = batch_rows(self._seed, len(self._tokens), self._settings.batch_size, step)
         batch = Captions(torch.from_numpy(self._tokens[rows]).to(model.device, torch.long))
-        own, tokens = self._team.share(len(rows)), batch.mask.sum(1)
-        with autocast(model.device):
-            state = model.encode(self._images.features(self._image_rows[rows[own]]))
-            loss = cross_entropy_loss(model, state, Captions(batch.tokens[own]))
-        return loss * (tokens[own].sum() / tokens.sum()), tokens.sum() / len(rows)
+        tokens = batch.mask.sum(1)
+        weight = 1.0 if caption_weight is None else caption_weight * int(tokens.sum()) / len(rows)
+        per_token: list[float] = []
+
+        def term(own: NDArray[np.int64]) -> Tensor:
+            with autocast(model.device):
+                state = model.encode(self._images.features(self._image_rows[rows[own]]))
+                loss = cross_entropy_loss(model, state, Captions(batch.tokens[own]))
+            loss = loss * (tokens[own].sum() / tokens.sum())
+            per_token.append(loss.item())
+            return weight * loss
+
+        *earlier, last = np.array_split(np.arange(len(rows))[team.share(len(rows))], self._settings.micro_batches)
+        for own in earlier:
+            team.accumulate(term(own))
+        return term(last), Loss(sum(per_token), weight * sum(per_token))

@@ -18,6 +18,7 @@ from capcritic.reward_server.sequences import Sequences, characters_of, words_of
 
 if TYPE_CHECKING:
     from capcritic.reward_server.hinge.ranking import Ranking
+    from capcritic.reward_server.own_rewards import OwnRewards
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class ReferenceSet:
     characters: Sequences
     ranking: "Ranking | None" = None
     """For the hinge reward."""
+    own: "OwnRewards | None" = None
+    """Only a run gives its sets these, in its own pool."""
 
     @classmethod
     def build(

@@ -60,7 +60,10 @@ def _score_items(
     parts = {}
     for name in request.rewards:
         started = time.perf_counter()
-        parts[name] = find_reward(name).score(candidates, references)
+        if references.own and name in references.own.functions:
+            parts[name] = references.own.score(name, candidates)
+        else:
+            parts[name] = find_reward(name).score(candidates, references)
         if timer:
             timer(name, time.perf_counter() - started)
     with np.errstate(over="ignore", invalid="ignore"):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Protocol
@@ -19,6 +19,7 @@ from capcritic.reward_server.hinge.ranking import Ranker, Ranking, References
 from capcritic.reward_server.hinge.settings import RankingSettings
 from capcritic.reward_server.hinge.space import ImageVectors
 from capcritic.reward_server.inline import InlineRewards
+from capcritic.reward_server.own_rewards import OwnFunction, OwnRewards
 from capcritic.reward_server.reference_set import ReferenceSet
 from capcritic.services.cluster.joining import Cluster
 from capcritic.services.sentence_rewards import RANKED_SPLITS
@@ -46,6 +47,7 @@ class BackendPlan:
     embedding: ServerPlan | None = None
     """For a service, it says only which encoder the service must have."""
     cluster: Cluster | None = None
+    functions: tuple[OwnFunction, ...] = ()
     pools: "Pools | None" = None
     """For ray, once they have started."""
 
@@ -79,7 +81,11 @@ def backend_named(name: str) -> str:
 
 @contextmanager
 def reward_backend(
-    plan: BackendPlan, references: Mapping[Split, References], tokenizer: str, team: Team
+    plan: BackendPlan,
+    references: Mapping[Split, References],
+    own: Mapping[Split, OwnRewards],
+    tokenizer: str,
+    team: Team,
 ) -> Iterator[Rewards]:
     if is_service(plan.name):
         encoder = plan.embedding.fingerprint if plan.embedding else None
@@ -87,7 +93,7 @@ def reward_backend(
             yield service
     elif plan.pools is None:
         inline = InlineRewards([], EmbeddingServer.start(plan.embedding) if plan.embedding else None)
-        yield _PoolRewards(inline, inline.embedder, lambda build: inline.add(build()), references, tokenizer)
+        yield _PoolRewards(inline, inline.embedder, lambda build: inline.add(build()), references, own, tokenizer)
     else:
         from capcritic.reward_server.pool import RayRewards
 
@@ -97,7 +103,7 @@ def reward_backend(
                 """One learner builds it, so that a node holds one copy however many learners there are."""
                 return pool.add(team.once(lambda: pool.store(build())))
 
-            yield _PoolRewards(pool, pool.embedder, publish, references, tokenizer)
+            yield _PoolRewards(pool, pool.embedder, publish, references, own, tokenizer)
 
 
 class _PoolRewards:
@@ -107,10 +113,11 @@ class _PoolRewards:
         embedder: Embedder | None,
         publish: Publisher,
         references: Mapping[Split, References],
+        own: Mapping[Split, OwnRewards],
         tokenizer: str,
     ) -> None:
         self._pool, self._embedder, self._publish = pool, embedder, publish
-        self._references, self._tokenizer = references, tokenizer
+        self._references, self._own, self._tokenizer = references, own, tokenizer
         self.names = {split: publish(partial(self._plain_set, split)) for split in references}
 
     def submit(self, request: RewardRequest) -> Future[RewardAnswer]:
@@ -130,4 +137,5 @@ class _PoolRewards:
             self.names[split] = self._publish(partial(ranked_set, split))
 
     def _plain_set(self, split: Split) -> ReferenceSet:
-        return ReferenceSet.build(self._references[split], self._tokenizer)
+        built, own = ReferenceSet.build(self._references[split], self._tokenizer), self._own.get(split)
+        return replace(built, name=f"{built.name}-{split}", own=own) if own else built

@@ -158,7 +158,7 @@ def train(
         str | None,
         typer.Option(
             metavar="NAME|FILE",
-            help="flickr8k (the default), td-fc, td-att, sc-rank, sc-rank-cpu, sample, or a TOML file.",
+            help="flickr8k (the default), td-fc, td-att, sc-rank, sc-rank-cpu, sample, pretrained, or a file.",
         ),
     ] = None,
     overrides: Annotated[
@@ -167,6 +167,23 @@ def train(
     start: Annotated[
         Path | None,
         typer.Option("--from", metavar="RUN", help="Skip XE, and start RL from a run's best model or a model folder."),
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ID|FOLDER", help="Fine-tune this transformers captioner: VisionEncoderDecoder, BLIP, GIT."
+        ),
+    ] = None,
+    skip_xe: Annotated[bool, typer.Option("--skip-xe", help="Take that model straight to RL.")] = False,
+    freeze_encoder: Annotated[
+        bool, typer.Option("--freeze-encoder", help="Leave the image encoder as it is, and cache its outputs.")
+    ] = False,
+    accumulate: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Add up each batch's gradient from N parts, to save memory.")
+    ] = None,
+    reward: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME[=WEIGHT]", help="Mix in a reward: one of ours, or your own my_module:function."),
     ] = None,
     device: Device = "auto",
     rewards: Annotated[
@@ -197,7 +214,8 @@ def train(
         paths = training.DataPaths(data, val, test, images, features, objects)
         pool = (rewards, reward_actors, embedding_replicas, embedding_cache_mib)
         what = (paths, out, recipe, overrides or (), start)
-        training.train(training.TrainCommand(*what, device, *pool, cache, cluster, learners))
+        shortcuts = training.Shortcuts(model, skip_xe, freeze_encoder, accumulate, reward or ())
+        training.train(training.TrainCommand(*what, device, *pool, cache, cluster, learners, shortcuts))
     except KeyboardInterrupt:
         say("Stopped. The same command goes on from here.")
         raise typer.Exit(130) from None
@@ -277,6 +295,20 @@ def caption(
         from capcritic.services.captioning import caption_photos
 
     caption_photos(run, images, objects, beam, as_json, device)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="One run, or several to compare. They may be unfinished.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Default: RUN/report.html, or for several, ./report.html.")
+    ] = None,
+) -> None:
+    """Write one self-contained HTML page of what runs did."""
+    with needs_extra("train"):
+        from capcritic.services.report.writing import write_report
+
+    print(write_report(runs, out))
 
 
 @app.command()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
+from capcritic.common.console import say
 from capcritic.common.dataset import Split
 from capcritic.common.files import write_json
 from capcritic.common.tokenizer import join_tokens, tokenize
@@ -20,11 +21,15 @@ from capcritic.learner.team import ALONE, Team
 from capcritic.learner.trainer import Stage, Trainer
 from capcritic.learner.xe import CrossEntropy
 from capcritic.reward_server.hinge.ranking import References
+from capcritic.reward_server.own_rewards import OwnRewards
 from capcritic.services.backends import BackendPlan, Rewards, reward_backend
+from capcritic.services.own_rewards import facts_of
 from capcritic.services.recipes import Recipe
 from capcritic.services.run_folder import RunFolder, Scores, StageRecord
 from capcritic.services.sentence_rewards import RANKED_SPLITS
 from capcritic.services.training_data import TrainingData
+
+_NOTABLE_SHARE = 0.1
 
 
 def predictions_path(run: Path, split: str, model: str) -> Path:
@@ -38,7 +43,7 @@ class Pipeline:
         self, run: RunFolder, recipe: Recipe, data: TrainingData, model: SavedModel, cache: Path, team: Team = ALONE
     ) -> None:
         self._run, self._recipe, self._data, self._model, self._team = run, recipe, data, model, team
-        self._finetunes = recipe.xe.finetune_encoder and "image" in model.encoders
+        self._finetunes = recipe.xe.finetune_encoder and recipe.xe.epochs > 0 and "image" in model.encoders
         self._cache = cache
         self._validated_rewards: tuple[str, ...] = ()
         self._images: dict[Split, ImageSet] = {}
@@ -54,7 +59,9 @@ class Pipeline:
 
         # One set per split: the reward knows only training captions, and a score has its own split's frequencies.
         references = {split: self._references(split) for split in self._data.photos}
-        with reward_backend(backend, references, recipe.model.tokenizer, team) as self._rewards:
+        functions = backend.functions
+        own = {split: OwnRewards(functions, facts_of(self._data, split)) for split in references if functions}
+        with reward_backend(backend, references, own, recipe.model.tokenizer, team) as self._rewards:
             first = "xe" if self._model.card.stage == "xe" else "start"
             if needs_xe:
                 self._train_xe()
@@ -69,7 +76,8 @@ class Pipeline:
             if recipe.rl.steps and "rl" not in self._run.record.stages:
                 # torch's threads spin while they wait for each other, so two sets on the same cores are far slower.
                 self._train_rl(take_turns=backend.embeds_on_our_cores)
-            results = {name: self._predict(name) for name in ([first, "rl"] if recipe.rl.steps else [first])}
+            with self._run.timing("predictions"):
+                results = {name: self._predict(name) for name in ([first, "rl"] if recipe.rl.steps else [first])}
         self._run.record.results = results
         team.once(self._run.save)
 
@@ -78,13 +86,17 @@ class Pipeline:
 
         def spelt(caption: str) -> str:
             """chrF reads raw text, and must not reward capitals and punctuation that the captioner cannot write."""
-            return join_tokens(tokenize(caption, tokenizer), tokenizer) if split == "train" else caption
+            writes_tokens = split == "train" and not self._recipe.model.pretrained
+            return join_tokens(tokenize(caption, tokenizer), tokenizer) if writes_tokens else caption
 
         return {image_id: [*map(spelt, each)] for image_id, each in self._data.references(split).items()}
 
     def _open_images(self, live: bool) -> None:
-        for split in self._data.photos:
-            self._images[split] = joined([self._open(split, source, live) for source in self._recipe.model.sources])
+        sources = self._recipe.model.sources
+        with self._run.timing("features"):
+            for split in self._data.photos:
+                self._images[split] = joined([self._open(split, source, live) for source in sources])
+        self._team.once(self._run.save)
 
     def _open(self, split: Split, source: Source, live: bool) -> ImageSet:
         photos = self._data.photos[split]
@@ -104,12 +116,17 @@ class Pipeline:
 
     def _train_xe(self) -> None:
         recipe, captioner, images = self._recipe, self._model.captioner, self._images["train"]
-        if recipe.model.standardize:
+        if recipe.model.standardize and not recipe.model.pretrained:
             fit_standardization(captioner, images)
         trained: list[tuple[nn.Module, float]] = [(captioner, recipe.xe.lr)]
         if self._finetunes:
             trained.append((self._model.encoders["image"], recipe.xe.encoder_lr))
         objective = CrossEntropy(captioner, images, recipe.xe, recipe.decoding.max_length, recipe.seed, self._team)
+        if objective.share_cut_off > _NOTABLE_SHARE:
+            say(
+                f"Warning: {objective.share_cut_off:.0%} of the training captions are cut off at "
+                f"{recipe.decoding.max_length} tokens. For longer ones, start a run with a higher decoding.max_length."
+            )
         self._train(objective, recipe.xe, trained)
 
     def _train_rl(self, take_turns: bool) -> None:

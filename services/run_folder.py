@@ -1,5 +1,6 @@
 """A run's folder: who may write to it, what it was started with, and how far it has come."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,7 +14,7 @@ from capcritic.common.errors import SettingError, StorageError, bulleted
 from capcritic.common.files import draft_of, read_record, write_json, writing
 from capcritic.services.recipes import Recipe, build_recipe, differences
 
-SAMPLE_FOLDER = "sample"
+SAMPLE_FOLDER, REPORT = "sample", "report.html"
 _RECORD, _LOCK = "run.json", ".lock"
 _BEFORE_THE_RECORD = {_LOCK, SAMPLE_FOLDER, *(draft_of(Path(name)).name for name in (SAMPLE_FOLDER, _RECORD))}
 
@@ -26,7 +27,7 @@ class StageRecord(BaseModel):
 
 
 class RunRecord(BaseModel):
-    format_version: int = 2
+    format_version: int = 3
     recipe: dict[str, Any]
     inputs: dict[str, str]
     """Digests of the data, the encoders and the `--from` model. A run goes on only with the same ones."""
@@ -34,6 +35,8 @@ class RunRecord(BaseModel):
     """What may change between starts, though it can change the rounding."""
     stages: dict[str, StageRecord] = Field(default_factory=dict)
     """Those that have finished."""
+    seconds: dict[str, float] = Field(default_factory=dict)
+    """Spent outside the stages, by activity, over all starts."""
     results: dict[str, dict[str, Scores]] | None = None
     """By model, then by split. Written last: a run that has results is finished."""
 
@@ -51,7 +54,11 @@ class RunFolder:
     @property
     def recipe(self) -> Recipe | None:
         """The one that it was begun with."""
-        return self._record and build_recipe(self._record.recipe, str(self.path / _RECORD))
+        return build_recipe(self._record.recipe, str(self.path / _RECORD)) if self._record else None
+
+    @property
+    def is_finished(self) -> bool:
+        return self._record is not None and self._record.results is not None
 
     def require_same_recipe(self, recipe: Recipe) -> None:
         if stored := self.recipe:
@@ -70,6 +77,12 @@ class RunFolder:
                     say(f"Going on with {name} {value}; this run last had {stored.environment[name]}.")
             stored.environment = environment
             self.save()
+
+    @contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.record.seconds[activity] = self.record.seconds.get(activity, 0) + time.perf_counter() - started
 
     def reload(self) -> None:
         """After other processes have trained in it."""

@@ -17,7 +17,7 @@ from capcritic.learner.models import CAPTIONERS
 from capcritic.learner.randomness import derive_seed
 from capcritic.learner.saved_model import ModelCard, SavedModel, find_model
 from capcritic.learner.vocabulary import Vocabulary
-from capcritic.services.recipes import RELEASED_BEFORE, Recipe, build_recipe, differences, read_recipe
+from capcritic.services.recipes import RELEASED_BEFORE, Override, Recipe, build_recipe, differences, read_recipe
 from capcritic.services.training_data import TrainingData
 
 _FIXED_BY_A_MODEL = ("encoder", "objects", "model", "xe")
@@ -31,11 +31,11 @@ def earlier_model(path: Path) -> SavedModel:
 
 
 def resolve_recipe(
-    name: str | None, default: str, overrides: Sequence[str], earlier: SavedModel | None, begun: Recipe | None
+    name: str | None, default: str, overrides: Sequence[Override], earlier: SavedModel | None, begun: Recipe | None
 ) -> Recipe:
     """`begun` is the recipe of the run that the command's folder holds."""
     source = "the --from model's recipe"
-    trained = earlier and build_recipe(earlier.card.recipe, source)
+    trained = build_recipe(earlier.card.recipe, source) if earlier else None
     fixed = {section: getattr(trained, section).model_dump() for section in _FIXED_BY_A_MODEL} if trained else {}
     if earlier and not name:
         base = earlier.card.recipe
@@ -58,7 +58,15 @@ def resolve_recipe(
     return recipe
 
 
+def pretrained_model(recipe: Recipe, name: str) -> SavedModel:
+    stage, stored = "xe" if recipe.xe.epochs else "start", recipe.model_dump(mode="json")
+    card = ModelCard(stage=stage, model=recipe.model, decoding=recipe.decoding, encoder=None, recipe=stored, words=[])
+    return SavedModel.pretrained(card, name)
+
+
 def new_model(recipe: Recipe, data: TrainingData) -> SavedModel:
+    if recipe.model.pretrained:
+        return pretrained_model(recipe, recipe.model.pretrained)
     captions = (caption for photo in data.photos["train"] for caption in photo.example.captions)
     vocabulary = Vocabulary.count(captions, recipe.model.min_word_count, recipe.model.tokenizer)
     if not vocabulary.words:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from capcritic.learner.photos import Photo
 from capcritic.learner.saved_model import MODELS_FOLDER
 from capcritic.services.pipeline import predictions_path
-from capcritic.services.run_folder import RunFolder
+from capcritic.services.run_folder import REPORT, RunFolder
 
 _CAPTIONS_SHOWN = 4
 _SPLIT_TITLES = {"val": "validation", "test": "test"}
@@ -29,7 +29,10 @@ def print_summary(run: RunFolder, beam: int, validation: Sequence[Photo]) -> Non
             if scores := by_split.get(split):
                 label = f"{title} {name.upper()}"
                 usual = f"{scores['cider']:6.3f} {scores['length']:6.1f} {scores['bad_endings']:12.1%}"
-                print(f"{label:18} {usual}" + "".join(f" {scores[each]:8.4f}" for each in rewards if each in scores))
+                others = (f" {scores[each]:{max(8, len(each))}.4f}" for each in rewards if each in scores)
+                print(f"{label:18} {usual}{''.join(others)}")
     if not any("test" in by_split for by_split in results.values()):
         print("The data has no test split.")
+    if (run.path / REPORT).exists():
+        print(f"\nThe report is {run.path / REPORT}.", end="")
     print(f"\nModels are in {run.path / MODELS_FOLDER}. To use the best: capcritic caption {run.path} IMAGE...")

@@ -1,13 +1,14 @@
 """`capcritic train`, from its arguments to a finished run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from capcritic.common.console import say
-from capcritic.common.errors import needs_extra
+from capcritic.common.errors import SettingError, needs_extra
 from capcritic.embedder.sentences import ServerPlan
 from capcritic.embedder.server import load_sentence_encoder
 from capcritic.learner.devices import choose_device, uses_bf16
@@ -15,15 +16,19 @@ from capcritic.learner.saved_model import SavedModel, find_model
 from capcritic.learner.team import ALONE, Team
 from capcritic.services.backends import BackendPlan, backend_named, is_service
 from capcritic.services.cluster.joining import Cluster
+from capcritic.services.own_rewards import own_functions, try_out
 from capcritic.services.pipeline import Pipeline
 from capcritic.services.recipes import Recipe
+from capcritic.services.report.writing import ensure_report
 from capcritic.services.run_folder import SAMPLE_FOLDER, RunFolder, open_run
 from capcritic.services.sample import write_sample
 from capcritic.services.sentence_rewards import hinge_in_use, require_rankable
 from capcritic.services.service_rewards import require_service
+from capcritic.services.shortcuts import Shortcuts
 from capcritic.services.starting_point import (
     earlier_model,
     new_model,
+    pretrained_model,
     require_fitting_data,
     resolve_recipe,
     weights_digest,
@@ -49,6 +54,7 @@ class TrainCommand:
     cluster: Cluster | None = None
     learners: int | None = None
     """None: this process is the learner."""
+    shortcuts: Shortcuts = field(default_factory=Shortcuts)
 
 
 def train(command: TrainCommand) -> None:
@@ -57,9 +63,13 @@ def train(command: TrainCommand) -> None:
     # On a cluster, learners may have GPUs that this machine lacks.
     device = choose_device("cpu" if learners and command.cluster else command.device)
     backend = backend_named(command.rewards)
+    shortcuts = command.shortcuts
+    overrides = [*command.overrides, *shortcuts.changes(from_earlier=command.start is not None)]
     earlier = earlier_model(command.start) if command.start else None
-    default = "flickr8k" if command.data.captions else "sample"
-    recipe = resolve_recipe(command.recipe, default, command.overrides, earlier, RunFolder(command.out).recipe)
+    default = "pretrained" if shortcuts.model else "flickr8k" if command.data.captions else "sample"
+    resolve = partial(resolve_recipe, command.recipe, default, earlier=earlier, begun=RunFolder(command.out).recipe)
+    recipe = resolve(overrides + shortcuts.reward_changes(lambda: resolve(overrides).rl.rewards))
+    functions = own_functions(recipe, is_service(backend))
 
     if learners:
         learners.require_fitting(recipe)
@@ -67,12 +77,15 @@ def train(command: TrainCommand) -> None:
     with open_run(command.out) as run:
         run.require_same_recipe(recipe)
         embedding = _plan_embedding(command, recipe, str(device))
+        model = earlier or (pretrained_model(recipe, name) if (name := recipe.model.pretrained) else None)
         data = load_data(command.data.captions or write_sample(run.path / SAMPLE_FOLDER), command.data, recipe)
         if earlier:
             require_fitting_data(earlier, data)
         if embedding:
             require_rankable(recipe, data)
-        model = earlier or new_model(recipe, data)
+        model = model or new_model(recipe, data)
+        if recipe.decoding.max_length > (longest := model.captioner.longest_caption):
+            raise SettingError(f"The model has room for {longest} tokens after its prompt. Lower decoding.max_length.")
 
         inputs = {"data (captions, splits or photos)": data.digest()}
         for source, encoder in model.encoders.items():
@@ -82,15 +95,19 @@ def train(command: TrainCommand) -> None:
             say(f"Using features of size {size}, so the recipe's {section} settings do not apply.")
         if embedding:
             inputs["sentence encoder"] = embedding.fingerprint
-        if earlier:
-            inputs["--from model"] = weights_digest(earlier)
+        if earlier or recipe.model.pretrained:
+            inputs["--from model" if earlier else "pretrained model"] = weights_digest(model)
         environment = {"device": str(device), "threads": str(torch.get_num_threads()), "rewards": backend}
+        # Not an input, so that a run can go on once a fault in the function is mended.
+        environment |= {f"{function.name} at version": function.digest for function in functions}
+        if not run.is_finished:
+            try_out(functions, data)
         run.begin(recipe, inputs, environment | {"learners": str(command.learners or 1)})
 
-        if run.record.results is None:
+        if not run.is_finished:
             vector_size = sum(model.captioner.inputs.values()) * recipe.hinge.uses_images
             shared_bytes = shared_bytes_for(data, embedding is not None, vector_size)
-            wanted = BackendPlan(backend, embedding, command.cluster)
+            wanted = BackendPlan(backend, embedding, command.cluster, functions)
             with ray_for(wanted, command.reward_actors, learners, shared_bytes) as plan:
                 if learners:
                     _train_in_learners(command, learners, recipe, data, plan)
@@ -99,6 +116,7 @@ def train(command: TrainCommand) -> None:
                     _learn(command, run, recipe, data, model, plan, ALONE, device)
         else:
             say(f"{run.path} is finished, and is left as it is.")
+        ensure_report(run, data)
         print_summary(run, recipe.decoding.beam, data.photos["val"])
 
 
@@ -113,8 +131,10 @@ def _learn(
     device: torch.device,
 ) -> None:
     precision = "bf16" if uses_bf16(device) else "float32"
-    say(f"Training on {device} in {precision}, with a vocabulary of {len(model.card.words):,} words.")
-    Pipeline(run, recipe, data, model.to(device), command.cache, team).run(plan, with_xe=command.start is None)
+    size = f"{len(model.card.words):,} words" if model.card.words else f"{len(model.captioner.vocabulary):,} tokens"
+    say(f"Training on {device} in {precision}, with a vocabulary of {size}.")
+    with_xe = command.start is None and recipe.xe.epochs > 0
+    Pipeline(run, recipe, data, model.to(device), command.cache, team).run(plan, with_xe)
 
 
 def _train_in_learners(

@@ -35,6 +35,8 @@ class DataPaths:
     def precomputed(self, model: ModelSettings) -> dict[Source, Path]:
         """The paths of precomputed features, once they are known to suit the model's streams."""
         paths: dict[Source, Path | None] = {"image": self.features, "objects": self.objects}
+        if model.pretrained and (self.features or self.objects):
+            raise SettingError("A pretrained model reads the photos itself, so it takes no --features or --objects.")
         if self.objects and "objects" not in model.sources:
             raise SettingError(
                 "--objects feeds an object stream, and this model has none. Give the same path as --features, or "

@@ -32,10 +32,12 @@ class Learners:
     def require_fitting(self, recipe: Recipe) -> None:
         if self.device not in ("auto", "cpu", "cuda"):
             raise SettingError("With --learners, Ray gives each its GPU, so --device is auto, cpu or cuda.")
-        least = {"xe.batch_size": self.count, "rl.batch_size": self.count * recipe.rl.micro_batches}
-        for (key, needed), size in zip(least.items(), (recipe.xe.batch_size, recipe.rl.batch_size), strict=True):
-            if size < needed:
-                raise SettingError(f"{self.count} learners share each batch, so {key} must be {needed} or more.")
+        stages = {"xe": recipe.xe, "rl": recipe.rl}
+        for name, stage in stages.items():
+            if stage.batch_size < (needed := self.count * stage.micro_batches):
+                raise SettingError(
+                    f"{self.count} learners share each batch, so {name}.batch_size must be {needed} or more."
+                )
 
     @property
     def placement(self) -> "Placement":

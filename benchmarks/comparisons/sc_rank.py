@@ -8,7 +8,7 @@ from benchmarks.comparisons.study import Model, Study
 from benchmarks.comparisons.tables import Row, results_and_claims, table
 from benchmarks.servers import Service
 
-LAMBDAS = (1, 5, 20)
+LAMBDAS = (5, 20)
 """The last is the recipe's."""
 LAYERS = (1, 3)
 _SIMILARITY = "hinge.variant=similarity"

@@ -31,7 +31,7 @@ class Model:
 
     @property
     def is_finished(self) -> bool:
-        return (self.run / "run.json").exists() and RunFolder(self.run).record.results is not None
+        return RunFolder(self.run).is_finished
 
     @property
     def validation(self) -> Scores:

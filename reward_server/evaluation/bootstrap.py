@@ -1,12 +1,13 @@
 """Two systems' scores on the same images, with a paired bootstrap of their difference."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from capcritic.common.errors import DataError, listed
 from capcritic.reward_server.evaluation.evaluator import Evaluator
-from capcritic.reward_server.evaluation.metrics import Measured
+from capcritic.reward_server.evaluation.metrics import Measured, Table
 from capcritic.reward_server.evaluation.pairing import Pair
 
 CONFIDENCE = 0.95
@@ -42,16 +43,27 @@ def compare(
     return evaluator.by_key([differences(a, b, resamples, seed) for a, b in both])
 
 
-def differences(a: Measured, b: Measured, resamples: int, seed: int) -> list[Difference]:
-    """One for each of the metric's keys. A resample draws images with replacement, the same ones for both systems."""
-    images, generator = len(a.statistics), np.random.default_rng(seed)
-    together = np.hstack([a.statistics, b.statistics])
+def resampled(systems: Sequence[Measured], resamples: int, seed: int) -> list[Table]:
+    """Each one's scores, with a row per resample. A resample draws images with replacement, the same ones for all."""
+    images, generator = len(systems[0].statistics), np.random.default_rng(seed)
+    together = np.hstack([each.statistics for each in systems])
     draws = (np.bincount(generator.integers(images, size=images), minlength=images) for _ in range(resamples))
-    sums_a, sums_b = map(np.ascontiguousarray, np.hsplit(np.array([counts @ together for counts in draws]), 2))
-    gaps = b.score(sums_b) - a.score(sums_a)
+    sums = np.hsplit(np.array([counts @ together for counts in draws]), len(systems))
+    return [each.score(np.ascontiguousarray(own)) for each, own in zip(systems, sums, strict=True)]
+
+
+def interval_ends(scores: Table) -> list[list[float]]:
+    """The lower ends of the columns' intervals, and the upper."""
+    return np.quantile(scores, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2], axis=0).tolist()
+
+
+def differences(a: Measured, b: Measured, resamples: int, seed: int) -> list[Difference]:
+    """One for each of the metric's keys."""
+    of_a_resampled, of_b_resampled = resampled([a, b], resamples, seed)
+    gaps = of_b_resampled - of_a_resampled
     gaps[np.abs(gaps) < 1e-12] = 0  # Rounding must not tell equal systems apart.
 
-    low, high = np.quantile(gaps, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2], axis=0).tolist()
+    low, high = interval_ends(gaps)
     rarer_side = np.minimum((gaps <= 0).sum(axis=0), (gaps >= 0).sum(axis=0))
     p_values = np.minimum(2 * (rarer_side + 1) / (resamples + 1), 1).tolist()
     return [

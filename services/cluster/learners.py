@@ -62,7 +62,7 @@ def run_learners(work: Work, placement: Placement, run: Path, threads: int | Non
             resources_per_worker={"CPU": 1},
             label_selector={ROLE_LABEL: f"!in({','.join(SERVING_ROLES)})"},
         ),
-        run_config=RunConfig(
+        run_config=RunConfig(  # type: ignore[arg-type]  # Ray annotates it with its first Train's class.
             name=f"capcritic-{run.absolute().name}",
             storage_path=str(scratch),
             failure_config=FailureConfig(max_failures=_RESTARTS, controller_failure_limit=_RESTARTS),

@@ -4,6 +4,7 @@ import copy
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,9 +17,13 @@ from capcritic.embedder.backbone import EncoderSettings
 from capcritic.embedder.detector import DetectorSettings
 from capcritic.learner.settings import CheckpointSettings, DecodingSettings, ModelSettings, RlSettings, XeSettings
 from capcritic.reward_server.hinge.settings import HingeSettings
+from capcritic.reward_server.own_rewards import is_own
 from capcritic.reward_server.rewards import find_reward
 
 Layer = dict[str, Any]
+Change = tuple[Sequence[str], Any]
+"""A setting's path and its value."""
+Override = str | Change
 _MAX_RECIPE_BYTES = 100_000
 _MAX_KEY_DEPTH = 8
 # What built-in recipes held in earlier releases, so that the command that began a run still resumes it.
@@ -40,10 +45,18 @@ class Recipe(Settings):
     @model_validator(mode="after")
     def _rewards_exist(self) -> Self:
         try:
-            for name in self.rl.rewards:
+            for name in filterfalse(is_own, self.rl.rewards):
                 find_reward(name)
         except RewardError as error:
-            raise ValueError(f"rl.rewards: {error}") from error
+            raise ValueError(f"rl.rewards: {error} A function of your own is named as my_module:function.") from error
+        return self
+
+    @model_validator(mode="after")
+    def _trains_something(self) -> Self:
+        if not self.xe.epochs and not self.model.pretrained:
+            raise ValueError("only a pretrained model can skip XE. Give --model, or start from an earlier run's --from")
+        if not self.xe.epochs and not self.rl.steps:
+            raise ValueError("xe.epochs and rl.steps are both 0, so there is nothing to train")
         return self
 
 
@@ -66,10 +79,10 @@ def read_recipe(name_or_path: str) -> Layer:
         raise SettingError(f"{path} cannot be read as TOML in UTF-8: {error}") from error
 
 
-def build_recipe(base: Layer, source: str, overrides: Sequence[str] = ()) -> Recipe:
+def build_recipe(base: Layer, source: str, overrides: Sequence[Override] = ()) -> Recipe:
     """Defaults, then `base`, then each `key=value`. `source` names `base` in messages."""
     for override in overrides:
-        base = _overridden(base, override)
+        base = _overridden(base, _parsed(override) if isinstance(override, str) else override)
     try:
         return Recipe.model_validate(base)
     except ValidationError as error:
@@ -83,7 +96,7 @@ def differences(before: Recipe, after: Recipe) -> dict[str, str]:
     return {key: f"{key}: {old[key]!r} -> {new[key]!r}" for key in old if old[key] != new[key]}
 
 
-def _overridden(base: Layer, override: str) -> Layer:
+def _parsed(override: str) -> Change:
     key, equals, text = (part.strip() for part in override.partition("="))
     value: Any
     try:
@@ -93,7 +106,11 @@ def _overridden(base: Layer, override: str) -> Layer:
     *tables, name = key.split(".")
     if not (name and equals) or len(tables) > _MAX_KEY_DEPTH or (isinstance(value, dict) and not tables):
         raise SettingError(f"--set takes key=value for one setting, such as rl.gamma=0.9, not '{override}'.")
+    return [*tables, name], value
 
+
+def _overridden(base: Layer, change: Change) -> Layer:
+    (*tables, name), value = change
     table = changed = copy.deepcopy(base)
     for part in tables:
         if not isinstance(table.get(part), dict):

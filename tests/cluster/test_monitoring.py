@@ -7,13 +7,13 @@ import shutil
 
 import httpx
 import pytest
+from browser import browser_page
 from runs import ROOT, metrics
 from servers import wait_until
 from stack import running_stack, secret
 
 pytestmark = pytest.mark.slow
 BOARD = json.loads((ROOT / "services/monitoring/grafana/dashboards/capcritic.json").read_text())
-QUIET_BROWSER = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
 
 @pytest.fixture(scope="module")
@@ -46,12 +46,7 @@ def test_prometheus_answers_every_query_of_the_board(stack):
 
 
 def test_a_browser_finds_our_actors_in_the_dashboard(stack):
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium")
-    with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=chromium, args=QUIET_BROWSER).new_page()
-        page.set_viewport_size({"width": 1400, "height": 1000})
+    with browser_page(1400, 1000) as page:
         page.set_default_timeout(120_000)
         page.goto(f"{stack.url(8265)}/#/actors")
         page.get_by_label("Authentication Token").last.fill(secret(stack, "ray"))

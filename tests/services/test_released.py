@@ -37,7 +37,7 @@ def test_a_released_run_resumes_and_captions(scenes, tmp_path, capsys, commit, v
     assert (record(run)["format_version"], record(run)["results"]) == (version, None)
 
     train(scenes, run, *settings, recipe=recipe)
-    assert "Resuming RL from step" in capsys.readouterr().err
+    assert "Resuming RL from step" in capsys.readouterr().err and "Drawn at random" in (run / "report.html").read_text()
     (tmp_path / "empty.toml").touch()  # Those releases' default recipe.
     train(scenes, unbroken, *settings, recipe=recipe or tmp_path / "empty.toml")
     # Releases add their gradients in different orders, so the weights agree only up to rounding.

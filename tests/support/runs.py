@@ -60,7 +60,7 @@ def contents(folder, pattern="*"):
 
 def outcome(run):
     """All that must not depend on interruptions or on the back end. The last checkpoint has the final weights."""
-    timings = ("time", "step_seconds", "reward_wait")
+    timings = ("time", "step_seconds", "reward_wait", "validation_seconds")
     return {
         "models": contents(run / "models", "*.safetensors"),
         "checkpoints": contents(run / "checkpoints"),

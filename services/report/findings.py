@@ -1,0 +1,150 @@
+"""What a report needs a run's data for. It is worked out once and kept in the run, so the data may then move."""
+
+import base64
+import io
+import json
+import random
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel
+
+from capcritic.common.dataset import Example
+from capcritic.common.errors import DataError, StorageError
+from capcritic.common.tokenizer import tokenize
+from capcritic.embedder.images import open_image
+from capcritic.learner.caption_stats import caption_stats
+from capcritic.reward_server.evaluation.bootstrap import interval_ends, resampled
+from capcritic.reward_server.evaluation.corpus import Corpus
+from capcritic.reward_server.evaluation.metrics import METRICS, Measured
+from capcritic.services.pipeline import predictions_path
+from capcritic.services.run_folder import RunFolder
+from capcritic.services.training_data import TrainingData
+
+FINDINGS = "findings.json"
+RESAMPLES = 1000
+_METRICS = {"CIDEr": "cider", "BLEU-4": "bleu", "ROUGE-L": "rouge_l"}
+_IMAGES_IN_A_GROUP, _THUMBNAIL_SIDE, _MOST_REFERENCES = 4, 320, 5
+
+
+class Estimate(BaseModel):
+    value: float
+    low: float
+    high: float
+
+
+class Scored(BaseModel):
+    by_model: dict[str, Estimate]
+    gain: Estimate | None
+    """Of the last model over the first."""
+
+
+class SplitFindings(BaseModel):
+    images: int
+    metrics: dict[str, Scored]
+    style: dict[str, dict[str, float]]
+    """By model, and for "references", of each image's first."""
+
+
+class Exhibit(BaseModel):
+    name: str
+    jpeg: str | None
+    """In base64. None if the run had features and no photos."""
+    references: list[str]
+    captions: dict[str, str]
+    cider: dict[str, float]
+
+
+class Findings(BaseModel):
+    format_version: int = 1
+    splits: dict[str, SplitFindings]
+    gallery: dict[str, list[Exhibit]]
+    """From the validation split, so that reading it spends no test data."""
+
+
+def find(run: RunFolder, data: TrainingData) -> Findings:
+    assert run.recipe and run.record.results
+    tokenizer, findings = run.recipe.model.tokenizer, Findings(splits={}, gallery={})
+    for split in (split for split in data.photos if split != "train"):
+        examples = [photo.example for photo in data.photos[split]]
+        references = [example.captions for example in examples]
+        captions = {model: _captions(run.path, split, model, len(examples)) for model in run.record.results}
+        corpora = {model: Corpus.build(texts, references, tokenizer) for model, texts in captions.items()}
+        measured = {
+            title: {model: METRICS[name].measure(corpus) for model, corpus in corpora.items()}
+            for title, name in _METRICS.items()
+        }
+        written = captions | {"references": [texts[0] for texts in references]}
+        findings.splits[split] = SplitFindings(
+            images=len(examples),
+            metrics={title: _scored(by_model) for title, by_model in measured.items()},
+            style={author: _style(texts, tokenizer) for author, texts in written.items()},
+        )
+        if split == "val":
+            cider = {model: each.image_scores()[0] for model, each in measured["CIDEr"].items()}
+            findings.gallery = _gallery(examples, captions, cider)
+    return findings
+
+
+def _captions(run: Path, split: str, model: str, count: int) -> list[str]:
+    path = predictions_path(run, split, model)
+    try:
+        return [row["caption"] for row, _ in zip(json.loads(path.read_bytes()), range(count), strict=True)]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise StorageError(f"{path} is missing, or is not as the run wrote it ({error}).") from error
+
+
+def _scored(by_model: Mapping[str, Measured]) -> Scored:
+    """By a metric's last key, which for BLEU is BLEU-4."""
+    values = [each.corpus_scores()[-1] for each in by_model.values()]
+    draws = [each[:, -1:] for each in resampled([*by_model.values()], RESAMPLES, seed=0)]
+
+    def estimate(value: float, scores: np.ndarray) -> Estimate:
+        (low,), (high,) = interval_ends(scores)
+        return Estimate(value=value, low=low, high=high)
+
+    gain = estimate(values[-1] - values[0], draws[-1] - draws[0]) if len(values) > 1 else None
+    return Scored(by_model=dict(zip(by_model, map(estimate, values, draws), strict=True)), gain=gain)
+
+
+def _style(captions: Sequence[str], tokenizer: str) -> dict[str, float]:
+    tokenized = [tuple(tokenize(caption, tokenizer)) for caption in captions]
+    diversity = {"distinct": len({*tokenized}) / len(captions), "words": len(set().union(*tokenized))}
+    return caption_stats(captions, tokenizer) | diversity
+
+
+def _gallery(
+    examples: Sequence[Example], captions: Mapping[str, list[str]], cider: Mapping[str, list[float]]
+) -> dict[str, list[Exhibit]]:
+    scores = [*cider.values()]
+    gains = np.subtract(scores[-1], scores[0])
+    order = gains.argsort(kind="stable").tolist()
+    groups = {
+        "Largest gains": [row for row in order[::-1][:_IMAGES_IN_A_GROUP] if gains[row] > 0],
+        "Largest losses": [row for row in order[:_IMAGES_IN_A_GROUP] if gains[row] < 0],
+        "Drawn at random": random.Random(0).sample(range(len(examples)), min(_IMAGES_IN_A_GROUP, len(examples))),
+    }
+
+    def exhibit(row: int) -> Exhibit:
+        return Exhibit(
+            name=examples[row].path.name or str(examples[row].image_id),
+            jpeg=_thumbnail(examples[row].path),
+            references=[*examples[row].captions[:_MOST_REFERENCES]],
+            captions={model: texts[row] for model, texts in captions.items()},
+            cider={model: values[row] for model, values in cider.items()},
+        )
+
+    return {title: [*map(exhibit, rows)] for title, rows in groups.items() if rows}
+
+
+def _thumbnail(path: Path) -> str | None:
+    try:
+        image = open_image(path)
+    except DataError:
+        return None
+    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    image.info.clear()  # A page is passed around, and a photo's own notes should not go with it.
+    content = io.BytesIO()
+    image.save(content, "JPEG", quality=85)
+    return base64.b64encode(content.getvalue()).decode()

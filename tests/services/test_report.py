@@ -1,0 +1,150 @@
+"""`capcritic report`, and the page that training leaves."""
+
+import json
+import os
+import shutil
+from html.parser import HTMLParser
+
+import pytest
+from browser import browser_page
+from hypothesis import given
+from hypothesis import strategies as st
+from runs import invoke, metrics, record, train
+
+import capcritic
+from capcritic.common.errors import CapcriticError
+from capcritic.services.report.charts import Axis
+from capcritic.services.report.history import History
+
+HOSTILE = "<script>document.title='ran'</script> \"><img src=x onerror=alert(1)> {{ 7 * 7 }} " + "long" * 40
+FILE_NAME = "\"'><b id=injected>"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture(scope="module")
+def hostile_run(scenes, finished_run, tmp_path_factory):
+    """Its name, its photos' names and a caption of each hold markup. Its data is then deleted."""
+    folder = tmp_path_factory.mktemp("hostile")
+    (folder / "data").mkdir()
+    with (folder / "data" / "captions.jsonl").open("w") as listing:
+        for row in map(json.loads, scenes.read_text().splitlines()):
+            shutil.copy(scenes.parent / row["image"], folder / "data" / (FILE_NAME + row["image"]))
+            captions = [HOSTILE, *row["captions"]]
+            print(json.dumps({"image": FILE_NAME + row["image"], "captions": captions}), file=listing)
+    run = folder / "<script>run"
+    train(folder / "data" / "captions.jsonl", run, f"--from={finished_run}/models/xe", "rl.steps=3")
+    shutil.rmtree(folder / "data")
+    return run
+
+
+def test_the_findings_are_the_runs_own_scores(finished_run):
+    findings, text = json.loads((finished_run / "findings.json").read_text()), Page(finished_run / "report.html").text
+    for split in ("val", "test"):
+        for model, scores in record(finished_run)["results"].items():
+            found = findings["splits"][split]["metrics"]["CIDEr"]["by_model"][model]
+            assert found["low"] < found["value"] == pytest.approx(scores[split]["cider"])
+            assert found["high"] > found["value"] and f"{found['low']:.3f} to {found['high']:.3f}" in text
+
+
+@pytest.mark.filterwarnings("ignore::capcritic.CapcriticWarning")
+def test_the_gallery_has_the_largest_changes(finished_run, scenes, tmp_path):
+    run, rows = shutil.copytree(finished_run, tmp_path / "run"), map(json.loads, scenes.read_text().splitlines())
+    truth, path = {row["image"]: row["captions"][0] for row in rows}, run / "predictions" / "val-rl.json"
+    ids = [row["image_id"] for row in json.loads(path.read_text())]
+    changed = [{"image_id": each, "caption": truth[each] if at % 3 else "nothing"} for at, each in enumerate(ids)]
+    path.write_text(json.dumps(changed))
+    (run / "findings.json").unlink()
+    train(scenes, run)
+
+    findings = json.loads((run / "findings.json").read_text())
+    xe, rl = (
+        capcritic.evaluate(run / "predictions" / f"val-{model}.json", scenes, tokenizer="simple")
+        for model in ("xe", "rl")
+    )
+    bleu = findings["splits"]["val"]["metrics"]["BLEU-4"]
+    assert bleu["gain"]["value"] == pytest.approx(rl.scores["Bleu_4"] - xe.scores["Bleu_4"])
+    gains = sorted((rl.per_image[key]["CIDEr"] - xe.per_image[key]["CIDEr"] for key in xe.per_image), reverse=True)
+    for title, sign in (("Largest gains", 1), ("Largest losses", -1)):
+        shown = [each["cider"]["rl"] - each["cider"]["xe"] for each in findings["gallery"][title]]
+        assert shown == pytest.approx([gain for gain in gains[::sign][:4] if sign * gain > 0])
+
+
+def test_the_time_adds_up(finished_run):
+    seconds, lines = History(finished_run, "").seconds, metrics(finished_run)
+    assert seconds["XE steps"] == pytest.approx(sum(x.get("step_seconds", 0) for x in lines if x["stage"] == "xe"))
+    assert seconds.keys() >= {"Image features", "RL steps", "Validation", "Final predictions"}
+    assert seconds["XE steps"] + seconds["RL steps"] + seconds["Validation"] < lines[-1]["time"] - lines[0]["time"] + 5
+
+
+def test_users_text_stays_text_and_nothing_is_fetched(hostile_run, finished_run, tmp_path):
+    invoke("report", hostile_run, finished_run, "--out", tmp_path / "both.html")
+    page = Page(tmp_path / "both.html")
+    assert all(text in page.text for text in (HOSTILE, FILE_NAME, "<script>run", "rl.steps: 3 -> 40"))
+    assert "script" not in {tag for tag, _ in page.tags} and str(hostile_run) not in page.text
+    assert not any(name.startswith("on") or name == "id" for _, attributes in page.tags for name in attributes)
+    links = [attributes[name] for _, attributes in page.tags for name in ("src", "href") if name in attributes]
+    assert len(links) > 8 and all(link.startswith("data:") for link in links)
+
+
+def test_a_run_without_findings_or_results_says_what_it_lacks(finished_run, scenes, tmp_path):
+    run = shutil.copytree(finished_run, tmp_path / "run")
+    (run / "findings.json").unlink()
+    invoke("report", run)
+    assert "Repeat its train command" in Page(run / "report.html").text
+    train(scenes, run)
+    assert Page(run / "report.html").text == Page(finished_run / "report.html").text
+
+    (run / "findings.json").unlink()
+    (run / "run.json").write_text(json.dumps(record(run) | {"results": None}))
+    for _ in range(2):
+        invoke("report", run)
+        assert "has not finished" in Page(run / "report.html").text
+        (run / "metrics.jsonl").unlink(missing_ok=True)
+
+
+def test_what_is_not_a_run_or_a_page_is_refused(finished_run, tmp_path):
+    for arguments, message in [
+        ([tmp_path], "is not a run"),
+        ([tmp_path / "absent"], "does not exist"),
+        ([finished_run, "--out", finished_run / "run.json"], "ends in .html"),
+    ]:
+        with pytest.raises(CapcriticError, match=message):
+            invoke("report", *arguments)
+
+
+@given(st.lists(st.floats(-1e9, 1e9, width=32), min_size=1, max_size=5))
+def test_an_axis_holds_its_values_with_a_few_ticks(values):
+    axis = Axis.covering(min(values), max(values), 0, 100)
+    assert 2 <= len(axis.ticks) <= 7 and all(0 <= axis.place(value) <= 100 for value in values)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [1280, 360])
+def test_in_a_browser(hostile_run, finished_run, tmp_path, width):
+    invoke("report", hostile_run, finished_run, "--out", tmp_path / "both.html")
+    with browser_page(width, 900) as page:
+        noticed = []
+        for event in ("dialog", "pageerror", "console"):
+            page.on(event, lambda what: noticed.append(str(what)))
+        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or noticed.append(request.url))
+        page.context.set_offline(True)
+        page.goto((tmp_path / "both.html").as_uri())
+        assert page.get_by_text(HOSTILE).first.is_visible() and page.title().endswith("capcritic")
+        assert not noticed and page.locator("script, #injected").count() == 0
+        assert page.evaluate("document.images.length > 8 && [...document.images].every(each => each.naturalWidth)")
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.locator("figure svg").first.bounding_box()["width"] > 220
+        if folder := os.environ.get("SCREENSHOTS"):
+            page.screenshot(path=f"{folder}/report-{width}.png", full_page=True)
