@@ -1,10 +1,10 @@
 """The flags of `capcritic train` that stand for settings of its recipe."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from capcritic.common.errors import SettingError
-from capcritic.services.recipes import Override
+from capcritic.services.recipes import Override, Recipe, build_recipe
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,11 @@ class Shortcuts:
             values["xe", "finetune_encoder"] = False if self.freeze_encoder else None
         return [(path, value) for path, value in values.items() if value is not None]
 
-    def reward_changes(self, recipes_own: Callable[[], Mapping[str, float]]) -> list[Override]:
-        """They join the recipe's rewards. A weight of 0 keeps a reward in the log and out of the training."""
-        if not self.rewards:
-            return []
-        return [(("rl", "rewards"), {**recipes_own(), **dict(map(_weighted, self.rewards))})]
+    def with_rewards(self, recipe: Recipe) -> Recipe:
+        """They join the recipe's own. A weight of 0 keeps a reward in the log and out of the training."""
+        fields = recipe.model_dump()
+        fields["rl"]["rewards"] |= dict(map(_weighted, self.rewards))
+        return build_recipe(fields, "--reward")
 
 
 def _weighted(flag: str) -> tuple[str, float]:

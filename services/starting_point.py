@@ -17,7 +17,15 @@ from capcritic.learner.models import CAPTIONERS
 from capcritic.learner.randomness import derive_seed
 from capcritic.learner.saved_model import ModelCard, SavedModel, find_model
 from capcritic.learner.vocabulary import Vocabulary
-from capcritic.services.recipes import RELEASED_BEFORE, Override, Recipe, build_recipe, differences, read_recipe
+from capcritic.services.recipes import (
+    RELEASED_BEFORE,
+    Override,
+    Recipe,
+    build_recipe,
+    differences,
+    layered,
+    read_recipe,
+)
 from capcritic.services.training_data import TrainingData
 
 _FIXED_BY_A_MODEL = ("encoder", "objects", "model", "xe")
@@ -40,9 +48,13 @@ def resolve_recipe(
     if earlier and not name:
         base = earlier.card.recipe
     else:
-        name = name or default
-        base, source = read_recipe(name), f"recipe {name}"
-        for former in RELEASED_BEFORE.get(name.lower(), ()):
+        chosen = name or default
+        base, source = read_recipe(chosen), f"recipe {chosen}"
+        if (trained or build_recipe(base, source, overrides)).model.pretrained:
+            # The other defaults are for models that start from nothing. Their learning rates would ruin this one.
+            chosen = name or "pretrained"
+            base, source = layered(read_recipe("pretrained"), read_recipe(chosen)), f"recipe {chosen}"
+        for former in RELEASED_BEFORE.get(chosen.lower(), ()):
             with suppress(SettingError):
                 base = former if build_recipe(former | fixed, source, overrides) == begun else base
     if trained is None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -66,9 +65,8 @@ def train(command: TrainCommand) -> None:
     shortcuts = command.shortcuts
     overrides = [*command.overrides, *shortcuts.changes(from_earlier=command.start is not None)]
     earlier = earlier_model(command.start) if command.start else None
-    default = "pretrained" if shortcuts.model else "flickr8k" if command.data.captions else "sample"
-    resolve = partial(resolve_recipe, command.recipe, default, earlier=earlier, begun=RunFolder(command.out).recipe)
-    recipe = resolve(overrides + shortcuts.reward_changes(lambda: resolve(overrides).rl.rewards))
+    default, begun = "flickr8k" if command.data.captions else "sample", RunFolder(command.out).recipe
+    recipe = shortcuts.with_rewards(resolve_recipe(command.recipe, default, overrides, earlier, begun))
     functions = own_functions(recipe, is_service(backend))
 
     if learners:

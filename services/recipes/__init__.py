@@ -90,6 +90,12 @@ def build_recipe(base: Layer, source: str, overrides: Sequence[Override] = ()) -
         raise SettingError(f"Wrong settings in {where}:{bulleted([*map(_explain, error.errors())])}") from error
 
 
+def layered(under: Layer, over: Layer) -> Layer:
+    """Setting by setting, where both have a section."""
+    both = (name for name in under.keys() & over.keys() if isinstance(over[name], dict))
+    return under | over | {name: under[name] | over[name] for name in both}
+
+
 def differences(before: Recipe, after: Recipe) -> dict[str, str]:
     """By dotted key, a line for each setting that differs."""
     old, new = dict(_flatten(before)), dict(_flatten(after))

@@ -53,6 +53,7 @@ def test_a_frozen_encoder_is_cached_and_accumulating_gives_the_same_gradient(sce
     assert changed(blip, run / "models" / "rl") == {"text"} and len([*tmp_path.glob("features/*/*")]) == 1
 
 
+@pytest.mark.slow
 def test_without_xe_it_starts_from_the_given_weights_and_resumes(scenes, blip, tmp_path, capsys):
     settings = (f"--model={blip}", "--skip-xe", *SHORT, "rl.steps=12", "model.prompt=a big")
     train(scenes, tmp_path / "unbroken", *settings, recipe=None)

@@ -26,6 +26,13 @@ def test_a_run_that_began_with_an_earlier_default_keeps_it():
     assert resolved(None, "seed=2") == resolved(recipe("flickr8k", "seed=2"), "seed=2") == recipe("flickr8k", "seed=2")
 
 
+def test_a_pretrained_model_gets_its_own_defaults_however_it_is_named(tmp_path):
+    (tmp_path / "mine.toml").write_text('[model]\npretrained = "mine"\n[rl]\ngamma = 0.5')
+    from_file = resolve_recipe(str(tmp_path / "mine.toml"), "flickr8k", (), None, None)
+    from_flags = resolve_recipe(None, "flickr8k", ["model.pretrained=mine", "rl.gamma=0.5"], None, None)
+    assert from_file == from_flags == recipe("pretrained", "model.pretrained=mine", "rl.gamma=0.5")
+
+
 @pytest.mark.parametrize("name", ["td-fc", "td-att"])
 def test_the_papers_learning_rate_schedule(name):
     rl = recipe(name).rl
