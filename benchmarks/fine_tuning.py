@@ -19,7 +19,7 @@ SIDE = 98  # 49 patches. On a CPU, attending to 256 would be most of the cost.
 IMAGES = {"train": 2000, "val": 250}
 SETTINGS = """
     decoding.beam=1 decoding.max_length=22 xe.epochs=0.4 xe.batch_size=16 xe.lr=2e-4
-    rl.steps=100 rl.lr=2e-5 rl.validate_every=100 rl.log_every=5
+    rl.steps=70 rl.lr=2e-5 rl.validate_every=70 rl.log_every=5
 """.split()
 
 
