@@ -129,5 +129,5 @@ def _blamed_on(name: str) -> Iterator[None]:
         yield
     except (Exception, SystemExit) as error:
         frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename != __file__]
-        theirs = "".join(traceback.format_list(frames[1:]) + traceback.format_exception_only(error))
+        theirs = "".join(traceback.format_list(frames) + traceback.format_exception_only(error))
         raise RewardError(f"The reward {name} failed:\n{theirs.rstrip()}") from None

@@ -96,6 +96,13 @@ def test_a_saved_model_generates_our_captions_without_us(folder, tmp_path):
     )
 
 
+def test_a_saved_frozen_encoder_finds_its_cached_features(folder, tmp_path):
+    captioner, tower = halves(folder)
+    before = tower.fingerprint()
+    save_whole(captioner, tower, DecodingSettings(), tmp_path)
+    assert halves(tmp_path)[1].fingerprint() == before
+
+
 def test_no_tensor_is_left_on_the_wrong_device(folder):
     def work(captioner, tower):
         state = state_of(captioner, tower)

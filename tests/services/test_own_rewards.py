@@ -69,7 +69,7 @@ def test_it_runs_in_the_pool_mixes_with_ours_and_is_learnt(own, scenes, tmp_path
     ("body", "message"),
     [
         ("return [1 / len(each) for each in captions]", r"(?s)mine\.py\", line 2.*ZeroDivisionError"),
-        ("raise SystemExit(3)", "SystemExit: 3"),
+        ("raise SystemExit(3)", r'(?s)failed:\s+File "[^"]+mine\.py", line 2, in f.*SystemExit: 3'),
         ("return 1.0", "a list of 2 numbers"),
         ("return [1.0]", "a list of 2 numbers"),
         ("return [1.0, float('nan')]", "gave nan for ''"),
