@@ -18,8 +18,9 @@ CLAIMS = [
 
 def compare(study: Study) -> str:
     def rl(start: Model, baseline: str, gamma: float, seed: int = 0) -> Model:
-        samples = 5 if baseline == "leave-one-out" else 1
-        settings = f"rl.baseline={baseline}", f"rl.gamma={gamma}", f"rl.samples={samples}", f"seed={seed}"
+        settings = [f"rl.baseline={baseline}", f"rl.gamma={gamma}", f"seed={seed}"]
+        if baseline == "leave-one-out":  # 60 captions are scored in a step, where the others have 64.
+            settings += ["rl.samples=5", "rl.batch_size=12"]
         return study.rl(f"{start.run.name}-{baseline}-gamma-{gamma}-seed-{seed}", start, *settings)
 
     fc = study.xe("fc")
