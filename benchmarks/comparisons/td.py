@@ -5,7 +5,7 @@ from benchmarks.comparisons.study import Model, Study
 from benchmarks.comparisons.tables import Row, results_and_claims, table
 
 SEEDS = (0, 1, 2)
-DISCOUNTS = (0.7, 0.9, 0.97)
+DISCOUNTS = (0.9, 0.97, 0.99)
 BEAMS = (1, 3, 5, 7, 9, 10)
 CLAIMS = [
     ("SR-Greedy", "XE"),
