@@ -50,7 +50,7 @@ class HeldOutScores:
 
     def __init__(self, data: Path) -> None:
         self._data, self._generator = data, np.random.default_rng(1)
-        self._evaluator = Evaluator(METRICS, "ptb", "test", None, skip_unknown=False)
+        self._evaluator = Evaluator(METRICS, "ptb", None, None, skip_unknown=False)
 
     def of(self, seeds: Sequence[Model]) -> dict[str, Estimate]:
         columns = [self._columns(model) for model in seeds]
