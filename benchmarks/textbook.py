@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
-from capcritic.learner.captioner import Captioner, Features, State, row_count
-from capcritic.learner.decoding import Captions, repeat_rows
+from capcritic.learner.captioner import Captioner, Features, State, repeat_rows, row_count
+from capcritic.learner.decoding import Captions
 from capcritic.learner.vocabulary import END
 
 LENGTH = 16

@@ -62,8 +62,7 @@ class Captioner(nn.Module, ABC):
 
         Gives logits, and for each of `inputs[mask]`, which of them are its own.
         """
-        owners = torch.arange(len(inputs), device=self.device) // (len(inputs) // row_count(state))
-        logits = self(self.select(state, owners), inputs, mask)
+        logits = self(repeat_rows(self, state, len(inputs) // row_count(state)), inputs, mask)
         return logits, torch.arange(len(logits), device=self.device)
 
     @abstractmethod
@@ -90,3 +89,8 @@ class Captioner(nn.Module, ABC):
     @property
     def device(self) -> torch.device:
         return self.feature_mean.device
+
+
+def repeat_rows(model: Captioner, state: State, times: int) -> State:
+    """Each row `times` times in a row, so that an image is encoded once for all its captions."""
+    return model.select(state, torch.arange(row_count(state) * times, device=model.device) // times)

@@ -84,11 +84,6 @@ def never_empty(log_probs: Tensor, position: int) -> Tensor:
     return log_probs if position else log_probs.index_fill(1, torch.tensor(END, device=log_probs.device), -torch.inf)
 
 
-def repeat_rows(model: Captioner, state: State, times: int) -> State:
-    """Each row `times` times in a row, so that an image is encoded once for all its captions."""
-    return model.select(state, torch.arange(row_count(state) * times, device=model.device) // times)
-
-
 @parametrize.cached()  # Normalised weights are computed once, and not for each token.
 def _decode(
     model: Captioner,

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from capcritic.learner.beam_search import beam_search
-from capcritic.learner.captioner import Captioner, Features, Source
-from capcritic.learner.decoding import Captions, greedy, repeat_rows, sample
+from capcritic.learner.captioner import Captioner, Features, Source, repeat_rows
+from capcritic.learner.decoding import Captions, greedy, sample
 from capcritic.learner.devices import autocast, choose_device, uses_bf16
 from capcritic.learner.losses import cross_entropy_loss, reinforce_loss, rescored, teacher_forced
 from capcritic.learner.models import CAPTIONERS

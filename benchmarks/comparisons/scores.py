@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.comparisons.study import Model
+from capcritic.reward_server.evaluation.bootstrap import interval_ends
 from capcritic.reward_server.evaluation.evaluator import Evaluator
 from capcritic.reward_server.evaluation.metrics import Measured
 from capcritic.reward_server.evaluation.sources import load_both
@@ -39,7 +40,7 @@ class Estimate:
 
     @property
     def interval(self) -> list[float]:
-        return np.quantile(self.resampled, [0.025, 0.975]).tolist()
+        return [end for (end,) in interval_ends(self.resampled[:, None])]
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         return Estimate(self.by_seed - other.value, self.resampled - other.resampled)

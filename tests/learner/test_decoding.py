@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from tiny import distributions, every_caption, random_features, tiny_captioner, token_log_probs
 
 from capcritic.learner.beam_search import beam_search
-from capcritic.learner.decoding import greedy, repeat_rows, sample
+from capcritic.learner.captioner import repeat_rows
+from capcritic.learner.decoding import greedy, sample
 from capcritic.learner.losses import rescored
 from capcritic.learner.models import CAPTIONERS
 from capcritic.learner.vocabulary import END, UNKNOWN
