@@ -1,14 +1,12 @@
-"""What a run starts from: its recipe, and a new model or an earlier one."""
+"""The model that a run starts from: a new one, a pretrained one, or that of an earlier run."""
 
 import hashlib
-from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from capcritic.common.console import say
-from capcritic.common.errors import DataError, SettingError, bulleted
+from capcritic.common.errors import DataError
 from capcritic.embedder.backbone import ImageEncoder
 from capcritic.embedder.detector import Detector
 from capcritic.learner.captioner import Source
@@ -17,18 +15,8 @@ from capcritic.learner.models import CAPTIONERS
 from capcritic.learner.randomness import derive_seed
 from capcritic.learner.saved_model import ModelCard, SavedModel, find_model
 from capcritic.learner.vocabulary import Vocabulary
-from capcritic.services.recipes import (
-    RELEASED_BEFORE,
-    Override,
-    Recipe,
-    build_recipe,
-    differences,
-    layered,
-    read_recipe,
-)
+from capcritic.services.recipes import Recipe
 from capcritic.services.training_data import TrainingData
-
-_FIXED_BY_A_MODEL = ("encoder", "objects", "model", "xe")
 
 
 def earlier_model(path: Path) -> SavedModel:
@@ -36,38 +24,6 @@ def earlier_model(path: Path) -> SavedModel:
     model = SavedModel.load(folder)
     say(f"Starting from {folder}, the {model.card.stage.upper()} model.")
     return model
-
-
-def resolve_recipe(
-    name: str | None, default: str, overrides: Sequence[Override], earlier: SavedModel | None, begun: Recipe | None
-) -> Recipe:
-    """`begun` is the recipe of the run that the command's folder holds."""
-    source = "the --from model's recipe"
-    trained = build_recipe(earlier.card.recipe, source) if earlier else None
-    fixed = {section: getattr(trained, section).model_dump() for section in _FIXED_BY_A_MODEL} if trained else {}
-    if earlier and not name:
-        base = earlier.card.recipe
-    else:
-        chosen = name or default
-        base, source = read_recipe(chosen), f"recipe {chosen}"
-        if (trained or build_recipe(base, source, overrides)).model.pretrained:
-            # The other defaults are for models that start from nothing. Their learning rates would ruin this one.
-            chosen = name or "pretrained"
-            base, source = layered(read_recipe("pretrained"), read_recipe(chosen)), f"recipe {chosen}"
-        for former in RELEASED_BEFORE.get(chosen.lower(), ()):
-            with suppress(SettingError):
-                base = former if build_recipe(former | fixed, source, overrides) == begun else base
-    if trained is None:
-        return build_recipe(base, source, overrides)
-
-    if unused := _fixed_differences(trained, build_recipe(base, source)):
-        say(f"The --from model is trained already, so these settings of {source} do not apply:{bulleted(unused)}")
-    recipe = build_recipe(base | fixed, source, overrides)
-    if refused := _fixed_differences(trained, recipe):
-        raise SettingError(f"The --from model is trained already, so --set cannot change these:{bulleted(refused)}")
-    if recipe.rl.steps == 0:
-        raise SettingError("--from starts RL, but rl.steps is 0. Add --set rl.steps=N.")
-    return recipe
 
 
 def pretrained_model(recipe: Recipe, name: str) -> SavedModel:
@@ -123,7 +79,3 @@ def _new_encoder(recipe: Recipe, source: Source) -> ImageEncoder:
     if source == "objects":
         return Detector.from_settings(recipe.objects)
     return ImageEncoder.create(recipe.encoder, CAPTIONERS[recipe.model.kind].feature_kind)
-
-
-def _fixed_differences(trained: Recipe, asked: Recipe) -> list[str]:
-    return [line for key, line in differences(trained, asked).items() if key.partition(".")[0] in _FIXED_BY_A_MODEL]

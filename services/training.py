@@ -17,6 +17,7 @@ from capcritic.services.backends import BackendPlan, backend_named, is_service
 from capcritic.services.cluster.joining import Cluster
 from capcritic.services.own_rewards import own_functions, try_out
 from capcritic.services.pipeline import Pipeline
+from capcritic.services.recipe_choice import resolve_recipe
 from capcritic.services.recipes import Recipe
 from capcritic.services.report.writing import ensure_report
 from capcritic.services.run_folder import SAMPLE_FOLDER, RunFolder, open_run
@@ -29,7 +30,6 @@ from capcritic.services.starting_point import (
     new_model,
     pretrained_model,
     require_fitting_data,
-    resolve_recipe,
     weights_digest,
 )
 from capcritic.services.summary import print_summary
@@ -66,7 +66,8 @@ def train(command: TrainCommand) -> None:
     overrides = [*command.overrides, *shortcuts.changes(from_earlier=command.start is not None)]
     earlier = earlier_model(command.start) if command.start else None
     default, begun = "flickr8k" if command.data.captions else "sample", RunFolder(command.out).recipe
-    recipe = shortcuts.with_rewards(resolve_recipe(command.recipe, default, overrides, earlier, begun))
+    trained = earlier.card.recipe if earlier else None
+    recipe = shortcuts.with_rewards(resolve_recipe(command.recipe, default, overrides, trained, begun))
     functions = own_functions(recipe, is_service(backend))
 
     if learners:

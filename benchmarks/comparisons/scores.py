@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -11,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.comparisons.study import Model
-from capcritic.reward_server.evaluation.bootstrap import interval_ends
+from capcritic.reward_server.evaluation.bootstrap import interval_ends, resampled
 from capcritic.reward_server.evaluation.evaluator import Evaluator
 from capcritic.reward_server.evaluation.metrics import Measured
 from capcritic.reward_server.evaluation.sources import load_both
@@ -60,15 +59,9 @@ class HeldOutScores:
     def _columns(self, model: Model) -> dict[str, NDArray[np.float64]]:
         predictions = json.loads(predictions_path(model.run, "test", model.stage).read_bytes())
         pairs = self._evaluator.pair(*load_both(predictions, self._data))
-        return self._evaluator.by_key([[*100 * resampled(each).T] for each in self._evaluator.measure(pairs)])
+        return self._evaluator.by_key([[*100 * with_resamples(each).T] for each in self._evaluator.measure(pairs)])
 
 
-def resampled(measured: Measured) -> NDArray[np.float64]:
-    return measured.score(_image_counts(len(measured.statistics)) @ measured.statistics)
-
-
-@cache
-def _image_counts(images: int) -> NDArray[np.int64]:
-    """How often each image is in each resample, after a first row that has them all once."""
-    draws = np.random.default_rng(0).multinomial(images, np.full(images, 1 / images), RESAMPLES)
-    return np.vstack([np.ones(images, np.int64), draws])
+def with_resamples(measured: Measured) -> NDArray[np.float64]:
+    """A row of its scores, then one for each resample. The fixed seed gives every system the same draws."""
+    return np.vstack([measured.corpus_scores(), *resampled([measured], RESAMPLES, seed=0)])

@@ -1,7 +1,7 @@
 """Predictions with their references, ready for the metrics."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -27,13 +27,20 @@ class Corpus:
         idf: ReferenceSet | None = None,
     ) -> Self:
         """Caption `i` describes the image of `references[i]`."""
-        reference_set = numbered_set(references, tokenizer, idf)
-        images, ended = np.arange(len(captions), dtype=np.int64), np.ones(len(captions), np.bool_)
-        return cls(Candidates(list(captions), images, ended, False, tokenizer), reference_set, references)
+        return cls(_candidates(captions, tokenizer), numbered_set(references, tokenizer, idf), references)
+
+    def with_captions(self, captions: Sequence[str]) -> Self:
+        """Another system's, for the same images."""
+        return replace(self, candidates=_candidates(captions, self.references.tokenizer))
 
     @cached_property
     def tokenized_references(self) -> list[list[str]]:
         return [[*map(spacer(self.references.tokenizer), texts)] for texts in self.raw_references]
+
+
+def _candidates(captions: Sequence[str], tokenizer: str) -> Candidates:
+    images, ended = np.arange(len(captions), dtype=np.int64), np.ones(len(captions), np.bool_)
+    return Candidates(list(captions), images, ended, False, tokenizer)
 
 
 def numbered_set(references: Sequence[Sequence[str]], tokenizer: str, idf: ReferenceSet | None = None) -> ReferenceSet:

@@ -26,8 +26,6 @@ Change = tuple[Sequence[str], Any]
 Override = str | Change
 _MAX_RECIPE_BYTES = 100_000
 _MAX_KEY_DEPTH = 8
-# What built-in recipes held in earlier releases, so that the command that began a run still resumes it.
-RELEASED_BEFORE: dict[str, list[Layer]] = {"flickr8k": [{}]}
 
 
 class Recipe(Settings):

@@ -70,7 +70,8 @@ def find(run: RunFolder, data: TrainingData) -> Findings:
         examples = [photo.example for photo in data.photos[split]]
         references = [example.captions for example in examples]
         captions = {model: _captions(run.path, split, model, len(examples)) for model in run.record.results}
-        corpora = {model: Corpus.build(texts, references, tokenizer) for model, texts in captions.items()}
+        referenced = Corpus.build([], references, tokenizer)
+        corpora = {model: referenced.with_captions(texts) for model, texts in captions.items()}
         measured = {
             title: {model: METRICS[name].measure(corpus) for model, corpus in corpora.items()}
             for title, name in _METRICS.items()

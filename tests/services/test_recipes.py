@@ -4,8 +4,8 @@ import pytest
 from runs import ROOT
 
 from capcritic.common.errors import SettingError
+from capcritic.services.recipe_choice import resolve_recipe
 from capcritic.services.recipes import Recipe, build_recipe, builtin_recipes, read_recipe
-from capcritic.services.starting_point import resolve_recipe
 
 
 def recipe(name, *overrides):

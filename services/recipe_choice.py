@@ -1,0 +1,66 @@
+"""Which recipe a `train` command stands for."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from capcritic.common.console import say
+from capcritic.common.errors import SettingError, bulleted
+from capcritic.services.recipes import Layer, Override, Recipe, build_recipe, differences, layered, read_recipe
+
+_FIXED_BY_A_MODEL = ("encoder", "objects", "model", "xe")
+# What built-in recipes held in earlier releases, so that the command that began a run still resumes it.
+_RELEASED_BEFORE: dict[str, list[Layer]] = {"flickr8k": [{}]}
+
+
+class _Base(NamedTuple):
+    layer: Layer
+    source: str
+    """Its name in messages."""
+
+
+def resolve_recipe(
+    name: str | None, default: str, overrides: Sequence[Override], earlier: Layer | None, begun: Recipe | None
+) -> Recipe:
+    """`earlier` is the recipe of the `--from` model, and `begun` that of the run in the command's folder."""
+    if earlier is None:
+        return build_recipe(*_named(name, default, overrides, None, begun), overrides)
+    own = _Base(earlier, "the --from model's recipe")
+    trained = build_recipe(*own)
+    return _going_on_from(trained, _named(name, default, overrides, trained, begun) if name else own, overrides)
+
+
+def _named(
+    name: str | None, default: str, overrides: Sequence[Override], trained: Recipe | None, begun: Recipe | None
+) -> _Base:
+    chosen = name or default
+    layer = read_recipe(chosen)
+    if (trained or build_recipe(layer, f"recipe {chosen}", overrides)).model.pretrained:
+        # The other defaults are for models that start from nothing. Their learning rates would ruin this one.
+        chosen = name or "pretrained"
+        layer = layered(read_recipe("pretrained"), read_recipe(chosen))
+    source = f"recipe {chosen}"
+    for former in _RELEASED_BEFORE.get(chosen.lower(), ()):
+        with suppress(SettingError):
+            if build_recipe(former | _fixed_sections(trained), source, overrides) == begun:
+                return _Base(former, source)
+    return _Base(layer, source)
+
+
+def _going_on_from(trained: Recipe, base: _Base, overrides: Sequence[Override]) -> Recipe:
+    if unused := _fixed_differences(trained, build_recipe(*base)):
+        say(f"The --from model is trained already, so these settings of {base.source} do not apply:{bulleted(unused)}")
+    recipe = build_recipe(base.layer | _fixed_sections(trained), base.source, overrides)
+    if refused := _fixed_differences(trained, recipe):
+        raise SettingError(f"The --from model is trained already, so --set cannot change these:{bulleted(refused)}")
+    if recipe.rl.steps == 0:
+        raise SettingError("--from starts RL, but rl.steps is 0. Add --set rl.steps=N.")
+    return recipe
+
+
+def _fixed_sections(trained: Recipe | None) -> Layer:
+    return trained.model_dump(include={*_FIXED_BY_A_MODEL}) if trained else {}
+
+
+def _fixed_differences(trained: Recipe, asked: Recipe) -> list[str]:
+    return [line for key, line in differences(trained, asked).items() if key.partition(".")[0] in _FIXED_BY_A_MODEL]
