@@ -1,13 +1,14 @@
 """What a released capcritic stored opens with this one. The release's own code, from git, writes it."""
 
 import io
+import json
 import os
 import subprocess
-import sys
 import tarfile
 
 import pytest
-from runs import QUICK, ROOT, metrics, outcome, record, start, train, train_arguments, wait_for_step
+from runs import CAPCRITIC, QUICK, ROOT, invoke, metrics, outcome, record, start, train, train_arguments, wait_for_step
+from tiny_pretrained import save_captioner
 
 import capcritic
 
@@ -15,22 +16,26 @@ SMALL = ("encoder.model=scratch", "model.hidden_size=16", "model.min_word_count=
 DEFAULT_RECIPE = (*SMALL, "rl.steps=60", "rl.log_every=1", "rl.validate_every=30")
 
 
-@pytest.mark.parametrize(
-    ("commit", "version", "recipe", "settings"), [("feaa8f3", 1, QUICK, ()), ("2dbf4af", 2, None, DEFAULT_RECIPE)]
-)
-def test_a_released_run_resumes_and_captions(scenes, tmp_path, capsys, commit, version, recipe, settings):
+def released(commit, folder):
+    """The environment in which `python -m capcritic` is that release."""
     archive = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True)
     if archive.returncode:
         pytest.skip("the release's commit is not in this clone")
-    package = tmp_path / "site" / "capcritic"
+    package = folder / "site" / "capcritic"
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(package, filter="data")
     for file in (package / "services" / "public").iterdir():
         file.rename(package / file.name)
+    return os.environ | {"PYTHONPATH": str(package.parent)}
 
+
+@pytest.mark.parametrize(
+    ("commit", "version", "recipe", "settings"), [("feaa8f3", 1, QUICK, ()), ("2dbf4af", 2, None, DEFAULT_RECIPE)]
+)
+def test_a_released_run_resumes_and_captions(scenes, tmp_path, capsys, commit, version, recipe, settings):
     run, unbroken = tmp_path / "run", tmp_path / "unbroken"
-    command = [sys.executable, "-m", "capcritic", *train_arguments(scenes, run, *settings, recipe=recipe)]
-    with start(command, env=os.environ | {"PYTHONPATH": str(package.parent)}) as process:
+    command = [*CAPCRITIC, *train_arguments(scenes, run, *settings, recipe=recipe)]
+    with start(command, env=released(commit, tmp_path)) as process:
         wait_for_step(process, run, "rl", 5)
         process.terminate()
         process.communicate()
@@ -45,3 +50,24 @@ def test_a_released_run_resumes_and_captions(scenes, tmp_path, capsys, commit, v
     assert rewards[0] == rewards[1] and outcome(run)["predictions"] == outcome(unbroken)["predictions"]
     old, new = (capcritic.load_captioner(folder / "models" / "xe") for folder in (run, unbroken))
     assert old.caption(scenes.parent / "scene-0000.png") == new.caption(scenes.parent / "scene-0000.png")
+
+
+def test_a_released_run_of_a_pretrained_model_is_whole(scenes, tmp_path, capsys):
+    run, model = tmp_path / "run", save_captioner(tmp_path / "model", "vit-gpt2")
+    settings = (f"--model={model}", "--reward=chrf", "xe.epochs=1", "decoding.max_length=8", "rl.steps=2")
+    command = [*CAPCRITIC, *train_arguments(scenes, run, *settings, recipe=None)]
+    subprocess.run(command, env=released("e033629", tmp_path), cwd=tmp_path, check=True)
+    finished = record(run)
+    assert finished["format_version"] == 3
+
+    invoke("report", run, "--out", tmp_path / "again.html")
+    row = json.loads((run / "predictions" / "val-rl.json").read_text())[0]
+    assert "Drawn at random" in (tmp_path / "again.html").read_text()
+    photo = scenes.parent / f"{row['image_id'].removesuffix('.png')}.png"
+    assert capcritic.load_captioner(run / "models" / "rl").caption(photo) == row["caption"]
+
+    # As if it had been killed after its last checkpoint. The command must still stand for the same recipe.
+    unfinished = finished | {"results": None, "stages": {"xe": finished["stages"]["xe"]}}
+    (run / "run.json").write_text(json.dumps(unfinished))
+    train(scenes, run, *settings, recipe=None)
+    assert "Resuming RL from step 2" in capsys.readouterr().err and record(run)["results"] == finished["results"]
