@@ -73,9 +73,9 @@ class Captioner(nn.Module, ABC):
         """Keep, repeat or reorder rows."""
         return {name: tensor.index_select(0, rows) for name, tensor in state.items()}
 
-    def policy(self, logits: Tensor) -> Tensor:
+    def policy(self, logits: Tensor, temperature: float = 1.0) -> Tensor:
         """The log-probabilities that captions are decoded from, and that RL trains: never the unknown word."""
-        return torch.log_softmax(logits + self._policy_bias, dim=-1)
+        return torch.log_softmax(torch.add(self._policy_bias, logits, alpha=1 / temperature), dim=-1)
 
     def statistics(self, name: str) -> tuple[Tensor, Tensor]:
         """Views of one input's mean and deviation."""

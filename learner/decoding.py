@@ -56,6 +56,7 @@ def sample(
     drop_every: int | None = None,
     luck: Tensor | None = None,
     copies: int = 1,
+    temperature: float = 1.0,
 ) -> Samples:
     """`copies` captions for each of the state's rows, one row's after another's."""
     # Inverting the cumulative distribution is far cheaper than torch.multinomial's draw per vocabulary word.
@@ -68,7 +69,7 @@ def sample(
         return tokens.squeeze(1).clamp_(max=probs.shape[1] - 1), -probs.mul_(log_probs).sum(1)[prefixes]
 
     with summed_in_place(model):
-        return _decode(model, state, max_length, draw, drop_every, copies)
+        return _decode(model, state, max_length, draw, drop_every, copies, temperature)
 
 
 @torch.no_grad()
@@ -76,7 +77,7 @@ def greedy(model: Captioner, state: State, max_length: int, drop_every: int | No
     def likeliest(log_probs: Tensor, position: int, rows: Tensor, prefixes: Tensor) -> tuple[Tensor, Tensor]:
         return never_empty(log_probs, position).argmax(1)[prefixes], log_probs.new_zeros(len(rows))
 
-    return Captions(_decode(model, state, max_length, likeliest, drop_every, 1).tokens)
+    return Captions(_decode(model, state, max_length, likeliest, drop_every).tokens)
 
 
 def never_empty(log_probs: Tensor, position: int) -> Tensor:
@@ -91,7 +92,8 @@ def _decode(
     max_length: int,
     choose: Callable[[Tensor, int, Tensor, Tensor], tuple[Tensor, Tensor]],
     drop_every: int | None,
-    copies: int,
+    copies: int = 1,
+    temperature: float = 1.0,
 ) -> Samples:
     """`choose(log_probs, position, rows, prefixes)` gives the next token, and its entropy, for the captions `rows`.
 
@@ -106,7 +108,7 @@ def _decode(
     steps = []
     for position in range(max_length):
         logits, state = model.step(state, inputs)
-        log_probs = model.policy(logits)
+        log_probs = model.policy(logits, temperature)
         tokens, entropies = choose(log_probs.detach(), position, rows, prefixes)
         tokens = tokens.masked_fill(finished, END)
         finished, extended = tokens == END, prefixes * words + tokens

@@ -25,11 +25,12 @@ def cross_entropy_loss(model: Captioner, state: State, captions: Captions) -> Te
     return functional.cross_entropy(teacher_forced(model, state, captions), captions.tokens[captions.mask])
 
 
-def rescored(model: Captioner, state: State, samples: Samples) -> Samples:
+def rescored(model: Captioner, state: State, samples: Samples, temperature: float = 1.0) -> Samples:
     """Samples that were drawn from `state` without a gradient, with one from a single teacher-forced pass."""
     mask = samples.mask
     logits, rows = model.forward_samples(state, _inputs(samples), mask, samples.prefixes)
-    log_probs = model.policy(logits).flatten().index_select(0, rows * logits.shape[1] + samples.tokens[mask])
+    policy = model.policy(logits, temperature)
+    log_probs = policy.flatten().index_select(0, rows * logits.shape[1] + samples.tokens[mask])
     return replace(samples, log_probs=log_probs.new_zeros(mask.shape).masked_scatter(mask, log_probs))
 
 

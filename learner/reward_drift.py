@@ -30,7 +30,8 @@ def drift_warning(records: Sequence[Mapping[str, Any]], start_cider: float | Non
     if not points:
         return None
     best, now = max(points, key=lambda point: point.cider), points[-1]
-    if now.reward <= best.reward or now.cider >= (1 - _NOTABLE_FALL) * best.cider:
+    has_risen = round(now.reward, 3) > round(best.reward, 3)  # By enough to show in the message.
+    if not has_risen or now.cider >= (1 - _NOTABLE_FALL) * best.cider:
         return None
     return (
         f"Since step {best.step:,}, the reward has risen from {best.reward:.3f} to {now.reward:.3f} while validation "

@@ -5,7 +5,6 @@ import time
 from collections import defaultdict
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
 from statistics import fmean
 
 import numpy as np
@@ -122,7 +121,7 @@ class Reinforce:
         with autocast(model.device):
             state = model.encode(self._images.features(part.rows))
         with autocast(model.device), torch.set_grad_enabled(not model.parallel_forward):
-            samples = sample(model, state, self._max_length, luck=part.luck, copies=settings.samples)
+            samples = self._sample(state, part.luck, settings.samples)
         texts, ended = samples.spell(model.vocabulary)
 
         items = []
@@ -147,14 +146,19 @@ class Reinforce:
             _wait_for(answer, seen)
         if model.parallel_forward:
             with autocast(model.device):
-                samples = rescored(model, state, samples)
+                samples = rescored(model, state, samples, settings.temperature)
         return _Rollout(samples, texts, answer)
+
+    def _sample(self, state: State, luck: Tensor, copies: int) -> Samples:
+        temperature = self._settings.temperature
+        return sample(self._model, state, self._max_length, luck=luck, copies=copies, temperature=temperature)
 
     @torch.no_grad()
     def _baseline_captions(self, state: State, part: _Part) -> tuple[list[str], list[bool]]:
-        decode = greedy if part.baseline_luck is None else partial(sample, luck=part.baseline_luck)
-        with autocast(self._model.device):
-            return decode(self._model, state, self._max_length).spell(self._model.vocabulary)
+        model, luck = self._model, part.baseline_luck
+        with autocast(model.device):
+            captions = greedy(model, state, self._max_length) if luck is None else self._sample(state, luck, 1)
+        return captions.spell(model.vocabulary)
 
     def _xe_loss(self, step: int, seen: Seen) -> Tensor:
         last_term, loss = self._references.all_but_the_last_term(step, self._settings.xe_weight)

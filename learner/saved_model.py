@@ -26,7 +26,7 @@ _ENCODER_FOLDERS: dict[Source, str] = {"image": "encoder", "objects": "detector"
 
 
 class ModelCard(BaseModel):
-    format_version: int = 3
+    format_version: int = 4
     stage: str
     val_cider: float | None = None
     model: ModelSettings

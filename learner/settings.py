@@ -118,6 +118,7 @@ class RlSettings(StageSettings):
     batch_size: BatchSize = 32
     lr: PositiveFloat = 3e-4
     samples: int = Field(default=5, ge=1, le=1000)
+    temperature: float = Field(default=1.0, ge=0.05, le=10)
     baseline: Baseline = "leave-one-out"
     gamma: float = Field(default=1.0, ge=0, le=1)
     rewards: dict[str, float] = Field(default={"cider": 1.0}, min_length=1)

@@ -27,7 +27,7 @@ class StageRecord(BaseModel):
 
 
 class RunRecord(BaseModel):
-    format_version: int = 3
+    format_version: int = 4
     recipe: dict[str, Any]
     inputs: dict[str, str]
     """Digests of the data, the encoders and the `--from` model. A run goes on only with the same ones."""

@@ -25,10 +25,10 @@ TOLERANCE = 0.03
 
 
 class World:
-    def __init__(self, kind="guided", dropout=0.5):
+    def __init__(self, kind="guided", dropout=0.5, temperature=1):
         # With dropout, which the step must turn off.
         self.model = tiny_captioner(kind, "ab", seed=1, dropout=dropout)
-        self.features = random_features(IMAGES)
+        self.features, self.temperature = random_features(IMAGES), temperature
         self.references = ReferenceSet.build(REFERENCES)
         self.backend = InlineRewards([self.references])
         self.captions = every_caption(self.model, LENGTH)
@@ -45,7 +45,8 @@ class World:
         )
         request = RewardRequest(items=[item], reference_set=self.references.name, end_token=True)
         rewards = np.array(self.backend.submit(request).result().items[0].rewards)
-        return [token_log_probs(self.model.eval(), self.features, image, each) for each in self.captions], rewards
+        model, features = self.model.eval(), self.features
+        return [token_log_probs(model, features, image, each, self.temperature) for each in self.captions], rewards
 
     def exact(self):
         """The gradient of the expected reward itself."""
@@ -84,6 +85,7 @@ class World:
         settings = RlSettings(
             batch_size=batch_size, samples=SAMPLES, baseline=baseline, gamma=gamma, micro_batches=7, **weights
         )
+        settings = settings.model_copy(update={"temperature": self.temperature})
         torch.manual_seed(0)
         Reinforce(self.model.train(), images, settings, LENGTH, 0, self.backend, self.references.name).backward(0)
         return -torch.cat([weight.grad.flatten() for weight in self.model.parameters()])
@@ -103,6 +105,13 @@ def test_unbiased_baselines_give_the_gradient_of_the_expected_reward(baseline):
 def test_the_convolutional_captioners_second_pass_gives_that_gradient_too():
     world = World("conv")
     assert distance(world.estimate("leave-one-out", 1, batch_size=12_000), world.exact()) < 2 * TOLERANCE
+
+
+@pytest.mark.parametrize(("kind", "baseline"), [("guided", "sample"), ("conv", "leave-one-out")])
+def test_at_a_temperature_it_is_the_gradient_of_that_distributions_reward(kind, baseline):
+    world = World(kind, temperature=0.5)
+    assert distance(World(kind).exact(), world.exact()) > 8 * TOLERANCE, "too alike for this test to see"
+    assert distance(world.estimate(baseline, 1, batch_size=12_000), world.exact()) < 2 * TOLERANCE
 
 
 def test_the_loss_is_the_weighted_sum_of_xe_and_rl_per_caption():

@@ -45,20 +45,22 @@ def own_logits(model, processor, vocabulary, photo, tokens):
     return model(**processor(photo, return_tensors="pt"), **inputs).logits[0, -len(tokens) :]
 
 
-@pytest.mark.parametrize("prompt", ["", "a big"])
-def test_sampled_rescored_and_the_models_own_log_probabilities_and_gradients_agree(folder, prompt, tmp_path):
+@pytest.mark.parametrize(("prompt", "temperature"), [("", 1), ("a big", 0.7)])
+def test_sampled_rescored_and_the_models_own_log_probabilities_and_gradients_agree(
+    folder, prompt, temperature, tmp_path
+):
     captioner, tower = halves(folder, prompt)
     vocabulary, state = captioner.vocabulary, state_of(captioner, tower)
     with torch.no_grad():
-        samples = sample(captioner, state, 12, copies=8)
-    again, mask = rescored(captioner, state, samples), samples.mask
+        samples = sample(captioner, state, 12, copies=8, temperature=temperature)
+    again, mask = rescored(captioner, state, samples, temperature), samples.mask
     assert len(mask.sum(1).unique()) > 1, "there must be padding"
     torch.testing.assert_close(again.log_probs[mask], samples.log_probs[mask], atol=1e-4, rtol=1e-4)
 
     save_whole(captioner, tower, DecodingSettings(), tmp_path)
     (model, processor), expected = plain_model(tmp_path), []
     for row, tokens in enumerate(each[own].tolist() for each, own in zip(samples.tokens, mask, strict=True)):
-        logits = own_logits(model, processor, vocabulary, PHOTOS[row // 8], tokens)
+        logits = own_logits(model, processor, vocabulary, PHOTOS[row // 8], tokens) / temperature
         log_probs = logits.index_fill(1, torch.tensor(vocabulary.banned_ids).long(), -1e9).log_softmax(1)
         expected.append(log_probs[range(len(tokens)), [*map(vocabulary.swapped, tokens)]])
     torch.testing.assert_close(samples.log_probs[mask], torch.cat(expected), atol=1e-4, rtol=1e-4)

@@ -28,9 +28,10 @@ def test_the_model_that_rl_starts_from_counts():
         log((1, 1, 0.6), (2, 2, 0.59)),
         log((2, 2, 0.6), (1, 1, 0.3)),
         log((1, 1, 0.6), (2, 2, 0.3), (3, 3, 0.6)),
+        log((0.2477, 0.2481, 0.3)),
         [{"loss": 2.0}, {"step": 1, "val_cider": 0.1}],
     ],
-    ids=["both rise", "noise", "both fall", "recovered", "no reward"],
+    ids=["both rise", "noise", "both fall", "recovered", "level reward", "no reward"],
 )
 def test_nothing_else_warns(records):
     assert drift_warning(records, 0.5) is None

@@ -49,8 +49,9 @@ def distributions(model, features, row, prefix):
     return torch.stack(log_probs)
 
 
-def token_log_probs(model, features, row, tokens):
-    return distributions(model, features, row, tokens[:-1])[torch.arange(len(tokens)), torch.tensor(tokens) - END]
+def token_log_probs(model, features, row, tokens, temperature=1):
+    log_probs = (distributions(model, features, row, tokens[:-1]) / temperature).log_softmax(1)
+    return log_probs[torch.arange(len(tokens)), torch.tensor(tokens) - END]
 
 
 def save_backbone(folder, family="vit", seed=0):
