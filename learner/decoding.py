@@ -41,7 +41,10 @@ class Samples(Captions):
     """Carries the gradient, so an LSTM's update needs no second pass over the captions."""
     entropies: Tensor
     prefixes: Tensor
-    """Equal for tokens that were drawn from one distribution, after the same words about the same image."""
+    """Equal for tokens that were drawn from one distribution, after the same words about the same image.
+
+    A first token has the number of its image, and later ones have higher numbers.
+    """
 
 
 def draw_luck(model: Captioner, rows: int, max_length: int) -> Tensor:

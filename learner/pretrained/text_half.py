@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from capcritic.learner.captioner import Captioner, Features, State, row_count
+from capcritic.learner.captioner import Captioner, Features, State, repeat_rows, row_count
 from capcritic.learner.pretrained.families import Family
 from capcritic.learner.pretrained.key_values import cache_from, is_empty, state_of
+from capcritic.learner.pretrained.packing import packed_layers
 from capcritic.learner.pretrained.subwords import Subwords
 from capcritic.learner.vocabulary import END
 
@@ -28,27 +29,33 @@ class PretrainedCaptioner(Captioner):
         return {"image": self.family.prepared(features["grid"])}
 
     def forward(self, state: State, inputs: Tensor, mask: Tensor) -> Tensor:
-        return self._read(state, inputs, mask)[0]
+        length = int(mask.sum(1).max())
+        return self._read(state, inputs[:, :length], mask[:, :length].flatten().nonzero()[:, 0])[0]
 
     def forward_samples(self, state: State, inputs: Tensor, mask: Tensor, prefixes: Tensor) -> tuple[Tensor, Tensor]:
         """The prompt, and with it the image's keys and values, are computed once for all of an image's captions."""
-        images = row_count(state)
-        owners = torch.arange(len(inputs), device=self.device) // (len(inputs) // images)
+        images, length = row_count(state), int(mask.sum(1).max())
+        distinct, rows = prefixes[mask].unique(return_inverse=True)  # The empty ones sort first, one for each image.
         logits, state = self.step(state, inputs[:images, 0])
-        later = mask[:, 1:]
-        if later.any():
-            logits = torch.cat([logits, self(self.select(state, owners), inputs[:, 1:], later)])
-        later_rows = images - 1 + later.flatten().cumsum(0).view(later.shape)
-        return logits, torch.cat([owners[:, None], later_rows], dim=1)[mask]
+        if length == 1:
+            return logits, rows
+
+        sources = torch.zeros_like(inputs).masked_scatter(mask, rows - images)[:, 1:length]
+        places = mask[:, 1:length].flatten().nonzero()[:, 0]
+        computed = places.new_zeros(len(distinct) - images)
+        computed.scatter_reduce_(0, sources.flatten()[places], places, "amin", include_self=False)
+        with packed_layers(self.family.decoder, computed, sources):
+            later, _ = self._read(repeat_rows(self, state, len(inputs) // images), inputs[:, 1:length], computed)
+        return torch.cat([logits, later]), rows
 
     def step(self, state: State, tokens: Tensor) -> tuple[Tensor, State]:
         return self._read(state, tokens[:, None], None)
 
-    def _read(self, state: State, inputs: Tensor, mask: Tensor | None) -> tuple[Tensor, State]:
-        """Padding comes last, where no real token can attend to it, so it needs no attention mask."""
-        if mask is not None:
-            length = int(mask.sum(1).max())
-            inputs, mask = inputs[:, :length], mask[:, :length]
+    def _read(self, state: State, inputs: Tensor, wanted: Tensor | None) -> tuple[Tensor, State]:
+        """Gives the logits after the inputs at the flat places `wanted`, or after all of them.
+
+        Padding comes last, where no real token can attend to it, so it needs no attention mask.
+        """
         end = self.vocabulary.end_id
         ids = inputs.masked_fill(inputs == END, end).masked_fill(inputs == end, END)
         if is_empty(state):  # The first input stands for the start.
@@ -56,8 +63,8 @@ class PretrainedCaptioner(Captioner):
 
         def own_tokens_only(_: object, arguments: tuple[Tensor]) -> Tensor:
             """The output layer is the largest, and no loss has a term for the image, the prompt or padding."""
-            hidden = arguments[0][:, -inputs.shape[1] :]
-            return (hidden[:, 0] if mask is None else hidden[mask])[None]
+            hidden = arguments[0][:, -inputs.shape[1] :].flatten(0, 1)
+            return (hidden if wanted is None else hidden.index_select(0, wanted))[None]
 
         cache = cache_from(state, self.family.cross_attends)
         with self.family.decoder.get_output_embeddings().register_forward_pre_hook(own_tokens_only):

@@ -73,6 +73,20 @@ def test_sampled_rescored_and_the_models_own_log_probabilities_and_gradients_agr
         torch.testing.assert_close(weight.grad, theirs[name].grad, atol=2e-3, rtol=2e-3)
 
 
+def test_linear_layers_read_no_padding_and_each_shared_beginning_once(folder):
+    captioner, tower = halves(folder, "a big")
+    state, tokens_read = state_of(captioner, tower), []
+    with torch.no_grad():
+        samples = sample(captioner, state, 12, copies=8, temperature=0.3)
+    layers = captioner.family.decoder.named_modules()
+    widening = next(layer for name, layer in layers if name.endswith(("intermediate.dense", "mlp.c_fc")))
+    widening.register_forward_hook(lambda _, inputs, output: tokens_read.append(inputs[0].shape[:-1].numel()))
+    rescored(captioner, state, samples, 0.3)
+    lengths = enumerate(zip(samples.tokens.tolist(), samples.mask.sum(1), strict=True))
+    beginnings = {(row // 8, *tokens[:end]) for row, (tokens, length) in lengths for end in range(1, length)}
+    assert tokens_read[-1] == len(beginnings) < samples.mask[:, 1:].sum()
+
+
 @torch.no_grad()
 def test_first_words_are_drawn_from_the_whole_distribution(folder):
     captioner, tower = halves(folder)
