@@ -1,1 +1,1 @@
-"""Images to vectors: decoding photos, backbones and the feature cache."""
+"""Photos and sentences to vectors: their encoders, caches and server, and the pools of Ray actors."""

@@ -1,6 +1,5 @@
 """InferSent (Conneau et al. 2017): a bidirectional LSTM over fixed word vectors, with the maximum taken over time."""
 
-import hashlib
 import pickle
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 
+from capcritic.embedder.pretrained import weights_digest
 from capcritic.embedder.sentence_encoder import SentenceEncoder
 from capcritic.embedder.word_vectors import WordVectors
 
@@ -49,7 +49,4 @@ class InferSent(SentenceEncoder):
         return pad_packed_sequence(packed, padding_value=-torch.inf)[0].amax(0)[:, None]
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(f"{self._version} {self._words.digest}".encode())
-        for tensor in self.state_dict().values():
-            digest.update(tensor.cpu().contiguous().numpy())
-        return digest.hexdigest()
+        return weights_digest(self, f"{self._version} {self._words.digest}")

@@ -35,8 +35,11 @@ def fingerprint_of(model: Any, usage: str) -> str:
     """Made from the weights, not the name: a hub model can be revised, and a folder retrained or moved."""
     incidental = ("_name_or_path", "transformers_version", "architectures", "dtype")
     config = {key: value for key, value in model.config.to_dict().items() if key not in incidental}
-    digest = hashlib.sha256(usage.encode())
-    digest.update(json.dumps(config, sort_keys=True, default=str).encode())
+    return weights_digest(model, usage + json.dumps(config, sort_keys=True, default=str))
+
+
+def weights_digest(model: torch.nn.Module, salt: str = "") -> str:
+    digest = hashlib.sha256(salt.encode())
     for tensor in model.state_dict().values():
         digest.update(tensor.cpu().contiguous().numpy())
     return digest.hexdigest()

@@ -26,6 +26,11 @@ def row_count(state: State) -> int:
     return len(next(iter(state.values())))
 
 
+def mean_region(regions: Tensor, mask: Tensor) -> Tensor:
+    """Of each image's own, without its padding."""
+    return (regions * mask[:, :, None]).sum(1) / mask.sum(1, keepdim=True)
+
+
 class Captioner(nn.Module, ABC):
     feature_kind: ClassVar[FeatureKind]
     """What it asks of an image encoder."""

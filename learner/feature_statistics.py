@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from capcritic.learner.captioner import Captioner, Features
+from capcritic.learner.captioner import Captioner, Features, mean_region
 from capcritic.learner.features import ImageSet, encoder_batch_size
 
 _IMAGES_FOR_STATISTICS = 2048
@@ -41,10 +41,7 @@ def image_vectors(model: Captioner, images: ImageSet) -> NDArray[np.float32]:
     """For each image, the mean of each of the captioner's inputs, one after the other."""
 
     def mean(features: Features, name: str) -> Tensor:
-        if features[name].ndim == 2:
-            return features[name]
-        mask = features[f"{name}_mask"][:, :, None]
-        return (features[name] * mask).sum(1) / mask.sum(1)
+        return features[name] if features[name].ndim == 2 else mean_region(features[name], features[f"{name}_mask"])
 
     batches = _batches(model, images, every=1)
     return np.concatenate([torch.cat([mean(each, name) for name in model.inputs], 1).cpu().numpy() for each in batches])

@@ -1,1 +1,1 @@
-"""Rewards and advantages, computed in this process or by a pool of Ray actors."""
+"""Metrics, rewards and advantages: in this process, in a pool of Ray actors, or over HTTP."""

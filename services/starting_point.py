@@ -1,6 +1,5 @@
 """The model that a run starts from: a new one, a pretrained one, or that of an earlier run."""
 
-import hashlib
 from pathlib import Path
 
 import torch
@@ -66,13 +65,6 @@ def require_fitting_data(earlier: SavedModel, data: TrainingData) -> None:
         if wanted != given:
             took, gets = (f"{FLAGS[source]} of size {size}" if size else "photos" for size in (wanted, given))
             raise DataError(f"The --from model was trained on {took}, and cannot go on with {gets}.")
-
-
-def weights_digest(model: SavedModel) -> str:
-    digest = hashlib.sha256()
-    for tensor in model.captioner.state_dict().values():
-        digest.update(tensor.cpu().contiguous().numpy())
-    return digest.hexdigest()
 
 
 def _new_encoder(recipe: Recipe, source: Source) -> ImageEncoder:

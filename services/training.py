@@ -8,6 +8,7 @@ import torch
 
 from capcritic.common.console import say
 from capcritic.common.errors import SettingError, needs_extra
+from capcritic.embedder.pretrained import weights_digest
 from capcritic.embedder.sentences import ServerPlan
 from capcritic.embedder.server import load_sentence_encoder
 from capcritic.learner.devices import choose_device, uses_bf16
@@ -30,7 +31,6 @@ from capcritic.services.starting_point import (
     new_model,
     pretrained_model,
     require_fitting_data,
-    weights_digest,
 )
 from capcritic.services.summary import print_summary
 from capcritic.services.training_data import DataPaths, TrainingData, load_data
@@ -95,7 +95,7 @@ def train(command: TrainCommand) -> None:
         if embedding:
             inputs["sentence encoder"] = embedding.fingerprint
         if earlier or recipe.model.pretrained:
-            inputs["--from model" if earlier else "pretrained model"] = weights_digest(model)
+            inputs["--from model" if earlier else "pretrained model"] = weights_digest(model.captioner)
         environment = {"device": str(device), "threads": str(torch.get_num_threads()), "rewards": backend}
         # Not an input, so that a run can go on once a fault in the function is mended.
         environment |= {f"{function.name} at version": function.digest for function in functions}

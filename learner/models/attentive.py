@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from capcritic.learner.captioner import Features, State
+from capcritic.learner.captioner import Features, State, mean_region
 from capcritic.learner.models.guided import GuidedCaptioner
 
 
@@ -18,10 +18,9 @@ class AttentiveCaptioner(GuidedCaptioner):
 
     def encode(self, features: Features) -> State:
         cells, mask = self.standardized(features, "grid"), features["grid_mask"]
-        mean = (cells * mask[:, :, None]).sum(1) / mask.sum(1, keepdim=True)
         # One dropout mask for all of an image's cells, which are too alike for separate masks to hide anything.
         regions = self.regions(cells * self.dropout(torch.ones_like(cells[:, :1])))
-        return self.guided_by(mean) | {"regions": regions, "padding": ~mask}
+        return self.guided_by(mean_region(cells, mask)) | {"regions": regions, "padding": ~mask}
 
     def look(self, state: State, hidden: Tensor) -> Tensor:
         regions = state["regions"]

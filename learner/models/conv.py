@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.parametrizations import weight_norm
 
-from capcritic.learner.captioner import Captioner, Features, Source, State, row_count
+from capcritic.learner.captioner import Captioner, Features, Source, State, mean_region, row_count
 from capcritic.learner.models.conv_tokens import KERNEL, NextTokens, Tokens
 from capcritic.learner.vocabulary import Vocabulary
 
@@ -82,8 +82,7 @@ class Stream(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def encode(self, regions: Tensor, mask: Tensor) -> State:
-        mean = (regions * mask[:, :, None]).sum(1) / mask.sum(1, keepdim=True)
-        image = self.image(self.dropout(mean)).relu()
+        image = self.image(self.dropout(mean_region(regions, mask))).relu()
         state = {"image": image, "regions": self.regions(regions), "mask": mask}
         for number, layer in enumerate(self.layers):
             # Zeros before the first token are the causal mask: a window ends at its own token.

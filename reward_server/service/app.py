@@ -16,9 +16,10 @@ from capcritic.common.errors import RequestError
 from capcritic.reward_server.service import openapi
 from capcritic.reward_server.service.access import Access
 from capcritic.reward_server.service.core import RewardService
-from capcritic.reward_server.service.gate import DOCS_FILES, SETS, Gate
+from capcritic.reward_server.service.gate import DOCS_FILES, Gate
 from capcritic.reward_server.service.messages import (
     SET_NAME,
+    SETS,
     EvaluateAnswer,
     OpenRlhfAnswer,
     Problem,

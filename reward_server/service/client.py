@@ -14,6 +14,7 @@ from capcritic.common.messages import Baseline
 from capcritic.reward_server.evaluation.sources import Captions, load
 from capcritic.reward_server.service import limits
 from capcritic.reward_server.service.messages import (
+    SETS,
     EvaluateAnswer,
     EvaluateRequest,
     NewSet,
@@ -30,7 +31,6 @@ from capcritic.reward_server.sets.definition import references_of
 from capcritic.reward_server.sets.summary import SetSummary
 
 Answer = TypeVar("Answer", bound=BaseModel)
-_SETS = "/v1/reference-sets"
 
 
 class RewardClient:
@@ -101,17 +101,17 @@ class RewardClient:
             hinge=hinge,
             ranked_as=ranked_as,
         )
-        content = self._transport.call("POST", _SETS, self._admin_key, _json(request), limits.SET_SECONDS)
+        content = self._transport.call("POST", SETS, self._admin_key, _json(request), limits.SET_SECONDS)
         return self._read(SetSummary, content)
 
     def list_sets(self) -> list[SetSummary]:
-        return self._read(SetList, self._transport.call("GET", _SETS, self._key)).reference_sets
+        return self._read(SetList, self._transport.call("GET", SETS, self._key)).reference_sets
 
     def get_set(self, name: str) -> SetSummary:
-        return self._read(SetSummary, self._transport.call("GET", f"{_SETS}/{require_set_name(name)}", self._key))
+        return self._read(SetSummary, self._transport.call("GET", f"{SETS}/{require_set_name(name)}", self._key))
 
     def delete_set(self, name: str) -> None:
-        self._transport.call("DELETE", f"{_SETS}/{require_set_name(name)}", self._admin_key)
+        self._transport.call("DELETE", f"{SETS}/{require_set_name(name)}", self._admin_key)
 
     def evaluate(
         self,

@@ -15,9 +15,9 @@ from capcritic.reward_server.service import limits
 from capcritic.reward_server.service.access import Access
 from capcritic.reward_server.service.lanes import Budget
 from capcritic.reward_server.service.limits import Refusal
+from capcritic.reward_server.service.messages import SETS
 from capcritic.reward_server.service.metrics import Metrics
 
-SETS = "/v1/reference-sets"
 OPEN_PATHS = frozenset(["/", "/healthz", "/readyz", "/docs", "/openapi.json"])
 DOCS_FILES = "/docs-files"
 _LARGE_BODIES = {SETS: limits.SET_BODY_BYTES, "/v1/evaluate": limits.EVALUATE_BODY_BYTES}

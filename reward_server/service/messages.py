@@ -12,6 +12,7 @@ from capcritic.reward_server.hinge.settings import RankingSettings
 from capcritic.reward_server.service import limits
 from capcritic.reward_server.sets.summary import SetSummary
 
+SETS = "/v1/reference-sets"
 SET_NAME = r"^[0-9a-f]{32}$"
 
 

@@ -7,8 +7,8 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from capcritic.reward_server.service.core import RewardService
-from capcritic.reward_server.service.gate import OPEN_PATHS, SETS
-from capcritic.reward_server.service.messages import EvaluateRequest, NewSet, OpenRlhfRequest, ScoreRequest
+from capcritic.reward_server.service.gate import OPEN_PATHS
+from capcritic.reward_server.service.messages import SETS, EvaluateRequest, NewSet, OpenRlhfRequest, ScoreRequest
 from capcritic.reward_server.service.new_sets import definition_of
 from capcritic.reward_server.sets.definition import name_of
 
