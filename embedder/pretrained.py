@@ -13,19 +13,29 @@ import transformers
 from capcritic.common.errors import SettingError
 
 _UNUSED_WEIGHTS = ("pooler", "mask_token", "num_batches_tracked")
+_WEIGHTS_FILE = "model.safetensors"
+_NO_SAFETENSORS = (
+    f"it has no {_WEIGHTS_FILE}. Pickled weights (pytorch_model.bin) can run code, so they are never opened. If you "
+    "trust them, load the model in transformers and call save_pretrained."
+)
 
 
 def load_weights(model_class: Any, name: str, config: Any, **options: Any) -> Any:
-    # Only safetensors are read: the older format is a pickle.
-    model, report = model_class.from_pretrained(
-        name,
-        config=config,
-        use_safetensors=True,
-        trust_remote_code=False,
-        dtype=torch.float32,
-        output_loading_info=True,
-        **options,
-    )
+    try:
+        model, report = model_class.from_pretrained(
+            name,
+            config=config,
+            use_safetensors=True,
+            trust_remote_code=False,
+            dtype=torch.float32,
+            output_loading_info=True,
+            **options,
+        )
+    except OSError as error:
+        # transformers' own advice is to change an argument that the user never gave.
+        if f"file named {_WEIGHTS_FILE}" in str(error):
+            raise OSError(_NO_SAFETENSORS) from error
+        raise
     if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in _UNUSED_WEIGHTS)):
         raise ValueError(f"its weights lack {len(missing)} tensor(s), such as {missing[0]}")
     return model

@@ -48,7 +48,7 @@ def test_pickled_weights_are_never_opened(tmp_path):
     weights = save_backbone(tmp_path) / "model.safetensors"
     torch.save(safetensors.torch.load_file(weights), tmp_path / "pytorch_model.bin")
     weights.unlink()
-    with pytest.raises(SettingError, match=r"model\.safetensors"):
+    with pytest.raises(SettingError, match=r"no model\.safetensors\. Pickled weights .* save_pretrained"):
         create(tmp_path)
 
 
