@@ -16,7 +16,7 @@ ENCODER, DECODER = "facebook/dinov2-small", "distilbert/distilgpt2"
 SIDE = 98  # 49 patches. On a CPU, attending to 256 would be most of the cost.
 SETTINGS = """
     decoding.beam=1 decoding.max_length=22 xe.epochs=0.25 xe.batch_size=16 xe.lr=2e-4
-    rl.steps=400 rl.lr=1e-5 rl.temperature=0.5 rl.validate_every=200
+    rl.steps=400 rl.lr=1e-5 rl.temperature=0.5 rl.validate_every=100
 """.split()
 
 
