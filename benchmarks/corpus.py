@@ -5,7 +5,7 @@ from itertools import accumulate, groupby
 from pathlib import Path
 
 from capcritic.common.messages import RequestItem, RewardRequest
-from capcritic.common.readers import read_examples
+from capcritic.common.readers.examples import read_examples
 from capcritic.common.tokenizer import spaced_tokens
 
 FLICKR8K = Path(__file__).resolve().parents[2] / "shared" / "data" / "flickr8k"

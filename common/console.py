@@ -1,5 +1,7 @@
 """Messages and progress bars. They go to stderr, which leaves stdout to results."""
 
+import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,19 +13,32 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 _SECONDS_BETWEEN_LINES = 30
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @cache
 def _console() -> "Console":
-    """rich is imported on first use, since a quick command that has nothing to say would mostly wait for it."""
+    """rich is imported on first use, since a quick command would mostly wait for it."""
     from rich.console import Console
 
     # File names and captions are printed as they are, never read as markup.
     return Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 
+def as_text(message: str) -> str:
+    """With control characters spelt out, so that a caption or a file's name cannot command the terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], message)
+
+
 def say(message: str) -> None:
-    _console().print(message, soft_wrap=True)
+    if _console.cache_info().currsize:  # A progress bar may be showing, and rich prints above it.
+        _console().print(as_text(message), soft_wrap=True)
+    else:
+        print(as_text(message), file=sys.stderr, flush=True)
+
+
+def tell(news: str, *warnings: str) -> None:
+    say("\nWarning: ".join([news, *warnings]))
 
 
 @contextmanager

@@ -48,9 +48,17 @@ def needs_extra(extra: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise CapcriticError(
-            f"This needs the '{extra}' extra ({error.name} is not installed). "
-            f"In capcritic's source folder, run: pip install -c constraints.txt '.[{extra}]'"
+            f"This needs the '{extra}' extra ({error.name} is not installed). Run: {_install_line(extra)}"
         ) from error
+
+
+def _install_line(extra: str) -> str:
+    """It names the packages themselves, which works however capcritic came: from a clone, a wheel or a git URL."""
+    from importlib.metadata import requires
+
+    lines = [line.partition(";") for line in requires("capcritic") or ()]
+    wanted = [name.strip() for name, _, marker in lines if marker.replace("'", '"').strip() == f'extra == "{extra}"']
+    return "pip install " + " ".join(f'"{name}"' for name in wanted)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

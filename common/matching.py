@@ -1,10 +1,13 @@
 """Telling which images of two lists are the same, when one has ids and the other file names, say."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-_SUFFIX = re.compile(r"\.(?:jpe?g|jfif|png|webp|avif|bmp|gif|tiff?|ppm|np[yz])$")
+IMAGE_SUFFIX = r"\.(?i:jpe?g|jfif|png|webp|avif|bmp|gif|tiff?|ppm)"
+# Captions of sounds and videos are scored in the same way.
+MEDIA_SUFFIX = rf"(?:{IMAGE_SUFFIX}|\.(?i:hei[cf]|dcm|wav|flac|mp[34]|m4a|ogg|avi|mkv|mov|webm))"
+_SUFFIX = re.compile(rf"(?:{MEDIA_SUFFIX}|\.np[yz])$")
 _PADDING = re.compile(r"^(?:coco_(?:(?:train|val|test)\d{4}_)?)?0*(?=\d+$)")
 
 
@@ -53,4 +56,19 @@ def match_images(wanted: Sequence[Names], known: Sequence[Names]) -> Matches:
         if None not in best.found:
             break
     assert best is not None
+    return best
+
+
+def match_names(wanted: Sequence[str | None], known: Mapping[str, int | None]) -> Matches:
+    """As `match_images`, for images with one name each. `known` gives the number to answer with."""
+    best = Matches([None if name is None else known.get(name) for name in wanted], by_id=True)
+    for spell in (_path, bare_name):
+        if None not in best.found:
+            break
+        numbers: dict[str, int | None] = {}
+        for name, number in zip(map(spell, known), known.values(), strict=True):
+            numbers[name] = number if numbers.get(name, number) == number else None
+        found = [None if name is None else numbers.get(spell(name)) for name in wanted]
+        if found.count(None) < best.found.count(None):
+            best = Matches(found, by_id=False)
     return best

@@ -1,14 +1,27 @@
 """The reward protocol: one request and one answer, whichever back end carries them."""
 
 from concurrent.futures import Future
-from typing import Literal, Protocol, Self
+from typing import Annotated, Literal, Protocol, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from capcritic.common.completions import Extract, extract_setting
+from capcritic.common.errors import SettingError
 
 Baseline = Literal["greedy", "sample", "leave-one-out", "group"]
 
 # These subtract the reward of one further caption; the others compare an image's captions with each other.
 CAPTION_BASELINES: tuple[Baseline, ...] = ("greedy", "sample")
+
+
+def _checked_extract(given: Extract) -> Extract:
+    try:
+        return extract_setting(given)
+    except SettingError as error:
+        raise ValueError(str(error).removesuffix(".")) from None
+
+
+ExtractField = Annotated[Extract, AfterValidator(_checked_extract)]
 
 
 class Message(BaseModel):
@@ -44,6 +57,10 @@ class RewardRequest(Message):
     """Score the end of each caption as one more word. Training does; evaluation never does."""
     bad_endings: list[str] | None = None
     """The words that `ending_penalty` looks for. Left out: English articles, prepositions and conjunctions."""
+    extract: ExtractField = True
+    """Cut reasoning, tags and markers from each caption. False keeps them; a pattern's first group is the caption."""
+    filler_penalty: bool = True
+    """Lower the reward of a caption with runs of symbols, emoji or tags, which no reward would see."""
 
     @model_validator(mode="after")
     def _items_suit_the_baseline(self) -> Self:
@@ -65,6 +82,10 @@ class AnswerItem(Message):
     """Each reward before it is weighted."""
     baselines: list[float] | None = None
     advantages: list[float] | None = None
+    extracted: list[str | None] | None = None
+    """If anything was cut: the captions that were scored, with null where reasoning never closed."""
+    filler: list[float] | None = None
+    """If any caption has filler: what was taken off each reward for it."""
 
 
 class RewardAnswer(Message):

@@ -62,7 +62,9 @@ def evaluate(
                 RequestItem(image_id=str(images.examples[row].image_id), captions=[text])
                 for row, text in zip(rows, texts, strict=True)
             ]
-            request = RewardRequest(items=items, reference_set=reference_set, rewards=names, bad_endings=bad_endings)
+            request = RewardRequest(
+                items=items, reference_set=reference_set, rewards=names, bad_endings=bad_endings, extract=False
+            )
             answers.append(rewards.submit(request))
             captions += texts
         return [*zip(captions, (item.components for answer in answers for item in answer.result().items), strict=True)]

@@ -140,6 +140,7 @@ class Reinforce:
             baseline=settings.baseline,
             end_token=settings.end_token,
             bad_endings=settings.bad_endings,
+            extract=False,  # Its captions have only the words of the references, from which markers are gone.
         )
         answer = self._rewards.submit(request)
         if self._take_turns:

@@ -13,9 +13,11 @@ import typer
 import capcritic
 from capcritic.common.console import say
 from capcritic.common.errors import CapcriticError, needs_extra
+from capcritic.services import cli_options as options
 from capcritic.services.cluster import commands, secret_files
 
 if TYPE_CHECKING:
+    from capcritic.common.readers.options import Reading
     from capcritic.services.cluster.joining import Cluster
 
 app = typer.Typer(
@@ -24,29 +26,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-Device = Annotated[str, typer.Option(help="auto (CUDA if there is one), cpu, cuda or cuda:N.")]
-References = Annotated[Path, typer.Argument(help="A caption file or a data set's folder, in any format that is read.")]
-Metrics = Annotated[
-    list[str] | None,
-    typer.Option(metavar="NAME,...", help="Of bleu, rouge_l, cider (the default three), chrf, meteor and spice."),
-]
-Tokenizer = Annotated[
-    str, typer.Option(metavar="NAME", help="ptb (pycocoevalcap's), unicode (any script), whitespace or simple.")
-]
-SplitName = Annotated[str | None, typer.Option(metavar="S", help="Score only this split: train, val or test.")]
-Idf = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Take CIDEr's document frequencies from these references.")
-]
-SkipUnknown = Annotated[bool, typer.Option("--skip-unknown", help="Leave out predictions that have no references.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-RewardActors = Annotated[
-    int | None,
-    typer.Option(min=1, max=256, help="How many Ray actors score captions. Default: 1, or a cluster's scorer CPUs."),
-]
-EmbeddingReplicas = Annotated[
-    int, typer.Option(min=1, max=64, help="How many Ray actors embed captions for the hinge reward.")
-]
-EmbeddingCache = Annotated[int, typer.Option(min=0, help="The memory in which sentence vectors are kept, in all.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -68,26 +47,36 @@ def _root(
 def evaluate(
     context: typer.Context,
     predictions: Annotated[Path, typer.Argument(help="One caption per image, such as a COCO results file.")],
-    references: References,
-    metrics: Metrics = None,
-    tokenizer: Tokenizer = "ptb",
-    split: SplitName = None,
-    idf: Idf = None,
-    skip_unknown: SkipUnknown = False,
-    as_json: AsJson = False,
+    references: options.References,
+    metrics: options.Metrics = None,
+    tokenizer: options.Tokenizer = "auto",
+    split: options.SplitName = None,
+    idf: options.Idf = None,
+    skip_unknown: options.SkipUnknown = False,
+    as_json: options.AsJson = False,
     per_image: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write each image's scores to a .csv, .tsv, .json or .jsonl.")
     ] = None,
+    id_column: options.IdColumn = None,
+    photo_column: options.PhotoColumn = None,
+    prediction_column: options.PredictionColumn = None,
+    reference_column: options.ReferenceColumn = None,
+    reference_separator: options.ReferenceSeparator = None,
+    encoding: options.Encoding = None,
+    extract: options.Extract = "auto",
 ) -> None:
-    """Score captions as pycocoevalcap does, without Java."""
+    """Score captions as pycocoevalcap does, without Java. Several files of references may follow, line by line."""
     from capcritic.reward_server.evaluation.evaluator import Evaluator
     from capcritic.services.evaluating import evaluate_files
     from capcritic.services.per_image import require_writable
 
+    # In `--metrics bleu cider`, the parser sees the second name as one more file.
+    files = [references, *(Path(each) for each in context.args if not metrics or Path(each).is_file())]
+    metrics = metrics and [*metrics, *(each for each in context.args if Path(each) not in files)]
     if per_image:
-        require_writable(per_image, (predictions, references, idf))
-    evaluator = Evaluator(_all_metrics(metrics, context), tokenizer, split, idf, skip_unknown)
-    evaluate_files(evaluator, predictions, references, as_json, per_image)
+        require_writable(per_image, (predictions, *files, idf))
+    evaluator = Evaluator(metrics or None, tokenizer, split, idf, skip_unknown, _reading(context))
+    evaluate_files(evaluator, predictions, files, as_json, per_image)
 
 
 @app.command(context_settings={"allow_extra_args": True})
@@ -95,29 +84,43 @@ def compare(
     context: typer.Context,
     a: Annotated[Path, typer.Argument(help="The baseline's predictions.")],
     b: Annotated[Path, typer.Argument(help="The other system's.")],
-    references: References,
-    metrics: Metrics = None,
-    tokenizer: Tokenizer = "ptb",
-    split: SplitName = None,
-    idf: Idf = None,
-    skip_unknown: SkipUnknown = False,
-    as_json: AsJson = False,
+    references: options.References,
+    metrics: options.Metrics = None,
+    tokenizer: options.Tokenizer = "auto",
+    split: options.SplitName = None,
+    idf: options.Idf = None,
+    skip_unknown: options.SkipUnknown = False,
+    as_json: options.AsJson = False,
     resamples: Annotated[int, typer.Option(min=100, max=1_000_000, help="How often the images are redrawn.")] = 1000,
     seed: Annotated[int, typer.Option(min=0, help="Of the redrawing.")] = 0,
+    more_references: options.MoreReferences = None,
+    id_column: options.IdColumn = None,
+    photo_column: options.PhotoColumn = None,
+    prediction_column: options.PredictionColumns = None,
+    reference_column: options.ReferenceColumn = None,
+    reference_separator: options.ReferenceSeparator = None,
+    encoding: options.Encoding = None,
+    extract: options.Extract = "auto",
 ) -> None:
     """Tell whether B's captions score differently from A's, by a paired bootstrap."""
     from capcritic.reward_server.evaluation.evaluator import Evaluator
     from capcritic.services.evaluating import compare_files
 
-    evaluator = Evaluator(_all_metrics(metrics, context), tokenizer, split, idf, skip_unknown)
-    compare_files(evaluator, a, b, references, as_json, resamples, seed)
-
-
-def _all_metrics(metrics: list[str] | None, context: typer.Context) -> list[str] | None:
-    """In `--metrics bleu cider`, the parser sees the second name as one argument too many."""
     if context.args and not metrics:
         context.fail(f"Got unexpected extra argument(s): {' '.join(context.args)}")
-    return [*metrics, *context.args] if metrics else None
+    names = [*metrics, *context.args] if metrics else None
+    evaluator = Evaluator(names, tokenizer, split, idf, skip_unknown, _reading(context))
+    files = [references, *(more_references or ())]
+    compare_files(evaluator, (a, b), files, prediction_column or [], as_json, resamples, seed)
+
+
+def _reading(context: typer.Context) -> "Reading":
+    """From those of the command's options that say how captions are read."""
+    from capcritic.common.readers.options import Reading, ReadingKeywords
+
+    return Reading.of(
+        **{name: context.params[name] for name in ReadingKeywords.__optional_keys__ & context.params.keys()}
+    )
 
 
 def _cluster_at(address: str | None, for_learners: bool = False) -> "Cluster | None":
@@ -138,6 +141,7 @@ def default_cache() -> Path:
 
 @app.command()
 def train(
+    context: typer.Context,
     data: Annotated[
         Path | None, typer.Argument(help="A caption file or a data set's folder. Left out: the built-in sample.")
     ] = None,
@@ -185,7 +189,7 @@ def train(
         list[str] | None,
         typer.Option(metavar="NAME[=WEIGHT]", help="Mix in a reward: one of ours, or your own my_module:function."),
     ] = None,
-    device: Device = "auto",
+    device: options.Device = "auto",
     rewards: Annotated[
         str, typer.Option(metavar="ray|inline|URL", help="Score in Ray actors, in this process, or by `serve`.")
     ] = "ray",
@@ -195,13 +199,19 @@ def train(
     learners: Annotated[
         int | None, typer.Option(min=1, max=4096, help="Share each batch among this many, with a GPU each if any.")
     ] = None,
-    reward_actors: RewardActors = None,
-    embedding_replicas: EmbeddingReplicas = 1,
-    embedding_cache_mib: EmbeddingCache = 2048,
+    reward_actors: options.RewardActors = None,
+    embedding_replicas: options.EmbeddingReplicas = 1,
+    embedding_cache_mib: options.EmbeddingCache = 2048,
     cache: Annotated[
         Path | None,
         typer.Option(envvar="CAPCRITIC_CACHE", help="Where image features are kept. Default: ~/.cache/capcritic."),
     ] = None,
+    id_column: options.IdColumn = None,
+    photo_column: options.PhotoColumn = None,
+    reference_column: options.ReferenceColumn = None,
+    reference_separator: options.ReferenceSeparator = None,
+    encoding: options.Encoding = None,
+    extract: options.Extract = "auto",
 ) -> None:
     """Train a captioner with cross-entropy (XE), then with REINFORCE, and score both."""
     cache = cache or default_cache()
@@ -211,7 +221,7 @@ def train(
         with needs_extra("train"):
             from capcritic.services import training
 
-        paths = training.DataPaths(data, val, test, images, features, objects)
+        paths = training.DataPaths(data, val, test, images, features, objects, _reading(context))
         pool = (rewards, reward_actors, embedding_replicas, embedding_cache_mib)
         what = (paths, out, recipe, overrides or (), start)
         shortcuts = training.Shortcuts(model, skip_xe, freeze_encoder, accumulate, reward or ())
@@ -223,11 +233,12 @@ def train(
 
 @app.command()
 def serve(
+    context: typer.Context,
     references: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The default reference set, in any format that is read.")
     ] = None,
     split: Annotated[str | None, typer.Option(metavar="S", help="Take only this split of it.")] = None,
-    tokenizer: Tokenizer = "ptb",
+    tokenizer: options.Tokenizer = "auto",
     rewards: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME,...", help="Name hinge to load its encoder. The others are always served."),
@@ -254,10 +265,16 @@ def serve(
         str | None,
         typer.Option(metavar="ADDRESS", help="Score on the cluster at HOST:PORT or `auto`, or on a `local` Ray."),
     ] = None,
-    reward_actors: RewardActors = None,
-    embedding_replicas: EmbeddingReplicas = 1,
-    embedding_cache_mib: EmbeddingCache = 2048,
-    device: Device = "auto",
+    reward_actors: options.RewardActors = None,
+    embedding_replicas: options.EmbeddingReplicas = 1,
+    embedding_cache_mib: options.EmbeddingCache = 2048,
+    device: options.Device = "auto",
+    id_column: options.IdColumn = None,
+    photo_column: options.PhotoColumn = None,
+    reference_column: options.ReferenceColumn = None,
+    reference_separator: options.ReferenceSeparator = None,
+    encoding: options.Encoding = None,
+    extract: options.Extract = "auto",
 ) -> None:
     """Serve caption rewards over HTTP, to any trainer."""
     if not 0 < deadline <= 86_400:
@@ -271,7 +288,7 @@ def serve(
         from capcritic.services import serving
 
     store = store or Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "capcritic"
-    scoring = (references, split, tokenizer, rewards or (), overrides or ())
+    scoring = (references, split, _reading(context), tokenizer, rewards or (), overrides or ())
     redis = secret_files.with_redis_password(redis)
     pool = serving.PoolOptions(bool(ray), cluster, reward_actors, device, embedding_replicas, embedding_cache_mib)
     serving.serve(serving.ServeCommand(*scoring, host, port, no_auth, deadline, store, redis, max_sets, pool))
@@ -288,7 +305,7 @@ def caption(
     ] = None,
     beam: Annotated[int | None, typer.Option(help="Beam width; 1 is greedy. Default: as in training.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list in COCO's results format.")] = False,
-    device: Device = "auto",
+    device: options.Device = "auto",
 ) -> None:
     """Caption photos with a trained model."""
     with needs_extra("train"):

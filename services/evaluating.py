@@ -5,21 +5,22 @@ from dataclasses import asdict
 from pathlib import Path
 
 from capcritic.common.console import say
+from capcritic.common.errors import SettingError
 from capcritic.reward_server.evaluation.bootstrap import CONFIDENCE, compare, shared_images
 from capcritic.reward_server.evaluation.evaluator import Evaluator
-from capcritic.reward_server.evaluation.sources import load, load_both
 from capcritic.services.per_image import write_per_image
 
 
 def evaluate_files(
-    evaluator: Evaluator, predictions: Path, references: Path, as_json: bool, per_image: Path | None
+    evaluator: Evaluator, predictions: Path, references: list[Path], as_json: bool, per_image: Path | None
 ) -> None:
-    pairs = evaluator.pair(*load_both(predictions, references))
+    (pairs,) = evaluator.pair([predictions], _one_or_several(references))
+    say(evaluator.read)
     result = evaluator.evaluate(pairs)
     _warn(result.warnings)
     if as_json:
         summary = {"scores": result.scores, "signature": result.signature, "images": len(pairs)}
-        print(json.dumps(summary | {"warnings": result.warnings}, indent=1))
+        print(json.dumps(summary | {"read": result.read, "warnings": result.warnings}, indent=1))
     else:
         for key, score in result.scores.items():
             print(f"{key:8}{score:7.4f}")
@@ -32,10 +33,20 @@ def evaluate_files(
 
 
 def compare_files(
-    evaluator: Evaluator, a: Path, b: Path, references: Path, as_json: bool, resamples: int, seed: int
+    evaluator: Evaluator,
+    systems: tuple[Path, Path],
+    references: list[Path],
+    columns: list[str],
+    as_json: bool,
+    resamples: int,
+    seed: int,
 ) -> None:
-    known = load(references, "references", "references")
-    first, second = (evaluator.pair(load(path, "predictions", "predictions"), known) for path in (a, b))
+    """`columns` are those of the predictions: none, one for both systems, or one for each."""
+    if len(columns) > len(systems):
+        raise SettingError("Give --prediction-column once for both systems, or once for each.")
+    columns = columns * 2 if len(columns) == 1 else columns
+    first, second = evaluator.pair(systems, _one_or_several(references), columns)
+    say(evaluator.read)
     first, second = shared_images(first, second, evaluator.notes)
     differences = compare(evaluator, first, second, resamples, seed)
     signature = f"{evaluator.signature(first)}|resamples:{resamples}|seed:{seed}"
@@ -43,8 +54,9 @@ def compare_files(
     if as_json:
         scores = {key: asdict(each) for key, each in differences.items()}
         summary = {"scores": scores, "confidence": CONFIDENCE, "signature": signature, "images": len(first)}
-        print(json.dumps(summary | {"warnings": evaluator.notes}, indent=1))
+        print(json.dumps(summary | {"read": evaluator.read, "warnings": evaluator.notes}, indent=1))
         return
+    a, b = (f"{path} ({name})" for path, name in zip(systems, columns, strict=True)) if columns else systems
     print(f"A: {a}\nB: {b}\n\n{'':8}{'A':>8}{'B':>8}{'B - A':>9}  {f'{CONFIDENCE:.0%} interval':^18}{'p':>7}")
     for key, each in differences.items():
         low, high = each.interval
@@ -52,6 +64,10 @@ def compare_files(
         numbers = f"{each.a:8.4f}{each.b:8.4f}{each.difference:+9.4f}  {low:+.4f} to {high:+.4f}{each.p_value:7.3f}"
         print(f"{key:8}{numbers}  {verdict}")
     print(signature)
+
+
+def _one_or_several(paths: list[Path]) -> Path | list[Path]:
+    return paths[0] if len(paths) == 1 else paths
 
 
 def _warn(notes: list[str]) -> None:

@@ -5,7 +5,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from capcritic.common.console import say
+from capcritic.common.dataset import Example
 from capcritic.common.errors import SettingError, bulleted
+from capcritic.common.tokenizer import tokenizer_for
 from capcritic.services.recipes import Layer, Override, Recipe, build_recipe, differences, layered, read_recipe
 
 _FIXED_BY_A_MODEL = ("encoder", "objects", "model", "xe")
@@ -28,6 +30,18 @@ def resolve_recipe(
     own = _Base(earlier, "the --from model's recipe")
     trained = build_recipe(*own)
     return _going_on_from(trained, _named(name, default, overrides, trained, begun) if name else own, overrides)
+
+
+def with_tokenizer(recipe: Recipe, tokenizer: str) -> Recipe:
+    return recipe.model_copy(update={"model": recipe.model.model_copy(update={"tokenizer": tokenizer})})
+
+
+def with_suited_tokenizer(recipe: Recipe, examples: Sequence[Example]) -> Recipe:
+    usual = recipe.model.tokenizer
+    suited = tokenizer_for((text for example in examples for text in example.captions), usual=usual)
+    if suited != usual:
+        say(f"The {usual} tokenizer cannot split these captions into words, so model.tokenizer is {suited}.")
+    return with_tokenizer(recipe, suited)
 
 
 def _named(

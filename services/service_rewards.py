@@ -9,6 +9,7 @@ from capcritic.common.console import say
 from capcritic.common.dataset import Split
 from capcritic.common.errors import RequestError, SettingError
 from capcritic.common.messages import RewardAnswer, RewardRequest
+from capcritic.common.readers.documents import table_of_pairs
 from capcritic.embedder.sentences import SentenceSettings
 from capcritic.reward_server.hinge.ranking import References
 from capcritic.reward_server.hinge.settings import RankingSettings
@@ -76,7 +77,9 @@ class ServiceRewards:
             return self._client.get_set(name_of(definition.to_bytes())).reference_set
         references, vectors = definition.references, definition.image_vectors
         return self._client.create_set(
-            references,
+            table_of_pairs(references.items(), "references"),
+            reference_separator="none",
+            extract=False,
             tokenizer=definition.tokenizer,
             image_vectors=None if vectors is None else dict(zip(references, vectors, strict=True)),
             hinge=definition.hinge.model_dump(),

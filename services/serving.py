@@ -11,18 +11,19 @@ from pathlib import Path
 
 import uvicorn
 
-from capcritic.common.console import say
+from capcritic.common.console import say, tell
 from capcritic.common.errors import SettingError, listed
 from capcritic.common.hosts import is_loopback
+from capcritic.common.readers import read_references
+from capcritic.common.readers.options import Reading
 from capcritic.common.tokenizer import tokenizer_named
-from capcritic.reward_server.evaluation.sources import load
 from capcritic.reward_server.hinge.settings import HingeSettings
 from capcritic.reward_server.service.access import Access
 from capcritic.reward_server.service.app import create_app
 from capcritic.reward_server.service.client import key_from
 from capcritic.reward_server.service.core import RewardService, ServiceSettings
 from capcritic.reward_server.service.messages import EncoderInfo
-from capcritic.reward_server.sets.definition import SetDefinition, references_of
+from capcritic.reward_server.sets.definition import SetDefinition, references_of, suited_tokenizer
 from capcritic.reward_server.sets.redis_store import RedisStore
 from capcritic.reward_server.sets.store import DiskStore
 from capcritic.reward_server.sets.summary import SetSummary
@@ -36,6 +37,7 @@ _KEEP_ALIVE_SECONDS = 75
 class ServeCommand:
     references: Path | None
     split: str | None
+    reading: Reading
     tokenizer: str
     rewards: Sequence[str]
     overrides: Sequence[str]
@@ -63,9 +65,11 @@ def serve(command: ServeCommand) -> None:
         with serving_pool(command.pool, plan) as (pool, check_embedder):
             # uvicorn drains, then raises the signal again. This lets the pool close after that.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-            settings = ServiceSettings(tokenizer, ranking, encoder, command.max_sets)
+            settings = ServiceSettings(tokenizer, ranking, encoder, command.max_sets, command.reading.extract)
             service = RewardService(settings, store, pool, check_embedder)
-            default = SetDefinition(references, tokenizer, ranking) if references else None
+            default = (
+                SetDefinition(references, suited_tokenizer(references, tokenizer), ranking) if references else None
+            )
             with suppress(KeyboardInterrupt):
                 asyncio.run(_run(service, default, listener, access, command.deadline))
     say("Stopped.")
@@ -123,10 +127,12 @@ def _read_references(command: ServeCommand) -> dict[str, list[str]] | None:
         if command.split:
             raise SettingError("--split chooses among the images of --references, which is not given.")
         return None
-    source = load(command.references, "references", "references")
-    if not command.split and len(splits := sorted({row.split for row in source.rows if row.split})) > 1:
-        say(f"Warning: the set has the splits {listed(splits)}. To train on it, give --split train.")
-    return references_of(source, command.split)
+    told: list[str] = []
+    rows = read_references(command.references, command.reading, command.split, told)
+    if len(splits := sorted({row.split for row in rows if row.split})) > 1:
+        told.append(f"the set has the splits {listed(splits)}. To train on it, give --split train.")
+    tell(*told)
+    return references_of(rows)
 
 
 def _describe(default: SetSummary | None) -> None:
@@ -136,7 +142,7 @@ def _describe(default: SetSummary | None) -> None:
     say(
         f"Reference set {default.reference_set}: {default.images:,} images with ids such as "
         f"{default.example_ids[0]!r}, {default.references_per_image.mean:.1f} references an image, and "
-        f"{default.words_per_reference.mean:.1f} words a reference."
+        f"{default.words_per_reference.mean:.1f} words a reference by the {default.tokenizer} tokenizer."
     )
     for warning in default.warnings:
         say(f"Warning: {warning}")

@@ -18,7 +18,7 @@ from capcritic.services.backends import BackendPlan, backend_named, is_service
 from capcritic.services.cluster.joining import Cluster
 from capcritic.services.own_rewards import own_functions, try_out
 from capcritic.services.pipeline import Pipeline
-from capcritic.services.recipe_choice import resolve_recipe
+from capcritic.services.recipe_choice import resolve_recipe, with_suited_tokenizer, with_tokenizer
 from capcritic.services.recipes import Recipe
 from capcritic.services.report.writing import ensure_report
 from capcritic.services.run_folder import SAMPLE_FOLDER, RunFolder, open_run
@@ -33,7 +33,7 @@ from capcritic.services.starting_point import (
     require_fitting_data,
 )
 from capcritic.services.summary import print_summary
-from capcritic.services.training_data import DataPaths, TrainingData, load_data
+from capcritic.services.training_data import DataPaths, TrainingData, load_data, read_all
 from capcritic.services.training_ray import Learners, ray_for, shared_bytes_for
 
 
@@ -67,7 +67,11 @@ def train(command: TrainCommand) -> None:
     earlier = earlier_model(command.start) if command.start else None
     default, begun = "flickr8k" if command.data.captions else "sample", RunFolder(command.out).recipe
     trained = earlier.card.recipe if earlier else None
-    recipe = shortcuts.with_rewards(resolve_recipe(command.recipe, default, overrides, trained, begun))
+    recipe = resolve_recipe(command.recipe, default, overrides, trained, begun)
+    suits_the_text = "tokenizer" not in recipe.model.model_fields_set
+    recipe = shortcuts.with_rewards(recipe)
+    if suits_the_text and begun:
+        recipe = with_tokenizer(recipe, begun.model.tokenizer)
     functions = own_functions(recipe, is_service(backend))
 
     if learners:
@@ -76,8 +80,13 @@ def train(command: TrainCommand) -> None:
     with open_run(command.out) as run:
         run.require_same_recipe(recipe)
         embedding = _plan_embedding(command, recipe, str(device))
+        command.data.precomputed(recipe.model)
+        captions = command.data.captions or write_sample(run.path / SAMPLE_FOLDER)
+        examples = read_all(captions, command.data, command.cache)
+        if suits_the_text and not begun:
+            recipe = with_suited_tokenizer(recipe, examples)
         model = earlier or (pretrained_model(recipe, name) if (name := recipe.model.pretrained) else None)
-        data = load_data(command.data.captions or write_sample(run.path / SAMPLE_FOLDER), command.data, recipe)
+        data = load_data(examples, captions, command.data, recipe)
         if earlier:
             require_fitting_data(earlier, data)
         if embedding:

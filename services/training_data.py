@@ -9,7 +9,8 @@ from pathlib import Path
 from capcritic.common.console import say
 from capcritic.common.dataset import Example, Split, fill_splits
 from capcritic.common.errors import DataError, SettingError, listed
-from capcritic.common.readers import read_examples
+from capcritic.common.readers.examples import read_examples
+from capcritic.common.readers.options import GUESSED, Reading
 from capcritic.common.tokenizer import unsplit_warning
 from capcritic.learner.captioner import Source
 from capcritic.learner.given_features import FLAGS, GivenFeatures
@@ -27,6 +28,7 @@ class DataPaths:
     images: Path | None = None
     features: Path | None = None
     objects: Path | None = None
+    reading: Reading = GUESSED
 
     def __post_init__(self) -> None:
         if self.captions is None and (self.val or self.test or self.images or self.features or self.objects):
@@ -70,9 +72,9 @@ class TrainingData:
         return digest.hexdigest()
 
 
-def load_data(captions: Path, paths: DataPaths, recipe: Recipe) -> TrainingData:
+def load_data(examples: list[Example], captions: Path, paths: DataPaths, recipe: Recipe) -> TrainingData:
     feature_paths = paths.precomputed(recipe.model)
-    examples = fill_splits(_read_all(captions, paths), recipe.data.split_seed)
+    examples = fill_splits(examples, recipe.data.split_seed)
     tokenizer = recipe.model.tokenizer
     texts = [caption for example in examples for caption in example.captions]
     if warning := unsplit_warning(texts, tokenizer, "--set model.tokenizer=unicode"):
@@ -89,8 +91,8 @@ def load_data(captions: Path, paths: DataPaths, recipe: Recipe) -> TrainingData:
     return TrainingData(usable_photos(examples, recipe.data.max_skipped, checks, tokenizer), precomputed)
 
 
-def _read_all(captions: Path, paths: DataPaths) -> list[Example]:
-    examples = read_examples(captions, paths.images)
+def read_all(captions: Path, paths: DataPaths, cache: Path) -> list[Example]:
+    examples = read_examples(captions, paths.images, paths.reading, cache)
     held_out: dict[Split, Path | None] = {"val": paths.val, "test": paths.test}
     for split, path in held_out.items():
         if path is None:
@@ -99,7 +101,7 @@ def _read_all(captions: Path, paths: DataPaths) -> list[Example]:
             raise DataError(f"{captions} has a {split} split of its own, so --{split} cannot be given too.")
         if not any(example.split for example in examples):
             examples = [replace(example, split="train") for example in examples]
-        added = read_examples(path, paths.images)
+        added = read_examples(path, paths.images, paths.reading, cache)
         taken = {example.path for example in examples if example.split}
         if twice := [example.image_id for example in added if example.path in taken]:
             raise DataError(f"{len(twice):,} image(s) of {path} are in another split too: {listed(twice)}.")

@@ -13,7 +13,6 @@ from benchmarks.comparisons.study import Model
 from capcritic.reward_server.evaluation.bootstrap import interval_ends, resampled
 from capcritic.reward_server.evaluation.evaluator import Evaluator
 from capcritic.reward_server.evaluation.metrics import Measured
-from capcritic.reward_server.evaluation.sources import load_both
 from capcritic.services.pipeline import predictions_path
 
 METRICS = {"Bleu_4": "BLEU-4", "METEOR": "METEOR", "ROUGE_L": "ROUGE-L", "CIDEr": "CIDEr"}
@@ -58,7 +57,7 @@ class HeldOutScores:
 
     def _columns(self, model: Model) -> dict[str, NDArray[np.float64]]:
         predictions = json.loads(predictions_path(model.run, "test", model.stage).read_bytes())
-        pairs = self._evaluator.pair(*load_both(predictions, self._data))
+        (pairs,) = self._evaluator.pair([predictions], self._data)
         return self._evaluator.by_key([[*100 * with_resamples(each).T] for each in self._evaluator.measure(pairs)])
 
 

@@ -1,92 +1,89 @@
-"""The one reader of caption files and folders, for training and for scoring. docs/data.md lists the formats."""
+"""The one way in for captions, whether for training or for scoring. docs/data.md lists the formats.
 
-from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+Every format becomes a `Table`. `Source` gives its columns their roles, and `merge_records` makes a row for each image.
+"""
 
-from capcritic.common.dataset import Example
-from capcritic.common.errors import DataError
-from capcritic.common.readers.flickr8k import TOKEN_FILE, is_token_file, read_token_file
-from capcritic.common.readers.folders import caption_files_in, read_text_files
-from capcritic.common.readers.json_text import JSON_SUFFIXES, looks_like_json, read_json
-from capcritic.common.readers.lines import read_text
-from capcritic.common.readers.locating import locate_photos
-from capcritic.common.readers.merging import ids_of, merge_rows, require_splits_on_all_or_none
-from capcritic.common.readers.rows import Purpose, Row
-from capcritic.common.readers.table import find_header, guess_layout, read_table
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
 
-_FOLDERS = (
-    f"A folder needs {TOKEN_FILE}, metadata.jsonl, metadata.csv, COCO's annotations, or a .txt beside each image. "
-    "For another layout, name the caption file itself."
-)
+from capcritic.common.errors import DataError, SettingError, listed, suggest
+from capcritic.common.readers.files import read_file
+from capcritic.common.readers.folders import LAYOUTS, Part, read_folder
+from capcritic.common.readers.merging import merge_records, name_images
+from capcritic.common.readers.objects import table_of_object
+from capcritic.common.readers.options import GUESSED, Reading
+from capcritic.common.readers.roles import shown
+from capcritic.common.readers.rows import Purpose, Row, split_named
+from capcritic.common.readers.source import Source, summary_of
+from capcritic.common.readers.table import Table
 
-
-class _Part(NamedTuple):
-    """The rows of one file, whose paths start at `root`."""
-
-    rows: list[Row]
-    source: Path
-    root: Path
+Captions = str | PathLike[str] | Mapping[Any, Any] | Iterable[Any] | Table
 
 
-def read_predictions(path: Path) -> list[Row]:
-    """A row for each record, so that an image that is given twice shows."""
-    return [row for part in _read(path, "predictions") for row in part.rows]
-
-
-def read_references(path: Path) -> list[Row]:
-    """A row for each image, with its id."""
-    return with_ids([row for part in _read(path, "references") for row in merge_rows(part.rows, "")])
-
-
-def read_examples(path: Path, images: Path | None = None) -> list[Example]:
-    """For training. `images` is the folder of the photos, if they are not where the captions say."""
-    rows: list[Row] = []
-    paths: list[Path] = []
-    for part in _read(path, "training"):
-        merged = merge_rows(part.rows, str(part.root.absolute()))
-        rows += merged
-        paths += locate_photos(merged, part.source, part.root, images)
-    ids = ids_of(rows, [photo.name for photo in paths])
-    found = zip(ids, paths, rows, strict=True)
-    return [Example(image_id, photo, tuple(row.captions), row.split) for image_id, photo, row in found]
-
-
-def with_ids(images: list[Row]) -> list[Row]:
-    names = [PurePosixPath(row.image or "").name if row.image_id is None else "" for row in images]
-    for row, image_id in zip(images, ids_of(images, names), strict=True):
-        row.image_id = image_id
-    return images
-
-
-def _read(path: Path, purpose: Purpose) -> list[_Part]:
+def read_parts(path: Path, purpose: Purpose, reading: Reading) -> list[Part]:
     if not path.exists():
         raise DataError(f"{path} does not exist.")
-    parts = _read_folder(path, purpose) if path.is_dir() else [_Part(_read_file(path, purpose), path, path.parent)]
-    if not any(part.rows for part in parts):
-        raise DataError(f"{path} holds no captions. {_FOLDERS if path.is_dir() else ''}".strip())
-    return parts
+    parts = read_folder(path, purpose, reading) if path.is_dir() else [Part(read_file(path, purpose, reading), path)]
+    if not any(len(part.table) for part in parts):
+        raise DataError(f"{path} holds no captions. {LAYOUTS if path.is_dir() else ''}".strip())
+    return [part for part in parts if len(part.table)]
 
 
-def _read_folder(folder: Path, purpose: Purpose) -> list[_Part]:
-    parts = []
-    for file, split in caption_files_in(folder).items():
-        rows = _read_file(file, purpose)
-        for row in rows:
-            row.split = split or row.split
-            if split and row.image and file.stem.lower() == "metadata":  # Its paths start in its own subfolder.
-                row.image = str(PurePosixPath(file.parent.name, row.image))
-        parts.append(_Part(rows, file, folder))
-    return parts or [_Part(read_text_files(folder, purpose), folder, folder)]
+def read_table(given: Captions, name: str, purpose: Purpose, reading: Reading) -> Table:
+    """`name` is what messages call something that is not a path."""
+    if isinstance(given, Table):
+        return given
+    if isinstance(given, str | PathLike):
+        return Table.joined([part.table for part in read_parts(Path(given), purpose, reading)], str(given))
+    if not len(table := table_of_object(given, name, purpose, reading)):
+        raise DataError(f"{name}: there are no captions.")
+    return table
 
 
-def _read_file(path: Path, purpose: Purpose) -> list[Row]:
-    text = read_text(path)
-    if path.suffix.lower() in JSON_SUFFIXES or looks_like_json(text):
-        rows = read_json(text, path, purpose)
-    else:
-        header = None if path.name.lower() == TOKEN_FILE.lower() else find_header(text, path, purpose)
-        if header is None and (path.name.lower() == TOKEN_FILE.lower() or is_token_file(text, path)):
-            return read_token_file(text, path, purpose)
-        rows = read_table(text, path, header or guess_layout(text, path, purpose))
-    require_splits_on_all_or_none([row for row in rows if row.captions])
+def read_references(
+    given: Captions,
+    reading: Reading = GUESSED,
+    split: str | None = None,
+    told: list[str] | None = None,
+    name: str = "references",
+) -> list[Row]:
+    """A row for each image, with its id. `told` is given a line on what was read, and then any notes."""
+    table = read_table(given, name, "references", reading)
+    require_named_keys([table], reading)
+    source = Source.of(table, "references", reading)
+    images = merge_records(source)
+    name_images(images.rows)
+    rows = of_split(images.rows, split, source.name)
+    if told is not None:
+        told += [
+            f"Read {source.described(images.named_by)}: {summary_of([row.captions for row in rows])}.",
+            *source.notes,
+        ]
     return rows
+
+
+def of_split(rows: Sequence[Row], split: str | None, source: str) -> list[Row]:
+    if split is None:
+        return list(rows)
+    if chosen := [row for row in rows if row.split == split_named(split)]:
+        return chosen
+    present = sorted({row.split for row in rows if row.split})
+    if not present:
+        raise DataError(f"{source} has no {split} split. It has no splits at all.")
+    raise SettingError(f"{source} has no {split} split. It has {listed(present)}. {suggest(split, present)}")
+
+
+def require_named_keys(tables: Sequence[Table], reading: Reading) -> None:
+    """Each table needs only the id and photo columns that are its own, but a name that none has is a mistake."""
+    for flag, names in (("id-column", reading.id_columns), ("photo-column", filter(None, [reading.photo_column]))):
+        if missing := next((name for name in names if not any(table.find(name) for table in tables)), None):
+            has = "".join(f"\n{table.source} has:{shown(table, list(table.columns))}" for table in tables)
+            raise DataError(f"There is no column {missing!r:.80}, which --{flag} names.{has}")
+
+
+def as_far_as_it_applies(reading: Reading, table: Table) -> Reading:
+    """For a file beside the main ones, whose columns may have other names."""
+    return replace(reading, reference_columns=tuple(filter(table.find, reading.reference_columns)))

@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from capcritic.common.console import say
 from capcritic.common.dataset import Split
 from capcritic.common.errors import DataError
-from capcritic.common.readers.lines import numbered_lines, read_text
+from capcritic.common.readers.lines import Lines, read_text
 from capcritic.common.readers.listing import entries_of
-from capcritic.common.readers.rows import Purpose, Row, mentions_an_image
+from capcritic.common.readers.options import Reading
+from capcritic.common.readers.rows import Purpose, mentions_an_image
+from capcritic.common.readers.table import Table
 
 TOKEN_FILE = "Flickr8k.token.txt"
 _SPLIT_FILES: dict[Split, str] = {
@@ -25,59 +27,74 @@ _SPLIT_LINE = re.compile(_NAME + r'"?[\s,;|]*', re.IGNORECASE)
 _quoted_cell = re.compile(r'"(?! )((?:[^"]|"")*+)"[,;|]*|"("".*)"[,;|]*').fullmatch
 
 
-def is_token_file(text: str, path: Path) -> bool:
-    return any(_CAPTION_LINE.match(line) for _, line in islice(numbered_lines(text, path), 100))
+def is_token_file(lines: Lines) -> bool:
+    return any(_CAPTION_LINE.match(line) for _, line in lines.filled(100))
 
 
-def read_token_file(text: str, path: Path, purpose: Purpose) -> list[Row]:
-    rows = []
+def read_token_file(lines: Lines, path: Path, purpose: Purpose, reading: Reading) -> Table:
+    numbers: list[int] = []
+    names: list[str] = []
+    captions: list[str | list[str]] = []
     spellings: dict[str, str] = {}
-    for place, line in _matching_lines(text, path, _CAPTION_LINE, "name.jpg#0<TAB>caption"):
+    for at, line in _matching_lines(lines, _CAPTION_LINE, "name.jpg#0<TAB>caption"):
         caption = line["caption"] or ""
         # A spreadsheet's quotes. Training leaves them to the tokenizer, because stored digests of the data hold them.
         if purpose != "training" and (quoted := _quoted_cell(caption)):
             caption = (quoted[1] or quoted[2] or "").replace('""', '"')
-        rows.append(Row(place, None, spellings.setdefault(line["name"].lower(), line["name"]), [caption]))
-    if purpose == "predictions" or not path.name.lower().startswith("flickr8k"):
-        return rows
+        numbers.append(at)
+        names.append(spellings.setdefault(line["name"].lower(), line["name"]))
+        captions.append(caption)
 
-    listed = _read_split_lists(path.parent)
-    for row in rows:
-        entry = listed.get(str(row.image).lower())
-        row.split = entry.split if entry else None
-    return rows + [entry for name, entry in listed.items() if name not in spellings]
+    has_lists = purpose != "predictions" and path.name.lower().startswith("flickr8k")
+    listed = _read_split_lists(path.parent, reading) if has_lists else {}
+    uncaptioned = [entry for name, entry in listed.items() if name not in spellings]
+    names += [entry.name for entry in uncaptioned]
+    captions += [[] for _ in uncaptioned]
+    splits = [listed[name.lower()].split if name.lower() in listed else None for name in names] if listed else None
+
+    def place(row: int) -> str:
+        return lines.place(numbers[row]) if row < len(numbers) else uncaptioned[row - len(numbers)].place
+
+    return Table(lines.source, {"image": names, "caption": captions}, place, named=False, splits=splits)
 
 
-def _read_split_lists(folder: Path) -> dict[str, Row]:
+class _Listed(NamedTuple):
+    name: str
+    split: Split
+    place: str
+
+
+def _read_split_lists(folder: Path, reading: Reading) -> dict[str, _Listed]:
     entries = entries_of(folder)
     missing = [name for name in _SPLIT_FILES.values() if name.lower() not in entries]
     if len(missing) == len(_SPLIT_FILES):
         return {}
     if missing:
         raise DataError(f"{folder} lacks {' and '.join(missing)}. Give all three split lists, or none.")
-    listed: dict[str, Row] = {}
+    listed: dict[str, _Listed] = {}
     for split, name in _SPLIT_FILES.items():
         path = entries[name.lower()]
-        for place, line in _matching_lines(read_text(path), path, _SPLIT_LINE, "name.jpg"):
-            earlier = listed.setdefault(line["name"].lower(), Row(place, None, line["name"], [], split)).split
-            if earlier and earlier != split:
-                raise DataError(f"{place}: {line['name']} is in {_SPLIT_FILES[earlier]} too.")
+        lines = Lines.of(read_text(path, reading), path)
+        for at, line in _matching_lines(lines, _SPLIT_LINE, "name.jpg"):
+            earlier = listed.setdefault(line["name"].lower(), _Listed(line["name"], split, lines.place(at))).split
+            if earlier != split:
+                raise DataError(f"{lines.place(at)}: {line['name']} is in {_SPLIT_FILES[earlier]} too.")
     return listed
 
 
-def _matching_lines(text: str, path: Path, pattern: re.Pattern[str], form: str) -> Iterator[tuple[str, re.Match[str]]]:
+def _matching_lines(lines: Lines, pattern: re.Pattern[str], form: str) -> Iterator[tuple[int, re.Match[str]]]:
     """Lines above the first match that name no image are a title or header."""
-    titles: list[str] = []
+    titles: list[int] = []
     started = False
-    for place, line in numbered_lines(text, path):
+    for at, line in lines.filled():
         if row := pattern.fullmatch(line):
             if titles and not started:
-                say(f"{path}: skipped {len(titles)} title or header line(s).")
+                say(f"{lines.source}: skipped {len(titles)} title or header line(s).")
             started = True
-            yield place, row
+            yield at, row
         elif started or mentions_an_image(line):
-            raise DataError(f"{place}: expected '{form}' and no other column, found {line[:200]!r}.")
+            raise DataError(f"{lines.place(at)}: expected '{form}' and no other column, found {line[:200]!r}.")
         else:
-            titles.append(place)
+            titles.append(at)
     if titles and not started:
-        raise DataError(f"{titles[0]}: expected '{form}', and no line has that form.")
+        raise DataError(f"{lines.place(titles[0])}: expected '{form}', and no line has that form.")

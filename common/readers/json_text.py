@@ -8,30 +8,38 @@ from typing import Any
 from pydantic_core import from_json
 
 from capcritic.common.errors import DataError
-from capcritic.common.readers.lines import numbered_lines
-from capcritic.common.readers.records import row_of_record, rows_of_document, rows_of_list, rows_of_pairs
-from capcritic.common.readers.rows import Purpose, Row
+from capcritic.common.readers.documents import table_of_list, table_of_mapping
+from capcritic.common.readers.lines import Lines
+from capcritic.common.readers.options import Reading
+from capcritic.common.readers.rows import Purpose
+from capcritic.common.readers.table import Table
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 looks_like_json = re.compile(r'\s*(?:\[\s*)?\{\s*"').match
 # A line that opens and closes an object, and then a line that opens another.
 _starts_with_two_records = re.compile(r"\s*+\{[^\r\n]*+(?<![{\[,:])[\r\n][\s,;]*+\{").match
-_is_laid_out_as_a_document = re.compile(r"\s*+(?:\[|\{\s*?[\r\n])").match
+_is_laid_out_as_a_document = re.compile(r"\s*+(?:\[(?![^\r\n]*\]\s*[\r\n]\s*\[)|\{\s*?[\r\n])").match
 
 
-def read_json(text: str, path: Path, purpose: Purpose) -> list[Row]:
-    named_as_lines = path.suffix.lower() in JSON_SUFFIXES[1:] and not _is_laid_out_as_a_document(text)
+def suffix_of(path: Path) -> str:
+    """That of the text, also where it is compressed."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_json(text: str, path: Path, purpose: Purpose, reading: Reading) -> Table:
+    named_as_lines = suffix_of(path) in JSON_SUFFIXES[1:] and not _is_laid_out_as_a_document(text)
     if named_as_lines or _starts_with_two_records(text) or not text.strip():
-        lines = numbered_lines(text, path)
-        return [row_of_record(_parse(line, place, one_line=True), place, purpose) for place, line in lines]
+        lines = Lines.of(text, path)
+        filled = lines.filled()
+        records = [_parse(line, lines.place(at), one_line=True) for at, line in filled]
+        return table_of_list(records, str(path), lambda row: lines.place(filled[row][0]))
 
     document = _parse(text, str(path), one_line=False)
     if isinstance(document, list):
-        return rows_of_list(document, f"{path}, record ", purpose)
+        return table_of_list(document, str(path), lambda row: f"{path}, record [{row}]")
     if not isinstance(document, dict):
         raise DataError(f"{path} holds neither a JSON object nor a list.")
-    rows = rows_of_document(document, str(path), purpose)
-    return rows_of_pairs(_pairs_as_written(text), str(path)) if rows is None else rows
+    return table_of_mapping(document, str(path), purpose, reading, lambda: _pairs_as_written(text))
 
 
 def _parse(text: str, place: str, one_line: bool) -> Any:

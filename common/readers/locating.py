@@ -8,7 +8,7 @@ from pathlib import Path
 
 from capcritic.common.errors import DataError
 from capcritic.common.matching import bare_name
-from capcritic.common.readers.json_text import JSON_SUFFIXES
+from capcritic.common.readers.json_text import JSON_SUFFIXES, suffix_of
 from capcritic.common.readers.listing import entries_of
 from capcritic.common.readers.merging import location
 from capcritic.common.readers.rows import Row, mentions_an_image
@@ -23,7 +23,7 @@ def locate_photos(rows: Sequence[Row], source: Path, root: Path, images: Path | 
         raise DataError(f"--images {images} is not a folder.")
     base = (images or root).absolute()
     written = [Path(location(row.image or str(row.image_id), "")) for row in rows]
-    if images is None and source.suffix.lower() in JSON_SUFFIXES and any((base / path).is_file() for path in written):
+    if images is None and suffix_of(source) in JSON_SUFFIXES and any((base / path).is_file() for path in written):
         return [base / path for path in written]
 
     # captions_val2017.json has its photos in val2017, which in COCO's own layout is beside the annotations folder.

@@ -1,155 +1,134 @@
-"""Tables with commas, semicolons, tabs or bars between the cells, as programs, spreadsheets and people write them."""
+"""Records in columns. Every file, frame and dict becomes one of these before any column is given a role."""
 
-import ast
-import csv
-import re
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import islice
-from pathlib import Path
-from typing import Any, NamedTuple
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, chain
+from typing import Any, Self
 
-from capcritic.common.console import say
 from capcritic.common.errors import DataError
-from capcritic.common.readers.fields import Fields, find_fields
-from capcritic.common.readers.lines import MAX_LINE_CHARACTERS, all_lines, is_blank
-from capcritic.common.readers.rows import IMAGE_SUFFIX, Purpose, Row, id_from_text, mentions_an_image
+from capcritic.common.readers.cells import MISSING, is_null, is_one_caption, photo_in_messages
+from capcritic.common.readers.names import plain
 
-_SEPARATORS = "\t|;,"
-_LINES_SEARCHED_FOR_A_HEADER = 100
-_starts_a_row = re.compile(rf'\s*"?(?:(?P<number>\d+)|[^\t|;,"]+{IMAGE_SUFFIX}[.#\d]*)"? *(?P<separator>[\t|;,])').match
-_is_a_list = re.compile(r"""\[\s*['"].*['"]\s*\]""", re.DOTALL).fullmatch
-_in_quotes = re.compile(r'\s*"((?:[^"]|"")*+)"\s*').fullmatch
-
-
-class Layout(NamedTuple):
-    separator: str
-    fields: Fields
-    first_row: int
-    """How many lines come before the data."""
+KEY = "(key)"
+"""The column of a dict's keys, or of a frame's index."""
+_SAMPLE_SIZE = 60
+_MOST_NESTED_KEYS, _DEEPEST_NESTING = 50, 3
+_MOST_EMPTY_CELLS_FOR_ONE_FILLED = 20
 
 
-def find_header(text: str, path: Path, purpose: Purpose) -> Layout | None:
-    """The first line that names both a column of images and one of captions. Those above it are titles."""
-    for number, (_, line) in enumerate(islice(all_lines(text, path), _LINES_SEARCHED_FOR_A_HEADER), start=1):
-        for separator in _SEPARATORS:
-            fields = find_fields(_column_names(line.split(separator)), purpose)
-            if fields.captions and fields.identifying is not None:
-                return Layout(separator, fields, number)
-    return None
+@dataclass(frozen=True)
+class Table:
+    source: str
+    """Its name in messages."""
+    columns: dict[str, Sequence[Any]]
+    place: Callable[[int], str]
+    """Where a record is, for messages."""
+    named: bool = True
+    """False where the format has no names for columns, so that the reader made them up."""
+    from_text: bool = False
+    """Every cell is text, so an id such as "42" may have been a number."""
+    splits: Sequence[str | None] | None = None
+    """Each record's, where the layout gives them and no column does."""
+    spare_lines: int = 0
+    """Blank lines at the end of a text file. They may be empty captions, or nothing."""
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()), ()))
+
+    @property
+    def is_lines(self) -> bool:
+        """Text with a caption on each line, and nothing else."""
+        return self.from_text and not self.named and len(self.columns) == 1
+
+    @classmethod
+    def of_records(cls, records: Sequence[Mapping[Any, Any]], source: str, place: Callable[[int], str]) -> Self:
+        keys = dict.fromkeys(chain.from_iterable(records))
+        if len(keys) * len(records) > _MOST_EMPTY_CELLS_FOR_ONE_FILLED * sum(map(len, records)) + 100_000:
+            raise DataError(f"{source}: its records have {len(keys):,} different keys, and few of them in common.")
+        return cls.of_columns([(key, [record.get(key, MISSING) for record in records]) for key in keys], source, place)
+
+    @classmethod
+    def of_columns(
+        cls, given: Iterable[tuple[object, Sequence[Any]]], source: str, place: Callable[[int], str]
+    ) -> Self:
+        """A record within a record gives columns such as `doc.image_id`."""
+        columns: dict[str, Sequence[Any]] = {}
+        spellings: dict[str, str] = {}
+        for name, values in chain.from_iterable(_flattened(str(key).strip(), values) for key, values in given):
+            first = spellings.setdefault(plain(name), name)
+            if first in columns and (joined := as_one_column([columns[first], values])):
+                columns[first] = joined  # Records that spell one key in two ways.
+            else:
+                columns[f"{name} {len(columns) + 1}" if name in columns else name] = values
+        return cls(source, columns, place)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self], source: str) -> Self:
+        """One below the other. A column that a part lacks, such as a test split's captions, is empty there."""
+        if len(parts) == 1:
+            return replace(parts[0], source=source)
+        names = {plain(name) + str(name == KEY): name for part in parts[::-1] for name in part.columns}
+        starts = [0, *accumulate(map(len, parts))]
+
+        def place(row: int) -> str:
+            number = bisect_right(starts, row) - 1
+            return parts[number].place(row - starts[number])
+
+        def stacked(name: str) -> list[Any]:
+            return [value for part in parts for value in part.columns.get(part.find(name) or name, [None] * len(part))]
+
+        splits = [split for part in parts for split in part.splits or [None] * len(part)]
+        named, from_text = any(part.named for part in parts), all(part.from_text for part in parts)
+        columns: dict[str, Sequence[Any]] = {name: stacked(name) for name in names.values()}
+        return cls(source, columns, place, named, from_text, splits if any(splits) else None)
+
+    def in_split(self, split: str | None) -> Self:
+        return replace(self, splits=[split] * len(self)) if split else self
+
+    def only(self, rows: Sequence[int]) -> Self:
+        columns: dict[str, Sequence[Any]] = {name: [cells[row] for row in rows] for name, cells in self.columns.items()}
+        splits = self.splits and [self.splits[row] for row in rows]
+        return replace(self, columns=columns, place=lambda row: self.place(rows[row]), splits=splits)
+
+    def find(self, name: str) -> str | None:
+        """The column that a user means, whatever its letter case and spacing."""
+        return name if name in self.columns else next((own for own in self.columns if plain(own) == plain(name)), None)
+
+    def sample(self, name: str) -> list[Any]:
+        return sample_of(self.columns[name])
 
 
-def guess_layout(text: str, path: Path, purpose: Purpose) -> Layout:
-    """Without a header, a table is a file name or a number, and then a caption."""
-    titles: list[str] = []
-    for number, (place, line) in enumerate(islice(all_lines(text, path), _LINES_SEARCHED_FOR_A_HEADER)):
-        if start := _starts_a_row(line):
-            separator = start["separator"]
-            columns = max((len(title.strip(separator).split(separator)) for title in titles), default=0)
-            holds_a_number = re.fullmatch(r'[\s"]*-?\d[\d.]*[\s"]*', line.partition(separator)[2])
-            if columns > 2 or (columns == 2 and holds_a_number):
-                break  # A header after all, whose names are not known, or whose second column holds no captions.
-            if titles:
-                say(f"{path}: skipped {len(titles)} title or header line(s).")
-            names = ("image_id" if start["number"] else "image", "caption")
-            return Layout(separator, find_fields(names, purpose), number)
-        if mentions_an_image(line):
-            raise DataError(f"{place}: expected a file name and then a caption, found {line[:200]!r}.")
-        titles += [] if is_blank(line) else [line]
-    raise DataError(
-        f"{path} has no header that names a column 'image' or 'image_id' and a column 'caption'"
-        + (f"; it starts with {titles[0][:200]!r}." if titles else ", and holds no captions.")
-    )
+def sample_of(values: Sequence[Any]) -> list[Any]:
+    """Some filled cells, from all parts of a column."""
+
+    def filled(cells: Sequence[Any]) -> list[Any]:
+        return [cell for cell in cells if not is_null(cell) and not (isinstance(cell, str | list) and not cell)]
+
+    step = len(values) // _SAMPLE_SIZE | 1
+    return filled(values[::step]) or filled(values)[:_SAMPLE_SIZE]
 
 
-def read_table(text: str, path: Path, layout: Layout) -> list[Row]:
-    separator, fields, first_row = layout
-    lines = islice(all_lines(text, path), first_row, None)
-    rows: list[Row] = []
-    for place, line in lines:
-        if is_blank(line) or line.startswith("# "):
-            continue
-        cells = _cells(line, lines, separator, place)
-        if _column_names(cells[:1]) == fields.names[:1] and _column_names(cells) == fields.names:
-            continue  # Files were joined, each with its header.
-        row = fields.row(_values(_fitted(cells, layout, place), fields), place)
-        # Catches a line of totals, and the rest of a caption whose line break was not in quotes.
-        if rows and mentions_an_image(str(rows[0].label)) and "." not in str(row.label)[-7:-1]:
-            raise DataError(f"{place}: expected an image's file name, as in the first row, found {row.label!r:.200}.")
-        rows.append(row)
-    return rows
+def as_one_column(columns: Sequence[Sequence[Any]]) -> list[Any] | None:
+    """The columns as one, if no record has two of them."""
+    merged = []
+    for cells in zip(*columns, strict=True):
+        present = [cell for cell in cells if cell is not MISSING]
+        if len(present) > 1:
+            return None
+        merged.append(present[0] if present else MISSING)
+    return merged
 
 
-def _column_names(cells: list[str]) -> tuple[str, ...]:
-    names = [re.sub(r"[\s-]+", "_", cell.strip(' \t\xa0\ufeff"#,;').lower()) for cell in cells]
-    while names and not names[-1]:
-        names.pop()
-    return tuple(names)
-
-
-def _cells(line: str, following: Iterator[tuple[str, str]], separator: str, place: str) -> list[str]:
-    """A cell in quotes may go on over the following lines, but never swallows another image's row."""
-    if '"' not in line:
-        return line.split(separator)
-    unclosed = f"{place}: a quotation mark opens a cell and is not closed. Put the cell in quotes, and double its own."
-    taken = 0
-
-    def pieces() -> Iterator[str]:
-        nonlocal taken
-        yield line + "\n"
-        for _, more in following:
-            start, taken = _starts_a_row(more), taken + len(more) + 1
-            if taken > MAX_LINE_CHARACTERS or (start and not start["number"] and start["separator"] == separator):
-                break
-            yield more + "\n"
-        raise DataError(unclosed)
-
-    try:
-        cells = next(csv.reader(pieces(), delimiter=separator, strict=True))
-    except csv.Error as error:
-        if taken:
-            raise DataError(unclosed) from error
-        return line.split(separator)  # The quotes are the caption's own, as in: "Stop" is on the sign.
-    # A spreadsheet that did not know the separator saves the whole line as one cell.
-    return cells[0].split(separator) if len(cells) == 1 else cells
-
-
-def _fitted(cells: list[str], layout: Layout, place: str) -> list[str]:
-    """One cell per column."""
-    separator, fields, _ = layout
-    width = len(fields.names)
-    while len(cells) > width and not cells[-1].strip():
-        cells.pop()
-    if len(cells) == width:
-        return cells
-    ends_with_captions = fields.captions[-1] == width - 1
-    if len(cells) > width:
-        # A separator that was typed as part of the caption has a space after it, or stands inside a number.
-        rest = separator.join(cells[width - 1 :])
-        in_prose = not re.search(rf"{re.escape(separator)}(?! |(?<=\d,)\d{{3}}\b)", rest)
-        if ends_with_captions and separator != "\t" and (in_prose or _in_quotes(rest)):
-            return [*cells[: width - 1], rest]
-    elif fields.names[-2:] == ("comment_number", "comment") and (joined := re.match(r"\s*(\d+)\s+(.+)", cells[-1])):
-        if len(cells) == width - 1:  # One line of Flickr30k's own file lacks its second bar.
-            return [*cells[:-1], *joined.groups()]
-    elif set(range(len(cells), width)) <= set(fields.captions) and (len(cells) > 1 or _starts_a_row(cells[0] + "\t")):
-        return cells + [""] * (width - len(cells))
-    raise DataError(
-        f"{place}: {len(cells)} cell(s), but the table has {width} columns ({', '.join(fields.names)}). "
-        f"Name every column in a header, and put a caption that holds {separator!r} or a line break in quotes."
-    )
-
-
-def _values(cells: list[str], fields: Fields) -> list[Any]:
-    values: list[Any] = []
-    for at, cell in enumerate(cells):
-        quoted = _in_quotes(cell) if cell.startswith(" ") else None  # The csv module sees no quotes after a space.
-        value: Any = (quoted[1].replace('""', '"') if quoted else cell).strip()
-        if at in (fields.image, fields.image_id):
-            value = re.sub(rf"({IMAGE_SUFFIX}[.\d]*)#\d+$", r"\1", value) if "#" in value else value
-            value = id_from_text(value) if at == fields.image_id else value
-        elif at in fields.captions and _is_a_list(value):  # As pandas saves a column of lists.
-            with suppress(SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
-                value = ast.literal_eval(value)
-        values.append(None if value == "" and at == fields.image_id else value)
-    return values
+def _flattened(name: str, values: Sequence[Any], depth: int = 0) -> Iterable[tuple[str, Sequence[Any]]]:
+    sample = sample_of(values)
+    nested = sample and all(isinstance(cell, Mapping) and not is_one_caption(cell) for cell in sample)
+    keys = dict.fromkeys(key for cell in sample for key in cell) if nested else {}
+    if not 0 < len(keys) <= _MOST_NESTED_KEYS or depth == _DEEPEST_NESTING:
+        yield name, values
+        if sample and photo_in_messages(sample[0]):
+            yield f"{name}.image", [*map(photo_in_messages, values)]
+        return
+    for key in keys:
+        inner = [cell.get(key) if isinstance(cell, Mapping) else None for cell in values]
+        yield from _flattened(f"{name}.{key}", inner, depth + 1)

@@ -1,23 +1,46 @@
 """The tokenizers by name. Each turns text into tokens with spaces between them, and is imported when first used."""
 
-from collections.abc import Callable, Sequence
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from importlib import import_module
+from itertools import islice
 
 from capcritic.common.errors import SettingError, suggest
 
 _MODULES = {"ptb": "ptb", "unicode": "any_script", "whitespace": "whitespace", "simple": "simple"}
 TOKENIZERS = tuple(_MODULES)
 TRAINING_TOKENIZER = "simple"
+AUTO = "auto"
 # Below this share, such captions are quoted signs in a corpus of another language.
 _NOTABLE_SHARE = 0.01
+_ascii_letters = re.compile("[A-Za-z]").findall
 
 
 def tokenizer_named(name: str) -> str:
-    """The name as it is listed, whatever its letter case."""
-    if name.strip().lower() not in _MODULES:
-        raise SettingError(f"There is no tokenizer '{name}'. {suggest(name, _MODULES)}")
+    """The name as it is listed, whatever its letter case. It may be `AUTO`, which `tokenizer_for` settles."""
+    if name.strip().lower() not in (*_MODULES, AUTO):
+        raise SettingError(f"There is no tokenizer '{name}'. {suggest(name, [*_MODULES, AUTO])}")
     return name.strip().lower()
+
+
+def tokenizer_for(references: Iterable[str], asked: str = AUTO, usual: str = "ptb") -> str:
+    """The one that was asked for. For `AUTO` that is `usual`, unless it cannot split the references."""
+    if (asked := tokenizer_named(asked)) != AUTO:
+        return asked
+    texts = list(references)
+    enough = max(_NOTABLE_SHARE * len(texts), 1)
+    # An English caption that quotes a sign in another script still has mostly ASCII letters.
+    foreign = [
+        text for text in texts if not text.isascii() and len(_ascii_letters(text)) < 0.75 * sum(map(str.isalpha, text))
+    ]
+    if len(foreign) < enough:
+        return usual
+    from capcritic.common.tokenizer.fitness import cannot_split
+
+    unsplit = (text for text in foreign if cannot_split(text, usual))
+    return "unicode" if len([*islice(unsplit, math.ceil(enough))]) >= enough else usual
 
 
 @cache

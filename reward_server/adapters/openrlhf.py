@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
+from capcritic.common.completions import is_structure
 from capcritic.common.errors import RequestError
-from capcritic.reward_server.adapters.completions import Completion, Labels, Scored
+from capcritic.common.readers.options import Reading
+from capcritic.reward_server.adapters.completions import Completion, Label, Labels, Scored
 from capcritic.reward_server.adapters.signal import SignalMonitor
 
 _SPECIAL = r"<[^\s<>]{1,60}>|\[(?:CLS|SEP|PAD|UNK|BOS|EOS|/?INST)\]"
 _special = re.compile(_SPECIAL)
+_pieces = re.compile(rf"(?P<special>{_SPECIAL})|[^\s<\[]+|\S").finditer
 _ends_on_special = re.compile(rf"(?:{_SPECIAL})\Z").search
 # OpenRLHF cuts the start off a long prompt. What is left must be this long to be told from a chance match.
 _LEAST_OVERLAP = 24
@@ -17,14 +21,18 @@ _MOST_TRIES = 50
 
 
 def completions_of(
-    queries: Sequence[str], prompts: Sequence[str], labels: Sequence[Any], kind: Labels
+    queries: Sequence[str], prompts: Sequence[str], labels: Sequence[Any], kind: Labels, reading: Reading
 ) -> list[Completion]:
     if not len(queries) == len(prompts) == len(labels):
         raise RequestError(f"There are {len(queries)} queries, {len(prompts)} prompts and {len(labels)} labels.")
-    return [
-        Completion.labelled(_response(query, prompt), label, kind, ended=bool(_ends_on_special(query.rstrip()[-64:])))
-        for query, prompt, label in zip(queries, prompts, labels, strict=True)
-    ]
+    completions = []
+    for query, prompt, label in zip(queries, prompts, labels, strict=True):
+        response = _response(query, prompt).rstrip()
+        end = _ends_on_special(response, max(len(response) - 64, 0))
+        # Only the end token is dropped. Any other tag is the policy's own, as it is for every other trainer.
+        text = response[: end.start()] if end and not is_structure(end[0]) else response
+        completions.append(Completion.of(text, Label.of_one_value(label, kind, reading), reading, bool(end), prompt))
+    return completions
 
 
 def reply_of(results: Sequence[Scored], signal: SignalMonitor) -> dict[str, Any]:
@@ -39,13 +47,30 @@ def reply_of(results: Sequence[Scored], signal: SignalMonitor) -> dict[str, Any]
 
 def _response(query: str, prompt: str) -> str:
     """Decoding moves spaces, and a vision model's processor repeats its image token, so both are looked past."""
-    words = _special.sub(" ", query).split()
-    left = _prompt_characters("".join(words), "".join(_special.sub(" ", prompt).split()))
-    for number, word in enumerate(words):
-        if left < len(word):
-            return " ".join([word[left:], *words[number + 1 :]])
-        left -= len(word)
-    return ""
+    left = _prompt_characters("".join(_special.sub(" ", query).split()), "".join(_special.sub(" ", prompt).split()))
+    position = 0
+    for piece in _pieces(query) if left else ():
+        if not piece["special"]:
+            position, left = piece.start() + min(left, len(piece[0])), left - len(piece[0])
+            if left <= 0:
+                break
+    return query[_past_closing_tokens(query, position, prompt) :]
+
+
+def _past_closing_tokens(query: str, position: int, prompt: str) -> int:
+    """Where the response starts, if the prompt's words end at `position` and special tokens follow them."""
+    closing = [*takewhile(lambda piece: piece["special"], reversed([*_pieces(prompt)]))]
+    if not closing:
+        return position
+    run = [*takewhile(lambda piece: piece["special"], _pieces(query, position))]
+    last = closing[0][0]
+    places = [at for at, piece in enumerate(run) if piece[0] == last]
+    if places:
+        at = places[min(sum(piece[0] == last for piece in closing), len(places)) - 1]
+        run = [*run[:at], *takewhile(lambda piece: piece[0] == last, run[at:])]
+    else:  # The processor has put other tokens in its place.
+        run = [*takewhile(lambda piece: not is_structure(piece[0]), run)]
+    return run[-1].end() if run else position
 
 
 def _prompt_characters(query: str, prompt: str) -> int:

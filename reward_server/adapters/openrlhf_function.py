@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from capcritic.common.readers import Captions
 from capcritic.reward_server.adapters.completions import Labels, require_labels
 from capcritic.reward_server.adapters.openrlhf import completions_of, reply_of
 from capcritic.reward_server.adapters.reward import CompletionReward
-from capcritic.reward_server.evaluation.sources import Captions
 
 
 class OpenRlhfReward:
@@ -16,4 +16,5 @@ class OpenRlhfReward:
         self._labels, self._reward = require_labels(labels), CompletionReward(source, options)
 
     def __call__(self, queries: Sequence[str], prompts: Sequence[str], labels: Sequence[Any]) -> dict[str, Any]:
-        return reply_of(self._reward.score(completions_of(queries, prompts, labels, self._labels)), self._reward.signal)
+        completions = completions_of(queries, prompts, labels, self._labels, self._reward.reading)
+        return reply_of(self._reward.score(completions), self._reward.signal)

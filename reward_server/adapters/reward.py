@@ -5,10 +5,11 @@ from dataclasses import fields, replace
 from typing import Any
 
 from capcritic.common.errors import SettingError, suggest
+from capcritic.common.readers import Captions
+from capcritic.common.readers.joined_references import require_separate
 from capcritic.reward_server.adapters.completions import Completion, Scored, scored
 from capcritic.reward_server.adapters.signal import SignalMonitor
 from capcritic.reward_server.adapters.sources import LocalSource, Options, RemoteSource
-from capcritic.reward_server.evaluation.sources import Captions
 from capcritic.reward_server.rewards import find_reward
 from capcritic.reward_server.service.messages import ScoreRequest
 from capcritic.reward_server.service.parsing import checked
@@ -28,7 +29,8 @@ class CompletionReward:
         request = checked(ScoreRequest, items=[], reference_set=options.reference_set, **options.of_request)
         for name in request.rewards:
             find_reward(name)
-        self.names, self.signal = list(request.rewards), SignalMonitor()
+        self.weights, self.reading, self.signal = request.rewards, options.reading, SignalMonitor()
+        self._has_scored = False
         self._source: RemoteSource | LocalSource
         if isinstance(source, str) and "://" in source:
             self._source = RemoteSource(source, options)
@@ -36,6 +38,11 @@ class CompletionReward:
             self._source = LocalSource(source, options)
 
     def score(self, completions: Sequence[Completion]) -> list[Scored]:
-        results = scored(completions, self._source.score([completion.item for completion in completions]))
+        items = [completion.item for completion in completions]
+        # Only at the start, so that one odd row does not stop a run that is under way.
+        if not self._has_scored and self.reading.reference_separator is None:
+            require_separate([*{tuple(item.references) for item in items if item.references}], "The data set")
+        self._has_scored = True
+        results = scored(completions, self._source.score(items), self.weights)
         self.signal.see(completions, results)
         return results

@@ -1,4 +1,4 @@
-"""Noticing rewards that teach nothing: those that are 0, and groups in which all are the same."""
+"""Noticing rewards that teach nothing: those that are nearly 0, and groups in which all are nearly the same."""
 
 import logging
 import warnings
@@ -18,7 +18,7 @@ class SignalMonitor:
     """Counts across calls, since a trainer may send one completion at a time, or part of a group."""
 
     def __init__(self) -> None:
-        self._groups: dict[int, list[float]] = defaultdict(list)
+        self._groups: dict[int, list[Scored]] = defaultdict(list)
         self._lock, self._warned = Lock(), False
         self.tied_share = 0.0
         """Of the groups of two or more among the latest completions."""
@@ -26,11 +26,11 @@ class SignalMonitor:
     def see(self, completions: Sequence[Completion], results: Sequence[Scored]) -> None:
         with self._lock:
             for completion, result in zip(completions, results, strict=True):
-                self._groups[completion.group].append(result.score)
-            if groups := [scores for scores in self._groups.values() if len(scores) > 1]:
-                self.tied_share = sum(min(scores) == max(scores) for scores in groups) / len(groups)
+                self._groups[completion.group].append(result)
+            if groups := [group for group in self._groups.values() if len(group) > 1]:
+                self.tied_share = sum(map(_is_tied, groups)) / len(groups)
             if (count := sum(map(len, self._groups.values()))) >= _WINDOW:
-                zeros = sum(scores.count(0) for scores in self._groups.values())
+                zeros = sum(each.logs["zero_reward"] for group in self._groups.values() for each in group)
                 self._groups.clear()
                 self._report(count, zeros / count)
 
@@ -39,11 +39,16 @@ class SignalMonitor:
 
     def _report(self, count: int, zero_share: float) -> None:
         shares = (
-            f"Of the last {count:,} completions, {zero_share:.0%} got a reward of 0, and {self.tied_share:.0%} of "
-            "their groups were tied."
+            f"Of the last {count:,} completions, {zero_share:.0%} got a reward of 0 or nearly, and "
+            f"{self.tied_share:.0%} of their groups were tied."
         )
         _log.info(shares)
         if max(zero_share, self.tied_share) > _HIGH_SHARE and not self._warned:
             self._warned = True
             advice = "chrf and hinge give partial credit where cider gives none; if samples are alike, sample hotter."
             warnings.warn(f"{shares} A tied group teaches nothing. {advice}", CapcriticWarning, stacklevel=2)
+
+
+def _is_tied(group: Sequence[Scored]) -> bool:
+    scores = [each.score for each in group]
+    return max(scores) - min(scores) <= group[0].least_signal

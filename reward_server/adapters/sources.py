@@ -1,16 +1,18 @@
 """Where an adapter's rewards come from: a service, or references held in this process."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from capcritic.common.batching import batches_by_weight
-from capcritic.common.console import say
+from capcritic.common.completions import Extract
+from capcritic.common.console import say, tell
 from capcritic.common.errors import SettingError, needs_extra
 from capcritic.common.messages import AnswerItem
-from capcritic.common.tokenizer import tokenizer_named
+from capcritic.common.readers import Captions, read_references
+from capcritic.common.readers.options import Reading, ReadingKeywords
+from capcritic.common.tokenizer import AUTO
 from capcritic.embedder.sentences import Embedder
-from capcritic.reward_server.evaluation.sources import Captions, load
 from capcritic.reward_server.hinge.settings import HINGE, HingeSettings
 from capcritic.reward_server.scorer import score
 from capcritic.reward_server.service import limits
@@ -18,12 +20,13 @@ from capcritic.reward_server.service.client import RewardClient
 from capcritic.reward_server.service.messages import ScoreItem, ScoreRequest
 from capcritic.reward_server.service.parsing import checked
 from capcritic.reward_server.sets import prepared
-from capcritic.reward_server.sets.definition import SetDefinition, name_of, references_of
+from capcritic.reward_server.sets.definition import SetDefinition, name_of, references_of, suited_tokenizer
 from capcritic.reward_server.sets.summary import summarize
 
 # JSON takes up to six bytes for a character.
 _CHARACTERS_PER_REQUEST = limits.SCORE_BODY_BYTES // 8
 _LEAST_CHARACTERS_PER_ITEM = 1000
+_FOR_LOCAL_REFERENCES = ("split", "tokenizer", "hinge", "id_column", "photo_column", "reference_column", "encoding")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +34,9 @@ class Options:
     rewards: Mapping[str, float] = field(default_factory=lambda: {"cider": 1.0})
     end_token: bool = True
     bad_endings: Sequence[str] | None = None
+    extract: Extract | None = None
+    filler_penalty: bool = True
+    reference_separator: str | None = None
 
     reference_set: str | None = None
     wait: float = 300
@@ -38,17 +44,28 @@ class Options:
     split: str | None = None
     tokenizer: str | None = None
     hinge: Mapping[str, Any] | None = None
+    id_column: str | None = None
+    photo_column: str | None = None
+    reference_column: str | Sequence[str] | None = None
+    encoding: str | None = None
 
     @property
     def of_request(self) -> dict[str, Any]:
-        return {"rewards": self.rewards, "end_token": self.end_token, "bad_endings": self.bad_endings}
+        return self._given(("rewards", "end_token", "bad_endings", "extract", "filler_penalty"))
+
+    @property
+    def reading(self) -> Reading:
+        return Reading.of(**self._given(ReadingKeywords.__optional_keys__))
+
+    def _given(self, names: Iterable[str]) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(self, name, None)) is not None}
 
 
 class RemoteSource:
     """Pins what first answered it, so that a server which comes back changed is an error and not another reward."""
 
     def __init__(self, url: str, options: Options) -> None:
-        if local := [name for name in ("split", "tokenizer", "hinge") if getattr(options, name) is not None]:
+        if local := [name for name in _FOR_LOCAL_REFERENCES if getattr(options, name) is not None]:
             raise SettingError(f"{local[0]}= is for local references. On a server, the reference set decides it.")
         self._url, self._options, self._client = url, options, RewardClient(url, deadline=options.wait, retries=None)
         self._pins: dict[str, Any] = {"reference_set": options.reference_set}
@@ -73,8 +90,10 @@ class LocalSource:
         if settings.uses_images:
             raise SettingError("The similarity variant needs a set with image vectors, which a server holds.")
         if not isinstance(references, SetDefinition):
-            by_id = references_of(load(references, "references", "references"), options.split)
-            references = SetDefinition(by_id, tokenizer_named(options.tokenizer or "ptb"), settings.ranking)
+            told: list[str] = []
+            by_id = references_of(read_references(references, options.reading, options.split, told))
+            tell(*told)
+            references = SetDefinition(by_id, suited_tokenizer(by_id, options.tokenizer or AUTO), settings.ranking)
         self._definition, self._options, stored = references, options, references.to_bytes()
         self._set = prepared.build(references, name_of(stored))
         for warning in summarize(references, self._set, len(stored)).warnings:

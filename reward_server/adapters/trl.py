@@ -5,9 +5,10 @@ from statistics import fmean
 from typing import Any
 
 from capcritic.common.errors import RequestError, listed
-from capcritic.reward_server.adapters.completions import Completion
+from capcritic.common.readers import Captions
+from capcritic.common.readers.cells import text_of_message
+from capcritic.reward_server.adapters.completions import Completion, Label
 from capcritic.reward_server.adapters.reward import CompletionReward
-from capcritic.reward_server.evaluation.sources import Captions
 
 
 class TrlReward:
@@ -26,9 +27,10 @@ class TrlReward:
         self._reward = CompletionReward(source, options)
         self._image_column, self._references_column = image_column, references_column
         self._end_ids = {eos_token_id} if isinstance(eos_token_id, int) else set(eos_token_id or ())
-        self.__name__ = name or "_".join(self._reward.names)  # TRL logs under it.
+        self.__name__ = name or "_".join(self._reward.weights)  # TRL logs under it.
 
-    def __call__(self, completions: Sequence[Any], **columns: Any) -> list[float]:
+    def __call__(self, completions: Sequence[Any], **columns: Any) -> list[float | None]:
+        """None for a row with no id and no references, which TRL takes to be of another task."""
         needed, absent = self._references_column or self._image_column, [None] * len(completions)
         if needed not in columns:
             raise RequestError(
@@ -38,14 +40,20 @@ class TrlReward:
         image_ids = columns.get(self._image_column, absent)
         references = columns[self._references_column] if self._references_column else absent
         ended = map(self._did_end, columns.get("completion_ids", absent))
-        rows = zip(map(_text_of, completions), image_ids, references, ended, strict=True)
-        results = self._reward.score([Completion.of(*row) for row in rows])
+        prompts = (prompt if isinstance(prompt, str) else "" for prompt in columns.get("prompts", absent))
+        reading = self._reward.reading
+        labels = [Label.of(*row, reading) for row in zip(image_ids, references, strict=True)]
+        rows = zip(completions, labels, ended, prompts, strict=True)
+        results = self._reward.score(
+            [Completion.of(_text_of(text), label, reading, end, prompt) for text, label, end, prompt in rows if label]
+        )
 
         if results and (log := columns.get("log_metric")):
             for key in results[0].logs:
                 log(f"rewards/{self.__name__}/{key}", fmean(result.logs[key] for result in results))
             log(f"rewards/{self.__name__}/tied_groups", self._reward.signal.tied_share)
-        return [result.score for result in results]
+        scores = (result.score for result in results)
+        return [next(scores) if label else None for label in labels]
 
     def _did_end(self, token_ids: Sequence[int] | None) -> bool:
         if not self._end_ids or token_ids is None:
@@ -59,6 +67,5 @@ def _text_of(completion: Any) -> str:
         return completion
     if not isinstance(completion, Sequence) or not all(isinstance(message, Mapping) for message in completion):
         raise RequestError(f"A completion must be text or a list of messages, not {completion!r:.80}.")
-    said = [message.get("content") for message in completion if message.get("role", "assistant") == "assistant"]
-    content = (said[-1] if said else None) or ""
-    return content if isinstance(content, str) else " ".join(part["text"] for part in content if part.get("text"))
+    said = [message for message in completion if message.get("role", "assistant") == "assistant"]
+    return text_of_message(said[-1]) if said else ""

@@ -1,4 +1,4 @@
-"""verl's `compute_score`, for one sample and for a batch. Its `reward_kwargs` are the options."""
+"""verl's `compute_score`, for one sample and for a batch, and EasyR1's. Their keywords are the options."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -7,8 +7,8 @@ from os import PathLike, fspath
 from threading import Lock
 from typing import Any
 
-from capcritic.common.errors import SettingError
-from capcritic.reward_server.adapters.completions import Completion, Labels, require_labels
+from capcritic.common.errors import RequestError, SettingError
+from capcritic.reward_server.adapters.completions import Completion, Label, Labels, require_labels
 from capcritic.reward_server.adapters.reward import CompletionReward
 
 # verl adds these to the user's options when it runs a reward model too.
@@ -17,10 +17,24 @@ _starting = Lock()
 
 
 def compute_score(
-    data_source: Any, solution_str: str, ground_truth: Any, extra_info: Any = None, **options: Any
-) -> dict[str, float]:
-    """`ground_truth` is an image's id, or a list of references. `source=` is a service's URL or a caption file."""
-    return compute_score_batch([data_source], [solution_str], [ground_truth], [extra_info], **options)[0]
+    data_source: Any, solution_str: str | None = None, ground_truth: Any = None, extra_info: Any = None, **options: Any
+) -> Any:
+    """`ground_truth` is an image's id, or a list of references. `source=` is a service's URL or a caption file.
+
+    EasyR1 passes one argument: a record with `response` and `ground_truth`, or a list of them.
+    """
+    if solution_str is not None:
+        return compute_score_batch([data_source], [solution_str], [ground_truth], [extra_info], **options)[0]
+    records = data_source if isinstance(data_source, list | tuple) else [data_source]
+    if not all(isinstance(record, Mapping) and {"response", "ground_truth"} <= record.keys() for record in records):
+        raise RequestError(
+            "compute_score takes verl's arguments, or EasyR1's records with 'response' and 'ground_truth'."
+        )
+    responses, truths = ([record[key] for record in records] for key in ("response", "ground_truth"))
+    results = [
+        {"overall": each.pop("score"), **each} for each in compute_score_batch(None, responses, truths, **options)
+    ]
+    return results if records is data_source else results[0]
 
 
 def compute_score_batch(
@@ -34,12 +48,17 @@ def compute_score_batch(
 ) -> list[dict[str, float]]:
     """The same, for verl's batch reward manager."""
     if not isinstance(options.get("source"), str | PathLike):
-        raise SettingError("Give the service's URL, or a caption file, as `source` in verl's reward_kwargs.")
+        raise SettingError(
+            "Give the service's URL, or a caption file, as `source` in the trainer's keywords for the reward."
+        )
     own = {name: value for name, value in options.items() if name not in _VERLS_OWN}
     with _starting:  # verl calls from many threads at once.
         reward = _reward_for(json.dumps(own, default=_plain))
     pairs = zip(solution_strs, ground_truths, strict=True)
-    results = reward.score([Completion.labelled(text, label, require_labels(labels)) for text, label in pairs])
+    kind, reading = require_labels(labels), reward.reading
+    results = reward.score(
+        [Completion.of(text, Label.of_one_value(label, kind, reading), reading) for text, label in pairs]
+    )
     return [{"score": each.score, **each.logs, "tied_groups": reward.signal.tied_share} for each in results]
 
 

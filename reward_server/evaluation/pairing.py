@@ -2,19 +2,17 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from capcritic.common.errors import DataError, SettingError, listed, suggest
-from capcritic.common.matching import Names, match_images
-from capcritic.common.readers.rows import SPLIT_NAMES, ImageId, Row
-
-
-@dataclass(frozen=True)
-class Source:
-    """Predictions or references, with the name that messages call them by."""
-
-    name: str
-    rows: Sequence[Row]
+from capcritic.common.errors import DataError, listed
+from capcritic.common.readers import of_split
+from capcritic.common.readers.keys import Kind
+from capcritic.common.readers.names import plain
+from capcritic.common.readers.options import option
+from capcritic.common.readers.rows import ImageId, Row, split_named
+from capcritic.common.readers.source import Source
+from capcritic.reward_server.evaluation.linking import Link, References, link_up
 
 
 @dataclass(frozen=True)
@@ -25,90 +23,128 @@ class Pair:
     references: Row
 
 
-def images_of_split(references: Source, split: str | None) -> list[Row]:
-    if split is None:
-        return list(references.rows)
-    if split.strip().lower() not in SPLIT_NAMES:
-        raise SettingError(f"There is no split '{split}'. {suggest(split, SPLIT_NAMES)}")
-    chosen = [row for row in references.rows if row.split == SPLIT_NAMES[split.strip().lower()]]
-    if not chosen:
-        present = sorted({row.split for row in references.rows if row.split})
-        raise DataError(f"{references.name} has no {split} split. It has {listed(present) or 'no splits at all'}.")
-    return chosen
+class Paired(NamedTuple):
+    pairs: list[Pair]
+    """In the order of the references, so that the order of the predictions changes nothing."""
+    link: Link
 
 
 def pair_up(
-    predictions: Source, references: Source, split: str | None, skip_unknown: bool, notes: list[str]
-) -> list[Pair]:
-    """In the order of the references, so that the order of the predictions changes nothing."""
-    known = images_of_split(references, split)
-    matches = match_images([*map(_names, predictions.rows)], [*map(_names, known)])
-    matched = [(at, row) for at, row in zip(matches.found, predictions.rows, strict=True) if at is not None]
-    unmatched = [row for at, row in zip(matches.found, predictions.rows, strict=True) if at is None]
-    if unmatched and split:
-        unmatched = _without_other_splits(unmatched, predictions, references, known, notes)
-
-    problems = _repeats(matched)
-    if unmatched:
-        unknown = (
-            f"{len(unmatched):,} of {len(predictions.rows):,} ids are not in {references.name}: "
-            f"{listed([row.label for row in unmatched])}."
-        )
-        if skip_unknown and matched:
-            notes.append(f"{predictions.name}: {unknown} They are left out.")
+    predictions: Source, references: References, split: str | None, skip_unknown: bool, notes: list[str]
+) -> Paired:
+    name = references.source.name
+    if split and predictions.table is not references.source.table:
+        predictions = _own_split(predictions, split_named(split))
+    of_split([Row("", None, None, [], each) for each in set(references.source.splits or [None])], split, name)
+    link = link_up(predictions, references, split)
+    rows, labels = link.images.rows, _labels(link)
+    known = of_split(rows, split, name)
+    records: dict[int, list[int]] = {}
+    unmatched, elsewhere = [], 0
+    for record, at in enumerate(link.found):
+        if at is None:
+            unmatched.append(record)
+        elif split and rows[at].split != known[0].split:
+            elsewhere += 1
         else:
-            advice = " To score the rest, give --skip-unknown (skip_unknown=True)." if matched else ""
-            problems.append(f"{unknown} The references have ids such as {listed([known[0].label])}.{advice}")
-    if not problems and not matched:
-        problems.append(f"No prediction is for an image of the {split} split." if split else "There is no prediction.")
-    if problems:
-        raise DataError("\n".join(f"{predictions.name}: {problem}" for problem in problems))
-
-    if not matches.by_id:
-        at, row = matched[0]
-        notes.append(f"Images were matched by name: {row.label!r} is {known[at].image or known[at].label!r}.")
-    matched.sort(key=lambda each: each[0])
-    if len(matched) < len(known):
-        notes.append(_partial_note({at for at, _ in matched}, known, predictions.name))
-    return [Pair(row.label, row.captions[0], known[at]) for at, row in matched]
-
-
-def _names(row: Row) -> Names:
-    return Names(str(row.label), row.image or str(row.label))
-
-
-def _without_other_splits(
-    unmatched: list[Row], predictions: Source, references: Source, known: list[Row], notes: list[str]
-) -> list[Row]:
-    others = [row for row in references.rows if row.split != known[0].split]
-    found = match_images([*map(_names, unmatched)], [*map(_names, others)]).found
-    if elsewhere := len(found) - found.count(None):
+            records.setdefault(at, []).append(record)
+    if unmatched and split:
+        in_any_split = link_up(predictions, references, None).found
+        elsewhere += sum(in_any_split[record] is not None for record in unmatched)
+        unmatched = [record for record in unmatched if in_any_split[record] is None]
+    if elsewhere:
         notes.append(
             f"{predictions.name}: {elsewhere:,} predictions are outside the {known[0].split} split, and are left out."
         )
-    return [row for at, row in zip(found, unmatched, strict=True) if at is None]
 
-
-def _repeats(matched: list[tuple[int, Row]]) -> list[str]:
-    counts: Counter[int] = Counter()
-    for at, row in matched:
-        counts[at] += len(row.captions)
-    last = dict(matched)
-    problems = []
-    if repeated := [last[at] for at, count in counts.items() if count > 1]:
-        problems.append(
-            f"{len(repeated):,} id(s) have more than one prediction (duplicates): "
-            f"{listed([row.label for row in repeated])}. See {repeated[0].place}. Are the two arguments swapped?"
+    problems = _repeats(predictions, records, labels, notes)
+    if unmatched:
+        unknown = (
+            f"{len(unmatched):,} of {len(labels):,} ids are not in {name}: "
+            f"{listed([link.ours.values[record] for record in unmatched])}."
         )
-    if without := [last[at].label for at, count in counts.items() if count == 0]:
-        problems.append(f"{len(without):,} id(s) have an empty list for a prediction: {listed(without)}.")
+        if skip_unknown and records:
+            notes.append(f"{predictions.name}: {unknown} They are left out.")
+        else:
+            problems.append(f"{unknown} {_advice(link, references.source, bool(records), split)}")
+    if not problems and not records:
+        problems.append(f"No prediction is for an image of the {split} split.")
+    if problems:
+        raise DataError("\n".join(f"{predictions.name}: {problem}" for problem in problems))
+
+    if not link.exact:
+        at, (record, *_) = next(iter(records.items()))
+        theirs = link.theirs.values[link.images.owners.index(at)]
+        notes.append(f"Images were matched by name: {link.ours.values[record]!r} is {theirs!r}.")
+    pairs = [
+        Pair(labels[first], predictions.captions[first][0], rows[at]) for at, (first, *_) in sorted(records.items())
+    ]
+    if len(pairs) < len(known):
+        notes.append(_partial_note(pairs, known, predictions.name))
+    return Paired(_with_distinct_ids(pairs), link)
+
+
+def _own_split(predictions: Source, split: str) -> Source:
+    """Predictions that are kept by split may number each from 0."""
+    splits = predictions.table.splits or ()
+    return predictions.only([row for row, own in enumerate(splits) if own == split]) if split in splits else predictions
+
+
+def _labels(link: Link) -> list[ImageId]:
+    """What the predictions call each image: by its id if they have one, even where file names were matched."""
+    keys = link.predictions.keys
+    own = keys.image_id or next((key for key in keys.all if plain(key.name) == "id"), None)
+    fits = own and link.ours.kind is Kind.FILE and None not in own.values
+    values = own.values if own and fits and len(set(own.values)) == len(set(link.ours.values)) else link.ours.values
+    return ["" if value is None else value for value in values]
+
+
+def _with_distinct_ids(pairs: list[Pair]) -> list[Pair]:
+    if len({pair.image_id for pair in pairs}) == len(pairs):
+        return pairs
+    return [replace(pair, image_id=f"{pair.references.split or at}/{pair.image_id}") for at, pair in enumerate(pairs)]
+
+
+def _advice(link: Link, references: Source, some_match: bool, split: str | None) -> str:
+    theirs = next((value for value in link.theirs.values if value is not None), None)
+    advice = f"The references have ids such as {theirs!r:.80} (their {link.theirs})."
+    if not split and len(set(references.splits or ())) > 1:
+        advice += " If each of their splits has its own numbers, give --split."
+    if len(link.predictions.keys.all) + len(references.keys.all) > 2:
+        advice += f" To pair by another column, give {option('id-column')}."
+    return advice + (" To score the rest, give --skip-unknown (skip_unknown=True)." if some_match else "")
+
+
+def _repeats(
+    predictions: Source, records: dict[int, list[int]], labels: Sequence[ImageId], notes: list[str]
+) -> list[str]:
+    """Distributed samplers pad the last batch with copies, so those count once."""
+    counts: Counter[str] = Counter()
+    different, without = [], []
+    for group in records.values():
+        texts = [text for record in group for text in predictions.captions[record]]
+        if len(texts) != 1:
+            counts["copies"] += max(len(texts) - 1, 0)
+            (different if len(set(texts)) > 1 else [] if texts else without).append(group[-1])
+    problems = []
+    if different:
+        problems.append(
+            f"{len(different):,} id(s) have more than one prediction (duplicates): "
+            f"{listed([labels[record] for record in different])}. See {predictions.table.place(different[0])}. "
+            "Are the two arguments swapped?"
+        )
+    if without:
+        ids = listed([labels[record] for record in without])
+        problems.append(f"{len(without):,} id(s) have an empty list for a prediction: {ids}.")
+    if counts["copies"]:
+        notes.append(f"{predictions.name}: {counts['copies']:,} identical repeat(s) of a prediction count once.")
     return problems
 
 
-def _partial_note(scored: set[int], known: list[Row], name: str) -> str:
-    start = f"{name} covers {len(scored):,} of the {len(known):,} reference images, and only those are scored."
-    split = known[min(scored)].split
-    if split and scored == {at for at, row in enumerate(known) if row.split == split}:
+def _partial_note(pairs: Sequence[Pair], known: Sequence[Row], name: str) -> str:
+    start = f"{name} covers {len(pairs):,} of the {len(known):,} reference images, and only those are scored."
+    scored, split = {id(pair.references) for pair in pairs}, pairs[0].references.split
+    if split and scored == {id(row) for row in known if row.split == split}:
         return f"{start} They are the {split} split."
-    missing = [row.label for at, row in enumerate(known) if at not in scored]
+    missing = [row.label for row in known if id(row) not in scored]
     return f"{start} Missing ({len(missing):,}): {listed(missing)}."

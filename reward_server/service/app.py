@@ -68,10 +68,10 @@ def create_app(service: RewardService, access: Access, deadline_seconds: float) 
 def _add_scoring(app: FastAPI, service: RewardService, metrics: Metrics) -> None:
     async def score_and_count(asked: ScoreRequest, body_bytes: int) -> ScoreAnswer:
         answer = await service.score(asked, body_bytes)
-        metrics.count_rewards(answer)
+        metrics.count_rewards(asked, answer)
         return answer
 
-    openrlhf_route = OpenRlhfRoute(score_and_count, service.lanes)
+    openrlhf_route = OpenRlhfRoute(score_and_count, service.lanes, service.settings.extract)
 
     @app.post("/v1/score", response_model=ScoreAnswer, tags=["rewards"])
     async def score(request: Request) -> Response:

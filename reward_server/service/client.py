@@ -3,15 +3,17 @@
 import base64
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import BaseModel, ValidationError
 
+from capcritic.common.completions import Extract
 from capcritic.common.errors import RequestError, RewardError, SettingError
 from capcritic.common.messages import Baseline
-from capcritic.reward_server.evaluation.sources import Captions, load
+from capcritic.common.readers import Captions, read_references
+from capcritic.common.readers.options import Reading, ReadingKeywords
 from capcritic.reward_server.service import limits
 from capcritic.reward_server.service.messages import (
     SETS,
@@ -62,6 +64,8 @@ class RewardClient:
         baseline: Baseline | None = None,
         end_token: bool = False,
         bad_endings: Sequence[str] | None = None,
+        extract: Extract | None = None,
+        filler_penalty: bool = True,
         scorer_version: int | None = None,
         encoder: str | None = None,
     ) -> ScoreAnswer:
@@ -76,6 +80,8 @@ class RewardClient:
             bad_endings=bad_endings,
             scorer_version=scorer_version,
             encoder=encoder,
+            filler_penalty=filler_penalty,
+            **({} if extract is None else {"extract": extract}),  # Left out, it is the server's.
         )
         answer = self._read(ScoreAnswer, self._transport.call("POST", "/v1/score", self._key, _json(request)))
         if [len(item.rewards) for item in answer.items] != [len(item.captions) for item in request.items]:
@@ -91,18 +97,24 @@ class RewardClient:
         image_vectors: Mapping[Any, ArrayLike] | None = None,
         hinge: Mapping[str, Any] | None = None,
         ranked_as: str | None = None,
+        **reading: Unpack[ReadingKeywords],
     ) -> SetSummary:
-        """`references` are as for `capcritic.evaluate`. A path is read here, not by the server."""
+        """`references` and `reading` are as for `capcritic.evaluate`. A path is read here, not by the server."""
+        told: list[str] = []
+        options = Reading.of(**reading)
         request = checked(
             NewSet,
-            references=references_of(load(references, "references", "references"), split),
+            references=references_of(read_references(references, options, split, told)),
+            reference_separator="none",
+            extract=bool(options.extract),
             tokenizer=tokenizer,
             image_vectors=None if image_vectors is None else _as_base64(image_vectors),
             hinge=hinge,
             ranked_as=ranked_as,
         )
         content = self._transport.call("POST", SETS, self._admin_key, _json(request), limits.SET_SECONDS)
-        return self._read(SetSummary, content)
+        summary = self._read(SetSummary, content)
+        return summary.model_copy(update={"warnings": [*told[1:], *summary.warnings]})
 
     def list_sets(self) -> list[SetSummary]:
         return self._read(SetList, self._transport.call("GET", SETS, self._key)).reference_sets
@@ -121,6 +133,7 @@ class RewardClient:
         frozen_idf: bool = False,
         metrics: Sequence[str] | None = None,
         per_image: bool = False,
+        extract: Extract | None = None,
     ) -> EvaluateAnswer:
         """Corpus scores against a stored set. For references that you hold, `capcritic.evaluate` needs no server."""
         request = checked(
@@ -130,6 +143,7 @@ class RewardClient:
             frozen_idf=frozen_idf,
             metrics=[metrics] if isinstance(metrics, str) else metrics,
             per_image=per_image,
+            extract=extract,
         )
         return self._read(EvaluateAnswer, self._transport.call("POST", "/v1/evaluate", self._key, _json(request)))
 

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 
+from capcritic.common.completions import Extract
 from capcritic.common.deadline import Deadline
 from capcritic.common.errors import CapcriticError, RequestError, RewardError
+from capcritic.common.tokenizer import tokenizer_for
 from capcritic.reward_server.hinge.settings import HINGE, RankingSettings
 from capcritic.reward_server.rewards import REWARDS, find_reward
 from capcritic.reward_server.scorer import SCORER_VERSION
@@ -47,6 +49,8 @@ class ServiceSettings:
     hinge: RankingSettings
     encoder: EncoderInfo | None
     most_sets: int
+    extract: Extract = True
+    """For requests that do not say."""
 
 
 class RewardService:
@@ -54,7 +58,7 @@ class RewardService:
         self.settings, self.lanes = settings, Lanes()
         self.catalog = Catalog(store, pool, self.lanes, settings.most_sets)
         self._checks = (self.catalog.check, pool.check, check_embedder)
-        stand_in = without_frequencies(settings.tokenizer)
+        stand_in = without_frequencies(tokenizer_for([], settings.tokenizer))
         self._no_set = LoadedSet(SetDefinition({}, settings.tokenizer), stand_in, pool.scorer_for(stand_in), 0)
 
     async def start(self, default: SetDefinition | None) -> None:
@@ -70,7 +74,7 @@ class RewardService:
             version=version("capcritic"),
             scorer_version=SCORER_VERSION,
             rewards=[name for name in REWARDS if name != HINGE or self.settings.encoder],
-            tokenizer=self.settings.tokenizer,
+            tokenizer=(self.catalog.default or self._no_set.built).tokenizer,
             reference_set=self._set_named(None),
             encoder=self.settings.encoder,
         )
@@ -85,6 +89,8 @@ class RewardService:
 
     async def score(self, request: ScoreRequest, body_bytes: int) -> ScoreAnswer:
         encoder = self._require_servable(request)
+        if "extract" not in request.model_fields_set:
+            request.extract = self.settings.extract
         name = self._set_named(request.reference_set)
         loaded = await self.catalog.get(name, ranked=encoder is not None) if name else self._without_set(request)
         texts, work = workload_of(request, loaded.definition.references)
@@ -93,17 +99,21 @@ class RewardService:
                 raise Refusal(413, f"hinge takes {limits.TEXTS_PER_HINGE_REQUEST:,} captions and references at most.")
             lane, weight = self.lanes.embedding, max(texts, _LEAST_HINGE_WEIGHT)
         else:
-            lane, weight = self.lanes.quick if body_bytes < _QUICK_BYTES and work < _QUICK_WORK else self.lanes.large, 1
+            is_quick = body_bytes < _QUICK_BYTES and work < _QUICK_WORK and isinstance(request.extract, bool)
+            lane, weight = self.lanes.quick if is_quick else self.lanes.large, 1
         answer = await lane.run(lambda: loaded.score(request), weight)
         return ScoreAnswer(
             items=answer.items, reference_set=name, scorer_version=answer.scorer_version, encoder=encoder
         )
 
     async def create_set(self, body: bytes) -> SetSummary:
-        def define() -> SetDefinition:
-            return definition_of(parse(NewSet, body), self.settings.tokenizer, self.settings.hinge)
+        def define() -> tuple[SetDefinition, list[str]]:
+            settings = self.settings
+            return definition_of(parse(NewSet, body), settings.tokenizer, settings.hinge, settings.extract)
 
-        return await self.catalog.create(await self.lanes.creating.run(define))
+        definition, notes = await self.lanes.creating.run(define)
+        summary = await self.catalog.create(definition)
+        return summary.model_copy(update={"warnings": [*notes, *summary.warnings]})
 
     async def evaluate(self, body: bytes) -> EvaluateAnswer:
         request = await self.lanes.evaluating.run(lambda: parse(EvaluateRequest, body))
@@ -114,7 +124,7 @@ class RewardService:
             stored = (await self.catalog.get(name)).definition
         elif request.reference_set:
             raise RequestError("With references given, reference_set is only for frozen_idf, and that is off.")
-        return await self.lanes.evaluating.run(lambda: evaluate_corpus(request, stored))
+        return await self.lanes.evaluating.run(lambda: evaluate_corpus(request, stored, self.settings.extract))
 
     def _set_named(self, name: str | None) -> str | None:
         default = self.catalog.default

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from capcritic.common.errors import RequestError
 from capcritic.common.messages import RewardRequest
+from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS
 
 MIB = 2**20
 
@@ -47,7 +48,8 @@ def workload_of(request: RewardRequest, stored: Mapping[str, Sequence[str]]) -> 
         references = item.references or stored.get(item.image_id, ())
         captions = len(item.captions) + (item.baseline_caption is not None)
         # ROUGE-L's time also grows with the caption.
-        readings = captions + (sum(map(len, item.captions)) + len(item.baseline_caption or "")) // 500
+        lengths = map(len, (*item.captions, item.baseline_caption or ""))
+        readings = captions + sum(min(length, MAX_CAPTION_CHARACTERS) for length in lengths) // 500
         texts += captions + len(references)
         work += readings * (sum(map(len, references)) + 50 * len(references))
     if work > WORK_PER_REQUEST:

@@ -5,9 +5,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from capcritic.common.errors import RequestError
-from capcritic.common.messages import AnswerItem, Message, RequestItem, RewardRequest
-from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS, MAX_CAPTIONS_PER_IMAGE
+from capcritic.common.completions import MAX_COMPLETION_CHARACTERS, Extract
+from capcritic.common.errors import DataError, RequestError
+from capcritic.common.messages import AnswerItem, ExtractField, Message, RequestItem, RewardRequest
+from capcritic.common.readers.cells import references_in
+from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS, MAX_CAPTIONS_PER_IMAGE, MAX_LINE_CHARACTERS
+from capcritic.common.readers.options import Reading
 from capcritic.reward_server.hinge.settings import RankingSettings
 from capcritic.reward_server.service import limits
 from capcritic.reward_server.sets.summary import SetSummary
@@ -26,8 +29,26 @@ def _id_as_text(value: Any) -> Any:
     return str(value) if type(value) is int else value
 
 
+def _as_references(value: Any) -> Any:
+    """A text may be one reference, or a list that was written out. A null is a blank one, which is left out later."""
+    texts = [value] if isinstance(value, str) else value
+    if not isinstance(texts, list) or len(texts) > MAX_CAPTIONS_PER_IMAGE:
+        return value
+    if not all(text is None or (isinstance(text, str) and len(text) <= MAX_LINE_CHARACTERS) for text in texts):
+        return value
+    try:
+        return [each for text in texts for each in references_in(text)]
+    except DataError as error:
+        raise ValueError(str(error).removesuffix(".")) from None
+
+
 Caption = Annotated[str, Field(max_length=MAX_CAPTION_CHARACTERS)]
-References = Annotated[list[Caption], Field(min_length=1, max_length=MAX_CAPTIONS_PER_IMAGE, fail_fast=True)]
+Completion = Annotated[str, Field(max_length=MAX_COMPLETION_CHARACTERS)]
+References = Annotated[
+    list[Caption],
+    Field(min_length=1, max_length=MAX_CAPTIONS_PER_IMAGE, fail_fast=True),
+    BeforeValidator(_as_references, json_schema_input_type=Annotated[list[Caption | None], Field(min_length=1)] | str),
+]
 IdKey = Annotated[str, Field(max_length=limits.ID_CHARACTERS)]
 ImageId = Annotated[IdKey, BeforeValidator(_id_as_text, json_schema_input_type=IdKey | int)]
 Name = Annotated[str, Field(max_length=100)]
@@ -40,10 +61,10 @@ class ScoreItem(RequestItem):
 
     image_id: ImageId = ""
     """May be left out if the item has `references`."""
-    captions: list[Caption] = Field(min_length=1, max_length=limits.CAPTIONS_PER_REQUEST, fail_fast=True)
+    captions: list[Completion] = Field(min_length=1, max_length=limits.CAPTIONS_PER_REQUEST, fail_fast=True)
     ended: Annotated[list[bool], Field(fail_fast=True)] | None = None
     """False for a caption that was cut off at the length limit. Left out: all of them ended."""
-    baseline_caption: Caption | None = None
+    baseline_caption: Completion | None = None
     """For the baselines `greedy` and `sample`."""
     references: References | None = None
     """Scored against in place of the image's own. The set still gives the document frequencies."""
@@ -82,11 +103,23 @@ class ScoreAnswer(BaseModel):
     encoder: str | None = None
 
 
-class NewSet(Message):
+class WithReferences(Message):
+    reference_separator: Name | None = None
+    """What stands between several references in one text, or "none" to take every text as it is."""
+    extract: ExtractField | None = None
+    """False keeps reasoning, tags and markers. A pattern's first group is a prediction's caption."""
+
+    def reading(self, extract: Extract) -> Reading:
+        """`extract` is the server's default."""
+        own = extract if self.extract is None else self.extract
+        return Reading.of(reference_separator=self.reference_separator, extract=own)
+
+
+class NewSet(WithReferences):
     references: dict[IdKey, References] = Field(min_length=1, max_length=limits.IMAGES_PER_SET)
     """By image id."""
     tokenizer: Name | None = None
-    """ptb, unicode, whitespace or simple. Left out: the server's."""
+    """ptb, unicode, whitespace or simple. Left out: the server's, which by default is ptb if that can split them."""
     image_vectors: dict[IdKey, Annotated[list[float], Field(fail_fast=True)] | str] | None = None
     """For the hinge reward's similarity variant: each image's numbers, or base64 of them as little-endian float32."""
     hinge: RankingSettings | None = None
@@ -99,8 +132,8 @@ class SetList(BaseModel):
     reference_sets: list[SetSummary]
 
 
-class EvaluateRequest(Message):
-    predictions: dict[IdKey, Caption] = Field(min_length=1, max_length=limits.IMAGES_PER_SET)
+class EvaluateRequest(WithReferences):
+    predictions: dict[IdKey, Completion] = Field(min_length=1, max_length=limits.IMAGES_PER_SET)
     """One caption by image id."""
     references: Annotated[dict[IdKey, References], Field(min_length=1, max_length=limits.IMAGES_PER_SET)] | None = None
     """Left out: those of `reference_set`."""
@@ -119,6 +152,7 @@ class EvaluateAnswer(BaseModel):
     scores: dict[str, float]
     signature: str
     warnings: list[str]
+    read: str = ""
     per_image: dict[str, dict[str, float]] | None = None
 
 

@@ -5,20 +5,24 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from capcritic.common.completions import Extract
 from capcritic.common.errors import DataError, listed
-from capcritic.common.tokenizer import tokenizer_named
+from capcritic.common.readers import read_references
+from capcritic.common.readers.documents import table_of_pairs
 from capcritic.reward_server.hinge.settings import RankingSettings
 from capcritic.reward_server.hinge.space import ImageVectors
 from capcritic.reward_server.service import limits
 from capcritic.reward_server.service.messages import NewSet
-from capcritic.reward_server.sets.definition import SetDefinition
+from capcritic.reward_server.sets.definition import SetDefinition, references_of, suited_tokenizer
 
 # Fitting squares a vector's numbers in float32.
 _LARGEST_NUMBER = 1e15
 
 
-def definition_of(asked: NewSet, tokenizer: str, hinge: RankingSettings) -> SetDefinition:
-    """`tokenizer` and `hinge` are the server's defaults."""
+def definition_of(
+    asked: NewSet, tokenizer: str, hinge: RankingSettings, extract: Extract
+) -> tuple[SetDefinition, list[str]]:
+    """With notes on what was left out. The other arguments are the server's defaults."""
     characters = sum(len(text) + 1 for texts in asked.references.values() for text in texts)
     if characters > limits.CHARACTERS_PER_SET:
         raise limits.Refusal(413, f"The set has over {limits.CHARACTERS_PER_SET:,} characters of references.")
@@ -29,8 +33,13 @@ def definition_of(asked: NewSet, tokenizer: str, hinge: RankingSettings) -> SetD
     hinge = hinge.model_copy(update={"variant": "text" if vectors is None else "similarity"} | given)
     if hinge.uses_images != (vectors is not None):
         raise DataError("image_vectors go with hinge.variant 'similarity'. Give both or neither.")
-    chosen = tokenizer if asked.tokenizer is None else tokenizer_named(asked.tokenizer)
-    return SetDefinition(asked.references, chosen, hinge, vectors, asked.ranked_as)
+    told: list[str] = []
+    table = table_of_pairs(asked.references.items(), "references")
+    references = references_of(read_references(table, asked.reading(extract), told=told))
+    if blank := [image_id for image_id, texts in references.items() if not texts]:
+        raise DataError(f"Image(s) {listed(blank)} have no reference with a word in it.")
+    chosen = suited_tokenizer(references, tokenizer if asked.tokenizer is None else asked.tokenizer)
+    return SetDefinition(references, chosen, hinge, vectors, asked.ranked_as), told[1:]
 
 
 def _matrix(vectors: Mapping[str, list[float] | str], image_ids: Collection[str]) -> ImageVectors:

@@ -2,27 +2,32 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 from pydantic import BaseModel
 
-from capcritic.common.errors import StorageError
+from capcritic.common.completions import bare_references, may_hold_tags
+from capcritic.common.errors import DataError, StorageError
 from capcritic.common.files import parse_record
-from capcritic.reward_server.evaluation.pairing import Source, images_of_split
+from capcritic.common.readers.rows import Row
+from capcritic.common.tokenizer import tokenizer_for
 from capcritic.reward_server.hinge.settings import RankingSettings
 from capcritic.reward_server.hinge.space import ImageVectors
 
 
 class _Header(BaseModel):
-    format_version: int = 1
+    format_version: int = 2
     references: dict[str, list[str]]
     tokenizer: str
     hinge: RankingSettings
     ranked_as: str | None
+    verbatim: bool = False
+    """Its markers are meant to stay. Otherwise they go when it is read, as do blank references."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +42,11 @@ class SetDefinition:
 
     def to_bytes(self) -> bytes:
         """A line of JSON, then the vectors as little-endian float32. The order of the images changes nothing."""
-        header = {
-            "format_version": _Header.model_fields["format_version"].default,
+        # A set's name is the hash of these bytes, so one that needs nothing of version 2 is written as version 1.
+        header: dict[str, object] = {"format_version": 1}
+        if _cleaned(self.references):
+            header = {"format_version": 2, "verbatim": True}
+        header |= {
             "references": dict(self.references),
             "tokenizer": self.tokenizer,
             "hinge": self.hinge.model_dump(),
@@ -59,12 +67,33 @@ class SetDefinition:
         header = parse_record(_Header, stored[:end], Path(f"Reference set {name}"))
         vectors = np.frombuffer(stored[end + 1 :], "<f4").reshape(len(header.references), -1)
         images = vectors if vectors.size else None
-        return cls(header.references, header.tokenizer, header.hinge, images, header.ranked_as)
+        references = header.references if header.verbatim else header.references | _cleaned(header.references)
+        return cls(references, header.tokenizer, header.hinge, images, header.ranked_as)
 
 
 def name_of(stored: bytes) -> str:
     return hashlib.sha256(stored).hexdigest()[:32]
 
 
-def references_of(source: Source, split: str | None) -> dict[str, list[str]]:
-    return {str(row.label): row.captions for row in images_of_split(source, split)}
+def references_of(rows: Iterable[Row]) -> dict[str, list[str]]:
+    references: dict[str, list[str]] = {}
+    for row in rows:
+        if references.setdefault(str(row.label), row.captions) is not row.captions:
+            raise DataError(
+                f"{row.place}: id {row.label} is in several splits. Take one of them, with --split (split=)."
+            )
+    return references
+
+
+def suited_tokenizer(references: Mapping[str, Sequence[str]], asked: str) -> str:
+    return tokenizer_for(chain.from_iterable(references.values()), asked)
+
+
+def _cleaned(references: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    """Only the images whose references have markers or blanks, and something else too."""
+    suspect = {
+        key: texts
+        for key, texts in references.items()
+        if may_hold_tags("".join(texts)) or not all(map(str.strip, texts))
+    }
+    return {key: bare for key, texts in suspect.items() if (bare := bare_references(texts)) and bare != list(texts)}

@@ -4,15 +4,14 @@ The scorers take tokenized text: `gts` maps each id to its references, and `res`
 """
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from capcritic.common.errors import CapcriticError, CapcriticWarning, DataError, SettingError, listed
-from capcritic.common.readers.fields import captions_in
-from capcritic.common.readers.rows import Row
+from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS, MAX_CAPTIONS_PER_IMAGE
 from capcritic.common.tokenizer import spacer, unsplit_warning
 from capcritic.reward_server.evaluation.corpus import Corpus
 from capcritic.reward_server.evaluation.evaluator import few_images_warning
@@ -153,9 +152,14 @@ class COCOEvalCap:
 
 
 def _checked(key: object, captions: object) -> list[str]:
-    place = f"Image {key!r}"
-    texts = captions_in(captions, place)
-    Row(place, None, None, texts)  # Applies the limits.
+    """Nothing is cleaned or left out, as `evaluate` would, since the scores must be pycocoevalcap's."""
+    items = captions if isinstance(captions, Iterable) and not isinstance(captions, str | Mapping) else [captions]
+    texts = [item.get("caption") if isinstance(item, Mapping) else item for item in items]
+    if wrong := [text for text in texts if not isinstance(text, str)]:
+        raise DataError(f"Image {key!r}: a caption is text, or a record with 'caption', not {wrong[0]!r:.80}.")
+    if len(texts) > MAX_CAPTIONS_PER_IMAGE or any(len(text) > MAX_CAPTION_CHARACTERS for text in texts):
+        limits = f"{MAX_CAPTIONS_PER_IMAGE:,} captions of {MAX_CAPTION_CHARACTERS:,} characters"
+        raise DataError(f"Image {key!r} is past the limit of {limits}.")
     return texts
 
 

@@ -7,7 +7,10 @@ import json
 import pytest
 
 from capcritic.common.errors import DataError
-from capcritic.common.readers import read_examples, read_predictions, read_references
+from capcritic.common.readers import read_references, read_table
+from capcritic.common.readers.examples import read_examples
+from capcritic.common.readers.options import GUESSED
+from capcritic.common.readers.source import Source
 
 CAPTIONS = {
     "a.jpg": ["A dog, running; fast.", 'A sign says "Stop".'],
@@ -85,6 +88,10 @@ def saved(folder, name, content):
     return folder / name
 
 
+def predictions_in(path):
+    return Source.of(read_table(path, "", "predictions", GUESSED), "predictions", GUESSED).captions
+
+
 def by_name(path):
     return {row.image or row.image_id: row.captions for row in read_references(path)}
 
@@ -126,7 +133,7 @@ def test_a_text_file_beside_each_image(tmp_path):
         saved(tmp_path, name.replace(".jpg", ".TXT"), SAVINGS["windows"]("\n\n".join(texts)))
     saved(tmp_path, "README.txt", "Not a caption")
     assert by_name(tmp_path) == CAPTIONS
-    assert [row.captions for row in read_predictions(tmp_path)] == [["\n".join(texts)] for texts in CAPTIONS.values()]
+    assert predictions_in(tmp_path) == [["\n".join(texts)] for texts in CAPTIONS.values()]
 
 
 def test_karpathys_conventions_on_a_coco_shaped_file(tmp_path):
@@ -174,7 +181,7 @@ def test_oddities_of_tables(tmp_path, text, expected):
 
 def test_in_a_file_with_both_each_side_takes_its_own_column(tmp_path):
     path = saved(tmp_path, "both.csv", "image,caption,prediction\na.jpg,truth,guess\n")
-    assert (read_references(path)[0].captions, read_predictions(path)[0].captions) == (["truth"], ["guess"])
+    assert (read_references(path)[0].captions, predictions_in(path)[0]) == (["truth"], ["guess"])
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 from capcritic.common.dataset import fill_splits
 from capcritic.common.errors import DataError
-from capcritic.common.readers import read_examples
+from capcritic.common.readers.examples import read_examples
 
 TOKENS = "a.jpg#0\tA dog , running .\na.jpg#1\tA dog .\nb.jpg#0\tA cat .\nc.jpg#0\tA cow .\nd.jpg#0\tA hen .\n"
 LINE = '{"image": "photos/a.jpg", "captions": ["A dog.", "A pup."], "split": "val"}\n'

@@ -4,7 +4,7 @@ import torch
 from tiny import FEATURES, random_features, tiny_captioner
 
 from capcritic.common.errors import DataError
-from capcritic.common.readers import read_examples
+from capcritic.common.readers.examples import read_examples
 from capcritic.embedder.backbone import EncoderSettings, ImageEncoder
 from capcritic.embedder.images import check_image
 from capcritic.learner.feature_statistics import fit_standardization, image_vectors

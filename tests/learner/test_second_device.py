@@ -7,7 +7,7 @@ import torch
 from second_device import second_device
 from tiny import save_backbone, save_detector, tiny_captioner
 
-from capcritic.common.readers import read_examples
+from capcritic.common.readers.examples import read_examples
 from capcritic.embedder.backbone import EncoderSettings, ImageEncoder
 from capcritic.embedder.detector import Detector, DetectorSettings
 from capcritic.embedder.images import check_image

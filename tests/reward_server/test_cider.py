@@ -6,7 +6,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from oracle import pycocoevalcap_cider
 
-from capcritic.common.readers import read_examples
+from capcritic.common.readers.examples import read_examples
 from capcritic.common.tokenizer import spaced_tokens
 from capcritic.reward_server.cider import build_index, cider_d
 

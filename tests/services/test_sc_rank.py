@@ -10,7 +10,7 @@ from tiny_text import save_infersent
 
 import capcritic
 from capcritic.common.errors import DataError, SettingError
-from capcritic.common.readers import read_examples
+from capcritic.common.readers.examples import read_examples
 
 SMALL = (
     *("encoder.model=scratch", "encoder.image_size=32", "encoder.short_edge=none", "objects.image_size=32"),

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tiny import save_backbone
 
 from capcritic.common.errors import DataError, DivergedError, SettingError, StorageError
-from capcritic.common.readers import read_examples
+from capcritic.common.readers.examples import read_examples
 from capcritic.common.tokenizer import spaced_tokens
 from capcritic.services.run_folder import open_run
 

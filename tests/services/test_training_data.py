@@ -10,7 +10,7 @@ from runs import invoke, metrics, outcome, record, train
 
 import capcritic
 from capcritic.common.errors import DataError
-from capcritic.common.readers import read_examples
+from capcritic.common.readers.examples import read_examples
 
 SHORT = ("xe.epochs=1", "rl.steps=3", "model.standardize=true")
 SIZE, MOST = 6, 5

@@ -1,0 +1,80 @@
+"""Signs that a score, though computed right, does not measure what the user thinks."""
+
+import re
+from collections.abc import Sequence
+from unicodedata import is_normalized
+
+import numpy as np
+
+from capcritic.common.errors import DataError, listed
+from capcritic.common.readers.options import option
+from capcritic.common.readers.prose import word_count
+from capcritic.common.readers.roles import other_text_columns, shown
+from capcritic.common.readers.source import Source
+from capcritic.reward_server.evaluation.corpus import Corpus
+from capcritic.reward_server.evaluation.pairing import Pair
+
+_NEARLY_ALL = 0.9
+_SAMPLE_SIZE = 200
+_CIDER_SIGMA, _CRUSHING_PENALTY = 6, 0.2
+_echoes_its_prompt = re.compile(r"\S.*?(?:\bassistant\s*:|\nassistant\n)", re.IGNORECASE | re.DOTALL).match
+
+
+def about_predictions(pairs: Sequence[Pair], source: Source, references: Source, was_named: bool) -> list[str]:
+    """`was_named` says that the user chose their column."""
+    sample = pairs[:: len(pairs) // _SAMPLE_SIZE + 1]
+    most = _NEARLY_ALL * len(sample)
+    notes = []
+    if sum(_letters(pair.candidate) in map(_letters, pair.references.captions) for pair in sample) >= most:
+        taken = [*source.columns, *(references.columns if references.table is source.table else ())]
+        copies = f"Nearly every prediction in {source.name} equals one of its references"
+        if not was_named and (others := other_text_columns(source.table, taken)):
+            raise DataError(
+                f"{copies}, so {listed(source.columns)} seems to be the truth, and the predictions another column:"
+                f"{shown(source.table, [*others, *source.columns])}\nSay which with {option('prediction-column')}."
+            )
+        notes.append(f"{copies}, so the scores are those of the truth against itself.")
+    wordy = sum(word_count(text) > 1 for pair in sample for text in pair.references.captions[:1]) > len(sample) / 2
+    if wordy and sum(bool(pair.candidate) and word_count(pair.candidate) <= 1 for pair in sample) >= most:
+        notes.append(
+            f"The predictions in {source.name} look like ids, numbers or labels, not captions, such as "
+            f"{sample[0].candidate[:60]!r}. To read another column, give {option('prediction-column')}."
+        )
+    elif len(pairs) > 2 and len({pair.candidate for pair in pairs}) == 1 and pairs[0].candidate:
+        notes.append(f"Every prediction in {source.name} is the same, {pairs[0].candidate[:60]!r}. Is it the prompt?")
+    if sum(bool(_echoes_its_prompt(pair.candidate[:2000])) for pair in sample) >= most:
+        notes.append(
+            f"The predictions in {source.name} seem to start with their prompt, which is scored too. Cut it with "
+            + option("extract", r"'(?i)assistant\s*:?(.*)'")
+            + "."
+        )
+    return notes
+
+
+def about_length(corpus: Corpus) -> list[str]:
+    """CIDEr multiplies each score by a bell curve of the difference in words."""
+    index = corpus.references.cider
+    ours = np.array([len(text.split()) for text in corpus.candidates.tokenized])
+    theirs, counts = index.references.lengths.astype(np.int64) - 1, np.diff(index.image_starts)
+    penalty = np.exp(-((np.repeat(ours, counts) - theirs) ** 2) / (2 * _CIDER_SIGMA**2)).mean()
+    if penalty >= _CRUSHING_PENALTY:
+        return []
+    return [
+        f"Length alone keeps CIDEr near 0: the predictions have {ours.mean():.0f} words on average and the references "
+        f"{theirs.mean():.0f}, and for their differences in length CIDEr keeps only {penalty:.1%} of any match. "
+        "It says little about what these captions say."
+    ]
+
+
+def about_accents(captions: Sequence[str]) -> list[str]:
+    if not (decomposed := [text for text in captions if not is_normalized("NFC", text)]):
+        return []
+    return [
+        f"{len(decomposed):,} caption(s) store an accent apart from its letter (they are not in Unicode's NFC "
+        f"form), such as {decomposed[0][:40]!r}. As in pycocoevalcap and sacrebleu, such a word does not match "
+        "its usual spelling. Save the text as NFC."
+    ]
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"\W+", "", text[:500]).lower()
