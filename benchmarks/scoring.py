@@ -16,8 +16,9 @@ from capcritic.reward_server.hinge.settings import HINGE, HingeSettings
 from capcritic.reward_server.hinge.space import ImageVectors
 from capcritic.reward_server.reference_set import ReferenceSet
 from capcritic.reward_server.scorer import score
+from capcritic.services.cli import default_cache
 from capcritic.services.recipes import Recipe, build_recipe, read_recipe
-from capcritic.services.training_data import DataPaths, TrainingData, load_data
+from capcritic.services.training_data import DataPaths, TrainingData, load_data, read_all
 
 RECIPE = "sc-rank-cpu"
 _PAIRS_PER_REQUEST = 256
@@ -29,7 +30,11 @@ Scorer = Callable[[Pairs], NDArray[np.float64]]
 
 def load(path: Path) -> tuple[Recipe, TrainingData]:
     recipe = build_recipe(read_recipe(RECIPE), RECIPE)
-    return recipe, load_data(path, DataPaths(path), recipe)
+    return recipe, data_at(path, recipe)
+
+
+def data_at(path: Path, recipe: Recipe) -> TrainingData:
+    return load_data(read_all(path, DataPaths(path), default_cache()), path, DataPaths(path), recipe)
 
 
 def server_for(settings: SentenceSettings) -> EmbeddingServer:

@@ -14,7 +14,7 @@ from capcritic.common.errors import RequestError, SettingError
 from capcritic.common.messages import RewardRequest
 from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS
 from capcritic.common.tokenizer import spaced_tokens
-from capcritic.reward_server.filler import filler_in, has_no_room_for_filler
+from capcritic.reward_server.filler import filler_in, has_no_room_for_filler, may_hold_markdown, without_markdown
 
 has_a_word = re.compile(r"[^\W_]").search
 
@@ -30,7 +30,9 @@ class CompletionBatch:
     @classmethod
     def of(cls, texts: list[str], request: RewardRequest, tokenizer: str) -> Self:
         by_pattern, joined = isinstance(request.extract, str), "a".join(texts)
-        is_plain = not by_pattern and not may_hold_tags(joined) and has_no_room_for_filler(joined)
+        is_plain = has_no_room_for_filler(joined) and not (
+            by_pattern or may_hold_tags(joined) or may_hold_markdown(joined)
+        )
         if is_plain and max(map(len, texts), default=0) <= MAX_CAPTION_CHARACTERS:
             # Here, a text without a word has three characters at most.
             shortest = min(map(len, texts), default=0) if request.filler_penalty else 4
@@ -53,4 +55,5 @@ class CompletionBatch:
                 check_deadline()
                 tokenized = "" if each.marked.isascii() else spaced_tokens(each.caption, tokenizer)
                 filler[at] = filler_in(each, tokenized, by_pattern)
-        return cls([text if has_a_word(text) else "" for text in captions], extracted, filler if filler.any() else None)
+        captions = [without_markdown(text) if has_a_word(text) else "" for text in captions]
+        return cls(captions, extracted, filler if filler.any() else None)

@@ -23,6 +23,12 @@ _is_padding = re.compile(
     r"(?i)[<\[][|/\uff5c]?(?:pad|s|eos|sep|endoftext|end.of.(?:text|sentence)|eot_id|im_end)[|\uff5c]?[>\]]"
 ).fullmatch
 _MARKDOWN = re.compile(r"(?m)^[-=*_|: ]{3,200}$|([-*_#`~.>])\1{1,5}")
+_MARKS_OF_MARKDOWN = re.compile(
+    r"""(?mx) ^[ \t]{0,8} (?:\#{1,6}|[*+>]|\d{1,2}[.)]) [ \t]{1,4} (?=[*_"]{0,3}[^\W\d_])  # Headings and lists.
+    | (?<![\w*]) [*_]{1,3} (?=[^\s*_]) | (?<=[^\s*_]) [*_]{1,3} (?![\w*])  # Emphasis.
+    | ^[*_=]{3,200}$ | (?<!\S) \|[-:|]{0,200} (?!\S)  # Rules and tables.
+    """
+)
 _gaps = re.compile(r"[\W_]+").findall
 _emoji = re.compile("(?<!\u200d)[\u2600-\u27bf\u2b00-\u2bff\U0001f000-\U0001f3fa\U0001f400-\U0001faff]").findall
 _has_an_answer = re.compile("<answer>", re.IGNORECASE).search
@@ -32,6 +38,15 @@ _SHAPES = bytes(ord("a") if chr(code).isalnum() else ord(".") for code in range(
 def has_no_room_for_filler(text: str) -> bool:
     """Quick enough to ask of a whole batch, joined. Tags are not looked for."""
     return text.isascii() and b"...." not in text.encode().translate(_SHAPES)
+
+
+def may_hold_markdown(text: str) -> bool:
+    return any(mark in text for mark in "*_#|\n")
+
+
+def without_markdown(caption: str) -> str:
+    """PTB takes `**` and `#` for words, so they would cost what wrong words do."""
+    return _MARKS_OF_MARKDOWN.sub("", caption) if may_hold_markdown(caption) else caption
 
 
 def filler_in(found: Extracted, tokenized: str, by_pattern: bool) -> float:

@@ -24,9 +24,9 @@ _is_not_read_as_text = re.compile(
 def require_writable(path: Path, inputs: Iterable[Path | None]) -> None:
     if path.suffix.lower() not in _SUFFIXES:
         raise SettingError(f"--per-image {path}: the name must end in {', '.join(_SUFFIXES)}.")
-    for given in filter(None, inputs):
+    for given in filter(None, inputs) if path.exists() else ():
         files = caption_files_in(given) if given.is_dir() else [given]
-        if path.exists() and any(file.exists() and path.samefile(file) for file in files):
+        if any(file.exists() and path.samefile(file) for file in files):
             raise SettingError(f"--per-image {path} would overwrite an input. Give another name.")
 
 

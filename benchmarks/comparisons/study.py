@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.scoring import data_at
 from capcritic.common.console import say
 from capcritic.common.files import write_json
 from capcritic.learner.evaluation import evaluate
@@ -17,7 +18,6 @@ from capcritic.reward_server.reference_set import ReferenceSet
 from capcritic.services.cli import app, default_cache
 from capcritic.services.recipes import build_recipe
 from capcritic.services.run_folder import RunFolder, Scores
-from capcritic.services.training_data import DataPaths, load_data
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Study:
         if not path.exists():
             saved = SavedModel.load(model.folder)
             recipe = build_recipe(saved.card.recipe, str(model.folder))
-            data, cache = load_data(self.data, DataPaths(self.data), recipe), default_cache() / "features"
+            data, cache = data_at(self.data, recipe), default_cache() / "features"
             images = joined(
                 [cached_images(data.photos["val"], each, cache, "Features") for each in saved.encoders.values()]
             )

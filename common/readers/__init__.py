@@ -66,11 +66,13 @@ def read_references(
 
 
 def of_split(rows: Sequence[Row], split: str | None, source: str) -> list[Row]:
-    if split is None:
-        return list(rows)
-    if chosen := [row for row in rows if row.split == split_named(split)]:
-        return chosen
-    present = sorted({row.split for row in rows if row.split})
+    require_split((row.split for row in rows), split, source)
+    return [row for row in rows if split is None or row.split == split_named(split)]
+
+
+def require_split(splits: Iterable[str | None], split: str | None, source: str) -> None:
+    if split is None or split_named(split) in (present := sorted(filter(None, set(splits)))):
+        return
     if not present:
         raise DataError(f"{source} has no {split} split. It has no splits at all.")
     raise SettingError(f"{source} has no {split} split. It has {listed(present)}. {suggest(split, present)}")

@@ -16,6 +16,7 @@ from capcritic.common.readers.table import KEY, Table
 Pairs = Iterable[tuple[Any, Any]]
 
 _LISTS_OF_RECORDS = ("annotations", "images", "data", "predictions", "results")
+_ABOUT_THE_FILE = ("info", "meta", "metadata", "config", "licenses", "categories")
 _MOST_COLUMNS, _MOST_SPLITS = 200, 20
 
 
@@ -85,26 +86,19 @@ def table_of_mapping(
         return Table.joined([inner(key).in_split(split_named(str(key))) for key in splits], source)
     if _is_columns(document, reading):
         return _columns(document, source)
-    wanted = (Hint.PREDICTION,) if purpose == "predictions" else (Hint.REFERENCE,)
-    wrappers = [key for key in collections if isinstance(key, str) and text_name(key)[:2] in [(*wanted, True)]]
-    is_a_record = any(names_images(name) and key not in collections for name, key in keys.items())
-    wrappers = [] if is_a_record else wrappers
-    wrappers += [keys[name] for name in _LISTS_OF_RECORDS if keys.get(name) in collections or name in listings]
+
+    is_one_record = any(names_images(name) and key not in collections for name, key in keys.items())
+    wanted = Hint.PREDICTION if purpose == "predictions" else Hint.REFERENCE
+    wrappers = [key for key in collections if not is_one_record and text_name(str(key))[:2] == (wanted, True)]
+    wrappers += [keys[name] for name in _LISTS_OF_RECORDS if keys.get(name) in collections]
+    is_one_record |= "id" in keys and any(map(_names_a_column, keys)) and not listings
+    if not wrappers and not is_one_record:
+        has_one_listing = len(collections) == 1 < len(document) and bool(listings)
+        named = [key for key in collections if has_one_listing or _names_a_column(key)]
+        wrappers, is_one_record = (named, False) if len(named) == 1 else ([], bool(named))
     if wrappers:
         return replace(inner(wrappers[0]), source=source)
-    if is_a_record or ("id" in keys and any(map(_names_a_column, keys.keys() - {"id"})) and not listings):
-        return Table.of_records([document], source, lambda _: source)
-    if named := [
-        key
-        for key in collections
-        if _names_a_column(key) or (key in listings.values() and len(collections) == 1 < len(document))
-    ]:
-        return (
-            replace(inner(named[0]), source=source)
-            if len(named) == 1
-            else Table.of_records([document], source, lambda _: source)
-        )
-    if any(plain(str(key)) in ("caption", "captions") for key in document):
+    if is_one_record or not keys.keys().isdisjoint({"caption", "captions"}):
         return Table.of_records([document], source, lambda _: source)
     return table_of_pairs(as_written() if as_written else document.items(), source)
 
@@ -144,9 +138,6 @@ def _splits_of(document: Mapping[Any, Any], collections: Sequence[Any]) -> list[
         return [key for key in filled if _names_its_images(document[key]) and plain(key) not in _ABOUT_THE_FILE]
     is_known = any(_names_a_column(key) or names_ids(key) or plain(key) in _LISTS_OF_RECORDS for key in filled)
     return filled if splits and not is_known and len(filled) == len(document) else []
-
-
-_ABOUT_THE_FILE = ("info", "meta", "metadata", "config", "licenses", "categories")
 
 
 def _names_its_images(part: Any) -> bool:

@@ -58,13 +58,13 @@ def guessed_layout(lines: Lines) -> Layout | None:
                 continue
             if _heads(names := names_in(lines.texts[at], separator), rows[1:]):
                 return Layout(separator, names, at + 1)
-            if names := _names_for(rows, separator):
+            if made_up := _names_for(rows, separator):
                 if misfit := [title for title in titles if mentions_an_image(lines.texts[title])]:
                     found = lines.texts[misfit[0]][:200]
                     raise DataError(f"{lines.place(misfit[0])}: expected a file name and a caption, found {found!r}.")
                 if titles:
                     say(f"{lines.source}: skipped {len(titles)} title or header line(s).")
-                return Layout(separator, names, at, named=False)
+                return Layout(separator, made_up, at, named=False)
         titles.append(at)
     return None
 

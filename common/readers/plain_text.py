@@ -20,9 +20,7 @@ def read_plain_text(lines: Lines, separator: str | None) -> Table:
     if table := _with_ids(lines, filled):
         return table
     first, header = filled[0][0], filled[0][1].strip('",;')
-    has_header = text_name(header).exact or (
-        separator and header == "0"
-    )  # The latter is pandas' name for a lone column.
+    has_header = text_name(header).exact or (separator and header == "0")  # pandas calls a lone column 0.
     start = first + 1 if has_header else 0
     starts, captions = (
         _cells(lines, start, separator) if separator else (range(start, len(lines.texts)), lines.texts[start:])

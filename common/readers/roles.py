@@ -29,10 +29,12 @@ class _Column:
         """A name that leaves no doubt is believed, since a model may write anything, or nothing."""
         if self.hint is Hint.NO_CAPTION:
             return False
-        if self.exact and (self.hint is Hint.PREDICTION or text_name(self.name).stem in ("caption", "captions")):
+        stem = text_name(self.name).stem
+        if self.exact and (self.hint is Hint.PREDICTION or stem in ("caption", "captions")):
             return True
-        if self.exact and self.hint in (Hint.REFERENCE, Hint.OUTPUT):
-            return share(self.texts, lambda text: is_a_file_name(text) or not word_count(text)) <= 0.5
+        if (self.exact and self.hint in (Hint.REFERENCE, Hint.OUTPUT)) or (stem.endswith("_caption") and self.texts):
+            fewest = 1 if self.exact else 2  # `has_caption` holds "yes".
+            return share(self.texts, lambda text: is_a_file_name(text) or word_count(text) < fewest) <= 0.5
         constant = self.hint is Hint.UNKNOWN and len(self.texts) > 2 and len(set(self.texts)) == 1
         return share(self.texts, is_a_sentence) >= 0.5 and share(self.texts, is_a_prompt) < 0.8 and not constant
 

@@ -63,7 +63,8 @@ def _sheets(path: Path) -> dict[str, Lines]:
 def _lines(rows: Iterable[tuple[object, ...]], source: str) -> list[str]:
     from openpyxl.utils.escape import unescape
 
-    kept, cells = [], 0
+    kept: list[list[str]] = []
+    cells = 0
     for row in rows:
         cells += len(row)
         if len(kept) == _MOST_ROWS or cells > _MOST_CELLS:

@@ -78,9 +78,8 @@ class Evaluator:
 
     def pair(self, systems: Sequence[Captions], references: Captions, columns: Sequence[str] = ()) -> list[list[Pair]]:
         """For each system. `columns` name a column of predictions for each, where they differ."""
-        readings = [replace(self._reading, prediction_column=name) for name in columns] or [self._reading] * len(
-            systems
-        )
+        readings = [replace(self._reading, prediction_column=name) for name in columns]
+        readings = readings or [self._reading for _ in systems]
         sources, truth = read_sides([*zip(systems, readings, strict=True)], references, self._reading)
         known = References(truth)
         self._note([*(note for source in sources for note in source.notes), *truth.notes])
@@ -106,11 +105,8 @@ class Evaluator:
             raise _no_usable_reference([row.label for row in unreferenced], unreferenced[0].place)
         references = [pair.references.captions for pair in pairs]
         self._tokenizer = tokenizer_for(chain.from_iterable(references), self._tokenizer)
-        if (
-            "CIDEr" in self.keys
-            and self._idf_source is None
-            and all(sorted(texts) == sorted(references[0]) for texts in references)
-        ):
+        are_all_alike = all(sorted(texts) == sorted(references[0]) for texts in references)
+        if are_all_alike and "CIDEr" in self.keys and self._idf_source is None:
             self._leave_out_cider(len(pairs))
         corpus = Corpus.build([pair.candidate for pair in pairs], references, self._tokenizer, self._idf)
         self._look_over(corpus, pairs)

@@ -1,12 +1,11 @@
 """Giving each prediction its references, and saying what does not fit."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from capcritic.common.errors import DataError, listed
-from capcritic.common.readers import of_split
+from capcritic.common.readers import of_split, require_split
 from capcritic.common.readers.keys import Kind
 from capcritic.common.readers.names import plain
 from capcritic.common.readers.options import option
@@ -35,7 +34,7 @@ def pair_up(
     name = references.source.name
     if split and predictions.table is not references.source.table:
         predictions = _own_split(predictions, split_named(split))
-    of_split([Row("", None, None, [], each) for each in set(references.source.splits or [None])], split, name)
+    require_split(references.source.splits or (), split, name)
     link = link_up(predictions, references, split)
     rows, labels = link.images.rows, _labels(link)
     known = of_split(rows, split, name)
@@ -119,13 +118,15 @@ def _repeats(
     predictions: Source, records: dict[int, list[int]], labels: Sequence[ImageId], notes: list[str]
 ) -> list[str]:
     """Distributed samplers pad the last batch with copies, so those count once."""
-    counts: Counter[str] = Counter()
-    different, without = [], []
+    copies, different, without = 0, [], []
     for group in records.values():
         texts = [text for record in group for text in predictions.captions[record]]
-        if len(texts) != 1:
-            counts["copies"] += max(len(texts) - 1, 0)
-            (different if len(set(texts)) > 1 else [] if texts else without).append(group[-1])
+        if not texts:
+            without.append(group[-1])
+        elif len(set(texts)) > 1:
+            different.append(group[-1])
+        else:
+            copies += len(texts) - 1
     problems = []
     if different:
         problems.append(
@@ -136,8 +137,8 @@ def _repeats(
     if without:
         ids = listed([labels[record] for record in without])
         problems.append(f"{len(without):,} id(s) have an empty list for a prediction: {ids}.")
-    if counts["copies"]:
-        notes.append(f"{predictions.name}: {counts['copies']:,} identical repeat(s) of a prediction count once.")
+    if copies:
+        notes.append(f"{predictions.name}: {copies:,} identical repeat(s) of a prediction count once.")
     return problems
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
+from os.path import isfile
 from pathlib import Path
 
 from capcritic.common.errors import DataError, SettingError
@@ -53,19 +54,12 @@ def read_sides(
 
 def _are_paths(items: Sequence[object]) -> bool:
     """Text is a caption, unless every item names a file that is there."""
-    return bool(items) and all(
-        isinstance(each, PathLike) or (isinstance(each, str) and _is_a_file(each)) for each in items
-    )
+    return bool(items) and all(map(_is_a_path, items))
 
 
-def _is_a_file(text: str) -> bool:
-    return (
-        len(text) < 250
-        and "\0" not in text
-        and text.isprintable()
-        and len(text.encode()) < 250
-        and Path(text).is_file()
-    )
+def _is_a_path(item: object) -> bool:
+    # Path.is_file raises for a caption that is too long to be a file's name.
+    return isinstance(item, PathLike) or (isinstance(item, str) and isfile(item))  # noqa: PTH113
 
 
 def _is_same(first: Captions, second: Captions) -> bool:

@@ -59,9 +59,10 @@ def about_length(corpus: Corpus) -> list[str]:
     penalty = np.exp(-((np.repeat(ours, counts) - theirs) ** 2) / (2 * _CIDER_SIGMA**2)).mean()
     if penalty >= _CRUSHING_PENALTY:
         return []
+    kept = f"only {penalty:.1%}" if penalty >= 0.001 else "under 0.1%"
     return [
         f"Length alone keeps CIDEr near 0: the predictions have {ours.mean():.0f} words on average and the references "
-        f"{theirs.mean():.0f}, and for their differences in length CIDEr keeps only {penalty:.1%} of any match. "
+        f"{theirs.mean():.0f}, and for their differences in length CIDEr keeps {kept} of any match. "
         "It says little about what these captions say."
     ]
 

@@ -23,7 +23,8 @@ _CAPTIONS = ["A dog runs along the sand.", "A cat on a sofa."]
 
 def describe_bodies(app: FastAPI, service: RewardService, keyed: bool) -> None:
     defaults = service.settings
-    example_set = name_of(definition_of(NewSet(references=_REFERENCES), defaults.tokenizer, defaults.hinge).to_bytes())
+    example, _ = definition_of(NewSet(references=_REFERENCES), defaults.tokenizer, defaults.hinge, defaults.extract)
+    example_set = name_of(example.to_bytes())
     has_set = service.catalog.default is not None
     bodies = _bodies(example_set, has_set)
 
