@@ -63,7 +63,12 @@ def evaluate(
                 for row, text in zip(rows, texts, strict=True)
             ]
             request = RewardRequest(
-                items=items, reference_set=reference_set, rewards=names, bad_endings=bad_endings, extract=False
+                items=items,
+                reference_set=reference_set,
+                rewards=names,
+                bad_endings=bad_endings,
+                extract=False,
+                filler_penalty=False,
             )
             answers.append(rewards.submit(request))
             captions += texts

@@ -41,10 +41,11 @@ class CompletionBatch:
             found = [caption_in(text, request.extract) for text in texts]
         except SettingError as error:
             raise RequestError(str(error)) from None
-        if too_long := next((each.caption for each in found if len(each.caption) > MAX_CAPTION_CHARACTERS), None):
-            raise RequestError(
-                f"The caption {too_long[:40]!r} is longer than the limit of {MAX_CAPTION_CHARACTERS:,} characters."
-            )
+        for text, each in zip(texts, found, strict=True):
+            if len(each.caption) > MAX_CAPTION_CHARACTERS:
+                raise RequestError(
+                    f"{_field_of(text, request)}: over {MAX_CAPTION_CHARACTERS:,} characters of caption."
+                )
         captions = [each.caption for each in found]
         extracted = None if captions == texts else [None if each.unfinished else each.caption for each in found]
         if not request.filler_penalty:
@@ -57,3 +58,8 @@ class CompletionBatch:
                 filler[at] = filler_in(each, tokenized, by_pattern)
         captions = [without_markdown(text) if has_a_word(text) else "" for text in captions]
         return cls(captions, extracted, filler if filler.any() else None)
+
+
+def _field_of(text: str, request: RewardRequest) -> str:
+    at, item = next(each for each in enumerate(request.items) if text in (*each[1].captions, each[1].baseline_caption))
+    return f"items[{at}].{f'captions[{item.captions.index(text)}]' if text in item.captions else 'baseline_caption'}"

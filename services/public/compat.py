@@ -154,7 +154,7 @@ class COCOEvalCap:
 def _checked(key: object, captions: object) -> list[str]:
     """Nothing is cleaned or left out, as `evaluate` would, since the scores must be pycocoevalcap's."""
     items = captions if isinstance(captions, Iterable) and not isinstance(captions, str | Mapping) else [captions]
-    texts = [item.get("caption") if isinstance(item, Mapping) else item for item in items]
+    texts: list[Any] = [item.get("caption") if isinstance(item, Mapping) else item for item in items]
     if wrong := [text for text in texts if not isinstance(text, str)]:
         raise DataError(f"Image {key!r}: a caption is text, or a record with 'caption', not {wrong[0]!r:.80}.")
     if len(texts) > MAX_CAPTIONS_PER_IMAGE or any(len(text) > MAX_CAPTION_CHARACTERS for text in texts):

@@ -118,7 +118,7 @@ def test_ids_are_given_ones_then_file_names_then_paths(tmp_path):
         ("My captions\n" + LINE, "line 1: not valid JSON"),
         (LINE + "[1]", "line 2: not a JSON object"),
         (LINE + '{"image": "b.jpg"}', "line 2: 'captions'"),
-        (LINE.replace('"A pup."', "null"), "line 1: 'captions'"),
+        (LINE.replace('"A pup."', "7"), "line 1: 'captions'"),
         (LINE.replace('"val"', '"trian"'), "line 1: 'split'.*Did you mean 'train'"),
         (LINE.replace('"split"', '"spilt"'), "line 1: 'spilt'.*Did you mean 'split'"),
         (LINE + LINE.replace("val", "test"), "line 2: photos/a.jpg has another 'split' at .*line 1"),

@@ -17,6 +17,7 @@ from servers import Service
 import capcritic
 from capcritic.adapters import OpenRlhfReward, TrlReward, compute_score, compute_score_batch
 from capcritic.client import DeadlineError, RequestError
+from capcritic.common.readers.options import GUESSED
 from capcritic.reward_server.adapters.openrlhf import completions_of
 
 IDS = ["3", "3", "4"]
@@ -62,9 +63,17 @@ def test_empty_and_overlong_completions_are_flagged_and_spoil_nothing(service, c
 
 
 def test_a_weak_signal_is_reported_across_single_calls(service):
-    with pytest.warns(capcritic.CapcriticWarning, match="100% got a reward of 0, and 100% of their groups were tied"):
+    with pytest.warns(capcritic.CapcriticWarning, match="100% got a reward of 0 or nearly, and 100% of their groups"):
         results = [compute_score("", "zebra", number // 4, source=service.url, wait=99) for number in range(64)]
-    assert results[-1] == {"score": 0, "cider": 0, "zero_reward": 1, "empty": 0, "too_long": 0, "tied_groups": 1}
+    zeros = dict.fromkeys(("score", "cider", "filler", "empty", "too_long", "extracted", "unfinished"), 0)
+    assert results[-1] == zeros | {"zero_reward": 1, "tied_groups": 1}
+
+
+def test_rewards_that_length_has_crushed_are_a_weak_signal_too():
+    texts = [f"{TEXTS[0]} {'zebra ' * (30 + number % 4)}" for number in range(64)]
+    with pytest.warns(capcritic.CapcriticWarning, match="100% got a reward of 0 or nearly, and 100% of their groups"):
+        rewards = TrlReward(REFERENCES)(texts, image_id=[3] * 64)
+    assert min(rewards) > 0 and len(set(rewards)) == 4
 
 
 def test_failures_are_errors_and_a_restart_with_another_default_changes_no_reward(references_file, tmp_path):
@@ -168,8 +177,8 @@ def test_openrlhfs_executor_gets_the_right_answers(service, client, tokenizer, t
 def test_the_prompt_is_never_scored(words, response, end):
     prompt = f"<|im_start|>user\n<|image_pad|>{words}<|im_end|>\n<|im_start|>assistant\n"
     query = f"<s> {prompt.replace('<|image_pad|>', '<|image_pad|>' * 9)}{response}{end}"
-    (completion,) = completions_of([query], [prompt], ["0"], "ids")
-    assert completion.item.captions == [" ".join(response.split()) if response.strip(" .") else ""]
+    (completion,) = completions_of([query], [prompt], ["0"], "ids", GUESSED)
+    assert completion.item.captions[0].split() == response.split()
     assert completion.item.ended == [bool(end)]
 
 

@@ -13,7 +13,7 @@ FIRST, *REST = CAPTION.split()
 ORDINARY = [
     f"**{CAPTION}**\n\n---\n",
     f'# "{FIRST}" -- {" ".join(REST)}..!',
-    "\n".join(f"* **{word}**:" for word in CAPTION.split()),
+    "\n".join(f"* **{word}**:" for word in CAPTION[:-1].split()),
     f"1. *{FIRST}*\n2. __{' '.join(REST)}__",
     f"| {FIRST} | {REST[0]} |\n|---|:--|\n| {' '.join(REST[1:])} |",
     CAPTION + "<pad>" * 300,

@@ -40,7 +40,7 @@ def test_meteor_equals_pycocoevalcaps(meteor):
     gts = {n: [next(tokens), next(tokens)] for n in range(32)}
     corpus, images = Meteor().compute_score(gts, res)
 
-    ours = capcritic.evaluate(captions, references, metrics="meteor")
+    ours = capcritic.evaluate(captions, references, metrics="meteor", extract=False)
     assert ours.scores == {"METEOR": pytest.approx(corpus, abs=1e-12)}
     assert [each["METEOR"] for each in ours.per_image.values()] == pytest.approx(images, abs=1e-12)
     assert compat.Meteor().compute_score(gts, res) == (pytest.approx(corpus), pytest.approx(images))

@@ -21,11 +21,14 @@ sentences = st.lists(st.sampled_from(WORDS), min_size=1, max_size=12).map(" ".jo
 corpora = st.lists(
     st.tuples(st.lists(sentences, min_size=1, max_size=4), sentences | st.just("")), min_size=1, max_size=6
 )
+# Random words may look like a file that is misread, and CIDEr is refused where all references are the same.
+AS_THEY_ARE = {"tokenizer": "whitespace", "reference_separator": "none"}
+varied = corpora.filter(lambda corpus: len({tuple(sorted(texts)) for texts, _ in corpus}) > 1)
 KEYS = {"cider": "CIDEr", "rouge_l": "ROUGE_L", "chrf": "chrF"} | {f"bleu_{n}": f"Bleu_{n}" for n in range(1, 5)}
 
 
 def assert_equals_pycocoevalcap(references, captions):
-    ours = capcritic.evaluate(captions, references, tokenizer="whitespace")
+    ours = capcritic.evaluate(captions, references, **AS_THEY_ARE)
     for key, (corpus, images) in pycocoevalcap_scores(references, captions).items():
         assert ours.scores[key] == pytest.approx(corpus, abs=1e-12), key
         assert [each[key] for each in ours.per_image.values()] == pytest.approx(list(images), abs=1e-12), key
@@ -38,7 +41,7 @@ def rewards(references, captions, ended=True, **options):
     return score(RewardRequest(items=items, reference_set=known.name, **options), known).items
 
 
-@given(corpora)
+@given(varied)
 def test_equal_pycocoevalcap(corpus):
     assert_equals_pycocoevalcap(*zip(*corpus, strict=True))
 
@@ -52,7 +55,7 @@ def test_equal_pycocoevalcap_on_long_captions():
 @given(corpora)
 def test_chrf_equals_sacrebleu(corpus):
     references, captions = zip(*corpus, strict=True)
-    ours = capcritic.evaluate(captions, references, metrics="chrf", tokenizer="whitespace")
+    ours = capcritic.evaluate(captions, references, metrics="chrf", **AS_THEY_ARE)
     streams = [[texts[n] if n < len(texts) else None for texts in references] for n in range(4)]
     assert ours.scores["chrF"] == pytest.approx(sacrebleu.corpus_chrf(captions, streams).score / 100, abs=1e-12)
     expected = [sacrebleu.sentence_chrf(caption, texts).score / 100 for texts, caption in corpus]
@@ -66,12 +69,10 @@ def test_chrf_teaches_where_cider_cannot():
     assert near["chrf"][0] > 2 * far["chrf"][0]
 
 
-@given(corpora)
+@given(varied)
 def test_a_reward_is_the_images_score(corpus):
     references, captions = zip(*corpus, strict=True)
-    scores = capcritic.evaluate(
-        captions, references, metrics=["bleu", "rouge", "cider", "chrf"], tokenizer="whitespace"
-    )
+    scores = capcritic.evaluate(captions, references, metrics=["bleu", "rouge", "cider", "chrf"], **AS_THEY_ARE)
     for item, expected in zip(rewards(references, captions), scores.per_image.values(), strict=True):
         assert {KEYS[name]: value for name, (value,) in item.components.items()} == pytest.approx(expected, abs=1e-12)
 

@@ -34,10 +34,17 @@ def test_version_1_opens_and_keeps_its_name(tmp_path):
     assert again.to_bytes() == STORED
 
 
+def test_a_released_set_loses_its_markers_and_a_new_one_may_keep_them():
+    marked = STORED.replace(b'"x"', b'"<start> x <end>"')
+    assert SetDefinition.from_bytes(name_of(marked), marked).references["b"] == ["x", "y"]
+    kept = SetDefinition({"a": ["<start> x"], "b": ["y"]}, "ptb").to_bytes()
+    assert SetDefinition.from_bytes(name_of(kept), kept).references["a"] == ["<start> x"]
+
+
 def test_a_damaged_or_later_set_is_an_error():
     with pytest.raises(StorageError, match="damaged"):
         SetDefinition.from_bytes(name_of(STORED), STORED[:-4])
-    later = STORED.replace(b'version":1', b'version":2')
+    later = STORED.replace(b'version":1', b'version":3')
     with pytest.raises(StorageError, match="Upgrade"):
         SetDefinition.from_bytes(name_of(later), later)
 

@@ -51,7 +51,7 @@ def assert_agrees_from_raw_text(captions, references, tolerance):
     tokens = iter(java_tokens([*captions, *(text for texts in references for text in texts)]))
     tokenized = [next(tokens) for _ in captions]
     expected = pycocoevalcap_scores([[next(tokens) for _ in texts] for texts in references], tokenized)
-    ours = capcritic.evaluate(captions, references)
+    ours = capcritic.evaluate(captions, references, extract=False)
     assert list(ours.scores) == list(expected)
     for key, (corpus, images) in expected.items():
         assert ours.scores[key] == pytest.approx(corpus, abs=tolerance)
@@ -108,7 +108,7 @@ def test_the_signature_tells_settings_and_references_apart():
     ("predictions", "references", "message"),
     [
         ('{"1": "a", "2": "b", "1": "c"}', REFERENCES, r"1 id\(s\) have more than one prediction.*'1'"),
-        ([{"id": 42, "caption": "a"}, {"id": "42", "caption": "a"}], REFERENCES, "more than one prediction.*42"),
+        ([{"id": 42, "caption": "a"}, {"id": "42", "caption": "b"}], REFERENCES, "more than one prediction.*42"),
         (PREDICTIONS | {7: "a", 8: "b"}, REFERENCES, "2 of 5 ids are not in .*'7', '8'.*--skip-unknown"),
         ({1: []}, REFERENCES, "empty list for a prediction: '1'"),
         (REFERENCES, PREDICTIONS, "swapped"),
@@ -159,7 +159,9 @@ def test_a_split_is_scored_alone():
 
 def test_one_image_needs_another_corpuss_frequencies():
     alone = capcritic.evaluate({1: PREDICTIONS[1]}, {1: REFERENCES[1]})
-    assert (alone.scores["CIDEr"], "--idf" in alone.warnings[0]) == (0, True)
+    assert "CIDEr" not in alone.scores and "--idf" in alone.warnings[0] and alone.scores["ROUGE_L"] > 0
+    with pytest.raises(DataError, match=r"CIDEr cannot be computed for one image.*--idf"):
+        capcritic.evaluate({1: PREDICTIONS[1]}, {1: REFERENCES[1]}, metrics="cider")
     borrowed = capcritic.evaluate({1: PREDICTIONS[1]}, {1: REFERENCES[1]}, idf=COCO)
     assert borrowed.scores["CIDEr"] == capcritic.evaluate(PREDICTIONS, REFERENCES).per_image[1]["CIDEr"] > 1
 
@@ -177,10 +179,10 @@ def test_one_caption_never_affects_another(tokenizer):
     assert "1 prediction(s) have no word, and score 0: 1." in empty.warnings
 
 
-def test_chinese_gets_a_warning_and_then_a_score():
+def test_a_tokenizer_that_was_asked_for_is_kept_with_a_warning():
     captions = ["一只狗在草地上跑", "两个孩子在海边玩"], [["一只小狗在草地上奔跑"], ["两个小孩在海边玩耍"]]
-    assert "--tokenizer unicode" in capcritic.evaluate(*captions).warnings[0]
-    assert capcritic.evaluate(*captions, tokenizer="unicode").scores["CIDEr"] > 1
+    assert "--tokenizer unicode" in capcritic.evaluate(*captions, tokenizer="ptb").warnings[0]
+    assert capcritic.evaluate(*captions).scores["CIDEr"] > 1
 
 
 def test_decomposed_accents_get_a_warning_where_they_matter():
@@ -206,6 +208,14 @@ def test_captions_stay_text_in_a_spreadsheet(saved, tmp_path):
     assert [float(row["Bleu_1"]) for row in rows] == [row["Bleu_1"] for row in records]
     with pytest.raises(SettingError, match="would overwrite an input"):
         invoke("evaluate", *files, "--per-image", files[0])
+
+
+def test_compare_takes_two_columns_of_one_table(saved, run_json):
+    rows = [{"id": key, "old": "a dog", "new": text, "truth": REFERENCES[key]} for key, text in PREDICTIONS.items()]
+    table = saved(rows)
+    result = run_json("compare", table, table, table, "--prediction-column=old", "--prediction-column=new")
+    apart = run_json("compare", saved(dict.fromkeys(PREDICTIONS, "a dog")), saved(PREDICTIONS), saved(REFERENCES))
+    assert result["scores"] == apart["scores"] and result["scores"]["CIDEr"]["difference"] > 1
 
 
 def test_compare_finds_a_real_difference_and_no_other(saved, run_json):
@@ -254,4 +264,4 @@ def test_it_needs_no_extra_and_no_java(saved, tmp_path):
     options = {"capture_output": True, "text": True, "env": os.environ | {"PATH": str(tmp_path)}}
     printed = json.loads(subprocess.run([*command, "bleu,rouge,cider"], check=True, **options).stdout)
     assert printed["scores"] == capcritic.evaluate(PREDICTIONS, REFERENCES).scores
-    assert subprocess.run([*command, "meteor"], **options).stderr.endswith("'.[java]'\n")
+    assert subprocess.run([*command, "meteor"], **options).stderr.endswith('"pycocoevalcap==1.2"\n')

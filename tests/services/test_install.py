@@ -1,5 +1,6 @@
 """The package as users get it, away from the checkout. Its dependencies are borrowed from this environment."""
 
+import shlex
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import sysconfig
 import venv
 
 import pytest
+from packaging.requirements import Requirement
 from runs import ROOT, record, train_arguments
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
@@ -59,7 +61,8 @@ def test_a_missing_extra_gives_the_line_that_installs_it(tmp_path, missing):
     program = f"import sys; sys.modules['{missing}'] = None; from capcritic.services.cli import main; main()"
     done = subprocess.run([sys.executable, "-c", program, "train", "--out", tmp_path], capture_output=True, text=True)
     assert done.returncode == 1
-    assert done.stderr.endswith("pip install -c constraints.txt '.[train]'\n")
+    command = shlex.split(done.stderr.partition("Run: ")[2])
+    assert command[:2] == ["pip", "install"] and missing in [Requirement(each).name for each in command[2:]]
 
 
 def test_the_client_and_the_adapters_need_no_extra_and_the_server_no_torch():

@@ -30,7 +30,8 @@ def released(commit, folder):
 
 
 @pytest.mark.parametrize(
-    ("commit", "version", "recipe", "settings"), [("feaa8f3", 1, QUICK, ()), ("2dbf4af", 2, None, DEFAULT_RECIPE)]
+    ("commit", "version", "recipe", "settings"),
+    [("feaa8f3", 1, QUICK, ()), ("2dbf4af", 2, None, DEFAULT_RECIPE), ("8e2dabc", 4, QUICK, ())],
 )
 def test_a_released_run_resumes_and_captions(scenes, tmp_path, capsys, commit, version, recipe, settings):
     run, unbroken = tmp_path / "run", tmp_path / "unbroken"

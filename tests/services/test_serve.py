@@ -39,7 +39,7 @@ def test_with_no_options_it_gives_evaluates_cider(service, references_file):
     rewards = [expected.per_image[image]["CIDEr"] for image in predictions]
     assert answer["items"] == [{"rewards": [each], "components": {"cider": [each]}} for each in rewards]
     assert max(rewards) > 0
-    assert (len(answer["reference_set"]), answer["scorer_version"]) == (32, 1)
+    assert (len(answer["reference_set"]), answer["scorer_version"]) == (32, 2)
 
     corpus = post(service, {"predictions": predictions, "per_image": True}, "/v1/evaluate").json()
     assert (corpus["scores"], corpus["signature"]) == (pytest.approx(expected.scores), expected.signature)
@@ -48,9 +48,26 @@ def test_with_no_options_it_gives_evaluates_cider(service, references_file):
 
 def test_one_image_is_evaluated_with_the_sets_frequencies(client):
     prediction = {"7": REFERENCES["7"][0]}
-    assert "frozen_idf" in client.evaluate(prediction, metrics="cider").warnings[-1]
+    assert "frozen_idf" in client.evaluate(prediction).warnings[-1]
+    with pytest.raises(RequestError, match="frozen_idf"):
+        client.evaluate(prediction, metrics="cider")
     (reward,) = rewards_of(client.score([{"image_id": 7, "captions": [prediction["7"]]}]))
     assert client.evaluate(prediction, metrics="cider", frozen_idf=True).scores == {"CIDEr": reward} != {"CIDEr": 0}
+
+
+def test_chinese_is_split_wherever_it_comes_in(service, client):
+    references = {"a": ["一只小狗在草地上奔跑"], "b": ["两个小孩在海边玩耍"]}
+    predictions = {"a": "一只狗在草地上跑", "b": "两个孩子在海边玩"}
+    expected = capcritic.evaluate(predictions, references, tokenizer="unicode")
+    answer = post(service, {"predictions": predictions, "references": references}, "/v1/evaluate").json()
+    assert (answer["scores"], answer["signature"]) == (expected.scores, expected.signature)
+    made = client.create_set(references)
+    item = {"image_id": "a", "captions": [predictions["a"]]}
+    stored = client.score([item], reference_set=made.reference_set)
+    inline = client.score([item | {"references": references["a"]}], rewards={"rouge_l": 1})
+    assert [*rewards_of(stored), *rewards_of(inline)] == [expected.per_image["a"][key] for key in ("CIDEr", "ROUGE_L")]
+    assert made.tokenizer == "unicode" and rewards_of(stored)[0] > 1
+    client.delete_set(made.reference_set)
 
 
 def test_without_a_set_it_says_how_to_make_one(bare):

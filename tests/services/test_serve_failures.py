@@ -187,7 +187,12 @@ def test_slow_work_and_slow_senders_end_at_the_deadline(references_file, tmp_pat
                     client.score([{"image_id": "0", "captions": SLOW_CAPTIONS}])
             assert stalled.recv(99).startswith(b"HTTP/1.1 504")
         with RewardClient(service.url) as client:
-            assert client.score([{"image_id": "0", "captions": [" " * 20_000] * 20}]).items[0].rewards == [0] * 20
+            assert (
+                client.score([{"image_id": "0", "captions": [" " * 20_000] * 20}], filler_penalty=False)
+                .items[0]
+                .rewards
+                == [0] * 20
+            )
 
 
 @pytest.mark.slow

@@ -106,6 +106,21 @@ def test_wrong_features_are_named_before_training(captions, regions, tmp_path, a
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("form", ["parquet", "save_to_disk"])
+def test_embedded_photos_train_as_the_same_files_do(scenes, finished_run, tmp_path, form):
+    datasets, examples = pytest.importorskip("datasets"), read_examples(scenes)
+    photos = [{"bytes": each.path.read_bytes(), "path": each.path.name} for each in examples]
+    data = datasets.Dataset.from_dict({"jpg": photos, "sentences": [each.captions for each in examples]})
+    data = data.cast_column("jpg", datasets.Image())
+    if form == "parquet":
+        data.to_parquet(tmp_path / "data")
+    else:
+        data.save_to_disk(tmp_path / "data", num_shards=3)
+    train(tmp_path / "data", tmp_path / "run")
+    assert outcome(tmp_path / "run") == outcome(finished_run)
+    assert "data:image" in (tmp_path / "run" / "report.html").read_text()
+
+
 def test_cocos_separate_files_in_chinese_with_mixed_rewards(scenes, tmp_path, capsys):
     examples, files = read_examples(scenes), {}
     for split, members in {"train": examples[:50], "val": examples[50:]}.items():
@@ -119,17 +134,19 @@ def test_cocos_separate_files_in_chinese_with_mixed_rewards(scenes, tmp_path, ca
     given = (f"--val={files['val']}", f"--images={scenes.parent}")
     with pytest.raises(DataError, match="--images DIR"):
         train(files["train"], tmp_path / "run", given[0])
-    assert "--set model.tokenizer=unicode" in capsys.readouterr().err
     with pytest.raises(DataError, match=r"10 image\(s\) of .* are in another split too"):
         train(files["train"], tmp_path / "run", *given, f"--test={files['val']}")
 
     rewards = "rl.rewards={chrf=1, bleu_4=0.5, rouge_l=0.25}"
-    train(files["train"], tmp_path / "run", *given, "model.tokenizer=unicode", "xe.epochs=8", "rl.steps=2", rewards)
-    assert "Images: 50 train, 10 val, 0 test." in capsys.readouterr().err
+    train(files["train"], tmp_path / "run", *given, "xe.epochs=8", "rl.steps=2", rewards)
+    said = capsys.readouterr().err
+    assert "Images: 50 train, 10 val, 0 test." in said and "so model.tokenizer is unicode" in said
+    train(files["train"], tmp_path / "run", *given, "xe.epochs=8", "rl.steps=2", rewards)
+    assert "is finished" in capsys.readouterr().err
     step = next(each for each in metrics(tmp_path / "run") if "reward" in each)
     assert step["reward"] == pytest.approx(step["reward_chrf"] + step["reward_bleu_4"] / 2 + step["reward_rouge_l"] / 4)
     predictions = tmp_path / "run" / "predictions" / "val-rl.json"
     assert json.loads(predictions.read_text())[0]["caption"] + "。" in texts
     with pytest.warns(capcritic.CapcriticWarning):
-        scores = capcritic.evaluate(predictions, files["val"], tokenizer="unicode").scores
+        scores = capcritic.evaluate(predictions, files["val"]).scores
     assert scores["CIDEr"] == pytest.approx(record(tmp_path / "run")["results"]["rl"]["val"]["cider"])
