@@ -24,6 +24,7 @@ def chrf_statistics(candidates: Candidates, references: ReferenceSet) -> NDArray
     most = _ORDERS * int(lengths.max(initial=0))
     table = (empty_slots(4 * _ORDERS, lengths), np.empty(most, np.uint64), np.empty((most, 3), np.int64))
     theirs, image_starts = references.characters, references.cider.image_starts
+    assert theirs is not None, "The set was built for chrF."
     row, statistics = np.empty(3 * _ORDERS), np.zeros((len(lengths), 3 * _ORDERS))
     _count(theirs, image_starts, characters, candidates.images, candidates.end_token, *table, row, statistics)
     return statistics

@@ -29,7 +29,8 @@ class ReferenceSet:
     cider: CiderIndex
     """BLEU reads its n-grams too, and every metric its `image_starts`."""
     words: Sequences
-    characters: Sequences
+    characters: Sequences | None
+    """For chrF."""
     ranking: "Ranking | None" = None
     """For the hinge reward."""
     own: "OwnRewards | None" = None
@@ -37,9 +38,18 @@ class ReferenceSet:
 
     @classmethod
     def build(
-        cls, references: Mapping[str, Sequence[str]], tokenizer: str = TRAINING_TOKENIZER, idf: Self | None = None
+        cls,
+        references: Mapping[str, Sequence[str]],
+        tokenizer: str = TRAINING_TOKENIZER,
+        idf: Self | None = None,
+        *,
+        name: str | None = None,
+        for_chrf: bool = True,
     ) -> Self:
-        """From raw text. CIDEr-D takes its document frequencies from the set `idf`, or else from this one."""
+        """From raw text. CIDEr-D takes its document frequencies from the set `idf`, or else from this one.
+
+        A set that is used once is built sooner with any `name`, in place of its content's hash.
+        """
         if not references:
             raise DataError("A reference set needs at least one image.")
         image_ids = sorted(references)
@@ -47,16 +57,18 @@ class ReferenceSet:
             if not references[image_id]:
                 raise DataError(f"Image {image_id} has no references.")
         raw = [references[image_id] for image_id in image_ids]
-        content = json.dumps([tokenizer, idf and idf.name, image_ids, raw])
+        name = (
+            name or hashlib.sha256(json.dumps([tokenizer, idf and idf.name, image_ids, raw]).encode()).hexdigest()[:32]
+        )
         spaced = [[*map(spacer(tokenizer), captions)] for captions in raw]
         ended = np.ones(sum(map(len, raw)), np.bool_)
         return cls(
-            name=hashlib.sha256(content.encode()).hexdigest()[:32],
+            name=name,
             tokenizer=tokenizer,
             image_ids=ImageIds(image_ids),
             cider=build_index(spaced, idf.cider.idf if idf else None),
             words=words_of([*chain.from_iterable(spaced)], ended),
-            characters=characters_of([*chain.from_iterable(raw)], ended),
+            characters=characters_of([*chain.from_iterable(raw)], ended) if for_chrf else None,
         )
 
     def with_ranking(self, ranking: "Ranking") -> Self:
@@ -66,7 +78,14 @@ class ReferenceSet:
     def nbytes(self) -> int:
         """The size of the n-gram rewards' flat arrays."""
         index = self.cider
-        arrays = (*index.references, index.image_starts, *index.idf, index.inverse_norms, *self.words, *self.characters)
+        arrays = (
+            *index.references,
+            index.image_starts,
+            *index.idf,
+            index.inverse_norms,
+            *self.words,
+            *(self.characters or ()),
+        )
         return sum(array.nbytes for array in arrays)
 
     def numbers_of(self, image_ids: Sequence[str]) -> NDArray[np.int64]:

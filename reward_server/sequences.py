@@ -25,7 +25,9 @@ def words_of(tokenized: Sequence[str], ended: NDArray[np.bool_]) -> Sequences:
 
 def characters_of(captions: Sequence[str], ended: NDArray[np.bool_]) -> Sequences:
     """Code points, without white space."""
-    texts = ["".join(text.split()) + _END_CHARACTER * end for text, end in zip(captions, ended.tolist(), strict=True)]
+    # The space is the only white space that is printable, and replacing it is far quicker than splitting.
+    packed = [text.replace(" ", "") if text.isprintable() else "".join(text.split()) for text in captions]
+    texts = [text + _END_CHARACTER if end else text for text, end in zip(packed, ended.tolist(), strict=True)]
     code_points = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), np.uint32)
     return Sequences(code_points, _starts(np.array([*map(len, texts)], np.int64)))
 

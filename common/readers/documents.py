@@ -223,9 +223,12 @@ def _coco(annotations: Sequence[Any], images: Sequence[Any], source: str) -> Tab
         except DataError as error:
             raise DataError(f"{source}, images[{number}]: {error}") from None
 
-    entries = [*files.values(), *(files.get(str(each), (each, None)) for each in captions.columns[id_column])]
-    columns: dict[str, Sequence[Any]] = {id_column: [entry[0] for entry in entries]}
-    columns["file_name"] = [entry[1] for entry in entries]
+    ids, names = map(list, zip(*files.values(), strict=True)) if files else ([], [])
+    for each in captions.columns[id_column]:
+        image_id, name = files.get(str(each)) or (each, None)
+        ids.append(image_id)
+        names.append(name)
+    columns: dict[str, Sequence[Any]] = {id_column: ids, "file_name": names}
     for name, cells in captions.columns.items():
         if not names_ids(name):  # An annotation's own id must never be taken for its image's.
             columns[name] = [None if plain(name) == "split" else []] * len(files) + list(cells)

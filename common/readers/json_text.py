@@ -28,7 +28,9 @@ def suffix_of(path: Path) -> str:
 
 def read_json(text: str, path: Path, purpose: Purpose, reading: Reading) -> Table:
     named_as_lines = suffix_of(path) in JSON_SUFFIXES[1:] and not _is_laid_out_as_a_document(text)
-    if named_as_lines or _starts_with_two_records(text) or not text.strip():
+    content = text.strip()
+    has_lines = "\n" in content or "\r" in content  # Far quicker than the pattern, on a document of one line.
+    if named_as_lines or not content or (has_lines and _starts_with_two_records(content)):
         lines = Lines.of(text, path)
         filled = lines.filled()
         records = [_parse(line, lines.place(at), one_line=True) for at, line in filled]

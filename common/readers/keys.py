@@ -176,23 +176,21 @@ def _is_a_path(cell: object) -> bool:
 
 def _photos(table: Table, names: Sequence[str], purpose: Purpose) -> list[str | Embedded | None]:
     cells = as_one_column([table.columns[name] for name in names]) if len(names) > 1 else None
-    cells, photos = cells or list(table.columns[names[0]]), []
-    known: dict[str, str | None] = {}  # A path is usually written once for each of its captions.
-    for row, cell in enumerate(cells):
-        if type(cell) is not str:
-            if purpose == "training" and isinstance(cell, list | tuple) and len(cell) > 1:
-                raise DataError(
-                    f"{table.place(row)}: '{names[0]}' holds {len(cell)} photos, and a captioner takes one."
-                )
-            cell = None if is_null(cell) or cell in ([], ()) else _first(cell)
-        if isinstance(cell, str) and "\0" not in cell:
-            if cell not in known:
-                path = cell.strip().replace("\\", "/")
-                known[cell] = (_without_number(path) if table.from_text else path) or None
-            cell = known[cell]
-        elif cell is not None and not isinstance(cell, Embedded):
-            raise DataError(f"{table.place(row)}: '{names[0]}': {cell!r:.80} is not a file name.")
-        photos.append(cell)
+    cells = cells or list(table.columns[names[0]])
+    if set(map(type, cells)) != {str}:
+        cells = [_one_photo(cell, names[0], purpose, table, row) for row, cell in enumerate(cells)]
+    spelt: dict[Any, str | Embedded | None] = dict.fromkeys(
+        cells
+    )  # A path is usually written for each of its captions.
+    for cell in spelt:
+        if isinstance(cell, str):
+            if "\0" in cell:
+                raise DataError(f"{table.place(cells.index(cell))}: '{names[0]}': {cell!r:.80} is not a file name.")
+            path = cell.strip().replace("\\", "/")
+            spelt[cell] = (_without_number(path) if table.from_text else path) or None
+        else:
+            spelt[cell] = cell
+    photos = [*map(spelt.__getitem__, cells)]
     # In Karpathy's files, `filepath` is the folder that `filename` is in.
     if last_part(names[0]) == "filename" and (folders := table.find("filepath")) and table.find("sentences"):
         pairs = zip(table.columns[folders], photos, strict=True)
@@ -200,6 +198,15 @@ def _photos(table: Table, names: Sequence[str], purpose: Purpose) -> list[str | 
             f"{folder}/{photo}" if photo and isinstance(folder, str) and folder else photo for folder, photo in pairs
         ]
     return photos
+
+
+def _one_photo(cell: object, name: str, purpose: Purpose, table: Table, row: int) -> str | Embedded | None:
+    if purpose == "training" and isinstance(cell, list | tuple) and len(cell) > 1:
+        raise DataError(f"{table.place(row)}: '{name}' holds {len(cell)} photos, and a captioner takes one.")
+    photo = None if is_null(cell) or cell in ([], ()) else _first(cell)
+    if photo is not None and not isinstance(photo, str | Embedded):
+        raise DataError(f"{table.place(row)}: '{name}': {photo!r:.80} is not a file name.")
+    return photo
 
 
 def _file_names(photos: Sequence[str | Embedded | None]) -> list[ImageId | None]:

@@ -52,7 +52,7 @@ def merge_records(source: Source, by: Key | None = None, root: str = "", keep_re
             rows.append(Row(table.place(record), ids[record], path, captions[:], splits[record], embedded))
             continue
         row = rows[owner]
-        if splits[record] != row.split and splits[record] is not None:
+        if source.splits and splits[record] != row.split and splits[record] is not None:
             if row.split is not None:
                 raise DataError(f"{table.place(record)}: {row.image or row.label} has another 'split' at {row.place}.")
             row.split = splits[record]
@@ -86,21 +86,22 @@ def location(written: str, root: str) -> str:
 
 def _identities(source: Source, key: Key, root: str) -> Sequence[Hashable]:
     table, photos = source.table, source.keys.photos
-    identities: list[Hashable] = [None if value is None else str(value) for value in key.values]
-    if photos is not None and (key.kind is Kind.FILE or not source.keys.chosen):
-        places = {
+    by_photo = photos is not None and (key.kind is Kind.FILE or not source.keys.chosen)
+    are_paths = by_photo and set(map(type, photos or ())) == {str}
+    identities: list[Hashable] = [] if are_paths else [None if value is None else str(value) for value in key.values]
+    if photos is not None and by_photo:
+        places: dict[object, tuple[str]] = {
             path: (location(path, root) if root or "/" in path else path,) for path in {*photos} if type(path) is str
         }
-        # Two ids may have copies of one photo, so bytes tell images apart only where ids do not.
-        by_bytes = key.kind is not Kind.IMAGE_ID
-        identities = [
-            places[photo]
-            if type(photo) is str
-            else (photo.digest,)
-            if isinstance(photo, Embedded) and by_bytes
-            else own
-            for photo, own in zip(photos, identities, strict=True)
-        ]
+        if are_paths:
+            identities = [*map(places.__getitem__, photos)]
+        else:
+            for record, photo in enumerate(photos):
+                # Two ids may have copies of one photo, so bytes tell images apart only where ids do not.
+                if isinstance(photo, Embedded) and key.kind is not Kind.IMAGE_ID:
+                    identities[record] = (photo.digest,)
+                elif photo in places:
+                    identities[record] = places[photo]
     if None in identities:
         raise DataError(f"{table.place(identities.index(None))}: the image's id or file name is empty.")
     # Each split may number its own records from 0.
@@ -147,6 +148,7 @@ def _naming_key(source: Source, owners: Sequence[int]) -> Key:
         ):
             if key.kind is Kind.IMAGE_ID:
                 _require_one_each(source, owners, key.values, "id")
+                return key
             if len(set(zip(owners, map(str, key.values), strict=True))) == max(owners) + 1:
                 return key
     if not _has_embedded(source):

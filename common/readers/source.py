@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from itertools import chain
+from operator import countOf
 from typing import Any, Self
 
 from capcritic.common.completions import MAX_COMPLETION_CHARACTERS, Extract, caption_in, may_hold_tags
@@ -20,6 +21,7 @@ from capcritic.common.readers.table import Table, as_one_column, sample_of
 
 # VizWiz marks spam, and the stock sentence for a photo that is too poor to describe. Its own API leaves both out.
 _UNUSABLE_FLAGS = ("is_rejected", "is_precanned")
+_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Source:
             captions, extract, "prediction" if purpose == "predictions" else "reference", table, notes
         )
         _require_within(MAX_CAPTION_CHARACTERS, captions, table)
-        if purpose != "predictions" and (blank := sum(cell.count("") for cell in captions)):
+        if purpose != "predictions" and (blank := countOf(chain.from_iterable(captions), "")):
             first = next(row for row, cell in enumerate(captions) if "" in cell)
             notes.append(f"{blank:,} blank or null reference(s) are left out, the first at {table.place(first)}.")
             captions = [[*filter(None, cell)] for cell in captions]
@@ -147,20 +149,33 @@ def _without_flagged(table: Table, captions: list[list[str]], notes: list[str]) 
 def _extracted(
     captions: list[list[str]], extract: Extract, what: str, table: Table, notes: list[str]
 ) -> list[list[str]]:
-    if extract is False or (extract is True and not may_hold_tags(" ".join(chain.from_iterable(captions)))):
+    if extract is False:
         return captions
-    _require_within(MAX_COMPLETION_CHARACTERS, captions, table)
-    found = [[caption_in(text, extract) for text in cell] for cell in captions]
-    pairs = zip(chain.from_iterable(captions), chain.from_iterable(found), strict=True)
-    if changed := sum(text != each.caption for text, each in pairs):
+    rows = _rows_with_tags(captions) if extract is True else range(len(captions))
+    if rows:
+        _require_within(MAX_COMPLETION_CHARACTERS, captions, table)
+    captions, changed, unfinished = list(captions), 0, []
+    for row in rows:
+        found = [caption_in(text, extract) for text in captions[row]]
+        changed += sum(text != each.caption for text, each in zip(captions[row], found, strict=True))
+        unfinished += [row for each in found if each.unfinished]
+        captions[row] = [each.caption.strip() for each in found]
+    if changed:
         notes.append(
             f"{table.source}: reasoning, tags or markers were cut from {changed:,} {what}(s). To keep them, give "
             f"{option('extract', 'none')}."
         )
-    if unfinished := [row for row, cell in enumerate(found) for each in cell if each.unfinished]:
+    if unfinished:
         cause = "reasoning that never closes" if extract is True else "unclosed reasoning, or no match of the pattern"
         notes.append(f"{len(unfinished):,} {what}(s) have {cause}, and so are empty. See {table.place(unfinished[0])}.")
-    return [[each.caption.strip() for each in cell] for cell in found]
+    return captions
+
+
+def _rows_with_tags(captions: list[list[str]]) -> Sequence[int]:
+    """Looked for in blocks first, since a large corpus often has a stray bracket or two."""
+    blocks = (range(start, min(start + _BLOCK, len(captions))) for start in range(0, len(captions), _BLOCK))
+    suspect = (rows for rows in blocks if may_hold_tags("".join(chain(*captions[rows.start : rows.stop]))))
+    return [row for rows in suspect for row in rows if may_hold_tags("".join(captions[row]))]
 
 
 def _require_within(limit: int, captions: list[list[str]], table: Table) -> None:

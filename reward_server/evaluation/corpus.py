@@ -25,9 +25,10 @@ class Corpus:
         references: Sequence[Sequence[str]],
         tokenizer: str,
         idf: ReferenceSet | None = None,
+        for_chrf: bool = False,
     ) -> Self:
         """Caption `i` describes the image of `references[i]`."""
-        return cls(_candidates(captions, tokenizer), numbered_set(references, tokenizer, idf), references)
+        return cls(_candidates(captions, tokenizer), numbered_set(references, tokenizer, idf, for_chrf), references)
 
     def with_captions(self, captions: Sequence[str]) -> Self:
         """Another system's, for the same images."""
@@ -43,6 +44,9 @@ def _candidates(captions: Sequence[str], tokenizer: str) -> Candidates:
     return Candidates(list(captions), images, ended, False, tokenizer)
 
 
-def numbered_set(references: Sequence[Sequence[str]], tokenizer: str, idf: ReferenceSet | None = None) -> ReferenceSet:
+def numbered_set(
+    references: Sequence[Sequence[str]], tokenizer: str, idf: ReferenceSet | None = None, for_chrf: bool = False
+) -> ReferenceSet:
     """A set whose images keep their order."""
-    return ReferenceSet.build({f"{number:012d}": texts for number, texts in enumerate(references)}, tokenizer, idf)
+    numbered = {f"{number:012d}": texts for number, texts in enumerate(references)}
+    return ReferenceSet.build(numbered, tokenizer, idf, name="evaluation", for_chrf=for_chrf)

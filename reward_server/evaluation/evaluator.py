@@ -108,7 +108,8 @@ class Evaluator:
         are_all_alike = all(sorted(texts) == sorted(references[0]) for texts in references)
         if are_all_alike and "CIDEr" in self.keys and self._idf_source is None:
             self._leave_out_cider(len(pairs))
-        corpus = Corpus.build([pair.candidate for pair in pairs], references, self._tokenizer, self._idf)
+        captions = [pair.candidate for pair in pairs]
+        corpus = Corpus.build(captions, references, self._tokenizer, self._idf, for_chrf="chrF" in self.keys)
         self._look_over(corpus, pairs)
         return [metric.measure(corpus) for metric in self.metrics]
 
@@ -160,7 +161,7 @@ class Evaluator:
         notes = []
         index = corpus.references.cider
         with_words = np.add.reduceat(index.references.lengths > 1, index.image_starts[:-1], dtype=np.int64)
-        captions = [*corpus.candidates.captions, *(text for texts in corpus.raw_references for text in texts)]
+        captions = [*corpus.candidates.captions, *chain.from_iterable(corpus.raw_references)]
         unsplit = unsplit_warning(captions, self._tokenizer, '--tokenizer unicode, or tokenizer="unicode"')
         if unusable := [pairs[at].references for at in np.flatnonzero(with_words == 0).tolist()]:
             raise _no_usable_reference([row.label for row in unusable], unusable[0].place, unsplit)
