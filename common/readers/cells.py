@@ -13,6 +13,9 @@ from capcritic.common.errors import DataError
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
 """The cell of a record that lacks the key."""
 
+SPELT_NULLS = frozenset(("nan", "NaN", "NA", "N/A", "#N/A", "<NA>", "None", "null", "NULL", "\\N"))
+"""As pandas, R, spreadsheets and databases write a missing value."""
+
 _TEXT_KEYS = ("raw", "caption", "text", "generated_text", "sentence", "assistant", "captions")
 _SPEAKER_KEYS, _SPEECH_KEYS = ("role", "from"), ("content", "value")
 _ASSISTANTS = ("assistant", "gpt", "model", "bot")
@@ -61,7 +64,8 @@ def captions_in(value: object, last_turn: bool = False, depth: int = 0) -> list[
 def references_in(value: object, separator: str | None = None) -> list[str]:
     """As `captions_in`, but text may be a list that was written out, or references joined by `separator`."""
     texts = [each for text in captions_in(value) for each in captions_in(as_list(text))]
-    return [part for text in texts for part in text.split(separator)] if separator else texts
+    texts = [part for text in texts for part in text.split(separator)] if separator else texts
+    return ["" if text.strip() in SPELT_NULLS else text for text in texts]
 
 
 def as_list(text: str) -> object:

@@ -111,7 +111,8 @@ def _names_for(rows: Sequence[Sequence[str]], separator: str) -> list[str] | Non
         return len(row) > 1 and _is_an_id(row[0], row[1], separator)
 
     def ends_with_a_file(row: Sequence[str]) -> bool:
-        return len(row) > 1 and is_a_file_name(row[-1].strip()) and not is_a_file_name(row[0].strip())
+        filled = [*filter(None, map(str.strip, row))]
+        return len(row) > 1 and bool(filled) and is_a_file_name(filled[-1]) and not is_a_file_name(row[0].strip())
 
     for test, names in ((ends_with_a_file, ["caption", "image"]), (starts_with_an_id, ["image_id", "caption"])):
         # A title such as "sep=;" passes for a row, unless the rows start with files or numbers and it does not.

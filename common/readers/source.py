@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from capcritic.common.completions import MAX_COMPLETION_CHARACTERS, Extract, caption_in, may_hold_tags
 from capcritic.common.errors import DataError, listed
-from capcritic.common.readers.cells import MISSING, as_list, captions_in, is_null, references_in
+from capcritic.common.readers.cells import MISSING, SPELT_NULLS, as_list, captions_in, is_null, references_in
 from capcritic.common.readers.joined_references import require_separate
 from capcritic.common.readers.keys import Keys, Kind, find_keys, positions
 from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS
@@ -129,10 +129,12 @@ def _references(table: Table, columns: Sequence[str], separator: str | None) -> 
 
 
 def _plain_texts(cells: Sequence[Any]) -> list[list[str]] | None:
-    """The usual case at several times the speed: every cell is text or a list of it, and none of that is a list."""
+    """The usual case at several times the speed: every cell is text or a list of it, and none spells a list or a null."""
     try:
         found = [[str.strip(cell)] if type(cell) is not list else [*map(str.strip, cell)] for cell in cells]
     except TypeError:
+        return None
+    if not SPELT_NULLS.isdisjoint(chain.from_iterable(found)):
         return None
     joined = "\n" + "\n".join(chain.from_iterable(found))
     return None if "\n[" in joined or "\n(" in joined or "\narray(" in joined else found

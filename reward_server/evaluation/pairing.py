@@ -132,7 +132,7 @@ def _repeats(
         problems.append(
             f"{len(different):,} id(s) have more than one prediction (duplicates): "
             f"{listed([labels[record] for record in different])}. See {predictions.table.place(different[0])}. "
-            "Are the two arguments swapped?"
+            "Are the two arguments swapped, or are these lists of words or of beams?"
         )
     if without:
         ids = listed([labels[record] for record in without])

@@ -17,6 +17,7 @@ from capcritic.reward_server.evaluation.pairing import Pair
 _NEARLY_ALL = 0.9
 _SAMPLE_SIZE = 200
 _CIDER_SIGMA, _CRUSHING_PENALTY = 6, 0.2
+_is_wrapped = re.compile(r"""b['"]|```|\{\s*['"]|<\w+>|[\w ]{1,30}:\s""").match
 _echoes_its_prompt = re.compile(r"\S.*?(?:\bassistant\s*:|\nassistant\n)", re.IGNORECASE | re.DOTALL).match
 
 
@@ -47,6 +48,13 @@ def about_predictions(pairs: Sequence[Pair], source: Source, references: Source,
             f"The predictions in {source.name} seem to start with their prompt, which is scored too. Cut it with "
             + option("extract", r"'(?i)assistant\s*:?(.*)'")
             + "."
+        )
+    elif (wrapped := [found[0] for pair in sample if (found := _is_wrapped(pair.candidate))]) and (
+        wrapped.count(wrapped[0]) >= max(most, 2)
+    ):
+        notes.append(
+            f"The predictions in {source.name} start with {wrapped[0]!r}, which is scored too. To score only a part "
+            f"of each, give {option('extract', 'PATTERN')}."
         )
     return notes
 

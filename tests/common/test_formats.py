@@ -172,6 +172,7 @@ def test_cocos_own_layout(tmp_path):
             {"a.jpg": ['"Stop" on a sign'], "b.jpg": ['a 5" nail']},
         ),
         ('image,caption\na.jpg,"one\r\n\rtwo"\nb.jpg, "x, y"\n', {"a.jpg": ["one\n\ntwo"], "b.jpg": ["x, y"]}),
+        ("A dog runs\ta.jpg\t\nA cat sits\tb.jpg\t\n", {"a.jpg": ["A dog runs"], "b.jpg": ["A cat sits"]}),
         ("image_id,caption\n42.0,A dog\nimage_id,caption\n42,A pup\n007,\n", {42: ["A dog", "A pup"], "007": []}),
     ],
 )

@@ -103,10 +103,10 @@ def test_pairings_that_contradict_each_other_are_an_error():
 
 
 def test_blank_references_and_identical_repeats_are_counted():
-    truths = {image: [None, *texts, " ", float("nan")] for image, texts in zip(IDS, TRUTHS, strict=True)}
+    truths = {image: [None, *texts, " ", float("nan"), "NULL"] for image, texts in zip(IDS, TRUTHS, strict=True)}
     result = capcritic.evaluate(records(image_id=IDS + IDS[:2], caption=GUESSES + GUESSES[:2]), truths)
     assert result.scores == scores(GUESSES, TRUTHS)
-    assert "12 blank or null reference(s)" in result.warnings[0] and "2 identical repeat(s)" in result.warnings[1]
+    assert "16 blank or null reference(s)" in result.warnings[0] and "2 identical repeat(s)" in result.warnings[1]
 
 
 @pytest.mark.parametrize("separator", [" | ", "\n", "; ", " <sep> "])
@@ -148,6 +148,11 @@ def test_reasoning_is_cut_counted_and_can_be_kept():
     kept = capcritic.evaluate(wrapped, TRUTHS, extract=False)
     assert kept.scores != result.scores and "|extract:none|" in kept.signature
     assert scores([f"Caption: {text}" for text in GUESSES], TRUTHS, extract="Caption: (.*)") == result.scores
+
+
+@pytest.mark.parametrize("wrapper", ["b'{}'", '```json\n{{"caption": "{}"}}\n```', "Caption: {}", "USER: Hi ASSISTANT: {}"])
+def test_a_wrapper_that_is_scored_too_is_pointed_out(wrapper):
+    assert "--extract" in capcritic.evaluate([*map(wrapper.format, GUESSES)], TRUTHS).warnings[0]
 
 
 @pytest.mark.parametrize(("name", "low", "high"), [("llava-brief", 0.5, 1.5), ("llava-long", 0, 0.01)])
