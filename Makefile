@@ -15,7 +15,7 @@ DATA =
 OUT = runs/$(if $(DATA),$(shell basename "$(DATA)" .jsonl),sample)
 ARGS =
 
-.PHONY: train serve cluster test test-slow redis compose lint bench bench-train bench-sc-rank bench-fine-tuning comparisons soak gpu-check
+.PHONY: train serve cluster test test-slow test-lowest redis compose lint bench bench-train bench-sc-rank bench-fine-tuning comparisons soak gpu-check
 
 train: $(READY)
 	$(BIN)/capcritic train $(if $(DATA),"$(DATA)") --out "$(OUT)" $(ARGS)
@@ -35,6 +35,16 @@ test: $(READY)-dev redis compose
 test-slow: $(READY)-dev redis
 	$(PIP) playwright
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow $(ARGS)
+
+# The base package alone, with the oldest version that pyproject.toml allows of each thing that it needs.
+test-lowest:
+	rm -rf build/lowest && $(PYTHON) -m venv build/lowest
+	$(PYTHON) -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" \
+	  | sed 's/>=/==/' > build/lowest/oldest.txt
+	build/lowest/bin/pip install --quiet --no-compile --constraint build/lowest/oldest.txt --editable .
+	build/lowest/bin/capcritic --help > /dev/null
+	cd tests/cases/start-end-markers && ../../../build/lowest/bin/capcritic evaluate predictions.json references.json \
+	  --metrics bleu,rouge_l,cider,chrf | grep '^CIDEr  *1.5666$$'
 
 # The tests start their own servers. Debian's redis-tools has the program, and unlike redis-server starts no service.
 redis: $(READY)

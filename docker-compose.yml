@@ -24,7 +24,7 @@ x-check: &check
 
 x-node: &node
   <<: *service
-  image: capcritic:local
+  image: capcritic:cpu
   pull_policy: never
   environment: *environment
   # Ray's object store takes up to 1.5 GiB of it. Only what is used takes memory.
@@ -45,9 +45,9 @@ x-guest: &guest
 services:
   secrets:
     <<: *service
-    # The one image, which the other services name.
-    image: capcritic:local
-    pull_policy: build
+    # The image that the other services name. It is built once, and again by `up --build`, since a new one restarts them.
+    image: capcritic:cpu
+    pull_policy: never
     build: { context: ., dockerfile: services/Dockerfile }
     command: capcritic secrets
     environment: *environment

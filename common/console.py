@@ -37,6 +37,11 @@ def say(message: str) -> None:
         print(as_text(message), file=sys.stderr, flush=True)
 
 
+def show(result: str) -> None:
+    """To stdout."""
+    print(as_text(result))
+
+
 def tell(news: str, *warnings: str) -> None:
     say("\nWarning: ".join([news, *warnings]))
 

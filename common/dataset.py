@@ -1,6 +1,7 @@
 """Captioned images, and their division into training, validation and test splits."""
 
 import hashlib
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -22,8 +23,11 @@ class Example:
     split: Split | None
 
 
-def fill_splits(examples: list[Example], seed: int) -> list[Example]:
-    """Hold out what the data does not: validation and test images if it has no splits, else validation if missing."""
+def fill_splits(examples: list[Example], seed: int, contents: Sequence[Hashable] | None = None) -> list[Example]:
+    """Hold out what the data does not: validation and test images if it has no splits, else validation if missing.
+
+    Images with equal `contents` are drawn as one, and so stay on one side.
+    """
     present = {example.split for example in examples}
     if "val" in present:
         return examples
@@ -31,14 +35,18 @@ def fill_splits(examples: list[Example], seed: int) -> list[Example]:
     if present == {None}:
         examples, wanted = [replace(example, split="train") for example in examples], ("val", "test")
 
+    pairs = list(zip(examples, contents or [example.image_id for example in examples], strict=True))
+    # A copy of a test photo would make a poor choice, and is left for the caller to take out of training.
+    tested = {content for example, content in pairs if example.split == "test" and contents}
     # Ordering by a hash makes the choice independent of the order of the file's lines.
-    pool = sorted(
-        (example.image_id for example in examples if example.split == "train"),
-        key=lambda image_id: hashlib.sha256(f"{seed}:{image_id}".encode()).digest(),
-    )
+    lots: dict[Hashable, bytes] = {}
+    for example, content in sorted(pairs, key=lambda pair: str(pair[0].image_id)):
+        if example.split == "train" and content not in tested:
+            lots.setdefault(content, hashlib.sha256(f"{seed}:{example.image_id}".encode()).digest())
+    pool = sorted(lots, key=lots.__getitem__)
     size = min(max(round(len(pool) * _HELD_OUT_SHARE), MIN_SCORED_IMAGES), _MOST_HELD_OUT)
-    moved = {image_id: split for n, split in enumerate(wanted) for image_id in pool[n * size : (n + 1) * size]}
+    moved = {content: split for n, split in enumerate(wanted) for content in pool[n * size : (n + 1) * size]}
     return [
-        replace(example, split=moved.get(example.image_id, "train")) if example.split == "train" else example
-        for example in examples
+        replace(example, split=moved.get(content, "train")) if example.split == "train" else example
+        for example, content in pairs
     ]

@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from pydantic import BaseModel
 from capcritic.common.errors import StorageError
 
 Record = TypeVar("Record", bound=BaseModel)
+_BYTES_TO_RECOGNISE = 1 << 18
 
 
 @contextmanager
@@ -48,9 +50,11 @@ def write_json(path: Path, value: object) -> None:
 
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty folder that takes the place of `path` once it is complete."""
+    """Yield an empty folder that takes the place of `path` once it is complete. Whatever else was there stays."""
     draft, previous = draft_of(path), path.with_name(f".{path.name}.previous")
     with writing(path):
+        if previous.exists() and not path.exists():  # A kill came between the two renames below.
+            previous.rename(path)
         for leftover in (draft, previous):
             shutil.rmtree(leftover, ignore_errors=True)
         draft.mkdir(parents=True)
@@ -60,11 +64,34 @@ def replacing_folder(path: Path) -> Iterator[Path]:
                 if file.is_file():
                     _flush_to_disk(file)
             if path.exists():
+                _copy_the_rest(path, draft)
                 path.rename(previous)
             draft.rename(path)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         shutil.rmtree(previous, ignore_errors=True)
+
+
+def _copy_the_rest(old: Path, new: Path) -> None:
+    """A user may have put files of their own there, such as notes or an exported model."""
+    for entry in old.iterdir():
+        if (target := new / entry.name).is_dir() and entry.is_dir():
+            _copy_the_rest(entry, target)
+        elif not target.exists():
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.copytree(entry, target, symlinks=True)
+            else:
+                shutil.copy2(entry, target, follow_symlinks=False)
+
+
+def require_replaceable(path: Path, ours: bytes) -> None:
+    """Refuse a file with content, unless the pattern `ours` finds near its start that capcritic wrote it."""
+    with writing(path), suppress(FileNotFoundError):
+        if path.exists() and not path.is_file():
+            raise StorageError(f"{path} is not a file. Give another name.")
+        with path.open("rb") as file:
+            if (start := file.read(_BYTES_TO_RECOGNISE)) and not re.search(ours, start):
+                raise StorageError(f"{path} exists, and capcritic did not write it. Move it, or give another name.")
 
 
 def parse_record(kind: type[Record], text: str | bytes, path: Path) -> Record:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-IMAGE_SUFFIX = r"\.(?i:jpe?g|jfif|png|webp|avif|bmp|gif|tiff?|ppm)"
+IMAGE_SUFFIX = r"\.(?i:jpe?g|jfif|png|webp|avif|hei[cf]|bmp|gif|tiff?|ppm)"
 # Captions of sounds and videos are scored in the same way.
-MEDIA_SUFFIX = rf"(?:{IMAGE_SUFFIX}|\.(?i:hei[cf]|dcm|wav|flac|mp[34]|m4a|ogg|avi|mkv|mov|webm))"
+MEDIA_SUFFIX = rf"(?:{IMAGE_SUFFIX}|\.(?i:dcm|wav|flac|mp[34]|m4a|ogg|avi|mkv|mov|webm))"
 _SUFFIX = re.compile(rf"(?:{MEDIA_SUFFIX}|\.np[yz])$")
 _PADDING = re.compile(r"^(?:coco_(?:(?:train|val|test)\d{4}_)?)?0*(?=\d+$)")
 

@@ -12,3 +12,4 @@ class Settings(BaseModel):
 class DataSettings(Settings):
     max_skipped: float = Field(default=0.01, ge=0, le=1)
     split_seed: int = 0
+    separate_copies: bool = True

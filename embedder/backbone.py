@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from capcritic.common.settings import Settings
 from capcritic.embedder.preprocessing import Preprocessing, Rgb
-from capcritic.embedder.pretrained import fingerprint_of, load_weights, loading, quiet
+from capcritic.embedder.pretrained import fingerprint_of, load_part, load_weights, loading, quiet
 
 FeatureKind = Literal["pooled", "grid", "cells", "objects"]
 SCRATCH = "scratch"
@@ -83,7 +83,7 @@ class ImageEncoder(nn.Module):
 
     @staticmethod
     def pretrained(name: str) -> nn.Module:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = load_part(transformers.AutoConfig, name)
         # The image half of a model such as CLIP.
         backbone = load_weights(transformers.AutoModel, name, getattr(config, "vision_config", config))
         if hasattr(backbone.config, "mask_ratio"):
@@ -135,7 +135,7 @@ class ImageEncoder(nn.Module):
 
 def expected_input(name: str) -> tuple[int, Rgb, Rgb]:
     """The size, mean and standard deviation of the pixels that the backbone was trained on."""
-    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False).to_dict()
+    processor = load_part(transformers.AutoImageProcessor, name).to_dict()
     sizes = (processor.get("do_center_crop") and processor.get("crop_size")) or processor.get("size") or {}
     size = sizes.get("height") or sizes.get("shortest_edge") or _USUAL_SIZE
     mean, std = (processor["image_mean"], processor["image_std"]) if processor.get("do_normalize") else (0, 1)

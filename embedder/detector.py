@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from capcritic.common.settings import Settings
 from capcritic.embedder.backbone import EncoderDescription, ImageEncoder, expected_input
 from capcritic.embedder.preprocessing import Preprocessing
-from capcritic.embedder.pretrained import load_weights, loading, quiet
+from capcritic.embedder.pretrained import load_part, load_weights, loading, quiet
 from capcritic.embedder.timm_resnet import without_timm
 
 
@@ -34,7 +34,7 @@ class Detector(ImageEncoder):
 
     @staticmethod
     def pretrained(name: str) -> nn.Module:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = load_part(transformers.AutoConfig, name)
         options = without_timm(config)
         return load_weights(transformers.AutoModelForObjectDetection, name, config, **options)
 

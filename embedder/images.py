@@ -2,48 +2,59 @@
 
 import hashlib
 import io
+import mimetypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
+import pi_heif
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from capcritic.common.errors import DataError
+from capcritic.common.readers.listing import visible_files
+from capcritic.embedder.bit_depth import in_eight_bits
 
+pi_heif.register_heif_opener()
 # Not all that Pillow opens: it hands some formats, such as EPS, to other programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")
-IMAGE_SUFFIXES = frozenset(suffix for suffix, name in Image.registered_extensions().items() if name in _FORMATS)
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "TIFF", "PPM")
+# Pictures that cannot be opened are among these, so that they are named and not passed over.
+_PICTURE_SUFFIXES = frozenset(
+    [suffix for suffix, name in Image.registered_extensions().items() if name in _FORMATS]
+    + [suffix for suffix, kind in mimetypes.MimeTypes().types_map[True].items() if kind.startswith("image/")]
+    + ".arw .cr2 .cr3 .dcm .dng .exr .hdr .j2k .jp2 .jxl .nef .orf .psd .raf .rw2 .tga".split()
+)
 MAX_FILE_BYTES = 256 * 2**20
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
     """The picture as a viewer shows it: turned by its EXIF tag, in RGB, with white behind any transparency."""
+    image = in_eight_bits(image).picture
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # Pillow clips 16-bit grey to white where it should scale it.
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
 def open_image(path: Path) -> Image.Image:
-    return _decode(_read(path), path, thumbnail=False)
+    with _opened(_read(path), path) as image:
+        return upright_rgb(image)
 
 
 def check_image(path: Path) -> bytes:
     """Decode the file to its end, and return the digest of its content."""
     content = _read(path)
-    _decode(content, path, thumbnail=True)
-    return hashlib.sha256(content).digest()
+    with _opened(content, path) as image:
+        image.draft(None, (1, 1))  # A JPEG is then read in full, but decoded at an eighth of its size.
+        picture, stretched = in_eight_bits(image)
+        upright_rgb(picture)
+    # Features are cached by this digest, and those of the unstretched picture, which is black, must not be found.
+    return hashlib.sha256(content + b"stretched" * stretched).digest()
 
 
 def images_in(folder: Path) -> list[Path]:
-    """The photos at any depth below a folder, without hidden files such as macOS's `._name.jpg`."""
+    """The pictures at any depth below a folder, without hidden files such as macOS's `._name.jpg`."""
     return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in IMAGE_SUFFIXES
-        and path.is_file()
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        path for path in visible_files(folder) if path.suffix.lower() in _PICTURE_SUFFIXES or not path.exists()
     )
 
 
@@ -58,13 +69,12 @@ def _read(path: Path) -> bytes:
         raise DataError(f"{path}: {error.strerror}") from error
 
 
-def _decode(content: bytes, path: Path, thumbnail: bool) -> Image.Image:
+@contextmanager
+def _opened(content: bytes, path: Path) -> Iterator[Image.Image]:
     try:
         formats = [name for name in _FORMATS if name in Image.OPEN]
         with Image.open(io.BytesIO(content), formats=formats) as image:
-            if thumbnail:
-                image.draft(None, (1, 1))  # A JPEG is then read in full, but decoded at an eighth of its size.
-            return upright_rgb(image)
+            yield image
     except UnidentifiedImageError as error:
         raise DataError(f"{path}: not an image in a known format ({', '.join(_FORMATS)})") from error
     except Exception as error:  # Pillow's decoders raise many types on damaged files.

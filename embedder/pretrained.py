@@ -1,10 +1,12 @@
-"""Loading transformers models: quietly, repeatably, from safetensors only, and with an error that names the setting."""
+"""Loading transformers models: quietly, repeatably, without their own code, and with errors that name the setting."""
 
 import hashlib
 import json
 import os
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,29 +15,27 @@ import transformers
 from capcritic.common.errors import SettingError
 
 _UNUSED_WEIGHTS = ("pooler", "mask_token", "num_batches_tracked")
-_WEIGHTS_FILE = "model.safetensors"
-_NO_SAFETENSORS = (
-    f"it has no {_WEIGHTS_FILE}. Pickled weights (pytorch_model.bin) can run code, so they are never opened. If you "
-    "trust them, load the model in transformers and call save_pretrained."
-)
+
+
+def located(name: str) -> tuple[str, dict[str, Any]]:
+    """The name, and the options that transformers takes for it. `NAME@REVISION` is a hub's branch, tag or commit."""
+    model, _, revision = name.partition("@")
+    return (model, {"revision": revision}) if revision and not Path(name).exists() else (name, {})
+
+
+def load_part(kind: Any, name: str, **options: Any) -> Any:
+    """A configuration, tokenizer, processor or model."""
+    source, place = located(name)
+    return kind.from_pretrained(source, trust_remote_code=False, **place, **options)
 
 
 def load_weights(model_class: Any, name: str, config: Any, **options: Any) -> Any:
+    """From safetensors if it has them, and otherwise from `pytorch_model.bin`, of which only tensors are read."""
+    options |= {"weights_only": True, "dtype": torch.float32, "output_loading_info": True}
     try:
-        model, report = model_class.from_pretrained(
-            name,
-            config=config,
-            use_safetensors=True,
-            trust_remote_code=False,
-            dtype=torch.float32,
-            output_loading_info=True,
-            **options,
-        )
-    except OSError as error:
-        # transformers' own advice is to change an argument that the user never gave.
-        if f"file named {_WEIGHTS_FILE}" in str(error):
-            raise OSError(_NO_SAFETENSORS) from error
-        raise
+        model, report = load_part(model_class, name, config=config, **options)
+    except pickle.UnpicklingError as error:  # torch's own message recommends the unsafe way.
+        raise ValueError("its pytorch_model.bin holds more than tensors, and nothing else is unpickled") from error
     if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in _UNUSED_WEIGHTS)):
         raise ValueError(f"its weights lack {len(missing)} tensor(s), such as {missing[0]}")
     return model
@@ -57,8 +57,8 @@ def weights_digest(model: torch.nn.Module, salt: str = "") -> str:
 
 @contextmanager
 def loading(what: str, role: str) -> Iterator[None]:
-    # Asked for safetensors that a hub model lacks, transformers would otherwise call a conversion service.
-    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+    # For a hub model that has no safetensors, transformers would otherwise call a conversion service.
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     try:
         # Layers that the weights lack (often an unused pooler) are random. A fixed seed keeps the fingerprint stable.
         with quiet(), torch.random.fork_rng(devices=[]):

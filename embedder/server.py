@@ -9,8 +9,10 @@ from threading import Lock
 from typing import Self
 
 import numpy as np
+import torch
 
 from capcritic.common.errors import RewardError
+from capcritic.embedder.cuda import prepare_gpu
 from capcritic.embedder.embedding_cache import EmbeddingCache
 from capcritic.embedder.infersent import InferSent
 from capcritic.embedder.pretrained import loading
@@ -45,6 +47,8 @@ class EmbeddingServer:
 
     @classmethod
     def start(cls, plan: ServerPlan) -> Self:
+        if plan.device != "cpu":
+            prepare_gpu(torch.device(plan.device))
         encoder = load_sentence_encoder(plan.settings)
         if encoder.fingerprint() != plan.fingerprint:
             raise RewardError(f"The sentence encoder {plan.settings.encoder} has changed since the run began.")

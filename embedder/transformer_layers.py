@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from capcritic.embedder.pretrained import fingerprint_of, load_weights
+from capcritic.embedder.pretrained import fingerprint_of, load_part, load_weights
 from capcritic.embedder.sentence_encoder import SentenceEncoder
 
 MAX_TOKENS = 512
@@ -19,12 +19,12 @@ _RESERVED_POSITIONS = 2  # RoBERTa's family starts counting there.
 class TransformerLayers(SentenceEncoder):
     def __init__(self, name: str, layers: int) -> None:
         super().__init__()
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = load_part(transformers.AutoConfig, name)
         model = load_weights(transformers.AutoModel, name, config)
         if model.main_input_name != "input_ids":
             raise ValueError(f"it takes {model.main_input_name}, not text")
         self.model: Any = model.get_encoder() if config.is_encoder_decoder else model
-        self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        self._tokenizer: Any = load_part(transformers.AutoTokenizer, name)
         if len(self._tokenizer) <= len(self._tokenizer.all_special_tokens):
             raise ValueError("it has no tokenizer files")
         if len(self._tokenizer) > (words := self.model.get_input_embeddings().num_embeddings):

@@ -13,10 +13,13 @@ from capcritic.common.files import parse_record, write_atomically, writing
 
 
 class Progress(BaseModel):
-    format_version: int = 2
+    format_version: int = 3
     step: int = 0
     best_step: int = 0
     best_cider: float | None = None
+    """That of the best model."""
+    best_score: float | None = None
+    """What made it the best. Earlier versions chose by CIDEr, and have none."""
     validations_since_best: int = 0
     owes_validation: bool = False
     """This step's validation could not get its rewards."""

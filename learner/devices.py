@@ -5,16 +5,20 @@ import re
 import torch
 
 from capcritic.common.errors import SettingError
+from capcritic.embedder.cuda import has_gpu, prepare_gpu
 
 
 def choose_device(name: str) -> torch.device:
     name = name.lower()
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if has_gpu() else "cpu"
     if not (parsed := re.fullmatch(r"cpu|cuda(?::(0|[1-9]\d{0,2}))?", name)):
         raise SettingError(f"There is no device '{name}'. Choose auto, cpu, cuda or cuda:N.")
-    if name != "cpu" and int(parsed[1] or 0) >= torch.cuda.device_count():
+    if name == "cpu":
+        return torch.device(name)
+    if not has_gpu() or int(parsed[1] or 0) >= max(torch.cuda.device_count(), 1):
         raise SettingError(f"Device '{name}' was asked for, but torch sees {torch.cuda.device_count()} CUDA device(s).")
+    prepare_gpu(torch.device(name))
     return torch.device(name)
 
 

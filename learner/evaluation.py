@@ -7,6 +7,7 @@ from statistics import fmean
 import numpy as np
 import torch
 
+from capcritic.common.endings import NEVER_LAST
 from capcritic.common.messages import RequestItem, RewardBackend, RewardRequest
 from capcritic.learner.beam_search import beam_search
 from capcritic.learner.caption_stats import caption_stats
@@ -29,10 +30,13 @@ def describe(model: Captioner, features: Features, decoding: DecodingSettings) -
     model.eval()
     with autocast(model.device):
         state = model.encode(features)
-        if decoding.beam == 1:
+        never_last = model.vocabulary.numbers_of(NEVER_LAST) if decoding.whole_endings else []
+        if decoding.beam == 1 and not (decoding.min_length > 1 or decoding.no_repeat or never_last):
             captions = greedy(model, state, decoding.max_length)
         else:
-            captions = beam_search(model, state, decoding.max_length, decoding.beam)
+            captions = beam_search(
+                model, state, decoding.max_length, decoding.beam, decoding.min_length, decoding.no_repeat, never_last
+            )
     return captions.spell(model.vocabulary)[0]
 
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from capcritic.common.console import progress
+from capcritic.common.console import progress, say
 from capcritic.common.dataset import Example
 from capcritic.common.errors import SettingError
 from capcritic.embedder.backbone import ImageEncoder
@@ -75,7 +75,7 @@ def cached_images(photos: Sequence[Photo], encoder: ImageEncoder, cache_root: Pa
     device = encoder.device
     key = f"{encoder.fingerprint()[:32]}-{'bf16' if uses_bf16(device) else 'fp32'}"
     cache = FeatureCache(cache_root, key, encoder.feature_shape)
-    if any(photo.digest not in cache.rows for photo in photos):
+    if cache.lacking(photo.digest for photo in photos):
         with cache.appending():
             _extract(photos, encoder, cache, label)
     table, cache_rows = cache.mapped(), np.array([cache.rows[photo.digest] for photo in photos])
@@ -87,12 +87,15 @@ def cached_images(photos: Sequence[Photo], encoder: ImageEncoder, cache_root: Pa
 
 
 def _extract(photos: Sequence[Photo], encoder: ImageEncoder, cache: FeatureCache, label: str) -> None:
-    missing = list({photo.digest: photo for photo in photos if photo.digest not in cache.rows}.values())
+    lacking = cache.lacking(photo.digest for photo in photos)
+    if damaged := len(lacking & cache.rows.keys()):
+        say(f"The cached features of {damaged:,} photo(s) in {cache.folder} are damaged, and are extracted again.")
+    missing = list({photo.digest: photo for photo in photos if photo.digest in lacking}.values())
     with progress(label, len(photos), done=len(photos) - len(missing)) as advance:
         for start in range(0, len(missing), _IMAGES_PER_WRITE):
             chunk = missing[start : start + _IMAGES_PER_WRITE]
             features = frozen_features(encoder, _read_pixels(chunk, encoder))
-            cache.append([photo.digest for photo in chunk], features.cpu().numpy())
+            cache.put([photo.digest for photo in chunk], features.cpu().numpy())
             advance(len(chunk), "")
 
 

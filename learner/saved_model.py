@@ -26,9 +26,11 @@ _ENCODER_FOLDERS: dict[Source, str] = {"image": "encoder", "objects": "detector"
 
 
 class ModelCard(BaseModel):
-    format_version: int = 4
+    format_version: int = 5
     stage: str
     val_cider: float | None = None
+    val_gain: float | None = None
+    """For an RL model that was chosen by its reward: by how much that is above the starting model's."""
     model: ModelSettings
     decoding: DecodingSettings
     encoder: EncoderDescription | None
@@ -114,11 +116,13 @@ def read_card(folder: Path) -> ModelCard:
 
 
 def find_model(path: Path) -> Path:
-    """`path` itself if it is a model folder; for a run, its model with the highest validation CIDEr."""
+    """`path` itself if it is a model folder; for a run, the best of its models on the validation split."""
     if (path / _CARD).is_file():
         return path
     folders = [card.parent for card in sorted(path.glob(f"{MODELS_FOLDER}/[!.]*/{_CARD}"))]
     if not folders:
         reason = "holds no model (a run has one after its first validation)" if path.exists() else "does not exist"
         raise StorageError(f"{path} {reason}. Give a run folder, or a model folder with a {_CARD}.")
-    return max(folders, key=lambda folder: read_card(folder).val_cider or 0)
+    cards = {folder: read_card(folder) for folder in folders}
+    by_reward = any(card.val_gain is not None for card in cards.values())
+    return max(folders, key=lambda folder: (cards[folder].val_gain if by_reward else cards[folder].val_cider) or 0)

@@ -14,7 +14,8 @@ from capcritic.learner.captioner import Captioner, Source
 from capcritic.learner.models import CAPTIONERS
 from capcritic.learner.vocabulary import Vocabulary
 
-MAX_BEAM = 100
+MAX_BEAM, MAX_LENGTH = 100, 2000
+BY_CIDER = {"cider": 1.0}
 LayerSize = Annotated[int, Field(ge=1, le=16_384)]
 BatchSize = Annotated[int, Field(ge=1, le=65_536)]
 _SOURCES: dict[str, tuple[Source, ...]] = {"global": ("image",), "objects": ("objects",), "both": ("image", "objects")}
@@ -72,7 +73,10 @@ class ModelSettings(Settings):
 
 class DecodingSettings(Settings):
     beam: int = Field(default=3, ge=1, le=MAX_BEAM)
-    max_length: int = Field(default=20, ge=1, le=2000)
+    max_length: int = Field(default=20, ge=1, le=MAX_LENGTH)
+    min_length: int = Field(default=1, ge=1, le=MAX_LENGTH)
+    no_repeat: int = Field(default=0, ge=0, le=100)
+    whole_endings: bool = False
 
 
 class CheckpointSettings(Settings):
@@ -122,10 +126,17 @@ class RlSettings(StageSettings):
     baseline: Baseline = "leave-one-out"
     gamma: float = Field(default=1.0, ge=0, le=1)
     rewards: dict[str, float] = Field(default={"cider": 1.0}, min_length=1)
+    best_by: Literal["reward", "cider"] = "reward"
     end_token: bool = True
     bad_endings: list[str] | None = None
     xe_weight: float = Field(default=0.0, ge=0)
     rl_weight: float = Field(default=1.0, ge=0)
+
+    @property
+    def judged_by(self) -> dict[str, float]:
+        """The weights of the validation scores that choose the best model."""
+        trained = {name: weight for name, weight in self.rewards.items() if weight and self.rl_weight}
+        return trained if trained and self.best_by == "reward" else BY_CIDER
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

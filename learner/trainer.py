@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -20,7 +20,7 @@ from capcritic.learner.objective import Objective
 from capcritic.learner.randomness import derive_seed
 from capcritic.learner.reward_drift import drift_warning
 from capcritic.learner.run_log import Observer, RunLog
-from capcritic.learner.settings import CheckpointSettings, StageSettings
+from capcritic.learner.settings import BY_CIDER, CheckpointSettings, StageSettings
 from capcritic.learner.team import ALONE, Team
 
 # Unless a recipe asks for more. On a small data set, an epoch can be a single step.
@@ -34,11 +34,17 @@ class Stage:
     trained: Sequence[tuple[nn.Module, float]]
     """Each module that is updated, with its learning rate."""
     validate: Callable[[], dict[str, float]]
-    """Scores the current weights. The highest `cider` is the best model."""
-    on_best: Callable[[float], None]
-    """Called with the score while the modules hold the best weights so far."""
+    """Scores the current weights."""
+    on_best: Callable[[float, float], None]
+    """Called with their CIDEr and their weighted score, while the modules hold the best weights so far."""
     start_cider: float | None = None
     """The validation score of the trained model that the stage starts from."""
+    judged_by: Mapping[str, float] = field(default_factory=BY_CIDER.copy)
+    """The weights of the validation scores whose highest sum is the best model."""
+
+
+def weighted(scores: Mapping[str, float], weights: Mapping[str, float]) -> float:
+    return sum(weight * scores[name] for name, weight in weights.items())
 
 
 class Trainer:
@@ -97,6 +103,8 @@ class Trainer:
                     self._save()
             if stopping:
                 raise KeyboardInterrupt
+        if self._progress.step < objective.total_steps:
+            say(f"{self._name.upper()} stops early, since {settings.patience} validations have brought no new best.")
         self._team.once(lambda: self._checkpoints.prune(keep=1))
         self._modules.load_state_dict(self._best_weights)
         # Once more, since a start that was killed may have saved a model from beyond its last checkpoint.
@@ -113,8 +121,9 @@ class Trainer:
             raise
 
     def _keep_best(self) -> None:
-        assert self._progress.best_cider is not None
-        self._team.once(partial(self._stage.on_best, self._progress.best_cider))
+        cider, score = self._progress.best_cider, self._progress.best_score
+        assert cider is not None and score is not None
+        self._team.once(partial(self._stage.on_best, cider, score))
 
     def _checkpoint_is_due(self) -> bool:
         return time.monotonic() - self._last_checkpoint >= self._seconds_between_checkpoints
@@ -162,13 +171,15 @@ class Trainer:
         scores, state.owes_validation = self._stage.validate(), False
         seconds = time.perf_counter() - started
         self._write({f"val_{name}": value for name, value in scores.items()} | {"validation_seconds": seconds})
-        improved = state.best_cider is None or scores["cider"] > state.best_cider
-        note = " (best)" if improved else ""
+        score = weighted(scores, self._stage.judged_by)
+        improved = state.best_score is None or score > state.best_score
+        note = ("" if self._stage.judged_by == BY_CIDER else f", reward {score:.3f}") + (" (best)" if improved else "")
         say(f"{self._name.upper()} step {state.step:,}: validation CIDEr {scores['cider']:.3f}{note}")
         if warning := drift_warning(self._log.records(self._name), self._stage.start_cider):
             say(f"Warning: {warning}")
         if improved:
-            state.best_step, state.best_cider, state.validations_since_best = state.step, scores["cider"], 0
+            state.best_step, state.validations_since_best = state.step, 0
+            state.best_cider, state.best_score = scores["cider"], score
             self._best_weights = {name: each.to("cpu", copy=True) for name, each in self._modules.state_dict().items()}
             self._keep_best()
         else:
@@ -184,6 +195,8 @@ class Trainer:
     def _resume(self) -> None:
         if checkpoint := self._checkpoints.load_newest():
             self._progress, self._best_weights = checkpoint.progress, checkpoint.best_weights
+            if self._progress.best_score is None:
+                self._progress.best_score = self._progress.best_cider
             self._modules.load_state_dict(checkpoint.weights)
             self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": checkpoint.optimizer})
             say(f"Resuming {self._name.upper()} from step {self._progress.step:,}.")

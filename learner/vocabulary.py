@@ -26,6 +26,10 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(self._spellings)
 
+    def numbers_of(self, words: Iterable[str]) -> list[int]:
+        """Of those that are in it."""
+        return sorted(self._numbers[word] for word in words if word in self._numbers)
+
     def encode(self, caption: str) -> list[int]:
         return [*(self._numbers.get(word, UNKNOWN) for word in tokenize(caption, self.tokenizer)), END]
 

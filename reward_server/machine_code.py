@@ -67,17 +67,28 @@ def _say_that_nothing_is_kept() -> None:
 
 @cache
 def _what_shapes_the_code() -> bytes:
-    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.get_process_triple()}".encode())
+    """The processor is among it, since a cluster's machines may share one folder."""
+    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.get_process_triple()} {_processor()}".encode())
     for source in sorted(_SOURCES.glob("*.py")):
         digest.update(source.read_bytes())
     return digest.digest()
 
 
+@cache
+def _processor() -> tuple[str, str]:
+    """The name and the features that numba optimises for. Its code may use instructions that no other one has."""
+    name, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
+    if features is None and (name or "").lower() != "generic":
+        with suppress(RuntimeError):  # LLVM cannot tell on every system, and numba then takes none.
+            features = llvm.get_host_cpu_features().flatten()
+    return name or llvm.get_host_cpu_name(), features or ""
+
+
 def _target() -> Any:
-    """For any processor of this architecture, since a cluster's machines may share one folder."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(opt=3, jit=True)
+    name, features = _processor()
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(name, features, opt=3, jit=True)
 
 
 def _object_code(text: str, entry: str) -> bytes:

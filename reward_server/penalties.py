@@ -1,12 +1,10 @@
 """Rewards from -1 to 0 for faults that n-gram metrics let through. Saying nothing gets -1, or it would dodge them."""
 
-from collections.abc import Sequence
-from itertools import pairwise
-
 import numpy as np
 from numpy.typing import NDArray
 
 from capcritic.common.endings import BAD_ENDINGS
+from capcritic.common.repetition import repeated_share
 from capcritic.common.tokenizer import tokenize
 from capcritic.reward_server.candidates import Candidates
 from capcritic.reward_server.reference_set import ReferenceSet
@@ -27,12 +25,4 @@ class EndingPenalty:
 
 class RepetitionPenalty:
     def score(self, candidates: Candidates, references: ReferenceSet) -> NDArray[np.float64]:
-        return np.array([0.0 - _repeated_share(text.split()) for text in candidates.tokenized])
-
-
-def _repeated_share(words: Sequence[str]) -> float:
-    """Of adjacent pairs of words: those that came before, or are one word twice."""
-    if len(words) < 2:
-        return float(not words)
-    new = {(first, second) for first, second in pairwise(words) if first != second}
-    return 1 - len(new) / (len(words) - 1)
+        return np.array([0.0 - repeated_share(text.split()) for text in candidates.tokenized])

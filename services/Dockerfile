@@ -1,13 +1,18 @@
-# One image for every capcritic container. PyPI's torch has CUDA in it, so the same image runs with or without a GPU.
+# The image of every capcritic container. TORCH_BUILD is one of PyTorch's own: cpu, or for a GPU, cu130, cu126 and so on.
 FROM python:3.11-slim-bookworm
 
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PYTHONUNBUFFERED=1
+# Otherwise torch compiles some GPU kernels as it runs, and there is no C compiler here.
+ENV TORCH_DISABLE_NATIVE_JIT=1
 WORKDIR /source
 
 # The dependencies come first, so that a change of code does not download them again.
 COPY pyproject.toml constraints.txt ./
+ARG TORCH_BUILD=cpu
 RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
 e = p['optional-dependencies']; print(*p['dependencies'], *e['serve'], *e['train'], sep='\n')" > requirements.txt \
+    && grep '^torch==' constraints.txt > torch.txt \
+    && pip install --no-deps --index-url "https://download.pytorch.org/whl/${TORCH_BUILD}" --requirement torch.txt \
     && pip install --constraint constraints.txt --requirement requirements.txt
 
 COPY . .

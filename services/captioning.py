@@ -1,18 +1,22 @@
 """`capcritic caption`: photos in, lines or JSON out."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import capcritic
-from capcritic.common.console import progress, say
+from capcritic.common.console import as_text, progress, say
 from capcritic.common.dataset import Example
 from capcritic.common.errors import DataError
+from capcritic.common.readers.listing import visible_files
 from capcritic.embedder.images import images_in, open_image
 from capcritic.embedder.precomputed.numpy_files import NUMPY_SUFFIXES
 from capcritic.learner.given_features import GivenFeatures
 from capcritic.learner.inference import ImageInput, regions_for, require_fitting_objects
 from capcritic.learner.saved_model import find_model, read_card
+
+_as_coco_names_it = re.compile(r"(?i)(?:COCO_(?:train|val|test)\d{4}_)?(0[0-9]{11})(?:\.\w+){1,2}").fullmatch
 
 
 def caption_photos(
@@ -51,14 +55,19 @@ def caption_photos(
     captions = captioner.caption(photos(), beam=beam, objects=their_objects() if objects else None)
     pairs = list(zip(readable, captions, strict=True))
     if as_json:
-        print(
-            json.dumps([{"image_id": path.name, "image": str(path), "caption": text} for path, text in pairs], indent=1)
-        )
+        rows = [{"image_id": _id_of(path), "image": str(path), "caption": text} for path, text in pairs]
+        print(json.dumps(rows, indent=1))
     else:
         for path, text in pairs:
-            print(f"{path if str(path).isprintable() else repr(str(path))}\t{text}")
+            print(f"{path if str(path).isprintable() else repr(str(path))}\t{as_text(text)}")
     if len(readable) < len(paths):
         raise DataError(f"{len(paths) - len(readable):,} of {len(paths):,} images could not be read.")
+
+
+def _id_of(path: Path) -> int | str:
+    """COCO's server and pycocotools take only its own numbers."""
+    coco = _as_coco_names_it(path.name)
+    return int(coco[1]) if coco else path.name
 
 
 def _expand(target: Path, as_features: bool) -> list[Path]:
@@ -66,8 +75,11 @@ def _expand(target: Path, as_features: bool) -> list[Path]:
         raise DataError(f"{target} does not exist.")
     if not target.is_dir():
         return [target]
-    arrays = (path for path in target.iterdir() if path.suffix.lower() in NUMPY_SUFFIXES)
-    paths = sorted(arrays) if as_features else images_in(target)
+    paths = (
+        [path for path in visible_files(target) if path.suffix.lower() in NUMPY_SUFFIXES]
+        if as_features
+        else images_in(target)
+    )
     if not paths:
         raise DataError(
             f"{target} holds no {'.npy or .npz features, which this model takes' if as_features else 'images'}."

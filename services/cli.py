@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import capcritic
-from capcritic.common.console import say
+from capcritic.common.console import say, show
 from capcritic.common.errors import CapcriticError, needs_extra
 from capcritic.services import cli_options as options
 from capcritic.services.cluster import commands, secret_files
@@ -162,7 +162,7 @@ def train(
         str | None,
         typer.Option(
             metavar="NAME|FILE",
-            help="flickr8k (the default), td-fc, td-att, sc-rank, sc-rank-cpu, sample, pretrained, or a file.",
+            help="A file, flickr8k, td-fc, td-att, sc-rank, sc-rank-cpu, sample, pretrained. Default: fitted to DATA.",
         ),
     ] = None,
     overrides: Annotated[
@@ -175,7 +175,8 @@ def train(
     model: Annotated[
         str | None,
         typer.Option(
-            metavar="ID|FOLDER", help="Fine-tune this transformers captioner: VisionEncoderDecoder, BLIP, GIT."
+            metavar="ID[@REVISION]|FOLDER",
+            help="Fine-tune this transformers captioner: VisionEncoderDecoder, BLIP, GIT.",
         ),
     ] = None,
     skip_xe: Annotated[bool, typer.Option("--skip-xe", help="Take that model straight to RL.")] = False,
@@ -325,7 +326,7 @@ def report(
     with needs_extra("train"):
         from capcritic.services.report.writing import write_report
 
-    print(write_report(runs, out))
+    show(str(write_report(runs, out)))
 
 
 @app.command()

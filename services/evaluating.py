@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from capcritic.common.console import say
+from capcritic.common.console import say, show
 from capcritic.common.errors import SettingError
 from capcritic.reward_server.evaluation.bootstrap import CONFIDENCE, compare, shared_images
 from capcritic.reward_server.evaluation.evaluator import Evaluator
@@ -20,11 +20,11 @@ def evaluate_files(
     _warn(result.warnings)
     if as_json:
         summary = {"scores": result.scores, "signature": result.signature, "images": len(pairs)}
-        print(json.dumps(summary | {"read": result.read, "warnings": result.warnings}, indent=1))
+        show(json.dumps(summary | {"read": result.read, "warnings": result.warnings}, indent=1))
     else:
         for key, score in result.scores.items():
-            print(f"{key:8}{score:7.4f}")
-        print(result.signature)
+            show(f"{key:8}{score:7.4f}")
+        show(result.signature)
     if per_image:
         rows = [
             {"image_id": pair.image_id, "caption": pair.candidate, **result.per_image[pair.image_id]} for pair in pairs
@@ -54,16 +54,16 @@ def compare_files(
     if as_json:
         scores = {key: asdict(each) for key, each in differences.items()}
         summary = {"scores": scores, "confidence": CONFIDENCE, "signature": signature, "images": len(first)}
-        print(json.dumps(summary | {"read": evaluator.read, "warnings": evaluator.notes}, indent=1))
+        show(json.dumps(summary | {"read": evaluator.read, "warnings": evaluator.notes}, indent=1))
         return
     a, b = (f"{path} ({name})" for path, name in zip(systems, columns, strict=True)) if columns else systems
-    print(f"A: {a}\nB: {b}\n\n{'':8}{'A':>8}{'B':>8}{'B - A':>9}  {f'{CONFIDENCE:.0%} interval':^18}{'p':>7}")
+    show(f"A: {a}\nB: {b}\n\n{'':8}{'A':>8}{'B':>8}{'B - A':>9}  {f'{CONFIDENCE:.0%} interval':^18}{'p':>7}")
     for key, each in differences.items():
         low, high = each.interval
         verdict = "B is better" if low > 0 else "A is better" if high < 0 else "within noise"
         numbers = f"{each.a:8.4f}{each.b:8.4f}{each.difference:+9.4f}  {low:+.4f} to {high:+.4f}{each.p_value:7.3f}"
-        print(f"{key:8}{numbers}  {verdict}")
-    print(signature)
+        show(f"{key:8}{numbers}  {verdict}")
+    show(signature)
 
 
 def _one_or_several(paths: list[Path]) -> Path | list[Path]:

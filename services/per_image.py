@@ -9,10 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from capcritic.common.errors import SettingError
-from capcritic.common.files import write_atomically
+from capcritic.common.files import require_replaceable, write_atomically
 from capcritic.common.readers.folders import caption_files_in
 
 _SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
+# An id, a caption and then a metric, as a table's header or as JSON's first record.
+_WRITTEN_HERE = (
+    rb'(?s)\A(?:\xef\xbb\xbf"image_id"[,\t]"caption"[,\t]'
+    rb'|(?:\[\n )?\{\s*"image_id": [^\n]*?,\s+"caption": "(?:[^"\\]|\\.)*+",\s+)'
+    rb'"(?:Bleu_\d|ROUGE_L|CIDEr|chrF|METEOR|SPICE)"'
+)
 # What a spreadsheet would take for a formula, a number, a date or a truth value.
 _is_not_read_as_text = re.compile(
     r"[\s\x00-\x1f]*[=+\-@\uff1d\uff0b\uff0d\uff20].*|[\t\r].*|[\W\d]+(?:e[-+]?\d+|[ap]m)?|true|false"
@@ -28,6 +34,7 @@ def require_writable(path: Path, inputs: Iterable[Path | None]) -> None:
         files = caption_files_in(given) if given.is_dir() else [given]
         if any(file.exists() and path.samefile(file) for file in files):
             raise SettingError(f"--per-image {path} would overwrite an input. Give another name.")
+    require_replaceable(path, _WRITTEN_HERE)
 
 
 def write_per_image(path: Path, rows: Sequence[dict[str, Any]]) -> None:

@@ -16,9 +16,9 @@ from capcritic.learner.features import ImageSet, cached_images, joined, live_ima
 from capcritic.learner.objective import Objective
 from capcritic.learner.rl import Reinforce
 from capcritic.learner.saved_model import MODELS_FOLDER, SavedModel
-from capcritic.learner.settings import StageSettings
+from capcritic.learner.settings import BY_CIDER, RlSettings, StageSettings
 from capcritic.learner.team import ALONE, Team
-from capcritic.learner.trainer import Stage, Trainer
+from capcritic.learner.trainer import Stage, Trainer, weighted
 from capcritic.learner.xe import CrossEntropy
 from capcritic.reward_server.hinge.ranking import References
 from capcritic.reward_server.own_rewards import OwnRewards
@@ -146,13 +146,16 @@ class Pipeline:
 
     def _train(self, objective: Objective, settings: StageSettings, trained: list[tuple[nn.Module, float]]) -> None:
         self._model.card.stage = objective.name
+        judged_by = settings.judged_by if isinstance(settings, RlSettings) else BY_CIDER
+        start = None if judged_by == BY_CIDER else weighted(self._evaluate("val").scores, judged_by)
         stage = Stage(
             objective,
             settings,
             trained,
             validate=lambda: self._evaluate("val").scores,
-            on_best=lambda cider: self._save(objective.name, cider),
+            on_best=lambda cider, score: self._save(objective.name, cider, None if start is None else score - start),
             start_cider=self._model.card.val_cider,
+            judged_by=judged_by,
         )
         recipe = self._recipe
         progress = Trainer(stage, self._run.path, recipe.checkpoint, recipe.seed, self._team, self._observer).run()
@@ -177,9 +180,9 @@ class Pipeline:
         scoring = (self._rewards, references, also, recipe.rl.bad_endings)
         return evaluate(self._model.captioner, images, recipe.decoding, *scoring, self._team)
 
-    def _save(self, name: str, val_cider: float) -> None:
+    def _save(self, name: str, val_cider: float, val_gain: float | None = None) -> None:
         card = self._model.card
-        card.val_cider, card.decoding = val_cider, self._recipe.decoding
+        card.val_cider, card.val_gain, card.decoding = val_cider, val_gain, self._recipe.decoding
         card.recipe = self._recipe.model_dump(mode="json")
         self._model.save(self._run.path / MODELS_FOLDER / name)
 

@@ -8,11 +8,31 @@ from capcritic.common.console import say
 from capcritic.common.dataset import Example
 from capcritic.common.errors import SettingError, bulleted
 from capcritic.common.tokenizer import tokenizer_for
-from capcritic.services.recipes import Layer, Override, Recipe, build_recipe, differences, layered, read_recipe
+from capcritic.services.recipe_fitting import FOR_A_NEW_MODEL, FOR_ANY_MODEL, TOKENIZER
+from capcritic.services.recipes import (
+    Layer,
+    Override,
+    Recipe,
+    as_released,
+    build_recipe,
+    builtin_recipes,
+    differences,
+    keys_set,
+    layered,
+    read_recipe,
+    with_values,
+)
+from capcritic.services.run_folder import CHANGED_SINCE_VERSION_4
 
 _FIXED_BY_A_MODEL = ("encoder", "objects", "model", "xe")
 # What built-in recipes held in earlier releases, so that the command that began a run still resumes it.
 _RELEASED_BEFORE: dict[str, list[Layer]] = {"flickr8k": [{}]}
+
+
+class Asked(NamedTuple):
+    recipe: Recipe
+    left_open: frozenset[str]
+    """The settings that the command leaves to be chosen from the data."""
 
 
 class _Base(NamedTuple):
@@ -23,17 +43,27 @@ class _Base(NamedTuple):
 
 def resolve_recipe(
     name: str | None, default: str, overrides: Sequence[Override], earlier: Layer | None, begun: Recipe | None
-) -> Recipe:
+) -> Asked:
     """`earlier` is the recipe of the `--from` model, and `begun` that of the run in the command's folder."""
+    given = read_recipe(name) if name else {}
     if earlier is None:
-        return build_recipe(*_named(name, default, overrides, None, begun), overrides)
-    own = _Base(earlier, "the --from model's recipe")
-    trained = build_recipe(*own)
-    return _going_on_from(trained, _named(name, default, overrides, trained, begun) if name else own, overrides)
+        recipe = build_recipe(*_named(name, default, overrides, None, begun), overrides)
+    else:
+        own = _Base(as_released(earlier), "the --from model's recipe")
+        trained = build_recipe(*own)
+        recipe = _going_on_from(trained, _named(name, default, overrides, trained, begun) if name else own, overrides)
+        given = (given if name else trained.model_dump()) | _fixed_sections(trained)
+    fittable = FOR_ANY_MODEL if recipe.model.pretrained else FOR_A_NEW_MODEL
+    if (name or default).lower() in builtin_recipes() and (name or default == "sample"):
+        fittable = frozenset([TOKENIZER])
+    return Asked(recipe, _left_open(fittable, keys_set(given, overrides)))
 
 
-def with_tokenizer(recipe: Recipe, tokenizer: str) -> Recipe:
-    return recipe.model_copy(update={"model": recipe.model.model_copy(update={"tokenizer": tokenizer})})
+def _left_open(fittable: frozenset[str], given: set[str]) -> frozenset[str]:
+    """A stage whose length is given runs for that long, and is validated as its recipe says."""
+    for length in given & {"xe.epochs", "rl.steps"}:
+        given = given | {f"{length.partition('.')[0]}.{key}" for key in ("patience", "validate_every")}
+    return fittable - given
 
 
 def with_suited_tokenizer(recipe: Recipe, examples: Sequence[Example]) -> Recipe:
@@ -41,7 +71,7 @@ def with_suited_tokenizer(recipe: Recipe, examples: Sequence[Example]) -> Recipe
     suited = tokenizer_for((text for example in examples for text in example.captions), usual=usual)
     if suited != usual:
         say(f"The {usual} tokenizer cannot split these captions into words, so model.tokenizer is {suited}.")
-    return with_tokenizer(recipe, suited)
+    return with_values(recipe, {TOKENIZER: suited})
 
 
 def _named(
@@ -56,7 +86,11 @@ def _named(
     source = f"recipe {chosen}"
     for former in _RELEASED_BEFORE.get(chosen.lower(), ()):
         with suppress(SettingError):
-            if build_recipe(former | _fixed_sections(trained), source, overrides) == begun:
+            if (
+                begun
+                and differences(build_recipe(former | _fixed_sections(trained), source, overrides), begun).keys()
+                <= CHANGED_SINCE_VERSION_4
+            ):
                 return _Base(former, source)
     return _Base(layer, source)
 

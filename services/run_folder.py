@@ -1,7 +1,7 @@
 """A run's folder: who may write to it, what it was started with, and how far it has come."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,13 @@ from pydantic import BaseModel, Field
 from capcritic.common.console import say
 from capcritic.common.errors import SettingError, StorageError, bulleted
 from capcritic.common.files import draft_of, read_record, write_json, writing
-from capcritic.services.recipes import Recipe, build_recipe, differences
+from capcritic.services.recipes import Recipe, as_released, build_recipe, differences, layered
+from capcritic.services.sample import is_our_sample
 
 SAMPLE_FOLDER, REPORT = "sample", "report.html"
 _RECORD, _LOCK = "run.json", ".lock"
-_BEFORE_THE_RECORD = {_LOCK, SAMPLE_FOLDER, *(draft_of(Path(name)).name for name in (SAMPLE_FOLDER, _RECORD))}
+_BEFORE_THE_RECORD = {_LOCK, *(draft_of(Path(name)).name for name in (SAMPLE_FOLDER, _RECORD))}
+CHANGED_SINCE_VERSION_4 = {"rl.best_by", "data.separate_copies"}
 
 Scores = dict[str, float]
 
@@ -27,8 +29,10 @@ class StageRecord(BaseModel):
 
 
 class RunRecord(BaseModel):
-    format_version: int = 4
+    format_version: int = 5
     recipe: dict[str, Any]
+    fitted: list[str] | None = None
+    """The settings that were left to be chosen from the data. Earlier versions do not say."""
     inputs: dict[str, str]
     """Digests of the data, the encoders and the `--from` model. A run goes on only with the same ones."""
     environment: dict[str, str]
@@ -54,20 +58,36 @@ class RunFolder:
     @property
     def recipe(self) -> Recipe | None:
         """The one that it was begun with."""
-        return build_recipe(self._record.recipe, str(self.path / _RECORD)) if self._record else None
+        if self._record is None:
+            return None
+        # Before there was a choice, the best model was the one with the highest CIDEr.
+        stored = layered({"rl": {"best_by": "cider"}}, as_released(self._record.recipe))
+        return build_recipe(stored, str(self.path / _RECORD))
 
     @property
     def is_finished(self) -> bool:
         return self._record is not None and self._record.results is not None
 
-    def require_same_recipe(self, recipe: Recipe) -> None:
-        if stored := self.recipe:
-            self._refuse_changes(list(differences(stored, recipe).values()))
+    def resumed(self, asked: Recipe, left_open: Collection[str]) -> Recipe:
+        """The recipe that it was begun with, if that is the one `asked` for, apart from what the data was to decide."""
+        stored, fitted = self.recipe, self.record.fitted
+        assert stored is not None
+        changes = differences(stored, asked)
+        kept = {*left_open} if fitted is None else {*left_open} & {*fitted}
+        if fitted is None:
+            kept |= CHANGED_SINCE_VERSION_4
+        # The data would give one that was set by hand some other value than the one that the command shows.
+        dropped = {key: f"{key}: was set, and now is not" for key in {*left_open} - kept}
+        self._refuse_changes([line for key, line in (dropped | changes).items() if key not in kept])
+        return stored
 
-    def begin(self, recipe: Recipe, inputs: dict[str, str], environment: dict[str, str]) -> None:
+    def begin(
+        self, recipe: Recipe, fitted: Collection[str], inputs: dict[str, str], environment: dict[str, str]
+    ) -> None:
         """Record a new run, or check that this is the one that was started here."""
         if self._record is None:
-            self._record = RunRecord(recipe=recipe.model_dump(mode="json"), inputs=inputs, environment=environment)
+            settings = recipe.model_dump(mode="json")
+            self._record = RunRecord(recipe=settings, fitted=sorted(fitted), inputs=inputs, environment=environment)
         stored = self._record
         changed = [name for name in stored.inputs | inputs if stored.inputs.get(name) != inputs.get(name)]
         self._refuse_changes([f"{name}: not the same" for name in changed])
@@ -100,13 +120,17 @@ class RunFolder:
             )
 
 
+def _comes_before_the_record(entry: Path) -> bool:
+    return entry.name in _BEFORE_THE_RECORD or (entry.name == SAMPLE_FOLDER and is_our_sample(entry))
+
+
 @contextmanager
 def open_run(path: Path) -> Iterator[RunFolder]:
     """Hold the folder alone. The system releases the lock if the process is killed."""
     existed = path.exists()
     with writing(path):
         path.mkdir(parents=True, exist_ok=True)
-        if not (path / _RECORD).exists() and any(entry.name not in _BEFORE_THE_RECORD for entry in path.iterdir()):
+        if not (path / _RECORD).exists() and not all(map(_comes_before_the_record, path.iterdir())):
             raise StorageError(f"{path} is not empty, and is not a run. Give a new folder as --out.")
         lock = FileLock(path / _LOCK)
         try:

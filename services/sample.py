@@ -8,9 +8,11 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
+from capcritic.common.errors import StorageError
 from capcritic.common.files import replacing_folder
 
 _SIDE = 96
+_MARK = ".drawn-by-capcritic"
 _COLOURS = {
     "red": (220, 40, 40),
     "green": (40, 170, 70),
@@ -43,12 +45,19 @@ class _Thing:
         return f"{self.colour} {self.shape}"
 
 
+def is_our_sample(folder: Path) -> bool:
+    return (folder / _MARK).exists()
+
+
 def write_sample(folder: Path, count: int = 1000, seed: int = 0) -> Path:
     """Draw the scenes, unless they are there already, and return the path of their JSONL file."""
     listing = folder / "captions.jsonl"
     if not listing.exists():
+        if folder.exists() and not is_our_sample(folder):
+            raise StorageError(f"{folder} exists, and is not the built-in sample. Give a new folder as --out.")
         rng = random.Random(seed)
         with replacing_folder(folder) as draft:
+            (draft / _MARK).touch()
             lines = []
             for number in range(count):
                 name = f"scene-{number:04d}.png"

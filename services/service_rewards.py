@@ -46,13 +46,13 @@ class ServiceRewards:
         self._references, self._tokenizer, self._encoder = references, tokenizer, encoder
         self._turns = Semaphore(_REQUESTS_AT_ONCE)
         say(f"Sending the reference sets to {url}.")
-        self.names = {split: self._store(SetDefinition(each, tokenizer)) for split, each in references.items()}
+        self.names = {split: self._store(SetDefinition(each, tokenizer), split) for split, each in references.items()}
 
     def prepare_hinge(self, settings: RankingSettings, images: Mapping[Split, ImageVectors]) -> None:
         for split in RANKED_SPLITS:
             ranked_as = None if split == "train" else self.names["train"]
             ranked = SetDefinition(self._references[split], self._tokenizer, settings, images.get(split), ranked_as)
-            self.names[split] = self._store(ranked)
+            self.names[split] = self._store(ranked, f"{split}, for hinge")
 
     def submit(self, request: RewardRequest) -> Future[RewardAnswer]:
         future: Future[RewardAnswer] = Future()
@@ -72,12 +72,13 @@ class ServiceRewards:
     def close(self) -> None:
         self._client.close()
 
-    def _store(self, definition: SetDefinition) -> str:
+    def _store(self, definition: SetDefinition, part: str) -> str:
         with suppress(RequestError):  # One that is there already needs no upload, and no admin key.
             return self._client.get_set(name_of(definition.to_bytes())).reference_set
         references, vectors = definition.references, definition.image_vectors
         return self._client.create_set(
             table_of_pairs(references.items(), "references"),
+            label=f"capcritic train: {part}",
             reference_separator="none",
             extract=False,
             tokenizer=definition.tokenizer,

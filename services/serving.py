@@ -21,6 +21,7 @@ from capcritic.reward_server.hinge.settings import HingeSettings
 from capcritic.reward_server.service.access import Access
 from capcritic.reward_server.service.app import create_app
 from capcritic.reward_server.service.client import key_from
+from capcritic.reward_server.service.connections import protocol_with_header_deadline
 from capcritic.reward_server.service.core import RewardService, ServiceSettings
 from capcritic.reward_server.service.messages import EncoderInfo
 from capcritic.reward_server.sets.definition import SetDefinition, references_of, suited_tokenizer
@@ -31,6 +32,7 @@ from capcritic.services.serving_pool import PoolOptions, hinge_settings, plan_se
 
 # Longer than clients keep an idle connection, so that it is they who close it, and never in mid-request.
 _KEEP_ALIVE_SECONDS = 75
+_HEADER_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -71,21 +73,26 @@ def serve(command: ServeCommand) -> None:
                 SetDefinition(references, suited_tokenizer(references, tokenizer), ranking) if references else None
             )
             with suppress(KeyboardInterrupt):
-                asyncio.run(_run(service, default, listener, access, command.deadline))
+                asyncio.run(_run(service, default, listener, access, command))
     say("Stopped.")
 
 
 async def _run(
-    service: RewardService, default: SetDefinition | None, listener: socket.socket, access: Access, deadline: float
+    service: RewardService,
+    default: SetDefinition | None,
+    listener: socket.socket,
+    access: Access,
+    command: ServeCommand,
 ) -> None:
+    deadline, file = command.deadline, command.references and command.references.absolute().name
     with closing(service.lanes):
-        await service.start(default)
+        await service.start(default, f"{file}, {command.split}" if command.split else file)
         _describe(service.catalog.default)
         # The event loop waits this long for the GIL after each system call, while a thread is scoring.
         sys.setswitchinterval(0.0005)
         config = uvicorn.Config(
             create_app(service, access, deadline),
-            http="h11",  # httptools has no limit on the size of headers.
+            http=protocol_with_header_deadline(min(deadline, _HEADER_SECONDS)),
             ws="none",
             log_level="warning",
             access_log=False,

@@ -18,7 +18,8 @@ from capcritic.services.backends import BackendPlan, backend_named, is_service
 from capcritic.services.cluster.joining import Cluster
 from capcritic.services.own_rewards import own_functions, try_out
 from capcritic.services.pipeline import Pipeline
-from capcritic.services.recipe_choice import resolve_recipe, with_suited_tokenizer, with_tokenizer
+from capcritic.services.recipe_choice import resolve_recipe, with_suited_tokenizer
+from capcritic.services.recipe_fitting import TOKENIZER, fitted
 from capcritic.services.recipes import Recipe
 from capcritic.services.report.writing import ensure_report
 from capcritic.services.run_folder import SAMPLE_FOLDER, RunFolder, open_run
@@ -67,26 +68,25 @@ def train(command: TrainCommand) -> None:
     earlier = earlier_model(command.start) if command.start else None
     default, begun = "flickr8k" if command.data.captions else "sample", RunFolder(command.out).recipe
     trained = earlier.card.recipe if earlier else None
-    recipe = resolve_recipe(command.recipe, default, overrides, trained, begun)
-    suits_the_text = "tokenizer" not in recipe.model.model_fields_set
+    recipe, left_open = resolve_recipe(command.recipe, default, overrides, trained, begun)
     recipe = shortcuts.with_rewards(recipe)
-    if suits_the_text and begun:
-        recipe = with_tokenizer(recipe, begun.model.tokenizer)
     functions = own_functions(recipe, is_service(backend))
 
-    if learners:
-        learners.require_fitting(recipe)
-
     with open_run(command.out) as run:
-        run.require_same_recipe(recipe)
+        is_new = run.recipe is None
+        recipe = recipe if is_new else run.resumed(recipe, left_open)
+        if learners:
+            learners.require_fitting(recipe, left_open if is_new else ())
         embedding = _plan_embedding(command, recipe, str(device))
         command.data.precomputed(recipe.model)
         captions = command.data.captions or write_sample(run.path / SAMPLE_FOLDER)
         examples = read_all(captions, command.data, command.cache)
-        if suits_the_text and not begun:
+        if is_new and TOKENIZER in left_open:
             recipe = with_suited_tokenizer(recipe, examples)
         model = earlier or (pretrained_model(recipe, name) if (name := recipe.model.pretrained) else None)
         data = load_data(examples, captions, command.data, recipe)
+        if is_new:
+            recipe = fitted(recipe, left_open, data, model.captioner if model else None, command.learners or 1)
         if earlier:
             require_fitting_data(earlier, data)
         if embedding:
@@ -110,7 +110,7 @@ def train(command: TrainCommand) -> None:
         environment |= {f"{function.name} at version": function.digest for function in functions}
         if not run.is_finished:
             try_out(functions, data)
-        run.begin(recipe, inputs, environment | {"learners": str(command.learners or 1)})
+        run.begin(recipe, left_open, inputs, environment | {"learners": str(command.learners or 1)})
 
         if not run.is_finished:
             vector_size = sum(model.captioner.inputs.values()) * recipe.hinge.uses_images

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from capcritic.common.console import say
-from capcritic.common.dataset import Example, Split, fill_splits
-from capcritic.common.errors import DataError, SettingError, listed
+from capcritic.common.dataset import Example, Split
+from capcritic.common.errors import DataError, SettingError
 from capcritic.common.readers.examples import read_examples
 from capcritic.common.readers.options import GUESSED, Reading
 from capcritic.common.tokenizer import unsplit_warning
@@ -74,7 +74,6 @@ class TrainingData:
 
 def load_data(examples: list[Example], captions: Path, paths: DataPaths, recipe: Recipe) -> TrainingData:
     feature_paths = paths.precomputed(recipe.model)
-    examples = fill_splits(examples, recipe.data.split_seed)
     tokenizer = recipe.model.tokenizer
     texts = [caption for example in examples for caption in example.captions]
     if warning := unsplit_warning(texts, tokenizer, "--set model.tokenizer=unicode"):
@@ -88,7 +87,7 @@ def load_data(examples: list[Example], captions: Path, paths: DataPaths, recipe:
                 f"Give their folder as --images DIR, or precomputed features as {' PATH '.join(from_photos)} PATH."
             )
         checks.insert(0, check_photo)
-    return TrainingData(usable_photos(examples, recipe.data.max_skipped, checks, tokenizer), precomputed)
+    return TrainingData(usable_photos(examples, recipe.data, checks, tokenizer), precomputed)
 
 
 def read_all(captions: Path, paths: DataPaths, cache: Path) -> list[Example]:
@@ -102,8 +101,5 @@ def read_all(captions: Path, paths: DataPaths, cache: Path) -> list[Example]:
         if not any(example.split for example in examples):
             examples = [replace(example, split="train") for example in examples]
         added = read_examples(path, paths.images, paths.reading, cache)
-        taken = {example.path for example in examples if example.split}
-        if twice := [example.image_id for example in added if example.path in taken]:
-            raise DataError(f"{len(twice):,} image(s) of {path} are in another split too: {listed(twice)}.")
         examples += [replace(example, split=split) for example in added]
     return examples

@@ -1,6 +1,6 @@
 """What a run needs of Ray: a local one or a cluster, the reward pools on it, and room for its learners."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -29,12 +29,15 @@ class Learners:
     device: str
     """auto, cpu or cuda."""
 
-    def require_fitting(self, recipe: Recipe) -> None:
+    def require_fitting(self, recipe: Recipe, left_open: Collection[str]) -> None:
         if self.device not in ("auto", "cpu", "cuda"):
             raise SettingError("With --learners, Ray gives each its GPU, so --device is auto, cpu or cuda.")
         stages = {"xe": recipe.xe, "rl": recipe.rl}
         for name, stage in stages.items():
-            if stage.batch_size < (needed := self.count * stage.micro_batches):
+            if (
+                stage.batch_size < (needed := self.count * stage.micro_batches)
+                and f"{name}.batch_size" not in left_open
+            ):
                 raise SettingError(
                     f"{self.count} learners share each batch, so {name}.batch_size must be {needed} or more."
                 )

@@ -129,7 +129,7 @@ def _references(table: Table, columns: Sequence[str], separator: str | None) -> 
 
 
 def _plain_texts(cells: Sequence[Any]) -> list[list[str]] | None:
-    """The usual case at several times the speed: every cell is text or a list of it, and none spells a list or a null."""
+    """The usual case, far quicker: every cell is text or a list of it, and none spells a list or a null."""
     try:
         found = [[str.strip(cell)] if type(cell) is not list else [*map(str.strip, cell)] for cell in cells]
     except TypeError:

@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 import transformers
 from torch import Tensor, nn
 
+from capcritic.embedder.pretrained import located
+
 
 class Family(ABC):
     class_name: ClassVar[str]
@@ -94,7 +96,8 @@ FAMILIES: dict[str, type[Family]] = {"vision-encoder-decoder": VisionEncoderDeco
 
 def family_of(name: str) -> type[Family]:
     """From the configuration alone, before any weights are downloaded. Raises ValueError for any other model."""
-    config, _ = transformers.PreTrainedConfig.get_config_dict(name)
+    source, place = located(name)
+    config, _ = transformers.PreTrainedConfig.get_config_dict(source, **place)
     kind, classes = config.get("model_type"), config.get("architectures") or []
     if kind is None:
         raise ValueError("it has no config.json with a model_type")

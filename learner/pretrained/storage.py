@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from capcritic.embedder.pretrained import load_weights, loading, quiet
+from capcritic.embedder.pretrained import load_part, load_weights, loading, quiet
 from capcritic.learner.pretrained.families import GivenOutput, family_of
 from capcritic.learner.pretrained.image_half import ImageTower
 from capcritic.learner.pretrained.subwords import Subwords
@@ -17,8 +17,8 @@ from capcritic.learner.vocabulary import END
 def load_halves(name: str, settings: ModelSettings) -> tuple[PretrainedCaptioner, ImageTower]:
     with loading(f"'{name}'", "a captioner"):
         kind = family_of(name)
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-        pieces = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        processor = load_part(transformers.AutoImageProcessor, name)
+        pieces = load_part(transformers.AutoTokenizer, name)
         if len(pieces) <= len(pieces.all_special_ids):  # What transformers makes up when the files are missing.
             raise ValueError("it has no tokenizer. Save one into its folder with save_pretrained")
         family = kind(load_weights(getattr(transformers, kind.class_name), name, None))
@@ -57,9 +57,10 @@ def save_whole(captioner: PretrainedCaptioner, tower: ImageTower, decoding: Deco
         eos_token_id=vocabulary.end_id,
         pad_token_id=vocabulary.end_id if padding is None else padding,
         suppress_tokens=vocabulary.banned_ids or None,
-        min_new_tokens=1,
+        min_new_tokens=decoding.min_length,
         max_new_tokens=decoding.max_length,
         num_beams=decoding.beam,
+        no_repeat_ngram_size=decoding.no_repeat or None,
         length_penalty=0.0 if decoding.beam > 1 else None,
     )
     model.set_submodule(place, tower.backbone)

@@ -1,9 +1,16 @@
 """A transformers tokenizer as a vocabulary."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from capcritic.learner.vocabulary import END, Vocabulary
+
+# WordPiece makes a token of each mark, and forgets that no space stood beside it.
+_SPACES_WITHIN_A_WORD = re.compile(
+    r"(?<=\w) ?(['\u2019]) (?=(?:s|t|d|m|re|ve|ll|clock)\b)|(?<=\w) ([-/]) (?=\w)|(?<=\d) ?([.:]) (?=\d)"
+    r"|(?<=\d) ?(,) (?=\d{3}\b)| ([.,;:!?%])(?!\w)"
+)
 
 
 class Subwords(Vocabulary):
@@ -18,6 +25,7 @@ class Subwords(Vocabulary):
         useless = {pieces.unk_token_id, pieces.pad_token_id, *range(len(pieces), size)} - {None, end}
         self.banned_ids = sorted(each for each in useless if each < size)
         self.never_written = [*map(self.swapped, self.banned_ids)]
+        self._loses_spacing = self._ids("t-shirt") == self._ids("t - shirt")
 
     def __len__(self) -> int:
         return self._size
@@ -32,7 +40,8 @@ class Subwords(Vocabulary):
 
     def decode(self, tokens: Iterable[int]) -> str:
         ids = [self.swapped(token) for token in tokens if token != END]
-        return " ".join(self.pieces.decode(ids, skip_special_tokens=True).split())
+        text = " ".join(self.pieces.decode(ids, skip_special_tokens=True).split())
+        return _SPACES_WITHIN_A_WORD.sub(lambda found: found[0].strip(), text) if self._loses_spacing else text
 
     def _ids(self, text: str) -> list[int]:
         return self.pieces(text, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]

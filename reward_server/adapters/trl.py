@@ -39,7 +39,11 @@ class TrlReward:
             )
         image_ids = columns.get(self._image_column, absent)
         references = columns[self._references_column] if self._references_column else absent
-        ended = map(self._did_end, columns.get("completion_ids", absent))
+        # TRL also stops on the model's and the chat template's ids, such as Gemma's <end_of_turn>. It hands them to no
+        # reward function, but it does hand over a method of the trainer, which has them.
+        trainer = getattr(columns.get("log_metric"), "__self__", None)
+        end_ids = self._end_ids.union(getattr(trainer, "eos_token_ids", ()))
+        ended = (_did_end(token_ids, end_ids) for token_ids in columns.get("completion_ids", absent))
         prompts = (prompt if isinstance(prompt, str) else "" for prompt in columns.get("prompts", absent))
         reading = self._reward.reading
         labels = [Label.of(*row, reading) for row in zip(image_ids, references, strict=True)]
@@ -55,10 +59,11 @@ class TrlReward:
         scores = (result.score for result in results)
         return [next(scores) if label else None for label in labels]
 
-    def _did_end(self, token_ids: Sequence[int] | None) -> bool:
-        if not self._end_ids or token_ids is None:
-            return True
-        return len(token_ids) > 0 and int(token_ids[-1]) in self._end_ids
+
+def _did_end(token_ids: Sequence[int] | None, end_ids: set[int]) -> bool:
+    if not end_ids or token_ids is None:
+        return True
+    return len(token_ids) > 0 and int(token_ids[-1]) in end_ids
 
 
 def _text_of(completion: Any) -> str:

@@ -46,7 +46,7 @@ def compute_score_batch(
     labels: Labels = "ids",
     **options: Any,
 ) -> list[dict[str, float]]:
-    """The same, for verl's batch reward manager."""
+    """The same for a batch, in one request."""
     if not isinstance(options.get("source"), str | PathLike):
         raise SettingError(
             "Give the service's URL, or a caption file, as `source` in the trainer's keywords for the reward."

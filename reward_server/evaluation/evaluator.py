@@ -1,7 +1,6 @@
 """From pairs of predictions and references to scores, with all that a reader of those scores should know."""
 
-import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -17,13 +16,13 @@ from capcritic.common.readers.options import GUESSED, Reading
 from capcritic.common.readers.rows import ImageId, split_named
 from capcritic.common.readers.source import Source, summary_of
 from capcritic.common.tokenizer import AUTO, tokenizer_for, tokenizer_named, unsplit_warning
-from capcritic.reward_server.evaluation.corpus import Corpus, numbered_set
+from capcritic.reward_server.evaluation.corpus import Corpus
+from capcritic.reward_server.evaluation.frequencies import Frequencies, digest_of
 from capcritic.reward_server.evaluation.linking import References
 from capcritic.reward_server.evaluation.metrics import Measured, chosen_keys, metrics_for
 from capcritic.reward_server.evaluation.pairing import Pair, pair_up
 from capcritic.reward_server.evaluation.sources import read_sides
 from capcritic.reward_server.evaluation.suspicions import about_accents, about_length, about_predictions
-from capcritic.reward_server.reference_set import ReferenceSet
 
 # Raised whenever the same files and settings would get other scores.
 METRICS_VERSION = 2
@@ -62,10 +61,11 @@ class Evaluator:
         metrics: str | Iterable[str] | None = None,
         tokenizer: str = AUTO,
         split: str | None = None,
-        idf: Captions | None = None,
+        idf: Captions | Callable[[str], Frequencies] | None = None,
         skip_unknown: bool = False,
         reading: Reading = GUESSED,
     ) -> None:
+        """`idf` may be a function that has the frequencies ready, given the tokenizer."""
         self.keys = chosen_keys(metrics)
         self.metrics = metrics_for(self.keys)
         self._were_named = metrics is not None
@@ -109,7 +109,8 @@ class Evaluator:
         if are_all_alike and "CIDEr" in self.keys and self._idf_source is None:
             self._leave_out_cider(len(pairs))
         captions = [pair.candidate for pair in pairs]
-        corpus = Corpus.build(captions, references, self._tokenizer, self._idf, for_chrf="chrF" in self.keys)
+        idf = self._idf.references if self._idf else None
+        corpus = Corpus.build(captions, references, self._tokenizer, idf, for_chrf="chrF" in self.keys)
         self._look_over(corpus, pairs)
         return [metric.measure(corpus) for metric in self.metrics]
 
@@ -122,12 +123,12 @@ class Evaluator:
     def signature(self, pairs: Sequence[Pair]) -> str:
         fields: dict[str, object] = {"capcritic": METRICS_VERSION, "tok": self._tokenizer}
         if "CIDEr" in self.keys:
-            fields["idf"] = _digest(self._idf_captions) if self._idf else "refs"
+            fields["idf"] = self._idf.digest if self._idf else "refs"
         if self._split:
             fields["split"] = split_named(self._split)
         if (extract := self._reading.extract) is not True:
-            fields["extract"] = _digest([[extract]]) if extract else "none"
-        fields |= {"images": len(pairs), "refs": _digest(pair.references.captions for pair in pairs)}
+            fields["extract"] = digest_of([[extract]]) if extract else "none"
+        fields |= {"images": len(pairs), "refs": digest_of(pair.references.captions for pair in pairs)}
         return "|".join(f"{name}:{value}" for name, value in fields.items())
 
     def _note(self, notes: Iterable[str]) -> None:
@@ -143,19 +144,17 @@ class Evaluator:
         self._note([f"CIDEr is left out for {reason}"])
 
     @cached_property
-    def _idf_captions(self) -> list[list[str]]:
-        assert self._idf_source is not None
+    def _idf(self) -> Frequencies | None:
+        if self._idf_source is None or "CIDEr" not in self.keys:
+            return None
+        if callable(self._idf_source):
+            return self._idf_source(self._tokenizer)
         table = read_table(self._idf_source, "idf", "references", self._reading)
         source = Source.of(table, "references", as_far_as_it_applies(self._reading, table))
         captions = [row.captions for row in merge_records(source).rows if row.captions]
         if len(captions) < MIN_SCORED_IMAGES:
             raise DataError(f"{source.name} has {len(captions)} captioned image(s), too few for document frequencies.")
-        return captions
-
-    @cached_property
-    def _idf(self) -> ReferenceSet | None:
-        wanted = self._idf_source is not None and "CIDEr" in self.keys
-        return numbered_set(self._idf_captions, self._tokenizer) if wanted else None
+        return Frequencies.of(captions, self._tokenizer)
 
     def _look_over(self, corpus: Corpus, pairs: Sequence[Pair]) -> None:
         notes = []
@@ -177,7 +176,7 @@ class Evaluator:
             )
         if empty := [pair.image_id for pair, text in zip(pairs, corpus.candidates.tokenized, strict=True) if not text]:
             notes.append(f"{len(empty):,} prediction(s) have no word, and score 0: {listed(empty)}.")
-        documents = len(self._idf.image_ids) if self._idf else len(pairs)
+        documents = len(self._idf.references.image_ids) if self._idf else len(pairs)
         if "CIDEr" in self.keys:
             notes += about_length(corpus) + ([few_images_warning(documents)] if documents < FEW_IMAGES else [])
         self._note(notes)
@@ -190,9 +189,3 @@ def few_images_warning(images: int) -> str:
 def _no_usable_reference(ids: list[ImageId], place: str, advice: str | None = None) -> DataError:
     message = f"{len(ids):,} image(s) have no reference with a word in it: {listed(ids)}. See {place}."
     return DataError(f"{message} {advice or ''}".strip())
-
-
-def _digest(references: Iterable[Sequence[str]]) -> str:
-    """The same for the same captions, whatever the file's format, ids and order."""
-    images = sorted("\0".join(sorted(texts)) for texts in references)
-    return hashlib.sha256("\0\0".join(images).encode(errors="surrogatepass")).hexdigest()[:12]

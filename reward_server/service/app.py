@@ -31,7 +31,7 @@ from capcritic.reward_server.service.messages import (
 from capcritic.reward_server.service.metrics import Metrics
 from capcritic.reward_server.service.openrlhf_route import OpenRlhfOptions, OpenRlhfRoute
 from capcritic.reward_server.service.parsing import parse
-from capcritic.reward_server.sets.summary import SetSummary
+from capcritic.reward_server.sets.summary import DamagedSet, SetSummary
 
 NameInPath = Annotated[str, Path(pattern=SET_NAME)]
 
@@ -94,12 +94,16 @@ def _add_sets(app: FastAPI, service: RewardService) -> None:
 
     @app.post(SETS, status_code=201, tags=tags)
     async def create_set(request: Request) -> SetSummary:
-        """A set is named by its content's hash, so creating it again changes nothing."""
+        """A set is named by its content's hash, so creating it again changes only its label."""
         return await service.create_set(request.state.body)
 
     @app.get(SETS, tags=tags)
     async def list_sets() -> SetList:
-        return SetList(reference_sets=await service.catalog.summaries())
+        found = await service.catalog.summaries()
+        return SetList(
+            reference_sets=[each for each in found if isinstance(each, SetSummary)],
+            damaged=[each for each in found if isinstance(each, DamagedSet)],
+        )
 
     @app.get(SETS + "/{name}", tags=tags)
     async def get_set(name: NameInPath) -> SetSummary:

@@ -5,13 +5,15 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from typing import Any, Protocol
 
 from capcritic.common.deadline import Deadline
-from capcritic.common.errors import CapcriticError
+from capcritic.common.errors import CapcriticError, StorageError
 from capcritic.common.messages import RewardAnswer, RewardRequest
 from capcritic.embedder.sentences import Embedder
+from capcritic.reward_server.evaluation.frequencies import Frequencies
 from capcritic.reward_server.reference_set import ReferenceSet
 from capcritic.reward_server.service import limits
 from capcritic.reward_server.service.lanes import Lanes
@@ -19,7 +21,7 @@ from capcritic.reward_server.service.limits import Refusal
 from capcritic.reward_server.sets import prepared
 from capcritic.reward_server.sets.definition import SetDefinition, name_of
 from capcritic.reward_server.sets.store import SetStore
-from capcritic.reward_server.sets.summary import SetSummary, summarize
+from capcritic.reward_server.sets.summary import DamagedSet, SetSummary, summarize
 
 _LOADED_BYTES = 2048 * limits.MIB
 _SECONDS_BETWEEN_SWEEPS = 1
@@ -43,6 +45,14 @@ class LoadedSet:
     built: ReferenceSet
     score: Scorer
     nbytes: int
+    _frequencies: dict[str, Frequencies] = field(default_factory=dict)
+
+    def frequencies(self, tokenizer: str) -> Frequencies:
+        """Worked out once, since a trainer asks for them at every validation."""
+        if tokenizer not in self._frequencies:
+            built = self.built if tokenizer == self.built.tokenizer else None
+            self._frequencies[tokenizer] = Frequencies.of([*self.definition.references.values()], tokenizer, built)
+        return self._frequencies[tokenizer]
 
 
 class Catalog:
@@ -54,10 +64,10 @@ class Catalog:
         self._loading: dict[_Key, asyncio.Task[LoadedSet]] = {}
         self.default: SetSummary | None = None
 
-    async def create(self, definition: SetDefinition, as_default: bool = False) -> SetSummary:
+    async def create(self, definition: SetDefinition, label: str | None, as_default: bool = False) -> SetSummary:
         if definition.ranked_as:
             prepared.require_like(definition, (await self.get(definition.ranked_as)).definition)
-        summary, loaded = await self._lanes.creating.run(lambda: self._create(definition, counted=not as_default))
+        summary, loaded = await self._lanes.creating.run(lambda: self._create(definition, label, as_default))
         self.default = summary if as_default else self.default
         self._keep((summary.reference_set, False), loaded)
         return summary
@@ -72,20 +82,21 @@ class Catalog:
         # It goes on past this request's deadline, so that a retry finds it done.
         return await asyncio.shield(self._loading[key])
 
-    async def summaries(self) -> list[SetSummary]:
+    async def summaries(self) -> list[SetSummary | DamagedSet]:
         return await self._lanes.store.run(self._store.summaries)
 
     async def summary(self, name: str) -> SetSummary:
-        for summary in await self.summaries():
-            if summary.reference_set == name:
-                return summary
-        raise _no_such_set(name)
+        found = _find(await self.summaries(), name)
+        if isinstance(found, DamagedSet):
+            raise _damaged(found.detail)
+        return found
 
     async def delete(self, name: str) -> None:
-        await self.summary(name)
+        summaries = await self.summaries()
+        _find(summaries, name)
         if self._is_default(name):
             raise Refusal(409, f"The server was started with reference set {name}, so it cannot be deleted.")
-        if users := [each.reference_set for each in await self.summaries() if each.ranked_as == name]:
+        if users := [each.reference_set for each in _whole(summaries) if each.ranked_as == name]:
             raise Refusal(409, f"Reference set {users[0]} is ranked as {name}. Delete that one first.")
         await self._lanes.store.run(lambda: self._store.delete(name))
         self._forget({name})
@@ -102,18 +113,24 @@ class Catalog:
                 gone = held - await self._lanes.store.run(self._store.names)
                 self._forget(gone)
                 if self.default and self.default.reference_set in gone:
-                    await self.create(self._loaded[self.default.reference_set, False].definition, as_default=True)
+                    definition = self._loaded[self.default.reference_set, False].definition
+                    await self.create(definition, self.default.label, as_default=True)
 
-    def _create(self, definition: SetDefinition, counted: bool) -> tuple[SetSummary, LoadedSet]:
+    def _create(self, definition: SetDefinition, label: str | None, as_default: bool) -> tuple[SetSummary, LoadedSet]:
         stored = definition.to_bytes()
         name, existing = name_of(stored), self._store.summaries()
-        if counted and all(each.reference_set != name for each in existing):
+        if not as_default and all(each.reference_set != name for each in existing):
             if len(existing) >= self._most_sets:
                 raise Refusal(409, f"The store has its limit of {self._most_sets:,} reference sets. Delete one.")
-            if len(stored) + sum(each.stored_bytes for each in existing) > limits.STORED_BYTES:
+            if len(stored) + sum(each.stored_bytes for each in _whole(existing)) > limits.STORED_BYTES:
                 raise Refusal(409, f"The sets would pass the store's {limits.STORED_BYTES >> 30} GiB. Delete one.")
         loaded = self._build(name, stored)
         summary = summarize(definition, loaded.built, len(stored))
+        summary.label, summary.created = label, datetime.now(UTC).replace(microsecond=0)
+        if earlier := next((each for each in _whole(existing) if each.reference_set == name), None):
+            # The default set's label is only its file's name, so one that a user gave is kept.
+            summary.label = (earlier.label or label) if as_default else (label or earlier.label)
+            summary.created = earlier.created
         self._store.put(summary, stored)
         return summary, loaded
 
@@ -126,7 +143,10 @@ class Catalog:
         stored = await self._lanes.store.run(lambda: self._store.get(name))
         if stored is None:
             raise _no_such_set(name)
-        return await self._lanes.loading.run(lambda: self._build(name, stored))
+        try:
+            return await self._lanes.loading.run(lambda: self._build(name, stored))
+        except StorageError as error:
+            raise _damaged(str(error)) from error
 
     async def _rank(self, name: str) -> LoadedSet:
         plain, embedder, ranker = await self.get(name), self._pool.embedder, None
@@ -169,6 +189,21 @@ class Catalog:
 
     def _is_default(self, name: str) -> bool:
         return self.default is not None and name == self.default.reference_set
+
+
+def _whole(summaries: list[SetSummary | DamagedSet]) -> list[SetSummary]:
+    return [each for each in summaries if isinstance(each, SetSummary)]
+
+
+def _find(summaries: list[SetSummary | DamagedSet], name: str) -> SetSummary | DamagedSet:
+    if found := next((each for each in summaries if each.reference_set == name), None):
+        return found
+    raise _no_such_set(name)
+
+
+def _damaged(cause: str) -> Refusal:
+    """Not a 503, which clients would try again."""
+    return Refusal(409, f"{cause.rstrip('.')}. Create the set again, or delete it.")
 
 
 def _no_such_set(name: str) -> Refusal:

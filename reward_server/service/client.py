@@ -2,6 +2,7 @@
 
 import base64
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar, Unpack
 
@@ -10,7 +11,7 @@ from numpy.typing import ArrayLike
 from pydantic import BaseModel, ValidationError
 
 from capcritic.common.completions import Extract
-from capcritic.common.errors import RequestError, RewardError, SettingError
+from capcritic.common.errors import CapcriticWarning, RequestError, RewardError, SettingError
 from capcritic.common.messages import Baseline
 from capcritic.common.readers import Captions, read_references
 from capcritic.common.readers.options import Reading, ReadingKeywords
@@ -92,6 +93,7 @@ class RewardClient:
         self,
         references: Captions,
         *,
+        label: str | None = None,
         split: str | None = None,
         tokenizer: str | None = None,
         image_vectors: Mapping[Any, ArrayLike] | None = None,
@@ -105,6 +107,7 @@ class RewardClient:
         request = checked(
             NewSet,
             references=references_of(read_references(references, options, split, told)),
+            label=label,
             reference_separator="none",
             extract=bool(options.extract),
             tokenizer=tokenizer,
@@ -117,7 +120,11 @@ class RewardClient:
         return summary.model_copy(update={"warnings": [*told[1:], *summary.warnings]})
 
     def list_sets(self) -> list[SetSummary]:
-        return self._read(SetList, self._transport.call("GET", SETS, self._key)).reference_sets
+        """Each damaged one is left out, with a warning."""
+        found = self._read(SetList, self._transport.call("GET", SETS, self._key))
+        for each in found.damaged:
+            warnings.warn(each.detail, CapcriticWarning, stacklevel=2)
+        return found.reference_sets
 
     def get_set(self, name: str) -> SetSummary:
         return self._read(SetSummary, self._transport.call("GET", f"{SETS}/{require_set_name(name)}", self._key))

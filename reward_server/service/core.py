@@ -61,12 +61,12 @@ class RewardService:
         stand_in = without_frequencies(tokenizer_for([], settings.tokenizer))
         self._no_set = LoadedSet(SetDefinition({}, settings.tokenizer), stand_in, pool.scorer_for(stand_in), 0)
 
-    async def start(self, default: SetDefinition | None) -> None:
+    async def start(self, default: SetDefinition | None, label: str | None) -> None:
         """Do now whatever would make the first request slow."""
         compiled = dict.fromkeys(REWARDS.keys() - {HINGE}, 1.0)
         self._no_set.score(ScoreRequest(items=[ScoreItem(captions=["a"], references=["a"])], rewards=compiled))
         if default:
-            summary = await self.catalog.create(default, as_default=True)
+            summary = await self.catalog.create(default, label, as_default=True)
             await self.catalog.get(summary.reference_set, ranked=self.settings.encoder is not None)
 
     def info(self) -> ServiceInfo:
@@ -107,21 +107,20 @@ class RewardService:
         )
 
     async def create_set(self, body: bytes) -> SetSummary:
-        def define() -> tuple[SetDefinition, list[str]]:
-            settings = self.settings
-            return definition_of(parse(NewSet, body), settings.tokenizer, settings.hinge, settings.extract)
-
-        definition, notes = await self.lanes.creating.run(define)
-        summary = await self.catalog.create(definition)
+        asked, settings = await self.lanes.creating.run(lambda: parse(NewSet, body)), self.settings
+        definition, notes = await self.lanes.creating.run(
+            lambda: definition_of(asked, settings.tokenizer, settings.hinge, settings.extract)
+        )
+        summary = await self.catalog.create(definition, asked.label)
         return summary.model_copy(update={"warnings": [*notes, *summary.warnings]})
 
     async def evaluate(self, body: bytes) -> EvaluateAnswer:
         request = await self.lanes.evaluating.run(lambda: parse(EvaluateRequest, body))
-        stored = self._no_set.definition
+        stored = self._no_set
         if request.references is None or request.frozen_idf:
             if not (name := self._set_named(request.reference_set)):
                 raise RequestError(_NO_SET.format("frozen_idf needs one" if request.references else "no references"))
-            stored = (await self.catalog.get(name)).definition
+            stored = await self.catalog.get(name)
         elif request.reference_set:
             raise RequestError("With references given, reference_set is only for frozen_idf, and that is off.")
         return await self.lanes.evaluating.run(lambda: evaluate_corpus(request, stored, self.settings.extract))

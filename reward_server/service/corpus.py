@@ -7,21 +7,25 @@ from capcritic.common.errors import DataError, RequestError
 from capcritic.common.readers.documents import table_of_pairs
 from capcritic.reward_server.evaluation.evaluator import Evaluator
 from capcritic.reward_server.evaluation.metrics import chosen_keys
+from capcritic.reward_server.service.catalog import LoadedSet
 from capcritic.reward_server.service.messages import EvaluateAnswer, EvaluateRequest
-from capcritic.reward_server.sets.definition import SetDefinition
 
 
-def evaluate_corpus(request: EvaluateRequest, stored: SetDefinition, extract: Extract) -> EvaluateAnswer:
+def evaluate_corpus(request: EvaluateRequest, stored: LoadedSet, extract: Extract) -> EvaluateAnswer:
     if with_java := {"METEOR", "SPICE"}.intersection(chosen_keys(request.metrics)):
         raise RequestError(f"{min(with_java)} runs Java, which the service does not. `capcritic evaluate` has it.")
-    tokenizer = stored.tokenizer if request.tokenizer is None else request.tokenizer
-    reading = request.reading(extract)
+    tokenizer = stored.definition.tokenizer if request.tokenizer is None else request.tokenizer
+    reading, held, notes = request.reading(extract), request.references or stored.definition.references, []
+    if request.references is None:
+        reading = replace(reading, reference_separator="")  # They were split when the set was made.
+        if request.predictions.keys() < held.keys():  # So that the time follows the request, and not the set.
+            covered = f"{len(request.predictions):,} of the {len(held):,} reference images"
+            notes = [f"predictions covers {covered}, and only those are scored."]
+            held = {image_id: held[image_id] for image_id in sorted(request.predictions)}
     # Tables, since in a dict, ids such as "images" would be taken for the parts of a file.
-    held = table_of_pairs(stored.references.items(), "the reference set")
-    references = table_of_pairs(request.references.items(), "references") if request.references else held
-    if references is held:  # They were split when the set was made.
-        reading = replace(reading, reference_separator="")
-    evaluator = Evaluator(request.metrics, tokenizer, idf=held if request.frozen_idf else None, reading=reading)
+    references = table_of_pairs(held.items(), "references" if request.references else "the reference set")
+    idf = stored.frequencies if request.frozen_idf else None
+    evaluator = Evaluator(request.metrics, tokenizer, idf=idf, reading=reading)
     try:
         result = evaluator.evaluate(
             *evaluator.pair([table_of_pairs(request.predictions.items(), "predictions")], references)
@@ -31,7 +35,7 @@ def evaluate_corpus(request: EvaluateRequest, stored: SetDefinition, extract: Ex
     return EvaluateAnswer(
         scores=result.scores,
         signature=result.signature,
-        warnings=[*map(_for_a_request, result.warnings)],
+        warnings=[*notes, *map(_for_a_request, result.warnings)],
         read=result.read,
         per_image={str(key): row for key, row in result.per_image.items()} if request.per_image else None,
     )

@@ -13,7 +13,7 @@ from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS, MAX_CAPTIONS_
 from capcritic.common.readers.options import Reading
 from capcritic.reward_server.hinge.settings import RankingSettings
 from capcritic.reward_server.service import limits
-from capcritic.reward_server.sets.summary import SetSummary
+from capcritic.reward_server.sets.summary import DamagedSet, SetSummary
 
 SETS = "/v1/reference-sets"
 SET_NAME = r"^[0-9a-f]{32}$"
@@ -118,6 +118,8 @@ class WithReferences(Message):
 class NewSet(WithReferences):
     references: dict[IdKey, References] = Field(min_length=1, max_length=limits.IMAGES_PER_SET)
     """By image id."""
+    label: Annotated[str, Field(max_length=200)] | None = None
+    """For people to know it by. It is no part of the set's name, and creating the set again can change it."""
     tokenizer: Name | None = None
     """ptb, unicode, whitespace or simple. Left out: the server's, which by default is ptb if that can split them."""
     image_vectors: dict[IdKey, Annotated[list[float], Field(fail_fast=True)] | str] | None = None
@@ -130,6 +132,8 @@ class NewSet(WithReferences):
 
 class SetList(BaseModel):
     reference_sets: list[SetSummary]
+    damaged: list[DamagedSet] = Field(default_factory=list)
+    """Each can be deleted, or created again."""
 
 
 class EvaluateRequest(WithReferences):

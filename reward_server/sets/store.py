@@ -8,8 +8,8 @@ from typing import Protocol
 from filelock import FileLock
 
 from capcritic.common.errors import StorageError
-from capcritic.common.files import parse_record, write_atomically, writing
-from capcritic.reward_server.sets.summary import SetSummary
+from capcritic.common.files import write_atomically, writing
+from capcritic.reward_server.sets.summary import DamagedSet, SetSummary, parse_summary
 
 _is_a_summary = re.compile(r"[0-9a-f]{32}\.json").fullmatch
 
@@ -24,7 +24,7 @@ class SetStore(Protocol):
 
     def names(self) -> set[str]: ...
 
-    def summaries(self) -> list[SetSummary]:
+    def summaries(self) -> list[SetSummary | DamagedSet]:
         """In the order of their names."""
 
     def delete(self, name: str) -> None: ...
@@ -56,14 +56,20 @@ class DiskStore:
         except OSError as error:
             raise StorageError(f"Cannot read {self._folder}: {error.strerror}.") from error
 
-    def summaries(self) -> list[SetSummary]:
-        paths = (self._folder / f"{name}.json" for name in sorted(self.names()))
-        return [parse_record(SetSummary, text, path) for path in paths if (text := self._read(path)) is not None]
+    def summaries(self) -> list[SetSummary | DamagedSet]:
+        return [*filter(None, map(self._summary, sorted(self.names())))]
 
     def delete(self, name: str) -> None:
         with writing(self._folder), FileLock(self._folder / ".lock", timeout=60):
             for suffix in (".json", ".set"):
                 (self._folder / f"{name}{suffix}").unlink(missing_ok=True)
+
+    def _summary(self, name: str) -> SetSummary | DamagedSet | None:
+        try:
+            stored = self._read(self._folder / f"{name}.json")
+        except StorageError as error:
+            return DamagedSet(reference_set=name, detail=str(error))
+        return None if stored is None else parse_summary(name, stored)
 
     @staticmethod
     def _read(path: Path) -> bytes | None:

@@ -1,12 +1,14 @@
 """What a user should know of a reference set before training on it."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import AwareDatetime, BaseModel
 
 from capcritic.common.dataset import MIN_SCORED_IMAGES
-from capcritic.common.errors import DataError, listed
+from capcritic.common.errors import DataError, StorageError, listed
+from capcritic.common.files import parse_record
 from capcritic.common.tokenizer import unsplit_warning
 from capcritic.reward_server.evaluation.evaluator import FEW_IMAGES
 from capcritic.reward_server.hinge.settings import RankingSettings
@@ -25,9 +27,12 @@ class Spread(BaseModel):
 
 
 class SetSummary(BaseModel):
-    format_version: int = 1
+    format_version: int = 2
     reference_set: str
     """Its name, which is the hash of its content."""
+    label: str | None = None
+    created: AwareDatetime | None = None
+    """When it was first stored, if that is known."""
     tokenizer: str
     images: int
     references: int
@@ -39,6 +44,22 @@ class SetSummary(BaseModel):
     stored_bytes: int
     example_ids: list[str]
     warnings: list[str]
+
+
+class DamagedSet(BaseModel):
+    reference_set: str
+    detail: str
+
+
+def parse_summary(name: str, stored: bytes) -> SetSummary | DamagedSet:
+    """A damaged one is an answer too, so that it holds up no other set."""
+    try:
+        summary = parse_record(SetSummary, stored, Path(f"The summary of reference set {name}"))
+    except StorageError as error:
+        return DamagedSet(reference_set=name, detail=f"{error!s:.300}")
+    if summary.reference_set != name:
+        return DamagedSet(reference_set=name, detail=f"Reference set {name} has another set's summary.")
+    return summary
 
 
 def summarize(definition: SetDefinition, built: ReferenceSet, stored_bytes: int) -> SetSummary:

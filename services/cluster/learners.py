@@ -25,6 +25,7 @@ from capcritic.common.errors import CapcriticError, StorageError
 from capcritic.common.hosts import is_loopback
 from capcritic.common.roles import ROLE_LABEL, SERVING_ROLES
 from capcritic.embedder.actors.placement import Placement
+from capcritic.embedder.cuda import prepare_gpu
 from capcritic.learner.data_parallel import DataParallel
 from capcritic.learner.interrupts import deferred_interrupts
 from capcritic.learner.team import Team
@@ -114,6 +115,8 @@ def _learn(packed: bytes, relay: Any, folder: Path, scratch: Path, threads: int 
         if folder.exists():
             os.chdir(folder)
         torch.set_num_threads(max((threads or _cores_here()) // context.get_local_world_size(), 1))
+        if ray.get_gpu_ids():  # Where torch cannot use it, Ray Train has silently chosen the CPU.
+            prepare_gpu(device if device.type == "cuda" else torch.device("cuda"))
         _meet(scratch, device)
         if first:
             Thread(target=_pass_on_stop, args=(relay, stop), daemon=True).start()

@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 from capcritic.common.errors import SettingError
-from capcritic.common.files import draft_of, writing
+from capcritic.common.files import draft_of, require_replaceable, writing
 
 VARIABLE = "CAPCRITIC_SECRETS"
 FILES = {"ray": "ray-token", "api": "api-key", "redis": "redis-password", "grafana": "grafana-password"}
@@ -15,6 +15,7 @@ FILES = {"ray": "ray-token", "api": "api-key", "redis": "redis-password", "grafa
 def generate(folder: Path) -> list[str]:
     """Those that exist are kept, since stored data and running nodes depend on them. Gives the new ones' names."""
     missing = [name for name in FILES.values() if not (folder / name).exists()]
+    require_replaceable(folder / "redis.conf", rb"\Arequirepass .*\n\Z")
     with writing(folder):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for name in missing:

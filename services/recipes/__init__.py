@@ -94,6 +94,22 @@ def layered(under: Layer, over: Layer) -> Layer:
     return under | over | {name: under[name] | over[name] for name in both}
 
 
+def as_released(stored: Layer) -> Layer:
+    """A stored recipe from before copies of a photo were kept apart. Its model has seen the splits of that time."""
+    return layered({"data": {"separate_copies": False}}, stored)
+
+
+def keys_set(layer: Layer, overrides: Sequence[Override]) -> set[str]:
+    """The dotted names of the settings that either gives."""
+    changes = (_parsed(each) if isinstance(each, str) else each for each in overrides)
+    given = {f"{name}.{key}" for name, section in layer.items() if isinstance(section, dict) for key in section}
+    return given | {".".join(path) for path, _ in changes}
+
+
+def with_values(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
+    return build_recipe(recipe.model_dump(), "the recipe", [(key.split("."), value) for key, value in values.items()])
+
+
 def differences(before: Recipe, after: Recipe) -> dict[str, str]:
     """By dotted key, a line for each setting that differs."""
     old, new = dict(_flatten(before)), dict(_flatten(after))

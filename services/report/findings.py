@@ -5,13 +5,17 @@ import io
 import json
 import random
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 from pydantic import BaseModel
 
 from capcritic.common.dataset import Example
 from capcritic.common.errors import DataError, StorageError
+from capcritic.common.files import read_record
+from capcritic.common.repetition import repeated_share
 from capcritic.common.tokenizer import tokenize
 from capcritic.embedder.images import open_image
 from capcritic.learner.caption_stats import caption_stats
@@ -25,6 +29,8 @@ from capcritic.services.training_data import TrainingData
 FINDINGS = "findings.json"
 RESAMPLES = 1000
 _METRICS = {"CIDEr": "cider", "BLEU-4": "bleu", "ROUGE-L": "rouge_l"}
+_FLAWS = {"bad_endings": "bad endings", "repetition": "repetition"}
+_JUMP, _FAR_ABOVE_PEOPLE = 0.05, 0.15
 _IMAGES_IN_A_GROUP, _THUMBNAIL_SIDE, _MOST_REFERENCES = 4, 320, 5
 
 
@@ -46,6 +52,17 @@ class SplitFindings(BaseModel):
     style: dict[str, dict[str, float]]
     """By model, and for "references", of each image's first."""
 
+    @property
+    def flaws(self) -> list[str]:
+        """What is wrong with the last model's captions, whatever their scores."""
+        first, *_, last = [style for author, style in self.style.items() if author != "references"] * 2
+        found = []
+        for name, title in _FLAWS.items():
+            usual = self.style["references"].get(name, 0)
+            if name in last and last[name] > min(max(first[name], usual) + _JUMP, usual + _FAR_ABOVE_PEOPLE):
+                found.append(title)
+        return found
+
 
 class Exhibit(BaseModel):
     name: str
@@ -57,7 +74,7 @@ class Exhibit(BaseModel):
 
 
 class Findings(BaseModel):
-    format_version: int = 1
+    format_version: int = 2
     splits: dict[str, SplitFindings]
     gallery: dict[str, list[Exhibit]]
     """From the validation split, so that reading it spends no test data."""
@@ -88,6 +105,22 @@ def find(run: RunFolder, data: TrainingData) -> Findings:
     return findings
 
 
+def read_findings(run: RunFolder) -> Findings | None:
+    if not (run.path / FINDINGS).exists():
+        return None
+    assert run.recipe
+    findings = read_record(Findings, run.path / FINDINGS)
+    for split, found in findings.splits.items():
+        # Version 1 has no repetition, but the run's predictions are beside it.
+        if lacking := [
+            model for model, style in found.style.items() if "repetition" not in style and model != "references"
+        ]:
+            with suppress(StorageError):
+                captions = {model: _captions(run.path, split, model, found.images) for model in lacking}
+                found.style |= {model: _style(texts, run.recipe.model.tokenizer) for model, texts in captions.items()}
+    return findings
+
+
 def _captions(run: Path, split: str, model: str, count: int) -> list[str]:
     path = predictions_path(run, split, model)
     try:
@@ -112,7 +145,7 @@ def _scored(by_model: Mapping[str, Measured]) -> Scored:
 def _style(captions: Sequence[str], tokenizer: str) -> dict[str, float]:
     tokenized = [tuple(tokenize(caption, tokenizer)) for caption in captions]
     diversity = {"distinct": len({*tokenized}) / len(captions), "words": len(set().union(*tokenized))}
-    return caption_stats(captions, tokenizer) | diversity
+    return caption_stats(captions, tokenizer) | diversity | {"repetition": fmean(map(repeated_share, tokenized))}
 
 
 def _gallery(

@@ -4,9 +4,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from capcritic.common.errors import StorageError
-from capcritic.common.files import read_record
 from capcritic.learner.run_log import RunLog
-from capcritic.services.report.findings import FINDINGS, Findings
+from capcritic.services.report.findings import read_findings
 from capcritic.services.run_folder import RunFolder
 
 STAGES = ("xe", "rl")
@@ -19,7 +18,7 @@ class History:
         if run.recipe is None:
             raise StorageError(f"{path} {'is not a run: it has no run.json' if path.exists() else 'does not exist'}.")
         self.name, self.record, self.recipe = name, run.record, run.recipe
-        self.findings = read_record(Findings, path / FINDINGS) if (path / FINDINGS).exists() else None
+        self.findings = read_findings(run)
         self._logged = {stage: RunLog(path).records(stage) for stage in STAGES}
 
     def names(self, stage: str) -> list[str]:

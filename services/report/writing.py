@@ -8,7 +8,7 @@ import jinja2
 
 from capcritic.common.console import say
 from capcritic.common.errors import SettingError, StorageError
-from capcritic.common.files import write_atomically, write_json
+from capcritic.common.files import require_replaceable, write_atomically, write_json
 from capcritic.services.recipes import differences
 from capcritic.services.report import charts
 from capcritic.services.report.findings import FINDINGS, RESAMPLES, find
@@ -26,6 +26,7 @@ def write_report(paths: Sequence[Path], out: Path | None) -> Path:
     out = out or (paths[0] / REPORT if len(folders) == 1 else Path(REPORT))
     if out.suffix.lower() not in (".html", ".htm"):
         raise SettingError(f"--out takes a file name that ends in .html, not {out}.")
+    require_replaceable(out, rb'<p class="quiet">capcritic report</p>')
     # Only as much of each path as tells the runs apart, since the page may be passed on.
     common = os.path.commonpath([folder.parent for folder in folders])
     runs = [History(folder, os.path.relpath(folder, common)) for folder in folders]

@@ -150,7 +150,9 @@ def test_reasoning_is_cut_counted_and_can_be_kept():
     assert scores([f"Caption: {text}" for text in GUESSES], TRUTHS, extract="Caption: (.*)") == result.scores
 
 
-@pytest.mark.parametrize("wrapper", ["b'{}'", '```json\n{{"caption": "{}"}}\n```', "Caption: {}", "USER: Hi ASSISTANT: {}"])
+@pytest.mark.parametrize(
+    "wrapper", ["b'{}'", '```json\n{{"caption": "{}"}}\n```', "Caption: {}", "USER: Hi ASSISTANT: {}"]
+)
 def test_a_wrapper_that_is_scored_too_is_pointed_out(wrapper):
     assert "--extract" in capcritic.evaluate([*map(wrapper.format, GUESSES)], TRUTHS).warnings[0]
 
