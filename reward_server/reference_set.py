@@ -84,9 +84,8 @@ class ReferenceSet:
             *index.idf,
             index.inverse_norms,
             *self.words,
-            *(self.characters or ()),
         )
-        return sum(array.nbytes for array in arrays)
+        return sum(array.nbytes for array in arrays) + sum(array.nbytes for array in self.characters or ())
 
     def numbers_of(self, image_ids: Sequence[str]) -> NDArray[np.int64]:
         try:

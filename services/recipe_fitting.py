@@ -18,7 +18,7 @@ from capcritic.services.training_data import TrainingData
 TOKENIZER = "model.tokenizer"
 FOR_ANY_MODEL = frozenset({TOKENIZER, "decoding.max_length", "decoding.min_length", "xe.patience", "rl.patience"})
 FOR_A_NEW_MODEL = FOR_ANY_MODEL | {
-    *("model.min_word_count", "decoding.no_repeat", "decoding.whole_endings"),
+    *("model.dropout", "model.min_word_count", "decoding.no_repeat", "decoding.whole_endings"),
     *("xe.batch_size", "xe.epochs", "xe.validate_every", "rl.batch_size", "rl.steps", "rl.validate_every"),
 }
 
@@ -26,6 +26,7 @@ FOR_A_NEW_MODEL = FOR_ANY_MODEL | {
 _ENOUGH_CAPTIONS = 12_800
 _SMALLEST_XE_BATCH, _FEWEST_STEPS, _XE_VALIDATIONS = 32, 200, 8
 _IMAGES_FOR_A_FULL_BATCH, _RL_EPOCHS, _RL_VALIDATIONS = 1000, 27, 10
+_FEW_CAPTIONS, _DROPOUT_FOR_FEW = 800, 0.5
 _PATIENCE = 4
 _MOST_CUT_OFF, _LEAST_COVERED, _MOST_THAT_REPEAT = 0.05, 0.9, 0.15
 _CAPTIONS_SAMPLED = 50_000
@@ -51,6 +52,7 @@ def fitted(
     recipe = choose(longer if "decoding.max_length" in left_open else {})
     recipe = choose(_guards(words) if longer or len(captions) < _ENOUGH_CAPTIONS else {})
     recipe = choose({"model.min_word_count": _word_count(words, recipe.model.min_word_count)})
+    recipe = choose({"model.dropout": _dropout(len(captions), recipe.model.dropout)})
     recipe = choose(_batches(recipe, len(captions), len(data.photos["train"]), learners))
     recipe = choose(_lengths_of_stages(recipe, len(captions), len(data.photos["train"])))
     recipe = choose(_validations(recipe, len(captions)))
@@ -60,12 +62,12 @@ def fitted(
     return recipe
 
 
-def _room_for(lengths: Sequence[int], usual: int, most: int) -> dict[str, int]:
+def _room_for(lengths: Sequence[int], usual: int, most: float) -> dict[str, int]:
     """Search favours short captions, and CIDEr gives one that is far too short nothing."""
     shortest, typical, longest = np.quantile(lengths, [0.1, 1 - _MOST_CUT_OFF, 0.99], method="higher").tolist()
     if typical <= usual:
         return {}
-    longest = min(longest, most, MAX_LENGTH)
+    longest = int(min(longest, most, MAX_LENGTH))
     return {"decoding.max_length": longest, "decoding.min_length": min(shortest, longest) - 1}
 
 
@@ -87,6 +89,11 @@ def _word_count(words: Words, usual: int) -> int:
     covered = {least: counts[counts >= least].sum() / counts.sum() for least in range(usual, 1, -1)}
     enough = (least for least, share in covered.items() if share >= _LEAST_COVERED)
     return next(enough, 2 if covered.get(2, 0) > 0.5 else 1)
+
+
+def _dropout(captions: int, usual: float) -> float:
+    shortfall = np.clip(math.log(_ENOUGH_CAPTIONS / captions) / math.log(_ENOUGH_CAPTIONS / _FEW_CAPTIONS), 0, 1)
+    return round(usual + float(shortfall) * (_DROPOUT_FOR_FEW - usual), 2)
 
 
 def _batches(recipe: Recipe, captions: int, images: int, learners: int) -> dict[str, int]:

@@ -84,7 +84,7 @@ async def _run(
     access: Access,
     command: ServeCommand,
 ) -> None:
-    deadline, file = command.deadline, command.references and command.references.absolute().name
+    deadline, file = command.deadline, command.references.absolute().name if command.references else None
     with closing(service.lanes):
         await service.start(default, f"{file}, {command.split}" if command.split else file)
         _describe(service.catalog.default)

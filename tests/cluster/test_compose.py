@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -61,10 +62,31 @@ def test_services_are_checked_confined_and_published_on_loopback_only():
     for name, service in services.items():
         assert {port["host_ip"] for port in service.get("ports", [])} <= {"127.0.0.1"}
         assert name == "secrets" or service["healthcheck"]["test"]
-        ours = service["image"] == "capcritic:local"
+        ours = service["image"].startswith("capcritic:")
         assert service["command"][0] == "capcritic" if ours else service["user"] not in ("root", "0")
     with_gpu = {name for name, service in services.items() if "gpu" in json.dumps(service.get("deploy"))}
     assert with_gpu == {"learner", "embedder"}
+
+
+def test_each_image_is_built_once_with_its_own_torch():
+    assert {service.get("pull_policy") for service in compose_config(COMPOSE, WITH_GPU).values()} == {"never", None}
+    for variables, build in (({}, "cu130"), ({"TORCH_BUILD": "cu126"}, "cu126")):
+        services = compose_config(COMPOSE, WITH_GPU, **variables)
+        built = [(each["image"], each["build"].get("args")) for each in services.values() if "build" in each]
+        assert built == [(f"capcritic:{build}", {"TORCH_BUILD": build}), ("capcritic:cpu", None)]
+        assert (services["learner"]["image"], services["scorer"]["image"]) == (f"capcritic:{build}", "capcritic:cpu")
+    dockerfile = (ROOT / "services" / "Dockerfile").read_text()
+    assert "\nARG TORCH_BUILD=cpu\n" in dockerfile and "\nENV TORCH_DISABLE_NATIVE_JIT=1\n" in dockerfile
+
+
+def test_the_documented_way_to_scale_leaves_the_learner_alone():
+    """Compose creates anew each service that a command reaches, if its settings differ from the running ones."""
+    texts = [path.read_text() for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))]
+    commands = {command for text in texts for command in re.findall(r"docker compose [^`\n]*scorer=\w+", text)}
+    assert commands == {"docker compose scale --no-deps scorer=8"}
+    running, forgotten = compose_config(COMPOSE, WITH_GPU, **VARIABLES[2] | VARIABLES[1]), compose_config(COMPOSE)
+    assert running["learner"] != forgotten["learner"]
+    assert running["scorer"] | {"deploy": None} == forgotten["scorer"] | {"deploy": None}
 
 
 def test_hadolint_accepts_the_dockerfile():

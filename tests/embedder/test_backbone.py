@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import safetensors.torch
 import torch
@@ -44,12 +48,40 @@ def test_the_fingerprint_follows_what_shapes_the_features_and_nothing_else(tmp_p
     assert len({fingerprint, *(encoder.fingerprint() for encoder in others)}) == 4
 
 
-def test_pickled_weights_are_never_opened(tmp_path):
+class Command:
+    def __init__(self, trace):
+        self.trace = trace
+
+    def __reduce__(self):
+        return open, (str(self.trace), "w")
+
+
+def test_of_pickled_weights_only_tensors_are_read(tmp_path):
     weights = save_backbone(tmp_path) / "model.safetensors"
-    torch.save(safetensors.torch.load_file(weights), tmp_path / "pytorch_model.bin")
+    fingerprint, tensors = create(tmp_path).fingerprint(), safetensors.torch.load_file(weights)
+    torch.save(tensors, tmp_path / "pytorch_model.bin")
     weights.unlink()
-    with pytest.raises(SettingError, match=r"no model\.safetensors\. Pickled weights .* save_pretrained"):
+    assert create(tmp_path).fingerprint() == fingerprint
+    torch.save({"extra": Command(tmp_path / "ran")}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(SettingError, match="holds more than tensors"):
         create(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_hub_revision_chooses_the_weights(tmp_path):
+    """In a cache that is laid out as the hub's client keeps one."""
+    repository, expected = tmp_path / "models--lab--model", []
+    (repository / "refs").mkdir(parents=True)
+    for revision, family, commit in (("main", "vit", "a" * 40), ("v2", "resnet", "b" * 40)):
+        expected.append(create(save_backbone(repository / "snapshots" / commit, family)).fingerprint())
+        (repository / "refs" / revision).write_text(commit)
+    program = (
+        "from capcritic.embedder.backbone import *\n"
+        "for name in 'lab/model', 'lab/model@v2':\n"
+        "    print(ImageEncoder.create(EncoderSettings(model=name), 'pooled').fingerprint())"
+    )
+    environment = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True).split() == expected
 
 
 def test_missing_weights_are_not_silently_random(tmp_path):

@@ -1,6 +1,9 @@
+import hashlib
+
 import numpy as np
 import pytest
 from PIL import Image
+from runs import ROOT
 
 from capcritic.common.errors import DataError
 from capcritic.embedder.images import check_image, images_in, open_image
@@ -26,7 +29,18 @@ def transparent(path):
     image.save(path, "PNG")
 
 
+def grey(scale, kind, offset=0):
+    values = np.asarray(picture())[..., 0].astype(np.float64) * scale + offset
+    return lambda path: Image.fromarray(values.astype(kind)).save(path, "TIFF")
+
+
 SAVERS = {
+    "heic": lambda path: path.write_bytes((ROOT / "tests" / "support" / "corner.heic").read_bytes()),
+    "12-bit": grey(16, np.uint16),
+    "32-bit holding 8": grey(1, np.int32),
+    "32-bit holding 16": grey(257, np.int32),
+    "float to 1": grey(1 / 255, np.float32),
+    "float to 255": grey(1, np.float32),
     "grey": lambda path: picture().convert("L").save(path, "JPEG"),
     "cmyk": lambda path: picture().convert("CMYK").save(path, "JPEG"),
     "palette": lambda path: picture().quantize().save(path, "GIF"),
@@ -42,6 +56,23 @@ def test_every_way_of_saving_gives_the_same_picture(tmp_path, kind):
     SAVERS[kind](tmp_path / "photo.jpg")
     assert len(check_image(tmp_path / "photo.jpg")) == 32
     assert np.abs(np.asarray(open_image(tmp_path / "photo.jpg"), int) - np.asarray(picture())).max() <= 4
+
+
+@pytest.mark.parametrize("save", [grey(2**22, np.int32), grey(8, np.int32, -1024), grey(1e-5, np.float32)])
+def test_values_of_no_usual_range_are_stretched_and_never_meet_features_of_black(tmp_path, save):
+    save(path := tmp_path / "scan.tif")
+    assert np.asarray(open_image(path))[[0, 20], 0, 0].tolist() == [255, 0]
+    assert check_image(path) != hashlib.sha256(path.read_bytes()).digest()
+
+
+def test_linked_folders_are_searched_once_and_what_cannot_be_opened_is_listed(tmp_path):
+    for name in ("photos/own/a.png", "photos/raw.CR2", "elsewhere/b.heic"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    for link, target in {"linked": "elsewhere", "again": "photos/own", "own/loop": "photos", "lost": "gone"}.items():
+        (tmp_path / "photos" / link).symlink_to(tmp_path / target)
+    found = [str(path.relative_to(tmp_path / "photos")) for path in images_in(tmp_path / "photos")]
+    assert found == ["linked/b.heic", "lost", "own/a.png", "raw.CR2"]
 
 
 @pytest.mark.parametrize("form", ["JPEG", "PNG"])

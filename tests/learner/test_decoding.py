@@ -1,5 +1,6 @@
 import math
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 import torch
@@ -138,3 +139,14 @@ def test_a_search_never_gives_an_empty_caption():
     state = model.encode(random_features(10))
     for captions in (greedy(model, state, 6), beam_search(model, state, 6, 20)):
         assert captions.mask.sum(1).tolist() == [2] * 10
+
+
+@settings(max_examples=20)
+@given(kinds, seeds)
+def test_a_guarded_search_keeps_its_rules(kind, seed):
+    model = tiny_captioner(kind, seed=seed, sharpness=2)
+    state = model.encode(random_features(3))
+    for *words, _ in unpadded(beam_search(model, state, 6, 50, min_length=3, no_repeat=2, never_last=[END + 1])):
+        pairs = list(pairwise(words))
+        assert len(words) >= 3 and words[-1] != END + 1
+        assert len(set(pairs)) == len(pairs) and all(first != second for first, second in pairs)

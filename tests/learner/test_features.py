@@ -54,6 +54,22 @@ def test_extraction_goes_on_from_where_it_was_cut_off(photos, encoder, tmp_path)
     assert sum(encoder.encoded) == COUNT - 128
 
 
+@pytest.mark.parametrize("damage", ["zeroed", "zeroed, with no checksums", "one byte", "zeroed digests"])
+def test_damaged_features_are_extracted_again(photos, encoder, tmp_path, damage):
+    expected = cached_images(photos, encoder, tmp_path / "cache", "").features(ALL)["pooled"]
+    (folder,) = (tmp_path / "cache").glob("*/*")
+    path = folder / ("digests.bin" if "digests" in damage else "features.f16")
+    content = path.read_bytes()
+    path.write_bytes(bytes([content[0] ^ 1]) + content[1:] if damage == "one byte" else bytes(len(content)))
+    if "no checksums" in damage:
+        (folder / "checksums.bin").unlink(missing_ok=True)
+    encoder.encoded.clear()
+    for _ in range(2):
+        found = cached_images(photos, encoder, tmp_path / "cache", "").features(ALL)["pooled"]
+        torch.testing.assert_close(found, expected, rtol=2e-3, atol=1e-4)
+        assert sum(encoder.encoded) == (1 if damage == "one byte" else COUNT)
+
+
 def test_standardization_uses_every_region():
     model, grid = tiny_captioner("att"), torch.randn(40, 3, FEATURES) * torch.arange(1, FEATURES + 1) + 7
     mask = torch.ones(40, 3, dtype=torch.bool)

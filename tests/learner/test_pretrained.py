@@ -1,6 +1,7 @@
 """A transformers model behind the captioner's interface, against that model's own forward pass."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from capcritic.learner.beam_search import beam_search
 from capcritic.learner.decoding import Captions, greedy, sample
 from capcritic.learner.losses import cross_entropy_loss, rescored
 from capcritic.learner.pretrained.storage import load_halves, save_whole
+from capcritic.learner.pretrained.subwords import Subwords
 from capcritic.learner.settings import DecodingSettings, ModelSettings
 from capcritic.learner.vocabulary import END
 
@@ -124,7 +126,7 @@ def test_no_tensor_is_left_on_the_wrong_device(folder):
         state = state_of(captioner, tower)
         with torch.no_grad():
             samples = sample(captioner, state, 5, luck=luck.to(captioner.device), copies=2)
-        beams = beam_search(captioner, state, 5, 2)
+        beams = beam_search(captioner, state, 5, 2, min_length=2, no_repeat=2, never_last=[3])
         loss = rescored(captioner, state, samples).log_probs.mean() + cross_entropy_loss(captioner, state, beams)
         loss.backward()
         return loss.item()
@@ -164,3 +166,11 @@ def test_a_model_without_its_tokenizer_is_refused(tmp_path):
         path.unlink()
     with pytest.raises(SettingError, match="tokenizer"):
         load_halves(str(tmp_path), ModelSettings())
+
+
+@pytest.mark.parametrize("caption", ["a man's t-shirt isn't red, at 3.50 or 1,000.", "dogs, 2 and/or 3"])
+def test_word_pieces_are_joined_as_people_write(caption):
+    pieces = ["[PAD]", "[SEP]", "[UNK]", "[CLS]", "[MASK]", *sorted({*re.findall(r"\w+|\S", caption + " t-shirt")})]
+    tokenizer = transformers.BertTokenizer(vocab={piece: number for number, piece in enumerate(pieces)})
+    vocabulary = Subwords(tokenizer, len(pieces), 3, 1, "", "ptb")
+    assert vocabulary.decode(vocabulary.encode(caption)) == caption

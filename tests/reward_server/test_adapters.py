@@ -98,12 +98,14 @@ def test_trls_grpo_trainer_takes_steps(service, client, tokenizer, tmp_path):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **sizes)
-    model, calls = transformers.LlamaForCausalLM(config), []
+    end_ids = [tokenizer.eos_token_id, tokenizer.mask_token_id]  # As Gemma has one for the end of a turn too.
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), eos_token_id=end_ids, **sizes)
+    model, calls, last_ids = transformers.LlamaForCausalLM(config), [], set()
     before = model.lm_head.weight.clone()
 
     def watch(completions, completion_ids, image_id, **_):
-        calls.append((image_id, completions, [ids[-1] == tokenizer.eos_token_id for ids in completion_ids]))
+        calls.append((image_id, completions, [ids[-1] in end_ids for ids in completion_ids]))
+        last_ids.update(ids[-1] for ids in completion_ids)
         return [0] * len(completions)
 
     steps = {"max_steps": 3, "logging_steps": 1, "per_device_train_batch_size": 16, "num_generations": 4}
@@ -118,21 +120,20 @@ def test_trls_grpo_trainer_takes_steps(service, client, tokenizer, tmp_path):
     logs = trainer.state.log_history[:3]
     assert [log["rewards/cider/mean"] for log in logs] == pytest.approx([np.mean(direct(client, *c)) for c in calls])
     assert logs[0]["rewards/cider/mean"] > 0 and "rewards/cider/tied_groups" in logs[0]
-    assert {end for *_, ended in calls for end in ended} == {True, False}
+    assert {end for *_, ended in calls for end in ended} == {True, False} and last_ids > set(end_ids)
     assert not torch.equal(model.lm_head.weight, before)
 
 
-@pytest.mark.parametrize(("manager", "function"), [("naive", "compute_score"), ("batch", "compute_score_batch")])
-def test_verls_reward_managers_get_the_right_answers(service, client, tokenizer, manager, function):
+@pytest.mark.parametrize("manager", ["naive", "dapo"])
+def test_the_reward_managers_of_verls_trainer_get_the_right_answers(service, client, tokenizer, manager):
     verl = pytest.importorskip("verl")
     from omegaconf import OmegaConf
-    from verl.trainer.ppo.reward import get_custom_reward_fn
-    from verl.workers.reward_manager import get_reward_manager_cls
+    from verl.trainer.ppo.reward import load_reward_manager
 
     rewards = {"cider": 1, "chrf": 0.5}
-    custom = {"path": "pkg://capcritic.adapters", "name": function}
+    custom = {"path": "pkg://capcritic.adapters", "name": "compute_score"}
     custom["reward_kwargs"] = {"source": service.url, "rewards": rewards}
-    scorer = get_custom_reward_fn(OmegaConf.create({"reward": {"custom_reward_function": custom}}))
+    settings = {"custom_reward_function": custom, "reward_manager": {"source": "register", "name": manager}}
     prompts, responses = (tokenizer(each, padding=True, return_tensors="pt") for each in ([PROMPT] * 3, TEXTS))
     mask = torch.cat([prompts.attention_mask, responses.attention_mask], 1)
     truths = [{"ground_truth": truth} for truth in ("3", REFERENCES["3"], 4)]
@@ -140,9 +141,14 @@ def test_verls_reward_managers_get_the_right_answers(service, client, tokenizer,
         {"prompts": prompts.input_ids, "responses": responses.input_ids, "attention_mask": mask},
         {"reward_model": np.array(truths), "data_source": np.array(["captions"] * 3, object)},
     )
-    result = get_reward_manager_cls(manager)(tokenizer, 0, scorer)(batch, return_dict=True)
-    assert result["reward_tensor"].sum(1).tolist() == pytest.approx(direct(client, rewards=rewards))
-    assert result["reward_extra_info"]["cider"] == direct(client)
+
+    async def score_all():
+        loaded = load_reward_manager(OmegaConf.create({"reward": settings}), tokenizer)
+        return await asyncio.gather(*(loaded.run_single(batch[row : row + 1]) for row in range(len(batch))))
+
+    results = asyncio.run(score_all())
+    assert [each["reward_score"] for each in results] == direct(client, rewards=rewards)
+    assert [each["reward_extra_info"]["cider"] for each in results] == direct(client)
 
 
 @pytest.mark.parametrize("how", ["route", "file"])

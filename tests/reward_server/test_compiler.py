@@ -71,3 +71,33 @@ def test_a_kernel_that_needs_numba_at_run_time_is_refused():
 
     with pytest.raises(RuntimeError, match="cannot allocate or raise"):
         raises(0)
+
+
+FOR_GRAVITON = """
+from llvmlite import binding as llvm
+from capcritic.reward_server import machine_code
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+llvm.get_process_triple = lambda: "aarch64-unknown-linux-gnu"
+print(machine_code._object_code('''
+declare i64 @llvm.vscale.i64()
+define i64 @entry() {
+  %lanes = call i64 @llvm.vscale.i64()
+  ret i64 %lanes
+}''', "entry")[:4])
+"""
+
+
+def test_code_that_numba_optimised_for_a_processor_is_emitted_for_it():
+    """On Graviton3, numba's loops ask for the length of a vector, which a generic Arm processor cannot tell."""
+    processor = {"NUMBA_CPU_NAME": "neoverse-v1", "NUMBA_CPU_FEATURES": "+sve"}
+    done = subprocess.run(
+        [sys.executable, "-c", FOR_GRAVITON], env=os.environ | processor, capture_output=True, text=True
+    )
+    assert done.stdout == "b'\\x7fELF'\n", done.stderr
+
+
+def test_another_processor_does_not_load_this_ones_code(tmp_path):
+    for name in ("generic", ""):
+        environment = {key: value for key, value in (os.environ | {"NUMBA_CPU_NAME": name}).items() if value}
+        assert subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment) == b"[4] True\n"

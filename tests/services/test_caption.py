@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 from PIL import Image
+from pycocotools.coco import COCO
 from runs import invoke
 
 import capcritic
@@ -65,3 +66,16 @@ def test_a_damaged_or_newer_model_is_an_error(model, name, content, message):
     (model / name).write_text(content)
     with pytest.raises(capcritic.CapcriticError, match=message):
         capcritic.load_captioner(model)
+
+
+def test_json_has_cocos_own_ids_and_is_a_submission(finished_run, scenes, tmp_path, capsys):
+    names = {"COCO_val2014_000000391895.png": 391895, "000000000139.png": 139, "20240101.png": "20240101.png"}
+    for name in names:
+        shutil.copy(scenes.parent / "scene-0000.png", tmp_path / name)
+    invoke("caption", finished_run, *(tmp_path / name for name in names), "--json")
+    rows = json.loads(capsys.readouterr().out)
+    assert [row["image_id"] for row in rows] == list(names.values())
+    coco = COCO()
+    coco.dataset = {"info": {}, "images": [{"id": 139}, {"id": 391895}]}
+    coco.createIndex()
+    assert sorted(coco.loadRes(rows[:2]).getImgIds()) == [139, 391895]

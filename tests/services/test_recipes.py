@@ -19,7 +19,7 @@ def test_builtin_recipes_survive_being_stored(name):
 
 def test_a_run_that_began_with_an_earlier_default_keeps_it():
     def resolved(begun, *overrides):
-        return resolve_recipe(None, "flickr8k", overrides, None, begun)
+        return resolve_recipe(None, "flickr8k", overrides, None, begun).recipe
 
     former = build_recipe({}, "", ["seed=2"])
     assert resolved(former, "seed=2") == former != recipe("flickr8k", "seed=2")
@@ -28,8 +28,8 @@ def test_a_run_that_began_with_an_earlier_default_keeps_it():
 
 def test_a_pretrained_model_gets_its_own_defaults_however_it_is_named(tmp_path):
     (tmp_path / "mine.toml").write_text('[model]\npretrained = "mine"\n[rl]\ngamma = 0.5')
-    from_file = resolve_recipe(str(tmp_path / "mine.toml"), "flickr8k", (), None, None)
-    from_flags = resolve_recipe(None, "flickr8k", ["model.pretrained=mine", "rl.gamma=0.5"], None, None)
+    from_file = resolve_recipe(str(tmp_path / "mine.toml"), "flickr8k", (), None, None).recipe
+    from_flags = resolve_recipe(None, "flickr8k", ["model.pretrained=mine", "rl.gamma=0.5"], None, None).recipe
     assert from_file == from_flags == recipe("pretrained", "model.pretrained=mine", "rl.gamma=0.5")
 
 

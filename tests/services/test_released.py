@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shutil
 import subprocess
 import tarfile
 
@@ -14,6 +15,7 @@ import capcritic
 
 SMALL = ("encoder.model=scratch", "model.hidden_size=16", "model.min_word_count=1", "xe.epochs=4", "rl.batch_size=6")
 DEFAULT_RECIPE = (*SMALL, "rl.steps=60", "rl.log_every=1", "rl.validate_every=30")
+UNFITTED = ("xe.batch_size=128", "model.dropout=0.2")
 
 
 def released(commit, folder):
@@ -44,8 +46,9 @@ def test_a_released_run_resumes_and_captions(scenes, tmp_path, capsys, commit, v
 
     train(scenes, run, *settings, recipe=recipe)
     assert "Resuming RL from step" in capsys.readouterr().err and "Drawn at random" in (run / "report.html").read_text()
-    (tmp_path / "empty.toml").touch()  # Those releases' default recipe.
-    train(scenes, unbroken, *settings, recipe=recipe or tmp_path / "empty.toml")
+    (tmp_path / "empty.toml").touch()  # Those releases' default recipe, which was not fitted to the data.
+    unfitted = ("decoding.no_repeat=0", "decoding.whole_endings=false", *([] if recipe else UNFITTED))
+    train(scenes, unbroken, *settings, *unfitted, recipe=recipe or tmp_path / "empty.toml")
     # Releases add their gradients in different orders, so the weights agree only up to rounding.
     rewards = [[each["reward"] for each in metrics(folder) if "reward" in each] for folder in (run, unbroken)]
     assert rewards[0] == rewards[1] and outcome(run)["predictions"] == outcome(unbroken)["predictions"]
@@ -72,3 +75,21 @@ def test_a_released_run_of_a_pretrained_model_is_whole(scenes, tmp_path, capsys)
     (run / "run.json").write_text(json.dumps(unfinished))
     train(scenes, run, *settings, recipe=None)
     assert "Resuming RL from step 2" in capsys.readouterr().err and record(run)["results"] == finished["results"]
+
+
+def test_a_released_default_run_keeps_its_splits_and_its_choice_by_cider(scenes, tmp_path, capsys):
+    rows = [json.loads(line) for line in scenes.read_text().splitlines()]
+    copies = [row | {"image": f"{copy}-{row['image']}", "of": row["image"]} for row in rows[:20] for copy in "ab"]
+    for row in copies:
+        shutil.copy(scenes.parent / row["of"], tmp_path / row["image"])
+    (data := tmp_path / "data.json").write_text(json.dumps(copies))
+    run, settings = tmp_path / "run", (*SMALL, "rl.steps=2", "--reward=chrf")
+    command = [*CAPCRITIC, *train_arguments(data, run, *settings, recipe=None)]
+    subprocess.run(command, env=released("8e2dabc", tmp_path), cwd=tmp_path, check=True)
+    finished = record(run)
+    invoke("report", run)
+    assert "Repeated pairs of words" in (run / "report.html").read_text()
+
+    (run / "run.json").write_text(json.dumps(finished | {"results": None, "stages": {"xe": finished["stages"]["xe"]}}))
+    train(data, run, *settings, recipe=None)
+    assert "data.separate_copies off" in capsys.readouterr().err and record(run)["results"] == finished["results"]

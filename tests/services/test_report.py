@@ -148,3 +148,20 @@ def test_in_a_browser(hostile_run, finished_run, tmp_path, width):
         assert page.locator("figure svg").first.bounding_box()["width"] > 220
         if folder := os.environ.get("SCREENSHOTS"):
             page.screenshot(path=f"{folder}/report-{width}.png", full_page=True)
+
+
+@pytest.mark.parametrize(
+    ("padding", "verdict"), [("", "better"), (" with a", "flawed"), (" a man in a man in a man", "flawed")]
+)
+def test_a_gain_beside_bad_endings_or_repetition_is_not_called_better(finished_run, scenes, tmp_path, padding, verdict):
+    run = shutil.copytree(finished_run, tmp_path / "run")
+    truths = {row["image"]: max(row["captions"], key=len) for row in map(json.loads, scenes.read_text().splitlines())}
+    for path in (run / "predictions").iterdir():
+        rows = json.loads(path.read_text())
+        texts = (truths[row["image_id"]] + padding if "rl" in path.name else "one zebra" for row in rows)
+        path.write_text(json.dumps([row | {"caption": text} for row, text in zip(rows, texts, strict=True)]))
+    (run / "findings.json").unlink()
+    train(scenes, run)
+    page = Page(run / "report.html")
+    assert {attributes.get("class") for tag, attributes in page.tags if tag == "td"} & {"better", "flawed"} == {verdict}
+    assert ("are marred by" in page.text) == (verdict == "flawed")

@@ -42,7 +42,18 @@ def test_kill_9_in_each_stage_changes_nothing(scenes, finished_run, tmp_path, ca
     assert outcome(run) == outcome(finished_run)
 
 
-@pytest.mark.slow
+def test_a_reward_actor_that_is_killed_in_mid_run_changes_nothing(scenes, finished_run, tmp_path):
+    with start(CAPCRITIC + train_arguments(scenes, tmp_path / "run", rewards="ray")) as process:
+        wait_for_step(process, tmp_path / "run", "rl", 2)
+        children = psutil.Process(process.pid).children(recursive=True)
+        (actor,) = (each for each in children if "".join(each.cmdline()).startswith("ray::RewardActor"))
+        actor.kill()
+        assert record(tmp_path / "run")["results"] is None, "the run ended before the kill"
+        output, _ = process.communicate(timeout=300)
+    assert process.returncode == 0, output
+    assert outcome(tmp_path / "run") == outcome(finished_run)
+
+
 def test_ctrl_c_and_sigterm_save_the_step_and_change_nothing(scenes, finished_run, tmp_path, capsys):
     run = tmp_path / "run"
     for stage, how, rewards in [("xe", signal.SIGTERM, "inline"), ("rl", signal.SIGINT, "ray")]:
