@@ -9,4 +9,3 @@ _PREPOSITIONS = (
 _CONJUNCTIONS = "and or but nor so yet while whilst because although though if that when where"
 # Some of these also end good sentences ("plays outside"), so a count of them errs on the high side.
 BAD_ENDINGS = frozenset(f"{_ARTICLES} {_PREPOSITIONS} {_CONJUNCTIONS}".split())
-NEVER_LAST = BAD_ENDINGS - frozenset("above around behind below down inside off out outside over past up".split())

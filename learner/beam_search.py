@@ -47,11 +47,11 @@ def beam_search(
         log_probs = never_empty(model.policy(logits), position)
         extended = scores[:, :, None] + log_probs.view(searched, held, words)
         if 0 < position < min_length:
-            extended[:, :, END] += _RULED_OUT
+            extended[:, :, END] = -torch.inf
         if no_repeat and position:
             _rule_out_repeats(extended, beams[:, :, :position], no_repeat)
         if never_last and position:
-            extended[:, :, END] += _RULED_OUT * torch.isin(beams[:, :, position - 1], unfinished)
+            extended[:, :, END].masked_fill_(torch.isin(beams[:, :, position - 1], unfinished), -torch.inf)
         extended = extended.flatten(1)
         scores, choices = extended.topk(min(width, extended.shape[1]), dim=1)
         own = torch.arange(searched, device=model.device)

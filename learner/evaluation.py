@@ -7,7 +7,6 @@ from statistics import fmean
 import numpy as np
 import torch
 
-from capcritic.common.endings import NEVER_LAST
 from capcritic.common.messages import RequestItem, RewardBackend, RewardRequest
 from capcritic.learner.beam_search import beam_search
 from capcritic.learner.caption_stats import caption_stats
@@ -30,7 +29,7 @@ def describe(model: Captioner, features: Features, decoding: DecodingSettings) -
     model.eval()
     with autocast(model.device):
         state = model.encode(features)
-        never_last = model.vocabulary.numbers_of(NEVER_LAST) if decoding.whole_endings else []
+        never_last = model.vocabulary.numbers_of(decoding.never_last)
         if decoding.beam == 1 and not (decoding.min_length > 1 or decoding.no_repeat or never_last):
             captions = greedy(model, state, decoding.max_length)
         else:

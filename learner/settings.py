@@ -76,7 +76,7 @@ class DecodingSettings(Settings):
     max_length: int = Field(default=20, ge=1, le=MAX_LENGTH)
     min_length: int = Field(default=1, ge=1, le=MAX_LENGTH)
     no_repeat: int = Field(default=0, ge=0, le=100)
-    whole_endings: bool = False
+    never_last: list[str] = Field(default_factory=list)
 
 
 class CheckpointSettings(Settings):

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from capcritic.common.console import say
-from capcritic.common.endings import NEVER_LAST
 from capcritic.common.tokenizer import tokenize
 from capcritic.learner.captioner import Captioner
 from capcritic.learner.settings import MAX_LENGTH
@@ -18,7 +17,7 @@ from capcritic.services.training_data import TrainingData
 TOKENIZER = "model.tokenizer"
 FOR_ANY_MODEL = frozenset({TOKENIZER, "decoding.max_length", "decoding.min_length", "xe.patience", "rl.patience"})
 FOR_A_NEW_MODEL = FOR_ANY_MODEL | {
-    *("model.dropout", "model.min_word_count", "decoding.no_repeat", "decoding.whole_endings"),
+    *("model.dropout", "model.min_word_count", "decoding.no_repeat", "decoding.never_last"),
     *("xe.batch_size", "xe.epochs", "xe.validate_every", "rl.batch_size", "rl.steps", "rl.validate_every"),
 }
 
@@ -29,6 +28,7 @@ _IMAGES_FOR_A_FULL_BATCH, _RL_EPOCHS, _RL_VALIDATIONS = 1000, 27, 10
 _FEW_CAPTIONS, _DROPOUT_FOR_FEW = 800, 0.5
 _PATIENCE = 4
 _MOST_CUT_OFF, _LEAST_COVERED, _MOST_THAT_REPEAT = 0.05, 0.9, 0.15
+_USUAL_WORDS, _TIMES_TO_TELL, _SELDOM = 300, 5, 0.02
 _CAPTIONS_SAMPLED = 50_000
 
 Words = Sequence[Sequence[str]]
@@ -57,7 +57,8 @@ def fitted(
     recipe = choose(_lengths_of_stages(recipe, len(captions), len(data.photos["train"])))
     recipe = choose(_validations(recipe, len(captions)))
     if chosen:
-        shown = ", ".join(f"{key}={str(value).lower()}" for key, value in sorted(chosen.items()))
+        brief = {key: f"[{len(each)} words]" if isinstance(each, list) else each for key, each in chosen.items()}
+        shown = ", ".join(f"{key}={value}" for key, value in sorted(brief.items()))
         say(f"Chosen for {len(captions):,} training captions: {shown}. --set changes any of these.")
     return recipe
 
@@ -79,8 +80,10 @@ def _guards(words: Words) -> dict[str, Any]:
         return len(set(runs)) < len(runs)
 
     sizes = (size for size in range(2, 9) if np.mean([repeats(each, size) for each in words]) <= _MOST_THAT_REPEAT)
-    dangling = np.mean([each[-1] in NEVER_LAST for each in words])
-    return {"decoding.no_repeat": next(sizes, 0), "decoding.whole_endings": bool(dangling < 0.02)}
+    counts, last = Counter(word for each in words for word in each), Counter(each[-1] for each in words)
+    usual = [(word, count) for word, count in counts.most_common(_USUAL_WORDS) if count >= _TIMES_TO_TELL]
+    never_last = sorted(word for word, count in usual if last[word] < _SELDOM * count)
+    return {"decoding.no_repeat": next(sizes, 0), "decoding.never_last": never_last}
 
 
 def _word_count(words: Words, usual: int) -> int:

@@ -1,6 +1,7 @@
 """What a run does about its data when it is told nothing."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -112,8 +113,15 @@ def test_escape_codes_never_reach_the_terminal(scenes, tmp_path, capsys):
         copied(row, tmp_path, f"{code}{n}.png", captions=[f"a {code} dog"]) for n, row in enumerate(rows_of(scenes))
     ]
     (tmp_path / f"{code}.png").touch()
-    train(saved(tmp_path, rows), tmp_path / "run", "xe.epochs=5", "rl.steps=0", "model.tokenizer=whitespace")
+    train(
+        saved(tmp_path, rows),
+        tmp_path / "run",
+        "xe.epochs=9",
+        "decoding.min_length=3",
+        "rl.steps=0",
+        "model.tokenizer=whitespace",
+    )
     with pytest.raises(capcritic.CapcriticError, match="could not be read"):
         invoke("caption", tmp_path / "run", rows[0]["image"], tmp_path / f"{code}.png")
     printed = "".join(capsys.readouterr())
-    assert "\x1b" not in printed and "\ta \\x1b]0;title\\x07 dog" in printed
+    assert "\x1b" not in printed and re.search(r"\t.*\\x1b]0;title\\x07", printed)
