@@ -52,6 +52,11 @@ def beam_search(
             _rule_out_repeats(extended, beams[:, :, :position], no_repeat)
         if never_last and position:
             extended[:, :, END].masked_fill_(torch.isin(beams[:, :, position - 1], unfinished), -torch.inf)
+        # So that it is not cut off either, its last two places are for a word that may end it, and the end.
+        if never_last and position == max_length - 2:
+            extended[:, :, unfinished] += _RULED_OUT
+        if never_last and position == max_length - 1:
+            extended += _RULED_OUT * (torch.arange(words, device=model.device) != END)
         extended = extended.flatten(1)
         scores, choices = extended.topk(min(width, extended.shape[1]), dim=1)
         own = torch.arange(searched, device=model.device)
@@ -73,9 +78,6 @@ def beam_search(
         images, beams, scores, tokens = images[going], beams[going], scores[going], tokens[going].flatten()
 
     cut_off = beams[torch.arange(len(images), device=model.device), scores.argmax(dim=1)]
-    if never_last:  # Back to the last word that a caption may end on.
-        dangling = torch.isin(cut_off, unfinished).flip(1).long().cumprod(1).flip(1).bool()
-        cut_off[:, 1:].masked_fill_(dangling[:, 1:], END)
     best[images] = torch.where(best_scores[images, None].isinf(), cut_off, best[images])
     return Captions(best)
 

@@ -5,7 +5,8 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 # From one validation to the next, CIDEr on a thousand images wanders by a few percent.
-_NOTABLE_FALL = 0.05
+# On fewer, it wanders further.
+_NOTABLE_FALL, _FOR_IMAGES, _ALWAYS_NOTABLE = 0.05, 1000, 0.3
 
 
 class _Point(NamedTuple):
@@ -15,7 +16,9 @@ class _Point(NamedTuple):
     """The training reward's mean since the validation before."""
 
 
-def drift_warning(records: Sequence[Mapping[str, Any]], start_cider: float | None) -> str | None:
+def drift_warning(
+    records: Sequence[Mapping[str, Any]], start_cider: float | None, images: int = _FOR_IMAGES
+) -> str | None:
     """What to say if the newest validation in a stage's log is well below its best, though the reward has risen."""
     points: list[_Point] = []
     rewards: list[float] = []
@@ -31,7 +34,8 @@ def drift_warning(records: Sequence[Mapping[str, Any]], start_cider: float | Non
         return None
     best, now = max(points, key=lambda point: point.cider), points[-1]
     has_risen = round(now.reward, 3) > round(best.reward, 3)  # By enough to show in the message.
-    if not has_risen or now.cider >= (1 - _NOTABLE_FALL) * best.cider:
+    notable = min(_NOTABLE_FALL * max(_FOR_IMAGES / images, 1) ** 0.5, _ALWAYS_NOTABLE)
+    if not has_risen or now.cider >= (1 - notable) * best.cider:
         return None
     return (
         f"Since step {best.step:,}, the reward has risen from {best.reward:.3f} to {now.reward:.3f} while validation "

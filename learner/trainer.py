@@ -39,6 +39,7 @@ class Stage:
     """Called with their CIDEr and their weighted score, while the modules hold the best weights so far."""
     start_cider: float | None = None
     """The validation score of the trained model that the stage starts from."""
+    validation_images: int = 1000
     judged_by: Mapping[str, float] = field(default_factory=BY_CIDER.copy)
     """The weights of the validation scores whose highest sum is the best model."""
 
@@ -175,7 +176,9 @@ class Trainer:
         improved = state.best_score is None or score > state.best_score
         note = ("" if self._stage.judged_by == BY_CIDER else f", reward {score:.3f}") + (" (best)" if improved else "")
         say(f"{self._name.upper()} step {state.step:,}: validation CIDEr {scores['cider']:.3f}{note}")
-        if warning := drift_warning(self._log.records(self._name), self._stage.start_cider):
+        if warning := drift_warning(
+            self._log.records(self._name), self._stage.start_cider, self._stage.validation_images
+        ):
             say(f"Warning: {warning}")
         if improved:
             state.best_step, state.validations_since_best = state.step, 0

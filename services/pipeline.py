@@ -155,6 +155,7 @@ class Pipeline:
             validate=lambda: self._evaluate("val").scores,
             on_best=lambda cider, score: self._save(objective.name, cider, None if start is None else score - start),
             start_cider=self._model.card.val_cider,
+            validation_images=len(self._images["val"].examples),
             judged_by=judged_by,
         )
         recipe = self._recipe

@@ -18,17 +18,17 @@ TOKENIZER = "model.tokenizer"
 FOR_ANY_MODEL = frozenset({TOKENIZER, "decoding.max_length", "decoding.min_length", "xe.patience", "rl.patience"})
 FOR_A_NEW_MODEL = FOR_ANY_MODEL | {
     *("model.dropout", "model.min_word_count", "decoding.no_repeat", "decoding.never_last"),
-    *("xe.batch_size", "xe.epochs", "xe.validate_every", "rl.batch_size", "rl.steps", "rl.validate_every"),
+    *("xe.batch_size", "xe.epochs", "xe.lr", "xe.validate_every", "rl.batch_size", "rl.steps", "rl.validate_every"),
 }
 
 # From this many captions on, a recipe's own batch and epochs serve, and its model needs no help to write sentences.
 _ENOUGH_CAPTIONS = 12_800
-_SMALLEST_XE_BATCH, _FEWEST_STEPS, _XE_VALIDATIONS = 32, 200, 8
+_SMALLEST_XE_BATCH, _FEWEST_STEPS, _XE_VALIDATIONS = 16, 200, 8
 _IMAGES_FOR_A_FULL_BATCH, _RL_EPOCHS, _RL_VALIDATIONS = 1000, 27, 10
 _FEW_CAPTIONS, _DROPOUT_FOR_FEW = 800, 0.5
 _PATIENCE = 4
 _MOST_CUT_OFF, _LEAST_COVERED, _MOST_THAT_REPEAT = 0.05, 0.9, 0.15
-_USUAL_WORDS, _TIMES_TO_TELL, _SELDOM = 300, 5, 0.02
+_USUAL_WORDS, _TIMES_TO_TELL, _SELDOM = 1000, 2, 0.1
 _CAPTIONS_SAMPLED = 50_000
 
 Words = Sequence[Sequence[str]]
@@ -99,19 +99,20 @@ def _dropout(captions: int, usual: float) -> float:
     return round(usual + float(shortfall) * (_DROPOUT_FOR_FEW - usual), 2)
 
 
-def _batches(recipe: Recipe, captions: int, images: int, learners: int) -> dict[str, int]:
+def _batches(recipe: Recipe, captions: int, images: int, learners: int) -> dict[str, float]:
     xe, rl = recipe.xe, recipe.rl
     halvings = max(math.ceil(math.log2(_ENOUGH_CAPTIONS / captions)), 0)
     for_xe = min(max(xe.batch_size >> halvings, _SMALLEST_XE_BATCH), xe.batch_size)
     for_rl = rl.batch_size if images >= _IMAGES_FOR_A_FULL_BATCH else rl.batch_size // 2
     return {
         "xe.batch_size": max(for_xe, learners * xe.micro_batches),
+        "xe.lr": round(xe.lr * (for_xe / xe.batch_size) ** (1 / 3), 5) if for_xe < xe.batch_size else xe.lr,
         "rl.batch_size": max(for_rl, learners * rl.micro_batches),
     }
 
 
 def _lengths_of_stages(recipe: Recipe, captions: int, images: int) -> dict[str, int]:
-    epochs = recipe.xe.epochs * max(_ENOUGH_CAPTIONS / captions, 1) ** (1 / 3)
+    epochs = recipe.xe.epochs * max(_ENOUGH_CAPTIONS / captions, 1) ** 0.4
     steps = 10 * math.ceil(_RL_EPOCHS * images / recipe.rl.batch_size / 10)
     return {
         "xe.epochs": math.ceil(max(epochs, _FEWEST_STEPS / math.ceil(captions / recipe.xe.batch_size))),

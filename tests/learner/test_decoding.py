@@ -146,7 +146,7 @@ def test_a_search_never_gives_an_empty_caption():
 def test_a_guarded_search_keeps_its_rules(kind, seed):
     model = tiny_captioner(kind, seed=seed, sharpness=2)
     state = model.encode(random_features(3))
-    for *words, _ in unpadded(beam_search(model, state, 6, 50, min_length=3, no_repeat=2, never_last=[END + 1])):
+    for *words, end in unpadded(beam_search(model, state, 6, 3, min_length=3, no_repeat=2, never_last=[END + 1])):
         pairs = list(pairwise(words))
-        assert len(words) >= 3 and words[-1] != END + 1
+        assert len(words) >= 3 and words[-1] != END + 1 and end == END
         assert len(set(pairs)) == len(pairs) and all(first != second for first, second in pairs)

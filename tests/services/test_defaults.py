@@ -63,7 +63,7 @@ def test_a_small_set_gets_enough_steps_whole_sentences_and_an_early_end(scenes, 
     train(data, run, *TINY, recipe=None)
     said, stages = capsys.readouterr().err, record(run)["stages"]
     assert "Chosen for 48 training captions: " in said and "rl.steps=200" in said
-    assert 100 < stages["xe"]["steps"] <= 200 and stages["rl"]["steps"] <= stages["rl"]["best_step"] + 80
+    assert 100 < stages["xe"]["steps"] <= 250 and stages["rl"]["steps"] <= stages["rl"]["best_step"] + 80
     for row in predicted(run, "val") + predicted(run, "val", "rl"):
         words = row["caption"].split()
         assert len(words) > 2 and repeated_share(words) < 0.3 and words[-1] not in ("a", "and", "the", "on")

@@ -15,7 +15,7 @@ import capcritic
 
 SMALL = ("encoder.model=scratch", "model.hidden_size=16", "model.min_word_count=1", "xe.epochs=4", "rl.batch_size=6")
 DEFAULT_RECIPE = (*SMALL, "rl.steps=60", "rl.log_every=1", "rl.validate_every=30")
-UNFITTED = ("xe.batch_size=128", "model.dropout=0.2")
+UNFITTED = ("xe.batch_size=128", "xe.lr=1.5e-3", "model.dropout=0.2")
 
 
 def released(commit, folder):
