@@ -90,5 +90,5 @@ def batch_of(images: Sequence[Regions], source: Source, device: torch.device) ->
     return {"pooled": pooled, "grid": grid, "grid_mask": mask}
 
 
-def _key(example: Example) -> tuple[str | None, str | int, Path]:
-    return example.split, example.image_id, example.path
+def _key(example: Example) -> tuple[str | int, Path]:
+    return example.image_id, example.path

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from capcritic.common.console import say
 from capcritic.common.dataset import Example, Split
-from capcritic.common.errors import DataError, SettingError
+from capcritic.common.errors import DataError, SettingError, listed
 from capcritic.common.readers.examples import read_examples
 from capcritic.common.readers.options import GUESSED, Reading
 from capcritic.common.tokenizer import unsplit_warning
@@ -101,5 +101,9 @@ def read_all(captions: Path, paths: DataPaths, cache: Path) -> list[Example]:
         if not any(example.split for example in examples):
             examples = [replace(example, split="train") for example in examples]
         added = read_examples(path, paths.images, paths.reading, cache)
+        # Those that are in training too are left out of it later, with any other copies.
+        scored = {example.path for example in examples if example.split in held_out}
+        if twice := [example.image_id for example in added if example.path in scored]:
+            raise DataError(f"{len(twice):,} image(s) of {path} are in another split too: {listed(twice)}.")
         examples += [replace(example, split=split) for example in added]
     return examples

@@ -33,7 +33,7 @@ class Descent:
             XeSettings(lr=1, schedule="constant", log_every=1, **settings),
             [(self.module, 1)],
             validate=lambda: {"cider": next(remaining)},
-            on_best=lambda cider: self.bests.append((cider, round(self.module.weight.item()))),
+            on_best=lambda cider, _: self.bests.append((cider, round(self.module.weight.item()))),
         )
         self.trainer = Trainer(stage, run, CheckpointSettings(every_seconds=every_seconds), seed=0)
 

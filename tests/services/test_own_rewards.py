@@ -105,7 +105,7 @@ def test_a_run_goes_on_once_the_function_is_mended(own, tmp_path, capsys):
     source = "calls = []\ndef f(captions, **_):\n    assert len(calls) < {}\n    calls.append(1)\n"
     source += "    return [0] * len(captions)"
     with pytest.raises(RewardError, match="AssertionError"):
-        train(*own(source.format(4), "--reward=mine:f"))
+        train(*own(source.format(5), "--reward=mine:f"))
     train(*own(source.format(99), "--reward=mine:f"))
     said = capsys.readouterr().err
     assert "Going on with mine:f" in said and "Resuming RL from step 3" in said and record(tmp_path / "run")["results"]
