@@ -21,10 +21,10 @@ DRAWS = (1, 2, 3)
 # The rules were tuned on the photos before this one. A run's own 15 validation photos can decide little, so these
 # many others take the place of its test split.
 FIRST_PHOTO, OTHER_PHOTOS = 2500, 500
-UNGUARDED = ("decoding.no_repeat=0", "decoding.never_last=[]")
+UNGUARDED = ("decoding.no_repeat=0", "decoding.never_last=[]", "decoding.unseen_cost=0")
 SETTINGS = {
     "default": (),
-    "longer": ("xe.epochs=45", "model.dropout=0.3", "model.min_word_count=3", "rl.steps=0"),
+    "longer": ("xe.epochs=45", "decoding.unseen_cost=0", "model.dropout=0.3", "model.min_word_count=3", "rl.steps=0"),
     "larger-batches": ("xe.batch_size=32", "xe.lr=2e-3", "xe.epochs=25", "rl.steps=300", "rl.lr=1e-4"),
     "unguarded": (*UNGUARDED, "xe.epochs=25", "model.dropout=0.2", "rl.steps=0"),
 }

@@ -1,37 +1,19 @@
 """Beam search over a batch of images, for any captioner."""
 
-from collections.abc import Sequence
-
 import torch
-from torch import Tensor
 from torch.nn.utils import parametrize
 
 from capcritic.learner.captioner import Captioner, State, row_count
 from capcritic.learner.decoding import Captions, never_empty
+from capcritic.learner.search_rules import NO_RULES, Referee, SearchRules
 from capcritic.learner.vocabulary import END
-
-# Not minus infinity, so that a model with nothing else to say still gives a caption.
-_RULED_OUT = -1e4
 
 
 @torch.no_grad()
 @parametrize.cached()
-def beam_search(
-    model: Captioner,
-    state: State,
-    max_length: int,
-    width: int,
-    min_length: int = 1,
-    no_repeat: int = 0,
-    never_last: Sequence[int] = (),
-) -> Captions:
-    """The likeliest caption found that ends, with no length penalty; failing that, the likeliest one cut off.
-
-    It has `min_length` tokens before its end. No run of `no_repeat` tokens comes twice in it, and it
-    does not end on a token of `never_last`.
-    """
-    unfinished = torch.tensor(never_last, dtype=torch.long, device=model.device)
-    count = row_count(state)
+def beam_search(model: Captioner, state: State, max_length: int, width: int, rules: SearchRules = NO_RULES) -> Captions:
+    """The likeliest caption found that ends, with no length penalty; failing that, the likeliest one cut off."""
+    count, referee = row_count(state), Referee(rules, model.vocabulary, max_length, model.device)
     best = torch.full((count, max_length), END, device=model.device)
     best_scores = torch.full((count,), -torch.inf, device=model.device)
 
@@ -46,19 +28,8 @@ def beam_search(
         searched, held, words = len(images), scores.shape[1], logits.shape[1]
         log_probs = never_empty(model.policy(logits), position)
         extended = scores[:, :, None] + log_probs.view(searched, held, words)
-        if 0 < position < min_length:
-            extended[:, :, END] = -torch.inf
-        if no_repeat and position:
-            _rule_out_repeats(extended, beams[:, :, :position], no_repeat)
-        if never_last and position:
-            extended[:, :, END].masked_fill_(torch.isin(beams[:, :, position - 1], unfinished), -torch.inf)
-        # So that it is not cut off either, its last two places are for a word that may end it, and the end.
-        if never_last and position == max_length - 2:
-            extended[:, :, unfinished] += _RULED_OUT
-        if never_last and position == max_length - 1:
-            extended += _RULED_OUT * (torch.arange(words, device=model.device) != END)
-        extended = extended.flatten(1)
-        scores, choices = extended.topk(min(width, extended.shape[1]), dim=1)
+        referee.adjust(extended, beams[:, :, :position])
+        scores, choices = extended.flatten(1).topk(min(width, held * words), dim=1)
         own = torch.arange(searched, device=model.device)
         parents, tokens = choices // words, choices % words
         beams = beams[own[:, None], parents]
@@ -80,12 +51,3 @@ def beam_search(
     cut_off = beams[torch.arange(len(images), device=model.device), scores.argmax(dim=1)]
     best[images] = torch.where(best_scores[images, None].isinf(), cut_off, best[images])
     return Captions(best)
-
-
-def _rule_out_repeats(scores: Tensor, written: Tensor, size: int) -> None:
-    """In place, each next token that would repeat the one before it, or a run of `size` tokens."""
-    scores.scatter_add_(2, written[:, :, -1:], torch.full_like(scores[:, :, :1], _RULED_OUT))
-    if written.shape[2] >= size:
-        runs = written.unfold(2, size, 1)
-        would_repeat = (runs[..., :-1] == runs[:, :, -1:, 1:]).all(dim=3)
-        scores.scatter_add_(2, runs[..., -1], (_RULED_OUT * would_repeat).to(scores.dtype))

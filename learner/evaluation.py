@@ -14,6 +14,7 @@ from capcritic.learner.captioner import Captioner, Features
 from capcritic.learner.decoding import greedy
 from capcritic.learner.devices import autocast
 from capcritic.learner.features import ImageSet
+from capcritic.learner.search_rules import NO_RULES, SearchRules
 from capcritic.learner.settings import DecodingSettings
 from capcritic.learner.team import ALONE, Team
 
@@ -29,13 +30,11 @@ def describe(model: Captioner, features: Features, decoding: DecodingSettings) -
     model.eval()
     with autocast(model.device):
         state = model.encode(features)
-        never_last = model.vocabulary.numbers_of(decoding.never_last)
-        if decoding.beam == 1 and not (decoding.min_length > 1 or decoding.no_repeat or never_last):
+        rules = SearchRules(decoding.min_length, decoding.no_repeat, tuple(decoding.never_last), decoding.unseen_cost)
+        if decoding.beam == 1 and rules == NO_RULES:
             captions = greedy(model, state, decoding.max_length)
         else:
-            captions = beam_search(
-                model, state, decoding.max_length, decoding.beam, decoding.min_length, decoding.no_repeat, never_last
-            )
+            captions = beam_search(model, state, decoding.max_length, decoding.beam, rules)
     return captions.spell(model.vocabulary)[0]
 
 

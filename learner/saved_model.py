@@ -6,7 +6,7 @@ from typing import Any, Self, cast
 
 import safetensors.torch
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from safetensors import SafetensorError
 
 from capcritic.common.errors import StorageError
@@ -43,6 +43,8 @@ class ModelCard(BaseModel):
     """How it was trained. Captioning does not need it; `--from` starts from it."""
     words: list[str]
     """Empty for a pretrained model. Its files, encoder and tokenizer included, are as transformers saves them."""
+    trigrams: list[int] = Field(default_factory=list)
+    """For `decoding.unseen_cost`."""
 
     @property
     def precomputed(self) -> dict[Source, int]:
@@ -84,7 +86,7 @@ class SavedModel:
         if set(known) != set(card.model.sources):
             raise StorageError(f"A {_CARD} needs an encoder or a size for each stream of its model.")
         sizes = {source: known[source] for source in card.model.sources}
-        return cls(card, card.model.build(Vocabulary(card.words, card.model.tokenizer), sizes), encoders)
+        return cls(card, card.model.build(Vocabulary(card.words, card.model.tokenizer, card.trigrams), sizes), encoders)
 
     @classmethod
     def load(cls, folder: Path) -> Self:

@@ -77,6 +77,7 @@ class DecodingSettings(Settings):
     min_length: int = Field(default=1, ge=1, le=MAX_LENGTH)
     no_repeat: int = Field(default=0, ge=0, le=100)
     never_last: list[str] = Field(default_factory=list)
+    unseen_cost: float = Field(default=0, ge=0, le=100)
 
 
 class CheckpointSettings(Settings):

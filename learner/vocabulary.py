@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import Any, Self
 
 from capcritic.common.tokenizer import TRAINING_TOKENIZER, join_tokens, tokenize
 
@@ -10,10 +10,18 @@ UNKNOWN = 0
 END = 1  # Also the first input, where it stands for the start.
 _RESERVED = ("<unk>", "<end>")
 
+_MOST_TOKENS = 2**21
+
+
+def trigram_number(first: Any, second: Any, third: Any) -> Any:
+    """One number for three tokens, which may be whole numbers or tensors of them."""
+    return (first * _MOST_TOKENS + second) * _MOST_TOKENS + third
+
 
 class Vocabulary:
-    def __init__(self, words: Sequence[str], tokenizer: str = TRAINING_TOKENIZER) -> None:
-        self.words, self.tokenizer = list(words), tokenizer
+    def __init__(self, words: Sequence[str], tokenizer: str = TRAINING_TOKENIZER, trigrams: Sequence[int] = ()) -> None:
+        """`trigrams` are those of the training captions, where a search is to favour them."""
+        self.words, self.tokenizer, self.trigrams = list(words), tokenizer, sorted(trigrams)
         self.never_written = [UNKNOWN]
         self._spellings = [*_RESERVED, *words]
         self._numbers = {word: number for number, word in enumerate(words, start=len(_RESERVED))}
@@ -29,6 +37,10 @@ class Vocabulary:
     def numbers_of(self, words: Iterable[str]) -> list[int]:
         """Of those that are in it."""
         return sorted(self._numbers[word] for word in words if word in self._numbers)
+
+    def trigrams_of(self, captions: Iterable[str]) -> list[int]:
+        encoded = ([END, *self.encode(caption)] for caption in captions)
+        return sorted({number for each in encoded for number in map(trigram_number, each, each[1:], each[2:])})
 
     def encode(self, caption: str) -> list[int]:
         return [*(self._numbers.get(word, UNKNOWN) for word in tokenize(caption, self.tokenizer)), END]

@@ -17,7 +17,7 @@ from capcritic.services.training_data import TrainingData
 TOKENIZER = "model.tokenizer"
 FOR_ANY_MODEL = frozenset({TOKENIZER, "decoding.max_length", "decoding.min_length", "xe.patience", "rl.patience"})
 FOR_A_NEW_MODEL = FOR_ANY_MODEL | {
-    *("model.dropout", "model.min_word_count", "decoding.no_repeat", "decoding.never_last"),
+    *("model.dropout", "model.min_word_count", "decoding.no_repeat", "decoding.never_last", "decoding.unseen_cost"),
     *("xe.batch_size", "xe.epochs", "xe.lr", "xe.validate_every", "rl.batch_size", "rl.steps", "rl.validate_every"),
 }
 
@@ -25,7 +25,7 @@ FOR_A_NEW_MODEL = FOR_ANY_MODEL | {
 _ENOUGH_CAPTIONS = 12_800
 _SMALLEST_XE_BATCH, _FEWEST_STEPS, _XE_VALIDATIONS = 16, 200, 8
 _IMAGES_FOR_A_FULL_BATCH, _RL_EPOCHS, _RL_VALIDATIONS = 1000, 27, 10
-_FEW_CAPTIONS, _DROPOUT_FOR_FEW = 800, 0.5
+_FEW_CAPTIONS, _DROPOUT_FOR_FEW, _UNSEEN_COST = 800, 0.5, 1.5
 _PATIENCE = 4
 _MOST_CUT_OFF, _LEAST_COVERED, _MOST_THAT_REPEAT = 0.05, 0.9, 0.15
 _USUAL_WORDS, _TIMES_TO_TELL, _SELDOM = 1000, 2, 0.1
@@ -51,6 +51,7 @@ def fitted(
     longer = _room_for(lengths, recipe.decoding.max_length, model.longest_caption if model else MAX_LENGTH)
     recipe = choose(longer if "decoding.max_length" in left_open else {})
     recipe = choose(_guards(words) if longer or len(captions) < _ENOUGH_CAPTIONS else {})
+    recipe = choose({"decoding.unseen_cost": _UNSEEN_COST} if len(captions) <= _FEW_CAPTIONS and not model else {})
     recipe = choose({"model.min_word_count": _word_count(words, recipe.model.min_word_count)})
     recipe = choose({"model.dropout": _dropout(len(captions), recipe.model.dropout)})
     recipe = choose(_batches(recipe, len(captions), len(data.photos["train"]), learners))

@@ -34,7 +34,7 @@ def pretrained_model(recipe: Recipe, name: str) -> SavedModel:
 def new_model(recipe: Recipe, data: TrainingData) -> SavedModel:
     if recipe.model.pretrained:
         return pretrained_model(recipe, recipe.model.pretrained)
-    captions = (caption for photo in data.photos["train"] for caption in photo.example.captions)
+    captions = [caption for photo in data.photos["train"] for caption in photo.example.captions]
     vocabulary = Vocabulary.count(captions, recipe.model.min_word_count, recipe.model.tokenizer)
     if not vocabulary.words:
         raise DataError(
@@ -54,6 +54,7 @@ def new_model(recipe: Recipe, data: TrainingData) -> SavedModel:
         object_size=sizes.get("objects"),
         recipe=recipe.model_dump(mode="json"),
         words=vocabulary.words,
+        trigrams=vocabulary.trigrams_of(captions) if recipe.decoding.unseen_cost else [],
     )
     return SavedModel.untrained(card, encoders)
 

@@ -13,6 +13,7 @@ from capcritic.learner.captioner import repeat_rows
 from capcritic.learner.decoding import greedy, sample
 from capcritic.learner.losses import rescored
 from capcritic.learner.models import CAPTIONERS
+from capcritic.learner.search_rules import SearchRules
 from capcritic.learner.vocabulary import END, UNKNOWN
 
 kinds, seeds = st.sampled_from(sorted(CAPTIONERS)), st.integers(0, 10_000)
@@ -146,7 +147,19 @@ def test_a_search_never_gives_an_empty_caption():
 def test_a_guarded_search_keeps_its_rules(kind, seed):
     model = tiny_captioner(kind, seed=seed, sharpness=2)
     state = model.encode(random_features(3))
-    for *words, end in unpadded(beam_search(model, state, 6, 3, min_length=3, no_repeat=2, never_last=[END + 1])):
+    rules = SearchRules(min_length=3, no_repeat=2, never_last=model.vocabulary.words[:1])
+    for *words, end in unpadded(beam_search(model, state, 6, 3, rules)):
         pairs = list(pairwise(words))
         assert len(words) >= 3 and words[-1] != END + 1 and end == END
         assert len(set(pairs)) == len(pairs) and all(first != second for first, second in pairs)
+
+
+@settings(max_examples=20)
+@given(kinds, seeds)
+def test_a_high_cost_for_unseen_trigrams_gives_a_training_caption(kind, seed):
+    model = tiny_captioner(kind, seed=seed)
+    vocabulary = model.vocabulary
+    captions = [" ".join(pair) for pair in pairwise([*vocabulary.words, vocabulary.words[0]])]
+    vocabulary.trigrams = vocabulary.trigrams_of(captions)
+    found = beam_search(model, model.encode(random_features(3)), 6, 2, SearchRules(unseen_cost=100))
+    assert set(found.spell(vocabulary)[0]) <= set(captions)

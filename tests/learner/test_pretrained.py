@@ -16,6 +16,7 @@ from capcritic.learner.decoding import Captions, greedy, sample
 from capcritic.learner.losses import cross_entropy_loss, rescored
 from capcritic.learner.pretrained.storage import load_halves, save_whole
 from capcritic.learner.pretrained.subwords import Subwords
+from capcritic.learner.search_rules import SearchRules
 from capcritic.learner.settings import DecodingSettings, ModelSettings
 from capcritic.learner.vocabulary import END
 
@@ -126,7 +127,7 @@ def test_no_tensor_is_left_on_the_wrong_device(folder):
         state = state_of(captioner, tower)
         with torch.no_grad():
             samples = sample(captioner, state, 5, luck=luck.to(captioner.device), copies=2)
-        beams = beam_search(captioner, state, 5, 2, min_length=2, no_repeat=2, never_last=[3])
+        beams = beam_search(captioner, state, 5, 2, SearchRules(min_length=2, no_repeat=2))
         loss = rescored(captioner, state, samples).log_probs.mean() + cross_entropy_loss(captioner, state, beams)
         loss.backward()
         return loss.item()

@@ -47,7 +47,12 @@ def test_a_released_run_resumes_and_captions(scenes, tmp_path, capsys, commit, v
     train(scenes, run, *settings, recipe=recipe)
     assert "Resuming RL from step" in capsys.readouterr().err and "Drawn at random" in (run / "report.html").read_text()
     (tmp_path / "empty.toml").touch()  # Those releases' default recipe, which was not fitted to the data.
-    unfitted = ("decoding.no_repeat=0", "decoding.never_last=[]", *([] if recipe else UNFITTED))
+    unfitted = (
+        "decoding.no_repeat=0",
+        "decoding.never_last=[]",
+        "decoding.unseen_cost=0",
+        *([] if recipe else UNFITTED),
+    )
     train(scenes, unbroken, *settings, *unfitted, recipe=recipe or tmp_path / "empty.toml")
     # Releases add their gradients in different orders, so the weights agree only up to rounding.
     rewards = [[each["reward"] for each in metrics(folder) if "reward" in each] for folder in (run, unbroken)]
