@@ -34,7 +34,8 @@ def say(message: str) -> None:
     if _console.cache_info().currsize:  # A progress bar may be showing, and rich prints above it.
         _console().print(as_text(message), soft_wrap=True)
     else:
-        print(as_text(message), file=sys.stderr, flush=True)
+        sys.stderr.write(f"{as_text(message)}\n")  # Not print, which Ray Train replaces with one that logs a copy.
+        sys.stderr.flush()
 
 
 def show(result: str) -> None:
