@@ -25,7 +25,7 @@ serve: $(READY)
 
 # docker-compose.yml's services as local processes. It takes that file's variables, such as DATA and SCORERS.
 cluster: redis
-	$(BIN)/python -m capcritic.services.cluster.local_stack docker-compose.yml runs/cluster
+	$(BIN)/python tests/support/local_stack.py docker-compose.yml runs/cluster
 
 # One thread in each worker, since torch's threads spin while they wait for a core.
 test: $(READY)-dev redis compose
@@ -60,13 +60,10 @@ compose: redis
 	@command -v docker-compose >/dev/null || test -x $(COMPOSE)/bin/docker-compose || \
 	if conda=$(CONDA); then $(CONDA_CREATE) --prefix "$(CURDIR)/$(COMPOSE)" docker-compose; fi
 
-# mypy does not read setuptools' folder mapping, so it is shown the package as links laid out like an install.
 lint: $(READY)-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build/typecheck && mkdir -p build/typecheck/capcritic && ln -s ../../benchmarks build/typecheck
-	cd build/typecheck/capcritic && ln -s ../../../services/public/*.py $(addprefix ../../../,common embedder learner reward_server services) .
-	cd build/typecheck && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache --exclude services/public -p capcritic -p benchmarks
+	$(BIN)/mypy
 
 # sacreeos imports nltk and scipy without asking for them, and asks for the obsolete `typing` package instead.
 bench: $(READY)-dev

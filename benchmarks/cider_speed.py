@@ -14,12 +14,13 @@ import numpy as np
 from pycocoevalcap.cider.cider import Cider
 from sacreeos.metric.cider_d import CiderD
 
-from benchmarks.corpus import IMAGES, SAMPLES, load_corpus, unseen_batch
-from capcritic.common.messages import RequestItem, RewardRequest
-from capcritic.common.tokenizer import spacer
-from capcritic.reward_server.cider import CiderIndex, build_index, cider_d
-from capcritic.reward_server.reference_set import ReferenceSet
-from capcritic.reward_server.scorer import score
+from benchmarks.corpus import IMAGES, SAMPLES, load_corpus, prepared_set, unseen_batch
+from capcritic.common.messages import ScoreItem, ScoreRequest
+from capcritic.common.tokenizer import tokenizer_function
+from capcritic.embedder.serving.server import NO_MODELS
+from capcritic.reward_server.rewards.cider import CiderIndex, build_index, cider_d
+from capcritic.reward_server.scoring.answers import score
+from capcritic.reward_server.sets.caption_set import CaptionSet
 
 ROUNDS, BATCHES_PER_ROUND = 8, 5
 TOLERANCE = 1e-6
@@ -27,15 +28,15 @@ PEERS = ("pycocoevalcap", "sacreeos")
 
 
 def make_scorers(corpus: list[list[str]]) -> dict[str, Callable[[list[int], list[str]], Sequence[float]]]:
-    references = ReferenceSet.build({f"{image:09d}": texts for image, texts in enumerate(corpus)})
+    references = prepared_set({f"{image:09d}": texts for image, texts in enumerate(corpus)})
     sacreeos = CiderD(corpus_refss=corpus)
 
     def whole_request(images: list[int], captions: list[str]) -> list[float]:
         items = [
-            RequestItem(image_id=f"{images[start]:09d}", captions=captions[start : start + SAMPLES])
+            ScoreItem(image_id=f"{images[start]:09d}", captions=captions[start : start + SAMPLES])
             for start in range(0, len(images), SAMPLES)
         ]
-        answer = score(RewardRequest(items=items, reference_set=references.name), references)
+        answer = score(ScoreRequest(items=items, reference_set=references.name), references, NO_MODELS)
         return [reward for item in answer.items for reward in item.rewards]
 
     return {
@@ -43,13 +44,13 @@ def make_scorers(corpus: list[list[str]]) -> dict[str, Callable[[list[int], list
             {n: corpus[image] for n, image in enumerate(images)}, {n: [text] for n, text in enumerate(captions)}
         )[1],
         "sacreeos": lambda images, captions: sacreeos.compute(captions, [corpus[image] for image in images])[1],
-        "capcritic kernel": lambda images, captions: plain_cider(references.cider, images, captions),
+        "capcritic kernel": lambda images, captions: plain_cider(references.rewards["cider"][1], images, captions),
         "capcritic request": whole_request,
     }
 
 
 def plain_cider(index: CiderIndex, images: Sequence[int], captions: list[str]) -> list[float]:
-    tokenized = [*map(spacer("simple"), captions)]
+    tokenized = [*map(tokenizer_function("simple"), captions)]
     return cider_d(index, np.array(images), tokenized, np.ones(len(captions), np.bool_), end_token=False).tolist()
 
 
@@ -77,7 +78,9 @@ def main() -> int:
         like_for_like = [
             value
             for images, captions in batches
-            for value in plain_cider(build_index([corpus[image] for image in images]), range(len(images)), captions)
+            for value in plain_cider(
+                build_index(CaptionSet((), [corpus[image] for image in images])), range(len(images)), captions
+            )
         ]
         for peer, ours in zip(PEERS, (like_for_like, scores["capcritic kernel"]), strict=True):
             errors[peer] = max(errors[peer], np.abs(np.subtract(scores[peer], ours)).max())

@@ -11,32 +11,29 @@ from statistics import median
 import psutil
 
 from benchmarks.corpus import IMAGES_IN_A_STEP, load_corpus, step_request
-from capcritic.common.tokenizer import TRAINING_TOKENIZER
-from capcritic.embedder.sentences import ServerPlan
-from capcritic.embedder.server import load_sentence_encoder
-from capcritic.reward_server.hinge.ranking import Ranker, Ranking
-from capcritic.reward_server.hinge.settings import HINGE, HingeSettings
-from capcritic.reward_server.reference_set import ReferenceSet
-from capcritic.services.local_ray import local_ray
+from capcritic.embedder.serving.models import ServerPlan
+from capcritic.reward_server.rewards.registry import find_rewards
+from capcritic.reward_server.sets.caption_set import CaptionSet
+from capcritic.reward_server.sets.stored_form import named
+from capcritic.services.cluster.local_ray import local_ray
 
-STEPS = {"cider": 500, HINGE: 20}
+STEPS = {"cider": 500, "hinge": 20}
 
 
 def main() -> None:
-    rng, hinge, seen = random.Random(0), HingeSettings(), set[str]()
+    rng, rewards, seen = random.Random(0), find_rewards(STEPS, {}), set[str]()
     title, corpus = load_corpus(Path(sys.argv[1]) if sys.argv[1:] else None, rng)
     references = {str(image): captions for image, captions in enumerate(corpus)}
-    plan = ServerPlan(hinge, load_sentence_encoder(hinge).fingerprint(), "cpu", 1, cache_mib=2048)
+    plan = ServerPlan([rewards["hinge"]], cache_mib=2048)
     with local_ray(cpus=2, shared_bytes=2**28):
-        from capcritic.reward_server.pool import RayRewards
+        from capcritic.embedder.serving.replicas import RayModels
+        from capcritic.reward_server.backends.pool import RayRewards
         from capcritic.services.cluster.pools import started_pools
 
-        with started_pools(None, 1, plan) as pools, closing(RayRewards(pools.scorers, pools.embedder)) as pool:
-            assert pools.embedder is not None
-            ranker = Ranker.fit(references, None, TRAINING_TOKENIZER, hinge, pools.embedder)
-            ranking = Ranking.build(ranker, references, None, TRAINING_TOKENIZER)
-            name = pool.add(pool.store(ReferenceSet.build(references).with_ranking(ranking)))
-            actors = (pool.dispatcher, pools.embedder.dispatcher)
+        with started_pools(None, 1, plan) as pools, closing(RayRewards(pools.scorers, pools.models)) as pool:
+            assert isinstance(pools.models, RayModels)
+            name = pool.add(pool.store(named(CaptionSet.of(references)).prepared(rewards, pools.models)))
+            actors = (pool.dispatcher, pools.models.dispatcher)
             ids = [each.map("__ray_call__", [(lambda _: os.getpid(),)], 60)[0] for each in actors]
             processes = [psutil.Process(each) for each in (os.getpid(), *ids)]
 
@@ -45,9 +42,9 @@ def main() -> None:
             for reward, steps in STEPS.items():
                 first, *requests = (step_request(corpus, seen, rng, reward, name) for _ in range(steps + 1))
                 pool.submit(first).result()
-                for request in requests if reward == HINGE else ():
+                for request in requests if reward == "hinge" else ():
                     texts = [text for item in request.items for text in references[item.image_id]]
-                    pools.embedder.embed((), texts)
+                    pools.models.encode(rewards["hinge"].models[0], (), texts)
                 before, trips = [sum(each.cpu_times()[:2]) for each in processes], []
                 for request in requests:
                     started = time.perf_counter()

@@ -1,12 +1,19 @@
 """References, and captions like a model's samples, for the benchmarks of speed."""
 
 import random
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, groupby
 from pathlib import Path
 
-from capcritic.common.messages import RequestItem, RewardRequest
+from capcritic.common.messages import ScoreItem, ScoreRequest
 from capcritic.common.readers.examples import read_examples
 from capcritic.common.tokenizer import spaced_tokens
+from capcritic.embedder.serving.models import Models
+from capcritic.embedder.serving.server import NO_MODELS
+from capcritic.reward_server.backends.inline import InlineRewards
+from capcritic.reward_server.rewards.registry import find_rewards
+from capcritic.reward_server.sets.caption_set import CaptionSet
+from capcritic.reward_server.sets.stored_form import named
 
 FLICKR8K = Path(__file__).resolve().parents[2] / "shared" / "data" / "flickr8k"
 IMAGES, SAMPLES = 50, 5
@@ -14,6 +21,19 @@ IMAGES_IN_A_STEP = 32
 
 Batch = tuple[list[int], list[str]]
 """Each caption's image number, and the captions."""
+
+
+def prepared_set(
+    references: Mapping[str, Sequence[str]], tokenizer: str = "simple", rewards: Iterable[str] = ("cider",)
+) -> CaptionSet:
+    """For rewards that have no model."""
+    return named(CaptionSet.of(references, tokenizer)).prepared(find_rewards(rewards, {}), NO_MODELS)
+
+
+def inline_backend(data: CaptionSet, models: Models = NO_MODELS) -> InlineRewards:
+    backend = InlineRewards(models)
+    backend.add(data)
+    return backend
 
 
 def load_corpus(given: Path | None, rng: random.Random) -> tuple[str, list[list[str]]]:
@@ -50,8 +70,8 @@ def unseen_batch(corpus: list[list[str]], seen: set[str], rng: random.Random) ->
     return images, captions
 
 
-def step_request(corpus: list[list[str]], seen: set[str], rng: random.Random, reward: str, name: str) -> RewardRequest:
+def step_request(corpus: list[list[str]], seen: set[str], rng: random.Random, reward: str, name: str) -> ScoreRequest:
     by_image = groupby(zip(*unseen_batch(corpus, seen, rng), strict=True), lambda pair: pair[0])
-    items = [RequestItem(image_id=str(image), captions=[text for _, text in pairs]) for image, pairs in by_image]
+    items = [ScoreItem(image_id=str(image), captions=[text for _, text in pairs]) for image, pairs in by_image]
     options = {"rewards": {reward: 1}, "baseline": "leave-one-out", "end_token": True}
-    return RewardRequest.model_validate({"items": items[:IMAGES_IN_A_STEP], "reference_set": name, **options})
+    return ScoreRequest.model_validate({"items": items[:IMAGES_IN_A_STEP], "reference_set": name, **options})

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +15,12 @@ import torch
 import transformers
 
 from benchmarks.sc_rank import REQUESTS
-from benchmarks.scoring import load
-from capcritic.common.messages import RewardRequest
-from capcritic.common.tokenizer import TRAINING_TOKENIZER
-from capcritic.embedder.sentences import ServerPlan, Vectors
-from capcritic.embedder.server import load_sentence_encoder
-from capcritic.reward_server.hinge.ranking import as_embedded
-from capcritic.services.local_ray import local_ray
-from capcritic.services.training_data import TrainingData
+from benchmarks.scoring import hinge_with, load
+from capcritic.common.messages import ScoreRequest
+from capcritic.common.tokenizer import spaced_tokens
+from capcritic.embedder.serving.models import ServerPlan, Vectors
+from capcritic.services.cluster.local_ray import local_ray
+from capcritic.services.train.data import TrainingData
 
 # The plain loop keeps nothing between steps, so a share of them tells its time for all.
 PLAIN_EVERY = 5
@@ -33,14 +32,14 @@ Embed = Callable[[Sequence[str], Sequence[str]], Vectors]
 
 
 def recorded_steps(path: Path, data: TrainingData) -> list[Step]:
-    requests = map(RewardRequest.model_validate_json, path.read_text().splitlines())
+    requests = map(ScoreRequest.model_validate_json, path.read_text().splitlines())
     # A run that was killed repeats some steps.
     steps = {tuple(item.image_id for item in request.items): request.items for request in requests}
     references = data.references("train")
     return [
         (
             [text for item in items for text in (*item.captions, item.baseline_caption) if text is not None],
-            [as_embedded(text, TRAINING_TOKENIZER) for item in items for text in references[item.image_id]],
+            [spaced_tokens(text) for item in items for text in references[item.image_id]],
         )
         for items in steps.values()
     ]
@@ -72,16 +71,17 @@ def main() -> int:
     path, folder = map(Path, sys.argv[1:])
     recipe, data = load(path)
     steps = recorded_steps(folder / REQUESTS, data)
-    plan = ServerPlan(recipe.hinge, load_sentence_encoder(recipe.hinge).fingerprint(), "cpu", 1, cache_mib=2048)
-    plain, cached = plain_loops(recipe.hinge.encoder, recipe.hinge.layers)
+    hinge = hinge_with(recipe.reward_tables.get("hinge", {}))
+    plan = ServerPlan([hinge], cache_mib=2048)
+    plain, cached = plain_loops(hinge.settings.encoder, hinge.settings.layers)
 
     with local_ray(cpus=1, shared_bytes=0):
-        from capcritic.embedder.replicas import EmbeddingPool
+        from capcritic.embedder.serving.replicas import ModelPool
 
-        with closing(EmbeddingPool(plan, torch.get_num_threads())) as replicas:
-            server = replicas.embedder
-            loops = {"embedding server": server.embed, "plain, cached references": cached, "plain": plain}
-            server.embed(["started"])
+        with closing(ModelPool(plan, torch.get_num_threads())) as replicas:
+            server = partial(replicas.models.encode, hinge.models[0])
+            loops: dict[str, Embed] = {"embedding server": server, "plain, cached references": cached, "plain": plain}
+            server(["started"])
             plain(["started"], [])
             seconds, gap = np.full((len(loops), len(steps)), np.nan), 0.0
             for number, step in enumerate(steps):  # They take turns, so a change in the machine's speed reaches all.

@@ -14,11 +14,13 @@ from statistics import median
 import psutil
 from pycocoevalcap.cider.cider_scorer import CiderScorer
 
-from benchmarks.corpus import IMAGES_IN_A_STEP, SAMPLES, load_corpus, spliced, step_request
-from capcritic.common.messages import RewardRequest
-from capcritic.reward_server.reference_set import ReferenceSet
-from capcritic.reward_server.scorer import score
-from capcritic.services.local_ray import local_ray
+from benchmarks.corpus import IMAGES_IN_A_STEP, SAMPLES, load_corpus, prepared_set, spliced, step_request
+from capcritic.common.messages import ScoreRequest
+from capcritic.embedder.serving.models import ServerPlan
+from capcritic.embedder.serving.server import NO_MODELS
+from capcritic.reward_server.scoring.answers import score
+from capcritic.reward_server.sets.caption_set import CaptionSet
+from capcritic.services.cluster.local_ray import local_ray
 
 IMAGES, ACTORS, STEPS = 123_000, 4, 300
 MIB = 2**20
@@ -26,8 +28,8 @@ MIB = 2**20
 Corpus = list[list[str]]
 
 
-def build(corpus: Corpus) -> ReferenceSet:
-    return ReferenceSet.build({str(image): texts for image, texts in enumerate(corpus)})
+def build(corpus: Corpus) -> CaptionSet:
+    return prepared_set({str(image): texts for image, texts in enumerate(corpus)})
 
 
 def peer_seconds(corpus: Corpus) -> float:
@@ -40,35 +42,38 @@ def peer_seconds(corpus: Corpus) -> float:
     return time.process_time() - started
 
 
-def requests_for(corpus: Corpus, built: ReferenceSet, rng: random.Random) -> list[RewardRequest]:
+def requests_for(corpus: Corpus, built: CaptionSet, rng: random.Random) -> list[ScoreRequest]:
     return [step_request(corpus, set(), rng, "cider", built.name) for _ in range(STEPS)]
 
 
-def microseconds_a_caption(sets: list[tuple[ReferenceSet, list[RewardRequest]]]) -> list[float]:
+def microseconds_a_caption(sets: list[tuple[CaptionSet, list[ScoreRequest]]]) -> list[float]:
     seconds: list[list[float]] = [[] for _ in sets]
     for first in range(0, STEPS, 50):  # In long turns, so that the small set has the processor's caches to itself.
         for taken, (built, requests) in zip(seconds, sets, strict=True):
             for request in requests[first : first + 50]:
                 started = time.perf_counter()
-                score(request, built)
+                score(request, built, NO_MODELS)
                 taken.append(time.perf_counter() - started)
     return [1e6 * median(taken) / (IMAGES_IN_A_STEP * SAMPLES) for taken in seconds]
 
 
-def report_memory(small: ReferenceSet, large: ReferenceSet, requests: list[RewardRequest]) -> None:
+def report_memory(small: CaptionSet, large: CaptionSet, requests: list[ScoreRequest]) -> None:
     with local_ray(cpus=ACTORS, shared_bytes=large.nbytes):
         import ray
 
-        from capcritic.reward_server.pool import RayRewards
+        from capcritic.reward_server.backends.pool import RayRewards
         from capcritic.services.cluster.pools import started_pools
 
-        with started_pools(None, ACTORS, None) as pools, closing(RayRewards(pools.scorers)) as pool:
+        with (
+            started_pools(None, ACTORS, ServerPlan(())) as pools,
+            closing(RayRewards(pools.scorers, NO_MODELS)) as pool,
+        ):
             while len(pool.dispatcher.roster.ready()) < ACTORS:
                 time.sleep(0.5)
             ids = set(pool.dispatcher.map("__ray_call__", [(lambda _: os.getpid(),)] * 8 * ACTORS, 60))
             assert len(ids) == ACTORS
 
-            def private_after(built: ReferenceSet, items: list[RewardRequest]) -> float:
+            def private_after(built: CaptionSet, items: list[ScoreRequest]) -> float:
                 name = pool.add(pool.store(built))
                 for start in range(0, len(items), ACTORS):  # Each actor gets a share.
                     joined = [item for request in items[start : start + ACTORS] for item in request.items]

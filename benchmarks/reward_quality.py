@@ -13,23 +13,21 @@ from pathlib import Path
 import numpy as np
 from scipy.stats import kendalltau
 
-from benchmarks.corpus import FLICKR8K
-from benchmarks.scoring import Pairs, Scorer, hinge_scorer, load, reward_scorer, server_for
+from benchmarks.corpus import FLICKR8K, prepared_set
+from benchmarks.scoring import Pairs, Scorer, hinge_scorer, hinge_with, load, reward_scorer, server_for
 from capcritic.common.dataset import Split
 from capcritic.common.tokenizer import tokenize
-from capcritic.learner.devices import choose_device
-from capcritic.learner.feature_statistics import image_vectors
-from capcritic.learner.features import cached_images, joined
-from capcritic.reward_server.hinge.settings import HingeSettings
-from capcritic.reward_server.hinge.space import ImageVectors
-from capcritic.reward_server.reference_set import ReferenceSet
-from capcritic.services.cli import default_cache
+from capcritic.embedder.devices import choose_device
+from capcritic.embedder.serving.models import Vectors
+from capcritic.learner.data.feature_statistics import image_vectors
+from capcritic.learner.data.features import cached_images, joined
 from capcritic.services.recipes import Recipe
-from capcritic.services.starting_point import new_model
-from capcritic.services.training_data import TrainingData
+from capcritic.services.train.data import TrainingData
+from capcritic.services.train.options import default_cache
+from capcritic.services.train.starting_point import new_model
 
 ENCODERS = [
-    f"{HingeSettings().encoder}:1",
+    f"{hinge_with({}).settings.encoder}:1",
     "sentence-transformers/all-mpnet-base-v2:1",
     "google-bert/bert-base-uncased:6",
     "google-bert/bert-large-uncased:6",
@@ -66,10 +64,10 @@ def without_first_test_captions(data: TrainingData) -> TrainingData:
     return replace(data, photos=data.photos | {"test": test})
 
 
-def images_of(recipe: Recipe, data: TrainingData, cache: Path) -> dict[Split, ImageVectors]:
+def images_of(recipe: Recipe, data: TrainingData, cache: Path) -> dict[Split, Vectors]:
     model = new_model(recipe, data).to(choose_device("auto"))
 
-    def vectors(split: Split) -> ImageVectors:
+    def vectors(split: Split) -> Vectors:
         sets = [cached_images(data.photos[split], each, cache / "features", split) for each in model.encoders.values()]
         return image_vectors(model.captioner, joined(sets))
 
@@ -77,18 +75,19 @@ def images_of(recipe: Recipe, data: TrainingData, cache: Path) -> dict[Split, Im
 
 
 def scorers(
-    datasets: Sequence[TrainingData], encoders: Sequence[str], images: Mapping[Split, ImageVectors]
+    datasets: Sequence[TrainingData], encoders: Sequence[str], images: Mapping[Split, Vectors]
 ) -> Iterator[tuple[str, list[Scorer]]]:
     """Each reward's title, and its scorer for each of `datasets`."""
-    sets = [ReferenceSet.build(data.references("test"), "ptb") for data in datasets]
-    for name in ("cider", "bleu_4", "rouge_l", "chrf"):
+    names = ("cider", "bleu_4", "rouge_l", "chrf")
+    sets = [prepared_set(data.references("test"), "ptb", names) for data in datasets]
+    for name in names:
         yield name, [reward_scorer(name, references) for references in sets]
     for encoder, layers in (each.rsplit(":", 1) for each in encoders):
-        settings = HingeSettings(encoder=encoder, layers=int(layers))
-        server = server_for(settings)
+        settings = {"encoder": encoder, "layers": int(layers)}
+        server = server_for(hinge_with(settings))
         for variant in ("text", "similarity"):
             for unpaired in ("mean", "hardest"):
-                chosen = settings.model_copy(update={"variant": variant, "unpaired": unpaired})
+                chosen = hinge_with(settings | {"variant": variant, "unpaired": unpaired})
                 title = f"{Path(encoder).name}:{layers} {variant} {unpaired}"
                 yield title, [hinge_scorer(chosen, server, data, "test", images) for data in datasets]
 

@@ -17,19 +17,20 @@ import torch
 from numpy.typing import NDArray
 from sacreeos.metric.cider_d import CiderD
 
-from benchmarks.corpus import load_corpus
+from benchmarks.corpus import load_corpus, prepared_set
 from benchmarks.textbook import LENGTH, textbook_loss
 from capcritic.common.dataset import Example
 from capcritic.common.messages import RewardBackend
-from capcritic.learner.captioner import Captioner, Features, Source
-from capcritic.learner.features import ImageSet
+from capcritic.embedder.serving.models import ServerPlan
+from capcritic.embedder.serving.server import NO_MODELS
+from capcritic.learner.data.features import ImageSet
+from capcritic.learner.objectives.rl import Reinforce
+from capcritic.learner.objectives.xe import CrossEntropy
+from capcritic.learner.policies.captioner import Captioner, Features, Source
+from capcritic.learner.policies.vocabulary import Vocabulary
 from capcritic.learner.randomness import batch_rows
-from capcritic.learner.rl import Reinforce
 from capcritic.learner.settings import ModelSettings, RlSettings, XeSettings
-from capcritic.learner.vocabulary import Vocabulary
-from capcritic.learner.xe import CrossEntropy
-from capcritic.reward_server.reference_set import ReferenceSet
-from capcritic.services.local_ray import local_ray
+from capcritic.services.cluster.local_ray import local_ray
 from capcritic.services.recipes import build_recipe, read_recipe
 
 RECIPES = {"flickr8k": 12, "sc-rank-cpu": 4}
@@ -131,11 +132,11 @@ def main() -> None:
     print(f"{title}, whose captions have {length:.1f} words; {torch.get_num_threads()} threads")
     print(f"A step has {CAPTIONS} captions. The textbook samples {LENGTH} tokens, and we sample up to {MAX_LENGTH}.")
     with local_ray(cpus=1, shared_bytes=2**28):
-        from capcritic.reward_server.pool import RayRewards
+        from capcritic.reward_server.backends.pool import RayRewards
         from capcritic.services.cluster.pools import started_pools
 
-        with started_pools(None, 1, None) as pools, closing(RayRewards(pools.scorers)) as pool:
-            name = pool.add(pool.store(ReferenceSet.build({str(image): texts for image, texts in enumerate(corpus)})))
+        with started_pools(None, 1, ServerPlan(())) as pools, closing(RayRewards(pools.scorers, NO_MODELS)) as pool:
+            name = pool.add(pool.store(prepared_set({str(image): texts for image, texts in enumerate(corpus)})))
             for recipe in RECIPES:
                 compare(recipe, images, cider, pool, name)
 

@@ -16,19 +16,16 @@ from unittest.mock import patch
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.scoring import RECIPE, Pairs, Scorer, hinge_scorer, load, reward_scorer, server_for
+from benchmarks.corpus import prepared_set
+from benchmarks.scoring import RECIPE, Pairs, Scorer, hinge_scorer, hinge_with, load, reward_scorer, server_for
 from capcritic.common.dataset import Split
-from capcritic.common.messages import RewardAnswer, RewardRequest
-from capcritic.common.tokenizer import TRAINING_TOKENIZER
-from capcritic.embedder.sentences import SentenceSettings
-from capcritic.reward_server.evaluation.bootstrap import differences
-from capcritic.reward_server.evaluation.metrics import mean_of
-from capcritic.reward_server.hinge.ranking import as_embedded
-from capcritic.reward_server.hinge.space import unit
-from capcritic.reward_server.reference_set import ReferenceSet
-from capcritic.services.backends import Rewards, reward_backend
-from capcritic.services.cli import app
-from capcritic.services.pipeline import predictions_path
+from capcritic.common.messages import RewardBackend, ScoreAnswer, ScoreRequest
+from capcritic.common.tokenizer import spaced_tokens
+from capcritic.reward_server.evaluation.bootstrap import difference, resampled
+from capcritic.reward_server.evaluation.metrics import Measured
+from capcritic.services.cli.main import app
+from capcritic.services.train.backends import Publisher, reward_backend
+from capcritic.services.train.pipeline import predictions_path
 
 SC_RANK, CONTROL, REQUESTS = "sc-rank", "lambda-0", "requests.jsonl"
 OTHER_RUNS = {CONTROL: "rl.rl_weight=0", "cider": "rl.rewards={cider=1}"}
@@ -40,19 +37,19 @@ def train_and_record(data: Path, folder: Path) -> None:
     """The usual command, with its training requests written down for `embedding_speed`."""
 
     @contextmanager
-    def recording(*arguments: Any) -> Iterator[Rewards]:
-        with reward_backend(*arguments) as rewards, (folder / REQUESTS).open("a", buffering=1) as file:
+    def recording(*arguments: Any) -> Iterator[tuple[RewardBackend, Publisher]]:
+        with reward_backend(*arguments) as (rewards, publish), (folder / REQUESTS).open("a", buffering=1) as file:
             submit = rewards.submit
 
-            def write_and_submit(request: RewardRequest) -> Future[RewardAnswer]:
+            def write_and_submit(request: ScoreRequest) -> Future[ScoreAnswer]:
                 if request.baseline:
                     print(request.model_dump_json(), file=file)
                 return submit(request)
 
             with patch.object(rewards, "submit", write_and_submit):
-                yield rewards
+                yield rewards, publish
 
-    with patch("capcritic.services.pipeline.reward_backend", recording):
+    with patch("capcritic.services.train.pipeline.reward_backend", recording):
         if status := app(
             ["train", str(data), "--recipe", RECIPE, "--out", str(folder / SC_RANK)], standalone_mode=False
         ):
@@ -61,10 +58,11 @@ def train_and_record(data: Path, folder: Path) -> None:
 
 def retrieval_scorer(references: Mapping[str, Sequence[str]]) -> Scorer:
     """1 if a caption is nearest to its own image, which stands as the mean of its references' vectors."""
-    server, places = server_for(SentenceSettings(encoder=RETRIEVER)), {image: at for at, image in enumerate(references)}
+    encoder = hinge_with({"encoder": RETRIEVER})
+    server, places = server_for(encoder), {image: at for at, image in enumerate(references)}
 
     def embed(captions: Sequence[str]) -> NDArray[np.float32]:
-        return server.embed([f"query: {as_embedded(caption, TRAINING_TOKENIZER)}" for caption in captions])[:, 0]
+        return server.encode(encoder.models[0], [f"query: {spaced_tokens(caption)}" for caption in captions])[:, 0]
 
     vectors = embed([caption for captions in references.values() for caption in captions])
     center, starts = vectors.mean(0), np.cumsum([0, *map(len, references.values())])[:-1]
@@ -75,6 +73,14 @@ def retrieval_scorer(references: Mapping[str, Sequence[str]]) -> Scorer:
         return (nearest == [places[image] for image, _ in pairs]).astype(np.float64)
 
     return found
+
+
+def unit(vectors: NDArray[np.float32]) -> NDArray[np.float32]:
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+
+def mean_of(scores: NDArray[np.float64]) -> Measured:
+    return Measured(np.column_stack([scores, np.ones(len(scores))]), lambda rows: rows[:, 0] / rows[:, 1])
 
 
 def predictions(run: Path, split: Split, model: str) -> Pairs:
@@ -92,12 +98,12 @@ def main() -> None:
         subprocess.run([sys.executable, "-m", "capcritic", "train", path, "--out", folder / name, *start], check=True)
 
     recipe, data = load(path)
-    server = server_for(recipe.hinge)
+    server = server_for(hinge := hinge_with(recipe.reward_tables.get("hinge", {})))
     for split in (split for split in data.photos if split != "train"):
         references = data.references(split)
         scorers = {
-            "hinge": hinge_scorer(recipe.hinge, server, data, split, {}),
-            "CIDEr": reward_scorer("cider", ReferenceSet.build(references)),
+            "hinge": hinge_scorer(hinge, server, data, split, {}),
+            "CIDEr": reward_scorer("cider", prepared_set(references)),
             "self-retrieval": retrieval_scorer(references),
         }
         systems = {"xe": predictions(folder / SC_RANK, split, "xe")}
@@ -106,7 +112,8 @@ def main() -> None:
         for title, scorer in scorers.items():
             scores = {name: mean_of(scorer(pairs)) for name, pairs in systems.items()}
             for name, measured in scores.items():
-                (gap,) = differences(scores[CONTROL], measured, RESAMPLES, seed=0)
+                control, own = resampled([scores[CONTROL], measured], RESAMPLES, seed=0)
+                gap = difference(scores[CONTROL], measured, own - control)
                 print(f"{title:15}{name:9}{gap.b:8.4f}  [{gap.interval[0]:+.4f}, {gap.interval[1]:+.4f}]")
 
 

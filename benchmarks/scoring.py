@@ -2,23 +2,22 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from capcritic.common.dataset import Split
-from capcritic.common.messages import RequestItem, RewardRequest
-from capcritic.common.tokenizer import TRAINING_TOKENIZER
-from capcritic.embedder.sentences import Embedder, SentenceSettings
-from capcritic.embedder.server import EmbeddingServer, load_sentence_encoder
-from capcritic.reward_server.hinge.ranking import Ranker, Ranking
-from capcritic.reward_server.hinge.settings import HINGE, HingeSettings
-from capcritic.reward_server.hinge.space import ImageVectors
-from capcritic.reward_server.reference_set import ReferenceSet
-from capcritic.reward_server.scorer import score
-from capcritic.services.cli import default_cache
+from capcritic.common.messages import ScoreItem, ScoreRequest
+from capcritic.embedder.serving.models import Models, ServerPlan, Vectors
+from capcritic.embedder.serving.server import NO_MODELS, ModelServer
+from capcritic.reward_server.rewards.base import Reward
+from capcritic.reward_server.rewards.registry import BUILT_IN
+from capcritic.reward_server.scoring.answers import score
+from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.services.recipes import Recipe, build_recipe, read_recipe
-from capcritic.services.training_data import DataPaths, TrainingData, load_data, read_all
+from capcritic.services.train.data import DataPaths, TrainingData, load_data, read_all
+from capcritic.services.train.options import default_cache
 
 RECIPE = "sc-rank-cpu"
 _PAIRS_PER_REQUEST = 256
@@ -37,25 +36,29 @@ def data_at(path: Path, recipe: Recipe) -> TrainingData:
     return load_data(read_all(path, DataPaths(path), default_cache()), path, DataPaths(path), recipe)
 
 
-def server_for(settings: SentenceSettings) -> EmbeddingServer:
-    return EmbeddingServer(load_sentence_encoder(settings), cache_bytes=2**31)
+def hinge_with(settings: Mapping[str, Any]) -> Reward:
+    return BUILT_IN["hinge"].with_settings(settings, "hinge")
 
 
-def reward_scorer(name: str, references: ReferenceSet, embedder: Embedder | None = None) -> Scorer:
+def server_for(reward: Reward) -> ModelServer:
+    return ModelServer(ServerPlan([reward], cache_mib=2048))
+
+
+def reward_scorer(name: str, references: CaptionSet, models: Models = NO_MODELS) -> Scorer:
     def rewards(pairs: Pairs) -> NDArray[np.float64]:
-        items = [RequestItem(image_id=image_id, captions=[caption]) for image_id, caption in pairs]
+        items = [ScoreItem(image_id=image_id, captions=[caption]) for image_id, caption in pairs]
         parts = (items[start : start + _PAIRS_PER_REQUEST] for start in range(0, len(items), _PAIRS_PER_REQUEST))
-        requests = (RewardRequest(items=part, reference_set=references.name, rewards={name: 1}) for part in parts)
-        return np.array([item.rewards[0] for each in requests for item in score(each, references, embedder).items])
+        requests = (ScoreRequest(items=part, rewards={name: 1}) for part in parts)
+        return np.array([item.rewards[0] for each in requests for item in score(each, references, models).items])
 
     return rewards
 
 
 def hinge_scorer(
-    settings: HingeSettings, embedder: Embedder, data: TrainingData, split: Split, images: Mapping[Split, ImageVectors]
+    hinge: Reward, models: Models, data: TrainingData, split: Split, images: Mapping[Split, Vectors]
 ) -> Scorer:
     """Fitted on the training split. `images` may be empty for the text variant."""
-    images, references = images if settings.uses_images else {}, data.references(split)
-    ranker = Ranker.fit(data.references("train"), images.get("train"), TRAINING_TOKENIZER, settings, embedder)
-    ranking = Ranking.build(ranker, references, images.get(split), TRAINING_TOKENIZER)
-    return reward_scorer(HINGE, ReferenceSet.build(references).with_ranking(ranking), embedder)
+    splits: tuple[Split, Split] = ("train", split)
+    train, own = (CaptionSet.of(data.references(each), image_vectors=images.get(each)) for each in splits)
+    rewards = {"hinge": hinge}
+    return reward_scorer("hinge", own.prepared(rewards, models, like=train.prepared(rewards, models)), models)

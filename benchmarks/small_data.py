@@ -13,7 +13,7 @@ from pathlib import Path
 from capcritic.common.dataset import Example, fill_splits
 from capcritic.common.readers.examples import read_examples
 from capcritic.learner.saved_model import find_model
-from capcritic.services.cli import app
+from capcritic.services.cli.main import app
 from capcritic.services.report.history import History
 
 SHAPES = ((150, 5), (300, 1))

@@ -21,31 +21,29 @@ from typing import Any
 import numpy as np
 import psutil
 
-from benchmarks.corpus import load_corpus, unseen_batch
-from benchmarks.scoring import server_for
+from benchmarks.corpus import load_corpus, prepared_set, unseen_batch
+from benchmarks.scoring import hinge_with, server_for
 from benchmarks.servers import Program, Redis, Service
 from capcritic.common.errors import CapcriticError, DeadlineError, RequestError
-from capcritic.common.messages import RewardRequest
-from capcritic.reward_server.hinge.settings import HingeSettings
-from capcritic.reward_server.scorer import score
-from capcritic.reward_server.service.client import RewardClient
-from capcritic.reward_server.sets import prepared
-from capcritic.reward_server.sets.definition import SetDefinition
+from capcritic.common.messages import ScoreRequest
+from capcritic.reward_server.http.client import RewardClient
+from capcritic.reward_server.scoring.answers import score
 
 IMAGES, THREADS_PER_REPLICA = 1000, 4
 SERVER_DEADLINE, HANG_SECONDS = 60, 65
 SECONDS_BETWEEN_KILLS = 40
 HINGE_SHARE, UPLOAD_SHARE = 0.05, 0.002
 MOST_GROWTH = 1.05
-HINGE = HingeSettings(sample=200)
+HINGE = hinge_with({"sample": 200})
 
 
 class Load:
     def __init__(self, corpus: list[list[str]]) -> None:
         self._corpus, self._embedder, self._lock = corpus, server_for(HINGE), Lock()
         self.references = {str(image): texts for image, texts in enumerate(corpus)}
-        definition = SetDefinition(self.references, "ptb", HINGE.ranking)
-        self._expected = prepared.with_hinge(prepared.build(definition, "expected"), definition, self._embedder)
+        self._expected = prepared_set(self.references, "ptb", ["cider", "chrf"]).prepared(
+            {"hinge": HINGE}, self._embedder
+        )
         self.outcomes: Counter[str] = Counter()
         self.longest, self.stop = 0.0, Event()
 
@@ -71,9 +69,7 @@ class Load:
         # Each caption has a word that the server has never seen.
         items: list[Any] = [{"image_id": str(at), "captions": [f"{text} x{rng.random()}"]} for at, text in pairs]
         answer = client.score(items, rewards=rewards)
-        expected = score(
-            RewardRequest(items=items, reference_set=None, rewards=rewards), self._expected, self._embedder
-        )
+        expected = score(ScoreRequest(items=items, reference_set=None, rewards=rewards), self._expected, self._embedder)
         theirs, ours = (np.array([item.rewards for item in each.items]) for each in (answer, expected))
         gap = np.abs(theirs - ours).max()
         return f"right: {' + '.join(rewards)}" if gap <= 1e-5 * ("hinge" in rewards) else "WRONG reward"
@@ -103,12 +99,12 @@ def main() -> int:
         (file := folder / "references.json").write_text(json.dumps(load.references))
         redis = running.enter_context(Redis(folder / "redis"))
         flags = ["--references", file, "--redis", redis.url, "--rewards", "cider,hinge", "--deadline", SERVER_DEADLINE]
-        flags += ["--set", f"hinge.sample={HINGE.sample}", "--embedding-cache-mib", 4]
+        flags += ["--set", f"hinge.sample={HINGE.settings.sample}", "--embedding-cache-mib", 4]
         on_ray = running.enter_context(Service(folder / "ray", *flags, "--ray", "local", "--reward-actors", 2))
         other = running.enter_context(Service(folder / "other", *flags))
         kills: dict[str, Callable[[], None]] = {
             "a reward actor": lambda: on_ray.actors("RewardActor")[0].kill(),
-            "the embedding actor": lambda: on_ray.actors("EmbeddingActor")[0].kill(),
+            "the embedding actor": lambda: on_ray.actors("ModelActor")[0].kill(),
             "Redis": lambda: restart(redis),
             "the other replica": lambda: restart(other),
         }

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
-from capcritic.learner.captioner import Captioner, Features, State, repeat_rows, row_count
-from capcritic.learner.decoding import Captions
-from capcritic.learner.vocabulary import END
+from capcritic.learner.policies.captioner import Captioner, Features, State, repeat_rows, row_count
+from capcritic.learner.policies.decoding import Captions
+from capcritic.learner.policies.vocabulary import END
 
 LENGTH = 16
 

@@ -1,1 +1,1 @@
-"""What the other packages agree on: messages, errors, caption files and tokens. No torch, no Ray."""
+"""What the other packages agree on: messages, errors, caption files, tokens and Ray's pools. No torch."""

@@ -33,6 +33,10 @@ class DeadlineError(RewardError):
     """The time for an answer ran out."""
 
 
+class OwnCodeError(RewardError):
+    """A user's own reward failed. The first line says which, and the rest is its traceback."""
+
+
 class DivergedError(CapcriticError):
     """Training reached a number that is not finite."""
 
@@ -65,7 +69,13 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """The sentence that follows an unknown name: the nearest choice, or else all of them."""
     names = sorted(choices)
     nearest = get_close_matches(word.lower(), names, n=1)
-    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."
+    return (
+        f"Did you mean '{nearest[0]}'?"
+        if nearest
+        else f"Choose from: {', '.join(names)}."
+        if names
+        else "There are none."
+    )
 
 
 def listed(names: Sequence[object], most: int = 10) -> str:

@@ -1,13 +1,30 @@
 """The reward protocol: one request and one answer, whichever back end carries them."""
 
+import base64
 from concurrent.futures import Future
-from typing import Annotated, Literal, Protocol, Self
+from typing import Annotated, Any, Literal, Protocol, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
 
 from capcritic.common.completions import Extract, extract_setting
-from capcritic.common.errors import SettingError
+from capcritic.common.errors import DataError, RequestError, SettingError
+from capcritic.common.photos import Photo
+from capcritic.common.readers.cells import references_in
+from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS, MAX_CAPTIONS_PER_IMAGE, MAX_LINE_CHARACTERS
 
+SET_NAME = r"^[0-9a-f]{32}$"
+_MOST_ERRORS_READ = 200_000
+Body = TypeVar("Body", bound=BaseModel)
 Baseline = Literal["greedy", "sample", "leave-one-out", "group"]
 
 # These subtract the reward of one further caption; the others compare an image's captions with each other.
@@ -21,24 +38,70 @@ def _checked_extract(given: Extract) -> Extract:
         raise ValueError(str(error).removesuffix(".")) from None
 
 
+def _as_references(value: Any) -> Any:
+    """A text may be one reference, or a list that was written out. A null is a blank one, which is left out later."""
+    texts = [value] if isinstance(value, str) else value
+    if not isinstance(texts, list) or len(texts) > MAX_CAPTIONS_PER_IMAGE:
+        return value
+    if not all(text is None or (isinstance(text, str) and len(text) <= MAX_LINE_CHARACTERS) for text in texts):
+        return value
+    try:
+        return [each for text in texts for each in references_in(text)]
+    except DataError as error:
+        raise ValueError(str(error).removesuffix(".")) from None
+
+
+def _as_photo(value: Any) -> Photo:
+    """Text is always base64, so that no request can name a file."""
+    try:
+        file = base64.b64decode(value, validate=True) if isinstance(value, str) else value
+    except ValueError:
+        file = None
+    if not (file and isinstance(file, bytes | Photo)):
+        raise ValueError("it must be a photo's file in base64, and not a path or a URL")
+    return Photo.of(file) if isinstance(file, bytes) else file
+
+
 ExtractField = Annotated[Extract, AfterValidator(_checked_extract)]
+Name = Annotated[str, Field(max_length=100)]
+SetName = Annotated[str, Field(pattern=SET_NAME)]
+_Reference = Annotated[str, Field(max_length=MAX_CAPTION_CHARACTERS)]
+References = Annotated[
+    list[_Reference],
+    Field(min_length=1, max_length=MAX_CAPTIONS_PER_IMAGE, fail_fast=True),
+    BeforeValidator(
+        _as_references, json_schema_input_type=Annotated[list[_Reference | None], Field(min_length=1)] | str
+    ),
+]
+_ImageId = Annotated[
+    str, BeforeValidator(lambda id: str(id) if type(id) is int else id, json_schema_input_type=str | int)
+]
+_Photo = Annotated[
+    Photo,
+    PlainValidator(_as_photo, json_schema_input_type=str),
+    PlainSerializer(lambda photo: base64.b64encode(photo.read()).decode()),
+]
 
 
 class Message(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
 
-class RequestItem(Message):
+class ScoreItem(Message):
     """The captions to score for one image."""
 
-    image_id: str
-    captions: list[str] = Field(min_length=1)
-    ended: list[bool] | None = None
+    image_id: _ImageId = ""
+    """May be left out if the item brings what its rewards need."""
+    captions: list[str] = Field(min_length=1, fail_fast=True)
+    ended: Annotated[list[bool], Field(fail_fast=True)] | None = None
     """False for a caption that was cut off at the length limit. Left out: all of them ended."""
     baseline_caption: str | None = None
+    """For the baselines `greedy` and `sample`."""
     baseline_ended: bool = True
-    references: list[str] | None = None
+    references: References | None = None
     """Scored against in place of the image's own. The set still gives the document frequencies."""
+    image: _Photo | None = None
+    """The photo's file in base64, for the rewards that look at it."""
 
     @model_validator(mode="after")
     def _one_flag_per_caption(self) -> Self:
@@ -47,20 +110,25 @@ class RequestItem(Message):
         return self
 
 
-class RewardRequest(Message):
-    items: list[RequestItem]
-    reference_set: str | None
+class ScoreRequest(Message):
+    model_config = ConfigDict(extra="allow")  # Any other field is an option that some reward declares.
+
+    items: list[ScoreItem]
+    reference_set: SetName | None = None
+    """Left out: the set that the server was started with."""
     rewards: dict[str, float] = Field(default={"cider": 1.0}, min_length=1)
     """Weights by reward name."""
     baseline: Baseline | None = None
     end_token: bool = False
     """Score the end of each caption as one more word. Training does; evaluation never does."""
-    bad_endings: list[str] | None = None
-    """The words that `ending_penalty` looks for. Left out: English articles, prepositions and conjunctions."""
     extract: ExtractField = True
     """Cut reasoning, tags and markers from each caption. False keeps them; a pattern's first group is the caption."""
     filler_penalty: bool = True
     """Lower the reward of a caption with runs of symbols, emoji or tags, which no reward would see."""
+    scorer_version: int | None = None
+    """A server with another version refuses the request."""
+    encoder: Name | None = None
+    """A fingerprint from an earlier answer. A server with other models or code for these rewards refuses."""
 
     @model_validator(mode="after")
     def _items_suit_the_baseline(self) -> Self:
@@ -88,14 +156,34 @@ class AnswerItem(Message):
     """If any caption has filler: what was taken off each reward for it."""
 
 
-class RewardAnswer(Message):
+class ScoreAnswer(Message):
     items: list[AnswerItem]
-    reference_set: str | None
+    reference_set: str | None = None
     scorer_version: int
+    encoder: str | None = None
 
 
 class RewardBackend(Protocol):
     """All that the learner knows of rewards. An answer is a pure function of its request."""
 
-    def submit(self, request: RewardRequest) -> Future[RewardAnswer]:
+    def submit(self, request: ScoreRequest) -> Future[ScoreAnswer]:
         """Start scoring. The future gives the answer or raises `RewardError`."""
+
+
+def checked(kind: type[Body], /, **fields: Any) -> Body:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise explained(error) from None
+
+
+def explained(error: ValidationError) -> RequestError:
+    """One short error that names the field. pydantic's own would echo a wrong body whole."""
+    count = error.error_count()
+    if count > _MOST_ERRORS_READ:
+        return RequestError(f"The request has {count:,} wrong fields.")
+    first = error.errors(include_url=False, include_input=False, include_context=False)[0]
+    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.80}" for part in first["loc"]).removeprefix(".")
+    cause = "There is no such field" if first["type"] == "extra_forbidden" else first["msg"]
+    more = f" (and {count - 1:,} more)" if count > 1 else ""
+    return RequestError(f"{field or 'The request'}: {cause.removeprefix('Value error, '):.300}{more}.")

@@ -1,1 +1,1 @@
-"""Photos and sentences to vectors: their encoders, caches and server, and the pools of Ray actors."""
+"""Frozen models: photos and sentences to vectors, their caches, and the model server."""

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from capcritic.learner.beam_search import beam_search
-from capcritic.learner.captioner import Captioner, Features, Source, repeat_rows
-from capcritic.learner.decoding import Captions, greedy, sample
-from capcritic.learner.devices import autocast, choose_device, uses_bf16
-from capcritic.learner.losses import cross_entropy_loss, reinforce_loss, rescored, teacher_forced
-from capcritic.learner.models import CAPTIONERS
-from capcritic.learner.vocabulary import END, Vocabulary
+from capcritic.embedder.devices import autocast, choose_device, uses_bf16
+from capcritic.learner.objectives.losses import cross_entropy_loss, reinforce_loss, rescored, teacher_forced
+from capcritic.learner.policies import CAPTIONERS
+from capcritic.learner.policies.beam_search import beam_search
+from capcritic.learner.policies.captioner import Captioner, Features, Source, repeat_rows
+from capcritic.learner.policies.decoding import Captions, greedy, sample
+from capcritic.learner.policies.vocabulary import END, Vocabulary
 
 _IMAGES, _SAMPLES, _REGIONS, _FEATURES, _WORDS, _LENGTH = 16, 8, 9, 32, 30, 10
 _STEPS = 60

@@ -13,15 +13,15 @@ from PIL import Image
 from torch import Tensor
 
 from capcritic.common.errors import DataError, SettingError
-from capcritic.embedder.images import open_image, upright_rgb
-from capcritic.embedder.precomputed.numpy_files import NUMPY_SUFFIXES, read_numpy_file
-from capcritic.embedder.precomputed.regions import Regions, as_regions
-from capcritic.learner.captioner import Features, Source
-from capcritic.learner.evaluation import describe
-from capcritic.learner.features import encoder_batch_size, frozen_features, named
-from capcritic.learner.given_features import batch_of
+from capcritic.embedder.images.files import open_image, upright_rgb
+from capcritic.embedder.images.precomputed.numpy_files import NUMPY_SUFFIXES, read_numpy_file
+from capcritic.embedder.images.precomputed.regions import Regions, as_regions
+from capcritic.learner.data.features import encoder_batch_size, frozen_features, named
+from capcritic.learner.data.given_features import batch_of
+from capcritic.learner.policies.captioner import Features, Source
 from capcritic.learner.saved_model import ModelCard, SavedModel
 from capcritic.learner.settings import MAX_BEAM
+from capcritic.learner.training.evaluation import describe
 
 ImageInput = str | PathLike[str] | Image.Image | NDArray[Any]
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -10,9 +10,9 @@ from capcritic.common.errors import suggest
 from capcritic.common.messages import CAPTION_BASELINES, Baseline
 from capcritic.common.settings import Settings
 from capcritic.common.tokenizer import TOKENIZERS, TRAINING_TOKENIZER
-from capcritic.learner.captioner import Captioner, Source
-from capcritic.learner.models import CAPTIONERS
-from capcritic.learner.vocabulary import Vocabulary
+from capcritic.learner.policies import CAPTIONERS
+from capcritic.learner.policies.captioner import Captioner, Source
+from capcritic.learner.policies.vocabulary import Vocabulary
 
 MAX_BEAM, MAX_LENGTH = 100, 2000
 BY_CIDER = {"cider": 1.0}
@@ -24,7 +24,7 @@ _SOURCES: dict[str, tuple[Source, ...]] = {"global": ("image",), "objects": ("ob
 class ModelSettings(Settings):
     pretrained: str | None = Field(default=None, min_length=1)
     prompt: str = Field(default="", max_length=2000)
-    kind: str = "guided"
+    kind: str = "attentive"
     streams: Literal["global", "objects", "both"] = "global"
     hidden_size: LayerSize = 384
     embedding_size: LayerSize = 192
@@ -111,17 +111,18 @@ class StageSettings(Settings):
 
 
 class XeSettings(StageSettings):
-    epochs: float = Field(default=12, ge=0)
+    epochs: float = Field(default=8, ge=0)
     batch_size: BatchSize = 128
-    lr: PositiveFloat = 1.5e-3
+    lr: PositiveFloat = 2e-3
     finetune_encoder: bool = False
     encoder_lr: PositiveFloat = 1e-5
 
 
 class RlSettings(StageSettings):
-    steps: int = Field(default=3000, ge=0)
+    steps: int = Field(default=5000, ge=0)
     batch_size: BatchSize = 32
     lr: PositiveFloat = 3e-4
+    validate_every: PositiveInt | None = 500
     samples: int = Field(default=5, ge=1, le=1000)
     temperature: float = Field(default=1.0, ge=0.05, le=10)
     baseline: Baseline = "leave-one-out"
@@ -129,9 +130,13 @@ class RlSettings(StageSettings):
     rewards: dict[str, float] = Field(default={"cider": 1.0}, min_length=1)
     best_by: Literal["reward", "cider"] = "reward"
     end_token: bool = True
-    bad_endings: list[str] | None = None
     xe_weight: float = Field(default=0.0, ge=0)
     rl_weight: float = Field(default=1.0, ge=0)
+
+    @property
+    def reward_options(self) -> dict[str, Any]:
+        """A recipe adds the options that rewards declare to these settings, and every request carries them."""
+        return {key: value for key, value in self if key not in RlSettings.model_fields and value is not None}
 
     @property
     def judged_by(self) -> dict[str, float]:

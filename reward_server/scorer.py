@@ -1,126 +1,248 @@
-"""A request in, an answer out. Every back end ends here, which is why they all agree."""
+"""`capcritic.Scorer`: rewards for a training loop of one's own."""
 
-import time
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self, TypedDict, Unpack
 
-import numpy as np
-from numpy.typing import NDArray
+from capcritic.common.batching import in_a_thread
+from capcritic.common.console import say, tell
+from capcritic.common.errors import DataError, RequestError, SettingError, suggest
+from capcritic.common.messages import AnswerItem, Baseline, ScoreAnswer, ScoreItem, ScoreRequest, checked
+from capcritic.common.readers import Captions, read_references
+from capcritic.common.readers.cells import references_in
+from capcritic.common.readers.joined_references import require_separate
+from capcritic.common.readers.keys import checked_id
+from capcritic.common.readers.options import Reading, ReadingKeywords
+from capcritic.common.tokenizer import AUTO, tokenizer_for
+from capcritic.embedder.serving.models import ServerPlan
+from capcritic.embedder.serving.server import ModelServer
+from capcritic.reward_server.backends.remote import RemoteRewards, is_a_url
+from capcritic.reward_server.http.messages import LimitedRequest
+from capcritic.reward_server.rewards.own import Given, is_own
+from capcritic.reward_server.rewards.registry import (
+    BUILT_IN,
+    OPTIONS,
+    Weights,
+    built_in,
+    find_rewards,
+    name_of,
+    tables_among,
+    weights_of,
+)
+from capcritic.reward_server.scoring.answers import score
+from capcritic.reward_server.sets.caption_set import CaptionSet
+from capcritic.reward_server.sets.reading import photo_of, photos_of, set_of
+from capcritic.reward_server.sets.summary import summarize
 
-from capcritic.common.errors import RequestError
-from capcritic.common.messages import AnswerItem, RequestItem, RewardAnswer, RewardRequest
-from capcritic.embedder.sentences import Embedder
-from capcritic.reward_server.advantages import baselines_and_advantages
-from capcritic.reward_server.candidates import Candidates
-from capcritic.reward_server.completion_batch import CompletionBatch
-from capcritic.reward_server.filler import cost_of
-from capcritic.reward_server.given_references import set_of_items, tokenizer_of
-from capcritic.reward_server.hinge.settings import HINGE
-from capcritic.reward_server.reference_set import ReferenceSet
-from capcritic.reward_server.rewards import find_reward
-
-# Raised whenever the same request would get another answer.
-SCORER_VERSION = 2
-
-Held = TypeVar("Held")
-Timer = Callable[[str, float], None]
-"""Is told each reward's name, and the seconds that it took."""
+_OF_A_REQUEST = {"end_token", "extract", "filler_penalty", "reference_set", *OPTIONS}
+_OF_READING = ReadingKeywords.__optional_keys__
+_LOCAL = {"split", "tokenizer", "images", "device", *BUILT_IN, *_OF_READING} - {"extract", "reference_separator"}
 
 
-def find_set(sets: Mapping[str, Held], request: RewardRequest) -> Held:
-    if request.reference_set is None or request.reference_set not in sets:
-        raise RequestError(f"There is no reference set {request.reference_set}.")
-    return sets[request.reference_set]
+class Columns(TypedDict, total=False):
+    """What is known of the captions. Each list has an entry for each caption."""
+
+    image_ids: Iterable[Any] | None
+    references: Iterable[Any] | None
+    images: Iterable[Any] | None
+    """Paths, files' bytes or PIL images."""
+    ended: Iterable[Any] | None
+    """False for a caption that was cut off. Given these, the end of a caption is scored as a word."""
+    baseline: Baseline | None
+    """`leave-one-out` or `group`, among the captions of each image."""
+    baseline_captions: Iterable[str] | None
+    """In place of that, the caption whose reward is subtracted, such as the image's greedy one."""
 
 
-def score(
-    request: RewardRequest, references: ReferenceSet, embedder: Embedder | None = None, timer: Timer | None = None
-) -> RewardAnswer:
-    def answer(items: list[RequestItem], tokenizer: str | None) -> list[AnswerItem]:
-        if tokenizer is None:
-            own, images = references, references.numbers_of([item.image_id for item in items])
-        else:
-            own = set_of_items(items, references, tokenizer, bool(request.extract), ranked=HINGE in request.rewards)
-            images = np.arange(len(items))
-        return _score_items(request, items, images, own, embedder, timer)
+@dataclass(frozen=True)
+class Scores:
+    """Each list has a number for each caption."""
 
-    # Items with references of their own are scored apart, by the tokenizer that suits each.
-    kinds = [None if item.references is None else tokenizer_of(item, references) for item in request.items]
-    if not any(kinds):
-        answers = answer(request.items, None)
-    else:
-        pairs = list(zip(kinds, request.items, strict=True))
-        by_kind = {
-            kind: iter(answer([item for own, item in pairs if own == kind], kind)) for kind in dict.fromkeys(kinds)
+    rewards: list[float]
+    components: dict[str, list[float]]
+    """Each reward before it is weighted."""
+    baselines: list[float] | None
+    advantages: list[float] | None
+
+
+@dataclass(frozen=True)
+class Label:
+    """What a caption is scored against: the references of an image in the set, or its own."""
+
+    image_id: str = ""
+    references: tuple[str, ...] | None = None
+
+    @classmethod
+    def of(cls, image_id: Any, references: Any, reading: Reading) -> Self | None:
+        """None if it has neither, as a row of another task has."""
+        try:
+            known_as = checked_id(plain(image_id))
+            texts = [text for text in references_in(plain(references), reading.reference_separator) if text.strip()]
+        except DataError as error:
+            raise RequestError(f"In a label, {error}") from None
+        if not texts and known_as is None:
+            return None
+        return cls("" if known_as is None else str(known_as), tuple(texts) or None)
+
+
+class Scorer:
+    """Scores captions with a weighted sum of rewards. It can be pickled, and threads may share one.
+
+    `references` are as `capcritic.evaluate` takes them; or a service's URL; or None, where each call brings what the
+    rewards need. docs/python.md lists the options.
+    """
+
+    def __init__(self, references: Captions | None = None, rewards: Weights = "cider", **options: Any) -> None:
+        known = {"wait", *_OF_A_REQUEST, *_OF_READING, *_LOCAL}
+        if unknown := sorted(name for name in options.keys() - known if not is_own(name)):
+            raise SettingError(f"There is no option '{unknown[0]}'. {suggest(unknown[0], known)}")
+        given, options = weights_of(rewards), {name: value for name, value in options.items() if value is not None}
+        self.reading = Reading.of(**{name: options[name] for name in _OF_READING & options.keys()})
+        of_request = {name: options[name] for name in _OF_A_REQUEST & options.keys()}
+        weights = {name_of(each): weight for each, weight in given.items()}
+        self._request = checked(LimitedRequest, items=[], rewards=weights, **of_request)
+        self.weights, self._has_scored = self._request.rewards, False
+        connect = _remote if is_a_url(references) else _local
+        self._answer = connect(references, given, options, self.reading)
+
+    def score(self, captions: Iterable[str], **columns: Unpack[Columns]) -> list[float]:
+        """One number for each caption."""
+        return self.details(captions, **columns).rewards
+
+    def details(self, captions: Iterable[str], **columns: Unpack[Columns]) -> Scores:
+        """With each reward's part, and given a baseline, the advantages."""
+        return self._planned(captions, columns)()
+
+    def submit(self, captions: Iterable[str], **columns: Unpack[Columns]) -> Future[Scores]:
+        """`details`, without waiting. The arguments are read before this returns."""
+        return in_a_thread(self._planned(captions, columns))
+
+    def answer(self, items: list[ScoreItem], **fields: Any) -> list[AnswerItem]:
+        """`fields` are those of the request that this call sets."""
+        # Only at the start, so that one odd row does not stop a run that is under way.
+        if not self._has_scored and self.reading.reference_separator is None:
+            require_separate([*{tuple(item.references) for item in items if item.references}], "The data set")
+        self._has_scored = True
+        fields |= {name: getattr(self._request, name) for name in self._request.model_fields_set}
+        return self._answer(checked(ScoreRequest, **fields | {"items": items})).items
+
+    def _planned(self, captions: Iterable[str], columns: Mapping[str, Any]) -> Callable[[], Scores]:
+        if unknown := sorted(columns.keys() - Columns.__optional_keys__):
+            raise SettingError(f"There is no argument '{unknown[0]}'. {suggest(unknown[0], Columns.__optional_keys__)}")
+        texts = _column("captions", captions)
+        given = {
+            key: _column(key, each, len(texts))
+            for key, each in columns.items()
+            if key != "baseline" and each is not None
         }
-        answers = [next(by_kind[kind]) for kind in kinds]
-    return RewardAnswer(items=answers, reference_set=references.name, scorer_version=SCORER_VERSION)
+        baseline: Any = columns.get("baseline") or ("greedy" if "baseline_captions" in given else None)
+        ids, references, images, ended, others = (given.get(key, [None] * len(texts)) for key in _PER_CAPTION)
+        # The same path or object stands beside each of an image's captions, and is read once.
+        photos = {_identity(each): each for each in images if each is not None}
+        photos = {key: photo_of(each) for key, each in photos.items()}
+        groups: dict[tuple[Any, ...], list[int]] = {}
+        for row, (image_id, own, image, other) in enumerate(zip(ids, references, images, others, strict=True)):
+            label = Label.of(image_id, own, self.reading) or Label()
+            groups.setdefault((label, photos.get(_identity(image)), other), []).append(row)
+        if baseline and (Label(), None, None) in groups:
+            raise RequestError("A baseline compares the captions of one image, so say which: give image_ids.")
+        items = [
+            checked(
+                ScoreItem,
+                image_id=label.image_id,
+                references=label.references and list(label.references),
+                image=photo,
+                captions=[sendable(texts[row]) for row in rows],
+                ended=[plain(ended[row]) for row in rows] if "ended" in given else None,
+                baseline_caption=other and sendable(other),
+            )
+            for (label, photo, other), rows in groups.items()
+        ]
+        order = [row for rows in groups.values() for row in rows]
+        return partial(self._scores, items, order, baseline, "ended" in given)
+
+    def _scores(self, items: list[ScoreItem], order: list[int], baseline: Baseline | None, end_token: bool) -> Scores:
+        answers = self.answer(items, baseline=baseline, end_token=end_token)
+
+        def column(of: Callable[[AnswerItem], Sequence[float] | None]) -> list[float]:
+            values = (value for answer in answers for value in of(answer) or ())
+            return [value for _, value in sorted(zip(order, values, strict=True))]
+
+        return Scores(
+            column(lambda answer: answer.rewards),
+            {name: column(lambda answer, name=name: answer.components[name]) for name in self.weights},  # type: ignore[misc]
+            column(lambda answer: answer.baselines) if baseline else None,
+            column(lambda answer: answer.advantages) if baseline else None,
+        )
 
 
-def _score_items(
-    request: RewardRequest,
-    items: list[RequestItem],
-    images: NDArray[np.int64],
-    references: ReferenceSet,
-    embedder: Embedder | None,
-    timer: Timer | None,
-) -> list[AnswerItem]:
-    texts, ended, sizes = _flatten(items)
-    batch = CompletionBatch.of(texts, request, references.tokenizer)
-    candidates = Candidates(
-        batch.captions,
-        images.repeat(sizes),
-        ended,
-        request.end_token,
-        references.tokenizer,
-        embedder,
-        request.bad_endings,
-    )
-    parts = {}
-    for name in request.rewards:
-        started = time.perf_counter()
-        if references.own and name in references.own.functions:
-            parts[name] = references.own.score(name, replace(candidates, captions=texts))  # It may judge the tags.
-        else:
-            parts[name] = find_reward(name).score(candidates, references)
-        if timer:
-            timer(name, time.perf_counter() - started)
-    with np.errstate(over="ignore", invalid="ignore"):
-        weighted = np.sum([weight * parts[name] for name, weight in request.rewards.items()], axis=0)
-    if not np.isfinite(weighted).all():
-        raise RequestError(f"The rewards {request.rewards} gave a number that is not finite.")
-
-    costs = None if batch.filler is None else cost_of(batch.filler, weighted)
-    totals = (weighted if costs is None else weighted - costs).tolist()
-    components = {name: part.tolist() for name, part in parts.items()}
-    answers, start = [], 0
-    for item, size in zip(items, sizes, strict=True):
-        own = slice(start, start + len(item.captions))
-        answer = AnswerItem(rewards=totals[own], components={name: part[own] for name, part in components.items()})
-        if batch.extracted and batch.extracted[own] != item.captions:
-            answer.extracted = list(batch.extracted[own])
-        if costs is not None and costs[own].any():
-            answer.filler = costs[own].tolist()
-        if request.baseline:
-            group = totals[start : start + size]
-            answer.baselines, answer.advantages = baselines_and_advantages(request.baseline, group)
-        answers.append(answer)
-        start += size
-    return answers
+_PER_CAPTION = ("image_ids", "references", "images", "ended", "baseline_captions")
+_Answerer = Callable[[ScoreRequest], ScoreAnswer]
 
 
-def _flatten(items: list[RequestItem]) -> tuple[list[str], NDArray[np.bool_], list[int]]:
-    """Every caption, each image's baseline caption after its own; whether each ended; and how many each image has."""
-    captions: list[str] = []
-    ended: list[bool] = []
-    sizes = []
-    for item in items:
-        before = len(captions)
-        captions += item.captions
-        ended += item.ended or [True] * len(item.captions)
-        if item.baseline_caption is not None:
-            captions.append(item.baseline_caption)
-            ended.append(item.baseline_ended)
-        sizes.append(len(captions) - before)
-    return captions, np.array(ended, np.bool_), sizes
+def _remote(url: Any, rewards: Iterable[Given], options: Mapping[str, Any], _: Reading) -> _Answerer:
+    if local := sorted(name for name in options if name in _LOCAL or is_own(name)):
+        raise SettingError(f"{local[0]}= is for local references. On a server, its operator or the set decides it.")
+    for each in rewards:
+        if not isinstance(each, str):
+            raise SettingError(
+                f"A service runs no code of its clients. Start it with {name_of(each)}, and give that name."
+            )
+        if not is_own(name_of(each)):
+            built_in(each)
+    return RemoteRewards(url, options.get("wait", 300)).answer
+
+
+def _local(
+    references: Captions | None, given: Iterable[Given], options: Mapping[str, Any], reading: Reading
+) -> _Answerer:
+    if "reference_set" in options:
+        raise SettingError("reference_set= names a set on a server, so it goes with a URL.")
+    rewards = find_rewards(given, tables_among(options))
+    tokenizer, images = options.get("tokenizer", AUTO), options.get("images")
+    if references is None:
+        for name, reward in ((name, each) for name, each in rewards.items() if "corpus" in each.needs):
+            raise SettingError(f"{name} needs a corpus, since {reward.why_a_corpus}. Give Scorer all your references.")
+        if not isinstance(images := images or {}, Mapping):
+            raise SettingError("With no references to name the photos, images= is a dict of them by id.")
+        data = CaptionSet([*map(str, images)], (), [*map(photo_of, images.values())], tokenizer_for([], tokenizer))
+    else:
+        told: list[str] = []
+        rows = read_references(references, reading, options.get("split"), told)
+        tell(*told)
+        data = set_of(rows, tokenizer, photos=photos_of(rows, references, images) if images else ())
+        if not images and any("photo" in each.needs for each in rewards.values()):
+            with suppress(DataError):  # They may come with each call instead.
+                data = replace(data, photos=photos_of(rows, references, None))
+        for warning in summarize(data).warnings if any("corpus" in each.needs for each in rewards.values()) else ():
+            say(f"Warning: {warning}")
+    models = ModelServer(ServerPlan([*rewards.values()], options.get("device", "cpu")))
+    return partial(score, data=data.prepared(rewards, models), models=models)
+
+
+def plain(value: Any) -> Any:
+    """Data sets hand over numpy's and torch's arrays and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def sendable(text: Any) -> str:
+    """Half a surrogate pair cannot be sent as JSON."""
+    if not isinstance(text, str):
+        raise RequestError(f"A completion must be text, not {text!r:.80}.")
+    return text.encode(errors="replace").decode()
+
+
+def _column(name: str, values: Any, count: int | None = None) -> list[Any]:
+    is_a_list = isinstance(values := plain(values), Iterable) and not isinstance(values, str | bytes | Mapping)
+    if not is_a_list or len(values := list(values)) != (len(values) if count is None else count):
+        found = f"and has {len(values):,} for {count:,} captions" if is_a_list else f"not {values!r:.80}"
+        raise RequestError(f"{name} must be a list with an entry for each caption, {found}.")
+    return values
+
+
+def _identity(image: Any) -> Any:
+    """PIL images cannot be hashed."""
+    return image if isinstance(image, Hashable) else id(image)

@@ -1,1 +1,1 @@
-"""What is run: the command line, the training pipeline, local Ray and the recipes."""
+"""What is run: the command line, training, the service, clusters, reports and the recipes."""

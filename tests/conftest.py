@@ -8,7 +8,7 @@ from servers import Redis, Service
 from tiny_text import save_text_encoder
 
 from capcritic.client import RewardClient
-from capcritic.services.sample import write_sample
+from capcritic.services.train.sample import write_sample
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")

@@ -11,13 +11,13 @@ from tiny import save_detector
 
 from benchmarks.comparisons.scores import Estimate, with_resamples
 from benchmarks.comparisons.tables import fill_in, verdict
-from capcritic.reward_server.evaluation.metrics import mean_of
+from benchmarks.sc_rank import mean_of
 
 IMAGES = np.random.default_rng(0).normal(60, 50, 1000)
 
 
 def system(*gains_by_seed):
-    columns = [with_resamples(mean_of(IMAGES + gain))[:, 0] for gain in gains_by_seed]
+    columns = [with_resamples(mean_of(IMAGES + gain)) for gain in gains_by_seed]
     return Estimate.over_seeds(columns, np.random.default_rng(0))
 
 

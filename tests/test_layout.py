@@ -1,4 +1,5 @@
 import ast
+import re
 import tomllib
 
 import pytest
@@ -12,14 +13,14 @@ MAY_IMPORT = {
 }
 
 
-def imports_of(package):
-    for path in (ROOT / package).rglob("*.py"):
+def imports_of(package, but=None):
+    for path in (path for path in (ROOT / package).rglob("*.py") if but not in (path.name, path.parent.name)):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name.split(".") for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
                 assert node.level == 0, f"{path} has a relative import"
-                yield node.module.split(".")
+                yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
 @pytest.mark.parametrize("package", MAY_IMPORT)
@@ -27,8 +28,18 @@ def test_imports_go_one_way(package):
     assert {".".join(parts[1:2]) for parts in imports_of(package) if parts[0] == "capcritic"} <= MAY_IMPORT[package]
 
 
-def test_common_needs_no_extra():
-    assert not {parts[0] for parts in imports_of("common")} & {"torch", "ray", "transformers", "PIL"}
+def test_common_needs_no_extra_but_for_its_ray_pools():
+    assert not {parts[0] for parts in imports_of("common", but="actors")} & {"torch", "ray", "transformers", "PIL"}
+
+
+@pytest.mark.parametrize("reward", ["hinge", "penalties", "bleu", "chrf", "rouge"])
+def test_only_the_registry_imports_a_reward(reward):
+    sources = [path for folder in (*MAY_IMPORT, "services") for path in (ROOT / folder).rglob("*.py")]
+    sources += (ROOT / "capcritic").glob("*.py")
+    importing = re.compile(rf"\brewards(\.{reward}\b| import .*\b{reward}\b)").search
+    assert [path.name for path in sources if path.parent.name != reward and importing(path.read_text())] == [
+        "registry.py"
+    ]
 
 
 def test_every_package_is_listed_for_the_wheel():
@@ -38,4 +49,4 @@ def test_every_package_is_listed_for_the_wheel():
         for folder in (*MAY_IMPORT, "services")
         for path in (ROOT / folder).rglob("*.py")
     }
-    assert found - {"capcritic.services.public"} == set(listed) - {"capcritic"}
+    assert found == set(listed) - {"capcritic"}

@@ -9,7 +9,7 @@ from benchmarks.comparisons import sc_rank, td
 from benchmarks.comparisons.study import Study
 from benchmarks.comparisons.tables import fill_in
 from capcritic.common.errors import CapcriticError
-from capcritic.reward_server.evaluation.metrics import METRICS
+from capcritic.reward_server.rewards.registry import BUILT_IN
 
 PAPERS = {"td": td.compare, "sc-rank": sc_rank.compare}
 HERE = Path(__file__).resolve().parent
@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--page", type=Path, default=HERE.parents[1] / "docs" / "results.md")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for every run")
     options = parser.parse_args()
-    METRICS["meteor"].require()  # Now, and not after the runs.
+    BUILT_IN["meteor"].require_installed()  # Now, and not after the runs.
     folder = options.folder.absolute()
     for name in [options.only] if options.only else PAPERS:
         tables = PAPERS[name](Study(options.data, folder / name, HERE / f"{name}.toml", options.set))

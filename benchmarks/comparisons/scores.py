@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.comparisons.study import Model
-from capcritic.reward_server.evaluation.bootstrap import interval_ends, resampled
+from capcritic.reward_server.evaluation.bootstrap import interval_of, resampled
 from capcritic.reward_server.evaluation.evaluator import Evaluator
 from capcritic.reward_server.evaluation.metrics import Measured
-from capcritic.services.pipeline import predictions_path
+from capcritic.services.train.pipeline import predictions_path
 
 METRICS = {"Bleu_4": "BLEU-4", "METEOR": "METEOR", "ROUGE_L": "ROUGE-L", "CIDEr": "CIDEr"}
 RESAMPLES = 2000
@@ -38,7 +38,7 @@ class Estimate:
 
     @property
     def interval(self) -> list[float]:
-        return [end for (end,) in interval_ends(self.resampled[:, None])]
+        return list(interval_of(self.resampled))
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         return Estimate(self.by_seed - other.value, self.resampled - other.resampled)
@@ -49,7 +49,7 @@ class HeldOutScores:
 
     def __init__(self, data: Path) -> None:
         self._data, self._generator = data, np.random.default_rng(1)
-        self._evaluator = Evaluator(METRICS, "ptb", None, None, skip_unknown=False)
+        self._evaluator = Evaluator.of(METRICS, {}, tokenizer="ptb")
 
     def of(self, seeds: Sequence[Model]) -> dict[str, Estimate]:
         columns = [self._columns(model) for model in seeds]
@@ -58,9 +58,9 @@ class HeldOutScores:
     def _columns(self, model: Model) -> dict[str, NDArray[np.float64]]:
         predictions = json.loads(predictions_path(model.run, "test", model.stage).read_bytes())
         (pairs,) = self._evaluator.pair([predictions], self._data)
-        return self._evaluator.by_key([[*100 * with_resamples(each).T] for each in self._evaluator.measure(pairs)])
+        return {key: 100 * with_resamples(each) for key, each in self._evaluator.measure(pairs).items()}
 
 
 def with_resamples(measured: Measured) -> NDArray[np.float64]:
-    """A row of its scores, then one for each resample. The fixed seed gives every system the same draws."""
-    return np.vstack([measured.corpus_scores(), *resampled([measured], RESAMPLES, seed=0)])
+    """Its score, then one for each resample. The fixed seed gives every system the same draws."""
+    return np.hstack([measured.corpus_score(), *resampled([measured], RESAMPLES, seed=0)])

@@ -7,17 +7,17 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.corpus import inline_backend, prepared_set
 from benchmarks.scoring import data_at
 from capcritic.common.console import say
 from capcritic.common.files import write_json
-from capcritic.learner.evaluation import evaluate
-from capcritic.learner.features import cached_images, joined
+from capcritic.learner.data.features import cached_images, joined
 from capcritic.learner.saved_model import MODELS_FOLDER, SavedModel
-from capcritic.reward_server.inline import InlineRewards
-from capcritic.reward_server.reference_set import ReferenceSet
-from capcritic.services.cli import app, default_cache
+from capcritic.learner.training.evaluation import evaluate
+from capcritic.services.cli.main import app
 from capcritic.services.recipes import build_recipe
-from capcritic.services.run_folder import RunFolder, Scores
+from capcritic.services.train.options import default_cache
+from capcritic.services.train.run_folder import RunFolder, Scores
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,8 @@ class Study:
             images = joined(
                 [cached_images(data.photos["val"], each, cache, "Features") for each in saved.encoders.values()]
             )
-            references = ReferenceSet.build(data.references("val"), recipe.model.tokenizer)
-            scoring = InlineRewards([references]), references.name
+            references = prepared_set(data.references("val"), recipe.model.tokenizer)
+            scoring = inline_backend(references), references.name
             decodings = (recipe.decoding.model_copy(update={"beam": beam}) for beam in beams)
             write_json(path, [evaluate(saved.captioner, images, each, *scoring).scores["cider"] for each in decodings])
         return json.loads(path.read_bytes())

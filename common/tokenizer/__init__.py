@@ -9,8 +9,8 @@ from itertools import islice
 
 from capcritic.common.errors import SettingError, suggest
 
-_MODULES = {"ptb": "ptb", "unicode": "any_script", "whitespace": "whitespace", "simple": "simple"}
-TOKENIZERS = tuple(_MODULES)
+_MODULES = {"ptb": "ptb", "unicode": "any_script", "simple": "simple"}
+TOKENIZERS = (*_MODULES, "whitespace")
 TRAINING_TOKENIZER = "simple"
 AUTO = "auto"
 # Below this share, such captions are quoted signs in a corpus of another language.
@@ -20,8 +20,8 @@ _ascii_letters = re.compile("[A-Za-z]").findall
 
 def tokenizer_named(name: str) -> str:
     """The name as it is listed, whatever its letter case. It may be `AUTO`, which `tokenizer_for` settles."""
-    if name.strip().lower() not in (*_MODULES, AUTO):
-        raise SettingError(f"There is no tokenizer '{name}'. {suggest(name, [*_MODULES, AUTO])}")
+    if name.strip().lower() not in (*TOKENIZERS, AUTO):
+        raise SettingError(f"There is no tokenizer '{name}'. {suggest(name, [*TOKENIZERS, AUTO])}")
     return name.strip().lower()
 
 
@@ -44,13 +44,15 @@ def tokenizer_for(references: Iterable[str], asked: str = AUTO, usual: str = "pt
 
 
 @cache
-def spacer(tokenizer: str) -> Callable[[str], str]:
+def tokenizer_function(tokenizer: str) -> Callable[[str], str]:
     """The function that gives a text's tokens, with spaces between them and no line break."""
+    if tokenizer == "whitespace":  # For text that is tokenized already. Letter case and punctuation stay.
+        return lambda text: " ".join(text.split())
     return import_module(f"{__name__}.{_MODULES[tokenizer]}").spaced_tokens
 
 
 def spaced_tokens(text: str, tokenizer: str = TRAINING_TOKENIZER) -> str:
-    return spacer(tokenizer)(text)
+    return tokenizer_function(tokenizer)(text)
 
 
 def tokenize(text: str, tokenizer: str = TRAINING_TOKENIZER) -> list[str]:

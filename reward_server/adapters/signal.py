@@ -1,17 +1,33 @@
-"""Noticing rewards that teach nothing: those that are nearly 0, and groups in which all are nearly the same."""
+"""Scoring completions, while noticing rewards that teach nothing: those near 0, and groups that are all alike."""
 
 import logging
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from threading import Lock
+from typing import Any
 
 from capcritic.common.errors import CapcriticWarning
-from capcritic.reward_server.adapters.completions import Completion, Scored
+from capcritic.common.readers import Captions
+from capcritic.reward_server.adapters.completions import Completion, Scored, scored
+from capcritic.reward_server.scorer import Scorer
 
 _WINDOW = 64
 _HIGH_SHARE = 0.5
 _log = logging.getLogger("capcritic")
+
+
+class WatchedScorer(Scorer):
+    """What every adapter scores with."""
+
+    def __init__(self, source: Captions | None, **options: Any) -> None:
+        super().__init__(source, **{"end_token": True, **options})
+        self.signal = SignalMonitor()
+
+    def score_completions(self, completions: Sequence[Completion]) -> list[Scored]:
+        results = scored(completions, self.answer([each.item for each in completions]), self.weights)
+        self.signal.see(completions, results)
+        return results
 
 
 class SignalMonitor:

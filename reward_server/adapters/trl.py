@@ -7,8 +7,9 @@ from typing import Any
 from capcritic.common.errors import RequestError, listed
 from capcritic.common.readers import Captions
 from capcritic.common.readers.cells import text_of_message
-from capcritic.reward_server.adapters.completions import Completion, Label
-from capcritic.reward_server.adapters.reward import CompletionReward
+from capcritic.reward_server.adapters.completions import Completion
+from capcritic.reward_server.adapters.signal import WatchedScorer
+from capcritic.reward_server.scorer import Label
 
 
 class TrlReward:
@@ -16,7 +17,7 @@ class TrlReward:
 
     def __init__(
         self,
-        source: Captions,
+        source: Captions | None,
         *,
         image_column: str = "image_id",
         references_column: str | None = None,
@@ -24,10 +25,10 @@ class TrlReward:
         name: str | None = None,
         **options: Any,
     ) -> None:
-        self._reward = CompletionReward(source, options)
+        self._scorer = WatchedScorer(source, **options)
         self._image_column, self._references_column = image_column, references_column
         self._end_ids = {eos_token_id} if isinstance(eos_token_id, int) else set(eos_token_id or ())
-        self.__name__ = name or "_".join(self._reward.weights)  # TRL logs under it.
+        self.__name__ = name or "_".join(self._scorer.weights)  # TRL logs under it.
 
     def __call__(self, completions: Sequence[Any], **columns: Any) -> list[float | None]:
         """None for a row with no id and no references, which TRL takes to be of another task."""
@@ -45,17 +46,17 @@ class TrlReward:
         end_ids = self._end_ids.union(getattr(trainer, "eos_token_ids", ()))
         ended = (_did_end(token_ids, end_ids) for token_ids in columns.get("completion_ids", absent))
         prompts = (prompt if isinstance(prompt, str) else "" for prompt in columns.get("prompts", absent))
-        reading = self._reward.reading
+        reading = self._scorer.reading
         labels = [Label.of(*row, reading) for row in zip(image_ids, references, strict=True)]
         rows = zip(completions, labels, ended, prompts, strict=True)
-        results = self._reward.score(
+        results = self._scorer.score_completions(
             [Completion.of(_text_of(text), label, reading, end, prompt) for text, label, end, prompt in rows if label]
         )
 
         if results and (log := columns.get("log_metric")):
             for key in results[0].logs:
                 log(f"rewards/{self.__name__}/{key}", fmean(result.logs[key] for result in results))
-            log(f"rewards/{self.__name__}/tied_groups", self._reward.signal.tied_share)
+            log(f"rewards/{self.__name__}/tied_groups", self._scorer.signal.tied_share)
         scores = (result.score for result in results)
         return [next(scores) if label else None for label in labels]
 

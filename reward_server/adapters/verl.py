@@ -8,8 +8,8 @@ from threading import Lock
 from typing import Any
 
 from capcritic.common.errors import RequestError, SettingError
-from capcritic.reward_server.adapters.completions import Completion, Label, Labels, require_labels
-from capcritic.reward_server.adapters.reward import CompletionReward
+from capcritic.reward_server.adapters.completions import Completion, Labels, label_of, require_labels
+from capcritic.reward_server.adapters.signal import WatchedScorer
 
 # verl adds these to the user's options when it runs a reward model too.
 _VERLS_OWN = ("reward_router_address", "reward_model_tokenizer")
@@ -53,19 +53,19 @@ def compute_score_batch(
         )
     own = {name: value for name, value in options.items() if name not in _VERLS_OWN}
     with _starting:  # verl calls from many threads at once.
-        reward = _reward_for(json.dumps(own, default=_plain))
+        scorer = _scorer_for(json.dumps(own, default=_plain))
     pairs = zip(solution_strs, ground_truths, strict=True)
-    kind, reading = require_labels(labels), reward.reading
-    results = reward.score(
-        [Completion.of(text, Label.of_one_value(label, kind, reading), reading) for text, label in pairs]
+    kind, reading = require_labels(labels), scorer.reading
+    results = scorer.score_completions(
+        [Completion.of(text, label_of(label, kind, reading), reading) for text, label in pairs]
     )
-    return [{"score": each.score, **each.logs, "tied_groups": reward.signal.tied_share} for each in results]
+    return [{"score": each.score, **each.logs, "tied_groups": scorer.signal.tied_share} for each in results]
 
 
 @lru_cache(16)
-def _reward_for(options_as_json: str) -> CompletionReward:
+def _scorer_for(options_as_json: str) -> WatchedScorer:
     options = json.loads(options_as_json)
-    return CompletionReward(options.pop("source"), options)
+    return WatchedScorer(options.pop("source"), **options)
 
 
 def _plain(value: Any) -> Any:

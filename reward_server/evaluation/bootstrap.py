@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from capcritic.common.errors import DataError, listed
+from capcritic.common.errors import DataError, SettingError, listed
 from capcritic.reward_server.evaluation.evaluator import Evaluator
-from capcritic.reward_server.evaluation.metrics import Measured, Table
+from capcritic.reward_server.evaluation.metrics import Measured
 from capcritic.reward_server.evaluation.pairing import Pair
+from capcritic.reward_server.rewards.base import Table
 
 CONFIDENCE = 0.95
 
@@ -24,7 +25,19 @@ class Difference:
     """Two-sided: twice the share of resamples on the less common side of 0."""
 
 
-def shared_images(first: list[Pair], second: list[Pair], notes: list[str]) -> tuple[list[Pair], list[Pair]]:
+@dataclass(frozen=True)
+class Comparison:
+    """What `capcritic.compare` returns."""
+
+    scores: dict[str, Difference]
+    """By the metrics' keys. Each has `a`, `b`, `difference`, a 95% `interval` and a `p_value`."""
+    signature: str
+    images: int
+    read: str
+    warnings: list[str]
+
+
+def _shared_images(first: list[Pair], second: list[Pair], notes: list[str]) -> tuple[list[Pair], list[Pair]]:
     # Pairs of one image hold the very same row of references, however each system spells its id.
     shared = {id(pair.references) for pair in first} & {id(pair.references) for pair in second}
     if len(shared) < 2:
@@ -36,37 +49,34 @@ def shared_images(first: list[Pair], second: list[Pair], notes: list[str]) -> tu
     return first, second
 
 
-def compare(
-    evaluator: Evaluator, first: list[Pair], second: list[Pair], resamples: int, seed: int
-) -> dict[str, Difference]:
-    both = zip(evaluator.measure(first), evaluator.measure(second), strict=True)
-    return evaluator.by_key([differences(a, b, resamples, seed) for a, b in both])
+def compare(evaluator: Evaluator, first: list[Pair], second: list[Pair], resamples: int, seed: int) -> Comparison:
+    if not (100 <= resamples <= 1_000_000 and seed >= 0):
+        raise SettingError("resamples is from 100 to 1,000,000, and seed 0 or more.")
+    first, second = _shared_images(first, second, evaluator.notes)
+    a, b = evaluator.measure(first), evaluator.measure(second)
+    draws = resampled([*a.values(), *b.values()], resamples, seed)
+    scores = {key: difference(a[key], b[key], draws[len(a) + at] - draws[at]) for at, key in enumerate(a)}
+    signature = f"{evaluator.signature(first)}|resamples:{resamples}|seed:{seed}"
+    return Comparison(scores, signature, len(first), evaluator.read, evaluator.notes)
 
 
-def resampled(systems: Sequence[Measured], resamples: int, seed: int) -> list[Table]:
-    """Each one's scores, with a row per resample. A resample draws images with replacement, the same ones for all."""
-    images, generator = len(systems[0].statistics), np.random.default_rng(seed)
-    together = np.hstack([each.statistics for each in systems])
+def resampled(measured: Sequence[Measured], resamples: int, seed: int) -> list[Table]:
+    """Each one's score in every resample. A resample draws images with replacement, the same ones for all."""
+    images, generator = len(measured[0].statistics), np.random.default_rng(seed)
+    together = np.hstack([each.statistics for each in measured])
     draws = (np.bincount(generator.integers(images, size=images), minlength=images) for _ in range(resamples))
-    sums = np.hsplit(np.array([counts @ together for counts in draws]), len(systems))
-    return [each.score(np.ascontiguousarray(own)) for each, own in zip(systems, sums, strict=True)]
+    ends = np.cumsum([each.statistics.shape[1] for each in measured])
+    sums = np.hsplit(np.array([counts @ together for counts in draws]), ends[:-1])
+    return [each.score(np.ascontiguousarray(own)) for each, own in zip(measured, sums, strict=True)]
 
 
-def interval_ends(scores: Table) -> list[list[float]]:
-    """The lower ends of the columns' intervals, and the upper."""
-    return np.quantile(scores, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2], axis=0).tolist()
+def interval_of(scores: Table) -> tuple[float, float]:
+    return tuple(np.quantile(scores, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]).tolist())
 
 
-def differences(a: Measured, b: Measured, resamples: int, seed: int) -> list[Difference]:
-    """One for each of the metric's keys."""
-    of_a_resampled, of_b_resampled = resampled([a, b], resamples, seed)
-    gaps = of_b_resampled - of_a_resampled
-    gaps[np.abs(gaps) < 1e-12] = 0  # Rounding must not tell equal systems apart.
-
-    low, high = interval_ends(gaps)
-    rarer_side = np.minimum((gaps <= 0).sum(axis=0), (gaps >= 0).sum(axis=0))
-    p_values = np.minimum(2 * (rarer_side + 1) / (resamples + 1), 1).tolist()
-    return [
-        Difference(of_a, of_b, of_b - of_a, (low[key], high[key]), p_values[key])
-        for key, (of_a, of_b) in enumerate(zip(a.corpus_scores(), b.corpus_scores(), strict=True))
-    ]
+def difference(a: Measured, b: Measured, gaps: Table) -> Difference:
+    """`gaps` are B's resampled scores less A's."""
+    gaps = np.where(np.abs(gaps) < 1e-12, 0, gaps)  # Rounding must not tell equal systems apart.
+    rarer_side = int(min((gaps <= 0).sum(), (gaps >= 0).sum()))
+    of_a, of_b, p_value = a.corpus_score(), b.corpus_score(), min(2 * (rarer_side + 1) / (len(gaps) + 1), 1.0)
+    return Difference(of_a, of_b, of_b - of_a, interval_of(gaps), p_value)

@@ -1,38 +1,41 @@
 """From pairs of predictions and references to scores, with all that a reader of those scores should know."""
 
-from collections.abc import Callable, Iterable, Sequence
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
-from typing import TypeVar
+from typing import Any, Self
 
 import numpy as np
 
 from capcritic.common.dataset import MIN_SCORED_IMAGES
-from capcritic.common.errors import DataError, listed
+from capcritic.common.errors import DataError, SettingError, listed
 from capcritic.common.readers import Captions, as_far_as_it_applies, read_table
 from capcritic.common.readers.merging import merge_records
 from capcritic.common.readers.options import GUESSED, Reading
-from capcritic.common.readers.rows import ImageId, split_named
+from capcritic.common.readers.rows import ImageId, Row, split_named
 from capcritic.common.readers.source import Source, summary_of
 from capcritic.common.tokenizer import AUTO, tokenizer_for, tokenizer_named, unsplit_warning
-from capcritic.reward_server.evaluation.corpus import Corpus
-from capcritic.reward_server.evaluation.frequencies import Frequencies, digest_of
+from capcritic.embedder.serving.models import Models, ServerPlan
+from capcritic.embedder.serving.server import ModelServer
 from capcritic.reward_server.evaluation.linking import References
-from capcritic.reward_server.evaluation.metrics import Measured, chosen_keys, metrics_for
+from capcritic.reward_server.evaluation.metrics import Measured, batch_of, measure
 from capcritic.reward_server.evaluation.pairing import Pair, pair_up
 from capcritic.reward_server.evaluation.sources import read_sides
-from capcritic.reward_server.evaluation.suspicions import about_accents, about_length, about_predictions
+from capcritic.reward_server.evaluation.suspicions import about_accents, about_predictions
+from capcritic.reward_server.rewards.base import Batch, Reward, fingerprint_of
+from capcritic.reward_server.rewards.cider import FEW_IMAGES
+from capcritic.reward_server.rewards.own import Given
+from capcritic.reward_server.rewards.registry import Tables, find_rewards, metric_names
+from capcritic.reward_server.sets.caption_set import CaptionSet
+from capcritic.reward_server.sets.reading import Images, photos_of
 
 # Raised whenever the same files and settings would get other scores.
 METRICS_VERSION = 2
-FEW_IMAGES = 100
-_WHY_A_CORPUS = (
-    "it weighs each n-gram by how few images have it, and that takes a corpus to tell. Give the references of a larger "
-    "one, such as the training set, as --idf FILE, or as idf= to capcritic.evaluate."
+_GIVE_A_CORPUS = (
+    "Give the references of a larger corpus, such as the training set, as --idf FILE, or as idf= to capcritic.evaluate."
 )
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,37 +56,49 @@ class Evaluation:
         return f"Evaluation(scores={self.scores}, signature={self.signature!r}, warnings={self.warnings})"
 
 
+@dataclass
 class Evaluator:
     """Settings are checked when it is made, before any file is read. What a user should know gathers in `notes`."""
 
-    def __init__(
-        self,
-        metrics: str | Iterable[str] | None = None,
-        tokenizer: str = AUTO,
-        split: str | None = None,
-        idf: Captions | Callable[[str], Frequencies] | None = None,
-        skip_unknown: bool = False,
-        reading: Reading = GUESSED,
-    ) -> None:
-        """`idf` may be a function that has the frequencies ready, given the tokenizer."""
-        self.keys = chosen_keys(metrics)
-        self.metrics = metrics_for(self.keys)
-        self._were_named = metrics is not None
-        self._tokenizer, self._split, self._skip_unknown = tokenizer_named(tokenizer), split, skip_unknown
-        self._idf_source, self._reading = idf, reading
+    rewards: dict[str, Reward]
+    models: Models
+    fingerprints: Mapping[str, str]
+    """By reward."""
+    were_named: bool
+    tokenizer: str = AUTO
+    split: str | None = None
+    idf: Captions | CaptionSet | None = None
+    skip_unknown: bool = False
+    reading: Reading = GUESSED
+    images: Images | None = None
+
+    def __post_init__(self) -> None:
+        self.tokenizer, self.read = tokenizer_named(self.tokenizer), ""
         self.notes: list[str] = []
-        self.read = ""
-        for metric in self.metrics:
-            metric.require()
+        self._sets: dict[tuple[int, ...], CaptionSet] = {}
+        self._source: object = None
+        for reward in self.rewards.values():
+            reward.require_installed()
+
+    @classmethod
+    def of(cls, metrics: Given | Iterable[Given] | None, tables: Tables, device: str = "cpu", **options: Any) -> Self:
+        """With the metrics' models in this process."""
+        rewards = find_rewards(metric_names(metrics), tables, "metric")
+        server = ModelServer(ServerPlan([*rewards.values()], device))
+        fingerprints = {name: fingerprint_of(each, server.plan.fingerprints) for name, each in rewards.items()}
+        return cls(rewards, server, fingerprints, metrics is not None, **options)
 
     def pair(self, systems: Sequence[Captions], references: Captions, columns: Sequence[str] = ()) -> list[list[Pair]]:
         """For each system. `columns` name a column of predictions for each, where they differ."""
-        readings = [replace(self._reading, prediction_column=name) for name in columns]
-        readings = readings or [self._reading for _ in systems]
-        sources, truth = read_sides([*zip(systems, readings, strict=True)], references, self._reading)
+        if len(columns) > len(systems):
+            raise SettingError("Give --prediction-column once for all systems, or once for each.")
+        self._source, self._sets = references, {}  # They are kept by the identity of rows that are now replaced.
+        readings = [replace(self.reading, prediction_column=name) for name in columns if len(columns) > 1]
+        readings = readings or [self.reading for _ in systems]
+        sources, truth = read_sides([*zip(systems, readings, strict=True)], references, self.reading)
         known = References(truth)
         self._note([*(note for source in sources for note in source.notes), *truth.notes])
-        paired = [pair_up(source, known, self._split, self._skip_unknown, self.notes) for source in sources]
+        paired = [pair_up(source, known, self.split, self.skip_unknown, self.notes) for source in sources]
         for source, reading, (pairs, _) in zip(sources, readings, paired, strict=True):
             self._note(about_predictions(pairs, source, truth, bool(reading.prediction_column)))
         ours = " and ".join(source.described(link.ours) for source, (_, link) in zip(sources, paired, strict=True))
@@ -93,99 +108,129 @@ class Evaluator:
 
     def evaluate(self, pairs: Sequence[Pair]) -> Evaluation:
         measured = self.measure(pairs)
-        columns = self.by_key([each.image_scores() for each in measured])
-        rows = zip(pairs, zip(*columns.values(), strict=True), strict=True)
-        per_image = {pair.image_id: dict(zip(columns, row, strict=True)) for pair, row in rows}
-        scores = self.by_key([each.corpus_scores() for each in measured])
+        rows = zip(pairs, zip(*(each.image_scores() for each in measured.values()), strict=True), strict=True)
+        per_image = {pair.image_id: dict(zip(measured, row, strict=True)) for pair, row in rows}
+        scores = {key: each.corpus_score() for key, each in measured.items()}
         return Evaluation(scores, per_image, self.signature(pairs), self.notes, self.read)
 
-    def measure(self, pairs: Sequence[Pair]) -> list[Measured]:
-        """One for each of `metrics`."""
-        if unreferenced := [pair.references for pair in pairs if not pair.references.captions]:
-            raise _no_usable_reference([row.label for row in unreferenced], unreferenced[0].place)
-        references = [pair.references.captions for pair in pairs]
-        self._tokenizer = tokenizer_for(chain.from_iterable(references), self._tokenizer)
-        are_all_alike = all(sorted(texts) == sorted(references[0]) for texts in references)
-        if are_all_alike and "CIDEr" in self.keys and self._idf_source is None:
-            self._leave_out_cider(len(pairs))
-        captions = [pair.candidate for pair in pairs]
-        idf = self._idf.references if self._idf else None
-        corpus = Corpus.build(captions, references, self._tokenizer, idf, for_chrf="chrF" in self.keys)
-        self._look_over(corpus, pairs)
-        return [metric.measure(corpus) for metric in self.metrics]
-
-    def by_key(self, by_metric: Sequence[Sequence[Value]]) -> dict[str, Value]:
-        """Name the values that each metric gave, and keep those that were asked for."""
-        pairs = zip(self.metrics, by_metric, strict=True)
-        named = {key: value for metric, values in pairs for key, value in zip(metric.keys, values, strict=True)}
-        return {key: named[key] for key in self.keys}
+    def measure(self, pairs: Sequence[Pair]) -> dict[str, Measured]:
+        """By each metric's key."""
+        if (rows := tuple(id(pair.references) for pair in pairs)) not in self._sets:  # Systems share their rows.
+            self._sets[rows] = self._prepared_set([pair.references for pair in pairs])
+        batch = batch_of([pair.candidate for pair in pairs], self._sets[rows], self.models)
+        self._look_over(batch, pairs)
+        return {self._key_of(name): each for name, each in measure(batch).items()}
 
     def signature(self, pairs: Sequence[Pair]) -> str:
-        fields: dict[str, object] = {"capcritic": METRICS_VERSION, "tok": self._tokenizer}
-        if "CIDEr" in self.keys:
-            fields["idf"] = self._idf.digest if self._idf else "refs"
-        if self._split:
-            fields["split"] = split_named(self._split)
-        if (extract := self._reading.extract) is not True:
+        data = self._sets[tuple(id(pair.references) for pair in pairs)]
+        fields: dict[str, object] = {"capcritic": METRICS_VERSION, "tok": self.tokenizer}
+        if self._needing("corpus"):
+            fields["idf"] = self._corpus.derived(_digest_of_set) if self._corpus else "refs"
+        if self.split:
+            fields["split"] = split_named(self.split)
+        if (extract := self.reading.extract) is not True:
             fields["extract"] = digest_of([[extract]]) if extract else "none"
-        fields |= {"images": len(pairs), "refs": digest_of(pair.references.captions for pair in pairs)}
+        for name, (reward, _) in data.rewards.items():
+            if fingerprint := self.fingerprints[name]:
+                own = (
+                    reward.settings.model_dump_json(include={*reward.SetSettings.model_fields})
+                    if reward.SetSettings
+                    else ""
+                )
+                fields[name] = digest_of([[fingerprint, own]])
+        fields |= {"images": len(pairs), "refs": _digest_of_set(data)}
+        if data.photos:
+            fields["photos"] = digest_of([photo.digest] for photo in data.photos)
         return "|".join(f"{name}:{value}" for name, value in fields.items())
 
     def _note(self, notes: Iterable[str]) -> None:
         self.notes += [note for note in dict.fromkeys(notes) if note not in self.notes]
 
-    def _leave_out_cider(self, images: int) -> None:
-        cause = "one image" if images == 1 else "images that all have the same references"
-        reason = f"{cause}, where it would be 0 for any caption: {_WHY_A_CORPUS}"
-        if self._were_named:
-            raise DataError(f"CIDEr cannot be computed for {reason}")
-        self.keys.remove("CIDEr")
-        self.metrics = metrics_for(self.keys)
-        self._note([f"CIDEr is left out for {reason}"])
+    def _key_of(self, name: str) -> str:
+        return self.rewards[name].title or name
+
+    def _needing(self, need: str) -> dict[str, Reward]:
+        return {name: reward for name, reward in self.rewards.items() if need in reward.needs}
+
+    def _prepared_set(self, rows: Sequence[Row]) -> CaptionSet:
+        if unreferenced := [row for row in rows if not row.captions]:
+            raise _no_usable_reference(unreferenced)
+        references = [row.captions for row in rows]
+        self.tokenizer = tokenizer_for(chain.from_iterable(references), self.tokenizer)
+        if self.idf is None and all(sorted(texts) == sorted(references[0]) for texts in references):
+            self._leave_out("one image" if len(rows) == 1 else "images that all have the same references")
+        photos = photos_of(rows, self._source, self.images) if self.images or self._needing("photo") else ()
+        data = CaptionSet([str(row.label) for row in rows], references, photos, self.tokenizer)
+        with_words = np.add.reduceat(data.ngrams.lengths > 1, data.image_starts[:-1], dtype=np.int64)
+        if unusable := [rows[at] for at in np.flatnonzero(with_words == 0).tolist()]:
+            raise _no_usable_reference(unusable, self._unsplit([*chain.from_iterable(references)]))
+        if partly := [rows[at].label for at in np.flatnonzero(with_words < np.diff(data.image_starts)).tolist()]:
+            counted = "have a reference with no word in it, which counts as it does in pycocoevalcap"
+            self._note([f"{len(partly):,} image(s) {counted}: {listed(partly)}."])
+        fitted = self._corpus.prepared(self._needing("corpus"), self.models).rewards if self._corpus else {}
+        others = {name: each for name, each in self.rewards.items() if not (fitted and "corpus" in each.needs)}
+        held = {**fitted, **data.prepared(others, self.models).rewards}
+        return replace(data, rewards={name: held[name] for name in self.rewards})
+
+    def _leave_out(self, cause: str) -> None:
+        """The metrics that need a corpus."""
+        for name, reward in self._needing("corpus").items():
+            reason = f"{cause}: {reward.why_a_corpus}. {_GIVE_A_CORPUS}"
+            if self.were_named:
+                raise DataError(f"{self._key_of(name)} cannot be computed for {reason}")
+            self._note([f"{self._key_of(name)} is left out for {reason}"])
+            del self.rewards[name]
 
     @cached_property
-    def _idf(self) -> Frequencies | None:
-        if self._idf_source is None or "CIDEr" not in self.keys:
+    def _corpus(self) -> CaptionSet | None:
+        if self.idf is None or not self._needing("corpus"):
             return None
-        if callable(self._idf_source):
-            return self._idf_source(self._tokenizer)
-        table = read_table(self._idf_source, "idf", "references", self._reading)
-        source = Source.of(table, "references", as_far_as_it_applies(self._reading, table))
-        captions = [row.captions for row in merge_records(source).rows if row.captions]
-        if len(captions) < MIN_SCORED_IMAGES:
-            raise DataError(f"{source.name} has {len(captions)} captioned image(s), too few for document frequencies.")
-        return Frequencies.of(captions, self._tokenizer)
+        if isinstance(self.idf, CaptionSet):
+            return self.idf if self.idf.tokenizer == self.tokenizer else self.idf.derived(_retokenized, self.tokenizer)
+        table = read_table(self.idf, "idf", "references", self.reading)
+        source = Source.of(table, "references", as_far_as_it_applies(self.reading, table))
+        rows = [row for row in merge_records(source).rows if row.captions]
+        if len(rows) < MIN_SCORED_IMAGES:
+            raise DataError(f"{source.name} has {len(rows)} captioned image(s), too few for document frequencies.")
+        return CaptionSet([str(row.label) for row in rows], [row.captions for row in rows], tokenizer=self.tokenizer)
 
-    def _look_over(self, corpus: Corpus, pairs: Sequence[Pair]) -> None:
-        notes = []
-        index = corpus.references.cider
-        with_words = np.add.reduceat(index.references.lengths > 1, index.image_starts[:-1], dtype=np.int64)
-        captions = [*corpus.candidates.captions, *chain.from_iterable(corpus.raw_references)]
-        unsplit = unsplit_warning(captions, self._tokenizer, '--tokenizer unicode, or tokenizer="unicode"')
-        if unusable := [pairs[at].references for at in np.flatnonzero(with_words == 0).tolist()]:
-            raise _no_usable_reference([row.label for row in unusable], unusable[0].place, unsplit)
-        if unsplit and self.keys != ["chrF"]:
-            notes.append(unsplit)
-        if self._tokenizer not in ("unicode", "simple") or "chrF" in self.keys:
+    def _unsplit(self, captions: Sequence[str]) -> str | None:
+        return unsplit_warning(captions, self.tokenizer, '--tokenizer unicode, or tokenizer="unicode"')
+
+    def _look_over(self, batch: Batch, pairs: Sequence[Pair]) -> None:
+        captions = [*batch.captions, *chain.from_iterable(batch.data.references)]
+        reads_tokens = [reward.reads_tokens for reward in self.rewards.values()]
+        notes = [unsplit] if any(reads_tokens) and (unsplit := self._unsplit(captions)) else []
+        if self.tokenizer not in ("unicode", "simple") or not all(reads_tokens):
             notes += about_accents(captions)
-        incomplete = np.flatnonzero(with_words < np.diff(index.image_starts)).tolist()
-        if partly := [pairs[at].references.label for at in incomplete]:
-            notes.append(
-                f"{len(partly):,} image(s) have a reference with no word in it, which counts as it does in "
-                f"pycocoevalcap: {listed(partly)}."
-            )
-        if empty := [pair.image_id for pair, text in zip(pairs, corpus.candidates.tokenized, strict=True) if not text]:
-            notes.append(f"{len(empty):,} prediction(s) have no word, and score 0: {listed(empty)}.")
-        documents = len(self._idf.references.image_ids) if self._idf else len(pairs)
-        if "CIDEr" in self.keys:
-            notes += about_length(corpus) + ([few_images_warning(documents)] if documents < FEW_IMAGES else [])
+        if empty := [pair.image_id for pair, text in zip(pairs, batch.tokenized, strict=True) if not text]:
+            notes.append(f"{len(empty):,} prediction(s) have no word, and score as saying nothing: {listed(empty)}.")
+        notes += [note for reward, state in batch.data.rewards.values() for note in reward.warnings(batch, state)]
+        if (images := len((self._corpus or batch.data).ids)) < FEW_IMAGES:
+            notes += [
+                few_images_warning(self._key_of(name), each, images) for name, each in self._needing("corpus").items()
+            ]
         self._note(notes)
 
 
-def few_images_warning(images: int) -> str:
-    return f"CIDEr is {'always 0 for one image' if images == 1 else f'unreliable on {images} images'}: {_WHY_A_CORPUS}"
+def few_images_warning(key: str, reward: Reward, images: int) -> str:
+    return f"{key} is unreliable on {images} image{'s' * (images > 1)}: {reward.why_a_corpus}. {_GIVE_A_CORPUS}"
 
 
-def _no_usable_reference(ids: list[ImageId], place: str, advice: str | None = None) -> DataError:
-    message = f"{len(ids):,} image(s) have no reference with a word in it: {listed(ids)}. See {place}."
-    return DataError(f"{message} {advice or ''}".strip())
+def digest_of(references: Iterable[Sequence[str]]) -> str:
+    """The same for the same captions, whatever the file's format, ids and order."""
+    images = sorted("\0".join(sorted(texts)) for texts in references)
+    return hashlib.sha256("\0\0".join(images).encode(errors="surrogatepass")).hexdigest()[:12]
+
+
+def _digest_of_set(data: CaptionSet) -> str:
+    return digest_of(data.references)
+
+
+def _retokenized(data: CaptionSet, tokenizer: str) -> CaptionSet:
+    return CaptionSet(data.ids, data.references, tokenizer=tokenizer, settings=data.settings)
+
+
+def _no_usable_reference(rows: Sequence[Row], advice: str | None = None) -> DataError:
+    found = f"{len(rows):,} image(s) have no reference with a word in it: {listed([row.label for row in rows])}."
+    return DataError(f"{found} See {rows[0].place}. {advice or ''}".strip())

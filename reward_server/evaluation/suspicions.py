@@ -4,19 +4,15 @@ import re
 from collections.abc import Sequence
 from unicodedata import is_normalized
 
-import numpy as np
-
 from capcritic.common.errors import DataError, listed
 from capcritic.common.readers.options import option
 from capcritic.common.readers.prose import word_count
 from capcritic.common.readers.roles import other_text_columns, shown
 from capcritic.common.readers.source import Source
-from capcritic.reward_server.evaluation.corpus import Corpus
 from capcritic.reward_server.evaluation.pairing import Pair
 
 _NEARLY_ALL = 0.9
 _SAMPLE_SIZE = 200
-_CIDER_SIGMA, _CRUSHING_PENALTY = 6, 0.2
 _is_wrapped = re.compile(r"""b['"]|```|\{\s*['"]|<\w+>|[\w ]{1,30}:\s""").match
 _echoes_its_prompt = re.compile(r"\S.*?(?:\bassistant\s*:|\nassistant\n)", re.IGNORECASE | re.DOTALL).match
 
@@ -57,22 +53,6 @@ def about_predictions(pairs: Sequence[Pair], source: Source, references: Source,
             f"of each, give {option('extract', 'PATTERN')}."
         )
     return notes
-
-
-def about_length(corpus: Corpus) -> list[str]:
-    """CIDEr multiplies each score by a bell curve of the difference in words."""
-    index = corpus.references.cider
-    ours = np.array([len(text.split()) for text in corpus.candidates.tokenized])
-    theirs, counts = index.references.lengths.astype(np.int64) - 1, np.diff(index.image_starts)
-    penalty = np.exp(-((np.repeat(ours, counts) - theirs) ** 2) / (2 * _CIDER_SIGMA**2)).mean()
-    if penalty >= _CRUSHING_PENALTY:
-        return []
-    kept = f"only {penalty:.1%}" if penalty >= 0.001 else "under 0.1%"
-    return [
-        f"Length alone keeps CIDEr near 0: the predictions have {ours.mean():.0f} words on average and the references "
-        f"{theirs.mean():.0f}, and for their differences in length CIDEr keeps {kept} of any match. "
-        "It says little about what these captions say."
-    ]
 
 
 def about_accents(captions: Sequence[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pydantic import AwareDatetime, BaseModel
@@ -10,10 +11,9 @@ from capcritic.common.dataset import MIN_SCORED_IMAGES
 from capcritic.common.errors import DataError, StorageError, listed
 from capcritic.common.files import parse_record
 from capcritic.common.tokenizer import unsplit_warning
-from capcritic.reward_server.evaluation.evaluator import FEW_IMAGES
-from capcritic.reward_server.hinge.settings import RankingSettings
-from capcritic.reward_server.reference_set import ReferenceSet
-from capcritic.reward_server.sets.definition import SetDefinition
+from capcritic.reward_server.rewards.cider import FEW_IMAGES
+from capcritic.reward_server.rewards.registry import SetTables
+from capcritic.reward_server.sets.caption_set import CaptionSet
 
 # CIDEr-D's penalty on the gap in length has a deviation of 6 words, however long the references are.
 _LONG_REFERENCE_WORDS = 30
@@ -26,7 +26,7 @@ class Spread(BaseModel):
     max: int
 
 
-class SetSummary(BaseModel):
+class SetSummary(SetTables):
     format_version: int = 2
     reference_set: str
     """Its name, which is the hash of its content."""
@@ -39,7 +39,6 @@ class SetSummary(BaseModel):
     references_per_image: Spread
     words_per_reference: Spread
     image_vector_size: int | None
-    hinge: RankingSettings
     ranked_as: str | None
     stored_bytes: int
     example_ids: list[str]
@@ -62,30 +61,30 @@ def parse_summary(name: str, stored: bytes) -> SetSummary | DamagedSet:
     return summary
 
 
-def summarize(definition: SetDefinition, built: ReferenceSet, stored_bytes: int) -> SetSummary:
+def summarize(data: CaptionSet, stored_bytes: int = 0) -> SetSummary:
     """Raises if the set could only give scores that mean nothing."""
-    image_ids, starts = built.image_ids.all(), built.cider.image_starts
-    counts, words = np.diff(starts), built.cider.references.lengths - 1
-    captions = [text for texts in definition.references.values() for text in texts]
-    unsplit = unsplit_warning(captions, built.tokenizer, '--tokenizer unicode, or "tokenizer": "unicode"')
-    if wordless := [image_ids[at] for at in np.flatnonzero(np.add.reduceat(words, starts[:-1]) == 0)]:
+    image_ids, starts = data.ids, data.image_starts
+    counts, words = np.diff(starts), data.ngrams.lengths - 1
+    captions = [text for texts in data.references for text in texts]
+    unsplit = unsplit_warning(captions, data.tokenizer, '--tokenizer unicode, or "tokenizer": "unicode"')
+    if wordless := [image_ids[at] for at in np.flatnonzero(np.add.reduceat(words, starts[:-1]) == 0).tolist()]:
         raise DataError(f"Image(s) {listed(wordless)} have no reference with a word in it. {unsplit or ''}".strip())
     if len(image_ids) < MIN_SCORED_IMAGES:
         raise DataError("With one image in a set, CIDEr-D is always 0. Give all the images that you train on.")
-    vectors = definition.image_vectors
+    vectors = data.image_vectors
     return SetSummary(
-        reference_set=built.name,
-        tokenizer=built.tokenizer,
+        reference_set=data.name,
+        tokenizer=data.tokenizer,
         images=len(image_ids),
         references=len(captions),
         references_per_image=_spread(counts.tolist()),
         words_per_reference=_spread(words.tolist()),
         image_vector_size=None if vectors is None else vectors.shape[1],
-        hinge=definition.hinge,
-        ranked_as=definition.ranked_as,
+        ranked_as=data.ranked_as,
         stored_bytes=stored_bytes,
-        example_ids=image_ids[:3],
+        example_ids=list(image_ids[:3]),
         warnings=[*filter(None, [unsplit]), *_weaknesses(counts.tolist(), float(np.median(words)))],
+        **dict[str, Any](data.settings),
     )
 
 

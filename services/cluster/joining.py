@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from capcritic.common.errors import RewardError
-from capcritic.services.ray_guards import GUARDS, environment
+from capcritic.services.cluster.ray_guards import GUARDS, environment, require_no_other_ray
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Cluster:
 @contextmanager
 def cluster_ray(cluster: Cluster) -> Iterator[None]:
     """Ray takes the cluster's token from its own environment variables."""
+    require_no_other_ray()
     with environment(GUARDS):
         import ray  # Only now: it reads the guards as it is imported.
 

@@ -20,15 +20,16 @@ from ray.train.collective import broadcast_from_rank_zero
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 
+from capcritic.common.actors import ROLE_LABEL, SERVING_ROLES
+from capcritic.common.actors.placement import Placement
+from capcritic.common.batching import in_a_thread
 from capcritic.common.console import say
 from capcritic.common.errors import CapcriticError, StorageError
 from capcritic.common.hosts import is_loopback
-from capcritic.common.roles import ROLE_LABEL, SERVING_ROLES
-from capcritic.embedder.actors.placement import Placement
-from capcritic.embedder.cuda import prepare_gpu
-from capcritic.learner.data_parallel import DataParallel
-from capcritic.learner.interrupts import deferred_interrupts
-from capcritic.learner.team import Team
+from capcritic.embedder.devices import prepare_gpu
+from capcritic.learner.training.data_parallel import DataParallel
+from capcritic.learner.training.interrupts import deferred_interrupts
+from capcritic.learner.training.team import Team
 from capcritic.services.cluster.addresses import interfaces
 from capcritic.services.cluster.relay import RelayedText, start_relay
 
@@ -70,25 +71,12 @@ def run_learners(work: Work, placement: Placement, run: Path, threads: int | Non
         ),
     )
     try:
-        _follow(_in_a_thread(trainer.fit), relay)
+        _follow(in_a_thread(trainer.fit), relay)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _in_a_thread(work: Callable[[], object]) -> Future[object]:
-    done: Future[object] = Future()
-
-    def run() -> None:
-        try:
-            done.set_result(work())
-        except Exception as error:
-            done.set_exception(error)
-
-    Thread(target=run, daemon=True).start()
-    return done
-
-
-def _follow(fitted: Future[object], relay: Any) -> None:
+def _follow(fitted: Future[Any], relay: Any) -> None:
     stop_by = None
     with deferred_interrupts() as interrupted:
         while stop_by is None or time.monotonic() < stop_by:

@@ -10,10 +10,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from capcritic.common.actors import ROLE_LABEL, Role
 from capcritic.common.errors import RewardError, SettingError
-from capcritic.common.roles import ROLE_LABEL, Role
-from capcritic.services.ray_guards import GUARDS, private_home
-from capcritic.services.ray_janitor import ray_folder
+from capcritic.services.cluster.ray_guards import GUARDS, private_home
+from capcritic.services.cluster.ray_janitor import ray_folder
 
 # Holds a reference set of COCO's size twice, as the hinge reward needs. Only what is used takes memory.
 OBJECT_STORE_MIB = 1536

@@ -8,8 +8,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
 from threading import Thread
 from types import FrameType
 
@@ -50,11 +50,21 @@ def run_worker(options: NodeOptions, head: str, host: str | None) -> None:
         _across_restarts(head, once)
 
 
-def joined_cluster(address: str, options: NodeOptions) -> Cluster:
-    """Returns only in a child process that repeats this command. The parent supervises it, and exits as it does.
+@contextmanager
+def node_in_cluster(address: str, for_learners: bool) -> Iterator[tuple[Cluster, RunningNode | None]]:
+    """If this machine has no node of the cluster, it starts one, which offers its cores and GPUs only to learners."""
+    own_address = own_address_towards(head := head_named(address))
+    if existing := node_on_this_machine(head):
+        yield Cluster(head, existing), None
+        return
+    say(f"Joining {head} as a node, from {own_address}.")
+    options = NodeOptions("learner") if for_learners else NodeOptions("learner", cpus=0, gpus=0)
+    with ray_node(options, own_address, [f"--address={head}"]) as node:
+        yield Cluster(head, own_address), node
 
-    If this machine has no node of the cluster, the parent starts one with `options`.
-    """
+
+def joined_cluster(address: str, for_learners: bool) -> Cluster:
+    """Returns only in a child process that repeats this command. The parent supervises it, and exits as it does."""
     if inherited := os.environ.pop(_JOINED, None):
         lifeline, fields = json.loads(inherited)
         Thread(target=_exit_when_closed, args=(lifeline,), daemon=True).start()
@@ -65,13 +75,8 @@ def joined_cluster(address: str, options: NodeOptions) -> Cluster:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     def once(rejoining: bool) -> None:
-        with ExitStack() as started:
-            node, node_address = None, node_on_this_machine(head)
-            if node_address is None:
-                node_address = own_address_towards(head)
-                say(f"Joining {head} as a node, from {node_address}.")
-                node = started.enter_context(ray_node(options, node_address, [f"--address={head}"]))
-            _supervise(Cluster(head, node_address, _NODES_RETURN_SECONDS * rejoining), node)
+        with node_in_cluster(head, for_learners) as (cluster, node):
+            _supervise(replace(cluster, patience_seconds=_NODES_RETURN_SECONDS * rejoining), node)
 
     _across_restarts(head, once)
     raise AssertionError("it ends by an exit or an error")

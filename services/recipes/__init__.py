@@ -1,34 +1,35 @@
 """Recipes: the built-in TOML files beside this one, and how a recipe is layered and checked."""
 
-import copy
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
 from itertools import filterfalse
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import BaseModel, ValidationError, model_validator
-from pydantic_core import ErrorDetails
+from pydantic import BaseModel, Field, create_model, model_validator
 
-from capcritic.common.errors import RewardError, SettingError, bulleted, suggest
-from capcritic.common.settings import DataSettings, Settings
-from capcritic.embedder.backbone import EncoderSettings
-from capcritic.embedder.detector import DetectorSettings
+from capcritic.common.errors import SettingError, suggest
+from capcritic.common.settings import DataSettings, Layer, Override, Settings, overridden, validated
+from capcritic.embedder.images.backbone import EncoderSettings
+from capcritic.embedder.images.detector import DetectorSettings
 from capcritic.learner.settings import CheckpointSettings, DecodingSettings, ModelSettings, RlSettings, XeSettings
-from capcritic.reward_server.hinge.settings import HingeSettings
-from capcritic.reward_server.own_rewards import is_own
-from capcritic.reward_server.rewards import find_reward
+from capcritic.reward_server.rewards.own import is_own
+from capcritic.reward_server.rewards.registry import BUILT_IN, OPTIONS, built_in
 
-Layer = dict[str, Any]
-Change = tuple[Sequence[str], Any]
-"""A setting's path and its value."""
-Override = str | Change
 _MAX_RECIPE_BYTES = 100_000
-_MAX_KEY_DEPTH = 8
+
+if TYPE_CHECKING:
+    _RewardTables = Settings
+    _RlWithOptions = RlSettings
+else:  # What the rewards declare.
+    _tables = {name: (each.Settings, each.settings) for name, each in BUILT_IN.items() if each.Settings.model_fields}
+    _RewardTables = create_model("_RewardTables", __base__=Settings, **_tables)
+    _options = {key: (field.annotation, field.default) for key, field in OPTIONS.items()}
+    _RlWithOptions = create_model("_RlWithOptions", __base__=RlSettings, **_options)
 
 
-class Recipe(Settings):
+class Recipe(_RewardTables):
     seed: int = 0
     data: DataSettings = DataSettings()
     encoder: EncoderSettings = EncoderSettings()
@@ -36,17 +37,24 @@ class Recipe(Settings):
     model: ModelSettings = ModelSettings()
     decoding: DecodingSettings = DecodingSettings()
     xe: XeSettings = XeSettings()
-    rl: RlSettings = RlSettings()
-    hinge: HingeSettings = HingeSettings()
+    rl: _RlWithOptions = _RlWithOptions()
     checkpoint: CheckpointSettings = CheckpointSettings()
+    own: dict[str, Layer] = Field(default_factory=dict)
+    """The tables of the user's rewards. Only training imports those, and so checks these."""
+
+    @property
+    def reward_tables(self) -> dict[str, Layer]:
+        """Each reward's settings, where they are not its defaults."""
+        tables = {name: table for name, table in self if name in BUILT_IN}
+        return {name: dict(table) for name, table in tables.items() if table != BUILT_IN[name].settings} | self.own
 
     @model_validator(mode="after")
     def _rewards_exist(self) -> Self:
         try:
             for name in filterfalse(is_own, self.rl.rewards):
-                find_reward(name)
-        except RewardError as error:
-            raise ValueError(f"rl.rewards: {error} A function of your own is named as my_module:function.") from error
+                built_in(name)
+        except SettingError as error:
+            raise ValueError(f"rl.rewards: {error}") from error
         return self
 
     @model_validator(mode="after")
@@ -79,13 +87,15 @@ def read_recipe(name_or_path: str) -> Layer:
 
 def build_recipe(base: Layer, source: str, overrides: Sequence[Override] = ()) -> Recipe:
     """Defaults, then `base`, then each `key=value`. `source` names `base` in messages."""
-    for override in overrides:
-        base = _overridden(base, _parsed(override) if isinstance(override, str) else override)
-    try:
-        return Recipe.model_validate(base)
-    except ValidationError as error:
-        where = f"{source}, with --set" if overrides else source
-        raise SettingError(f"Wrong settings in {where}:{bulleted([*map(_explain, error.errors())])}") from error
+    return validated(Recipe, with_overrides(base, overrides), f"{source}, with --set" if overrides else source)
+
+
+def with_overrides(base: Layer, overrides: Sequence[Override]) -> Layer:
+    """The tables of the user's rewards are gathered in `own`."""
+    layer = overridden(base, overrides)
+    if own := {name: layer.pop(name) for name in list(layer) if is_own(name)}:
+        layer["own"] = layered(layer.get("own", {}), own)
+    return layer
 
 
 def layered(under: Layer, over: Layer) -> Layer:
@@ -94,20 +104,20 @@ def layered(under: Layer, over: Layer) -> Layer:
     return under | over | {name: under[name] | over[name] for name in both}
 
 
-def as_released(stored: Layer) -> Layer:
-    """A stored recipe from before copies of a photo were kept apart. Its model has seen the splits of that time."""
-    return layered({"data": {"separate_copies": False}}, stored)
+def upgraded(stored: Layer, resumed: bool) -> Layer:
+    """A stored recipe has every setting of its release. One that came later takes the value that was then in force."""
+    # A model has seen the splits of its time. A new run from it is still judged by its own reward.
+    return layered({"data": {"separate_copies": False}, "rl": {"best_by": "cider"} if resumed else {}}, stored)
 
 
-def keys_set(layer: Layer, overrides: Sequence[Override]) -> set[str]:
-    """The dotted names of the settings that either gives."""
-    changes = (_parsed(each) if isinstance(each, str) else each for each in overrides)
-    given = {f"{name}.{key}" for name, section in layer.items() if isinstance(section, dict) for key in section}
-    return given | {".".join(path) for path, _ in changes}
+def keys_of(layer: Layer) -> set[str]:
+    """The dotted names of the settings that it gives."""
+    tables = {name for name, table in layer.items() if isinstance(table, dict) and name != "own"}
+    return {f"{name}.{key}" for name in tables for key in layer[name]} | (layer.keys() - tables)
 
 
 def with_values(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
-    return build_recipe(recipe.model_dump(), "the recipe", [(key.split("."), value) for key, value in values.items()])
+    return build_recipe(recipe.model_dump(), "the recipe", [*values.items()])
 
 
 def differences(before: Recipe, after: Recipe) -> dict[str, str]:
@@ -116,53 +126,9 @@ def differences(before: Recipe, after: Recipe) -> dict[str, str]:
     return {key: f"{key}: {old[key]!r} -> {new[key]!r}" for key in old if old[key] != new[key]}
 
 
-def _parsed(override: str) -> Change:
-    key, equals, text = (part.strip() for part in override.partition("="))
-    value: Any
-    try:
-        value = None if text.lower() == "none" else tomllib.loads(f"value = {text}")["value"]
-    except (tomllib.TOMLDecodeError, RecursionError):
-        value = text  # A string needs no quotes.
-    *tables, name = key.split(".")
-    if not (name and equals) or len(tables) > _MAX_KEY_DEPTH or (isinstance(value, dict) and not tables):
-        raise SettingError(f"--set takes key=value for one setting, such as rl.gamma=0.9, not '{override}'.")
-    return [*tables, name], value
-
-
-def _overridden(base: Layer, change: Change) -> Layer:
-    (*tables, name), value = change
-    table = changed = copy.deepcopy(base)
-    for part in tables:
-        if not isinstance(table.get(part), dict):
-            table[part] = {}
-        table = table[part]
-    table[name] = value
-    return changed
-
-
 def _flatten(settings: BaseModel, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in settings:
         if isinstance(value, BaseModel):
             yield from _flatten(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
-
-
-def _explain(error: ErrorDetails) -> str:
-    key = ".".join(map(str, error["loc"]))
-    if error["type"] == "extra_forbidden":
-        return f"{key}: no such setting. {_suggest_key(key, isinstance(error['input'], Mapping))}"
-    if error["type"] == "value_error":
-        return f"{key}: {error['ctx']['error']}".removeprefix(": ")
-    return f"{key}: {error['msg']}, not {error['input']!r:.80}."
-
-
-def _suggest_key(key: str, is_table: bool) -> str:
-    section, _, name = key.lower().rpartition(".")
-    if is_table and not section:
-        return suggest(name, Recipe.model_fields)
-    keys = [each for each, _ in _flatten(Recipe())]
-    if elsewhere := [f"'{each}'" for each in keys if each.endswith(f".{name}") and name == key.rpartition(".")[2]]:
-        return f"Did you mean {' or '.join(elsewhere)}?"
-    prefix = f"{section}." if section else ""
-    return suggest(name, [each.removeprefix(prefix) for each in keys if each.startswith(prefix)])

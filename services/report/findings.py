@@ -12,23 +12,23 @@ from statistics import fmean
 import numpy as np
 from pydantic import BaseModel
 
+from capcritic.common.caption_stats import caption_stats, repeated_share
 from capcritic.common.dataset import Example
 from capcritic.common.errors import DataError, StorageError
 from capcritic.common.files import read_record
-from capcritic.common.repetition import repeated_share
 from capcritic.common.tokenizer import tokenize
-from capcritic.embedder.images import open_image
-from capcritic.learner.caption_stats import caption_stats
-from capcritic.reward_server.evaluation.bootstrap import interval_ends, resampled
-from capcritic.reward_server.evaluation.corpus import Corpus
-from capcritic.reward_server.evaluation.metrics import METRICS, Measured
-from capcritic.services.pipeline import predictions_path
-from capcritic.services.run_folder import RunFolder
-from capcritic.services.training_data import TrainingData
+from capcritic.embedder.images.files import open_image
+from capcritic.embedder.serving.server import NO_MODELS
+from capcritic.reward_server.evaluation.bootstrap import interval_of, resampled
+from capcritic.reward_server.evaluation.metrics import Measured, batch_of, measure
+from capcritic.reward_server.rewards.registry import find_rewards
+from capcritic.services.train.data import TrainingData
+from capcritic.services.train.pipeline import predictions_path
+from capcritic.services.train.run_folder import RunFolder
 
 FINDINGS = "findings.json"
 RESAMPLES = 1000
-_METRICS = {"CIDEr": "cider", "BLEU-4": "bleu", "ROUGE-L": "rouge_l"}
+_METRICS = {"CIDEr": "cider", "BLEU-4": "bleu_4", "ROUGE-L": "rouge_l"}
 _FLAWS = {"bad_endings": "bad endings", "repetition": "repetition"}
 _JUMP, _FAR_ABOVE_PEOPLE = 0.05, 0.15
 _IMAGES_IN_A_GROUP, _THUMBNAIL_SIDE, _MOST_REFERENCES = 4, 320, 5
@@ -55,8 +55,8 @@ class SplitFindings(BaseModel):
     @property
     def flaws(self) -> list[str]:
         """What is wrong with the last model's captions, whatever their scores."""
-        first, *_, last = [style for author, style in self.style.items() if author != "references"] * 2
-        found = []
+        models = [style for author, style in self.style.items() if author != "references"]
+        first, last, found = models[0], models[-1], []
         for name, title in _FLAWS.items():
             usual = self.style["references"].get(name, 0)
             if name in last and last[name] > min(max(first[name], usual) + _JUMP, usual + _FAR_ABOVE_PEOPLE):
@@ -87,20 +87,17 @@ def find(run: RunFolder, data: TrainingData) -> Findings:
         examples = [photo.example for photo in data.photos[split]]
         references = [example.captions for example in examples]
         captions = {model: _captions(run.path, split, model, len(examples)) for model in run.record.results}
-        referenced = Corpus.build([], references, tokenizer)
-        corpora = {model: referenced.with_captions(texts) for model, texts in captions.items()}
-        measured = {
-            title: {model: METRICS[name].measure(corpus) for model, corpus in corpora.items()}
-            for title, name in _METRICS.items()
-        }
+        referenced = data.caption_set(split, run.recipe.model).prepared(find_rewards(_METRICS.values(), {}), NO_MODELS)
+        by_model = {model: measure(batch_of(texts, referenced)) for model, texts in captions.items()}
+        measured = {title: {model: each[name] for model, each in by_model.items()} for title, name in _METRICS.items()}
         written = captions | {"references": [texts[0] for texts in references]}
         findings.splits[split] = SplitFindings(
             images=len(examples),
-            metrics={title: _scored(by_model) for title, by_model in measured.items()},
+            metrics={title: _scored(each) for title, each in measured.items()},
             style={author: _style(texts, tokenizer) for author, texts in written.items()},
         )
         if split == "val":
-            cider = {model: each.image_scores()[0] for model, each in measured["CIDEr"].items()}
+            cider = {model: each.image_scores() for model, each in measured["CIDEr"].items()}
             findings.gallery = _gallery(examples, captions, cider)
     return findings
 
@@ -130,12 +127,10 @@ def _captions(run: Path, split: str, model: str, count: int) -> list[str]:
 
 
 def _scored(by_model: Mapping[str, Measured]) -> Scored:
-    """By a metric's last key, which for BLEU is BLEU-4."""
-    values = [each.corpus_scores()[-1] for each in by_model.values()]
-    draws = [each[:, -1:] for each in resampled([*by_model.values()], RESAMPLES, seed=0)]
+    values, draws = [each.corpus_score() for each in by_model.values()], resampled([*by_model.values()], RESAMPLES, 0)
 
     def estimate(value: float, scores: np.ndarray) -> Estimate:
-        (low,), (high,) = interval_ends(scores)
+        low, high = interval_of(scores)
         return Estimate(value=value, low=low, high=high)
 
     gain = estimate(values[-1] - values[0], draws[-1] - draws[0]) if len(values) > 1 else None

@@ -4,9 +4,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from capcritic.common.errors import StorageError
-from capcritic.learner.run_log import RunLog
+from capcritic.learner.training.run_log import RunLog
 from capcritic.services.report.findings import read_findings
-from capcritic.services.run_folder import RunFolder
+from capcritic.services.train.run_folder import RunFolder
 
 STAGES = ("xe", "rl")
 Points = list[tuple[float, float]]

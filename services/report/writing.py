@@ -13,8 +13,8 @@ from capcritic.services.recipes import differences
 from capcritic.services.report import charts
 from capcritic.services.report.findings import FINDINGS, RESAMPLES, find
 from capcritic.services.report.history import History
-from capcritic.services.run_folder import REPORT, RunFolder
-from capcritic.services.training_data import TrainingData
+from capcritic.services.train.data import TrainingData
+from capcritic.services.train.run_folder import REPORT, RunFolder
 
 MOST_RUNS = 100
 

@@ -12,11 +12,11 @@ import httpx
 import pytest
 import redis
 from captions import REFERENCES, items, rewards_of
+from compose_file import read_services
 from runs import ROOT, outcome
 from stack import actors, running_stack, secret
 
 from capcritic.client import RewardClient
-from capcritic.services.cluster.compose_file import read_services
 
 COMPOSE, WITH_GPU = ROOT / "docker-compose.yml", ROOT / "docker-compose.gpu.yml"
 VARIABLES = [

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 FLICKR8K = ROOT.parent / "shared" / "data" / "flickr8k"
 RL = ("rl.steps=120", "rl.batch_size=64", "rl.samples=2", "rl.validate_every=60")
 ACTOR = "ray::RewardActor"
-OTHER_VERSION = "import capcritic.reward_server.scorer as scorer; scorer.SCORER_VERSION = 99"
+OTHER_VERSION = "import capcritic.reward_server.scoring.answers as scorer; scorer.SCORER_VERSION = 99"
 
 
 class Cluster:

@@ -8,7 +8,7 @@ import torch
 from tiny import save_backbone
 
 from capcritic.common.errors import SettingError
-from capcritic.embedder.backbone import EncoderSettings, ImageEncoder
+from capcritic.embedder.images.backbone import EncoderSettings, ImageEncoder
 
 
 def create(folder, kind="pooled", **settings):
@@ -76,7 +76,7 @@ def test_a_hub_revision_chooses_the_weights(tmp_path):
         expected.append(create(save_backbone(repository / "snapshots" / commit, family)).fingerprint())
         (repository / "refs" / revision).write_text(commit)
     program = (
-        "from capcritic.embedder.backbone import *\n"
+        "from capcritic.embedder.images.backbone import *\n"
         "for name in 'lab/model', 'lab/model@v2':\n"
         "    print(ImageEncoder.create(EncoderSettings(model=name), 'pooled').fingerprint())"
     )

@@ -3,8 +3,8 @@ import torch
 from tiny import save_backbone, save_detector
 
 from capcritic.common.errors import SettingError
-from capcritic.embedder.backbone import EncoderSettings, ImageEncoder
-from capcritic.embedder.detector import Detector, DetectorSettings
+from capcritic.embedder.images.backbone import EncoderSettings, ImageEncoder
+from capcritic.embedder.images.detector import Detector, DetectorSettings
 
 
 @torch.no_grad()

@@ -6,8 +6,8 @@ from PIL import Image
 from runs import ROOT
 
 from capcritic.common.errors import DataError
-from capcritic.embedder.images import check_image, images_in, open_image
-from capcritic.embedder.preprocessing import Preprocessing
+from capcritic.embedder.images.backbone import Preprocessing
+from capcritic.embedder.images.files import check_image, images_in, open_image
 
 
 def picture():

@@ -11,15 +11,14 @@ from tiny import save_backbone
 from tiny_text import POSITIONS, save_infersent, save_text_encoder, sentences
 
 from capcritic.common.errors import RewardError, SettingError
-from capcritic.embedder.sentence_encoder import batches_by_length
-from capcritic.embedder.sentences import SentenceSettings
-from capcritic.embedder.server import load_sentence_encoder
+from capcritic.embedder.text.sentence_encoder import batches_by_length
+from capcritic.embedder.text.sentences import SentenceModel
 
 TEXTS = [*sentences(random.Random(0), 40), "a zebu", "café"]
 
 
 def load(**settings):
-    return load_sentence_encoder(SentenceSettings(**settings))
+    return SentenceModel(**settings).load("cpu")
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "t5"])

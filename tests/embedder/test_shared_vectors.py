@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
+from tiny_text import served
 
-from capcritic.embedder.sentences import SentenceSettings
-from capcritic.embedder.server import EmbeddingServer, load_sentence_encoder
-from capcritic.embedder.shared_vectors import SharedVectors
-from capcritic.embedder.sliced import SlicedEmbedder
+from capcritic.embedder.serving.caches import SharedVectors
+from capcritic.embedder.serving.models import SlicedModels
 
 SHAPE = (2, 16)
 VECTORS = {str(number): np.full(SHAPE, number, np.float32) for number in range(300)}
@@ -27,12 +26,10 @@ def test_it_is_bounded_and_never_gives_another_texts_vector(place):
 
 
 def test_a_second_server_computes_only_samples(place, text_encoder):
-    encoder, passes = load_sentence_encoder(SentenceSettings(encoder=text_encoder, layers=2)), []
-    encoder.register_forward_pre_hook(lambda _, arguments: passes.extend(arguments[0]))
-    first, second = (EmbeddingServer(encoder, 2**20, SharedVectors(place, "bert", SHAPE, 2**20)) for _ in range(2))
+    first, second = (served(text_encoder, cache_mib=1, shared=place) for _ in range(2))
     expected = first.embed(["a dog"], ["a cat", "a red cat"])
     assert second.embed(["a dog"], ["a cat", "a red cat"]) == pytest.approx(expected, abs=1e-5)
-    assert len(passes) == 4
+    assert (sum(first.passes), sum(second.passes)) == (3, 1)
 
 
 def test_a_full_redis_drops_vectors_and_nothing_else_and_a_dead_one_is_a_miss(start_redis):
@@ -47,8 +44,8 @@ def test_a_full_redis_drops_vectors_and_nothing_else_and_a_dead_one_is_a_miss(st
 
 
 def test_slices_give_the_same_rows(text_encoder):
-    server = EmbeddingServer(load_sentence_encoder(SentenceSettings(encoder=text_encoder)), 0)
+    server = served(text_encoder, cache_mib=0)
     samples, references = (["a dog", "red " * 9000, "a cat"], ["blue " * 9000, "big", "small " * 3000])
-    assert SlicedEmbedder(server).embed(samples, references) == pytest.approx(
+    assert SlicedModels(server).encode(server.model, samples, references) == pytest.approx(
         server.embed(samples, references), abs=1e-5
     )

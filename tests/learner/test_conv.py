@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from tiny import SIZES, random_features
 from torch.nn import functional
 
-from capcritic.learner.decoding import Captions
-from capcritic.learner.losses import teacher_forced
-from capcritic.learner.models.conv import KERNEL, LAYERS
+from capcritic.learner.objectives.losses import teacher_forced
+from capcritic.learner.policies.conv import KERNEL, LAYERS
+from capcritic.learner.policies.decoding import Captions
+from capcritic.learner.policies.vocabulary import END, Vocabulary
 from capcritic.learner.settings import ModelSettings
-from capcritic.learner.vocabulary import END, Vocabulary
 
 STREAMS = ["global", "objects", "both"]
 LENGTH = 26  # Beyond the 21 tokens that five layers of five reach back.

@@ -10,18 +10,17 @@ import torch
 from runs import ROOT, start
 from tiny import random_features, tiny_captioner
 
+from benchmarks.corpus import inline_backend, prepared_set
 from capcritic.common.dataset import Example
 from capcritic.common.errors import RewardError
-from capcritic.learner.checkpoints import Checkpoints
-from capcritic.learner.evaluation import evaluate
-from capcritic.learner.features import ImageSet
-from capcritic.learner.rl import Reinforce
+from capcritic.learner.data.features import ImageSet
+from capcritic.learner.objectives.rl import Reinforce
+from capcritic.learner.objectives.xe import CrossEntropy
 from capcritic.learner.settings import CheckpointSettings, DecodingSettings, RlSettings, XeSettings
-from capcritic.learner.team import ALONE
-from capcritic.learner.trainer import Stage, Trainer
-from capcritic.learner.xe import CrossEntropy
-from capcritic.reward_server.inline import InlineRewards
-from capcritic.reward_server.reference_set import ReferenceSet
+from capcritic.learner.training.checkpoints import Checkpoints
+from capcritic.learner.training.evaluation import evaluate
+from capcritic.learner.training.team import ALONE
+from capcritic.learner.training.trainer import Stage, Trainer
 
 REFERENCES = {str(image): ("a b c"[: image % 3 * 2 + 1], "d e f a b"[image % 2 * 4 :]) for image in range(9)}
 # Batches of 7 do not divide evenly, and captions differ in length, so a mean of the learners' means would be wrong.
@@ -35,10 +34,10 @@ CASES = {
 
 
 def world(kind, rl, team):
-    model, features, references = tiny_captioner(kind), random_features(9), ReferenceSet.build(REFERENCES)
+    model, features, references = tiny_captioner(kind), random_features(9), prepared_set(REFERENCES)
     examples = [Example(image, Path(), captions, "train") for image, captions in REFERENCES.items()]
     images = ImageSet(examples, lambda rows: {name: each[rows] for name, each in features.items()})
-    rewards = InlineRewards([references])
+    rewards = inline_backend(references)
     if rl is None:
         objective = CrossEntropy(model, images, XeSettings(batch_size=7), 6, 0, team)
     else:
@@ -80,7 +79,7 @@ def train_until_the_second_loses_its_rewards(team, run):
 
 
 def learner(rank, folder):
-    from capcritic.learner.data_parallel import DataParallel
+    from capcritic.learner.training.data_parallel import DataParallel
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.distributed.init_process_group("gloo", init_method=(folder / "meet").as_uri(), rank=rank, world_size=2)

@@ -8,13 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import distributions, every_caption, random_features, tiny_captioner, token_log_probs
 
-from capcritic.learner.beam_search import beam_search
-from capcritic.learner.captioner import repeat_rows
-from capcritic.learner.decoding import greedy, sample
-from capcritic.learner.losses import rescored
-from capcritic.learner.models import CAPTIONERS
-from capcritic.learner.search_rules import SearchRules
-from capcritic.learner.vocabulary import END, UNKNOWN
+from capcritic.learner.objectives.losses import rescored
+from capcritic.learner.policies import CAPTIONERS
+from capcritic.learner.policies.beam_search import SearchRules, beam_search
+from capcritic.learner.policies.captioner import repeat_rows
+from capcritic.learner.policies.decoding import greedy, sample
+from capcritic.learner.policies.vocabulary import END, UNKNOWN
 
 kinds, seeds = st.sampled_from(sorted(CAPTIONERS)), st.integers(0, 10_000)
 
@@ -94,11 +93,11 @@ def test_finished_captions_are_not_decoded_further():
 @pytest.mark.parametrize("kind", CAPTIONERS)
 @torch.enable_grad()
 def test_copies_give_the_samples_and_gradient_of_repeated_rows(kind, drop_every):
-    model, features, luck = tiny_captioner(kind, "ab", sharpness=2), random_features(3), torch.rand(6, 15, 1)
-    shared = sample(model, model.encode(features), 6, drop_every, luck, copies=5)
+    model, features, uniforms = tiny_captioner(kind, "ab", sharpness=2), random_features(3), torch.rand(6, 15, 1)
+    shared = sample(model, model.encode(features), 6, drop_every, uniforms, copies=5)
     repeated = repeat_rows(model, model.encode(features), 5)
     with torch.no_grad():
-        apart = sample(model, repeated, 6, luck=luck)
+        apart = sample(model, repeated, 6, uniforms=uniforms)
     assert torch.equal(shared.tokens, apart.tokens)
     torch.testing.assert_close(shared.entropies[shared.mask], apart.entropies[apart.mask])
     weights = torch.randn(15, 6) * shared.mask

@@ -6,9 +6,9 @@ import torch
 from runs import ROOT
 
 from capcritic.common.errors import SettingError
+from capcritic.embedder.devices import choose_device
 from capcritic.learner import device_check
-from capcritic.learner.devices import choose_device
-from capcritic.learner.models import CAPTIONERS
+from capcritic.learner.policies import CAPTIONERS
 
 BARE = """
 import runpy, sys

@@ -6,12 +6,11 @@ import sys
 import pytest
 import torch
 from runs import ROOT
+from tiny_text import served
 
 from capcritic.common.errors import SettingError
-from capcritic.embedder import cuda
-from capcritic.embedder.sentences import SentenceSettings, ServerPlan
-from capcritic.embedder.server import EmbeddingServer
-from capcritic.learner.devices import choose_device
+from capcritic.embedder import devices
+from capcritic.embedder.devices import choose_device
 
 # torch's own dispatcher and its own test of shapes, with the CPU in CUDA's place and Triton without its compiler.
 WITHOUT_A_COMPILER = """
@@ -20,7 +19,7 @@ from torch._native import registry
 from torch._native.ops.bmm_outer_product.triton_impl import _is_outer_product
 sys.path.insert(0, sys.argv[1])
 from tiny import random_features, tiny_captioner
-from capcritic.embedder.cuda import prepare_gpu
+from capcritic.embedder.devices import prepare_gpu
 
 def compile_it(a, b):
     raise RuntimeError("no C compiler")
@@ -49,7 +48,7 @@ def test_no_step_needs_a_c_compiler():
 
 @pytest.mark.skipif(torch.cuda.device_count() > 0, reason="this machine has a GPU")
 def test_a_gpu_that_torch_cannot_use_is_an_error_with_its_cause(tmp_path, monkeypatch):
-    monkeypatch.setattr(cuda, "DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(devices, "DEVICE_FILES", tmp_path)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert choose_device("auto").type == "cpu"
     (tmp_path / "nvidia0").touch()
@@ -57,7 +56,7 @@ def test_a_gpu_that_torch_cannot_use_is_an_error_with_its_cause(tmp_path, monkey
     with pytest.raises(SettingError, match=cause):
         choose_device("auto")
     with pytest.raises(SettingError, match=cause):
-        EmbeddingServer.start(ServerPlan(SentenceSettings(), "", "cuda", 1, 0))
+        served("never loaded", device="cuda")
     assert choose_device("cpu").type == "cpu"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert choose_device("auto").type == "cpu"

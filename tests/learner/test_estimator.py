@@ -8,16 +8,15 @@ import pytest
 import torch
 from tiny import every_caption, random_features, tiny_captioner, token_log_probs
 
+from benchmarks.corpus import inline_backend, prepared_set
 from capcritic.common.dataset import Example
-from capcritic.common.messages import RequestItem, RewardRequest
-from capcritic.learner.decoding import Captions, Samples
-from capcritic.learner.features import ImageSet
-from capcritic.learner.losses import reinforce_loss, teacher_forced
-from capcritic.learner.rl import Reinforce
+from capcritic.common.messages import ScoreItem, ScoreRequest
+from capcritic.learner.data.features import ImageSet
+from capcritic.learner.objectives.losses import reinforce_loss, teacher_forced
+from capcritic.learner.objectives.rl import Reinforce
+from capcritic.learner.policies.decoding import Captions, Samples
+from capcritic.learner.policies.vocabulary import END
 from capcritic.learner.settings import RlSettings
-from capcritic.learner.vocabulary import END
-from capcritic.reward_server.inline import InlineRewards
-from capcritic.reward_server.reference_set import ReferenceSet
 
 REFERENCES = {"0": ("a b", "a"), "1": ("b b a", "b a"), "2": ("c",)}
 LENGTH, SAMPLES, IMAGES = 3, 3, 2
@@ -29,8 +28,8 @@ class World:
         # With dropout, which the step must turn off.
         self.model = tiny_captioner(kind, "ab", seed=1, dropout=dropout)
         self.features, self.temperature = random_features(IMAGES), temperature
-        self.references = ReferenceSet.build(REFERENCES)
-        self.backend = InlineRewards([self.references])
+        self.references = prepared_set(REFERENCES)
+        self.backend = inline_backend(self.references)
         self.captions = every_caption(self.model, LENGTH)
 
     def gradient(self, scalar):
@@ -38,12 +37,12 @@ class World:
 
     def enumerate(self, image):
         """Every caption's token log-probabilities, and its reward."""
-        item = RequestItem(
+        item = ScoreItem(
             image_id=str(image),
             captions=[self.model.vocabulary.decode(tokens) for tokens in self.captions],
             ended=[tokens[-1] == END for tokens in self.captions],
         )
-        request = RewardRequest(items=[item], reference_set=self.references.name, end_token=True)
+        request = ScoreRequest(items=[item], reference_set=self.references.name, end_token=True)
         rewards = np.array(self.backend.submit(request).result().items[0].rewards)
         model, features = self.model.eval(), self.features
         return [token_log_probs(model, features, image, each, self.temperature) for each in self.captions], rewards

@@ -5,12 +5,12 @@ from tiny import FEATURES, random_features, tiny_captioner
 
 from capcritic.common.errors import DataError
 from capcritic.common.readers.examples import read_examples
-from capcritic.embedder.backbone import EncoderSettings, ImageEncoder
-from capcritic.embedder.images import check_image
-from capcritic.learner.feature_statistics import fit_standardization, image_vectors
-from capcritic.learner.features import ImageSet, cached_images, live_images
-from capcritic.learner.photos import Photo
-from capcritic.services.sample import write_sample
+from capcritic.embedder.images.backbone import EncoderSettings, ImageEncoder
+from capcritic.embedder.images.files import check_image
+from capcritic.learner.data.feature_statistics import fit_standardization, image_vectors
+from capcritic.learner.data.features import ImageSet, cached_images, live_images
+from capcritic.learner.data.photos import CaptionedPhoto
+from capcritic.services.train.sample import write_sample
 
 COUNT = 150
 ALL = np.arange(COUNT)
@@ -18,7 +18,9 @@ ALL = np.arange(COUNT)
 
 @pytest.fixture
 def photos(tmp_path):
-    return [Photo(each, check_image(each.path)) for each in read_examples(write_sample(tmp_path / "data", COUNT))]
+    return [
+        CaptionedPhoto(each, check_image(each.path)) for each in read_examples(write_sample(tmp_path / "data", COUNT))
+    ]
 
 
 @pytest.fixture

@@ -2,10 +2,10 @@ import pytest
 import torch
 from tiny import random_features, tiny_captioner
 
-from capcritic.learner.decoding import Captions
-from capcritic.learner.losses import teacher_forced
-from capcritic.learner.models import CAPTIONERS
-from capcritic.learner.vocabulary import END, UNKNOWN, Vocabulary
+from capcritic.learner.objectives.losses import teacher_forced
+from capcritic.learner.policies import CAPTIONERS
+from capcritic.learner.policies.decoding import Captions
+from capcritic.learner.policies.vocabulary import END, UNKNOWN, Vocabulary
 
 TOKENS = torch.tensor([[2, 3, END, END, END], [4, UNKNOWN, 6, 7, 2], [END] * 5, [5, 5, 5, END, END]])
 

@@ -11,14 +11,13 @@ from second_device import second_device
 from tiny_pretrained import FAMILIES, plain_model, save_captioner
 
 from capcritic.common.errors import SettingError
-from capcritic.learner.beam_search import beam_search
-from capcritic.learner.decoding import Captions, greedy, sample
-from capcritic.learner.losses import cross_entropy_loss, rescored
-from capcritic.learner.pretrained.storage import load_halves, save_whole
-from capcritic.learner.pretrained.subwords import Subwords
-from capcritic.learner.search_rules import SearchRules
+from capcritic.learner.objectives.losses import cross_entropy_loss, rescored
+from capcritic.learner.policies.beam_search import SearchRules, beam_search
+from capcritic.learner.policies.decoding import Captions, greedy, sample
+from capcritic.learner.policies.pretrained.storage import load_halves, save_whole
+from capcritic.learner.policies.pretrained.subwords import Subwords
+from capcritic.learner.policies.vocabulary import END
 from capcritic.learner.settings import DecodingSettings, ModelSettings
-from capcritic.learner.vocabulary import END
 
 PHOTOS = [Image.new("RGB", (40, 50), colour) for colour in ("red", "navy", "white")]
 
@@ -126,13 +125,13 @@ def test_no_tensor_is_left_on_the_wrong_device(folder):
     def work(captioner, tower):
         state = state_of(captioner, tower)
         with torch.no_grad():
-            samples = sample(captioner, state, 5, luck=luck.to(captioner.device), copies=2)
+            samples = sample(captioner, state, 5, uniforms=uniforms.to(captioner.device), copies=2)
         beams = beam_search(captioner, state, 5, 2, SearchRules(min_length=2, no_repeat=2))
         loss = rescored(captioner, state, samples).log_probs.mean() + cross_entropy_loss(captioner, state, beams)
         loss.backward()
         return loss.item()
 
-    luck = torch.rand(5, 6, 1)
+    uniforms = torch.rand(5, 6, 1)
     expected, parts = work(*halves(folder)), halves(folder)
     with second_device() as device:
         assert work(*(part.to(device) for part in parts)) == pytest.approx(expected, rel=0.01)

@@ -1,6 +1,6 @@
 import pytest
 
-from capcritic.learner.reward_drift import drift_warning
+from capcritic.learner.training.reward_drift import drift_warning
 
 
 def log(*validations):

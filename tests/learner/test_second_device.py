@@ -7,30 +7,29 @@ import torch
 from second_device import second_device
 from tiny import save_backbone, save_detector, tiny_captioner
 
+from benchmarks.corpus import inline_backend, prepared_set
 from capcritic.common.readers.examples import read_examples
-from capcritic.embedder.backbone import EncoderSettings, ImageEncoder
-from capcritic.embedder.detector import Detector, DetectorSettings
-from capcritic.embedder.images import check_image
-from capcritic.embedder.sentences import SentenceSettings
-from capcritic.embedder.server import load_sentence_encoder
-from capcritic.learner.evaluation import evaluate
-from capcritic.learner.feature_statistics import fit_standardization, image_vectors
-from capcritic.learner.features import cached_images, joined
-from capcritic.learner.models import CAPTIONERS
-from capcritic.learner.photos import Photo
-from capcritic.learner.rl import Reinforce
+from capcritic.embedder.images.backbone import EncoderSettings, ImageEncoder
+from capcritic.embedder.images.detector import Detector, DetectorSettings
+from capcritic.embedder.images.files import check_image
+from capcritic.embedder.serving.server import load_sentence_encoder
+from capcritic.embedder.text.sentences import SentenceSettings
+from capcritic.learner.data.feature_statistics import fit_standardization, image_vectors
+from capcritic.learner.data.features import cached_images, joined
+from capcritic.learner.data.photos import CaptionedPhoto
+from capcritic.learner.objectives.rl import Reinforce
+from capcritic.learner.objectives.xe import CrossEntropy
+from capcritic.learner.policies import CAPTIONERS
+from capcritic.learner.policies.vocabulary import Vocabulary
 from capcritic.learner.settings import DecodingSettings, ModelSettings, RlSettings, XeSettings
-from capcritic.learner.vocabulary import Vocabulary
-from capcritic.learner.xe import CrossEntropy
-from capcritic.reward_server.inline import InlineRewards
-from capcritic.reward_server.reference_set import ReferenceSet
+from capcritic.learner.training.evaluation import evaluate
 
 
 def from_photos_to_scores(model, encoders, photos, cache, device):
     model, *encoders = (copy.deepcopy(each).to(device) for each in (model, *encoders))
     images = joined([cached_images(photos, each, cache, "") for each in encoders])
-    references = ReferenceSet.build({str(each.image_id): each.captions for each in images.examples})
-    scoring = InlineRewards([references]), references.name
+    references = prepared_set({str(each.image_id): each.captions for each in images.examples})
+    scoring = inline_backend(references), references.name
     torch.manual_seed(0)
     fit_standardization(model, images)
     seen = {"image vectors": float(image_vectors(model, images).sum())}
@@ -44,7 +43,7 @@ def from_photos_to_scores(model, encoders, photos, cache, device):
 
 @pytest.mark.parametrize("kind", CAPTIONERS)
 def test_features_both_stages_and_validation_give_what_they_give_on_the_cpu(scenes, tmp_path, kind):
-    photos = [Photo(each, check_image(each.path)) for each in read_examples(scenes)[:4]]
+    photos = [CaptionedPhoto(each, check_image(each.path)) for each in read_examples(scenes)[:4]]
     backbone = EncoderSettings(model=str(save_backbone(tmp_path / "vit")), cells=2)
     encoders = [ImageEncoder.create(backbone, CAPTIONERS[kind].feature_kind)]
     settings = ModelSettings(kind=kind, streams="both" if kind == "conv" else "global", hidden_size=8, dropout=0)

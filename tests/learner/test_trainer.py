@@ -12,10 +12,10 @@ from runs import contents, metrics
 
 from capcritic.common.errors import DivergedError, RewardError, StorageError
 from capcritic.common.files import draft_of
-from capcritic.learner.checkpoints import Checkpoints
 from capcritic.learner.randomness import batch_rows
 from capcritic.learner.settings import CheckpointSettings, XeSettings
-from capcritic.learner.trainer import Stage, Trainer
+from capcritic.learner.training.checkpoints import Checkpoints
+from capcritic.learner.training.trainer import Stage, Trainer
 
 
 class Descent:

@@ -8,7 +8,8 @@ from oracle import pycocoevalcap_cider
 
 from capcritic.common.readers.examples import read_examples
 from capcritic.common.tokenizer import spaced_tokens
-from capcritic.reward_server.cider import build_index, cider_d
+from capcritic.reward_server.rewards.cider import build_index, cider_d
+from capcritic.reward_server.sets.caption_set import CaptionSet
 
 # Few words, so that repeats, clipping and shared n-grams are common.
 WORDS = ["a", "dog", "runs", "on", "grass", "é", "犬"]
@@ -24,7 +25,7 @@ REFERENCES = [["a dog runs with a ball", "a zebu stands"], ["a cat sits on a mat
 def ours(references, captions, ended=None, end_token=False, images=None):
     ended = np.array([True] * len(captions) if ended is None else ended)
     images = np.arange(len(captions)) if images is None else np.array(images)
-    return cider_d(build_index(references), images, captions, ended, end_token)
+    return cider_d(build_index(CaptionSet((), references, tokenizer="whitespace")), images, captions, ended, end_token)
 
 
 @given(corpora)

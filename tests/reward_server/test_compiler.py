@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from runs import ROOT
 
-from capcritic.reward_server.compiler import kernel
+from capcritic.reward_server.kernels.compiler import kernel
 
 PROGRAM = """
 import sys, numpy
-from capcritic.reward_server.ngrams import hash_words
+from capcritic.reward_server.kernels.ngrams import hash_words
 print(hash_words(["a b c"], numpy.ones(1, bool))[1], "numba" in sys.modules)
 """
 
@@ -27,7 +27,9 @@ def test_kept_code_loads_without_numba_when_the_package_cannot_be_written(tmp_pa
     for name in ("common", "reward_server"):
         shutil.copytree(ROOT / name, package / name, ignore=shutil.ignore_patterns("__pycache__"))
     (package / "__init__.py").touch()
-    (package / "reward_server" / "__pycache__").touch()  # A file in its place stops root too, as permissions do not.
+    (
+        package / "reward_server" / "kernels" / "__pycache__"
+    ).touch()  # A file in its place stops root too, as permissions do not.
     environment = os.environ | {"PYTHONPATH": str(package.parent), "NUMBA_CACHE_DIR": ""}
 
     def run(cache):
@@ -40,6 +42,17 @@ def test_kept_code_loads_without_numba_when_the_package_cannot_be_written(tmp_pa
     assert run(tmp_path / "cache").stdout == "[4] True\n"
     nowhere = run(package / "__init__.py")
     assert (nowhere.stdout, "Set NUMBA_CACHE_DIR" in nowhere.stderr) == ("[4] True\n", True)
+
+
+def test_a_change_to_a_helper_or_a_constant_in_any_file_is_compiled_again(tmp_path):
+    imports = "from capcritic.reward_server.kernels.compiler import helper, kernel\n"
+    (tmp_path / "mine.py").write_text(f"{imports}from far import step\n@kernel\ndef run(n): return step(n)")
+    program = "import sys, mine; print(mine.run(10), 'numba' in sys.modules)"
+    seen = []
+    for size, sign in [(1, "+"), (1, "+"), (2, "+"), (2, "-")]:
+        (tmp_path / "far.py").write_text(f"{imports}SIZE = {size}\n@helper\ndef step(n): return n {sign} SIZE")
+        seen.append(subprocess.check_output([sys.executable, "-B", "-c", program], cwd=tmp_path, text=True).strip())
+    assert seen == ["11 True", "11 False", "12 True", "8 True"]
 
 
 def test_a_kernel_releases_the_gil():
@@ -75,7 +88,7 @@ def test_a_kernel_that_needs_numba_at_run_time_is_refused():
 
 FOR_GRAVITON = """
 from llvmlite import binding as llvm
-from capcritic.reward_server import machine_code
+from capcritic.reward_server.kernels import machine_code
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 llvm.get_process_triple = lambda: "aarch64-unknown-linux-gnu"

@@ -3,21 +3,22 @@ import os
 import random
 import signal
 from contextlib import closing
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
 from tiny_text import sentences
 
+from benchmarks.corpus import inline_backend, prepared_set
 from capcritic.common.errors import DataError, RewardError
-from capcritic.common.messages import RequestItem, RewardRequest
-from capcritic.embedder.sentences import ServerPlan
-from capcritic.embedder.server import EmbeddingServer, load_sentence_encoder
-from capcritic.reward_server.hinge.ranking import Draw, Ranker, Ranking, as_embedded
-from capcritic.reward_server.hinge.settings import HingeSettings
-from capcritic.reward_server.inline import InlineRewards
-from capcritic.reward_server.reference_set import ReferenceSet
-from capcritic.services.local_ray import local_ray
+from capcritic.common.messages import ScoreItem, ScoreRequest
+from capcritic.embedder.serving.models import ServerPlan
+from capcritic.embedder.serving.server import ModelServer
+from capcritic.reward_server.rewards.hinge.bank import Draw, RankingSettings, as_embedded
+from capcritic.reward_server.rewards.registry import BUILT_IN
+from capcritic.reward_server.sets.caption_set import CaptionSet
+from capcritic.services.cluster.local_ray import local_ray
 
 _rng = random.Random(0)
 # Not in the order of their ids, with one to three references, and with a caption that several images share.
@@ -30,18 +31,16 @@ IMAGES = np.random.default_rng(0).normal(3, [1, 1, 2, 2, 3], (len(TRAINING), 5))
 
 class World:
     def __init__(self, text_encoder, **settings):
-        self.settings = HingeSettings(encoder=text_encoder, **{"layers": 2, "bank": 12, "sample": 20} | settings)
-        self.encoder = load_sentence_encoder(self.settings)
-        server, images = EmbeddingServer(self.encoder, 2**20), IMAGES if self.settings.uses_images else None
-        self.ranker = Ranker.fit(TRAINING, images, "simple", self.settings, server)
-        self.references = ReferenceSet.build(TRAINING).with_ranking(
-            Ranking.build(self.ranker, TRAINING, images, "simple")
-        )
-        self.backend = InlineRewards([self.references], server)
+        table = {"encoder": text_encoder, "layers": 2, "bank": 12, "sample": 20} | settings
+        self.hinge = BUILT_IN["hinge"].with_settings(table, "hinge")
+        self.settings, self.encoder = self.hinge.settings, self.hinge.models[0].load("cpu")
+        server, plain = ModelServer(ServerPlan([self.hinge])), prepared_set(TRAINING)
+        self.references = replace(plain, image_vectors=IMAGES).prepared({"hinge": self.hinge}, server)
+        self.bank, self.backend = self.references.rewards["hinge"][1], inline_backend(self.references, server)
 
     def request(self, captions, **options):
-        items = [RequestItem(image_id=image_id, captions=texts) for image_id, texts in captions.items()]
-        return RewardRequest(items=items, reference_set=self.references.name, **{"rewards": {"hinge": 1}} | options)
+        items = [ScoreItem(image_id=image_id, captions=texts) for image_id, texts in captions.items()]
+        return ScoreRequest(items=items, reference_set=self.references.name, **{"rewards": {"hinge": 1}} | options)
 
     def rewards(self, captions):
         return [item.rewards for item in self.backend.submit(self.request(captions)).result().items]
@@ -50,7 +49,7 @@ class World:
 def by_the_formula(world, image_id, caption):
     """One number at a time, in float64, with each sentence embedded alone."""
     settings, ids = world.settings, list(TRAINING)
-    draw = Draw.of(TRAINING, "simple", settings)
+    draw = Draw.of(CaptionSet.of(TRAINING), settings)
     embed = cache(lambda text: world.encoder.encode([text])[0].astype(np.float64))
 
     def unit(vector):
@@ -89,8 +88,8 @@ def test_the_reward_is_the_formula(text_encoder, variant, unpaired):
     world = World(text_encoder, variant=variant, unpaired=unpaired, margin=0.3)
     rng = random.Random(1)
     captions = {image_id: [*sentences(rng, 1), TRAINING[image_id][0]] for image_id in ("3", "10", "1", "8", "5")}
-    assert "a dog" in world.ranker.bank_texts
-    assert {*captions} & {*world.ranker.bank_images}
+    assert "a dog" in world.bank.texts
+    assert {*captions} & {*world.bank.image_ids}
     expected = [[by_the_formula(world, image_id, text) for text in texts] for image_id, texts in captions.items()]
     assert np.ptp(expected) > 0.1
     np.testing.assert_allclose(world.rewards(captions), expected, atol=1e-5)
@@ -117,7 +116,7 @@ def test_half_a_surrogate_pair_is_embedded_as_a_question_mark():
 
 def test_the_bank_is_seeded_distinct_and_blind_to_the_order_of_the_data():
     def bank(references, seed):
-        drawn = Draw.of(references, "simple", HingeSettings(bank=12, seed=seed)).bank
+        drawn = Draw.of(CaptionSet.of(references), RankingSettings(bank=12, seed=seed)).bank
         return [(list(references)[place], text) for place, text in drawn]
 
     assert bank(TRAINING, 0) == bank({image: texts[::-1] for image, texts in reversed(TRAINING.items())}, 0)
@@ -127,16 +126,15 @@ def test_the_bank_is_seeded_distinct_and_blind_to_the_order_of_the_data():
 
 
 def test_no_unpaired_sample_is_an_error_and_no_number(text_encoder):
-    world = World(text_encoder, bank=1)
+    with pytest.raises(DataError, match=r"image\(s\) '\d+'.* Raise hinge\.bank"):
+        World(text_encoder, bank=1)
+    world = World(text_encoder)
+    request = world.request({"1": ["a dog"]})
+    request.items[0].references = world.bank.texts
     with pytest.raises(RewardError, match=r"Raise hinge\.bank"):
-        world.rewards({world.ranker.bank_images[0]: ["a dog"]})
-    with pytest.raises(DataError, match=rf"image\(s\) .*'{world.ranker.bank_images[0]}'"):
-        Draw.of(TRAINING, "simple", world.settings).require_unpaired(TRAINING, TRAINING, "simple")
-    plain = ReferenceSet.build(TRAINING)
-    with pytest.raises(RewardError, match="not prepared for the hinge reward"):
-        InlineRewards([plain]).submit(
-            world.request({"1": ["a"]}).model_copy(update={"reference_set": plain.name})
-        ).result()
+        world.backend.submit(request).result()
+    with pytest.raises(RewardError, match="no reward 'hinge' here"):
+        inline_backend(prepared_set(TRAINING)).submit(world.request({"1": ["a"]})).result()
 
 
 def test_replicas_over_ray_give_the_inline_answer_even_after_actors_are_killed(text_encoder):
@@ -147,14 +145,14 @@ def test_replicas_over_ray_give_the_inline_answer_even_after_actors_are_killed(t
     assert expected[0].rewards[0] == 2 * expected[0].components["hinge"][0] + expected[0].components["cider"][0] / 2
 
     with local_ray(cpus=3, shared_bytes=0):
-        from capcritic.reward_server.pool import RayRewards
+        from capcritic.reward_server.backends.pool import RayRewards
         from capcritic.services.cluster.pools import started_pools
 
-        plan = ServerPlan(world.settings, world.encoder.fingerprint(), "cpu", replicas=2, cache_mib=1)
-        with started_pools(None, 1, plan) as pools, closing(RayRewards(pools.scorers, pools.embedder)) as pool:
+        plan = ServerPlan([world.hinge], replicas=2, cache_mib=1)
+        with started_pools(None, 1, plan) as pools, closing(RayRewards(pools.scorers, pools.models)) as pool:
             pool.add(pool.store(world.references))
             before = pool.submit(request).result().items
-            for dispatcher in (pools.embedder.dispatcher, pool.dispatcher):
+            for dispatcher in (pools.models.dispatcher, pool.dispatcher):
                 os.kill(*dispatcher.map("__ray_call__", [(lambda _: os.getpid(),)], 120), signal.SIGKILL)
             after = pool.submit(request).result().items
             has_torch = (lambda _: "torch" in __import__("sys").modules,)

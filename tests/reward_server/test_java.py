@@ -11,9 +11,9 @@ from vlm_text import vlm_captions
 import capcritic
 from capcritic import compat
 from capcritic.common.errors import DataError, RewardError
-from capcritic.reward_server.java import spice
-from capcritic.reward_server.java.meteor import shared_meteor
-from capcritic.reward_server.java.runtime import require_english
+from capcritic.reward_server.rewards.java import spice
+from capcritic.reward_server.rewards.java.meteor import shared_meteor
+from capcritic.reward_server.rewards.java.runtime import require_english
 
 pytestmark = pytest.mark.filterwarnings("ignore::capcritic.CapcriticWarning")
 

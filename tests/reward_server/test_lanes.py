@@ -5,8 +5,8 @@ from threading import Event
 import pytest
 
 from capcritic.common.deadline import Deadline
-from capcritic.reward_server.service.lanes import Lane
-from capcritic.reward_server.service.limits import Refusal
+from capcritic.reward_server.http.lanes import Lane
+from capcritic.reward_server.http.limits import Refusal
 
 
 @pytest.mark.parametrize(("capacity", "deadline"), [(2, 3600), (100, 0.2)], ids=["full", "far behind"])

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from oracle import pycocoevalcap_scores
 
 import capcritic
-from capcritic.common.messages import RequestItem, RewardRequest
-from capcritic.reward_server.ngram_rewards import NGRAM_REWARDS
-from capcritic.reward_server.reference_set import ReferenceSet
-from capcritic.reward_server.scorer import score
+from benchmarks.corpus import prepared_set
+from capcritic.common.messages import ScoreItem, ScoreRequest
+from capcritic.embedder.serving.server import NO_MODELS
+from capcritic.reward_server.scoring.answers import score
 
 pytestmark = pytest.mark.filterwarnings("ignore::capcritic.CapcriticWarning")
 
@@ -35,10 +35,10 @@ def assert_equals_pycocoevalcap(references, captions):
 
 
 def rewards(references, captions, ended=True, **options):
-    known = ReferenceSet.build({str(n): texts for n, texts in enumerate(references)}, "whitespace")
-    items = [RequestItem(image_id=str(n), captions=[text], ended=[ended]) for n, text in enumerate(captions)]
-    options = {"rewards": dict.fromkeys(NGRAM_REWARDS, 1.0)} | options
-    return score(RewardRequest(items=items, reference_set=known.name, **options), known).items
+    known = prepared_set({str(n): texts for n, texts in enumerate(references)}, "whitespace", [*KEYS])
+    items = [ScoreItem(image_id=str(n), captions=[text], ended=[ended]) for n, text in enumerate(captions)]
+    options = {"rewards": dict.fromkeys(KEYS, 1.0)} | options
+    return score(ScoreRequest(items=items, reference_set=known.name, **options), known, NO_MODELS).items
 
 
 @given(varied)

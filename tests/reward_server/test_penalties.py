@@ -2,15 +2,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capcritic.common.messages import RewardRequest
-from capcritic.reward_server.reference_set import ReferenceSet
-from capcritic.reward_server.scorer import score
+from benchmarks.corpus import prepared_set
+from capcritic.common.messages import ScoreRequest
+from capcritic.embedder.serving.server import NO_MODELS
+from capcritic.reward_server.scoring.answers import score
 
 
 def penalties(name, captions, tokenizer="ptb", **options):
-    references, items = ReferenceSet.build({"0": ["x"]}, tokenizer), [{"image_id": "0", "captions": captions}]
-    request = RewardRequest(items=items, reference_set=None, rewards={name: 1}, **options)
-    return score(request, references).items[0].rewards
+    references, items = prepared_set({"0": ["x"]}, tokenizer, [name]), [{"image_id": "0", "captions": captions}]
+    request = ScoreRequest(items=items, reference_set=None, rewards={name: 1}, **options)
+    return score(request, references, NO_MODELS).items[0].rewards
 
 
 def test_endings():

@@ -9,11 +9,11 @@ from dataclasses import replace
 import pytest
 from servers import wait_until
 
+from benchmarks.corpus import inline_backend, prepared_set
 from capcritic.common.errors import RewardError, SettingError
-from capcritic.common.messages import CAPTION_BASELINES, RequestItem, RewardRequest
-from capcritic.reward_server.inline import InlineRewards
-from capcritic.reward_server.reference_set import ReferenceSet
-from capcritic.services.local_ray import local_ray
+from capcritic.common.messages import CAPTION_BASELINES, ScoreItem, ScoreRequest
+from capcritic.embedder.serving.server import NO_MODELS
+from capcritic.services.cluster.local_ray import local_ray
 
 
 def sentences(rng, count):
@@ -23,14 +23,14 @@ def sentences(rng, count):
 @pytest.fixture(scope="module")
 def references():
     rng = random.Random(0)
-    return ReferenceSet.build({str(image): sentences(rng, 5) for image in range(100)})
+    return prepared_set({str(image): sentences(rng, 5) for image in range(100)})
 
 
 @pytest.fixture(scope="module")
 def scorers(references):
     with local_ray(cpus=3, shared_bytes=references.nbytes):
-        from capcritic.embedder.actors.placement import Placement
-        from capcritic.reward_server.pool import ScorerPool
+        from capcritic.common.actors.placement import Placement
+        from capcritic.reward_server.backends.pool import ScorerPool
 
         with closing(ScorerPool(Placement("scorer", 2))) as running:
             yield running
@@ -38,9 +38,9 @@ def scorers(references):
 
 @contextmanager
 def connected(address, references, actors=2, **options):
-    from capcritic.reward_server.pool import RayRewards
+    from capcritic.reward_server.backends.pool import RayRewards
 
-    with closing(RayRewards(address, **options)) as pool:
+    with closing(RayRewards(address, NO_MODELS, **options)) as pool:
         pool.add(pool.store(references))
         wait_until(lambda: len(pool.dispatcher.roster.ready()) == actors)
         yield pool
@@ -55,7 +55,7 @@ def pool(scorers, references):
 def request(references, baseline="leave-one-out", images=90, end_token=True):
     rng = random.Random(1)
     items = [
-        RequestItem(
+        ScoreItem(
             image_id=str(image),
             captions=sentences(rng, 3),
             ended=[rng.random() < 0.8 for _ in range(3)],
@@ -63,11 +63,11 @@ def request(references, baseline="leave-one-out", images=90, end_token=True):
         )
         for image in rng.sample(range(100), images)
     ]
-    return RewardRequest(items=items, reference_set=references.name, baseline=baseline, end_token=end_token)
+    return ScoreRequest(items=items, reference_set=references.name, baseline=baseline, end_token=end_token)
 
 
 def inline(references, asked):
-    return InlineRewards([references]).submit(asked).result()
+    return inline_backend(references).submit(asked).result()
 
 
 def in_any_actor(pool, work, seconds=120):
@@ -88,7 +88,7 @@ def test_ray_equals_inline_exactly(pool, references, baseline):
 
 def test_a_bad_request_fails_alone(pool, references):
     good = request(references)
-    bad = good.model_copy(update={"items": [RequestItem(image_id="nope", captions=["a", "b"])]})
+    bad = good.model_copy(update={"items": [ScoreItem(image_id="nope", captions=["a", "b"])]})
     with pytest.raises(RewardError, match=r"^Image nope is not in reference set"):
         pool.submit(bad).result()
     with pytest.raises(RewardError, match="no reference set other"):
@@ -156,7 +156,7 @@ def test_actors_of_another_scorer_version_are_refused(scorers, references):
     ],
 )
 def test_what_cannot_be_placed_is_an_error(pool, wanted, message):
-    from capcritic.embedder.actors.placement import Placement
+    from capcritic.common.actors.placement import Placement
 
     with pytest.raises(SettingError, match=message):
         Placement(*wanted).require_room()

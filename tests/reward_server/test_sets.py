@@ -4,9 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from capcritic.common.errors import StorageError
-from capcritic.reward_server.hinge.settings import RankingSettings
-from capcritic.reward_server.sets.definition import SetDefinition, name_of
+from capcritic.reward_server.rewards.registry import BUILT_IN, set_tables
+from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.store import DiskStore
+from capcritic.reward_server.sets.stored_form import from_bytes, name_of, to_bytes
 
 # Format version 1, as users have it on their disks and in their Redis.
 STORED = (
@@ -22,35 +23,45 @@ SUMMARY = (
 )
 
 
+def by_id(data):
+    return dict(zip(data.ids, data.references, strict=True))
+
+
 def test_version_1_opens_and_keeps_its_name(tmp_path):
     name = name_of(STORED)
     (tmp_path / f"{name}.set").write_bytes(STORED)
     (tmp_path / f"{name}.json").write_text(SUMMARY.replace("NAME", name))
     store = DiskStore(tmp_path)
     assert [each.reference_set for each in store.summaries()] == [name]
-    opened = SetDefinition.from_bytes(name, store.get(name))
-    assert (opened.references, opened.image_vectors.tolist()) == ({"a": ["läuft"], "b": ["x", "y"]}, [[1], [2]])
-    again = SetDefinition({"b": ["x", "y"], "a": ["läuft"]}, "ptb", opened.hinge, np.float32([[2], [1]]))
-    assert again.to_bytes() == STORED
+    opened = from_bytes(name, store.get(name))
+    assert (by_id(opened), opened.image_vectors.tolist()) == ({"a": ["läuft"], "b": ["x", "y"]}, [[1], [2]])
+    similarity = BUILT_IN["hinge"].with_settings({"variant": "similarity"}, "hinge")
+    again = CaptionSet.of(
+        {"b": ["x", "y"], "a": ["läuft"]},
+        "ptb",
+        settings=set_tables({"hinge": similarity}),
+        image_vectors=np.float32([[2], [1]]),
+    )
+    assert to_bytes(again) == STORED
 
 
 def test_a_released_set_loses_its_markers_and_a_new_one_may_keep_them():
     marked = STORED.replace(b'"x"', b'"<start> x <end>"')
-    assert SetDefinition.from_bytes(name_of(marked), marked).references["b"] == ["x", "y"]
-    kept = SetDefinition({"a": ["<start> x"], "b": ["y"]}, "ptb").to_bytes()
-    assert SetDefinition.from_bytes(name_of(kept), kept).references["a"] == ["<start> x"]
+    assert from_bytes(name_of(marked), marked).references[1] == ["x", "y"]
+    kept = to_bytes(CaptionSet.of({"a": ["<start> x"], "b": ["y"]}, "ptb"))
+    assert from_bytes(name_of(kept), kept).references[0] == ["<start> x"]
 
 
 def test_a_damaged_or_later_set_is_an_error():
     with pytest.raises(StorageError, match="damaged"):
-        SetDefinition.from_bytes(name_of(STORED), STORED[:-4])
+        from_bytes(name_of(STORED), STORED[:-4])
     later = STORED.replace(b'version":1', b'version":3')
     with pytest.raises(StorageError, match="Upgrade"):
-        SetDefinition.from_bytes(name_of(later), later)
+        from_bytes(name_of(later), later)
 
 
 @given(st.dictionaries(st.text(), st.lists(st.text(), min_size=1, max_size=3), min_size=1, max_size=4))
 def test_any_text_is_stored_whole(references):
-    definition = SetDefinition(references, "unicode", RankingSettings(margin=0.5))
-    stored = definition.to_bytes()
-    assert SetDefinition.from_bytes(name_of(stored), stored) == definition
+    stored = to_bytes(CaptionSet.of(references, "unicode", settings={"hinge": {"margin": 0.5}}))
+    opened = from_bytes(name_of(stored), stored)
+    assert (by_id(opened), opened.tokenizer, opened.settings) == (references, "unicode", {"hinge": {"margin": 0.5}})

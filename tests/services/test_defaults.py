@@ -8,14 +8,14 @@ import pytest
 from runs import invoke, metrics, record, train
 
 import capcritic
+from capcritic.common.caption_stats import repeated_share
 from capcritic.common.errors import SettingError
-from capcritic.common.repetition import repeated_share
-from capcritic.learner.photos import Photo
+from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.saved_model import find_model
-from capcritic.services.recipe_choice import resolve_recipe
-from capcritic.services.recipe_fitting import fitted
 from capcritic.services.recipes import differences
-from capcritic.services.training_data import DataPaths, TrainingData, read_all
+from capcritic.services.recipes.choice import resolve_recipe
+from capcritic.services.recipes.fitting import fitted
+from capcritic.services.train.data import DataPaths, TrainingData, read_all
 
 TINY = ("encoder.model=scratch", "encoder.image_size=32", "model.hidden_size=48", "model.embedding_size=24")
 BRIEF = ("xe.epochs=1", "rl.steps=0")
@@ -90,8 +90,10 @@ def test_long_captions_are_learnt_and_written_whole(scenes, tmp_path):
 
 def test_flickr8k_keeps_its_recipe(flickr8k, tmp_path):
     examples = [each for each in read_all(flickr8k, DataPaths(flickr8k), tmp_path) if each.split == "train"]
-    recipe, left_open = resolve_recipe(None, "flickr8k", (), None, None)
-    chosen = fitted(recipe, left_open, TrainingData({"train": [Photo(each, b"") for each in examples]}, {}), None, 1)
+    recipe, *_, left_open = resolve_recipe(None, True, ())
+    chosen = fitted(
+        recipe, left_open, TrainingData({"train": [CaptionedPhoto(each, b"") for each in examples]}, {}), None, 1
+    )
     assert differences(recipe, chosen).keys() == {"xe.patience", "rl.patience", "xe.validate_every"}
     assert chosen.xe.validate_every == 235  # An epoch, as without it.
 

@@ -258,7 +258,7 @@ def test_it_needs_no_extra_and_no_java(saved, tmp_path):
         "psutil",
     ]
     program = (
-        f"import sys; sys.modules.update(dict.fromkeys({extras})); from capcritic.services.cli import main; main()"
+        f"import sys; sys.modules.update(dict.fromkeys({extras})); from capcritic.services.cli.main import main; main()"
     )
     command = [sys.executable, "-c", program, "evaluate", saved(PREDICTIONS), saved(COCO), "--json", "--metrics"]
     options = {"capture_output": True, "text": True, "env": os.environ | {"PATH": str(tmp_path)}}

@@ -13,7 +13,7 @@ from runs import ROOT, record, train_arguments
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
-SOURCES = ["common", "embedder", "learner", "reward_server", "services"]
+SOURCES = ["capcritic", "common", "embedder", "learner", "reward_server", "services"]
 
 
 def run(*command, **options):
@@ -28,7 +28,7 @@ def run(*command, **options):
 def test_an_installed_capcritic_trains_beside_the_users_own_modules(scenes, tmp_path, origin, rewards):
     source, environment, work = tmp_path / "source", tmp_path / "venv", tmp_path / "work"
     for name in SOURCES:
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     if origin == "wheel":
@@ -48,7 +48,7 @@ def test_an_installed_capcritic_trains_beside_the_users_own_modules(scenes, tmp_
     shutil.rmtree(source)
 
     work.mkdir()
-    for name in SOURCES:
+    for name in SOURCES[1:]:
         (work / f"{name}.py").write_text("raise SystemExit('a module of the user was imported')")
     assert run(python, "-c", "import capcritic.common as c; print(c.__file__)", cwd=work).startswith(str(packages))
     arguments = train_arguments(scenes, "run", "xe.epochs=0.2", "rl.steps=2", rewards=rewards, recipe="sample")
@@ -58,7 +58,7 @@ def test_an_installed_capcritic_trains_beside_the_users_own_modules(scenes, tmp_
 
 @pytest.mark.parametrize("missing", ["torch", "ray"])
 def test_a_missing_extra_gives_the_line_that_installs_it(tmp_path, missing):
-    program = f"import sys; sys.modules['{missing}'] = None; from capcritic.services.cli import main; main()"
+    program = f"import sys; sys.modules['{missing}'] = None; from capcritic.services.cli.main import main; main()"
     done = subprocess.run([sys.executable, "-c", program, "train", "--out", tmp_path], capture_output=True, text=True)
     assert done.returncode == 1
     command = shlex.split(done.stderr.partition("Run: ")[2])
@@ -73,4 +73,4 @@ def test_the_client_and_the_adapters_need_no_extra_and_the_server_no_torch():
         "import capcritic.client, capcritic.adapters as a; print(a.TrlReward({1: 'a', 2: 'b'})(['b'], image_id=[2]))"
     )
     assert run(sys.executable, "-c", without("fastapi", "starlette", "redis", "filelock") + local) == "[5.0]\n"
-    run(sys.executable, "-c", without() + "import capcritic.services.serving")
+    run(sys.executable, "-c", without() + "import capcritic.services.serve.server")

@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 from runs import CAPCRITIC, metrics, outcome, record, train, train_arguments
 
+from benchmarks.corpus import prepared_set
 from capcritic.common.errors import CapcriticError, RewardError
-from capcritic.common.messages import RequestItem, RewardRequest
-from capcritic.reward_server.reference_set import ReferenceSet
-from capcritic.reward_server.scorer import score
+from capcritic.common.messages import ScoreItem, ScoreRequest
+from capcritic.embedder.serving.server import NO_MODELS
+from capcritic.reward_server.scoring.answers import score
 
 MODULE = """
 import json, os
@@ -55,7 +56,7 @@ def test_it_runs_in_the_pool_mixes_with_ours_and_is_learnt(own, scenes, tmp_path
         assert line["reward"] == pytest.approx(line["reward_cider"] + 4 * line["reward_mine:brevity"])
     assert steps[-1]["length"] < 0.7 * steps[0]["length"]
 
-    trial, *calls = map(json.loads, Path("mine.py.calls").read_text().splitlines())
+    trial, _, *calls = map(json.loads, Path("mine.py.calls").read_text().splitlines())
     truth = {row["image"]: row["captions"] for row in map(json.loads, scenes.read_text().splitlines())}
     assert trial[0] == learner.pid and len(calls) > 10
     for process, image_id, path, references in calls:
@@ -105,14 +106,16 @@ def test_a_run_goes_on_once_the_function_is_mended(own, tmp_path, capsys):
     source = "calls = []\ndef f(captions, **_):\n    assert len(calls) < {}\n    calls.append(1)\n"
     source += "    return [0] * len(captions)"
     with pytest.raises(RewardError, match="AssertionError"):
-        train(*own(source.format(5), "--reward=mine:f"))
+        train(*own(source.format(7), "--reward=mine:f"))
     train(*own(source.format(99), "--reward=mine:f"))
     said = capsys.readouterr().err
     assert "Going on with mine:f" in said and "Resuming RL from step 3" in said and record(tmp_path / "run")["results"]
 
 
 def test_a_request_cannot_name_a_function():
-    references = ReferenceSet.build({"1": ["a dog"]})
-    items = [RequestItem(image_id="1", captions=["a"])]
+    references = prepared_set({"1": ["a dog"]})
+    items = [ScoreItem(image_id="1", captions=["a"])]
     with pytest.raises(RewardError, match="no reward 'json:dumps'"):
-        score(RewardRequest(items=items, reference_set=references.name, rewards={"json:dumps": 1}), references)
+        score(
+            ScoreRequest(items=items, reference_set=references.name, rewards={"json:dumps": 1}), references, NO_MODELS
+        )

@@ -4,8 +4,8 @@ import pytest
 from runs import ROOT
 
 from capcritic.common.errors import SettingError
-from capcritic.services.recipe_choice import resolve_recipe
 from capcritic.services.recipes import Recipe, build_recipe, builtin_recipes, read_recipe
+from capcritic.services.recipes.choice import resolve_recipe
 
 
 def recipe(name, *overrides):
@@ -17,19 +17,23 @@ def test_builtin_recipes_survive_being_stored(name):
     assert build_recipe(recipe(name).model_dump(mode="json"), "stored") == recipe(name)
 
 
-def test_a_run_that_began_with_an_earlier_default_keeps_it():
-    def resolved(begun, *overrides):
-        return resolve_recipe(None, "flickr8k", overrides, None, begun).recipe
+def test_a_recipe_file_sits_on_the_same_defaults_as_no_recipe(tmp_path):
+    (tmp_path / "empty.toml").touch()
+    recipes = [resolve_recipe(name, True, ()).recipe for name in (None, "flickr8k", str(tmp_path / "empty.toml"))]
+    assert recipes == [Recipe()] * 3 and Recipe().model.kind == "attentive"
 
-    former = build_recipe({}, "", ["seed=2"])
-    assert resolved(former, "seed=2") == former != recipe("flickr8k", "seed=2")
-    assert resolved(None, "seed=2") == resolved(recipe("flickr8k", "seed=2"), "seed=2") == recipe("flickr8k", "seed=2")
+
+def test_a_reward_is_one_however_its_name_is_spelt():
+    assert resolve_recipe(None, True, (), added={"CIDEr-D": 0, "ROUGE_L": 2}).recipe.rl.rewards == {
+        "cider": 0,
+        "ROUGE_L": 2,
+    }
 
 
 def test_a_pretrained_model_gets_its_own_defaults_however_it_is_named(tmp_path):
     (tmp_path / "mine.toml").write_text('[model]\npretrained = "mine"\n[rl]\ngamma = 0.5')
-    from_file = resolve_recipe(str(tmp_path / "mine.toml"), "flickr8k", (), None, None).recipe
-    from_flags = resolve_recipe(None, "flickr8k", ["model.pretrained=mine", "rl.gamma=0.5"], None, None).recipe
+    from_file = resolve_recipe(str(tmp_path / "mine.toml"), True, ()).recipe
+    from_flags = resolve_recipe(None, True, ["model.pretrained=mine", "rl.gamma=0.5"]).recipe
     assert from_file == from_flags == recipe("pretrained", "model.pretrained=mine", "rl.gamma=0.5")
 
 

@@ -11,15 +11,15 @@ import pytest
 from captions import COMPILED, REFERENCES, items, rewards_of
 from servers import Service, free_port, wait_until
 
+from benchmarks.corpus import prepared_set
 from capcritic.client import DeadlineError, RequestError, RewardClient
 from capcritic.common.errors import RewardError
-from capcritic.common.messages import RewardRequest
-from capcritic.embedder.server import EmbeddingServer, load_sentence_encoder
-from capcritic.reward_server.hinge.settings import HingeSettings
-from capcritic.reward_server.scorer import score
-from capcritic.reward_server.sets import prepared
-from capcritic.reward_server.sets.definition import SetDefinition
-from capcritic.services.local_ray import local_ray
+from capcritic.common.messages import ScoreRequest
+from capcritic.embedder.serving.models import ServerPlan
+from capcritic.embedder.serving.server import ModelServer
+from capcritic.reward_server.rewards.registry import find_rewards
+from capcritic.reward_server.scoring.answers import score
+from capcritic.services.cluster.local_ray import local_ray
 
 # The PTB tokenizer's worst case: each takes seconds.
 SLOW_CAPTIONS = ["a-" * 10_000] * 300
@@ -37,15 +37,15 @@ def on_ray(references_file, hinge_flags, tmp_path_factory):
 
 
 def test_rewards_are_the_same_alone_batched_inline_through_ray_and_over_http(service, on_ray, text_encoder):
-    settings = HingeSettings(encoder=text_encoder, layers=2)
-    definition, embedder = SetDefinition(REFERENCES, "ptb"), EmbeddingServer(load_sentence_encoder(settings), 2**20)
-    references = prepared.with_hinge(prepared.build(definition, "local"), definition, embedder)
+    hinge = find_rewards(["hinge"], {"hinge": {"encoder": text_encoder, "layers": 2}})
+    embedder = ModelServer(ServerPlan([*hinge.values()]))
+    references = prepared_set(REFERENCES, "ptb", COMPILED).prepared(hinge, embedder)
     asked = [item | {"ended": [True, False, True]} for item in items(70)]
     with_references = [item | {"references": REFERENCES[item["image_id"]]} for item in asked]
     options = {"rewards": COMPILED | {"hinge": 1}, "baseline": "leave-one-out", "end_token": True}
 
     def in_this_process(items, **options):
-        return score(RewardRequest(items=items, reference_set="local", **options), references, embedder)
+        return score(ScoreRequest(items=items, **options), references, embedder)
 
     expected = in_this_process(asked, **options).items
     assert all(any(any(item.components[name]) for item in expected) for name in options["rewards"])
@@ -65,7 +65,7 @@ def test_rewards_are_the_same_alone_batched_inline_through_ray_and_over_http(ser
 def test_a_frozen_embedding_server_holds_up_nothing_else_and_killed_actors_come_back(on_ray):
     with RewardClient(on_ray.url, retries=0) as client, ThreadPoolExecutor(8) as threads:
         cider, hinge = (rewards_of(client.score(items(70), rewards={name: 1})) for name in ("cider", "hinge"))
-        (embedding,) = on_ray.actors("EmbeddingActor")
+        (embedding,) = on_ray.actors("ModelActor")
         embedding.suspend()
         try:
             waiting = [threads.submit(client.score, items(70), rewards={"hinge": 1}) for _ in range(8)]

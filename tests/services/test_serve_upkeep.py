@@ -11,12 +11,13 @@ from captions import REFERENCES, items, rewards_of
 from servers import Service
 
 import capcritic
+from benchmarks.corpus import prepared_set
 from capcritic.client import RequestError, RewardClient
-from capcritic.reward_server.reference_set import ReferenceSet
-from capcritic.reward_server.service.catalog import LoadedSet
-from capcritic.reward_server.service.corpus import evaluate_corpus
-from capcritic.reward_server.service.messages import EvaluateRequest
-from capcritic.reward_server.sets.definition import SetDefinition
+from capcritic.reward_server.evaluation.evaluator import Evaluator
+from capcritic.reward_server.http.catalog import Loaded
+from capcritic.reward_server.http.corpus import evaluate_corpus
+from capcritic.reward_server.http.messages import EvaluateRequest
+from capcritic.reward_server.sets import caption_set
 
 SETS = [{"a": [f"a {animal} runs"], "b": ["a bird flies"]} for animal in ("dog", "cat", "cow")]
 
@@ -62,17 +63,17 @@ def test_a_set_keeps_its_label_and_its_time(references_file, tmp_path):
 
 
 def test_frozen_frequencies_are_not_built_again(monkeypatch):
-    stored = LoadedSet(SetDefinition(REFERENCES, "ptb"), ReferenceSet.build(REFERENCES, "ptb"), None, 0)
+    stored = Loaded(prepared_set(REFERENCES, "ptb"), REFERENCES, None, 0)
     predictions = {image: REFERENCES[image][0][:-9] for image in ("7", "30")}
     with pytest.warns(capcritic.CapcriticWarning):
         expected = capcritic.evaluate(predictions, REFERENCES, idf=REFERENCES)
-    build, sizes = ReferenceSet.build, []
-    monkeypatch.setattr(ReferenceSet, "build", lambda given, *a, **k: sizes.append(len(given)) or build(given, *a, **k))
-    for tokenizer in (None, None, "simple", "simple"):
-        request = EvaluateRequest(predictions=predictions, frozen_idf=True, tokenizer=tokenizer)
-        answer = evaluate_corpus(request, stored, True)
-        assert tokenizer or (answer.scores, answer.signature) == (expected.scores, expected.signature)
-    assert sizes == [2, 2, len(REFERENCES), 2, 2] and "covers 2 of the 120" in answer.warnings[0]
+    count, sizes = caption_set.count_ngrams, []
+    monkeypatch.setattr(caption_set, "count_ngrams", lambda texts, ends: sizes.append(len(ends)) or count(texts, ends))
+    for tokenizer in ("ptb", "ptb", "simple", "simple"):
+        request = EvaluateRequest(predictions=predictions, frozen_idf=True)
+        answer = evaluate_corpus(request, stored, Evaluator.of(None, {}, tokenizer=tokenizer), True)
+        assert tokenizer != "ptb" or (answer.scores, answer.signature) == (expected.scores, expected.signature)
+    assert sizes == [8, 8, 8, 4 * len(REFERENCES), 8] and "covers 2 of the 120" in answer.warnings[0]
 
 
 @pytest.mark.parametrize("start", [b"", b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n"], ids=["new", "reused"])

@@ -12,7 +12,7 @@ from tiny import save_backbone
 from capcritic.common.errors import DataError, DivergedError, SettingError, StorageError
 from capcritic.common.readers.examples import read_examples
 from capcritic.common.tokenizer import spaced_tokens
-from capcritic.services.run_folder import open_run
+from capcritic.services.train.run_folder import open_run
 
 BRIEF = ("xe.epochs=0.2", "rl.steps=2")
 

@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from capcritic.services.cli import app
+from capcritic.services.cli.main import app
 
 ROOT = Path(__file__).resolve().parents[2]
 QUICK = Path(__file__).with_name("quick.toml")

@@ -4,11 +4,11 @@ import os
 from contextlib import closing, contextmanager
 
 import httpx
+from local_stack import LocalStack
 from runs import QUICK, ROOT
 from servers import free_port
 
 from capcritic.services.cluster import secret_files
-from capcritic.services.cluster.local_stack import LocalStack
 
 
 @contextmanager

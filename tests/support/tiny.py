@@ -6,8 +6,8 @@ import json
 import torch
 import transformers
 
-from capcritic.learner.models import CAPTIONERS
-from capcritic.learner.vocabulary import END, Vocabulary
+from capcritic.learner.policies import CAPTIONERS
+from capcritic.learner.policies.vocabulary import END, Vocabulary
 
 FEATURES = 5
 SIZES = {"image": FEATURES, "objects": 3}

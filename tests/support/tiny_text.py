@@ -1,8 +1,15 @@
 """Sentence encoders small enough to build in a test, saved as the published ones are."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 import transformers
+
+from capcritic.embedder.serving.models import ServerPlan
+from capcritic.embedder.serving.server import ModelServer
+from capcritic.embedder.text.sentences import SentenceModel
 
 WORDS = (
     "a an the and is of on to next left right above below beside small large big red green blue yellow purple "
@@ -48,3 +55,14 @@ def save_infersent(folder, version, word_size=6, hidden_size=5):
 
 def sentences(rng, count, longest=12):
     return [" ".join(rng.choices(WORDS[:-4], k=rng.randint(1, longest))) for _ in range(count)]
+
+
+def served(folder, layers=2, **plan):
+    """A server of that encoder. `embed` asks it, `encoder` is its copy, and `passes` has the size of each pass."""
+    model = SentenceModel(encoder=folder, layers=layers)
+    server = ModelServer(ServerPlan([SimpleNamespace(models=[model])], **plan))
+    (server.station,) = server._served.values()
+    server.model, server.embed, server.encoder = model, partial(server.encode, model), server.station._loaded
+    server.passes = []
+    server.encoder.register_forward_pre_hook(lambda _, inputs: server.passes.append(len(inputs[0])))
+    return server

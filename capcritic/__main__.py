@@ -1,0 +1,5 @@
+"""`python -m capcritic`."""
+
+from capcritic.services.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Photos to features: opening files, backbones, detectors, precomputed features and their cache."""

@@ -1,0 +1,1 @@
+"""Sentences to vectors: transformers' encoders and InferSent."""

@@ -1,0 +1,50 @@
+"""Which sentence encoder, and that encoder as a model of the model server. No torch until it is loaded."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from capcritic.common.errors import needs_extra
+from capcritic.common.settings import Settings
+from capcritic.embedder.serving.models import Model, Vectors
+
+
+class SentenceSettings(Settings):
+    encoder: str = Field(default="sentence-transformers/all-MiniLM-L6-v2", min_length=1)
+    layers: int = Field(default=1, ge=1, le=128)
+    word_vectors: str | None = Field(default=None, min_length=1)
+    infersent_version: Literal[1, 2] | None = None
+
+    @model_validator(mode="after")
+    def _infersent_is_whole(self) -> Self:
+        is_state_dict = Path(self.encoder).suffix.lower() in (".pkl", ".pickle", ".pt", ".pth")
+        if is_state_dict or self.word_vectors or self.infersent_version:
+            if not (self.word_vectors and self.infersent_version):
+                raise ValueError("InferSent needs encoder (its state dict), word_vectors and infersent_version")
+            if self.layers != 1:
+                raise ValueError("InferSent has one layer, so layers must be 1")
+        return self
+
+
+class SentenceModel(SentenceSettings, Model):
+    """Its rows are [layers, size]."""
+
+    title = "sentence encoder"
+
+    def load(self, device: str) -> Any:
+        with needs_extra("train"):
+            from capcritic.embedder.pretrained import loading
+            from capcritic.embedder.text.infersent import InferSent
+            from capcritic.embedder.text.transformer_layers import TransformerLayers
+
+        with loading(f"encoder = '{self.encoder}'", "a sentence encoder"):
+            if self.word_vectors and self.infersent_version:
+                return InferSent(Path(self.encoder), Path(self.word_vectors), self.infersent_version).to(device)
+            return TransformerLayers(self.encoder, self.layers).to(device)
+
+    def encode(self, loaded: Any, inputs: list[str]) -> Vectors:
+        return loaded.encode(inputs)
+
+    def fingerprint(self, loaded: Any) -> str:
+        return loaded.fingerprint()

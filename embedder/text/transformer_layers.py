@@ -1,0 +1,67 @@
+"""Any transformers text encoder, with each of its last layers averaged over a sentence's tokens."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from capcritic.embedder.pretrained import fingerprint_of, load_part, load_weights
+from capcritic.embedder.text.sentence_encoder import SentenceEncoder
+
+MAX_TOKENS = 512
+_RESERVED_POSITIONS = 2  # RoBERTa's family starts counting there.
+
+
+class TransformerLayers(SentenceEncoder):
+    def __init__(self, name: str, layers: int) -> None:
+        super().__init__()
+        config = load_part(transformers.AutoConfig, name)
+        model = load_weights(transformers.AutoModel, name, config)
+        if model.main_input_name != "input_ids":
+            raise ValueError(f"it takes {model.main_input_name}, not text")
+        self.model: Any = model.get_encoder() if config.is_encoder_decoder else model
+        self._tokenizer: Any = load_part(transformers.AutoTokenizer, name)
+        if len(self._tokenizer) <= len(self._tokenizer.all_special_tokens):
+            raise ValueError("it has no tokenizer files")
+        if len(self._tokenizer) > (words := self.model.get_input_embeddings().num_embeddings):
+            raise ValueError(f"its tokenizer has {len(self._tokenizer):,} tokens, and the model only {words:,}")
+        self._tokenizer.truncation_side = "right"
+
+        positions, stated = getattr(config, "max_position_embeddings", None) or 0, self._tokenizer.model_max_length
+        self.max_tokens = min(
+            MAX_TOKENS, stated if positions <= 0 or stated <= positions else positions - _RESERVED_POSITIONS
+        )
+        self._layers = layers
+        self.eval()
+        with torch.no_grad():
+            states = self._hidden_states(self.tokenize(["a dog"]))[0]
+        if layers > len(states):
+            raise ValueError(f"it has {len(states)} layers, and {layers} were asked for")
+        self.shape = (layers, states[-1].shape[-1])
+
+    def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
+        # A caption that spells "[SEP]" is words, not a separator.
+        options = {"return_attention_mask": False, "return_token_type_ids": False, "split_special_tokens": True}
+        return self._tokenizer(list(texts), truncation=True, max_length=self.max_tokens, **options)["input_ids"]
+
+    def forward(self, sentences: Sequence[list[int]]) -> Tensor:
+        states, mask = self._hidden_states(sentences)
+        shares = (mask / mask.sum(1, keepdim=True))[:, None]
+        return torch.cat([shares @ state for state in states[-self._layers :]], dim=1)
+
+    def fingerprint(self) -> str:
+        vocabulary = hashlib.sha256(json.dumps(self._tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()
+        return fingerprint_of(self.model, json.dumps([self._layers, self.max_tokens, vocabulary]))
+
+    def _hidden_states(self, sentences: Sequence[list[int]]) -> tuple[Sequence[Tensor], Tensor]:
+        """Each layer's output, and the mask of real tokens."""
+        longest, padding = max(map(len, sentences)), [self._tokenizer.pad_token_id or 0]
+        tokens = torch.tensor([each + padding * (longest - len(each)) for each in sentences], device=self.device)
+        lengths = torch.tensor([*map(len, sentences)], device=self.device)
+        mask = torch.arange(longest, device=self.device) < lengths[:, None]
+        output = self.model(input_ids=tokens, attention_mask=mask.long(), output_hidden_states=True)
+        return output.hidden_states[1:], mask

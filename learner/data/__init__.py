@@ -1,0 +1,1 @@
+"""A split's photos and their features, as the learner reads them."""

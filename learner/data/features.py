@@ -1,0 +1,105 @@
+"""Where a batch's image features come from: the cache, or the encoder itself while it is fine-tuned."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from capcritic.common.console import progress, say
+from capcritic.common.dataset import Example
+from capcritic.common.errors import SettingError
+from capcritic.embedder.devices import autocast, uses_bf16
+from capcritic.embedder.images.backbone import ImageEncoder
+from capcritic.embedder.images.feature_cache import FeatureCache
+from capcritic.embedder.images.files import open_image
+from capcritic.learner.data.photos import CaptionedPhoto
+from capcritic.learner.policies.captioner import Features
+
+_IMAGES_PER_WRITE = 64
+_IMAGES_PER_CPU_PASS = 4  # Larger batches outgrow the processor's caches, and are slower.
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """One split as the learner sees it. `features(rows)` are those of `examples[rows]`, on the learner's device."""
+
+    examples: list[Example]
+    features: Callable[[NDArray[np.int64]], Features]
+
+
+def encoder_batch_size(device: torch.device) -> int:
+    return 16 if device.type == "cpu" else _IMAGES_PER_WRITE
+
+
+def named(values: Tensor, encoder: ImageEncoder) -> Features:
+    if values.ndim == 2:
+        return {"pooled": values.float()}
+    name = "objects" if encoder.description.kind == "objects" else "grid"
+    return {name: values.float(), f"{name}_mask": values.new_ones(values.shape[:2], dtype=torch.bool)}
+
+
+def joined(sets: Sequence[ImageSet]) -> ImageSet:
+    """The same images, with the features of every set."""
+
+    def features(rows: NDArray[np.int64]) -> Features:
+        return {name: tensor for images in sets for name, tensor in images.features(rows).items()}
+
+    return ImageSet(sets[0].examples, features)
+
+
+@torch.no_grad()
+def frozen_features(encoder: ImageEncoder, pixels: Tensor) -> Tensor:
+    """In float16, as the cache keeps them, so that a photo gets the same caption in training and after it."""
+    with autocast(encoder.device):
+        batches = pixels.to(encoder.device).split(_IMAGES_PER_CPU_PASS if encoder.device.type == "cpu" else len(pixels))
+        features = torch.cat([encoder(batch) for batch in batches]).half()
+    if not features.isfinite().all():
+        raise SettingError("The image encoder gives features that are not finite in float16. Choose another.")
+    return features
+
+
+def live_images(photos: Sequence[CaptionedPhoto], encoder: ImageEncoder) -> ImageSet:
+    def features(rows: NDArray[np.int64]) -> Features:
+        return named(encoder(_read_pixels([photos[row] for row in rows], encoder).to(encoder.device)), encoder)
+
+    return ImageSet([photo.example for photo in photos], features)
+
+
+def cached_images(photos: Sequence[CaptionedPhoto], encoder: ImageEncoder, cache_root: Path, label: str) -> ImageSet:
+    """Extract what the cache lacks, then read batches from it through a memory map."""
+    device = encoder.device
+    key = f"{encoder.fingerprint()[:32]}-{'bf16' if uses_bf16(device) else 'fp32'}"
+    cache = FeatureCache(cache_root, key, encoder.feature_shape)
+    if lacking := cache.lacking(photo.digest for photo in photos):
+        with cache.appending():  # Another run may have extracted some while this one waited.
+            _extract(photos, cache.lacking(lacking), encoder, cache, label)
+    table, cache_rows = cache.mapped(), np.array([cache.rows[photo.digest] for photo in photos])
+
+    def features(rows: NDArray[np.int64]) -> Features:
+        return named(torch.from_numpy(table[cache_rows[rows]]).to(device), encoder)
+
+    return ImageSet([photo.example for photo in photos], features)
+
+
+def _extract(
+    photos: Sequence[CaptionedPhoto], lacking: set[bytes], encoder: ImageEncoder, cache: FeatureCache, label: str
+) -> None:
+    if damaged := len(lacking & cache.rows.keys()):
+        say(f"The cached features of {damaged:,} photo(s) in {cache.folder} are damaged, and are extracted again.")
+    missing = list({photo.digest: photo for photo in photos if photo.digest in lacking}.values())
+    with progress(label, len(photos), done=len(photos) - len(missing)) as advance:
+        for start in range(0, len(missing), _IMAGES_PER_WRITE):
+            chunk = missing[start : start + _IMAGES_PER_WRITE]
+            features = frozen_features(encoder, _read_pixels(chunk, encoder))
+            cache.put([photo.digest for photo in chunk], features.cpu().numpy())
+            advance(len(chunk), "")
+
+
+def _read_pixels(photos: Sequence[CaptionedPhoto], encoder: ImageEncoder) -> Tensor:
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return torch.stack(list(pool.map(lambda photo: encoder.pixels(open_image(photo.example.path)), photos)))

@@ -1,0 +1,72 @@
+"""Taking a transformers model apart to train it, and saving it whole, as `from_pretrained` reads it."""
+
+from pathlib import Path
+
+import torch
+import transformers
+
+from capcritic.embedder.pretrained import load_part, load_weights, loading, quiet
+from capcritic.learner.policies.pretrained.families import GivenOutput, family_of
+from capcritic.learner.policies.pretrained.image_half import ImageTower
+from capcritic.learner.policies.pretrained.subwords import Subwords
+from capcritic.learner.policies.pretrained.text_half import PretrainedCaptioner
+from capcritic.learner.policies.vocabulary import END
+from capcritic.learner.settings import DecodingSettings, ModelSettings
+
+
+def load_halves(name: str, settings: ModelSettings) -> tuple[PretrainedCaptioner, ImageTower]:
+    with loading(f"'{name}'", "a captioner"):
+        kind = family_of(name)
+        processor = load_part(transformers.AutoImageProcessor, name)
+        pieces = load_part(transformers.AutoTokenizer, name)
+        if len(pieces) <= len(pieces.all_special_ids):  # What transformers makes up when the files are missing.
+            raise ValueError("it has no tokenizer. Save one into its folder with save_pretrained")
+        family = kind(load_weights(getattr(transformers, kind.class_name), name, None))
+
+        size, (start, end) = len(family.decoder.get_output_embeddings().weight), family.start_and_end(pieces)
+        if start is None or end is None:
+            raise ValueError("its generation configuration needs a decoder_start_token_id and an eos_token_id")
+        if max(len(pieces) - 1, start, end) >= size:
+            raise ValueError(f"its tokenizer has ids beyond the model's {size:,}. Call resize_token_embeddings")
+        tower = ImageTower(family.model.get_submodule(kind.tower), processor)
+        family.model.set_submodule(kind.tower, GivenOutput())
+        vocabulary = Subwords(pieces, size, start, end, settings.prompt, settings.tokenizer)
+        captioner = PretrainedCaptioner(family, vocabulary, tower.feature_shape[-1]).eval()
+        _require_a_working_cache(captioner, tower)
+    return captioner, tower
+
+
+@torch.no_grad()
+def _require_a_working_cache(captioner: PretrainedCaptioner, tower: ImageTower) -> None:
+    """Any language model can be a decoder. With one that fails this, RL would train what it did not sample."""
+    state = captioner.encode({"grid": torch.randn(1, *tower.feature_shape)})
+    inputs = torch.tensor([[END, END + 1, END + 2]])
+    for tokens, expected in zip(inputs.T, captioner(state, inputs, inputs >= 0), strict=True):
+        logits, state = captioner.step(state, tokens)
+        if not torch.allclose(logits[0].softmax(0), expected.softmax(0), rtol=0.01, atol=1e-7):
+            raise ValueError("its decoder gives other probabilities token by token than for a whole caption")
+
+
+def save_whole(captioner: PretrainedCaptioner, tower: ImageTower, decoding: DecodingSettings, folder: Path) -> None:
+    """Its generation defaults become the decoding that it was validated with."""
+    model, place, vocabulary = captioner.model, captioner.family.tower, captioner.vocabulary
+    start, padding = vocabulary.prompt_ids[0], vocabulary.pieces.pad_token_id
+    model.generation_config = transformers.GenerationConfig(
+        bos_token_id=start,
+        decoder_start_token_id=start,
+        eos_token_id=vocabulary.end_id,
+        pad_token_id=vocabulary.end_id if padding is None else padding,
+        suppress_tokens=vocabulary.banned_ids or None,
+        min_new_tokens=decoding.min_length,
+        max_new_tokens=decoding.max_length,
+        num_beams=decoding.beam,
+        no_repeat_ngram_size=decoding.no_repeat or None,
+        length_penalty=0.0 if decoding.beam > 1 else None,
+    )
+    model.set_submodule(place, tower.backbone)
+    try:
+        with quiet():
+            for part in (model, vocabulary.pieces, tower.processor):
+                part.save_pretrained(folder)
+    finally:
+        model.set_submodule(place, GivenOutput())

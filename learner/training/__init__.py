@@ -1,0 +1,1 @@
+"""The loop that both stages share, with its checkpoints, logs and team of learners."""

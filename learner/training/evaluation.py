@@ -1,0 +1,82 @@
+"""Captioning a whole split, and scoring it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+
+from capcritic.common.caption_stats import caption_stats
+from capcritic.common.messages import RewardBackend, ScoreItem, ScoreRequest
+from capcritic.embedder.devices import autocast
+from capcritic.learner.data.features import ImageSet
+from capcritic.learner.policies.beam_search import NO_RULES, SearchRules, beam_search
+from capcritic.learner.policies.captioner import Captioner, Features
+from capcritic.learner.policies.decoding import greedy
+from capcritic.learner.settings import DecodingSettings
+from capcritic.learner.training.team import ALONE, Team
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    captions: list[str]
+    scores: dict[str, float]
+
+
+@torch.no_grad()
+def describe(model: Captioner, features: Features, decoding: DecodingSettings) -> list[str]:
+    model.eval()
+    with autocast(model.device):
+        state = model.encode(features)
+        rules = SearchRules(decoding.min_length, decoding.no_repeat, tuple(decoding.never_last), decoding.unseen_cost)
+        if decoding.beam == 1 and rules == NO_RULES:
+            captions = greedy(model, state, decoding.max_length)
+        else:
+            captions = beam_search(model, state, decoding.max_length, decoding.beam, rules)
+    return captions.spell(model.vocabulary)[0]
+
+
+@torch.no_grad()
+def evaluate(
+    model: Captioner,
+    images: ImageSet,
+    decoding: DecodingSettings,
+    rewards: RewardBackend,
+    reference_set: str,
+    also: Iterable[str] = (),
+    options: Mapping[str, Any] | None = None,
+    team: Team = ALONE,
+) -> Evaluation:
+    """Plain CIDEr-D and the rewards `also`, without the end token. `reference_set` holds only this split's."""
+    names = dict.fromkeys(["cider", *also], 1.0)
+    own = np.arange(len(images.examples))[team.share(len(images.examples))]
+    batch_size = max(1, model.beams_at_once // decoding.beam)
+
+    def score_own() -> list[tuple[str, dict[str, list[float]]]]:
+        captions, answers = [], []
+        for rows in (own[start : start + batch_size] for start in range(0, len(own), batch_size)):
+            with autocast(model.device):
+                features = images.features(rows)
+            texts = describe(model, features, decoding)
+            items = [
+                ScoreItem(image_id=str(images.examples[row].image_id), captions=[text])
+                for row, text in zip(rows, texts, strict=True)
+            ]
+            request = ScoreRequest(
+                items=items,
+                reference_set=reference_set,
+                rewards=names,
+                extract=False,
+                filler_penalty=False,
+                **(options or {}),
+            )
+            answers.append(rewards.submit(request))
+            captions += texts
+        return [*zip(captions, (item.components for answer in answers for item in answer.result().items), strict=True)]
+
+    scored = [pair for share in team.each(score_own) for pair in share]
+    captions = [caption for caption, _ in scored]
+    means = {name: fmean(components[name][0] for _, components in scored) for name in names}
+    return Evaluation(captions, means | caption_stats(captions, model.vocabulary.tokenizer))

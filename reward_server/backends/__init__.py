@@ -1,0 +1,1 @@
+"""Where a request is answered: in this process, in a pool of Ray actors, or by a service."""

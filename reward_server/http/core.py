@@ -1,0 +1,180 @@
+"""What the routes do, apart from HTTP."""
+
+from collections.abc import Callable, Iterable
+from importlib.metadata import version
+
+from capcritic.common.deadline import Deadline
+from capcritic.common.errors import CapcriticError, RequestError, RewardError, needs_extra
+from capcritic.common.messages import ScoreAnswer, ScoreItem, ScoreRequest
+from capcritic.common.tokenizer import tokenizer_for
+from capcritic.embedder.text.sentences import SentenceModel
+from capcritic.reward_server.evaluation.evaluator import Evaluator
+from capcritic.reward_server.http import limits
+from capcritic.reward_server.http.catalog import NO_SET, Catalog, Pool, ServiceSettings
+from capcritic.reward_server.http.corpus import evaluate_corpus
+from capcritic.reward_server.http.lanes import Lanes
+from capcritic.reward_server.http.limits import Refusal, workload_of
+from capcritic.reward_server.http.messages import (
+    EncoderInfo,
+    EvaluateAnswer,
+    EvaluateRequest,
+    NewSet,
+    ServiceInfo,
+    parse,
+)
+from capcritic.reward_server.http.new_sets import set_asked_for
+from capcritic.reward_server.rewards.base import Reward, combined
+from capcritic.reward_server.rewards.own import is_own
+from capcritic.reward_server.rewards.registry import built_in, canonical, metric_names
+from capcritic.reward_server.scoring.answers import SCORER_VERSION
+from capcritic.reward_server.sets.caption_set import CaptionSet
+from capcritic.reward_server.sets.store import SetStore
+from capcritic.reward_server.sets.summary import SetSummary
+
+_QUICK_BYTES, _QUICK_WORK = 256 * 1024, 2_000_000
+_LEAST_TEXTS_FOR_MODELS = 64
+_READY_SECONDS = 3
+_NO_SET = (
+    "There is no reference set, and {}. Start the server with --references FILE. Or POST "
+    '{{"references": {{"ID": ["a caption", ...], ...}}}} with all your images to /v1/reference-sets, and send the name '
+    'that it answers as "reference_set".'
+)
+
+
+class RewardService:
+    def __init__(self, settings: ServiceSettings, store: SetStore, pool: Pool, check_models: Callable[[], None]):
+        self.settings, self.lanes, self._pool = settings, Lanes(), pool
+        self.catalog = Catalog(store, pool, self.lanes, settings)
+        self._checks = (self.catalog.check, pool.check, check_models)
+
+    async def start(self, default: CaptionSet | None, label: str | None) -> None:
+        """Do now whatever would make the first request slow."""
+        quick = {name: reward for name, reward in self.settings.rewards.items() if name not in self.settings.slow}
+        small = CaptionSet.of({"1": ["a"]}, tokenizer_for([], self.settings.tokenizer)).prepared(
+            quick, self._pool.models
+        )
+        items = [ScoreItem(image_id="1", captions=["a"])]
+        self._pool.scorer_for(small)(ScoreRequest(items=items, rewards=dict.fromkeys(quick, 1.0)))
+        await self.catalog.get(NO_SET)
+        if default:
+            summary = await self.catalog.create(default, label, as_default=True)
+            for name in self.settings.slow:
+                await self.catalog.get(summary.reference_set, frozenset([name]))
+
+    def info(self) -> ServiceInfo:
+        settings, default = self.settings, self.catalog.default
+        encoders = (
+            EncoderInfo(name=model.encoder, layers=model.layers, fingerprint=settings.fingerprints[name])
+            for name, reward in settings.rewards.items()
+            for model in reward.models
+            if isinstance(model, SentenceModel)
+        )
+        return ServiceInfo(
+            version=version("capcritic"),
+            scorer_version=SCORER_VERSION,
+            rewards=list(settings.rewards),
+            tokenizer=default.tokenizer if default else tokenizer_for([], settings.tokenizer),
+            reference_set=self._set_named(None) or None,
+            encoder=next(encoders, None),
+            fingerprints={name: each for name, each in settings.fingerprints.items() if each},
+            settings={name: settings.rewards[name].server_settings for name in settings.slow if not is_own(name)},
+        )
+
+    async def check(self) -> None:
+        try:
+            with Deadline(_READY_SECONDS).applied():
+                for check in self._checks:
+                    await self.lanes.checking.run(check)
+        except CapcriticError as error:
+            raise RewardError(f"Not ready. {error}") from error
+
+    async def score(self, request: ScoreRequest, body_bytes: int) -> ScoreAnswer:
+        rewards = self._served(request.rewards)
+        pin, slow = self._require_pins(request, rewards), self.settings.slow.intersection(rewards)
+        if "extract" not in request.model_fields_set:
+            request.extract = self.settings.extract
+        if not (name := self._set_named(request.reference_set)):
+            _require_no_set_needed(request, rewards)
+        loaded = await self.catalog.get(name, slow)
+        texts, work = workload_of(request, loaded.references)
+        if any(rewards[each].models for each in slow):
+            if texts > limits.TEXTS_FOR_MODELS:
+                raise Refusal(
+                    413, f"A reward with a model takes {limits.TEXTS_FOR_MODELS:,} captions and references at most."
+                )
+            lane, weight = self.lanes.with_models, max(texts, _LEAST_TEXTS_FOR_MODELS)
+        else:
+            is_small = body_bytes < _QUICK_BYTES and work < _QUICK_WORK and isinstance(request.extract, bool)
+            lane, weight = self.lanes.quick if is_small and not slow else self.lanes.large, 1
+
+        def work_on_it() -> ScoreAnswer:
+            if slow:
+                _require_few_pixels(request)
+            return loaded.score(request)
+
+        answer = await lane.run(work_on_it, weight)
+        answer.encoder = pin
+        return answer
+
+    async def create_set(self, body: bytes) -> SetSummary:
+        asked = await self.lanes.creating.run(lambda: parse(NewSet, body))
+        data, notes = await self.lanes.creating.run(lambda: set_asked_for(asked, self.settings))
+        summary = await self.catalog.create(data, asked.label)
+        return summary.model_copy(update={"warnings": [*notes, *summary.warnings]})
+
+    async def evaluate(self, body: bytes) -> EvaluateAnswer:
+        request, name = await self.lanes.evaluating.run(lambda: parse(EvaluateRequest, body)), NO_SET
+        rewards = self._served(map(str, metric_names(request.metrics)))
+        if photo_reward := next((each for each in rewards if "photo" in rewards[each].needs), None):
+            raise RequestError(f"{photo_reward} looks at the photos, which only /v1/score takes.")
+        if request.references is None or request.frozen_idf:
+            if not (name := self._set_named(request.reference_set)):
+                raise RequestError(_NO_SET.format("frozen_idf needs one" if request.references else "no references"))
+        elif request.reference_set:
+            raise RequestError("With references given, reference_set is only for frozen_idf, and that is off.")
+        stored, settings = await self.catalog.get(name), self.settings
+        tokenizer = request.tokenizer or (stored.data.tokenizer if name else settings.tokenizer)
+        evaluator = Evaluator(rewards, self._pool.models, settings.fingerprints, request.metrics is not None, tokenizer)
+        return await self.lanes.evaluating.run(lambda: evaluate_corpus(request, stored, evaluator, settings.extract))
+
+    def _set_named(self, name: str | None) -> str:
+        default = self.catalog.default
+        return name or (default.reference_set if default else NO_SET)
+
+    def _served(self, names: Iterable[str]) -> dict[str, Reward]:
+        """Only those that the server was started with, so that no request can name code."""
+        names = [*map(canonical, names)]
+        for name in (name for name in names if name not in self.settings.rewards):
+            if not is_own(name):
+                built_in(name)
+            raise RequestError(f"This server does not have {name}. Start it with --rewards cider,{name}.")
+        return {name: self.settings.rewards[name] for name in names}
+
+    def _require_pins(self, request: ScoreRequest, names: Iterable[str]) -> str | None:
+        """Gives the rewards' fingerprint, if they have one."""
+        if request.scorer_version not in (None, SCORER_VERSION):
+            raise Refusal(409, f"The request pins scorer_version {request.scorer_version}; this is {SCORER_VERSION}.")
+        pin = combined(self.settings.fingerprints[name] for name in names)
+        if pin and request.encoder not in (None, pin):
+            raise Refusal(409, f"The request pins encoder {request.encoder}; this one is {pin}.")
+        return pin or None
+
+
+def _require_no_set_needed(request: ScoreRequest, rewards: dict[str, Reward]) -> None:
+    for name, reward in rewards.items():
+        if "corpus" in reward.needs:
+            raise RequestError(_NO_SET.format(f"{name} needs one: {reward.why_a_corpus}"))
+        if "references" in reward.needs and any(item.references is None for item in request.items):
+            raise RequestError(_NO_SET.format("an item has no references of its own"))
+
+
+def _require_few_pixels(request: ScoreRequest) -> None:
+    """A small file can hold a vast picture."""
+    if photos := {item.image for item in request.items if item.image}:
+        with needs_extra("train"):
+            from capcritic.embedder.images.files import count_pixels
+
+        if sum(map(count_pixels, photos)) > limits.PIXELS_PER_REQUEST:
+            raise Refusal(
+                413, f"The photos have over {limits.PIXELS_PER_REQUEST:,} pixels. Send fewer in each request."
+            )

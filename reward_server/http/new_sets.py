@@ -1,0 +1,58 @@
+"""A request for a reference set, checked and turned into the set."""
+
+import base64
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from capcritic.common.errors import DataError, listed
+from capcritic.common.readers import read_references
+from capcritic.common.readers.documents import table_of_pairs
+from capcritic.embedder.serving.models import Vectors
+from capcritic.reward_server.http import limits
+from capcritic.reward_server.http.catalog import ServiceSettings
+from capcritic.reward_server.http.messages import NewSet
+from capcritic.reward_server.rewards.registry import BUILT_IN, set_tables
+from capcritic.reward_server.sets.caption_set import CaptionSet
+from capcritic.reward_server.sets.reading import set_of
+
+# Fitting squares a vector's numbers in float32.
+_LARGEST_NUMBER = 1e15
+
+
+def set_asked_for(asked: NewSet, server: ServiceSettings) -> tuple[CaptionSet, list[str]]:
+    """With notes on what was left out."""
+    characters = sum(len(text) + 1 for texts in asked.references.values() for text in texts)
+    if characters > limits.CHARACTERS_PER_SET:
+        raise limits.Refusal(413, f"The set has over {limits.CHARACTERS_PER_SET:,} characters of references.")
+    vectors = None if asked.image_vectors is None else _matrix(asked.image_vectors, asked.references)
+    tables = set_tables(server.rewards)
+    given = asked.model_dump(include={*tables}, exclude_unset=True)
+    for name, table in tables.items():
+        table |= BUILT_IN[name].for_upload(given.get(name) or {}, vectors is not None)
+    told: list[str] = []
+    rows = read_references(
+        table_of_pairs(asked.references.items(), "references"), asked.reading(server.extract), told=told
+    )
+    tokenizer = server.tokenizer if asked.tokenizer is None else asked.tokenizer
+    return set_of(rows, tokenizer, image_vectors=vectors, settings=tables, ranked_as=asked.ranked_as), told[1:]
+
+
+def _matrix(vectors: Mapping[str, list[float] | str], image_ids: Collection[str]) -> Vectors:
+    if unmatched := sorted(vectors.keys() ^ image_ids):
+        raise DataError(f"image_vectors and references must have the same ids, but only one has {listed(unmatched)}.")
+    rows: list[Vectors] = []
+    for image_id in image_ids:
+        given, place = vectors[image_id], f"image_vectors.{image_id}"
+        try:
+            row = np.frombuffer(base64.b64decode(given, validate=True), "<f4") if isinstance(given, str) else given
+        except ValueError:
+            raise DataError(f"{place} is not base64 of float32 numbers.") from None
+        if not 0 < len(row) <= limits.IMAGE_VECTOR_SIZE:
+            raise DataError(f"{place} has {len(row):,} numbers, and must have 1 to {limits.IMAGE_VECTOR_SIZE:,}.")
+        if rows and len(row) != len(rows[0]):
+            raise DataError(f"{place} has {len(row):,} numbers, and the first image has {len(rows[0]):,}.")
+        if not (np.abs(row) <= _LARGEST_NUMBER).all():
+            raise DataError(f"{place} holds a number that is not finite, or is beyond {_LARGEST_NUMBER:g}.")
+        rows.append(np.asarray(row, np.float32))
+    return np.stack(rows)

@@ -1,0 +1,69 @@
+"""OpenRLHF's remote reward. It can set only a URL, so the options are in the query."""
+
+import re
+from collections.abc import Awaitable, Callable
+from typing import Annotated
+
+from pydantic import Field
+
+from capcritic.common.completions import Extract
+from capcritic.common.errors import RequestError
+from capcritic.common.messages import ExtractField, Message, Name, ScoreAnswer, ScoreRequest, SetName, checked
+from capcritic.common.readers.options import Reading
+from capcritic.reward_server.adapters.completions import Completion, Labels, scored
+from capcritic.reward_server.adapters.openrlhf import completions_of, reply_of
+from capcritic.reward_server.adapters.signal import SignalMonitor
+from capcritic.reward_server.http.lanes import Lanes
+from capcritic.reward_server.http.messages import LimitedRequest, OpenRlhfAnswer, OpenRlhfRequest, parse
+
+_SMALL_BODY_BYTES = 64 * 1024
+
+
+class OpenRlhfOptions(Message):
+    reward: list[Name] = Field(default=["cider"])
+    """`NAME` or `NAME:WEIGHT`. Repeat it to mix rewards."""
+    reference_set: SetName | None = None
+    labels: Labels = "ids"
+    """What a label is when it is one text: an image's id, or its one reference."""
+    end_token: bool = True
+    bad_ending: Annotated[list[Name], Field(max_length=1000)] | None = None
+    extract: ExtractField | None = None
+    """`none` keeps reasoning, tags and markers. A pattern's first group is the caption."""
+    filler_penalty: bool = True
+    reference_separator: Name | None = None
+    """What stands between several references in one label."""
+    scorer_version: int | None = None
+    encoder: Name | None = None
+
+
+class OpenRlhfRoute:
+    def __init__(
+        self, score: Callable[[ScoreRequest, int], Awaitable[ScoreAnswer]], lanes: Lanes, extract: Extract
+    ) -> None:
+        self._extract = extract
+        self._score, self._lanes, self._signal = score, lanes, SignalMonitor()
+
+    async def answer(self, body: bytes, options: OpenRlhfOptions) -> OpenRlhfAnswer:
+        extract = self._extract if options.extract is None else options.extract
+        reading = Reading.of(reference_separator=options.reference_separator, extract=extract)
+        if len(body) < _SMALL_BODY_BYTES and isinstance(extract, bool):
+            completions, request = _translate(body, options, reading)
+        else:
+            completions, request = await self._lanes.large.run(lambda: _translate(body, options, reading))
+        results = scored(completions, (await self._score(request, len(body))).items, request.rewards)
+        self._signal.see(completions, results)
+        return OpenRlhfAnswer(**reply_of(results, self._signal))
+
+
+def _translate(body: bytes, options: OpenRlhfOptions, reading: Reading) -> tuple[list[Completion], ScoreRequest]:
+    asked = parse(OpenRlhfRequest, body)
+    completions = completions_of(asked.query, asked.prompts, asked.labels, options.labels, reading)
+    named = (
+        re.fullmatch(r"(?s)([\w.]+:[^\W\d]\w*|[^:]*):?(.*)", each) for each in options.reward
+    )  # It may be module:Class.
+    weights = {found[1]: found[2] or "1" for found in named if found}
+    if len(weights) < len(options.reward):
+        raise RequestError("reward in the query: a reward is named twice.")
+    fields = options.model_dump(include={"reference_set", "end_token", "filler_penalty", "scorer_version", "encoder"})
+    fields |= {"items": [each.item for each in completions], "rewards": weights, "bad_endings": options.bad_ending}
+    return completions, checked(LimitedRequest, extract=reading.extract, **fields)

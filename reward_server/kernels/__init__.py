@@ -1,0 +1,1 @@
+"""Compiling kernels, and the flat arrays of words and n-grams that they read."""

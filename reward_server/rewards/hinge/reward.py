@@ -1,0 +1,101 @@
+"""The reward itself: how far a caption is from outranking unpaired samples by the margin. 0 is the best."""
+
+from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from capcritic.common.errors import DataError, RequestError
+from capcritic.common.tokenizer import spaced_tokens
+from capcritic.embedder.serving.models import Models, Vectors
+from capcritic.embedder.text.sentences import SentenceModel, SentenceSettings
+from capcritic.reward_server.rewards.base import Batch, Reward, Table
+from capcritic.reward_server.rewards.hinge.bank import Bank, Draw, RankingSettings, as_embedded
+from capcritic.reward_server.sets.caption_set import CaptionSet
+
+_MOST_FOR_AN_UPLOAD = {"bank": 4096, "sample": 50_000}
+
+
+class Hinge(Reward):
+    class Settings(RankingSettings, SentenceSettings):
+        """docs/recipes.md says what each one does."""
+
+    SetSettings = RankingSettings
+    why_a_corpus = "it ranks a caption against other images' captions"
+    shares_state = True
+
+    @property
+    def needs(self) -> Collection[str]:
+        return ["references", "corpus", *["image_vectors"] * (self.settings.variant == "similarity")]
+
+    @property
+    def models(self) -> list[SentenceModel]:
+        return [SentenceModel(**self.settings.model_dump(include={*SentenceSettings.model_fields}))]
+
+    def fingerprint(self, of_models: Sequence[str]) -> str:
+        """The encoder's alone, since a set's name covers the other settings."""
+        return of_models[0]
+
+    def for_upload(self, asked: Mapping[str, Any], has_image_vectors: bool) -> Mapping[str, Any]:
+        if any(asked.get(key, 0) > most for key, most in _MOST_FOR_AN_UPLOAD.items()):
+            raise DataError(
+                "hinge.bank is at most {bank:,}, and hinge.sample {sample:,}.".format(**_MOST_FOR_AN_UPLOAD)
+            )
+        variant = "similarity" if has_image_vectors else "text"
+        if asked.get("variant", variant) != variant:
+            raise DataError("image_vectors go with hinge.variant 'similarity'. Give both or neither.")
+        return {**asked, "variant": variant}
+
+    def check(self, data: CaptionSet, corpus: CaptionSet) -> None:
+        Draw.of(corpus, self.settings).require_unpaired(data, corpus)
+
+    def prepare(self, data: CaptionSet, models: Models) -> Bank:
+        return Bank.fit(data, self.settings, self.models[0], models)
+
+    def score(self, batch: Batch, state: Bank) -> Table:
+        data, bank, count = batch.data, state, len(batch.captions)
+        if bank.space.projection and data.image_vectors is None:
+            raise RequestError("The similarity variant scores only images whose vectors are in its set.")
+        images, firsts, owners = np.unique(batch.numbers, return_index=True, return_inverse=True)
+        texts = [as_embedded(tokenized, data.tokenizer) for tokenized in batch.tokenized]
+        truths = [_references_of(data, image) for image in images.tolist()]
+        sizes = [*map(len, truths)]
+
+        placed = bank.space.place(
+            batch.models.encode(self.models[0], texts, [*chain.from_iterable(truths)]),
+            None if data.image_vectors is None else data.image_vectors[images],
+            np.append(owners, np.arange(len(images)).repeat(sizes)),
+        )
+        placed[:count][[not text for text in texts]] = 0  # Saying nothing points nowhere.
+        to_bank = (placed.swapaxes(0, 1) @ bank.vectors.transpose(1, 2, 0)).swapaxes(0, 1)
+
+        # A bank caption is the image's own if it has the image's id, or the text of one of its references.
+        ids = [None if data.is_from_a_request else batch.image_ids[first] for first in firsts]
+        unpaired = [
+            np.array(
+                [other != image_id and text not in own for other, text in zip(bank.image_ids, bank.texts, strict=True)]
+            )
+            for image_id, own in zip(ids, map(set, truths), strict=True)
+        ]
+        if not all(each.any() for each in unpaired):
+            raise RequestError("The hinge reward's bank holds only an image's own captions. Raise hinge.bank.")
+        starts, rewards = np.cumsum([count, *sizes]), np.empty(count)
+        for row, owner in enumerate(owners):
+            own, others = slice(starts[owner], starts[owner + 1]), unpaired[owner]
+            paired = np.einsum("gld,ld->gl", placed[own], placed[row])
+            rewards[row] = _hinge(paired, to_bank[own][..., others], to_bank[row][..., others], self.settings)
+        return rewards
+
+
+def _references_of(data: CaptionSet, image: int) -> list[str]:
+    tokenized = (spaced_tokens(text, data.tokenizer) for text in data.references[image])
+    return [text for each in tokenized if (text := as_embedded(each, data.tokenizer))]
+
+
+def _hinge(paired: Vectors, truth_to_bank: Vectors, caption_to_bank: Vectors, settings: RankingSettings) -> float:
+    """From cosines: of the caption with its references [references, layers], and of each with the bank."""
+    over_bank = np.mean if settings.unpaired == "mean" else np.max
+    shortfall = settings.margin - paired[:, :, None].astype(np.float64)
+    losses = (over_bank(np.maximum(shortfall + cosines, 0), axis=2) for cosines in (truth_to_bank, caption_to_bank))
+    return 0.0 - float(np.mean(sum(losses)))

@@ -1,0 +1,66 @@
+"""From what a user has read or named to a set's references and photos."""
+
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from capcritic.common.errors import DataError, listed, needs_extra
+from capcritic.common.photos import Photo
+from capcritic.common.readers.locating import locate_photos
+from capcritic.common.readers.rows import Row
+from capcritic.common.tokenizer import tokenizer_for
+from capcritic.reward_server.sets.caption_set import CaptionSet
+
+Images = str | PathLike[str] | Mapping[Any, Any]
+"""The photos' folder, or each one by its image's id."""
+
+
+def references_of(rows: Iterable[Row]) -> dict[str, list[str]]:
+    references: dict[str, list[str]] = {}
+    for row in rows:
+        if references.setdefault(str(row.label), row.captions) is not row.captions:
+            raise DataError(
+                f"{row.place}: id {row.label} is in several splits. Take one of them, with --split (split=)."
+            )
+    return references
+
+
+def set_of(rows: Iterable[Row], tokenizer: str, **fields: Any) -> CaptionSet:
+    """`tokenizer` may be `auto`."""
+    references = references_of(rows)
+    if blank := [image_id for image_id, texts in references.items() if not texts]:
+        raise DataError(f"Image(s) {listed(blank)} have no reference with a word in it.")
+    return CaptionSet.of(references, tokenizer_for(chain.from_iterable(references.values()), tokenizer), **fields)
+
+
+def photos_of(rows: Sequence[Row], source: object, images: Images | None) -> list[Photo]:
+    """Without `images`, they are looked for beside `source`, which the rows were read from, as training does."""
+    if isinstance(images, Mapping):
+        by_id = {str(image_id): photo for image_id, photo in images.items()}
+        if lacking := [row.label for row in rows if str(row.label) not in by_id]:
+            raise DataError(f"images= has no photo for {len(lacking):,} image(s): {listed(lacking)}.")
+        return [photo_of(by_id[str(row.label)]) for row in rows]
+    file = Path(source) if isinstance(source, str | PathLike) else Path()
+    paths = locate_photos(rows, file, file if file.is_dir() else file.parent, None if images is None else Path(images))
+    if lacking := [row.label for row, path in zip(rows, paths, strict=True) if not path.is_file()]:
+        raise DataError(
+            f"A reward looks at the photos, and {len(lacking):,} of them were not found: {listed(lacking)}. "
+            "Give their folder as --images DIR (images= in Python)."
+        )
+    return [*map(Photo.of, paths)]
+
+
+def photo_of(given: Any) -> Photo:
+    """From a path, a file's bytes or a PIL image."""
+    if isinstance(given, str | PathLike | bytes):
+        return Photo.of(given if isinstance(given, bytes) else Path(given))
+    if not hasattr(given, "getexif"):
+        raise DataError(f"A photo is a path, a file's bytes or a PIL image, not {given!r:.80}.")
+    with needs_extra("train"):
+        from capcritic.embedder.images.files import upright_rgb
+
+    upright_rgb(given).save(file := io.BytesIO(), "PNG", compress_level=1)
+    return Photo.of(file.getvalue())

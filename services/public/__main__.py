@@ -1,5 +1,0 @@
-"""`python -m capcritic`."""
-
-from capcritic.services.cli import main
-
-main()

@@ -1,0 +1,98 @@
+"""Which recipe a `train` command stands for."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from capcritic.common.console import say
+from capcritic.common.dataset import Example
+from capcritic.common.errors import SettingError, bulleted
+from capcritic.common.settings import Layer, Override
+from capcritic.common.tokenizer import tokenizer_for
+from capcritic.reward_server.rewards.registry import canonical
+from capcritic.services.recipes import (
+    Recipe,
+    build_recipe,
+    builtin_recipes,
+    differences,
+    keys_of,
+    layered,
+    read_recipe,
+    upgraded,
+    with_overrides,
+    with_values,
+)
+from capcritic.services.recipes.fitting import FOR_A_NEW_MODEL, FOR_ANY_MODEL, TOKENIZER
+
+_FIXED_BY_A_MODEL = ("encoder", "objects", "model", "xe")
+
+
+class Asked(NamedTuple):
+    recipe: Recipe
+    built_in: str
+    """The built-in recipe that the command names, if any."""
+    given: set[str]
+    """The settings that the user gave, in a file or in the command."""
+    left_open: frozenset[str]
+    """The settings that the command leaves to be chosen from the data."""
+
+
+def resolve_recipe(
+    name: str | None,
+    has_data: bool,
+    overrides: Sequence[Override],
+    earlier: Layer | None = None,
+    added: Mapping[str, float] | None = None,
+) -> Asked:
+    """`earlier` is the recipe of the `--from` model. The rewards `added` join the recipe's own."""
+    built_in = name.lower() if name and name.lower() in builtin_recipes() else "" if name or has_data else "sample"
+    written = read_recipe(name) if name else {}
+    base, source = written if name or has_data else read_recipe("sample"), f"recipe {name or built_in or 'flickr8k'}"
+    trained = build_recipe(upgraded(earlier, resumed=False), "the --from model's recipe") if earlier else None
+    if trained and not name:
+        base, source = trained.model_dump(), "the --from model's recipe"
+    elif (trained or build_recipe(base, source, overrides)).model.pretrained:
+        # The other defaults are for models that start from nothing. Their learning rates would ruin this one.
+        base = layered(read_recipe("pretrained"), written)
+    recipe = _going_on_from(trained, base, source, overrides) if trained else build_recipe(base, source, overrides)
+    given = keys_of(with_overrides({} if built_in else written, overrides))
+    if added:
+        spelt = {canonical(each): each for each in recipe.rl.rewards}
+        rewards = recipe.rl.rewards | {spelt.get(canonical(each), each): weight for each, weight in added.items()}
+        recipe, given = build_recipe(recipe.model_dump(), "--reward", [("rl.rewards", rewards)]), given | {"rl.rewards"}
+    fittable = frozenset([TOKENIZER]) if built_in else FOR_ANY_MODEL if recipe.model.pretrained else FOR_A_NEW_MODEL
+    inherited = (_fixed_sections(trained) if name else base) if trained else {}
+    return Asked(recipe, built_in, given, _left_open(fittable, given | keys_of(written) | keys_of(inherited)))
+
+
+def _left_open(fittable: frozenset[str], given: set[str]) -> frozenset[str]:
+    """A stage whose length is given runs for that long, and is validated as its recipe says."""
+    for length in given & {"xe.epochs", "rl.steps"}:
+        given = given | {f"{length.partition('.')[0]}.{key}" for key in ("patience", "validate_every")}
+    return fittable - given
+
+
+def with_suited_tokenizer(recipe: Recipe, examples: Sequence[Example]) -> Recipe:
+    usual = recipe.model.tokenizer
+    suited = tokenizer_for((text for example in examples for text in example.captions), usual=usual)
+    if suited != usual:
+        say(f"The {usual} tokenizer cannot split these captions into words, so model.tokenizer is {suited}.")
+    return with_values(recipe, {TOKENIZER: suited})
+
+
+def _going_on_from(trained: Recipe, base: Layer, source: str, overrides: Sequence[Override]) -> Recipe:
+    if unused := _fixed_differences(trained, build_recipe(base, source)):
+        say(f"The --from model is trained already, so these settings of {source} do not apply:{bulleted(unused)}")
+    recipe = build_recipe(base | _fixed_sections(trained), source, overrides)
+    if refused := _fixed_differences(trained, recipe):
+        raise SettingError(f"The --from model is trained already, so --set cannot change these:{bulleted(refused)}")
+    if recipe.rl.steps == 0:
+        raise SettingError("--from starts RL, but rl.steps is 0. Add --set rl.steps=N.")
+    return recipe
+
+
+def _fixed_sections(trained: Recipe) -> Layer:
+    return trained.model_dump(include={*_FIXED_BY_A_MODEL})
+
+
+def _fixed_differences(trained: Recipe, asked: Recipe) -> list[str]:
+    return [line for key, line in differences(trained, asked).items() if key.partition(".")[0] in _FIXED_BY_A_MODEL]

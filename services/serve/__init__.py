@@ -1,0 +1,1 @@
+"""Starting the reward service."""

@@ -1,0 +1,153 @@
+"""`capcritic serve`, from its arguments to a server that stops cleanly."""
+
+import asyncio
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import uvicorn
+
+from capcritic.common.console import say, tell
+from capcritic.common.errors import SettingError, listed
+from capcritic.common.hosts import is_loopback
+from capcritic.common.readers import read_references
+from capcritic.common.readers.options import Reading
+from capcritic.common.readers.rows import Row
+from capcritic.common.tokenizer import tokenizer_named
+from capcritic.reward_server.http.access import Access
+from capcritic.reward_server.http.app import create_app
+from capcritic.reward_server.http.catalog import ServiceSettings
+from capcritic.reward_server.http.client import key_from
+from capcritic.reward_server.http.connections import protocol_with_header_deadline
+from capcritic.reward_server.http.core import RewardService
+from capcritic.reward_server.rewards.base import fingerprint_of
+from capcritic.reward_server.rewards.registry import set_tables
+from capcritic.reward_server.sets.caption_set import CaptionSet
+from capcritic.reward_server.sets.reading import set_of
+from capcritic.reward_server.sets.redis_store import RedisStore
+from capcritic.reward_server.sets.store import DiskStore
+from capcritic.reward_server.sets.summary import SetSummary
+from capcritic.services.serve.pool import PoolOptions, plan_server, served_rewards, serving_pool
+
+# Longer than clients keep an idle connection, so that it is they who close it, and never in mid-request.
+_KEEP_ALIVE_SECONDS = 75
+_HEADER_SECONDS = 20
+
+
+@dataclass(frozen=True)
+class ServeCommand:
+    references: Path | None
+    split: str | None
+    reading: Reading
+    tokenizer: str
+    rewards: Sequence[str]
+    overrides: Sequence[str]
+    host: str
+    port: int
+    no_auth: bool
+    deadline: float
+    store: Path
+    redis: str | None
+    max_sets: int
+    pool: PoolOptions
+
+
+def serve(command: ServeCommand) -> None:
+    tokenizer, rewards = tokenizer_named(command.tokenizer), served_rewards(command.rewards, command.overrides)
+    with closing(_bound_socket(command.host, command.port)) as listener:
+        access = _access(listener.getsockname()[0], command.no_auth)
+        store = RedisStore(command.redis) if command.redis else DiskStore(command.store / "reference-sets")
+        rows = _read_references(command)
+        default = set_of(rows, tokenizer, settings=set_tables(rewards)) if rows else None
+        plan = plan_server(rewards, command.pool, command.redis or command.store.absolute())
+        fingerprints = {name: fingerprint_of(reward, plan.fingerprints) for name, reward in rewards.items()}
+        with serving_pool(command.pool, plan) as (pool, check_models):
+            # uvicorn drains, then raises the signal again. This lets the pool close after that.
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            settings = ServiceSettings(rewards, fingerprints, tokenizer, command.max_sets, command.reading.extract)
+            service = RewardService(settings, store, pool, check_models)
+            with suppress(KeyboardInterrupt):
+                asyncio.run(_run(service, default, listener, access, command))
+    say("Stopped.")
+
+
+async def _run(
+    service: RewardService,
+    default: CaptionSet | None,
+    listener: socket.socket,
+    access: Access,
+    command: ServeCommand,
+) -> None:
+    deadline, file = command.deadline, command.references.absolute().name if command.references else None
+    with closing(service.lanes):
+        await service.start(default, f"{file}, {command.split}" if command.split else file)
+        _describe(service.catalog.default)
+        # The event loop waits this long for the GIL after each system call, while a thread is scoring.
+        sys.setswitchinterval(0.0005)
+        config = uvicorn.Config(
+            create_app(service, access, deadline),
+            http=protocol_with_header_deadline(min(deadline, _HEADER_SECONDS)),
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=int(deadline) + 2,
+        )
+        listener.listen()
+        host, port = listener.getsockname()[:2]
+        say(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}, with its manual at /docs.")
+        await uvicorn.Server(config).serve([listener])
+
+
+def _bound_socket(host: str, port: int) -> socket.socket:
+    """Bound first, so that a port in use fails before any long work. It refuses connections until all is ready."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise SettingError(f"Cannot listen on --host {host} --port {port}: {error}") from error
+    return listener
+
+
+def _access(address: str, no_auth: bool) -> Access:
+    access = Access(is_loopback(address), key_from("CAPCRITIC_API_KEY"), key_from("CAPCRITIC_ADMIN_KEY"))
+    if not (access.on_loopback or access.api_key or no_auth):
+        raise SettingError(
+            f"On {address}, other machines can reach the server. Set CAPCRITIC_API_KEY, or give --no-auth to let "
+            "anyone use it."
+        )
+    if no_auth and access.api_key:
+        raise SettingError("--no-auth was given, but CAPCRITIC_API_KEY is set. Drop one of them.")
+    return access
+
+
+def _read_references(command: ServeCommand) -> list[Row] | None:
+    if command.references is None:
+        if command.split:
+            raise SettingError("--split chooses among the images of --references, which is not given.")
+        return None
+    told: list[str] = []
+    rows = read_references(command.references, command.reading, command.split, told)
+    if len(splits := sorted({row.split for row in rows if row.split})) > 1:
+        told.append(f"the set has the splits {listed(splits)}. To train on it, give --split train.")
+    tell(*told)
+    return rows
+
+
+def _describe(default: SetSummary | None) -> None:
+    if default is None:
+        say("There is no default reference set. POST one to /v1/reference-sets, or start with --references FILE.")
+        return
+    say(
+        f"Reference set {default.reference_set}: {default.images:,} images with ids such as "
+        f"{default.example_ids[0]!r}, {default.references_per_image.mean:.1f} references an image, and "
+        f"{default.words_per_reference.mean:.1f} words a reference by the {default.tokenizer} tokenizer."
+    )
+    for warning in default.warnings:
+        say(f"Warning: {warning}")

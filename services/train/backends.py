@@ -1,0 +1,121 @@
+"""A run's reward back end, with a reference set for each split."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from capcritic.common.console import say
+from capcritic.common.errors import SettingError, needs_extra
+from capcritic.common.messages import RewardBackend
+from capcritic.embedder.serving.models import ServerPlan
+from capcritic.embedder.serving.server import ModelServer
+from capcritic.learner.training.run_log import Observer
+from capcritic.learner.training.team import Team
+from capcritic.reward_server.backends.inline import InlineRewards
+from capcritic.reward_server.backends.remote import RemoteRewards, is_a_url
+from capcritic.reward_server.http.client import RewardClient
+from capcritic.reward_server.http.messages import ServiceInfo
+from capcritic.reward_server.rewards.base import Reward
+from capcritic.reward_server.rewards.own import is_own
+from capcritic.reward_server.scoring.answers import SCORER_VERSION
+from capcritic.reward_server.sets.caption_set import CaptionSet
+from capcritic.services.cluster.joining import Cluster
+
+if TYPE_CHECKING:
+    from capcritic.services.cluster.pools import Pools
+
+# Time for a service to restart, or to prepare a reward.
+_WAIT_SECONDS = 600
+Publisher = Callable[[CaptionSet, Mapping[str, Reward], str], str]
+"""Makes a set ready for these rewards, under a label, and gives its name."""
+
+
+@dataclass(frozen=True)
+class BackendPlan:
+    name: str
+    """ray, inline, or a service's URL."""
+    rewards: Mapping[str, Reward]
+    """Those that RL trains on."""
+    server: ServerPlan
+    service: ServiceInfo | None = None
+    cluster: Cluster | None = None
+    pools: "Pools | None" = None
+    """For ray, once they have started."""
+
+    @property
+    def runs_models_on_our_cores(self) -> bool:
+        return bool(self.server.rewards) and self.server.device == "cpu" and self.cluster is None
+
+    @property
+    def needs_whole_sets(self) -> bool:
+        return any(is_own(name) or "photo" in reward.needs for name, reward in self.rewards.items())
+
+    def observer(self, run: str) -> Observer | None:
+        if self.cluster is None:
+            return None
+        from capcritic.services.cluster.learner_metrics import LearnerMetrics
+
+        return LearnerMetrics(run)
+
+
+def backend_named(name: str) -> str:
+    """Ray is not imported: its guards are not yet set."""
+    if is_a_url(name):
+        return name
+    if name.lower() not in ("ray", "inline"):
+        raise SettingError(
+            f"--rewards (backend=) takes ray, inline or a service's URL, not '{name}'. For which, set rl.rewards."
+        )
+    with needs_extra("train"):
+        if name.lower() == "ray" and find_spec("ray") is None:
+            raise ModuleNotFoundError(name="ray")
+    return name.lower()
+
+
+def require_service(url: str, rewards: Mapping[str, Reward]) -> ServiceInfo:
+    """Raises unless it answers, and would score these rewards as they are set."""
+    if own := next(filter(is_own, rewards), None):
+        raise SettingError(f"A reward service runs no code of its clients, so {own} needs --rewards ray or inline.")
+    with RewardClient(url, deadline=15) as client:
+        info = client.info()
+    for name, reward in rewards.items():
+        if name not in info.rewards:
+            raise SettingError(
+                f"rl.rewards has {name}, and {url} does not serve it. Start it with --rewards cider,{name}."
+            )
+        for key, ours in reward.server_settings.items():
+            if (theirs := info.settings.get(name, {}).get(key)) != ours:
+                raise SettingError(
+                    f"{url} has {name}.{key} = {theirs!r}, but the recipe has {ours!r}. Change one with --set."
+                )
+    return info.model_copy(update={"scorer_version": SCORER_VERSION})
+
+
+@contextmanager
+def reward_backend(plan: BackendPlan, team: Team) -> Iterator[tuple[RewardBackend, Publisher]]:
+    if plan.service:
+        say(f"Sending the reference sets to {plan.name}.")
+        with closing(RemoteRewards(plan.name, _WAIT_SECONDS, plan.service)) as service:
+            yield service, lambda data, _, label: service.upload(data, label)
+        return
+    shared: dict[str, CaptionSet] = {}
+
+    def prepared(data: CaptionSet, rewards: Mapping[str, Reward]) -> CaptionSet:
+        ready = data.prepared(rewards, models, shared.get(data.ranked_as or ""))
+        shared[data.name] = CaptionSet(
+            rewards={name: each for name, each in ready.rewards.items() if each[0].shares_state}
+        )
+        return ready
+
+    models = plan.pools.models if plan.pools else ModelServer(plan.server)
+    if plan.pools is None:
+        inline = InlineRewards(models)
+        yield inline, lambda data, rewards, _: inline.add(prepared(data, rewards))
+        return
+    from capcritic.reward_server.backends.pool import RayRewards
+
+    with closing(RayRewards(plan.pools.scorers, models)) as pool:
+        # One learner prepares each set, so that a node holds one copy however many learners there are.
+        yield pool, lambda data, rewards, _: pool.add(team.once(lambda: pool.store(prepared(data, rewards))))

@@ -1,0 +1,127 @@
+"""From `capcritic train`'s data arguments to checked images in their splits."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from capcritic.common.console import say
+from capcritic.common.dataset import Example, Split
+from capcritic.common.errors import DataError, SettingError, listed
+from capcritic.common.photos import Photo
+from capcritic.common.readers.examples import read_examples
+from capcritic.common.readers.options import GUESSED, Reading
+from capcritic.common.tokenizer import join_tokens, tokenize, unsplit_warning
+from capcritic.learner.data.given_features import FLAGS, GivenFeatures
+from capcritic.learner.data.photos import CaptionedPhoto, check_photo, usable_photos
+from capcritic.learner.policies.captioner import Source
+from capcritic.learner.settings import ModelSettings
+from capcritic.reward_server.sets.caption_set import CaptionSet
+from capcritic.services.recipes import Recipe
+
+
+@dataclass(frozen=True)
+class DataPaths:
+    captions: Path | None
+    """None for the built-in sample."""
+    val: Path | None = None
+    test: Path | None = None
+    images: Path | None = None
+    features: Path | None = None
+    objects: Path | None = None
+    reading: Reading = GUESSED
+
+    def __post_init__(self) -> None:
+        if self.captions is None and (self.val or self.test or self.images or self.features or self.objects):
+            raise SettingError("--val, --test, --images, --features and --objects need DATA, the training captions.")
+
+    def precomputed(self, model: ModelSettings) -> dict[Source, Path]:
+        """The paths of precomputed features, once they are known to suit the model's streams."""
+        paths: dict[Source, Path | None] = {"image": self.features, "objects": self.objects}
+        if model.pretrained and (self.features or self.objects):
+            raise SettingError("A pretrained model reads the photos itself, so it takes no --features or --objects.")
+        if self.objects and "objects" not in model.sources:
+            raise SettingError(
+                "--objects feeds an object stream, and this model has none. Give the same path as --features, or "
+                "--set model.kind=conv --set model.streams=both."
+            )
+        if self.features and "image" not in model.sources:
+            raise SettingError("--features feeds the global stream, and this model has none. Use --objects.")
+        if self.features and "objects" in model.sources and not self.objects:
+            raise SettingError(
+                "With --features there are no photos to detect objects in. Give --objects too, "
+                "or --set model.streams=global."
+            )
+        return {source: path for source, path in paths.items() if path}
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    photos: dict[Split, list[CaptionedPhoto]]
+    precomputed: dict[Source, GivenFeatures]
+
+    def references(self, split: Split) -> dict[str, tuple[str, ...]]:
+        return {str(photo.example.image_id): photo.example.captions for photo in self.photos[split]}
+
+    def caption_set(self, split: Split, model: ModelSettings, whole: bool = False) -> CaptionSet:
+        """If it is to be `whole`, it also has the photos, and the references as they are written."""
+        written, tokenizer = self.references(split), model.tokenizer
+        respelt = split == "train" and not model.pretrained
+        # chrF reads raw text, and must not reward capitals and punctuation that the captioner cannot write.
+        spelt = (
+            {
+                key: [join_tokens(tokenize(text, tokenizer), tokenizer) for text in texts]
+                for key, texts in written.items()
+            }
+            if respelt
+            else written
+        )
+        photos = [Photo(each.digest.hex(), str(each.example.path.absolute())) for each in self.photos[split] if whole]
+        return CaptionSet.of(spelt, tokenizer, photos=photos, as_written=[*written.values()] if whole else ())
+
+    def digest(self) -> str:
+        """Of the content alone, so that the data can be moved between starts."""
+        digest = hashlib.sha256()
+        for split, members in self.photos.items():
+            for photo in members:
+                text = json.dumps([split, photo.example.image_id, photo.example.captions])
+                digest.update(text.encode() + photo.digest + photo.objects_digest)
+        return digest.hexdigest()
+
+
+def load_data(examples: list[Example], captions: Path, paths: DataPaths, recipe: Recipe) -> TrainingData:
+    feature_paths = paths.precomputed(recipe.model)
+    tokenizer = recipe.model.tokenizer
+    texts = [caption for example in examples for caption in example.captions]
+    if warning := unsplit_warning(texts, tokenizer, "--set model.tokenizer=unicode"):
+        say(f"Warning: {warning}")
+    precomputed = {source: GivenFeatures(path, examples, source) for source, path in feature_paths.items()}
+    checks: list[Callable[[Example], bytes]] = [features.check for features in precomputed.values()]
+    if from_photos := [FLAGS[source] for source in recipe.model.sources if source not in precomputed]:
+        if not any(example.path.exists() for example in examples):
+            raise DataError(
+                f"None of the {len(examples):,} photos of {captions} was found, such as {examples[0].path}. "
+                f"Give their folder as --images DIR, or precomputed features as {' PATH '.join(from_photos)} PATH."
+            )
+        checks.insert(0, check_photo)
+    return TrainingData(usable_photos(examples, recipe.data, checks, tokenizer), precomputed)
+
+
+def read_all(captions: Path, paths: DataPaths, cache: Path) -> list[Example]:
+    examples = read_examples(captions, paths.images, paths.reading, cache)
+    held_out: dict[Split, Path | None] = {"val": paths.val, "test": paths.test}
+    for split, path in held_out.items():
+        if path is None:
+            continue
+        if any(example.split == split for example in examples):
+            raise DataError(f"{captions} has a {split} split of its own, so --{split} cannot be given too.")
+        if not any(example.split for example in examples):
+            examples = [replace(example, split="train") for example in examples]
+        added = read_examples(path, paths.images, paths.reading, cache)
+        # Those that are in training too are left out of it later, with any other copies.
+        scored = {example.path for example in examples if example.split in held_out}
+        if twice := [example.image_id for example in added if example.path in scored]:
+            raise DataError(f"{len(twice):,} image(s) of {path} are in another split too: {listed(twice)}.")
+        examples += [replace(example, split=split) for example in added]
+    return examples

@@ -1,0 +1,185 @@
+"""`capcritic.train`, from its options to a finished run."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+
+import torch
+
+from capcritic.common.console import say
+from capcritic.common.errors import SettingError, needs_extra
+from capcritic.common.readers.options import Reading
+from capcritic.embedder.devices import choose_device, uses_bf16
+from capcritic.embedder.pretrained import weights_digest
+from capcritic.embedder.serving.models import ServerPlan
+from capcritic.embedder.serving.server import with_fingerprints
+from capcritic.learner.saved_model import SavedModel, find_model
+from capcritic.learner.training.team import ALONE, Team
+from capcritic.reward_server.backends.remote import is_a_url
+from capcritic.reward_server.rewards.base import Reward, combined, fingerprint_of
+from capcritic.reward_server.rewards.own import OwnReward
+from capcritic.reward_server.rewards.registry import canonical, find_rewards, name_of, weights_of
+from capcritic.services.cluster.joining import Cluster
+from capcritic.services.cluster.secret_files import use_secrets
+from capcritic.services.cluster.supervisor import node_in_cluster
+from capcritic.services.recipes import Recipe
+from capcritic.services.recipes.choice import resolve_recipe, with_suited_tokenizer
+from capcritic.services.recipes.fitting import TOKENIZER, fitted
+from capcritic.services.report.writing import ensure_report
+from capcritic.services.train.backends import BackendPlan, backend_named, require_service
+from capcritic.services.train.data import DataPaths, TrainingData, load_data, read_all
+from capcritic.services.train.options import TrainOptions
+from capcritic.services.train.pipeline import Pipeline
+from capcritic.services.train.ray_needs import Learners, ray_for, shared_bytes_for
+from capcritic.services.train.run import Run
+from capcritic.services.train.run_folder import SAMPLE_FOLDER, RunFolder, open_run
+from capcritic.services.train.sample import write_sample
+from capcritic.services.train.starting_point import earlier_model, new_model, pretrained_model, require_fitting_data
+
+
+def train(options: TrainOptions, reading: Reading) -> Run:
+    use_secrets()
+    with ExitStack() as held:
+        held.enter_context(torch.random.fork_rng(devices=[]))  # Training seeds it at every step.
+        cluster = options.ray if isinstance(options.ray, Cluster) else None
+        if isinstance(options.ray, str) and options.ray.lower() != "local":
+            cluster, _ = held.enter_context(node_in_cluster(options.ray, bool(options.learners)))
+        return _train(options, reading, cluster)
+
+
+def _train(options: TrainOptions, reading: Reading, cluster: Cluster | None) -> Run:
+    """Everything that can be wrong with the options is found before any long work starts."""
+    paths = DataPaths(
+        options.data, options.val, options.test, options.images, options.features, options.objects, reading
+    )
+    learners = Learners(options.learners, options.device.lower()) if options.learners else None
+    # On a cluster, learners may have GPUs that this machine lacks.
+    device = choose_device("cpu" if learners and cluster else options.device)
+    backend, overrides = backend_named(options.backend), options.overrides
+    earlier = earlier_model(options.start) if options.start else None
+    name, trained = options.recipe and str(options.recipe), earlier.card.recipe if earlier else None
+    asked = resolve_recipe(name or None, bool(options.data), overrides, trained, options.added_rewards)
+
+    with open_run(options.out) as run:
+        is_new = run.recipe is None
+        recipe = asked.recipe if is_new else run.resumed(asked)
+        if learners:
+            learners.require_fitting(recipe, asked.left_open if is_new else ())
+        plan = _plan_rewards(options, backend, _rewards_of(recipe, options), cluster, str(device))
+        paths.precomputed(recipe.model)
+        captions = paths.captions or write_sample(run.path / SAMPLE_FOLDER)
+        examples = read_all(captions, paths, options.cache)
+        if is_new and TOKENIZER in asked.left_open:
+            recipe = with_suited_tokenizer(recipe, examples)
+        model = earlier or (pretrained_model(recipe, name) if (name := recipe.model.pretrained) else None)
+        data = load_data(examples, captions, paths, recipe)
+        if is_new:
+            recipe = fitted(recipe, asked.left_open, data, model.captioner if model else None, options.learners or 1)
+        if earlier:
+            require_fitting_data(earlier, data)
+        if not run.is_finished:
+            _check_rewards(plan, recipe, data)
+        model = model or new_model(recipe, data)
+        if recipe.decoding.max_length > (longest := model.captioner.longest_caption):
+            raise SettingError(f"The model has room for {longest} tokens after its prompt. Lower decoding.max_length.")
+        for source, size in model.card.precomputed.items():
+            section = "encoder" if source == "image" else "objects"
+            say(f"Using features of size {size}, so the recipe's {section} settings do not apply.")
+
+        environment = {"device": str(device), "threads": str(torch.get_num_threads()), "rewards": backend}
+        # Not an input, so that a run can go on once a fault in the user's code is mended.
+        environment |= {
+            f"{each.name} at version": each.digest for each in plan.rewards.values() if isinstance(each, OwnReward)
+        }
+        inputs = _inputs_of(recipe, data, model, plan, is_from_earlier=earlier is not None)
+        run.begin(recipe, asked, inputs, environment | {"learners": str(options.learners or 1)})
+
+        if run.is_finished:
+            say(f"{run.path} is finished, and is left as it is.")
+        else:
+            shared_bytes = shared_bytes_for(data, plan, sum(model.captioner.inputs.values()))
+            with ray_for(plan, options.reward_actors, learners, shared_bytes) as plan:
+                if learners:
+                    _train_in_learners(options, learners, recipe, data, plan)
+                    run.reload()
+                else:
+                    _learn(options, run, recipe, data, model, plan, ALONE, device)
+        ensure_report(run, data)
+        return Run(run, recipe.decoding.beam, data.photos["val"], str(device))
+
+
+def _rewards_of(recipe: Recipe, options: TrainOptions) -> dict[str, Reward]:
+    tables, names = recipe.reward_tables, [*map(canonical, recipe.rl.rewards)]
+    for name in tables.keys() - names:
+        say(f"rl.rewards has no {name}, so the recipe's {name} settings do not apply.")
+    objects = [each for each in weights_of(options.rewards or ()) if not isinstance(each, str)]
+    given = [*objects, *(name for name in names if name not in map(name_of, objects))]
+    return find_rewards(given, {name: tables[name] for name in tables.keys() & names}) if recipe.rl.steps else {}
+
+
+def _plan_rewards(
+    options: TrainOptions, backend: str, rewards: Mapping[str, Reward], cluster: Cluster | None, device: str
+) -> BackendPlan:
+    if is_a_url(backend):
+        return BackendPlan(backend, rewards, ServerPlan(()), require_service(backend, rewards), cluster)
+    if cluster and backend == "ray":
+        device = "cpu" if options.device.lower() == "cpu" else "auto"
+    with_models = [reward for reward in rewards.values() if reward.models]
+    server = ServerPlan(with_models, device, options.embedding_cache_mib, options.embedding_replicas)
+    return BackendPlan(backend, rewards, with_fingerprints(server), None, cluster)
+
+
+def _check_rewards(plan: BackendPlan, recipe: Recipe, data: TrainingData) -> None:
+    corpus, val = (data.caption_set(split, recipe.model, plan.needs_whole_sets) for split in ("train", "val"))
+    for reward in plan.rewards.values():
+        reward.check(corpus, corpus)
+        reward.check(val, corpus if reward.shares_state else val)
+
+
+def _inputs_of(
+    recipe: Recipe, data: TrainingData, model: SavedModel, plan: BackendPlan, is_from_earlier: bool
+) -> dict[str, str]:
+    """Digests of all that a run must have again to go on."""
+    inputs = {"data (captions, splits or photos)": data.digest()}
+    for source, encoder in model.encoders.items():
+        inputs["image encoder" if source == "image" else "object detector"] = encoder.fingerprint()
+    for name, reward in ((name, each) for name, each in plan.rewards.items() if each.models):
+        if isinstance(reward, OwnReward):
+            inputs[f"models of {name}"] = combined(plan.server.fingerprints[each.key] for each in reward.models)
+        else:
+            fingerprint = (
+                plan.service.fingerprints[name] if plan.service else fingerprint_of(reward, plan.server.fingerprints)
+            )
+            inputs[" and ".join(each.title for each in reward.models)] = fingerprint
+    if is_from_earlier or recipe.model.pretrained:
+        inputs["--from model" if is_from_earlier else "pretrained model"] = weights_digest(model.captioner)
+    return inputs
+
+
+def _learn(
+    options: TrainOptions,
+    run: RunFolder,
+    recipe: Recipe,
+    data: TrainingData,
+    model: SavedModel,
+    plan: BackendPlan,
+    team: Team,
+    device: torch.device,
+) -> None:
+    precision = "bf16" if uses_bf16(device) else "float32"
+    size = f"{len(model.card.words):,} words" if model.card.words else f"{len(model.captioner.vocabulary):,} tokens"
+    say(f"Training on {device} in {precision}, with a vocabulary of {size}.")
+    with_xe = options.start is None and recipe.xe.epochs > 0
+    Pipeline(run, recipe, data, model.to(device), options.cache, team).run(plan, with_xe)
+
+
+def _train_in_learners(
+    options: TrainOptions, learners: Learners, recipe: Recipe, data: TrainingData, plan: BackendPlan
+) -> None:
+    with needs_extra("train"):
+        from capcritic.services.cluster.learners import run_learners
+
+    def work(team: Team, device: torch.device) -> None:
+        model = SavedModel.load(find_model(options.start)) if options.start else new_model(recipe, data)
+        _learn(options, RunFolder(options.out), recipe, data, model, plan, team, device)
+
+    run_learners(work, learners.placement, options.out, None if plan.cluster else torch.get_num_threads())

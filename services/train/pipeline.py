@@ -1,0 +1,195 @@
+"""The stages of a run, in order: features, XE, RL, predictions. Each is skipped or resumed if it was begun before."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from torch import nn
+
+from capcritic.common.console import say
+from capcritic.common.dataset import Split
+from capcritic.common.files import write_json
+from capcritic.common.messages import RewardBackend, ScoreItem, ScoreRequest
+from capcritic.learner.data.feature_statistics import fit_standardization, image_vectors
+from capcritic.learner.data.features import ImageSet, cached_images, joined, live_images
+from capcritic.learner.objectives import Objective
+from capcritic.learner.objectives.rl import Reinforce
+from capcritic.learner.objectives.xe import CrossEntropy
+from capcritic.learner.policies.captioner import Source
+from capcritic.learner.saved_model import MODELS_FOLDER, SavedModel
+from capcritic.learner.settings import BY_CIDER, RlSettings, StageSettings
+from capcritic.learner.training.evaluation import Evaluation, evaluate
+from capcritic.learner.training.team import ALONE, Team
+from capcritic.learner.training.trainer import Stage, Trainer, weighted
+from capcritic.reward_server.rewards.own import is_own
+from capcritic.reward_server.rewards.registry import BUILT_IN, set_tables
+from capcritic.reward_server.sets.stored_form import named
+from capcritic.services.recipes import Recipe
+from capcritic.services.train.backends import BackendPlan, Publisher, reward_backend
+from capcritic.services.train.data import TrainingData
+from capcritic.services.train.run_folder import RunFolder, Scores, StageRecord
+
+_NOTABLE_SHARE = 0.1
+
+
+def predictions_path(run: Path, split: str, model: str) -> Path:
+    return run / "predictions" / f"{split}-{model}.json"
+
+
+class Pipeline:
+    _rewards: RewardBackend
+
+    def __init__(
+        self, run: RunFolder, recipe: Recipe, data: TrainingData, model: SavedModel, cache: Path, team: Team = ALONE
+    ) -> None:
+        self._run, self._recipe, self._data, self._model, self._team = run, recipe, data, model, team
+        self._finetunes = recipe.xe.finetune_encoder and recipe.xe.epochs > 0 and "image" in model.encoders
+        self._cache = cache
+        self._validated_rewards: tuple[str, ...] = ()
+        self._images: dict[Split, ImageSet] = {}
+        self._sets: dict[Split, str] = {}
+
+    def run(self, backend: BackendPlan, with_xe: bool) -> None:
+        recipe, team = self._recipe, self._team
+        self._observer = backend.observer(self._run.path.absolute().name)
+        needs_xe = with_xe and "xe" not in self._run.record.stages
+        if with_xe and not needs_xe:
+            self._load("xe")
+        finetuning = needs_xe and self._finetunes
+        with reward_backend(backend, team) as (self._rewards, publish):
+            self._publish(backend, publish, with_vectors=False)
+            self._open_images(live=finetuning)
+            first = "xe" if self._model.card.stage == "xe" else "start"
+            if needs_xe:
+                self._train_xe()
+                self._load("xe")  # As a resumed run does, so that the two go on alike.
+            elif not with_xe:
+                team.once(partial(self._save, first, self._evaluate("val").scores["cider"]))
+            if finetuning:
+                self._open_images(live=False)
+            if any("image_vectors" in reward.needs for reward in backend.rewards.values()):
+                self._publish(backend, publish, with_vectors=True)
+            self._validated_rewards = tuple(recipe.rl.rewards) if recipe.rl.steps else ()
+            if recipe.rl.steps and "rl" not in self._run.record.stages:
+                # torch's threads spin while they wait for each other, so two sets on the same cores are far slower.
+                self._train_rl(take_turns=backend.runs_models_on_our_cores)
+            with self._run.timing("predictions"):
+                results = {name: self._predict(name) for name in ([first, "rl"] if recipe.rl.steps else [first])}
+        self._run.record.results = results
+        team.once(self._run.save)
+
+    def _publish(self, plan: BackendPlan, publish: Publisher, with_vectors: bool) -> None:
+        """One set per split: the reward knows only training captions, and a score has its own split's frequencies.
+
+        The images' vectors are those that the captioner reads, so rewards that need them wait until XE is over.
+        """
+        ready = {name: each for name, each in plan.rewards.items() if with_vectors or "image_vectors" not in each.needs}
+        for split in (split for split in self._data.photos if not (with_vectors and split == "test")):
+            rewards = {name: BUILT_IN[name] for name in BY_CIDER} | (ready if split != "test" else {})
+            shares = split == "val" and any(reward.shares_state for reward in rewards.values())
+            data = replace(
+                self._data.caption_set(split, self._recipe.model, plan.needs_whole_sets),
+                settings=set_tables(rewards),
+                image_vectors=image_vectors(self._model.captioner, self._images[split]) if with_vectors else None,
+                ranked_as=self._sets["train"] if shares else None,
+            )
+            self._sets[split] = publish(named(data), rewards, f"capcritic train: {split}")
+            if split == "train" and (own := dict.fromkeys(filter(is_own, rewards), 1.0)):
+                say(f"Trying {', '.join(own)} on a reference, and on an empty caption, which a sample can be.")
+                item = ScoreItem(image_id=data.ids[0], captions=[data.references[0][0], ""])
+                trial = ScoreRequest(items=[item], reference_set=self._sets[split], rewards=own)
+                self._team.each(self._rewards.submit(trial).result)
+
+    def _open_images(self, live: bool) -> None:
+        sources = self._recipe.model.sources
+        with self._run.timing("features"):
+            for split in self._data.photos:
+                self._images[split] = joined([self._open(split, source, live) for source in sources])
+        self._team.once(self._run.save)
+
+    def _open(self, split: Split, source: Source, live: bool) -> ImageSet:
+        photos = self._data.photos[split]
+        if source in self._data.precomputed:
+            return self._data.precomputed[source].images(photos, self._model.captioner.device)
+        encoder, finetuned = self._model.encoders[source], self._finetunes and source == "image"
+        if finetuned and live:
+            return live_images(photos, encoder)
+        # Features from a fine-tuned encoder serve no other run, and go when the run is deleted.
+        cache = (self._run.path if finetuned else self._cache) / "features"
+        return cached_images(photos, encoder, cache, f"{'Features' if source == 'image' else 'Objects'} ({split})")
+
+    def _train_xe(self) -> None:
+        recipe, captioner, images = self._recipe, self._model.captioner, self._images["train"]
+        if recipe.model.standardize and not recipe.model.pretrained:
+            fit_standardization(captioner, images)
+        trained: list[tuple[nn.Module, float]] = [(captioner, recipe.xe.lr)]
+        if self._finetunes:
+            trained.append((self._model.encoders["image"], recipe.xe.encoder_lr))
+        objective = CrossEntropy(captioner, images, recipe.xe, recipe.decoding.max_length, recipe.seed, self._team)
+        if objective.share_cut_off > _NOTABLE_SHARE:
+            say(
+                f"Warning: {objective.share_cut_off:.0%} of the training captions are cut off at "
+                f"{recipe.decoding.max_length} tokens. For longer ones, start a run with a higher decoding.max_length."
+            )
+        self._train(objective, recipe.xe, trained)
+
+    def _train_rl(self, take_turns: bool) -> None:
+        recipe, captioner = self._recipe, self._model.captioner
+        objective = Reinforce(
+            captioner,
+            self._images["train"],
+            recipe.rl,
+            recipe.decoding.max_length,
+            recipe.seed,
+            self._rewards,
+            self._sets["train"],
+            take_turns,
+            self._team,
+        )
+        self._train(objective, recipe.rl, [(captioner, recipe.rl.lr)])
+
+    def _train(self, objective: Objective, settings: StageSettings, trained: list[tuple[nn.Module, float]]) -> None:
+        self._model.card.stage = objective.name
+        judged_by = settings.judged_by if isinstance(settings, RlSettings) else BY_CIDER
+        start = None if judged_by == BY_CIDER else weighted(self._evaluate("val").scores, judged_by)
+        stage = Stage(
+            objective,
+            settings,
+            trained,
+            validate=lambda: self._evaluate("val").scores,
+            on_best=lambda cider, score: self._save(objective.name, cider, None if start is None else score - start),
+            start_cider=self._model.card.val_cider,
+            validation_images=len(self._images["val"].examples),
+            judged_by=judged_by,
+        )
+        recipe = self._recipe
+        progress = Trainer(stage, self._run.path, recipe.checkpoint, recipe.seed, self._team, self._observer).run()
+        self._run.record.stages[objective.name] = StageRecord(steps=progress.step, best_step=progress.best_step)
+        self._team.once(self._run.save)
+
+    def _predict(self, name: str) -> dict[str, Scores]:
+        """Score the model as it was saved, and write its captions in COCO's results format."""
+        self._load(name)
+        scores: dict[str, Scores] = {}
+        for split in (split for split in self._images if split != "train"):
+            evaluation = self._evaluate(split)
+            pairs = zip(self._images[split].examples, evaluation.captions, strict=True)
+            rows = [{"image_id": example.image_id, "caption": caption} for example, caption in pairs]
+            self._team.once(partial(write_json, predictions_path(self._run.path, split, name), rows))
+            scores[split] = evaluation.scores
+        return scores
+
+    def _evaluate(self, split: Split) -> Evaluation:
+        recipe, images, references = self._recipe, self._images[split], self._sets[split]
+        also = self._validated_rewards if split == "val" else ()
+        scoring = (self._rewards, references, also, recipe.rl.reward_options)
+        return evaluate(self._model.captioner, images, recipe.decoding, *scoring, self._team)
+
+    def _save(self, name: str, val_cider: float, val_gain: float | None = None) -> None:
+        card = self._model.card
+        card.val_cider, card.val_gain, card.decoding = val_cider, val_gain, self._recipe.decoding
+        card.recipe = self._recipe.model_dump(mode="json")
+        self._model.save(self._run.path / MODELS_FOLDER / name)
+
+    def _load(self, name: str) -> None:
+        self._model = SavedModel.load(self._run.path / MODELS_FOLDER / name).to(self._model.captioner.device)

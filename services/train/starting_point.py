@@ -1,0 +1,74 @@
+"""The model that a run starts from: a new one, a pretrained one, or that of an earlier run."""
+
+from pathlib import Path
+
+import torch
+
+from capcritic.common.console import say
+from capcritic.common.errors import DataError
+from capcritic.embedder.images.backbone import ImageEncoder
+from capcritic.embedder.images.detector import Detector
+from capcritic.learner.data.given_features import FLAGS
+from capcritic.learner.policies import CAPTIONERS
+from capcritic.learner.policies.captioner import Source
+from capcritic.learner.policies.vocabulary import Vocabulary
+from capcritic.learner.randomness import derive_seed
+from capcritic.learner.saved_model import ModelCard, SavedModel, find_model
+from capcritic.services.recipes import Recipe
+from capcritic.services.train.data import TrainingData
+
+
+def earlier_model(path: Path) -> SavedModel:
+    folder = find_model(path)
+    model = SavedModel.load(folder)
+    say(f"Starting from {folder}, the {model.card.stage.upper()} model.")
+    return model
+
+
+def pretrained_model(recipe: Recipe, name: str) -> SavedModel:
+    stage, stored = "xe" if recipe.xe.epochs else "start", recipe.model_dump(mode="json")
+    card = ModelCard(stage=stage, model=recipe.model, decoding=recipe.decoding, encoder=None, recipe=stored, words=[])
+    return SavedModel.pretrained(card, name)
+
+
+def new_model(recipe: Recipe, data: TrainingData) -> SavedModel:
+    if recipe.model.pretrained:
+        return pretrained_model(recipe, recipe.model.pretrained)
+    captions = [caption for photo in data.photos["train"] for caption in photo.example.captions]
+    vocabulary = Vocabulary.count(captions, recipe.model.min_word_count, recipe.model.tokenizer)
+    if not vocabulary.words:
+        raise DataError(
+            f"No word occurs {recipe.model.min_word_count} times in the training captions. Lower model.min_word_count."
+        )
+    sizes = {source: features.size() for source, features in data.precomputed.items()}
+    encoders = {source: _new_encoder(recipe, source) for source in recipe.model.sources if source not in sizes}
+    descriptions = {source: encoder.description for source, encoder in encoders.items()}
+    torch.manual_seed(derive_seed(recipe.seed, "weights"))
+    card = ModelCard(
+        stage="xe",
+        model=recipe.model,
+        decoding=recipe.decoding,
+        encoder=descriptions.get("image"),
+        feature_size=sizes.get("image"),
+        detector=descriptions.get("objects"),
+        object_size=sizes.get("objects"),
+        recipe=recipe.model_dump(mode="json"),
+        words=vocabulary.words,
+        trigrams=vocabulary.trigrams_of(captions) if recipe.decoding.unseen_cost else [],
+    )
+    return SavedModel.untrained(card, encoders)
+
+
+def require_fitting_data(earlier: SavedModel, data: TrainingData) -> None:
+    for source in earlier.card.model.sources:
+        wanted = earlier.card.precomputed.get(source)
+        given = data.precomputed[source].size() if source in data.precomputed else None
+        if wanted != given:
+            took, gets = (f"{FLAGS[source]} of size {size}" if size else "photos" for size in (wanted, given))
+            raise DataError(f"The --from model was trained on {took}, and cannot go on with {gets}.")
+
+
+def _new_encoder(recipe: Recipe, source: Source) -> ImageEncoder:
+    if source == "objects":
+        return Detector.from_settings(recipe.objects)
+    return ImageEncoder.create(recipe.encoder, CAPTIONERS[recipe.model.kind].feature_kind)
