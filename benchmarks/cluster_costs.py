@@ -15,7 +15,7 @@ from capcritic.embedder.serving.models import ServerPlan
 from capcritic.reward_server.rewards.registry import find_rewards
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.stored_form import named
-from capcritic.services.cluster.local_ray import local_ray
+from capcritic.services.cluster.guarded_ray import local_ray
 
 STEPS = {"cider": 500, "hinge": 20}
 

@@ -19,7 +19,7 @@ from benchmarks.scoring import hinge_with, load
 from capcritic.common.messages import ScoreRequest
 from capcritic.common.tokenizer import spaced_tokens
 from capcritic.embedder.serving.models import ServerPlan, Vectors
-from capcritic.services.cluster.local_ray import local_ray
+from capcritic.services.cluster.guarded_ray import local_ray
 from capcritic.services.train.data import TrainingData
 
 # The plain loop keeps nothing between steps, so a share of them tells its time for all.

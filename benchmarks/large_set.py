@@ -20,7 +20,7 @@ from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import NO_MODELS
 from capcritic.reward_server.scoring.answers import score
 from capcritic.reward_server.sets.caption_set import CaptionSet
-from capcritic.services.cluster.local_ray import local_ray
+from capcritic.services.cluster.guarded_ray import local_ray
 
 IMAGES, ACTORS, STEPS = 123_000, 4, 300
 MIB = 2**20

@@ -19,11 +19,10 @@ from capcritic.common.dataset import Split
 from capcritic.common.tokenizer import tokenize
 from capcritic.embedder.devices import choose_device
 from capcritic.embedder.serving.models import Vectors
-from capcritic.learner.data.feature_statistics import image_vectors
-from capcritic.learner.data.features import cached_images, joined
+from capcritic.learner.data.features import cached_images, image_vectors, joined
+from capcritic.services.options import default_cache
 from capcritic.services.recipes import Recipe
 from capcritic.services.train.data import TrainingData
-from capcritic.services.train.options import default_cache
 from capcritic.services.train.starting_point import new_model
 
 ENCODERS = [

@@ -30,7 +30,7 @@ from capcritic.learner.policies.captioner import Captioner, Features, Source
 from capcritic.learner.policies.vocabulary import Vocabulary
 from capcritic.learner.randomness import batch_rows
 from capcritic.learner.settings import ModelSettings, RlSettings, XeSettings
-from capcritic.services.cluster.local_ray import local_ray
+from capcritic.services.cluster.guarded_ray import local_ray
 from capcritic.services.recipes import build_recipe, read_recipe
 
 RECIPES = {"flickr8k": 12, "sc-rank-cpu": 4}

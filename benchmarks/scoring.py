@@ -15,9 +15,9 @@ from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.registry import BUILT_IN
 from capcritic.reward_server.scoring.answers import score
 from capcritic.reward_server.sets.caption_set import CaptionSet
+from capcritic.services.options import default_cache
 from capcritic.services.recipes import Recipe, build_recipe, read_recipe
 from capcritic.services.train.data import DataPaths, TrainingData, load_data, read_all
-from capcritic.services.train.options import default_cache
 
 RECIPE = "sc-rank-cpu"
 _PAIRS_PER_REQUEST = 256

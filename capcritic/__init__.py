@@ -113,18 +113,16 @@ def train(
     options are those of `capcritic train`, with `start` for `--from` and `backend` for `--rewards`. The run that it
     returns has `scores`, `report` and `captioner`.
     """
-    from capcritic.common.readers.options import Reading, ReadingKeywords
     from capcritic.common.settings import validated
-    from capcritic.services.train.options import TrainOptions
+    from capcritic.services.options import TrainOptions
 
-    reading = Reading.of(**{name: options.pop(name) for name in ReadingKeywords.__optional_keys__ & options.keys()})
     given = validated(
         TrainOptions, {"data": data, "out": out, "rewards": rewards, "settings": settings, **options}, "train"
     )
     with needs_extra("train"):
         from capcritic.services.train import launch
 
-    return launch.train(given, reading)
+    return launch.train(given)
 
 
 def load_captioner(path: str | PathLike[str], *, device: str = "auto") -> "PhotoCaptioner":

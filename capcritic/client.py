@@ -2,8 +2,8 @@
 
 from capcritic.common.errors import DeadlineError, RequestError
 from capcritic.common.messages import ScoreAnswer, ScoreItem
+from capcritic.reward_server.http.bodies import EvaluateAnswer, ServiceInfo
 from capcritic.reward_server.http.client import RewardClient
-from capcritic.reward_server.http.messages import EvaluateAnswer, ServiceInfo
 from capcritic.reward_server.sets.summary import SetSummary
 
 __all__ = [

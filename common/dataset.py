@@ -9,8 +9,8 @@ from typing import Literal
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
-# CIDEr weighs n-grams by how few images have them, so on a single image it is always 0.
-MIN_SCORED_IMAGES = 2
+# CIDEr weighs n-grams by how few images have them, so on a single image it is always 0, and on few unreliable.
+MIN_SCORED_IMAGES, FEW_IMAGES = 2, 100
 _HELD_OUT_SHARE = 0.1
 _MOST_HELD_OUT = 5000
 

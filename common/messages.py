@@ -4,17 +4,8 @@ import base64
 from concurrent.futures import Future
 from typing import Annotated, Any, Literal, Protocol, Self, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainSerializer,
-    PlainValidator,
-    ValidationError,
-    model_validator,
-)
+import pydantic
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from capcritic.common.completions import Extract, extract_setting
 from capcritic.common.errors import DataError, RequestError, SettingError
@@ -62,7 +53,7 @@ def _as_photo(value: Any) -> Photo:
     return Photo.of(file) if isinstance(file, bytes) else file
 
 
-ExtractField = Annotated[Extract, AfterValidator(_checked_extract)]
+ExtractField = Annotated[Extract, pydantic.AfterValidator(_checked_extract)]
 Name = Annotated[str, Field(max_length=100)]
 SetName = Annotated[str, Field(pattern=SET_NAME)]
 _Reference = Annotated[str, Field(max_length=MAX_CAPTION_CHARACTERS)]
@@ -78,8 +69,8 @@ _ImageId = Annotated[
 ]
 _Photo = Annotated[
     Photo,
-    PlainValidator(_as_photo, json_schema_input_type=str),
-    PlainSerializer(lambda photo: base64.b64encode(photo.read()).decode()),
+    pydantic.PlainValidator(_as_photo, json_schema_input_type=str),
+    pydantic.PlainSerializer(lambda photo: base64.b64encode(photo.read()).decode()),
 ]
 
 

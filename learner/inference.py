@@ -14,8 +14,7 @@ from torch import Tensor
 
 from capcritic.common.errors import DataError, SettingError
 from capcritic.embedder.images.files import open_image, upright_rgb
-from capcritic.embedder.images.precomputed.numpy_files import NUMPY_SUFFIXES, read_numpy_file
-from capcritic.embedder.images.precomputed.regions import Regions, as_regions
+from capcritic.embedder.images.precomputed import NUMPY_SUFFIXES, Regions, as_regions, read_numpy_file
 from capcritic.learner.data.features import encoder_batch_size, frozen_features, named
 from capcritic.learner.data.given_features import batch_of
 from capcritic.learner.policies.captioner import Features, Source

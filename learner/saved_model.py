@@ -14,8 +14,7 @@ from capcritic.common.files import read_record, replacing_folder, write_json
 from capcritic.embedder.images.backbone import EncoderDescription, ImageEncoder
 from capcritic.embedder.images.detector import Detector
 from capcritic.learner.policies.captioner import Captioner, Source
-from capcritic.learner.policies.pretrained.image_half import ImageTower
-from capcritic.learner.policies.pretrained.storage import load_halves, save_whole
+from capcritic.learner.policies.pretrained.storage import ImageTower, load_halves, save_whole
 from capcritic.learner.policies.pretrained.text_half import PretrainedCaptioner
 from capcritic.learner.policies.vocabulary import Vocabulary
 from capcritic.learner.settings import DecodingSettings, ModelSettings

@@ -20,18 +20,10 @@ from capcritic.common.tokenizer import AUTO, tokenizer_for
 from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import ModelServer
 from capcritic.reward_server.backends.remote import RemoteRewards, is_a_url
-from capcritic.reward_server.http.messages import LimitedRequest
+from capcritic.reward_server.http.bodies import LimitedRequest
+from capcritic.reward_server.rewards import registry
 from capcritic.reward_server.rewards.own import Given, is_own
-from capcritic.reward_server.rewards.registry import (
-    BUILT_IN,
-    OPTIONS,
-    Weights,
-    built_in,
-    find_rewards,
-    name_of,
-    tables_among,
-    weights_of,
-)
+from capcritic.reward_server.rewards.registry import BUILT_IN, OPTIONS, Weights, name_of
 from capcritic.reward_server.scoring.answers import score
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.reading import photo_of, photos_of, set_of
@@ -99,7 +91,10 @@ class Scorer:
         known = {"wait", *_OF_A_REQUEST, *_OF_READING, *_LOCAL}
         if unknown := sorted(name for name in options.keys() - known if not is_own(name)):
             raise SettingError(f"There is no option '{unknown[0]}'. {suggest(unknown[0], known)}")
-        given, options = weights_of(rewards), {name: value for name, value in options.items() if value is not None}
+        given, options = (
+            registry.weights_of(rewards),
+            {name: value for name, value in options.items() if value is not None},
+        )
         self.reading = Reading.of(**{name: options[name] for name in _OF_READING & options.keys()})
         of_request = {name: options[name] for name in _OF_A_REQUEST & options.keys()}
         weights = {name_of(each): weight for each, weight in given.items()}
@@ -192,7 +187,7 @@ def _remote(url: Any, rewards: Iterable[Given], options: Mapping[str, Any], _: R
                 f"A service runs no code of its clients. Start it with {name_of(each)}, and give that name."
             )
         if not is_own(name_of(each)):
-            built_in(each)
+            registry.built_in(each)
     return RemoteRewards(url, options.get("wait", 300)).answer
 
 
@@ -201,7 +196,7 @@ def _local(
 ) -> _Answerer:
     if "reference_set" in options:
         raise SettingError("reference_set= names a set on a server, so it goes with a URL.")
-    rewards = find_rewards(given, tables_among(options))
+    rewards = registry.find_rewards(given, registry.tables_among(options))
     tokenizer, images = options.get("tokenizer", AUTO), options.get("images")
     if references is None:
         for name, reward in ((name, each) for name, each in rewards.items() if "corpus" in each.needs):

@@ -15,8 +15,8 @@ from capcritic.learner.data.features import cached_images, joined
 from capcritic.learner.saved_model import MODELS_FOLDER, SavedModel
 from capcritic.learner.training.evaluation import evaluate
 from capcritic.services.cli.main import app
+from capcritic.services.options import default_cache
 from capcritic.services.recipes import build_recipe
-from capcritic.services.train.options import default_cache
 from capcritic.services.train.run_folder import RunFolder, Scores
 
 

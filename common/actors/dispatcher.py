@@ -14,8 +14,7 @@ import ray
 from ray.exceptions import RayActorError
 from ray.util.metrics import Gauge
 
-from capcritic.common.actors.pooled import PoolAddress, ask_version
-from capcritic.common.actors.roster import Member, Roster
+from capcritic.common.actors.roster import Member, PoolAddress, Roster, ask_version
 from capcritic.common.deadline import Deadline, seconds_left
 from capcritic.common.errors import DeadlineError, RewardError
 

@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import RayError
 
 from capcritic.common.actors.placement import Placement, Slot
-from capcritic.common.actors.pooled import HEALTH, PoolAddress, ask_version
+from capcritic.common.actors.roster import HEALTH, PoolAddress, ask_version
 from capcritic.common.console import say
 
 SILENT_SECONDS = 15

@@ -1,17 +1,48 @@
-"""One process's view of a pool: which actors can take work, and how much of its own each has."""
+"""How a pool is found, and one process's view of it: which actors can take work, and how much each has."""
 
+import uuid
 from collections.abc import Collection
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from threading import Condition, Event, Thread
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 
-from capcritic.common.actors.pooled import PoolAddress, ask_version
 from capcritic.common.console import say
+from capcritic.common.errors import CapcriticError, RewardError
+
+# An actor answers `version` in this thread of its own, however long its other calls take.
+HEALTH = "health"
+
+
+@dataclass(frozen=True)
+class PoolAddress:
+    """The pool is every named actor in the namespace, so this is all that another process needs to use it."""
+
+    title: str
+    """Of one actor, in messages and in the Ray dashboard."""
+    version: int
+    """An actor whose `version()` differs is given no work."""
+    calls_at_once: int
+    start_seconds: float
+    namespace: str = field(default_factory=lambda: f"capcritic-{uuid.uuid4().hex}")
+
+    def failure(self, error: BaseException | None) -> RewardError:
+        """Whatever Ray raised, as the one error that a user sees."""
+        cause = error.cause if isinstance(error, RayTaskError) else error
+        if isinstance(cause, RewardError):
+            return cause
+        if isinstance(cause, CapcriticError):
+            return RewardError(str(cause))
+        return RewardError(f"One of the {self.title}s failed: {cause if cause is error else repr(cause)}")
+
+
+def ask_version(actor: Any) -> Future[int]:
+    return actor.version.options(concurrency_group=HEALTH).remote().future()
+
 
 _SECONDS_BETWEEN_LOOKS, _SECONDS_WHILE_EMPTY = 0.5, 0.05
 

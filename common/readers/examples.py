@@ -10,13 +10,12 @@ from capcritic.common.dataset import Example, Split
 from capcritic.common.errors import DataError, listed
 from capcritic.common.readers import read_parts, require_named_keys
 from capcritic.common.readers.keys import Kind
-from capcritic.common.readers.locating import locate_photos
+from capcritic.common.readers.locating import locate_photos, unpack_photos
 from capcritic.common.readers.merging import merge_records, name_images
 from capcritic.common.readers.options import GUESSED, Reading, option
 from capcritic.common.readers.roles import shown
 from capcritic.common.readers.rows import SPLIT_NAMES, Row, kind_of_split
 from capcritic.common.readers.source import Source, summary_of
-from capcritic.common.readers.unpacking import unpack_photos
 
 
 def read_examples(

@@ -37,7 +37,7 @@ def tokenizer_for(references: Iterable[str], asked: str = AUTO, usual: str = "pt
     ]
     if len(foreign) < enough:
         return usual
-    from capcritic.common.tokenizer.fitness import cannot_split
+    from capcritic.common.tokenizer.any_script import cannot_split
 
     unsplit = (text for text in foreign if cannot_split(text, usual))
     return "unicode" if len([*islice(unsplit, math.ceil(enough))]) >= enough else usual
@@ -74,7 +74,7 @@ def unsplit_warning(captions: Sequence[str], tokenizer: str, how_to_choose: str)
     foreign = [text for text in captions if not text.isascii()] if tokenizer != "unicode" else []
     if not foreign or len(foreign) < _NOTABLE_SHARE * len(captions):
         return None
-    from capcritic.common.tokenizer.fitness import cannot_split
+    from capcritic.common.tokenizer.any_script import cannot_split
 
     unsplit = [text for text in foreign if cannot_split(text, tokenizer)]
     if len(unsplit) < _NOTABLE_SHARE * len(captions):

@@ -11,7 +11,7 @@ from ray.util.metrics import Counter
 from capcritic.common.actors.dispatcher import Dispatcher
 from capcritic.common.actors.keeper import Keeper
 from capcritic.common.actors.placement import Placement
-from capcritic.common.actors.pooled import PoolAddress
+from capcritic.common.actors.roster import PoolAddress
 from capcritic.common.errors import CapcriticError
 from capcritic.embedder.serving.models import Input, Model, ServerPlan, Vectors, cache_key, joined
 from capcritic.embedder.serving.server import ModelServer

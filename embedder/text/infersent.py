@@ -1,17 +1,21 @@
 """InferSent (Conneau et al. 2017): a bidirectional LSTM over fixed word vectors, with the maximum taken over time."""
 
+import codecs
+import hashlib
 import pickle
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 
+from capcritic.common.errors import RewardError
 from capcritic.embedder.pretrained import weights_digest
 from capcritic.embedder.text.sentence_encoder import SentenceEncoder
-from capcritic.embedder.text.word_vectors import WordVectors
 
 MAX_WORDS = 512
 _MARKS = {1: ("<s>", "</s>"), 2: ("<p>", "</p>")}
@@ -50,3 +54,49 @@ class InferSent(SentenceEncoder):
 
     def fingerprint(self) -> str:
         return weights_digest(self, f"{self._version} {self._words.digest}")
+
+
+_WORDS_IN_MEMORY = 100_000
+
+
+class WordVectors:
+    """A GloVe or fastText file, which takes gigabytes. One pass notes where each word's line is, for reading later."""
+
+    def __init__(self, path: Path, size: int) -> None:
+        self._path, self._size = path.resolve(), size
+        self._starts: dict[bytes, int] = {}
+        digest, start, other_sizes = hashlib.sha256(), 0, 0
+        with path.open("rb") as file:
+            for number, raw in enumerate(file, start=1):
+                digest.update(raw)
+                line = raw.removeprefix(codecs.BOM_UTF8).replace(b"\t", b" ").strip()
+                numbers = line.count(b" ")
+                # Splitting is slow, so it is kept for a header, aligned columns, and GloVe's entries of several words.
+                if numbers != size:
+                    numbers = len(line.split()) - 1
+                is_header = not self._starts and numbers == 1 and line.replace(b" ", b"").isdigit()
+                if numbers == size and not is_header:
+                    self._starts.setdefault(line[: line.index(b" ")], start)
+                elif line and not is_header:
+                    other_sizes += 1
+                    if numbers < size or other_sizes > len(self._starts):
+                        raise ValueError(
+                            f"{path}, line {number:,}: expected a word and {size} numbers, as text with spaces "
+                            f"between them, but found {numbers} after the word"
+                        )
+                start += len(raw)
+        if not self._starts:
+            raise ValueError(f"{path} holds no word vectors")
+        self.digest = digest.hexdigest()
+        self.vector = lru_cache(_WORDS_IN_MEMORY)(self._read)
+
+    def __contains__(self, word: str) -> bool:
+        return word.encode(errors="replace") in self._starts
+
+    def _read(self, word: str) -> NDArray[np.float32]:
+        try:
+            with self._path.open("rb") as file:
+                file.seek(self._starts[word.encode(errors="replace")])
+                return np.array(file.readline().split()[1:], np.float32).reshape(self._size)
+        except (OSError, ValueError) as error:
+            raise RewardError(f"{self._path}: cannot read the vector of {word!r}: {error}") from error

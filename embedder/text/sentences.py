@@ -31,6 +31,8 @@ class SentenceModel(SentenceSettings, Model):
     """Its rows are [layers, size]."""
 
     title = "sentence encoder"
+    table: str = Field(default="", repr=False)
+    """Where its settings stand, for messages."""
 
     def load(self, device: str) -> Any:
         with needs_extra("train"):
@@ -38,7 +40,7 @@ class SentenceModel(SentenceSettings, Model):
             from capcritic.embedder.text.infersent import InferSent
             from capcritic.embedder.text.transformer_layers import TransformerLayers
 
-        with loading(f"encoder = '{self.encoder}'", "a sentence encoder"):
+        with loading(f"{self.table}.encoder = '{self.encoder}'", "a sentence encoder"):
             if self.word_vectors and self.infersent_version:
                 return InferSent(Path(self.encoder), Path(self.word_vectors), self.infersent_version).to(device)
             return TransformerLayers(self.encoder, self.layers).to(device)

@@ -14,8 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from capcritic.common.dataset import Example
 from capcritic.common.errors import DataError, listed
 from capcritic.common.matching import Names, match_images
-from capcritic.embedder.images.precomputed import open_features
-from capcritic.embedder.images.precomputed.regions import Regions
+from capcritic.embedder.images.precomputed import Regions, open_features
 from capcritic.learner.data.features import ImageSet
 from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.policies.captioner import Features, Source

@@ -1,16 +1,12 @@
-"""The captioners by name. A new one is one file and a line here."""
+"""The captioners by name. A new one is a class and a line here."""
 
-from capcritic.learner.policies.att2in import Att2inCaptioner
-from capcritic.learner.policies.attentive import AttentiveCaptioner
+from capcritic.learner.policies import lstm
 from capcritic.learner.policies.conv import ConvCaptioner
-from capcritic.learner.policies.fc import FcCaptioner
-from capcritic.learner.policies.guided import GuidedCaptioner
-from capcritic.learner.policies.lstm import LstmCaptioner
 
-CAPTIONERS: dict[str, type[LstmCaptioner | ConvCaptioner]] = {
-    "fc": FcCaptioner,
-    "att": Att2inCaptioner,
-    "guided": GuidedCaptioner,
-    "attentive": AttentiveCaptioner,
+CAPTIONERS: dict[str, type[lstm.LstmCaptioner | ConvCaptioner]] = {
+    "fc": lstm.FcCaptioner,
+    "att": lstm.Att2inCaptioner,
+    "guided": lstm.GuidedCaptioner,
+    "attentive": lstm.AttentiveCaptioner,
     "conv": ConvCaptioner,
 }

@@ -1,5 +1,6 @@
-"""What the one-layer LSTM captioners share. They differ in `encode`, `advance` and `look`."""
+"""The one-layer LSTM captioners. They differ in `encode`, `advance` and `look`."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from capcritic.learner.policies.captioner import Captioner, Source, State
+from capcritic.learner.policies.captioner import Captioner, FeatureKind, Features, Source, State, mean_region
 from capcritic.learner.policies.vocabulary import Vocabulary
 
 
@@ -83,3 +84,96 @@ class LstmCaptioner(Captioner):
 
     def _word_gates(self, tokens: Tensor) -> Tensor:
         return self.input_gates(self.dropout(self.embedding(tokens)))
+
+
+class FcCaptioner(LstmCaptioner):
+    """The LSTM reads the pooled image once, as if it were a word before the start token."""
+
+    feature_kind = "pooled"
+
+    def add_image_layers(self, feature_size: int, hidden_size: int, embedding_size: int) -> None:
+        self.image = nn.Linear(feature_size, embedding_size)
+
+    def encode(self, features: Features) -> State:
+        image = self.image(self.standardized(features, "pooled"))
+        return self.plain_step(self.zero_state(len(image)), self.input_gates(image))
+
+    def advance(self, state: State, word_gates: Tensor) -> State:
+        return self.plain_step(state, word_gates)
+
+
+class Att2inCaptioner(LstmCaptioner):
+    """Additive attention over the image grid feeds the cell input, and not the gates."""
+
+    feature_kind = "grid"
+    recurrent = ("hidden", "cell", "regions", "keys", "padding")
+    gate_blocks = 5  # The cell input is the larger of two blocks (maxout).
+
+    def add_image_layers(self, feature_size: int, hidden_size: int, embedding_size: int) -> None:
+        self.image = nn.Linear(feature_size, hidden_size)
+        self.attention_keys = nn.Linear(hidden_size, hidden_size)
+        self.attention_query = nn.Linear(hidden_size, hidden_size, bias=False)
+        self.attention_score = nn.Linear(hidden_size, 1, bias=False)
+        self.attended_cell_input = nn.Linear(hidden_size, 2 * hidden_size, bias=False)
+
+    def encode(self, features: Features) -> State:
+        regions = self.dropout(self.image(self.standardized(features, "grid")))
+        image = {"regions": regions, "keys": self.attention_keys(regions), "padding": ~features["grid_mask"]}
+        return self.zero_state(len(regions)) | image
+
+    def advance(self, state: State, word_gates: Tensor) -> State:
+        query = self.attention_query(state["hidden"])
+        scores = self.attention_score((state["keys"] + query[:, None]).tanh()).squeeze(2)
+        attention = scores.masked_fill(state["padding"], -torch.inf).softmax(dim=1)
+        attended = torch.bmm(attention[:, None], state["regions"]).squeeze(1)
+
+        gates, cell_input = (word_gates + self.hidden_gates(state["hidden"])).split(3 * self.hidden_size, dim=1)
+        cell_input = torch.maximum(*(cell_input + self.attended_cell_input(attended)).chunk(2, dim=1))
+        return self.update_cell(state, gates, cell_input)
+
+
+class GuidedCaptioner(LstmCaptioner):
+    """The pooled image is added to the LSTM's input and output at every step."""
+
+    feature_kind: ClassVar[FeatureKind] = "pooled"
+    recurrent = ("hidden", "cell", "image_gates")
+
+    def add_image_layers(self, feature_size: int, hidden_size: int, embedding_size: int) -> None:
+        self.image = nn.Linear(feature_size, hidden_size)
+        self.image_gates = nn.Linear(hidden_size, self.gate_blocks * hidden_size, bias=False)
+
+    def encode(self, features: Features) -> State:
+        return self.guided_by(self.standardized(features, "pooled"))
+
+    def guided_by(self, pooled: Tensor) -> State:
+        image = self.dropout(self.image(self.dropout(pooled)).relu())
+        # The image's share of the gates is the same at every step, so it is computed once.
+        return self.zero_state(len(image)) | {"image": image, "image_gates": self.image_gates(image)}
+
+    def advance(self, state: State, word_gates: Tensor) -> State:
+        return self.plain_step(state, word_gates + state["image_gates"])
+
+    def look(self, state: State, hidden: Tensor) -> Tensor:
+        return hidden + state["image"][:, None]
+
+
+class AttentiveCaptioner(GuidedCaptioner):
+    """The guided captioner, whose output also gets the cells of the image that its state points to."""
+
+    feature_kind = "cells"
+
+    def add_image_layers(self, feature_size: int, hidden_size: int, embedding_size: int) -> None:
+        super().add_image_layers(feature_size, hidden_size, embedding_size)
+        self.regions = nn.Linear(feature_size, hidden_size)
+
+    def encode(self, features: Features) -> State:
+        cells, mask = self.standardized(features, "grid"), features["grid_mask"]
+        # One dropout mask for all of an image's cells, which are too alike for separate masks to hide anything.
+        regions = self.regions(cells * self.dropout(torch.ones_like(cells[:, :1])))
+        return self.guided_by(mean_region(cells, mask)) | {"regions": regions, "padding": ~mask}
+
+    def look(self, state: State, hidden: Tensor) -> Tensor:
+        regions = state["regions"]
+        scores = hidden @ regions.mT / math.sqrt(self.hidden_size)
+        attention = scores.masked_fill(state["padding"][:, None], -torch.inf).softmax(dim=2)
+        return super().look(state, hidden) + attention @ regions

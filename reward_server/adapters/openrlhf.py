@@ -9,8 +9,15 @@ from capcritic.common.completions import is_structure
 from capcritic.common.errors import RequestError
 from capcritic.common.readers import Captions
 from capcritic.common.readers.options import Reading
-from capcritic.reward_server.adapters.completions import Completion, Labels, Scored, label_of, require_labels
-from capcritic.reward_server.adapters.signal import SignalMonitor, WatchedScorer
+from capcritic.reward_server.adapters.completions import (
+    Completion,
+    Labels,
+    Scored,
+    SignalMonitor,
+    WatchedScorer,
+    label_of,
+    require_labels,
+)
 
 _SPECIAL = r"<[^\s<>]{1,60}>|\[(?:CLS|SEP|PAD|UNK|BOS|EOS|/?INST)\]"
 _special = re.compile(_SPECIAL)

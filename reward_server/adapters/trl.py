@@ -7,8 +7,7 @@ from typing import Any
 from capcritic.common.errors import RequestError, listed
 from capcritic.common.readers import Captions
 from capcritic.common.readers.cells import text_of_message
-from capcritic.reward_server.adapters.completions import Completion
-from capcritic.reward_server.adapters.signal import WatchedScorer
+from capcritic.reward_server.adapters.completions import Completion, WatchedScorer
 from capcritic.reward_server.scorer import Label
 
 

@@ -8,8 +8,7 @@ from threading import Lock
 from typing import Any
 
 from capcritic.common.errors import RequestError, SettingError
-from capcritic.reward_server.adapters.completions import Completion, Labels, label_of, require_labels
-from capcritic.reward_server.adapters.signal import WatchedScorer
+from capcritic.reward_server.adapters.completions import Completion, Labels, WatchedScorer, label_of, require_labels
 
 # verl adds these to the user's options when it runs a reward model too.
 _VERLS_OWN = ("reward_router_address", "reward_model_tokenizer")

@@ -14,7 +14,7 @@ from ray.util.metrics import Counter, Histogram
 from capcritic.common.actors.dispatcher import Dispatcher
 from capcritic.common.actors.keeper import Keeper
 from capcritic.common.actors.placement import Placement
-from capcritic.common.actors.pooled import PoolAddress
+from capcritic.common.actors.roster import PoolAddress
 from capcritic.common.deadline import Deadline, seconds_left
 from capcritic.common.messages import ScoreAnswer, ScoreRequest
 from capcritic.embedder.serving.models import Models

@@ -10,8 +10,8 @@ from capcritic.common.errors import RequestError
 from capcritic.common.messages import ScoreAnswer, ScoreItem, ScoreRequest
 from capcritic.common.readers.documents import table_of_pairs
 from capcritic.reward_server.http import limits
+from capcritic.reward_server.http.bodies import ServiceInfo
 from capcritic.reward_server.http.client import RewardClient
-from capcritic.reward_server.http.messages import ServiceInfo
 from capcritic.reward_server.rewards.base import combined
 from capcritic.reward_server.rewards.registry import canonical
 from capcritic.reward_server.sets.caption_set import CaptionSet

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from capcritic.common.dataset import MIN_SCORED_IMAGES
+from capcritic.common.dataset import FEW_IMAGES, MIN_SCORED_IMAGES
 from capcritic.common.errors import DataError, SettingError, listed
 from capcritic.common.readers import Captions, as_far_as_it_applies, read_table
 from capcritic.common.readers.merging import merge_records
@@ -25,7 +25,6 @@ from capcritic.reward_server.evaluation.pairing import Pair, pair_up
 from capcritic.reward_server.evaluation.sources import read_sides
 from capcritic.reward_server.evaluation.suspicions import about_accents, about_predictions
 from capcritic.reward_server.rewards.base import Batch, Reward, fingerprint_of
-from capcritic.reward_server.rewards.cider import FEW_IMAGES
 from capcritic.reward_server.rewards.own import Given
 from capcritic.reward_server.rewards.registry import Tables, find_rewards, metric_names
 from capcritic.reward_server.sets.caption_set import CaptionSet

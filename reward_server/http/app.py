@@ -14,20 +14,10 @@ from pydantic import BaseModel
 
 from capcritic.common.errors import RequestError
 from capcritic.common.messages import SET_NAME, ScoreAnswer, ScoreRequest
-from capcritic.reward_server.http import openapi
-from capcritic.reward_server.http.access import Access
+from capcritic.reward_server.http import bodies, openapi
+from capcritic.reward_server.http.bodies import SETS, LimitedRequest, parse
 from capcritic.reward_server.http.core import RewardService
-from capcritic.reward_server.http.gate import DOCS_FILES, Gate
-from capcritic.reward_server.http.messages import (
-    SETS,
-    EvaluateAnswer,
-    LimitedRequest,
-    OpenRlhfAnswer,
-    Problem,
-    ServiceInfo,
-    SetList,
-    parse,
-)
+from capcritic.reward_server.http.gate import DOCS_FILES, Access, Gate
 from capcritic.reward_server.http.metrics import Metrics
 from capcritic.reward_server.http.openrlhf_route import OpenRlhfOptions, OpenRlhfRoute
 from capcritic.reward_server.sets.summary import DamagedSet, SetSummary
@@ -51,7 +41,9 @@ def create_app(service: RewardService, access: Access, deadline_seconds: float) 
         static_url=DOCS_FILES,
         swagger_ui_parameters={"validatorUrl": None},
         redirect_slashes=False,
-        responses={status: {"model": Problem, "description": "`detail` has the cause."} for status in ("4XX", "5XX")},
+        responses={
+            status: {"model": bodies.Problem, "description": "`detail` has the cause."} for status in ("4XX", "5XX")
+        },
         generate_unique_id_function=lambda route: route.name,
     )
     metrics = Metrics()
@@ -77,12 +69,12 @@ def _add_scoring(app: FastAPI, service: RewardService, metrics: Metrics) -> None
         """Rewards for each item's captions, in order. With no options, they are plain CIDEr-D."""
         return _json(await score_and_count(parse(LimitedRequest, request.state.body), len(request.state.body)))
 
-    @app.post("/v1/openrlhf", response_model=OpenRlhfAnswer, tags=["rewards"])
+    @app.post("/v1/openrlhf", response_model=bodies.OpenRlhfAnswer, tags=["rewards"])
     async def openrlhf(request: Request, options: Annotated[OpenRlhfOptions, Query()]) -> Response:
         """OpenRLHF's remote reward. A label is an image id, or a list of references."""
         return _json(await openrlhf_route.answer(request.state.body, options))
 
-    @app.post("/v1/evaluate", response_model=EvaluateAnswer, tags=["rewards"])
+    @app.post("/v1/evaluate", response_model=bodies.EvaluateAnswer, tags=["rewards"])
     async def evaluate(request: Request) -> Response:
         """Corpus scores, as `capcritic evaluate` gives them."""
         return _json(await service.evaluate(request.state.body))
@@ -97,9 +89,9 @@ def _add_sets(app: FastAPI, service: RewardService) -> None:
         return await service.create_set(request.state.body)
 
     @app.get(SETS, tags=tags)
-    async def list_sets() -> SetList:
+    async def list_sets() -> bodies.SetList:
         found = await service.catalog.summaries()
-        return SetList(
+        return bodies.SetList(
             reference_sets=[each for each in found if isinstance(each, SetSummary)],
             damaged=[each for each in found if isinstance(each, DamagedSet)],
         )
@@ -119,7 +111,7 @@ def _add_status(app: FastAPI, service: RewardService, metrics: Metrics) -> None:
         return RedirectResponse("docs")
 
     @app.get("/v1/info", tags=["status"])
-    async def info() -> ServiceInfo:
+    async def info() -> bodies.ServiceInfo:
         return service.info()
 
     @app.get("/healthz", tags=["status"])

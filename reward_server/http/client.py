@@ -15,17 +15,8 @@ from capcritic.common.errors import CapcriticWarning, RequestError, RewardError,
 from capcritic.common.messages import Baseline, ScoreAnswer, ScoreItem, ScoreRequest, checked
 from capcritic.common.readers import Captions, read_references
 from capcritic.common.readers.options import Reading
-from capcritic.reward_server.http import limits
-from capcritic.reward_server.http.messages import (
-    SETS,
-    EvaluateAnswer,
-    EvaluateRequest,
-    LimitedRequest,
-    NewSet,
-    ServiceInfo,
-    SetList,
-    require_set_name,
-)
+from capcritic.reward_server.http import bodies, limits
+from capcritic.reward_server.http.bodies import SETS, EvaluateAnswer, ServiceInfo, require_set_name
 from capcritic.reward_server.http.transport import Transport
 from capcritic.reward_server.rewards.registry import SetTables
 from capcritic.reward_server.sets.reading import references_of
@@ -66,7 +57,7 @@ class RewardClient:
         """An item is such as `{"image_id": 42, "captions": ["a dog", "a cat"]}`. `fields` are the request's others."""
         fields |= {"items": list(items), "reference_set": reference_set, "rewards": rewards, "baseline": baseline}
         return self.answer(
-            checked(LimitedRequest, **{key: value for key, value in fields.items() if value is not None})
+            checked(bodies.LimitedRequest, **{key: value for key, value in fields.items() if value is not None})
         )
 
     def answer(self, request: ScoreRequest) -> ScoreAnswer:
@@ -94,7 +85,7 @@ class RewardClient:
         told: list[str] = []
         options = Reading.of(**reading)
         request = checked(
-            NewSet,
+            bodies.NewSet,
             references=references_of(read_references(references, options, split, told)),
             label=label,
             reference_separator="none",
@@ -110,7 +101,7 @@ class RewardClient:
 
     def list_sets(self) -> list[SetSummary]:
         """Each damaged one is left out, with a warning."""
-        found = self._read(SetList, self._transport.call("GET", SETS, self._key))
+        found = self._read(bodies.SetList, self._transport.call("GET", SETS, self._key))
         for each in found.damaged:
             warnings.warn(each.detail, CapcriticWarning, stacklevel=2)
         return found.reference_sets
@@ -133,7 +124,7 @@ class RewardClient:
     ) -> EvaluateAnswer:
         """Corpus scores against a stored set. For references that you hold, `capcritic.evaluate` needs no server."""
         request = checked(
-            EvaluateRequest,
+            bodies.EvaluateRequest,
             predictions={str(image_id): caption for image_id, caption in predictions.items()},
             reference_set=reference_set,
             frozen_idf=frozen_idf,

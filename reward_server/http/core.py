@@ -1,27 +1,22 @@
 """What the routes do, apart from HTTP."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from importlib.metadata import version
 
+from capcritic.common.completions import Extract
 from capcritic.common.deadline import Deadline
-from capcritic.common.errors import CapcriticError, RequestError, RewardError, needs_extra
+from capcritic.common.errors import CapcriticError, DataError, RequestError, RewardError, needs_extra
 from capcritic.common.messages import ScoreAnswer, ScoreItem, ScoreRequest
+from capcritic.common.readers.documents import table_of_pairs
 from capcritic.common.tokenizer import tokenizer_for
 from capcritic.embedder.text.sentences import SentenceModel
 from capcritic.reward_server.evaluation.evaluator import Evaluator
-from capcritic.reward_server.http import limits
-from capcritic.reward_server.http.catalog import NO_SET, Catalog, Pool, ServiceSettings
-from capcritic.reward_server.http.corpus import evaluate_corpus
+from capcritic.reward_server.http import bodies, limits
+from capcritic.reward_server.http.bodies import EvaluateAnswer, EvaluateRequest, ServiceInfo, parse
+from capcritic.reward_server.http.catalog import NO_SET, Catalog, Loaded, Pool, ServiceSettings
 from capcritic.reward_server.http.lanes import Lanes
 from capcritic.reward_server.http.limits import Refusal, workload_of
-from capcritic.reward_server.http.messages import (
-    EncoderInfo,
-    EvaluateAnswer,
-    EvaluateRequest,
-    NewSet,
-    ServiceInfo,
-    parse,
-)
 from capcritic.reward_server.http.new_sets import set_asked_for
 from capcritic.reward_server.rewards.base import Reward, combined
 from capcritic.reward_server.rewards.own import is_own
@@ -64,7 +59,7 @@ class RewardService:
     def info(self) -> ServiceInfo:
         settings, default = self.settings, self.catalog.default
         encoders = (
-            EncoderInfo(name=model.encoder, layers=model.layers, fingerprint=settings.fingerprints[name])
+            bodies.EncoderInfo(name=model.encoder, layers=model.layers, fingerprint=settings.fingerprints[name])
             for name, reward in settings.rewards.items()
             for model in reward.models
             if isinstance(model, SentenceModel)
@@ -117,7 +112,7 @@ class RewardService:
         return answer
 
     async def create_set(self, body: bytes) -> SetSummary:
-        asked = await self.lanes.creating.run(lambda: parse(NewSet, body))
+        asked = await self.lanes.creating.run(lambda: parse(bodies.NewSet, body))
         data, notes = await self.lanes.creating.run(lambda: set_asked_for(asked, self.settings))
         summary = await self.catalog.create(data, asked.label)
         return summary.model_copy(update={"warnings": [*notes, *summary.warnings]})
@@ -178,3 +173,35 @@ def _require_few_pixels(request: ScoreRequest) -> None:
             raise Refusal(
                 413, f"The photos have over {limits.PIXELS_PER_REQUEST:,} pixels. Send fewer in each request."
             )
+
+
+def evaluate_corpus(request: EvaluateRequest, stored: Loaded, evaluator: Evaluator, extract: Extract) -> EvaluateAnswer:
+    reading, held, notes = request.reading(extract), request.references or stored.references, []
+    if request.references is None:
+        reading = replace(reading, reference_separator="")  # They were split when the set was made.
+        if request.predictions.keys() < held.keys():  # So that the time follows the request, and not the set.
+            covered = f"{len(request.predictions):,} of the {len(held):,} reference images"
+            notes = [f"predictions covers {covered}, and only those are scored."]
+            held = {image_id: held[image_id] for image_id in sorted(request.predictions)}
+    # Tables, since in a dict, ids such as "images" would be taken for the parts of a file.
+    references = table_of_pairs(held.items(), "references" if request.references else "the reference set")
+    evaluator = replace(evaluator, idf=stored.data if request.frozen_idf else None, reading=reading)
+    try:
+        result = evaluator.evaluate(
+            *evaluator.pair([table_of_pairs(request.predictions.items(), "predictions")], references)
+        )
+    except DataError as error:
+        raise DataError(_for_a_request(str(error))) from error
+    return EvaluateAnswer(
+        scores=result.scores,
+        signature=result.signature,
+        warnings=[*notes, *map(_for_a_request, result.warnings)],
+        read=result.read,
+        per_image={str(key): row for key, row in result.per_image.items()} if request.per_image else None,
+    )
+
+
+def _for_a_request(message: str) -> str:
+    return message.replace(
+        "as --idf FILE, or as idf= to capcritic.evaluate", 'as a reference set, with "frozen_idf": true'
+    )

@@ -10,8 +10,8 @@ from capcritic.common.readers import read_references
 from capcritic.common.readers.documents import table_of_pairs
 from capcritic.embedder.serving.models import Vectors
 from capcritic.reward_server.http import limits
+from capcritic.reward_server.http.bodies import NewSet
 from capcritic.reward_server.http.catalog import ServiceSettings
-from capcritic.reward_server.http.messages import NewSet
 from capcritic.reward_server.rewards.registry import BUILT_IN, set_tables
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.reading import set_of

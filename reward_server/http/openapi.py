@@ -6,9 +6,9 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from capcritic.reward_server.http.bodies import SETS, EvaluateRequest, LimitedRequest, NewSet, OpenRlhfRequest
 from capcritic.reward_server.http.core import RewardService
 from capcritic.reward_server.http.gate import OPEN_PATHS
-from capcritic.reward_server.http.messages import SETS, EvaluateRequest, LimitedRequest, NewSet, OpenRlhfRequest
 from capcritic.reward_server.http.new_sets import set_asked_for
 from capcritic.reward_server.sets.stored_form import named
 

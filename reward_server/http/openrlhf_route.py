@@ -1,6 +1,5 @@
 """OpenRLHF's remote reward. It can set only a URL, so the options are in the query."""
 
-import re
 from collections.abc import Awaitable, Callable
 from typing import Annotated
 
@@ -10,11 +9,12 @@ from capcritic.common.completions import Extract
 from capcritic.common.errors import RequestError
 from capcritic.common.messages import ExtractField, Message, Name, ScoreAnswer, ScoreRequest, SetName, checked
 from capcritic.common.readers.options import Reading
-from capcritic.reward_server.adapters.completions import Completion, Labels, scored
+from capcritic.reward_server.adapters.completions import Completion, Labels, SignalMonitor, scored
 from capcritic.reward_server.adapters.openrlhf import completions_of, reply_of
-from capcritic.reward_server.adapters.signal import SignalMonitor
+from capcritic.reward_server.http.bodies import LimitedRequest, OpenRlhfAnswer, OpenRlhfRequest, parse
 from capcritic.reward_server.http.lanes import Lanes
-from capcritic.reward_server.http.messages import LimitedRequest, OpenRlhfAnswer, OpenRlhfRequest, parse
+from capcritic.reward_server.rewards.own import is_own
+from capcritic.reward_server.rewards.registry import BUILT_IN
 
 _SMALL_BODY_BYTES = 64 * 1024
 
@@ -55,13 +55,17 @@ class OpenRlhfRoute:
         return OpenRlhfAnswer(**reply_of(results, self._signal))
 
 
+def _weighted(asked: str) -> tuple[str, str]:
+    """The name of an operator's reward has a colon too."""
+    name, colon, weight = asked.rpartition(":")
+    is_a_name = not colon or (is_own(asked) and name not in BUILT_IN and not weight[0].isdigit())
+    return (asked, "1") if is_a_name else (name, weight or "1")
+
+
 def _translate(body: bytes, options: OpenRlhfOptions, reading: Reading) -> tuple[list[Completion], ScoreRequest]:
     asked = parse(OpenRlhfRequest, body)
     completions = completions_of(asked.query, asked.prompts, asked.labels, options.labels, reading)
-    named = (
-        re.fullmatch(r"(?s)([\w.]+:[^\W\d]\w*|[^:]*):?(.*)", each) for each in options.reward
-    )  # It may be module:Class.
-    weights = {found[1]: found[2] or "1" for found in named if found}
+    weights = dict(map(_weighted, options.reward))
     if len(weights) < len(options.reward):
         raise RequestError("reward in the query: a reward is named twice.")
     fields = options.model_dump(include={"reference_set", "end_token", "filler_penalty", "scorer_version", "encoder"})

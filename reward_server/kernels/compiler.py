@@ -76,7 +76,9 @@ def _load(function: Callable[..., int], kinds: str) -> Any:
 def _described(value: Any) -> str:
     """All that numba compiles into a kernel: its code, and the helpers and constants that it names, in any file."""
     if isinstance(value, FunctionType):
-        named = [value.__globals__.get(name) for name in _names_in(value.__code__)]
+        names, scope = _names_in(value.__code__), value.__globals__
+        modules = [vars(each) for each in map(scope.get, names) if isinstance(each, ModuleType) and each is not np]
+        named = [each.get(name) for each in (scope, *modules) for name in names]
         enclosed = [cell.cell_contents for cell in value.__closure__ or ()]
         return repr([*map(_described, (value.__code__, value.__defaults__, *named, *enclosed))])
     if isinstance(value, CodeType):

@@ -1,4 +1,4 @@
-"""Captions as counts of integer n-grams, in flat arrays.
+"""Captions as counts of integer n-grams, and as sequences of words or characters, in flat arrays.
 
 An n-gram's key is a 61-bit hash of its words, then one bit that says it holds the end token, then two for its
 order. Keys need no vocabulary, so two different words never match, however rare they are, and new words cost no
@@ -6,7 +6,7 @@ memory. The chance that any two of ten million n-grams share a key is about one 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -138,3 +138,10 @@ def _count(words: NDArray[np.uint64], slots: NDArray[np.int64], ngrams: Ngrams) 
                     total += 1
         starts[caption + 1] = total
     return total
+
+
+class Sequences(NamedTuple):
+    """Caption `i` is `units[starts[i]:starts[i + 1]]`. If it has the end token, that is its last unit."""
+
+    units: NDArray[Any]
+    starts: NDArray[np.int64]

@@ -1,5 +1,6 @@
 """chrF, compiled. It follows sacrebleu's defaults, on a scale of 0 to 1: raw text, orders 1 to 6, beta 2."""
 
+from collections.abc import Sequence
 from itertools import chain
 
 import numpy as np
@@ -7,13 +8,13 @@ from numpy.typing import NDArray
 
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.kernels.compiler import helper, kernel
-from capcritic.reward_server.kernels.ngrams import HASH_START, empty_slots, extend_hash, find_entry
-from capcritic.reward_server.kernels.sequences import Sequences, characters_of
+from capcritic.reward_server.kernels.ngrams import HASH_START, Sequences, empty_slots, extend_hash, find_entry
 from capcritic.reward_server.rewards.base import Batch, SummedReward, Table
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 _ORDERS = 6
 _BETA = 2
+_END_CHARACTER = "\n"  # White space is taken out of the captions, so none of them can spell it.
 # The statistics hold each of these three counts of n-grams for every order.
 _WRITTEN, _WANTED, _MATCHED = 0, _ORDERS, 2 * _ORDERS
 # What is kept for each distinct n-gram of a caption.
@@ -29,7 +30,7 @@ class Chrf(SummedReward):
 
     def statistics(self, batch: Batch, state: Sequences) -> Table:
         """Each caption is counted against the reference that suits it best."""
-        characters = characters_of(batch.captions, batch.with_end_token)
+        characters = _characters_of(batch.captions, batch.with_end_token)
         lengths = np.diff(characters.starts)
         most = _ORDERS * int(lengths.max(initial=0))
         table = (empty_slots(4 * _ORDERS, lengths), np.empty(most, np.uint64), np.empty((most, 3), np.int64))
@@ -43,8 +44,17 @@ class Chrf(SummedReward):
         return scores
 
 
+def _characters_of(captions: Sequence[str], ended: NDArray[np.bool_]) -> Sequences:
+    """Code points, without white space."""
+    # The space is the only white space that is printable, and replacing it is far quicker than splitting.
+    packed = [text.replace(" ", "") if text.isprintable() else "".join(text.split()) for text in captions]
+    texts = [text + _END_CHARACTER if end else text for text, end in zip(packed, ended.tolist(), strict=True)]
+    code_points = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), np.uint32)
+    return Sequences(code_points, np.cumsum([0, *map(len, texts)], dtype=np.int64))
+
+
 def _characters(data: CaptionSet) -> Sequences:
-    return characters_of([*chain.from_iterable(data.references)], np.ones(data.image_starts[-1], np.bool_))
+    return _characters_of([*chain.from_iterable(data.references)], np.ones(data.image_starts[-1], np.bool_))
 
 
 @kernel

@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capcritic.embedder.serving.models import Models
-from capcritic.reward_server.kernels.compiler import kernel
-from capcritic.reward_server.kernels.idf import IdfTable, build_idf, slot_of
+from capcritic.reward_server.kernels.compiler import helper, kernel
 from capcritic.reward_server.kernels.ngrams import (
     END_BIT,
     MAX_ORDER,
@@ -17,14 +16,23 @@ from capcritic.reward_server.kernels.ngrams import (
     count_ngrams,
     empty_slots,
     find_entry,
+    home_slot,
+    table_size,
 )
 from capcritic.reward_server.rewards.base import Batch, Reward, Table
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
-FEW_IMAGES = 100
 _CRUSHING_PENALTY = 0.2
 _SIGMA = 6.0
 _SCALE = 10.0
+
+
+class IdfTable(NamedTuple):
+    """Inverse document frequencies, of n-grams that two images or more have. The rest weigh as unseen ones do."""
+
+    keys: NDArray[np.uint64]
+    weights: NDArray[np.float64]
+    """A free slot (key 0) holds the weight of an unseen n-gram."""
 
 
 class CiderIndex(NamedTuple):
@@ -68,7 +76,7 @@ class Cider(Reward):
 
 def build_index(data: CaptionSet, idf: IdfTable | None = None) -> CiderIndex:
     """With the set's own document frequencies, unless others are given."""
-    idf = idf or build_idf(data.ngrams, data.image_starts)
+    idf = idf or _build_idf(data.ngrams, data.image_starts)
     return CiderIndex(data.ngrams, data.image_starts, idf, _weigh(data.ngrams, idf)[1])
 
 
@@ -146,4 +154,51 @@ def _score(
             gap = max(lengths[caption] - 1, 0) - max(reference_lengths[reference] + with_end - 2, 0)
             total += similarity * np.exp(-(gap * gap) / (2 * _SIGMA**2))
         scores[caption] = _SCALE * total / (MAX_ORDER * (last - first))
+    return 0
+
+
+def _build_idf(references: Ngrams, image_starts: NDArray[np.int64]) -> IdfTable:
+    bounds, distinct = references.starts[image_starts], np.empty_like(references.keys)
+    distinct = distinct[: _distinct_per_image(references.keys, bounds, empty_slots(2, np.diff(bounds)), distinct)]
+    distinct.sort()
+    firsts = np.flatnonzero(np.append(True, distinct[1:] != distinct[:-1]))
+    frequencies = np.diff(firsts, append=len(distinct))
+    shared = frequencies > 1
+    log_images, size = np.log(float(len(image_starts) - 1)), table_size(3 * int(shared.sum()))
+    table = IdfTable(np.zeros(size, np.uint64), np.full(size, log_images))
+    _fill(table, distinct[firsts[shared]], log_images - np.log(frequencies[shared]))
+    return table
+
+
+@helper
+def slot_of(keys: NDArray[np.uint64], key: np.uint64) -> int:
+    """The slot that holds `key`, or else the free one where it belongs."""
+    mask = len(keys) - 1
+    slot = home_slot(key, mask)
+    while keys[slot] != key and keys[slot] != 0:
+        slot = (slot + 1) & mask
+    return slot
+
+
+@kernel
+def _distinct_per_image(
+    keys: NDArray[np.uint64], bounds: NDArray[np.int64], slots: NDArray[np.int64], distinct: NDArray[np.uint64]
+) -> int:
+    total = 0
+    for image in range(len(bounds) - 1):
+        start = total
+        for entry in range(bounds[image], bounds[image + 1]):
+            slot = find_entry(slots, distinct, start, keys[entry])
+            if slots[slot] < start:
+                slots[slot], distinct[total] = total, keys[entry]
+                total += 1
+    return total
+
+
+@kernel
+def _fill(table: IdfTable, keys: NDArray[np.uint64], weights: NDArray[np.float64]) -> int:
+    table_keys, table_weights = table
+    for index in range(len(keys)):
+        slot = slot_of(table_keys, keys[index])
+        table_keys[slot], table_weights[slot] = keys[index], weights[index]
     return 0

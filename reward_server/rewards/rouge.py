@@ -5,8 +5,7 @@ from numpy.typing import NDArray
 
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.kernels.compiler import helper, kernel
-from capcritic.reward_server.kernels.ngrams import empty_slots, find_entry
-from capcritic.reward_server.kernels.sequences import Sequences, words_of
+from capcritic.reward_server.kernels.ngrams import Sequences, empty_slots, find_entry, hash_words
 from capcritic.reward_server.rewards.base import Batch, Reward, Table
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
@@ -24,7 +23,7 @@ class RougeL(Reward):
         return data.derived(_words)
 
     def score(self, batch: Batch, state: Sequences) -> Table:
-        words = words_of(batch.tokenized, batch.with_end_token)
+        words = _words_of(batch.tokenized, batch.with_end_token)
         lengths = np.diff(words.starts)
         longest = int(lengths.max(initial=0))
         blocks, scores = longest // _BITS + 1, np.zeros(len(lengths))
@@ -35,7 +34,12 @@ class RougeL(Reward):
 
 
 def _words(data: CaptionSet) -> Sequences:
-    return words_of(data.tokenized, np.ones(data.image_starts[-1], np.bool_))
+    return _words_of(data.tokenized, np.ones(data.image_starts[-1], np.bool_))
+
+
+def _words_of(tokenized: list[str], ended: NDArray[np.bool_]) -> Sequences:
+    words, lengths = hash_words(tokenized, ended)
+    return Sequences(words, np.append(0, lengths.cumsum()))
 
 
 @helper

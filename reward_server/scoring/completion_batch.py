@@ -16,12 +16,8 @@ from capcritic.common.messages import ScoreRequest
 from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS
 from capcritic.common.tokenizer import spaced_tokens
 from capcritic.reward_server.rewards.base import Batch
-from capcritic.reward_server.scoring.filler import (
-    filler_in,
-    has_no_room_for_filler,
-    may_hold_markdown,
-    without_markdown,
-)
+from capcritic.reward_server.scoring import filler
+from capcritic.reward_server.scoring.filler import filler_in, has_no_room_for_filler
 
 has_a_word = re.compile(r"[^\W_]").search
 
@@ -38,7 +34,7 @@ class CompletionBatch:
     def of(cls, texts: list[str], request: ScoreRequest) -> Self:
         by_pattern, joined = isinstance(request.extract, str), "a".join(texts)
         is_plain = has_no_room_for_filler(joined) and not (
-            by_pattern or may_hold_tags(joined) or may_hold_markdown(joined)
+            by_pattern or may_hold_tags(joined) or filler.may_hold_markdown(joined)
         )
         if is_plain and max(map(len, texts), default=0) <= MAX_CAPTION_CHARACTERS:
             # Here, a text without a word has three characters at most.
@@ -60,7 +56,7 @@ class CompletionBatch:
         if not request.filler_penalty:
             return cls(captions, extracted)
         suspect = (by_pattern or may_hold_tags(text) or not has_no_room_for_filler(text) for text in texts)
-        captions = [without_markdown(text) if has_a_word(text) else "" for text in captions]
+        captions = [filler.without_markdown(text) if has_a_word(text) else "" for text in captions]
         return cls(captions, extracted, [*compress(enumerate(found), suspect)])
 
     def filler(self, batch: Batch, by_pattern: bool) -> NDArray[np.float64] | None:

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from pydantic import AwareDatetime, BaseModel
 
-from capcritic.common.dataset import MIN_SCORED_IMAGES
+from capcritic.common.dataset import FEW_IMAGES, MIN_SCORED_IMAGES
 from capcritic.common.errors import DataError, StorageError, listed
 from capcritic.common.files import parse_record
 from capcritic.common.tokenizer import unsplit_warning
-from capcritic.reward_server.rewards.cider import FEW_IMAGES
 from capcritic.reward_server.rewards.registry import SetTables
 from capcritic.reward_server.sets.caption_set import CaptionSet
 

@@ -11,7 +11,7 @@ from capcritic.common.dataset import Example
 from capcritic.common.errors import DataError
 from capcritic.common.readers.listing import visible_files
 from capcritic.embedder.images.files import images_in, open_image
-from capcritic.embedder.images.precomputed.numpy_files import NUMPY_SUFFIXES
+from capcritic.embedder.images.precomputed import NUMPY_SUFFIXES
 from capcritic.learner.data.given_features import GivenFeatures
 from capcritic.learner.inference import ImageInput, regions_for, require_fitting_objects
 from capcritic.learner.saved_model import find_model, read_card

@@ -3,26 +3,25 @@
 import atexit
 import gc
 import io
-import os
 import sys
+from collections.abc import Callable
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+from typer.models import ParameterInfo
 
 import capcritic
 from capcritic.common.console import say, show
 from capcritic.common.errors import CapcriticError, needs_extra
-from capcritic.common.settings import overridden
+from capcritic.common.settings import Settings, validated
 from capcritic.services.cli import cluster as cluster_commands
-from capcritic.services.cli import options
 from capcritic.services.cluster import secret_files
+from capcritic.services.options import Device, EvaluateOptions, ServeOptions, TrainOptions
 
-if TYPE_CHECKING:
-    from capcritic.common.readers.options import Reading
-    from capcritic.reward_server.evaluation.evaluator import Evaluator
-    from capcritic.services.cluster.joining import Cluster
-
+_References = Annotated[Path, typer.Argument(help="A caption file or a data set's folder, in any format that is read.")]
 app = typer.Typer(
     help="Score image captions, serve caption rewards, and train captioners with reinforcement learning.",
     no_args_is_help=True,
@@ -46,96 +45,69 @@ def _root(
     pass
 
 
+def _with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The fields of the command's first parameter become its flags."""
+    first, *own = signature(command).parameters.values()
+    kind: type[Settings] = first.annotation
+    flags = [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=field.default, annotation=Annotated[field.annotation, info])
+        for name, field in kind.model_fields.items()
+        for info in field.metadata
+        if isinstance(info, ParameterInfo)
+    ]
+    flags = [each.replace(default=each.empty) if kind.model_fields[each.name].is_required() else each for each in flags]
+
+    @wraps(command)
+    def call(**given: Any) -> None:
+        command(validated(kind, {each.name: given.pop(each.name) for each in flags}, "the command"), **given)
+
+    call.__annotations__ = {each.name: each.annotation for each in (*own, *flags)}
+    vars(call)["__signature__"] = Signature([*own, *flags])
+    return call
+
+
 @app.command(context_settings={"allow_extra_args": True})
+@_with_options
 def evaluate(
+    options: EvaluateOptions,
     context: typer.Context,
     predictions: Annotated[Path, typer.Argument(help="One caption per image, such as a COCO results file.")],
-    references: options.References,
-    metrics: options.Metrics = None,
-    tokenizer: options.Tokenizer = "auto",
-    split: options.SplitName = None,
-    idf: options.Idf = None,
-    skip_unknown: options.SkipUnknown = False,
-    settings: options.Overrides = None,
-    images: options.Images = None,
-    device: options.Device = "auto",
-    as_json: options.AsJson = False,
+    references: _References,
     per_image: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write each image's scores to a .csv, .tsv, .json or .jsonl.")
     ] = None,
-    id_column: options.IdColumn = None,
-    photo_column: options.PhotoColumn = None,
-    prediction_column: options.PredictionColumn = None,
-    reference_column: options.ReferenceColumn = None,
-    reference_separator: options.ReferenceSeparator = None,
-    encoding: options.Encoding = None,
-    extract: options.Extract = "auto",
 ) -> None:
     """Score captions as pycocoevalcap does, without Java. Several files of references may follow, line by line."""
     from capcritic.services.cli.evaluating import evaluate_files
-    from capcritic.services.cli.per_image import require_writable
 
     # In `--metrics bleu cider`, the parser sees the second name as one more file.
-    files = [references, *(Path(each) for each in context.args if not metrics or Path(each).is_file())]
-    metrics = metrics and [*metrics, *(each for each in context.args if Path(each) not in files)]
-    if per_image:
-        require_writable(per_image, (predictions, *files, idf))
-    evaluate_files(_evaluator(context, metrics or None), predictions, files, as_json, per_image)
+    names = [each for each in context.args if options.metrics and not Path(each).is_file()]
+    files = [references, *(Path(each) for each in context.args if each not in names)]
+    evaluate_files(options, names, predictions, files, per_image)
 
 
 @app.command(context_settings={"allow_extra_args": True})
+@_with_options
 def compare(
+    options: EvaluateOptions,
     context: typer.Context,
     a: Annotated[Path, typer.Argument(help="The baseline's predictions.")],
     b: Annotated[Path, typer.Argument(help="The other system's.")],
-    references: options.References,
-    metrics: options.Metrics = None,
-    tokenizer: options.Tokenizer = "auto",
-    split: options.SplitName = None,
-    idf: options.Idf = None,
-    skip_unknown: options.SkipUnknown = False,
-    settings: options.Overrides = None,
-    images: options.Images = None,
-    device: options.Device = "auto",
-    as_json: options.AsJson = False,
+    references: _References,
     resamples: Annotated[int, typer.Option(min=100, max=1_000_000, help="How often the images are redrawn.")] = 1000,
     seed: Annotated[int, typer.Option(min=0, help="Of the redrawing.")] = 0,
-    more_references: options.MoreReferences = None,
-    id_column: options.IdColumn = None,
-    photo_column: options.PhotoColumn = None,
-    prediction_column: options.PredictionColumns = None,
-    reference_column: options.ReferenceColumn = None,
-    reference_separator: options.ReferenceSeparator = None,
-    encoding: options.Encoding = None,
-    extract: options.Extract = "auto",
+    more_references: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Another, line by line.")] = None,
 ) -> None:
     """Tell whether B's captions score differently from A's, by a paired bootstrap."""
     from capcritic.services.cli.evaluating import compare_files
 
-    if context.args and not metrics:
+    if context.args and not options.metrics:
         context.fail(f"Got unexpected extra argument(s): {' '.join(context.args)}")
-    evaluator = _evaluator(context, [*metrics, *context.args] if metrics else None)
-    files = [references, *(more_references or ())]
-    compare_files(evaluator, (a, b), files, prediction_column or [], as_json, resamples, seed)
+    compare_files(options, context.args, (a, b), [references, *(more_references or ())], resamples, seed)
 
 
-def _evaluator(context: typer.Context, metrics: list[str] | None) -> "Evaluator":
-    from capcritic.reward_server.evaluation.evaluator import Evaluator
-
-    given = {name: context.params[name] for name in ("device", "tokenizer", "split", "idf", "skip_unknown", "images")}
-    return Evaluator.of(metrics, overridden({}, context.params["settings"] or ()), reading=_reading(context), **given)
-
-
-def _reading(context: typer.Context) -> "Reading":
-    """From those of the command's options that say how captions are read."""
-    from capcritic.common.readers.options import Reading, ReadingKeywords
-
-    return Reading.of(
-        **{name: context.params[name] for name in ReadingKeywords.__optional_keys__ & context.params.keys()}
-    )
-
-
-def _cluster_at(address: str | None, for_learners: bool = False) -> "Cluster | None":
+def _cluster_at(address: str | None, for_learners: bool = False) -> Any:
+    secret_files.use_secrets()
     if address is None or address.lower() == "local":
         return None
     with needs_extra("train"):
@@ -145,150 +117,29 @@ def _cluster_at(address: str | None, for_learners: bool = False) -> "Cluster | N
 
 
 @app.command()
-def train(
-    context: typer.Context,
-    data: Annotated[
-        Path | None, typer.Argument(help="A caption file or a data set's folder. Left out: the built-in sample.")
-    ] = None,
-    *,
-    out: Annotated[Path, typer.Option(metavar="RUN", help="The run's folder. The same command resumes it.")],
-    val: Annotated[Path | None, typer.Option(metavar="FILE", help="Validation captions, if DATA has none.")] = None,
-    test: Annotated[Path | None, typer.Option(metavar="FILE", help="Test captions, if DATA has none.")] = None,
-    images: options.Images = None,
-    features: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="Train on precomputed features (.npy, .npz, HDF5, TSV).")
-    ] = None,
-    objects: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="Precomputed features for the object stream, in those formats.")
-    ] = None,
-    recipe: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME|FILE",
-            help="A file, flickr8k, td-fc, td-att, sc-rank, sc-rank-cpu, sample, pretrained. Default: fitted to DATA.",
-        ),
-    ] = None,
-    settings: options.Overrides = None,
-    start: Annotated[
-        Path | None,
-        typer.Option("--from", metavar="RUN", help="Skip XE, and start RL from a run's best model or a model folder."),
-    ] = None,
-    model: Annotated[
-        str | None,
-        typer.Option(
-            metavar="ID[@REVISION]|FOLDER",
-            help="Fine-tune this transformers captioner: VisionEncoderDecoder, BLIP, GIT.",
-        ),
-    ] = None,
-    skip_xe: Annotated[bool, typer.Option("--skip-xe", help="Take that model straight to RL.")] = False,
-    freeze_encoder: Annotated[
-        bool, typer.Option("--freeze-encoder", help="Leave the image encoder as it is, and cache its outputs.")
-    ] = False,
-    accumulate: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Add up each batch's gradient from N parts, to save memory.")
-    ] = None,
-    more_rewards: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--reward", metavar="NAME[=WEIGHT]", help="Mix in one of our rewards, or your my_module:function."
-        ),
-    ] = None,
-    device: options.Device = "auto",
-    backend: Annotated[
-        str, typer.Option("--rewards", metavar="ray|inline|URL", help="Score in Ray actors, here, or by `serve`.")
-    ] = "ray",
-    ray: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Use the cluster at HOST:PORT, or `auto` for this machine's.")
-    ] = None,
-    learners: Annotated[
-        int | None, typer.Option(min=1, max=4096, help="Share each batch among this many, with a GPU each if any.")
-    ] = None,
-    reward_actors: options.RewardActors = None,
-    embedding_replicas: options.EmbeddingReplicas = 1,
-    embedding_cache_mib: options.EmbeddingCache = 2048,
-    cache: Annotated[
-        Path | None,
-        typer.Option(envvar="CAPCRITIC_CACHE", help="Where image features are kept. Default: ~/.cache/capcritic."),
-    ] = None,
-    id_column: options.IdColumn = None,
-    photo_column: options.PhotoColumn = None,
-    reference_column: options.ReferenceColumn = None,
-    reference_separator: options.ReferenceSeparator = None,
-    encoding: options.Encoding = None,
-    extract: options.Extract = "auto",
-) -> None:
+@_with_options
+def train(options: TrainOptions) -> None:
     """Train a captioner with cross-entropy (XE), then with REINFORCE, and score both."""
     try:
-        secret_files.use_secrets()
-        given: dict[str, Any] = context.params | {"ray": _cluster_at(ray, for_learners=bool(learners))}
-        show(repr(capcritic.train(**{name: value for name, value in given.items() if value is not None})))
+        given = dict(options) | {"cluster": _cluster_at(options.ray, for_learners=bool(options.learners))}
+        show(repr(capcritic.train(**given)))
     except KeyboardInterrupt:
         say("Stopped. The same command goes on from here.")
         raise typer.Exit(130) from None
 
 
 @app.command()
-def serve(
-    context: typer.Context,
-    references: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The default reference set, in any format that is read.")
-    ] = None,
-    split: Annotated[str | None, typer.Option(metavar="S", help="Take only this split of it.")] = None,
-    tokenizer: options.Tokenizer = "auto",
-    rewards: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME,...", help="Those with a model, and your my_module:Class. The rest are always served."
-        ),
-    ] = None,
-    settings: options.Overrides = None,
-    host: Annotated[str, typer.Option(help="Beyond loopback, set CAPCRITIC_API_KEY or give --no-auth.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    no_auth: Annotated[bool, typer.Option("--no-auth", help="Let anyone who reaches the server use it.")] = False,
-    deadline: Annotated[float, typer.Option(metavar="SECONDS", help="The longest that a request may take.")] = 60,
-    store: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR", envvar="CAPCRITIC_STORE", help="Where sets are kept. Default: ~/.local/share/capcritic."
-        ),
-    ] = None,
-    redis: Annotated[
-        str | None,
-        typer.Option(metavar="URL", envvar="CAPCRITIC_REDIS", help="Keep sets and sentence vectors in this Redis."),
-    ] = None,
-    max_sets: Annotated[int, typer.Option(min=0, help="How many sets clients may fill the store to.")] = 256,
-    ray: Annotated[
-        str | None,
-        typer.Option(metavar="ADDRESS", help="Score on the cluster at HOST:PORT or `auto`, or on a `local` Ray."),
-    ] = None,
-    reward_actors: options.RewardActors = None,
-    embedding_replicas: options.EmbeddingReplicas = 1,
-    embedding_cache_mib: options.EmbeddingCache = 2048,
-    device: options.Device = "auto",
-    id_column: options.IdColumn = None,
-    photo_column: options.PhotoColumn = None,
-    reference_column: options.ReferenceColumn = None,
-    reference_separator: options.ReferenceSeparator = None,
-    encoding: options.Encoding = None,
-    extract: options.Extract = "auto",
-) -> None:
+@_with_options
+def serve(options: ServeOptions) -> None:
     """Serve caption rewards over HTTP, to any trainer."""
-    if not 0 < deadline <= 86_400:
-        raise typer.BadParameter("It must be above 0, and a day at most.", param_hint="--deadline")
-    secret_files.use_secrets()
     try:
-        cluster = _cluster_at(ray)
+        cluster = _cluster_at(options.ray)
     except KeyboardInterrupt:
         return
     with needs_extra("serve"):
-        from capcritic.services.serve.pool import PoolOptions
-        from capcritic.services.serve.server import ServeCommand, serve
+        from capcritic.services.serve import server
 
-    store = store or Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "capcritic"
-    scoring = (references, split, _reading(context), tokenizer, rewards or (), settings or ())
-    redis = secret_files.with_redis_password(redis)
-    pool = PoolOptions(bool(ray), cluster, reward_actors, device, embedding_replicas, embedding_cache_mib)
-    serve(ServeCommand(*scoring, host, port, no_auth, deadline, store, redis, max_sets, pool))
+    server.serve(options.model_copy(update={"cluster": cluster}))
 
 
 @app.command()
@@ -302,7 +153,7 @@ def caption(
     ] = None,
     beam: Annotated[int | None, typer.Option(help="Beam width; 1 is greedy. Default: as in training.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list in COCO's results format.")] = False,
-    device: options.Device = "auto",
+    device: Device = "auto",
 ) -> None:
     """Caption photos with a trained model."""
     with needs_extra("train"):

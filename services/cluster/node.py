@@ -12,7 +12,7 @@ from pathlib import Path
 
 from capcritic.common.actors import ROLE_LABEL, Role
 from capcritic.common.errors import RewardError, SettingError
-from capcritic.services.cluster.ray_guards import GUARDS, private_home
+from capcritic.services.cluster.guarded_ray import GUARDS, private_home
 from capcritic.services.cluster.ray_janitor import ray_folder
 
 # Holds a reference set of COCO's size twice, as the hinge reward needs. Only what is used takes memory.

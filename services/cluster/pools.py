@@ -5,12 +5,12 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from capcritic.common.actors.placement import Placement
-from capcritic.common.actors.pooled import PoolAddress
+from capcritic.common.actors.roster import PoolAddress
 from capcritic.embedder.serving.models import Models, ServerPlan
 from capcritic.embedder.serving.replicas import ModelPool, placement_on_a_cluster
 from capcritic.embedder.serving.server import NO_MODELS
 from capcritic.reward_server.backends.pool import RayRewards, ScorerPool
-from capcritic.services.cluster.joining import Cluster
+from capcritic.services.cluster.guarded_ray import Cluster
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from types import FrameType
 from capcritic.common.console import say
 from capcritic.common.errors import RewardError, SettingError
 from capcritic.services.cluster.addresses import answers, head_named, node_on_this_machine, own_address_towards
+from capcritic.services.cluster.guarded_ray import Cluster
 from capcritic.services.cluster.health import beat
-from capcritic.services.cluster.joining import Cluster
 from capcritic.services.cluster.node import NodeOptions, RunningNode, ray_node
 
 _JOINED = "_CAPCRITIC_CLUSTER"

@@ -8,19 +8,11 @@ from capcritic.common.dataset import Example
 from capcritic.common.errors import SettingError, bulleted
 from capcritic.common.settings import Layer, Override
 from capcritic.common.tokenizer import tokenizer_for
-from capcritic.reward_server.rewards.registry import canonical
-from capcritic.services.recipes import (
-    Recipe,
-    build_recipe,
-    builtin_recipes,
-    differences,
-    keys_of,
-    layered,
-    read_recipe,
-    upgraded,
-    with_overrides,
-    with_values,
-)
+from capcritic.reward_server.rewards.base import Reward
+from capcritic.reward_server.rewards.registry import canonical, name_of, weights_of
+from capcritic.services import recipes
+from capcritic.services.options import TrainOptions
+from capcritic.services.recipes import Recipe, build_recipe, differences, keys_of, read_recipe
 from capcritic.services.recipes.fitting import FOR_A_NEW_MODEL, FOR_ANY_MODEL, TOKENIZER
 
 _FIXED_BY_A_MODEL = ("encoder", "objects", "model", "xe")
@@ -41,27 +33,59 @@ def resolve_recipe(
     has_data: bool,
     overrides: Sequence[Override],
     earlier: Layer | None = None,
-    added: Mapping[str, float] | None = None,
+    added: Sequence[str] = (),
 ) -> Asked:
-    """`earlier` is the recipe of the `--from` model. The rewards `added` join the recipe's own."""
-    built_in = name.lower() if name and name.lower() in builtin_recipes() else "" if name or has_data else "sample"
+    """`earlier` is the recipe of the `--from` model. The rewards `added`, as `--reward` has them, join its own."""
+    built_in = (
+        name.lower() if name and name.lower() in recipes.builtin_recipes() else "" if name or has_data else "sample"
+    )
     written = read_recipe(name) if name else {}
     base, source = written if name or has_data else read_recipe("sample"), f"recipe {name or built_in or 'flickr8k'}"
-    trained = build_recipe(upgraded(earlier, resumed=False), "the --from model's recipe") if earlier else None
+    trained = build_recipe(recipes.upgraded(earlier, resumed=False), "the --from model's recipe") if earlier else None
     if trained and not name:
         base, source = trained.model_dump(), "the --from model's recipe"
     elif (trained or build_recipe(base, source, overrides)).model.pretrained:
         # The other defaults are for models that start from nothing. Their learning rates would ruin this one.
-        base = layered(read_recipe("pretrained"), written)
+        base = recipes.layered(read_recipe("pretrained"), written)
     recipe = _going_on_from(trained, base, source, overrides) if trained else build_recipe(base, source, overrides)
-    given = keys_of(with_overrides({} if built_in else written, overrides))
+    given = keys_of(recipes.with_overrides({} if built_in else written, overrides))
     if added:
         spelt = {canonical(each): each for each in recipe.rl.rewards}
-        rewards = recipe.rl.rewards | {spelt.get(canonical(each), each): weight for each, weight in added.items()}
+        rewards = recipe.rl.rewards | {
+            spelt.get(canonical(each), each): weight for each, weight in map(_weighted, added)
+        }
         recipe, given = build_recipe(recipe.model_dump(), "--reward", [("rl.rewards", rewards)]), given | {"rl.rewards"}
     fittable = frozenset([TOKENIZER]) if built_in else FOR_ANY_MODEL if recipe.model.pretrained else FOR_A_NEW_MODEL
     inherited = (_fixed_sections(trained) if name else base) if trained else {}
     return Asked(recipe, built_in, given, _left_open(fittable, given | keys_of(written) | keys_of(inherited)))
+
+
+def overrides_of(options: TrainOptions) -> list[Override]:
+    """The settings that it gives, and the options that stand for some."""
+    if options.start and options.model is not None:
+        raise SettingError("--model and --from each name the model to start from. Give one of them.")
+    weights, settings = weights_of(options.rewards or ()), options.settings
+    tables = [(name_of(each), each.settings.model_dump(mode="json")) for each in weights if isinstance(each, Reward)]
+    given: list[Override] = [(f"{name}.{key}", value) for name, table in tables for key, value in table.items()]
+    for key, value in settings.items() if isinstance(settings, Mapping) else ():  # By dotted key, or in tables.
+        is_a_table = isinstance(value, Mapping) and "." not in key.rpartition(":")[2]
+        given += [(f"{key}.{inner}", each) for inner, each in value.items()] if is_a_table else [(key, value)]
+    given += [] if isinstance(settings, Mapping) else [settings] if isinstance(settings, str) else settings
+    named = None if options.rewards is None else {name_of(each): weight for each, weight in weights.items()}
+    flags: dict[str, object] = {"rl.micro_batches": options.accumulate, "rl.rewards": named}
+    if not options.start:  # A run that starts from another has no XE, and so no encoder to train.
+        flags |= {"model.pretrained": options.model, "xe.micro_batches": options.accumulate}
+        flags |= {"xe.epochs": 0} if options.skip_xe else {}
+        flags |= {"xe.finetune_encoder": False} if options.freeze_encoder else {}
+    return [*given, *(options.overrides or ()), *(pair for pair in flags.items() if pair[1] is not None)]
+
+
+def _weighted(flag: str) -> tuple[str, float]:
+    name, equals, weight = flag.partition("=")
+    try:
+        return name_of(name), float(weight) if equals else 1.0
+    except ValueError:
+        raise SettingError(f"--reward takes a name and any weight, as in mine:score=0.5, not '{flag}'.") from None
 
 
 def _left_open(fittable: frozenset[str], given: set[str]) -> frozenset[str]:
@@ -76,7 +100,7 @@ def with_suited_tokenizer(recipe: Recipe, examples: Sequence[Example]) -> Recipe
     suited = tokenizer_for((text for example in examples for text in example.captions), usual=usual)
     if suited != usual:
         say(f"The {usual} tokenizer cannot split these captions into words, so model.tokenizer is {suited}.")
-    return with_values(recipe, {TOKENIZER: suited})
+    return recipes.with_values(recipe, {TOKENIZER: suited})
 
 
 def _going_on_from(trained: Recipe, base: Layer, source: str, overrides: Sequence[Override]) -> Recipe:

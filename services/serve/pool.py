@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from capcritic.common.console import say
@@ -14,21 +13,12 @@ from capcritic.reward_server.backends.inline import InlineRewards
 from capcritic.reward_server.http.catalog import Pool
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.registry import BUILT_IN, find_rewards, names_in
-from capcritic.services.cluster.joining import Cluster, cluster_ray
+from capcritic.services.cluster.guarded_ray import cluster_ray, local_ray
+from capcritic.services.options import ServeOptions
 
 _SHARED_BYTES = 512 * 2**20
 # More than all of a server's lanes can send, so that calls which wait for a model never fill an actor.
 _CALLS_PER_ACTOR = 96
-
-
-@dataclass(frozen=True)
-class PoolOptions:
-    ray: bool
-    cluster: Cluster | None
-    reward_actors: int | None
-    device: str
-    embedding_replicas: int
-    embedding_cache_mib: int
 
 
 def served_rewards(names: Sequence[str], overrides: Sequence[str]) -> dict[str, Reward]:
@@ -40,7 +30,7 @@ def served_rewards(names: Sequence[str], overrides: Sequence[str]) -> dict[str, 
     return rewards
 
 
-def plan_server(rewards: Mapping[str, Reward], options: PoolOptions, shared: Path | str) -> ServerPlan:
+def plan_server(rewards: Mapping[str, Reward], options: ServeOptions, shared: Path | str) -> ServerPlan:
     with_models, device = [reward for reward in rewards.values() if reward.models], options.device.lower()
     if options.cluster and device not in ("auto", "cpu", "cuda"):
         raise SettingError("On a cluster, Ray chooses the GPU, so --device is auto, cpu or cuda.")
@@ -51,17 +41,15 @@ def plan_server(rewards: Mapping[str, Reward], options: PoolOptions, shared: Pat
 
 
 @contextmanager
-def serving_pool(options: PoolOptions, plan: ServerPlan) -> Iterator[tuple[Pool, Callable[[], None]]]:
+def serving_pool(options: ServeOptions, plan: ServerPlan) -> Iterator[tuple[Pool, Callable[[], None]]]:
     """Yields the pool, and a check of its model server."""
     if not options.ray:
         yield InlineRewards(SlicedModels(ModelServer(plan))), lambda: None
         return
     with ExitStack() as started:
         say("Starting the Ray actors.")
+        cpus = (options.reward_actors or 1) + plan.replicas * bool(plan.rewards)
         with needs_extra("train"):
-            from capcritic.services.cluster.local_ray import local_ray
-
-            cpus = (options.reward_actors or 1) + plan.replicas * bool(plan.rewards)
             started.enter_context(cluster_ray(options.cluster) if options.cluster else local_ray(cpus, _SHARED_BYTES))
         from capcritic.reward_server.backends.pool import RayRewards
         from capcritic.services.cluster.pools import started_pools

@@ -4,74 +4,57 @@ import asyncio
 import signal
 import socket
 import sys
-from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
-from pathlib import Path
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from capcritic.common.console import say, tell
 from capcritic.common.errors import SettingError, listed
 from capcritic.common.hosts import is_loopback
 from capcritic.common.readers import read_references
-from capcritic.common.readers.options import Reading
 from capcritic.common.readers.rows import Row
 from capcritic.common.tokenizer import tokenizer_named
-from capcritic.reward_server.http.access import Access
 from capcritic.reward_server.http.app import create_app
 from capcritic.reward_server.http.catalog import ServiceSettings
 from capcritic.reward_server.http.client import key_from
-from capcritic.reward_server.http.connections import protocol_with_header_deadline
 from capcritic.reward_server.http.core import RewardService
+from capcritic.reward_server.http.gate import Access
 from capcritic.reward_server.rewards.base import fingerprint_of
 from capcritic.reward_server.rewards.registry import set_tables
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.reading import set_of
-from capcritic.reward_server.sets.redis_store import RedisStore
-from capcritic.reward_server.sets.store import DiskStore
+from capcritic.reward_server.sets.store import DiskStore, RedisStore
 from capcritic.reward_server.sets.summary import SetSummary
-from capcritic.services.serve.pool import PoolOptions, plan_server, served_rewards, serving_pool
+from capcritic.services.cluster.secret_files import with_redis_password
+from capcritic.services.options import ServeOptions, default_store
+from capcritic.services.serve.pool import plan_server, served_rewards, serving_pool
 
 # Longer than clients keep an idle connection, so that it is they who close it, and never in mid-request.
 _KEEP_ALIVE_SECONDS = 75
 _HEADER_SECONDS = 20
 
 
-@dataclass(frozen=True)
-class ServeCommand:
-    references: Path | None
-    split: str | None
-    reading: Reading
-    tokenizer: str
-    rewards: Sequence[str]
-    overrides: Sequence[str]
-    host: str
-    port: int
-    no_auth: bool
-    deadline: float
-    store: Path
-    redis: str | None
-    max_sets: int
-    pool: PoolOptions
-
-
-def serve(command: ServeCommand) -> None:
-    tokenizer, rewards = tokenizer_named(command.tokenizer), served_rewards(command.rewards, command.overrides)
-    with closing(_bound_socket(command.host, command.port)) as listener:
-        access = _access(listener.getsockname()[0], command.no_auth)
-        store = RedisStore(command.redis) if command.redis else DiskStore(command.store / "reference-sets")
-        rows = _read_references(command)
+def serve(options: ServeOptions) -> None:
+    tokenizer, rewards = (
+        tokenizer_named(options.tokenizer),
+        served_rewards(options.rewards or (), options.overrides or ()),
+    )
+    redis, folder = with_redis_password(options.redis), options.store or default_store()
+    with closing(_bound_socket(options.host, options.port)) as listener:
+        access = _access(listener.getsockname()[0], options.no_auth)
+        store = RedisStore(redis) if redis else DiskStore(folder / "reference-sets")
+        rows = _read_references(options)
         default = set_of(rows, tokenizer, settings=set_tables(rewards)) if rows else None
-        plan = plan_server(rewards, command.pool, command.redis or command.store.absolute())
+        plan = plan_server(rewards, options, redis or folder.absolute())
         fingerprints = {name: fingerprint_of(reward, plan.fingerprints) for name, reward in rewards.items()}
-        with serving_pool(command.pool, plan) as (pool, check_models):
+        with serving_pool(options, plan) as (pool, check_models):
             # uvicorn drains, then raises the signal again. This lets the pool close after that.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-            settings = ServiceSettings(rewards, fingerprints, tokenizer, command.max_sets, command.reading.extract)
+            settings = ServiceSettings(rewards, fingerprints, tokenizer, options.max_sets, options.reading.extract)
             service = RewardService(settings, store, pool, check_models)
             with suppress(KeyboardInterrupt):
-                asyncio.run(_run(service, default, listener, access, command))
+                asyncio.run(_run(service, default, listener, access, options))
     say("Stopped.")
 
 
@@ -80,11 +63,11 @@ async def _run(
     default: CaptionSet | None,
     listener: socket.socket,
     access: Access,
-    command: ServeCommand,
+    options: ServeOptions,
 ) -> None:
-    deadline, file = command.deadline, command.references.absolute().name if command.references else None
+    deadline, file = options.deadline, options.references.absolute().name if options.references else None
     with closing(service.lanes):
-        await service.start(default, f"{file}, {command.split}" if command.split else file)
+        await service.start(default, f"{file}, {options.split}" if options.split else file)
         _describe(service.catalog.default)
         # The event loop waits this long for the GIL after each system call, while a thread is scoring.
         sys.setswitchinterval(0.0005)
@@ -127,13 +110,13 @@ def _access(address: str, no_auth: bool) -> Access:
     return access
 
 
-def _read_references(command: ServeCommand) -> list[Row] | None:
-    if command.references is None:
-        if command.split:
+def _read_references(options: ServeOptions) -> list[Row] | None:
+    if options.references is None:
+        if options.split:
             raise SettingError("--split chooses among the images of --references, which is not given.")
         return None
     told: list[str] = []
-    rows = read_references(command.references, command.reading, command.split, told)
+    rows = read_references(options.references, options.reading, options.split, told)
     if len(splits := sorted({row.split for row in rows if row.split})) > 1:
         told.append(f"the set has the splits {listed(splits)}. To train on it, give --split train.")
     tell(*told)
@@ -151,3 +134,36 @@ def _describe(default: SetSummary | None) -> None:
     )
     for warning in default.warnings:
         say(f"Warning: {warning}")
+
+
+def protocol_with_header_deadline(seconds: float) -> type[H11Protocol]:
+    """Closes connections that never finish their headers. It is h11's, since httptools sets no limit on their size."""
+
+    class Connection(H11Protocol):
+        _timer: asyncio.TimerHandle | None = None
+
+        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+            super().connection_made(transport)
+            self._watch()
+
+        def data_received(self, data: bytes) -> None:
+            super().data_received(data)
+            self._watch()
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            self._stop_timer()
+            super().connection_lost(exc)
+
+        def _watch(self) -> None:
+            """The time runs from the first byte, so sending one now and then does not hold it off."""
+            if self.cycle is not None and not self.cycle.response_complete:
+                self._stop_timer()  # The request's own deadline takes over.
+            elif self._timer is None:
+                self._timer = self.loop.call_later(seconds, self.transport.abort)
+
+        def _stop_timer(self) -> None:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = None
+
+    return Connection

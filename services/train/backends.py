@@ -15,13 +15,13 @@ from capcritic.learner.training.run_log import Observer
 from capcritic.learner.training.team import Team
 from capcritic.reward_server.backends.inline import InlineRewards
 from capcritic.reward_server.backends.remote import RemoteRewards, is_a_url
+from capcritic.reward_server.http.bodies import ServiceInfo
 from capcritic.reward_server.http.client import RewardClient
-from capcritic.reward_server.http.messages import ServiceInfo
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.scoring.answers import SCORER_VERSION
 from capcritic.reward_server.sets.caption_set import CaptionSet
-from capcritic.services.cluster.joining import Cluster
+from capcritic.services.cluster.guarded_ray import Cluster
 
 if TYPE_CHECKING:
     from capcritic.services.cluster.pools import Pools

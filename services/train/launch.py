@@ -2,32 +2,32 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from pathlib import Path
 
 import torch
 
 from capcritic.common.console import say
 from capcritic.common.errors import SettingError, needs_extra
-from capcritic.common.readers.options import Reading
-from capcritic.embedder.devices import choose_device, uses_bf16
+from capcritic.embedder.devices import choose_device
 from capcritic.embedder.pretrained import weights_digest
 from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import with_fingerprints
 from capcritic.learner.saved_model import SavedModel, find_model
-from capcritic.learner.training.team import ALONE, Team
+from capcritic.learner.training.team import Team
 from capcritic.reward_server.backends.remote import is_a_url
 from capcritic.reward_server.rewards.base import Reward, combined, fingerprint_of
 from capcritic.reward_server.rewards.own import OwnReward
 from capcritic.reward_server.rewards.registry import canonical, find_rewards, name_of, weights_of
-from capcritic.services.cluster.joining import Cluster
+from capcritic.services.cluster.guarded_ray import Cluster
 from capcritic.services.cluster.secret_files import use_secrets
 from capcritic.services.cluster.supervisor import node_in_cluster
+from capcritic.services.options import TrainOptions, default_cache
 from capcritic.services.recipes import Recipe
-from capcritic.services.recipes.choice import resolve_recipe, with_suited_tokenizer
+from capcritic.services.recipes.choice import overrides_of, resolve_recipe, with_suited_tokenizer
 from capcritic.services.recipes.fitting import TOKENIZER, fitted
 from capcritic.services.report.writing import ensure_report
 from capcritic.services.train.backends import BackendPlan, backend_named, require_service
 from capcritic.services.train.data import DataPaths, TrainingData, load_data, read_all
-from capcritic.services.train.options import TrainOptions
 from capcritic.services.train.pipeline import Pipeline
 from capcritic.services.train.ray_needs import Learners, ray_for, shared_bytes_for
 from capcritic.services.train.run import Run
@@ -36,28 +36,27 @@ from capcritic.services.train.sample import write_sample
 from capcritic.services.train.starting_point import earlier_model, new_model, pretrained_model, require_fitting_data
 
 
-def train(options: TrainOptions, reading: Reading) -> Run:
+def train(options: TrainOptions) -> Run:
     use_secrets()
     with ExitStack() as held:
         held.enter_context(torch.random.fork_rng(devices=[]))  # Training seeds it at every step.
-        cluster = options.ray if isinstance(options.ray, Cluster) else None
-        if isinstance(options.ray, str) and options.ray.lower() != "local":
+        cluster = options.cluster
+        if options.ray and not cluster and options.ray.lower() != "local":
             cluster, _ = held.enter_context(node_in_cluster(options.ray, bool(options.learners)))
-        return _train(options, reading, cluster)
+        return _train(options, options.cache or default_cache(), cluster)
 
 
-def _train(options: TrainOptions, reading: Reading, cluster: Cluster | None) -> Run:
+def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
     """Everything that can be wrong with the options is found before any long work starts."""
-    paths = DataPaths(
-        options.data, options.val, options.test, options.images, options.features, options.objects, reading
-    )
+    files = (options.data, options.val, options.test, options.images, options.features, options.objects)
+    paths = DataPaths(*files, options.reading)
     learners = Learners(options.learners, options.device.lower()) if options.learners else None
     # On a cluster, learners may have GPUs that this machine lacks.
     device = choose_device("cpu" if learners and cluster else options.device)
-    backend, overrides = backend_named(options.backend), options.overrides
+    backend, overrides = backend_named(options.backend), overrides_of(options)
     earlier = earlier_model(options.start) if options.start else None
-    name, trained = options.recipe and str(options.recipe), earlier.card.recipe if earlier else None
-    asked = resolve_recipe(name or None, bool(options.data), overrides, trained, options.added_rewards)
+    trained = earlier.card.recipe if earlier else None
+    asked = resolve_recipe(options.recipe, bool(options.data), overrides, trained, options.more_rewards or ())
 
     with open_run(options.out) as run:
         is_new = run.recipe is None
@@ -67,7 +66,7 @@ def _train(options: TrainOptions, reading: Reading, cluster: Cluster | None) -> 
         plan = _plan_rewards(options, backend, _rewards_of(recipe, options), cluster, str(device))
         paths.precomputed(recipe.model)
         captions = paths.captions or write_sample(run.path / SAMPLE_FOLDER)
-        examples = read_all(captions, paths, options.cache)
+        examples = read_all(captions, paths, cache)
         if is_new and TOKENIZER in asked.left_open:
             recipe = with_suited_tokenizer(recipe, examples)
         model = earlier or (pretrained_model(recipe, name) if (name := recipe.model.pretrained) else None)
@@ -99,10 +98,10 @@ def _train(options: TrainOptions, reading: Reading, cluster: Cluster | None) -> 
             shared_bytes = shared_bytes_for(data, plan, sum(model.captioner.inputs.values()))
             with ray_for(plan, options.reward_actors, learners, shared_bytes) as plan:
                 if learners:
-                    _train_in_learners(options, learners, recipe, data, plan)
+                    _train_in_learners(options, learners, recipe, data, plan, cache)
                     run.reload()
                 else:
-                    _learn(options, run, recipe, data, model, plan, ALONE, device)
+                    Pipeline(run, recipe, data, model.to(device), cache).run(plan, is_from_earlier=earlier is not None)
         ensure_report(run, data)
         return Run(run, recipe.decoding.beam, data.photos["val"], str(device))
 
@@ -155,31 +154,14 @@ def _inputs_of(
     return inputs
 
 
-def _learn(
-    options: TrainOptions,
-    run: RunFolder,
-    recipe: Recipe,
-    data: TrainingData,
-    model: SavedModel,
-    plan: BackendPlan,
-    team: Team,
-    device: torch.device,
-) -> None:
-    precision = "bf16" if uses_bf16(device) else "float32"
-    size = f"{len(model.card.words):,} words" if model.card.words else f"{len(model.captioner.vocabulary):,} tokens"
-    say(f"Training on {device} in {precision}, with a vocabulary of {size}.")
-    with_xe = options.start is None and recipe.xe.epochs > 0
-    Pipeline(run, recipe, data, model.to(device), options.cache, team).run(plan, with_xe)
-
-
 def _train_in_learners(
-    options: TrainOptions, learners: Learners, recipe: Recipe, data: TrainingData, plan: BackendPlan
+    options: TrainOptions, learners: Learners, recipe: Recipe, data: TrainingData, plan: BackendPlan, cache: Path
 ) -> None:
     with needs_extra("train"):
         from capcritic.services.cluster.learners import run_learners
 
     def work(team: Team, device: torch.device) -> None:
         model = SavedModel.load(find_model(options.start)) if options.start else new_model(recipe, data)
-        _learn(options, RunFolder(options.out), recipe, data, model, plan, team, device)
+        Pipeline(RunFolder(options.out), recipe, data, model.to(device), cache, team).run(plan, bool(options.start))
 
     run_learners(work, learners.placement, options.out, None if plan.cluster else torch.get_num_threads())

@@ -10,8 +10,15 @@ from capcritic.common.console import say
 from capcritic.common.dataset import Split
 from capcritic.common.files import write_json
 from capcritic.common.messages import RewardBackend, ScoreItem, ScoreRequest
-from capcritic.learner.data.feature_statistics import fit_standardization, image_vectors
-from capcritic.learner.data.features import ImageSet, cached_images, joined, live_images
+from capcritic.embedder.devices import uses_bf16
+from capcritic.learner.data.features import (
+    ImageSet,
+    cached_images,
+    fit_standardization,
+    image_vectors,
+    joined,
+    live_images,
+)
 from capcritic.learner.objectives import Objective
 from capcritic.learner.objectives.rl import Reinforce
 from capcritic.learner.objectives.xe import CrossEntropy
@@ -49,8 +56,12 @@ class Pipeline:
         self._images: dict[Split, ImageSet] = {}
         self._sets: dict[Split, str] = {}
 
-    def run(self, backend: BackendPlan, with_xe: bool) -> None:
-        recipe, team = self._recipe, self._team
+    def run(self, backend: BackendPlan, is_from_earlier: bool) -> None:
+        recipe, team, model = self._recipe, self._team, self._model
+        size = f"{len(model.card.words):,} words" if model.card.words else f"{len(model.captioner.vocabulary):,} tokens"
+        precision = "bf16" if uses_bf16(model.captioner.device) else "float32"
+        say(f"Training on {model.captioner.device} in {precision}, with a vocabulary of {size}.")
+        with_xe = not is_from_earlier and recipe.xe.epochs > 0
         self._observer = backend.observer(self._run.path.absolute().name)
         needs_xe = with_xe and "xe" not in self._run.record.stages
         if with_xe and not needs_xe:

@@ -10,8 +10,7 @@ import torch
 from capcritic.common.console import say
 from capcritic.common.errors import SettingError
 from capcritic.reward_server.rewards.own import OwnReward
-from capcritic.services.cluster.joining import cluster_ray
-from capcritic.services.cluster.local_ray import local_ray
+from capcritic.services.cluster.guarded_ray import cluster_ray, local_ray
 from capcritic.services.recipes import Recipe
 from capcritic.services.train.backends import BackendPlan
 from capcritic.services.train.data import TrainingData

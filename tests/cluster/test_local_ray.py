@@ -7,7 +7,7 @@ from runs import CAPCRITIC, outcome, train_arguments
 
 RAY_IMPORTED_FIRST = """
 import os, ray
-from capcritic.services.cluster.local_ray import local_ray
+from capcritic.services.cluster.guarded_ray import local_ray
 
 before = dict(os.environ)
 with local_ray(cpus=1, shared_bytes=0):

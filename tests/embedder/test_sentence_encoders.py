@@ -18,7 +18,7 @@ TEXTS = [*sentences(random.Random(0), 40), "a zebu", "café"]
 
 
 def load(**settings):
-    return SentenceModel(**settings).load("cpu")
+    return SentenceModel(table="hinge", **settings).load("cpu")
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "t5"])

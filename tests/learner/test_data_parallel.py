@@ -79,7 +79,7 @@ def train_until_the_second_loses_its_rewards(team, run):
 
 
 def learner(rank, folder):
-    from capcritic.learner.training.data_parallel import DataParallel
+    from capcritic.learner.training.team import DataParallel
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.distributed.init_process_group("gloo", init_method=(folder / "meet").as_uri(), rank=rank, world_size=2)
@@ -91,7 +91,7 @@ def learner(rank, folder):
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     folder = tmp_path_factory.mktemp("learners")
-    variables = os.environ | {"PYTHONPATH": str(ROOT / "tests" / "support")}
+    variables = os.environ | {"PYTHONPATH": f"{ROOT / 'tests' / 'support'}:{ROOT}"}
     processes = [start([sys.executable, __file__, str(rank), folder], env=variables) for rank in range(2)]
     try:
         for process in processes:

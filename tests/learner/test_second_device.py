@@ -12,10 +12,8 @@ from capcritic.common.readers.examples import read_examples
 from capcritic.embedder.images.backbone import EncoderSettings, ImageEncoder
 from capcritic.embedder.images.detector import Detector, DetectorSettings
 from capcritic.embedder.images.files import check_image
-from capcritic.embedder.serving.server import load_sentence_encoder
-from capcritic.embedder.text.sentences import SentenceSettings
-from capcritic.learner.data.feature_statistics import fit_standardization, image_vectors
-from capcritic.learner.data.features import cached_images, joined
+from capcritic.embedder.text.sentences import SentenceModel
+from capcritic.learner.data.features import cached_images, fit_standardization, image_vectors, joined
 from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.objectives.rl import Reinforce
 from capcritic.learner.objectives.xe import CrossEntropy
@@ -63,7 +61,7 @@ def test_features_both_stages_and_validation_give_what_they_give_on_the_cpu(scen
 
 @torch.no_grad()
 def test_a_sentence_encoder(text_encoder):
-    encoder = load_sentence_encoder(SentenceSettings(encoder=text_encoder))
+    encoder = SentenceModel(encoder=text_encoder).load("cpu")
     sentences = encoder.tokenize(["a big red dog", "a cat"])
     expected = encoder(sentences)
     with second_device() as device:

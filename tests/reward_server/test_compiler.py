@@ -34,7 +34,9 @@ def test_kept_code_loads_without_numba_when_the_package_cannot_be_written(tmp_pa
 
     def run(cache):
         command = [sys.executable, "-c", PROGRAM]
-        return subprocess.run(command, env=environment | {"XDG_CACHE_HOME": str(cache)}, capture_output=True, text=True)
+        return subprocess.run(
+            command, env=environment | {"XDG_CACHE_HOME": str(cache)}, cwd=tmp_path, capture_output=True, text=True
+        )
 
     assert [run(tmp_path / "cache").stdout for _ in range(2)] == ["[4] True\n", "[4] False\n"]
     (kept,) = (tmp_path / "cache").rglob("*.kernel")
@@ -46,7 +48,7 @@ def test_kept_code_loads_without_numba_when_the_package_cannot_be_written(tmp_pa
 
 def test_a_change_to_a_helper_or_a_constant_in_any_file_is_compiled_again(tmp_path):
     imports = "from capcritic.reward_server.kernels.compiler import helper, kernel\n"
-    (tmp_path / "mine.py").write_text(f"{imports}from far import step\n@kernel\ndef run(n): return step(n)")
+    (tmp_path / "mine.py").write_text(f"{imports}import far\n@kernel\ndef run(n): return far.step(n)")
     program = "import sys, mine; print(mine.run(10), 'numba' in sys.modules)"
     seen = []
     for size, sign in [(1, "+"), (1, "+"), (2, "+"), (2, "-")]:

@@ -18,7 +18,7 @@ from capcritic.embedder.serving.server import ModelServer
 from capcritic.reward_server.rewards.hinge.bank import Draw, RankingSettings, as_embedded
 from capcritic.reward_server.rewards.registry import BUILT_IN
 from capcritic.reward_server.sets.caption_set import CaptionSet
-from capcritic.services.cluster.local_ray import local_ray
+from capcritic.services.cluster.guarded_ray import local_ray
 
 _rng = random.Random(0)
 # Not in the order of their ids, with one to three references, and with a caption that several images share.

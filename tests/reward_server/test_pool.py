@@ -13,7 +13,7 @@ from benchmarks.corpus import inline_backend, prepared_set
 from capcritic.common.errors import RewardError, SettingError
 from capcritic.common.messages import CAPTION_BASELINES, ScoreItem, ScoreRequest
 from capcritic.embedder.serving.server import NO_MODELS
-from capcritic.services.cluster.local_ray import local_ray
+from capcritic.services.cluster.guarded_ray import local_ray
 
 
 def sentences(rng, count):

@@ -176,7 +176,7 @@ def test_one_caption_never_affects_another(tokenizer):
         assert capcritic.evaluate(predictions, broken, **options).per_image == clean
     empty = capcritic.evaluate(PREDICTIONS | {1: ""}, REFERENCES, **options)
     assert empty.per_image == clean | {1: dict.fromkeys(clean[1], 0)}
-    assert "1 prediction(s) have no word, and score 0: 1." in empty.warnings
+    assert "1 prediction(s) have no word, and score as saying nothing: 1." in empty.warnings
 
 
 def test_a_tokenizer_that_was_asked_for_is_kept_with_a_warning():

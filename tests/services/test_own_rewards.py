@@ -78,7 +78,7 @@ def test_it_runs_in_the_pool_mixes_with_ours_and_is_learnt(own, scenes, tmp_path
         ("return ['1', '2']", "gave '1' for"),
         ("return [", "SyntaxError"),
         ("pass\ndef f(texts): pass", "must take 'captions'"),
-        ("pass\ndel f", "has no function 'f'"),
+        ("pass\ndel f", "has no function or class 'f'"),
     ],
 )
 def test_a_faulty_function_is_an_error_before_training(own, tmp_path, body, message):

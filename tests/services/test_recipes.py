@@ -24,7 +24,7 @@ def test_a_recipe_file_sits_on_the_same_defaults_as_no_recipe(tmp_path):
 
 
 def test_a_reward_is_one_however_its_name_is_spelt():
-    assert resolve_recipe(None, True, (), added={"CIDEr-D": 0, "ROUGE_L": 2}).recipe.rl.rewards == {
+    assert resolve_recipe(None, True, (), added=["CIDEr-D=0", "ROUGE_L=2"]).recipe.rl.rewards == {
         "cider": 0,
         "ROUGE_L": 2,
     }

@@ -38,7 +38,7 @@ def released(commit, folder):
 def test_a_released_run_resumes_and_captions(scenes, tmp_path, capsys, commit, version, recipe, settings):
     run, unbroken = tmp_path / "run", tmp_path / "unbroken"
     command = [*CAPCRITIC, *train_arguments(scenes, run, *settings, recipe=recipe)]
-    with start(command, env=released(commit, tmp_path)) as process:
+    with start(command, env=released(commit, tmp_path), cwd=tmp_path) as process:
         wait_for_step(process, run, "rl", 5)
         process.terminate()
         process.communicate()

@@ -19,7 +19,7 @@ from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import ModelServer
 from capcritic.reward_server.rewards.registry import find_rewards
 from capcritic.reward_server.scoring.answers import score
-from capcritic.services.cluster.local_ray import local_ray
+from capcritic.services.cluster.guarded_ray import local_ray
 
 # The PTB tokenizer's worst case: each takes seconds.
 SLOW_CAPTIONS = ["a-" * 10_000] * 300

@@ -14,9 +14,9 @@ import capcritic
 from benchmarks.corpus import prepared_set
 from capcritic.client import RequestError, RewardClient
 from capcritic.reward_server.evaluation.evaluator import Evaluator
+from capcritic.reward_server.http.bodies import EvaluateRequest
 from capcritic.reward_server.http.catalog import Loaded
-from capcritic.reward_server.http.corpus import evaluate_corpus
-from capcritic.reward_server.http.messages import EvaluateRequest
+from capcritic.reward_server.http.core import evaluate_corpus
 from capcritic.reward_server.sets import caption_set
 
 SETS = [{"a": [f"a {animal} runs"], "b": ["a bird flies"]} for animal in ("dog", "cat", "cow")]

@@ -1,17 +1,37 @@
-"""Taking a transformers model apart to train it, and saving it whole, as `from_pretrained` reads it."""
+"""A transformers model as two halves, one for images and one for text: loading them, and saving them whole."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
+from PIL import Image
+from torch import Tensor, nn
 
-from capcritic.embedder.pretrained import load_part, load_weights, loading, quiet
+from capcritic.embedder.images.backbone import EncoderDescription, ImageEncoder
+from capcritic.embedder.pretrained import fingerprint_of, load_part, load_weights, loading, quiet
 from capcritic.learner.policies.pretrained.families import GivenOutput, family_of
-from capcritic.learner.policies.pretrained.image_half import ImageTower
 from capcritic.learner.policies.pretrained.subwords import Subwords
 from capcritic.learner.policies.pretrained.text_half import PretrainedCaptioner
 from capcritic.learner.policies.vocabulary import END
 from capcritic.learner.settings import DecodingSettings, ModelSettings
+
+
+class ImageTower(ImageEncoder):
+    def __init__(self, backbone: nn.Module, processor: Any) -> None:
+        self.processor = processor
+        if self.pixels(Image.new("RGB", (64, 96))).shape != self.pixels(Image.new("RGB", (96, 64))).shape:
+            raise ValueError("its image processor does not give every photo the same size")
+        super().__init__(backbone, EncoderDescription(kind="grid", preprocessing=None))
+
+    def pixels(self, image: Image.Image) -> Tensor:
+        return self.processor(image, return_tensors="pt", input_data_format="channels_last")["pixel_values"][0]
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.backbone(pixel_values=pixels).last_hidden_state
+
+    def fingerprint(self) -> str:
+        return fingerprint_of(self.backbone, self.processor.to_json_string())
 
 
 def load_halves(name: str, settings: ModelSettings) -> tuple[PretrainedCaptioner, ImageTower]:

@@ -1,14 +1,18 @@
 """The text half of a transformers model, as a captioner. It never calls `generate`, so no default of that applies."""
 
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import count, takewhile
+from typing import Any
 
 import torch
-from torch import Tensor
+import transformers
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from capcritic.learner.policies.captioner import Captioner, Features, State, repeat_rows, row_count
 from capcritic.learner.policies.pretrained.families import Family
-from capcritic.learner.policies.pretrained.key_values import cache_from, is_empty, state_of
-from capcritic.learner.policies.pretrained.packing import packed_layers
 from capcritic.learner.policies.pretrained.subwords import Subwords
 from capcritic.learner.policies.vocabulary import END
 
@@ -73,3 +77,56 @@ class PretrainedCaptioner(Captioner):
             places = ids.new_tensor([END, end])
             logits = logits.index_copy(1, places, logits.index_select(1, places.flip(0)))
         return logits, state | state_of(cache)
+
+
+def cache_from(state: State, cross_attends: bool) -> Any:
+    own = _filled(state, "own")
+    return transformers.EncoderDecoderCache(own, _filled(state, "cross")) if cross_attends else own
+
+
+def state_of(cache: Any) -> State:
+    crossed = isinstance(cache, transformers.EncoderDecoderCache)
+    parts = {"own": cache.self_attention_cache, "cross": cache.cross_attention_cache} if crossed else {"own": cache}
+    return {
+        f"{part}_{kind}{number}": getattr(layer, kind)
+        for part, each in parts.items()
+        for number, layer in enumerate(each.layers)
+        for kind in ("keys", "values")
+    }
+
+
+def is_empty(state: State) -> bool:
+    return "own_keys0" not in state
+
+
+def _filled(state: State, part: str) -> Any:
+    cache: Any = transformers.DynamicCache()
+    for number in takewhile(lambda each: f"{part}_keys{each}" in state, count()):
+        keys, values = state[f"{part}_keys{number}"], state[f"{part}_values{number}"]
+        cache.update(keys[:, :, :0], values[:, :, :0], number)  # It would copy the whole ones.
+        cache.layers[number].keys, cache.layers[number].values = keys, values
+    return cache
+
+
+@contextmanager
+def packed_layers(decoder: Any, computed: Tensor, sources: Tensor) -> Iterator[None]:
+    """The decoder's linear layers, which are most of its cost, run only on the tokens at the places `computed`.
+
+    `sources` [captions, length] says which of those results each token gets, so the other layers see whole captions.
+    """
+    is_packed, output_layer = False, decoder.get_output_embeddings()  # Which the caller feeds as it needs.
+
+    def pack(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor | None:
+        nonlocal is_packed
+        is_packed = arguments[0].shape[:-1] == sources.shape
+        return arguments[0].flatten(0, 1).index_select(0, computed) if is_packed else None
+
+    def unpack(_: nn.Module, __: object, output: Tensor) -> Tensor | None:
+        return output.index_select(0, sources.flatten()).unflatten(0, sources.shape) if is_packed else None
+
+    with ExitStack() as hooks:
+        for layer in decoder.modules():
+            if type(layer) in (nn.Linear, Conv1D) and layer is not output_layer:
+                hooks.enter_context(layer.register_forward_pre_hook(pack))
+                hooks.enter_context(layer.register_forward_hook(unpack))
+        yield

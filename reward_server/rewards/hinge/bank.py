@@ -1,10 +1,11 @@
-"""The unpaired samples that a caption must outrank: how they are drawn from a corpus, and placed in its space."""
+"""What the hinge reward fits to a corpus: the space `S(I, x)`, and the bank of unpaired samples in it."""
 
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
 from capcritic.common.console import progress
@@ -12,8 +13,55 @@ from capcritic.common.errors import DataError, listed
 from capcritic.common.settings import Settings
 from capcritic.common.tokenizer import join_tokens
 from capcritic.embedder.serving.models import Model, Models, Vectors
-from capcritic.reward_server.rewards.hinge.space import Space
 from capcritic.reward_server.sets.caption_set import CaptionSet
+
+
+def unit(vectors: Vectors) -> Vectors:
+    """Each layer at length 1. Zeros stay zeros, so their cosine with anything is 0."""
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), np.float32(1e-12))
+
+
+@dataclass(frozen=True)
+class Projection:
+    """`P`: a ridge regression from images to their captions' unit vectors."""
+
+    mean: Vectors
+    weights: NDArray[np.float32]
+
+    @classmethod
+    def fit(cls, images: Vectors, captions: Vectors) -> Self:
+        mean, deviation = images.mean(0), images.std(0, dtype=np.float64)
+        deviation = np.maximum(deviation, 0.1 * deviation.mean() + 1e-6)
+        inputs, size = (images - mean) / deviation, images.shape[1]
+        # A penalty equal to a standardised image's squared length suits features of any size and scale.
+        products = inputs.T.astype(np.float32) @ captions.reshape(len(captions), -1)
+        weights = np.linalg.solve(inputs.T @ inputs + size * np.eye(size), products)
+        return cls(mean, (weights / deviation[:, None]).astype(np.float32))
+
+    def __call__(self, images: Vectors) -> NDArray[np.float32]:
+        return (images - self.mean) @ self.weights
+
+
+@dataclass(frozen=True)
+class Space:
+    center: Vectors
+    """The mean caption. Without it, all sentences have a cosine near 1 in BERT's layers."""
+    projection: Projection | None
+
+    @classmethod
+    def fit(cls, captions: Vectors, images: Vectors | None) -> Self:
+        """From a sample of training captions and, for the similarity variant, each one's image."""
+        center = captions.mean(0, dtype=np.float64).astype(np.float32)
+        return cls(center, None if images is None else Projection.fit(images, unit(captions - center)))
+
+    def place(self, captions: Vectors, images: Vectors | None, owners: NDArray[np.int64]) -> Vectors:
+        """`S(I, x)` at length 1, where caption `i` goes with `images[owners[i]]`."""
+        centered = captions - self.center
+        if self.projection is None:
+            return unit(centered)
+        assert images is not None
+        return unit(unit(self.projection(images).reshape(len(images), *self.center.shape))[owners] * unit(centered))
+
 
 _TEXTS_PER_CALL = 256
 

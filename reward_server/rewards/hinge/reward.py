@@ -31,7 +31,7 @@ class Hinge(Reward):
 
     @property
     def models(self) -> list[SentenceModel]:
-        return [SentenceModel(**self.settings.model_dump(include={*SentenceSettings.model_fields}))]
+        return [SentenceModel(table="hinge", **self.settings.model_dump(include={*SentenceSettings.model_fields}))]
 
     def fingerprint(self, of_models: Sequence[str]) -> str:
         """The encoder's alone, since a set's name covers the other settings."""

@@ -6,20 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError, create_model
 
+from capcritic.common import messages
 from capcritic.common.completions import MAX_COMPLETION_CHARACTERS, Extract
 from capcritic.common.errors import RequestError
-from capcritic.common.messages import (
-    SET_NAME,
-    Body,
-    ExtractField,
-    Message,
-    Name,
-    References,
-    ScoreItem,
-    ScoreRequest,
-    SetName,
-    explained,
-)
+from capcritic.common.messages import Body, Name, References, ScoreItem, ScoreRequest, SetName
 from capcritic.common.readers.options import Reading
 from capcritic.reward_server.http import limits
 from capcritic.reward_server.rewards.registry import OPTIONS, SetTables
@@ -44,11 +34,11 @@ def parse(kind: type[Body], body: bytes) -> Body:
     try:
         return kind.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
     except ValidationError as error:
-        raise explained(error) from None
+        raise messages.explained(error) from None
 
 
 def require_set_name(name: str) -> str:
-    if not re.fullmatch(SET_NAME, name):
+    if not re.fullmatch(messages.SET_NAME, name):
         raise RequestError(f"{name!r:.80} is not a reference set's name, which is 32 hexadecimal digits.")
     return name
 
@@ -61,10 +51,10 @@ class LimitedRequest(_WithOptions, extra="forbid", title="ScoreRequest"):
     """Weights by reward name."""
 
 
-class WithReferences(Message):
+class WithReferences(messages.Message):
     reference_separator: Name | None = None
     """What stands between several references in one text, or "none" to take every text as it is."""
-    extract: ExtractField | None = None
+    extract: messages.ExtractField | None = None
     """False keeps reasoning, tags and markers. A pattern's first group is a prediction's caption."""
 
     def reading(self, extract: Extract) -> Reading:
