@@ -116,9 +116,8 @@ def train(
     from capcritic.common.settings import validated
     from capcritic.services.options import TrainOptions
 
-    given = validated(
-        TrainOptions, {"data": data, "out": out, "rewards": rewards, "settings": settings, **options}, "train"
-    )
+    options |= {"data": data, "out": out, "rewards": rewards, "settings": settings}
+    given = validated(TrainOptions, options, "the call of train")
     with needs_extra("train"):
         from capcritic.services.train import launch
 
@@ -140,14 +139,9 @@ def _evaluator(metrics: Any = None, **options: Any) -> "Evaluator":
     from capcritic.reward_server.evaluation.evaluator import Evaluator
     from capcritic.reward_server.rewards.registry import tables_among
 
-    own = {
-        name: options.pop(name)
-        for name in {"device", "tokenizer", "split", "idf", "skip_unknown", "images"} & {*options}
-    }
-    tables = tables_among(options)
-    return Evaluator.of(
-        metrics, tables, reading=Reading.of(**{key: options[key] for key in options.keys() - tables}), **own
-    )
+    names, tables = {"device", "tokenizer", "split", "idf", "skip_unknown", "images"}, tables_among(options)
+    reading = Reading.of(**{name: options[name] for name in options.keys() - tables - names})
+    return Evaluator.of(metrics, tables, reading=reading, **{name: options[name] for name in names & options.keys()})
 
 
 def _warn(messages: Iterable[str]) -> None:

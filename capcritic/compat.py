@@ -129,22 +129,16 @@ class COCOEvalCap:
             for source in (self.coco, self.cocoRes)
         )
         self.imgToEval = {key: {"image_id": key} for key in self.params["image_id"]}
-        by_keys: dict[str, Any] = {
-            "Bleu_1 Bleu_2 Bleu_3 Bleu_4": Bleu,
-            "METEOR": Meteor,
-            "ROUGE_L": Rouge,
-            "CIDEr": Cider,
-        }
-        for keys, kind in (by_keys | {"SPICE": Spice}).items():
+        kinds: dict[str, Any] = {"Bleu": Bleu, "METEOR": Meteor, "ROUGE_L": Rouge, "CIDEr": Cider, "SPICE": Spice}
+        for name, kind in kinds.items():
             try:
                 scorer = kind()
             except CapcriticError as error:
-                _warn(f"{keys} is left out. {error}")
+                _warn(f"{name} is left out. {error}")
                 continue
             score, scores = scorer.compute_score(gts, res)
-            for key, total, values in zip(
-                keys.split(), *((score, scores) if kind is Bleu else ([score], [scores])), strict=True
-            ):
+            keys = [f"Bleu_{order}" for order in range(1, 5)] if kind is Bleu else [name]
+            for key, total, values in zip(keys, *((score, scores) if keys[1:] else ([score], [scores])), strict=True):
                 self.eval[key] = total
                 for image_id, value in zip(gts, values, strict=True):
                     self.imgToEval[image_id][key] = value

@@ -69,13 +69,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """The sentence that follows an unknown name: the nearest choice, or else all of them."""
     names = sorted(choices)
     nearest = get_close_matches(word.lower(), names, n=1)
-    return (
-        f"Did you mean '{nearest[0]}'?"
-        if nearest
-        else f"Choose from: {', '.join(names)}."
-        if names
-        else "There are none."
-    )
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names) or 'nothing'}."
 
 
 def listed(names: Sequence[object], most: int = 10) -> str:

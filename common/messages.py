@@ -57,16 +57,13 @@ ExtractField = Annotated[Extract, pydantic.AfterValidator(_checked_extract)]
 Name = Annotated[str, Field(max_length=100)]
 SetName = Annotated[str, Field(pattern=SET_NAME)]
 _Reference = Annotated[str, Field(max_length=MAX_CAPTION_CHARACTERS)]
+_AsWritten = Annotated[list[_Reference | None], Field(min_length=1)] | str
 References = Annotated[
     list[_Reference],
     Field(min_length=1, max_length=MAX_CAPTIONS_PER_IMAGE, fail_fast=True),
-    BeforeValidator(
-        _as_references, json_schema_input_type=Annotated[list[_Reference | None], Field(min_length=1)] | str
-    ),
+    BeforeValidator(_as_references, json_schema_input_type=_AsWritten),
 ]
-_ImageId = Annotated[
-    str, BeforeValidator(lambda id: str(id) if type(id) is int else id, json_schema_input_type=str | int)
-]
+_ImageId = Annotated[str, BeforeValidator(lambda n: str(n) if type(n) is int else n, json_schema_input_type=str | int)]
 _Photo = Annotated[
     Photo,
     pydantic.PlainValidator(_as_photo, json_schema_input_type=str),

@@ -75,11 +75,9 @@ def _explain(kind: type[BaseModel], error: ErrorDetails) -> str:
         return f"{key}: no such setting. {_suggest_key(kind, key, isinstance(error['input'], Mapping))}"
     if error["type"] == "value_error":
         return f"{key}: {error['ctx']['error']}".removeprefix(": ")
-    return (
-        f"{key}: it has no default, so give it."
-        if error["type"] == "missing"
-        else f"{key}: {error['msg']}, not {error['input']!r:.80}."
-    )
+    if error["type"] == "missing":
+        return f"{key}: it has no default, so give it."
+    return f"{key}: {error['msg']}, not {error['input']!r:.80}."
 
 
 def _suggest_key(kind: type[BaseModel], key: str, is_table: bool) -> str:

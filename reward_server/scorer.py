@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any, Self, TypedDict, Unpack
 
 from capcritic.common.batching import in_a_thread
@@ -16,7 +17,7 @@ from capcritic.common.readers.cells import references_in
 from capcritic.common.readers.joined_references import require_separate
 from capcritic.common.readers.keys import checked_id
 from capcritic.common.readers.options import Reading, ReadingKeywords
-from capcritic.common.tokenizer import AUTO, tokenizer_for
+from capcritic.common.tokenizer import AUTO, tokenizer_named
 from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import ModelServer
 from capcritic.reward_server.backends.remote import RemoteRewards, is_a_url
@@ -32,6 +33,8 @@ from capcritic.reward_server.sets.summary import summarize
 _OF_A_REQUEST = {"end_token", "extract", "filler_penalty", "reference_set", *OPTIONS}
 _OF_READING = ReadingKeywords.__optional_keys__
 _LOCAL = {"split", "tokenizer", "images", "device", *BUILT_IN, *_OF_READING} - {"extract", "reference_separator"}
+_PER_CAPTION = ("image_ids", "references", "images", "ended", "baseline_captions")
+_Answerer = Callable[[ScoreRequest], ScoreAnswer]
 
 
 class Columns(TypedDict, total=False):
@@ -91,17 +94,13 @@ class Scorer:
         known = {"wait", *_OF_A_REQUEST, *_OF_READING, *_LOCAL}
         if unknown := sorted(name for name in options.keys() - known if not is_own(name)):
             raise SettingError(f"There is no option '{unknown[0]}'. {suggest(unknown[0], known)}")
-        given, options = (
-            registry.weights_of(rewards),
-            {name: value for name, value in options.items() if value is not None},
-        )
+        options = {name: value for name, value in options.items() if value is not None}
         self.reading = Reading.of(**{name: options[name] for name in _OF_READING & options.keys()})
-        of_request = {name: options[name] for name in _OF_A_REQUEST & options.keys()}
+        given, of_request = registry.weights_of(rewards), {key: options[key] for key in _OF_A_REQUEST & options.keys()}
         weights = {name_of(each): weight for each, weight in given.items()}
         self._request = checked(LimitedRequest, items=[], rewards=weights, **of_request)
         self.weights, self._has_scored = self._request.rewards, False
-        connect = _remote if is_a_url(references) else _local
-        self._answer = connect(references, given, options, self.reading)
+        self._answer = (_remote if is_a_url(references) else _local)(references, given, options, self.reading)
 
     def score(self, captions: Iterable[str], **columns: Unpack[Columns]) -> list[float]:
         """One number for each caption."""
@@ -128,11 +127,7 @@ class Scorer:
         if unknown := sorted(columns.keys() - Columns.__optional_keys__):
             raise SettingError(f"There is no argument '{unknown[0]}'. {suggest(unknown[0], Columns.__optional_keys__)}")
         texts = _column("captions", captions)
-        given = {
-            key: _column(key, each, len(texts))
-            for key, each in columns.items()
-            if key != "baseline" and each is not None
-        }
+        given = {key: _column(key, columns[key], len(texts)) for key in _PER_CAPTION if columns.get(key) is not None}
         baseline: Any = columns.get("baseline") or ("greedy" if "baseline_captions" in given else None)
         ids, references, images, ended, others = (given.get(key, [None] * len(texts)) for key in _PER_CAPTION)
         # The same path or object stands beside each of an image's captions, and is read once.
@@ -162,20 +157,13 @@ class Scorer:
     def _scores(self, items: list[ScoreItem], order: list[int], baseline: Baseline | None, end_token: bool) -> Scores:
         answers = self.answer(items, baseline=baseline, end_token=end_token)
 
-        def column(of: Callable[[AnswerItem], Sequence[float] | None]) -> list[float]:
-            values = (value for answer in answers for value in of(answer) or ())
-            return [value for _, value in sorted(zip(order, values, strict=True))]
+        def in_order(by_item: Iterable[Sequence[float] | None]) -> list[float]:
+            return [value for _, value in sorted(zip(order, chain(*filter(None, by_item)), strict=True))]
 
-        return Scores(
-            column(lambda answer: answer.rewards),
-            {name: column(lambda answer, name=name: answer.components[name]) for name in self.weights},  # type: ignore[misc]
-            column(lambda answer: answer.baselines) if baseline else None,
-            column(lambda answer: answer.advantages) if baseline else None,
-        )
-
-
-_PER_CAPTION = ("image_ids", "references", "images", "ended", "baseline_captions")
-_Answerer = Callable[[ScoreRequest], ScoreAnswer]
+        components = {name: in_order(each.components[name] for each in answers) for name in self.weights}
+        baselines = in_order(each.baselines for each in answers) if baseline else None
+        advantages = in_order(each.advantages for each in answers) if baseline else None
+        return Scores(in_order(each.rewards for each in answers), components, baselines, advantages)
 
 
 def _remote(url: Any, rewards: Iterable[Given], options: Mapping[str, Any], _: Reading) -> _Answerer:
@@ -183,27 +171,23 @@ def _remote(url: Any, rewards: Iterable[Given], options: Mapping[str, Any], _: R
         raise SettingError(f"{local[0]}= is for local references. On a server, its operator or the set decides it.")
     for each in rewards:
         if not isinstance(each, str):
-            raise SettingError(
-                f"A service runs no code of its clients. Start it with {name_of(each)}, and give that name."
-            )
+            raise SettingError(f"A service runs no code of its clients. Serve {name_of(each)}, and give that name.")
         if not is_own(name_of(each)):
             registry.built_in(each)
     return RemoteRewards(url, options.get("wait", 300)).answer
 
 
-def _local(
-    references: Captions | None, given: Iterable[Given], options: Mapping[str, Any], reading: Reading
-) -> _Answerer:
+def _local(references: Any, given: Iterable[Given], options: Mapping[str, Any], reading: Reading) -> _Answerer:
     if "reference_set" in options:
         raise SettingError("reference_set= names a set on a server, so it goes with a URL.")
     rewards = registry.find_rewards(given, registry.tables_among(options))
-    tokenizer, images = options.get("tokenizer", AUTO), options.get("images")
+    tokenizer, images = tokenizer_named(options.get("tokenizer", AUTO)), options.get("images")
     if references is None:
         for name, reward in ((name, each) for name, each in rewards.items() if "corpus" in each.needs):
             raise SettingError(f"{name} needs a corpus, since {reward.why_a_corpus}. Give Scorer all your references.")
         if not isinstance(images := images or {}, Mapping):
             raise SettingError("With no references to name the photos, images= is a dict of them by id.")
-        data = CaptionSet([*map(str, images)], (), [*map(photo_of, images.values())], tokenizer_for([], tokenizer))
+        data = CaptionSet([*map(str, images)], (), [*map(photo_of, images.values())], tokenizer)
     else:
         told: list[str] = []
         rows = read_references(references, reading, options.get("split"), told)

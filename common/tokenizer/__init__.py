@@ -25,11 +25,11 @@ def tokenizer_named(name: str) -> str:
     return name.strip().lower()
 
 
-def tokenizer_for(references: Iterable[str], asked: str = AUTO, usual: str = "ptb") -> str:
-    """The one that was asked for. For `AUTO` that is `usual`, unless it cannot split the references."""
+def tokenizer_for(references: Iterable[str], asked: str = AUTO, usual: str = AUTO) -> str:
+    """The one that was asked for. For `AUTO` that is `usual`, or else ptb, unless that cannot split the references."""
     if (asked := tokenizer_named(asked)) != AUTO:
         return asked
-    texts = list(references)
+    texts, usual = list(references), "ptb" if usual == AUTO else usual
     enough = max(_NOTABLE_SHARE * len(texts), 1)
     # An English caption that quotes a sign in another script still has mostly ASCII letters.
     foreign = [
@@ -45,10 +45,10 @@ def tokenizer_for(references: Iterable[str], asked: str = AUTO, usual: str = "pt
 
 @cache
 def tokenizer_function(tokenizer: str) -> Callable[[str], str]:
-    """The function that gives a text's tokens, with spaces between them and no line break."""
+    """The function that gives a text's tokens, with spaces between them. With no references, `AUTO` is unicode."""
     if tokenizer == "whitespace":  # For text that is tokenized already. Letter case and punctuation stay.
         return lambda text: " ".join(text.split())
-    return import_module(f"{__name__}.{_MODULES[tokenizer]}").spaced_tokens
+    return import_module(f"{__name__}.{_MODULES['unicode' if tokenizer == AUTO else tokenizer]}").spaced_tokens
 
 
 def spaced_tokens(text: str, tokenizer: str = TRAINING_TOKENIZER) -> str:

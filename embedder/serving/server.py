@@ -95,9 +95,8 @@ class _Served:
     def _answer(self, requests: list[_Request]) -> None:
         try:
             rows = self._rows_for(requests)
-            answers = [
-                np.array([rows[cache_key(each)] for each in (*r.inputs, *r.recurring)], np.float32) for r in requests
-            ]
+            asked = [(*request.inputs, *request.recurring) for request in requests]
+            answers = [np.array([rows[cache_key(each)] for each in own], np.float32) for own in asked]
         except Exception as error:  # Whatever it is, the other threads are waiting to hear of it.
             if len(requests) > 1:  # One caller's damaged photo must fail no other.
                 for request in requests:

@@ -20,32 +20,13 @@ from capcritic.reward_server.scorer import Label, Scorer, plain, sendable
 from capcritic.reward_server.scoring.completion_batch import has_a_word
 
 Labels = Literal["ids", "references"]
-_LEAST_SIGNAL = 1e-3
-
-
-def require_labels(labels: Labels) -> Labels:
-    if labels not in get_args(Labels):
-        raise SettingError(f"labels= must be 'ids' or 'references', not {labels!r}.")
-    return labels
+_LEAST_SIGNAL, _HIGH_SHARE, _WINDOW = 1e-3, 0.5, 64
+_log = logging.getLogger("capcritic")
 
 
 def least_signal(weights: Mapping[str, float]) -> float:
     """A reward, or a gap between two, below this is as good as none. CIDEr-D falls to 1e-8 without reaching 0."""
     return _LEAST_SIGNAL * sum(map(abs, weights.values()))
-
-
-def label_of(value: Any, labels: Labels, reading: Reading) -> Label:
-    """One text is an id or a reference, as `labels` says. To guess would score a mistyped id as a reference."""
-    found = None
-    if isinstance(value := plain(value), Mapping) and not value.keys().isdisjoint({"image_id", "references"}):
-        found = Label.of(value.get("image_id"), value.get("references"), reading)
-    elif isinstance(value, Real) or (isinstance(value, str) and labels == "ids" and not _spells_a_list(value)):
-        found = Label.of(value, None, reading)
-    elif isinstance(value, Iterable):
-        found = Label.of(None, value, reading)
-    if found is None:
-        raise RequestError(f"A label must be an image's id or its references, not {value!r:.80}.")
-    return found
 
 
 @dataclass(frozen=True)
@@ -64,6 +45,20 @@ class Completion:
         references, captions = label.references and list(label.references), ["" if too_long else text]
         item = checked(ScoreItem, image_id=label.image_id, references=references, captions=captions, ended=[ended])
         return cls(item, too_long)
+
+    @classmethod
+    def labelled(cls, text: str, value: Any, labels: Labels, reading: Reading, *rest: Any) -> Self:
+        """One text is an id or a reference, as `labels` says. To guess would score a mistyped id as a reference."""
+        found = None
+        if isinstance(value := plain(value), Mapping) and not value.keys().isdisjoint({"image_id", "references"}):
+            found = Label.of(value.get("image_id"), value.get("references"), reading)
+        elif isinstance(value, Real) or (isinstance(value, str) and labels == "ids" and not _spells_a_list(value)):
+            found = Label.of(value, None, reading)
+        elif isinstance(value, Iterable):
+            found = Label.of(None, value, reading)
+        if found is None:
+            raise RequestError(f"A label must be an image's id or its references, not {value!r:.80}.")
+        return cls.of(text, found, reading, *rest)
 
     @property
     def group(self) -> int:
@@ -108,17 +103,14 @@ def _spells_a_list(text: str) -> bool:
         return True  # Reading it as one will say what is wrong.
 
 
-_WINDOW = 64
-_HIGH_SHARE = 0.5
-_log = logging.getLogger("capcritic")
-
-
 class WatchedScorer(Scorer):
     """What every adapter scores with."""
 
-    def __init__(self, source: Captions | None, **options: Any) -> None:
+    def __init__(self, source: Captions | None, labels: Labels = "ids", **options: Any) -> None:
+        if labels not in get_args(Labels):
+            raise SettingError(f"labels= must be 'ids' or 'references', not {labels!r}.")
         super().__init__(source, **{"end_token": True, **options})
-        self.signal = SignalMonitor()
+        self.labels, self.signal = labels, SignalMonitor()
 
     def score_completions(self, completions: Sequence[Completion]) -> list[Scored]:
         results = scored(completions, self.answer([each.item for each in completions]), self.weights)

@@ -9,15 +9,7 @@ from capcritic.common.completions import is_structure
 from capcritic.common.errors import RequestError
 from capcritic.common.readers import Captions
 from capcritic.common.readers.options import Reading
-from capcritic.reward_server.adapters.completions import (
-    Completion,
-    Labels,
-    Scored,
-    SignalMonitor,
-    WatchedScorer,
-    label_of,
-    require_labels,
-)
+from capcritic.reward_server.adapters.completions import Completion, Labels, Scored, SignalMonitor, WatchedScorer
 
 _SPECIAL = r"<[^\s<>]{1,60}>|\[(?:CLS|SEP|PAD|UNK|BOS|EOS|/?INST)\]"
 _special = re.compile(_SPECIAL)
@@ -39,7 +31,7 @@ def completions_of(
         end = _ends_on_special(response, max(len(response) - 64, 0))
         # Only the end token is dropped. Any other tag is the policy's own, as it is for every other trainer.
         text = response[: end.start()] if end and not is_structure(end[0]) else response
-        completions.append(Completion.of(text, label_of(label, kind, reading), reading, bool(end), prompt))
+        completions.append(Completion.labelled(text, label, kind, reading, bool(end), prompt))
     return completions
 
 
@@ -98,8 +90,8 @@ class OpenRlhfReward:
     """`source` is a service's URL, or references as `capcritic.evaluate` takes them. See docs/trainers.md."""
 
     def __init__(self, source: Captions | None, *, labels: Labels = "ids", **options: Any) -> None:
-        self._labels, self._scorer = require_labels(labels), WatchedScorer(source, **options)
+        self._scorer = WatchedScorer(source, labels, **options)
 
     def __call__(self, queries: Sequence[str], prompts: Sequence[str], labels: Sequence[Any]) -> dict[str, Any]:
-        completions = completions_of(queries, prompts, labels, self._labels, self._scorer.reading)
+        completions = completions_of(queries, prompts, labels, self._scorer.labels, self._scorer.reading)
         return reply_of(self._scorer.score_completions(completions), self._scorer.signal)

@@ -8,7 +8,7 @@ from threading import Lock
 from typing import Any
 
 from capcritic.common.errors import RequestError, SettingError
-from capcritic.reward_server.adapters.completions import Completion, Labels, WatchedScorer, label_of, require_labels
+from capcritic.reward_server.adapters.completions import Completion, WatchedScorer
 
 # verl adds these to the user's options when it runs a reward model too.
 _VERLS_OWN = ("reward_router_address", "reward_model_tokenizer")
@@ -41,8 +41,6 @@ def compute_score_batch(
     solution_strs: Iterable[str],
     ground_truths: Iterable[Any],
     extra_infos: Any = None,
-    *,
-    labels: Labels = "ids",
     **options: Any,
 ) -> list[dict[str, float]]:
     """The same for a batch, in one request."""
@@ -54,10 +52,7 @@ def compute_score_batch(
     with _starting:  # verl calls from many threads at once.
         scorer = _scorer_for(json.dumps(own, default=_plain))
     pairs = zip(solution_strs, ground_truths, strict=True)
-    kind, reading = require_labels(labels), scorer.reading
-    results = scorer.score_completions(
-        [Completion.of(text, label_of(label, kind, reading), reading) for text, label in pairs]
-    )
+    results = scorer.score_completions([Completion.labelled(*pair, scorer.labels, scorer.reading) for pair in pairs])
     return [{"score": each.score, **each.logs, "tied_groups": scorer.signal.tied_share} for each in results]
 
 

@@ -32,9 +32,7 @@ from capcritic.reward_server.sets.reading import Images, photos_of
 
 # Raised whenever the same files and settings would get other scores.
 METRICS_VERSION = 2
-_GIVE_A_CORPUS = (
-    "Give the references of a larger corpus, such as the training set, as --idf FILE, or as idf= to capcritic.evaluate."
-)
+_GIVE_A_CORPUS = "Give a larger corpus, such as the training set, as --idf FILE, or as idf= to capcritic.evaluate."
 
 
 @dataclass(frozen=True, repr=False)
@@ -131,12 +129,8 @@ class Evaluator:
             fields["extract"] = digest_of([[extract]]) if extract else "none"
         for name, (reward, _) in data.rewards.items():
             if fingerprint := self.fingerprints[name]:
-                own = (
-                    reward.settings.model_dump_json(include={*reward.SetSettings.model_fields})
-                    if reward.SetSettings
-                    else ""
-                )
-                fields[name] = digest_of([[fingerprint, own]])
+                own = {key: value for key, value in reward.settings if key not in reward.server_settings}
+                fields[name] = digest_of([[fingerprint, repr(own)]])
         fields |= {"images": len(pairs), "refs": _digest_of_set(data)}
         if data.photos:
             fields["photos"] = digest_of([photo.digest] for photo in data.photos)
@@ -206,9 +200,8 @@ class Evaluator:
             notes.append(f"{len(empty):,} prediction(s) have no word, and score as saying nothing: {listed(empty)}.")
         notes += [note for reward, state in batch.data.rewards.values() for note in reward.warnings(batch, state)]
         if (images := len((self._corpus or batch.data).ids)) < FEW_IMAGES:
-            notes += [
-                few_images_warning(self._key_of(name), each, images) for name, each in self._needing("corpus").items()
-            ]
+            needing = self._needing("corpus").items()
+            notes += [few_images_warning(self._key_of(name), reward, images) for name, reward in needing]
         self._note(notes)
 
 

@@ -32,6 +32,7 @@ def create_app(service: RewardService, access: Access, deadline_seconds: float) 
         yield
         following.cancel()
 
+    problem = {"model": bodies.Problem, "description": "`detail` has the cause."}
     app = FastAPIOffline(  # FastAPI's own docs page would load its scripts from another host.
         title="capcritic",
         summary="Caption rewards for any trainer.",
@@ -41,9 +42,7 @@ def create_app(service: RewardService, access: Access, deadline_seconds: float) 
         static_url=DOCS_FILES,
         swagger_ui_parameters={"validatorUrl": None},
         redirect_slashes=False,
-        responses={
-            status: {"model": bodies.Problem, "description": "`detail` has the cause."} for status in ("4XX", "5XX")
-        },
+        responses=dict.fromkeys(("4XX", "5XX"), problem),
         generate_unique_id_function=lambda route: route.name,
     )
     metrics = Metrics()

@@ -14,7 +14,6 @@ from capcritic.common.completions import Extract
 from capcritic.common.deadline import Deadline
 from capcritic.common.errors import CapcriticError, DataError, StorageError
 from capcritic.common.messages import ScoreAnswer, ScoreRequest
-from capcritic.common.tokenizer import tokenizer_for
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.http import limits
 from capcritic.reward_server.http.lanes import Lanes
@@ -55,9 +54,9 @@ class ServiceSettings:
     """For requests that do not say."""
 
     @cached_property
-    def slow(self) -> frozenset[str]:
-        """The rewards that a set is prepared for only once they are asked for."""
-        return frozenset(name for name, reward in self.rewards.items() if reward.models or is_own(name))
+    def quick(self) -> dict[str, Reward]:
+        """Every set is prepared for these, and for the slow others only once they are asked for."""
+        return {name: reward for name, reward in self.rewards.items() if not (reward.models or is_own(name))}
 
 
 @dataclass(frozen=True)
@@ -149,11 +148,9 @@ class Catalog:
 
     def _build(self, name: str, stored: bytes) -> Loaded:
         settings = self._settings
-        data = from_bytes(name, stored) if name else CaptionSet(tokenizer=tokenizer_for([], settings.tokenizer))
-        quick = {key: each for key, each in settings.rewards.items() if key not in settings.slow}
-        data = data.prepared(
-            {key: each for key, each in quick.items() if name or "corpus" not in each.needs}, self._pool.models
-        )
+        data = from_bytes(name, stored) if name else CaptionSet(tokenizer=settings.tokenizer)
+        quick = {key: each for key, each in settings.quick.items() if name or "corpus" not in each.needs}
+        data = data.prepared(quick, self._pool.models)
         references = dict(zip(data.ids, data.references, strict=True))
         return Loaded(data, references, self._pool.scorer_for(data), data.nbytes + 3 * len(stored))
 

@@ -56,9 +56,8 @@ class RewardClient:
     ) -> ScoreAnswer:
         """An item is such as `{"image_id": 42, "captions": ["a dog", "a cat"]}`. `fields` are the request's others."""
         fields |= {"items": list(items), "reference_set": reference_set, "rewards": rewards, "baseline": baseline}
-        return self.answer(
-            checked(bodies.LimitedRequest, **{key: value for key, value in fields.items() if value is not None})
-        )
+        given = {key: value for key, value in fields.items() if value is not None}
+        return self.answer(checked(bodies.LimitedRequest, **given))
 
     def answer(self, request: ScoreRequest) -> ScoreAnswer:
         answer = self._read(ScoreAnswer, self._transport.call("POST", "/v1/score", self._key, _json(request)))

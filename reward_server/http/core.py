@@ -44,16 +44,14 @@ class RewardService:
 
     async def start(self, default: CaptionSet | None, label: str | None) -> None:
         """Do now whatever would make the first request slow."""
-        quick = {name: reward for name, reward in self.settings.rewards.items() if name not in self.settings.slow}
-        small = CaptionSet.of({"1": ["a"]}, tokenizer_for([], self.settings.tokenizer)).prepared(
-            quick, self._pool.models
-        )
+        quick = self.settings.quick
+        small = CaptionSet.of({"1": ["a"]}, self.info().tokenizer).prepared(quick, self._pool.models)
         items = [ScoreItem(image_id="1", captions=["a"])]
         self._pool.scorer_for(small)(ScoreRequest(items=items, rewards=dict.fromkeys(quick, 1.0)))
         await self.catalog.get(NO_SET)
         if default:
             summary = await self.catalog.create(default, label, as_default=True)
-            for name in self.settings.slow:
+            for name in self.settings.rewards.keys() - quick:
                 await self.catalog.get(summary.reference_set, frozenset([name]))
 
     def info(self) -> ServiceInfo:
@@ -72,7 +70,7 @@ class RewardService:
             reference_set=self._set_named(None) or None,
             encoder=next(encoders, None),
             fingerprints={name: each for name, each in settings.fingerprints.items() if each},
-            settings={name: settings.rewards[name].server_settings for name in settings.slow if not is_own(name)},
+            settings={name: each.server_settings for name, each in settings.rewards.items() if not is_own(name)},
         )
 
     async def check(self) -> None:
@@ -85,7 +83,7 @@ class RewardService:
 
     async def score(self, request: ScoreRequest, body_bytes: int) -> ScoreAnswer:
         rewards = self._served(request.rewards)
-        pin, slow = self._require_pins(request, rewards), self.settings.slow.intersection(rewards)
+        pin, slow = self._require_pins(request, rewards), frozenset(rewards.keys() - self.settings.quick)
         if "extract" not in request.model_fields_set:
             request.extract = self.settings.extract
         if not (name := self._set_named(request.reference_set)):
@@ -94,9 +92,7 @@ class RewardService:
         texts, work = workload_of(request, loaded.references)
         if any(rewards[each].models for each in slow):
             if texts > limits.TEXTS_FOR_MODELS:
-                raise Refusal(
-                    413, f"A reward with a model takes {limits.TEXTS_FOR_MODELS:,} captions and references at most."
-                )
+                raise Refusal(413, f"These rewards take {limits.TEXTS_FOR_MODELS:,} captions and references at most.")
             lane, weight = self.lanes.with_models, max(texts, _LEAST_TEXTS_FOR_MODELS)
         else:
             is_small = body_bytes < _QUICK_BYTES and work < _QUICK_WORK and isinstance(request.extract, bool)
@@ -170,9 +166,7 @@ def _require_few_pixels(request: ScoreRequest) -> None:
             from capcritic.embedder.images.files import count_pixels
 
         if sum(map(count_pixels, photos)) > limits.PIXELS_PER_REQUEST:
-            raise Refusal(
-                413, f"The photos have over {limits.PIXELS_PER_REQUEST:,} pixels. Send fewer in each request."
-            )
+            raise Refusal(413, f"The photos have over {limits.PIXELS_PER_REQUEST:,} pixels in all. Send fewer.")
 
 
 def evaluate_corpus(request: EvaluateRequest, stored: Loaded, evaluator: Evaluator, extract: Extract) -> EvaluateAnswer:

@@ -146,11 +146,8 @@ def _response_to(error: Exception) -> JSONResponse:
     else:
         logging.getLogger("uvicorn.error").error("A request failed.", exc_info=error)
         # The operator's traceback is not for clients.
-        cause = (
-            message.splitlines()[0]
-            if isinstance(error, OwnCodeError)
-            else f"The server failed with {type(error).__name__}"
-        )
+        is_own = isinstance(error, OwnCodeError)
+        cause = message.splitlines()[0] if is_own else f"The server failed with {type(error).__name__}"
         status, message = 500, f"{cause.rstrip(':.')}. The server's log has the details."
     headers = {"Retry-After": "1"} if status in (429, 503, 504) else {}
     if status == 401:

@@ -28,12 +28,11 @@ def set_asked_for(asked: NewSet, server: ServiceSettings) -> tuple[CaptionSet, l
     vectors = None if asked.image_vectors is None else _matrix(asked.image_vectors, asked.references)
     tables = set_tables(server.rewards)
     given = asked.model_dump(include={*tables}, exclude_unset=True)
-    for name, table in tables.items():
-        table |= BUILT_IN[name].for_upload(given.get(name) or {}, vectors is not None)
+    for name in tables:
+        tables[name] |= BUILT_IN[name].for_upload(given.get(name) or {}, vectors is not None)
     told: list[str] = []
-    rows = read_references(
-        table_of_pairs(asked.references.items(), "references"), asked.reading(server.extract), told=told
-    )
+    table = table_of_pairs(asked.references.items(), "references")
+    rows = read_references(table, asked.reading(server.extract), told=told)
     tokenizer = server.tokenizer if asked.tokenizer is None else asked.tokenizer
     return set_of(rows, tokenizer, image_vectors=vectors, settings=tables, ranked_as=asked.ranked_as), told[1:]
 

@@ -83,18 +83,14 @@ def _described(value: Any) -> str:
         return repr([*map(_described, (value.__code__, value.__defaults__, *named, *enclosed))])
     if isinstance(value, CodeType):
         return repr([value.co_code, value.co_names, *map(_described, value.co_consts)])
-    return (
-        value.__name__
-        if isinstance(value, ModuleType)
-        else repr(value.tolist() if isinstance(value, np.ndarray) else value)
-    )
+    if isinstance(value, np.ndarray):
+        return repr(value.tolist())
+    return value.__name__ if isinstance(value, ModuleType) else repr(value)
 
 
 def _names_in(code: CodeType) -> list[str]:
-    return [
-        *code.co_names,
-        *(name for each in code.co_consts if isinstance(each, CodeType) for name in _names_in(each)),
-    ]
+    inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in _names_in(each))
+    return [*code.co_names, *inner]
 
 
 def _compile(function: Callable[..., int], kinds: str) -> tuple[str, str]:

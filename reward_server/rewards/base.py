@@ -72,9 +72,9 @@ class Reward:
     settings: Any = Settings()
     Settings: type[BaseModel] = Settings
     """Its table in a recipe, and its `--set` keys."""
-    SetSettings: type[BaseModel] | None = None
+    SetSettings: type[BaseModel] = Settings
     """Those of its settings that a stored set chooses for itself."""
-    Options: type[BaseModel] | None = None
+    Options: type[BaseModel] = Settings
     """What a request chooses. Each is also a key of a recipe's `rl` table, and a keyword of `Scorer`."""
     title = ""
     """Its key among `evaluate`'s scores, if that is not its name."""
@@ -132,7 +132,7 @@ class Reward:
     @property
     def server_settings(self) -> dict[str, Any]:
         """Those that no set can change."""
-        return self.settings.model_dump(mode="json", exclude={*getattr(self.SetSettings, "model_fields", ())})
+        return self.settings.model_dump(mode="json", exclude={*self.SetSettings.model_fields})
 
     def with_settings(self, table: Mapping[str, Any], name: str) -> Self:
         if not table:

@@ -7,18 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capcritic.embedder.serving.models import Models
+from capcritic.reward_server.kernels import ngrams as tables
 from capcritic.reward_server.kernels.compiler import helper, kernel
-from capcritic.reward_server.kernels.ngrams import (
-    END_BIT,
-    MAX_ORDER,
-    ORDER_BITS,
-    Ngrams,
-    count_ngrams,
-    empty_slots,
-    find_entry,
-    home_slot,
-    table_size,
-)
+from capcritic.reward_server.kernels.ngrams import END_BIT, MAX_ORDER, ORDER_BITS, Ngrams, count_ngrams, find_entry
 from capcritic.reward_server.rewards.base import Batch, Reward, Table
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
@@ -87,7 +78,7 @@ def cider_d(
     candidates = count_ngrams(captions, ended & end_token)
     weights, inverse_norms = _weigh(candidates, index.idf)
     # The table is sparse so that most reference n-grams, which match nothing, cost one well-predicted branch.
-    slots, scores = empty_slots(16 * MAX_ORDER, candidates.lengths), np.empty(len(images))
+    slots, scores = tables.empty_slots(16 * MAX_ORDER, candidates.lengths), np.empty(len(images))
     references = (index.references, index.image_starts, index.inverse_norms)
     _score(*references, candidates, weights, inverse_norms, images, end_token, slots, scores)
     return scores
@@ -159,12 +150,14 @@ def _score(
 
 def _build_idf(references: Ngrams, image_starts: NDArray[np.int64]) -> IdfTable:
     bounds, distinct = references.starts[image_starts], np.empty_like(references.keys)
-    distinct = distinct[: _distinct_per_image(references.keys, bounds, empty_slots(2, np.diff(bounds)), distinct)]
+    distinct = distinct[
+        : _distinct_per_image(references.keys, bounds, tables.empty_slots(2, np.diff(bounds)), distinct)
+    ]
     distinct.sort()
     firsts = np.flatnonzero(np.append(True, distinct[1:] != distinct[:-1]))
     frequencies = np.diff(firsts, append=len(distinct))
     shared = frequencies > 1
-    log_images, size = np.log(float(len(image_starts) - 1)), table_size(3 * int(shared.sum()))
+    log_images, size = np.log(float(len(image_starts) - 1)), tables.table_size(3 * int(shared.sum()))
     table = IdfTable(np.zeros(size, np.uint64), np.full(size, log_images))
     _fill(table, distinct[firsts[shared]], log_images - np.log(frequencies[shared]))
     return table
@@ -174,7 +167,7 @@ def _build_idf(references: Ngrams, image_starts: NDArray[np.int64]) -> IdfTable:
 def slot_of(keys: NDArray[np.uint64], key: np.uint64) -> int:
     """The slot that holds `key`, or else the free one where it belongs."""
     mask = len(keys) - 1
-    slot = home_slot(key, mask)
+    slot = tables.home_slot(key, mask)
     while keys[slot] != key and keys[slot] != 0:
         slot = (slot + 1) & mask
     return slot

@@ -57,8 +57,8 @@ class _Source:
         with _blamed_on(name):
             spec = None if module == "__main__" else importlib.util.find_spec(module)
             if spec is None or not (spec.origin or "").endswith(".py"):
-                file = module.replace(".", "/") + ".py"
-                raise SettingError(f"The reward {name} needs a file {file}, in the current folder or on Python's path.")
+                file = f"a file {module.replace('.', '/')}.py, in the current folder or on Python's path"
+                raise SettingError(f"The reward {name} needs {file}. Or in Python, give the object itself.")
             return cls(module, Path(str(spec.origin)).read_bytes(), str(spec.origin), spec.parent, folder)
 
     def run_once(self) -> ModuleType:
@@ -93,13 +93,13 @@ class OwnReward(Reward):
             """The one that defines it, if it was given as an object."""
             self.digest = _digest(source.text if isinstance(source, _Source) else _text_of(given))
             self._inner = inner = _instance_of(given, name, table)
-            self.settings, self.needs, self.models = inner.settings, inner.needs, tuple(inner.models)
+            self.settings, self.models, self.shares_state = inner.settings, tuple(inner.models), inner.shares_state
+            self.needs = [inner.needs] if isinstance(inner.needs, str) else inner.needs
         for need in (need for need in self.needs if need not in NEEDS):
             raise SettingError(f"The reward {name} needs {need!r}, which is unknown. {suggest(need, NEEDS)}")
-        self.shares_state = inner.shares_state
 
     @classmethod
-    def find(cls, given: Given, name: str, table: Mapping[str, Any]) -> Self:
+    def of(cls, given: Given, name: str, table: Mapping[str, Any]) -> Self:
         return cls(name, _Source.find(name) if isinstance(given, str) else given, table)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -108,11 +108,9 @@ class OwnReward(Reward):
     def check(self, data: CaptionSet, corpus: CaptionSet) -> None:
         with _blamed_on(self.name):
             self._inner.check(data, corpus)
-        if isinstance(self._inner, _Function):  # It has no state and no model, so it can be tried at once.
-            texts, first = [data.references[0][0], ""], np.zeros(2, np.int64)  # A sample can be empty.
-            self.score(
-                Batch(texts, texts, [data.ids[0]] * 2, data, first, first == 0, NO_MODELS, [data.photos[0]] * 2), None
-            )
+        if isinstance(self._inner, _Function):  # It has no state, so it is tried at once. A sample can be empty.
+            texts, ids, first = [data.references[0][0], ""], [data.ids[0]] * 2, np.zeros(2, np.int64)
+            self.score(Batch(texts, texts, ids, data, first, first == 0, NO_MODELS, [data.photos[0]] * 2), None)
 
     def prepare(self, data: CaptionSet, models: Models) -> Any:
         with _blamed_on(self.name):
@@ -180,7 +178,7 @@ def _definition_of(given: Any) -> Any:
 
 def _text_of(given: object) -> bytes:
     with suppress(OSError, TypeError):  # Python keeps no source of what was typed at its prompt.
-        return inspect.getsource(_definition_of(given)).encode()
+        return (inspect.getsource(_definition_of(given)) + repr(getattr(given, "keywords", ""))).encode()
     return b""
 
 

@@ -31,14 +31,9 @@ BUILT_IN: dict[str, Reward] = {
     "repetition_penalty": RepetitionPenalty(),
 }
 _DEFAULT_METRICS = ("bleu", "rouge_l", "cider")
-_SPELLINGS = {name.replace("_", ""): name for name in BUILT_IN} | {
-    "bleu": "bleu_4",
-    "rouge": "rouge_l",
-    "ciderd": "cider",
-}
-OPTIONS: dict[str, Any] = {
-    key: field for each in BUILT_IN.values() if each.Options for key, field in each.Options.model_fields.items()
-}
+_OTHER_NAMES = {"bleu": "bleu_4", "rouge": "rouge_l", "ciderd": "cider"}
+_SPELLINGS = {name.replace("_", ""): name for name in BUILT_IN} | _OTHER_NAMES
+OPTIONS = {key: each.Options.model_fields[key] for each in BUILT_IN.values() for key in each.Options.model_fields}
 Weights = Mapping[Any, float] | Given | Iterable[Given]
 """Rewards with their weights, or else each with a weight of 1."""
 Tables = Mapping[str, Mapping[str, Any]]
@@ -47,8 +42,8 @@ Tables = Mapping[str, Mapping[str, Any]]
 if TYPE_CHECKING:
     SetTables = BaseModel
 else:  # For the bodies that describe a stored set.
-    _fields = {name: (each.SetSettings | None, None) for name, each in BUILT_IN.items() if each.SetSettings}
-    SetTables = create_model("SetTables", **_fields)
+    _kinds = {name: each.SetSettings for name, each in BUILT_IN.items() if each.SetSettings.model_fields}
+    SetTables = create_model("SetTables", **{name: (kind | None, None) for name, kind in _kinds.items()})
 
 
 def canonical(name: str) -> str:
@@ -70,13 +65,13 @@ def weights_of(given: Weights) -> dict[Given, float]:
     return dict(given) if isinstance(given, Mapping) else dict.fromkeys(names_in(given), 1.0)
 
 
-def built_in(name: str, role: str = "reward") -> Reward:
+def built_in(name: str, role: str = "reward", table: Mapping[str, Any] | None = None) -> Reward:
     if (reward := BUILT_IN.get(canonical(name))) is None:
         own = "One of your own is named as my_module:function or my_module:Class."
         raise SettingError(f"There is no {role} {name!r:.80}. {suggest(name, BUILT_IN)} {own}")
     if reward.is_only_a_metric and role != "metric":
         raise SettingError(f"{reward.title} runs Java, so it is a metric of `capcritic evaluate`, and no reward.")
-    return reward
+    return reward.with_settings(table or {}, name)
 
 
 def find_rewards(given: Iterable[Given], tables: Tables, role: str = "reward") -> dict[str, Reward]:
@@ -89,9 +84,7 @@ def find_rewards(given: Iterable[Given], tables: Tables, role: str = "reward") -
             raise SettingError(f"The settings of {name} are a table, as in {name}.KEY=VALUE, not {table!r:.80}.")
         if name in found and not isinstance(each, str):
             raise SettingError(f"Two rewards are named {name}. Give each function or class a name of its own.")
-        found[name] = (
-            OwnReward.find(each, name, table) if is_own(name) else built_in(name, role).with_settings(table, name)
-        )
+        found[name] = OwnReward.of(each, name, table) if is_own(name) else built_in(name, role, table)
     if unused := sorted(by_name.keys() - found.keys()):
         raise SettingError(f"There are settings for {unused[0]!r:.80}, which is not among the {role}s that are named.")
     return found
@@ -114,7 +107,5 @@ def metric_names(given: Given | Iterable[Given] | None) -> list[Given]:
 
 def set_tables(rewards: Mapping[str, Reward]) -> dict[str, dict[str, Any]]:
     """What a set that is stored for these rewards records. It records the defaults of the others."""
-    declaring = {name: (rewards.get(name, each), each.SetSettings) for name, each in BUILT_IN.items()}
-    return {
-        name: each.settings.model_dump(include={*kind.model_fields}) for name, (each, kind) in declaring.items() if kind
-    }
+    held = {name: rewards.get(name, each) for name, each in BUILT_IN.items() if name in SetTables.model_fields}
+    return {name: each.settings.model_dump(include={*each.SetSettings.model_fields}) for name, each in held.items()}

@@ -41,19 +41,9 @@ def score(request: ScoreRequest, data: CaptionSet, models: Models, timer: Timer 
         completions = CompletionBatch.of(texts, request)
         own, numbers = _set_of(items, kind, data, needs, bool(request.extract))
         owners = [item for item, size in zip(items, sizes, strict=True) for _ in range(size)]
-        image_ids, photos = [item.image_id for item in owners], _photos_of(owners, data, needs)
-        batch = Batch(
-            completions.captions,
-            texts,
-            image_ids,
-            own,
-            numbers.repeat(sizes),
-            ended,
-            models,
-            photos,
-            request.end_token,
-            request,
-        )
+        photos = _photos_of(owners, data, needs)
+        images = ([item.image_id for item in owners], own, numbers.repeat(sizes))
+        batch = Batch(completions.captions, texts, *images, ended, models, photos, request.end_token, request)
         parts = {}
         for name, (reward, state) in held.items():
             started = time.perf_counter()
@@ -63,17 +53,18 @@ def score(request: ScoreRequest, data: CaptionSet, models: Models, timer: Timer 
         filler = completions.filler(batch, isinstance(request.extract, str))
         return _answers(request, items, sizes, parts, completions, filler)
 
-    # Items with references of their own are scored apart, by the tokenizer that suits each.
-    kinds = [
-        tokenizer_for(item.references, usual=data.tokenizer)
-        if item.references
-        else (_IN_THE_SET if item.image_id and data.ids else _NO_REFERENCES)
-        for item in request.items
-    ]
+    kinds = [_kind_of(item, data) for item in request.items]
     pairs = list(zip(kinds, request.items, strict=True))
     by_kind = {kind: iter(answer([item for own, item in pairs if own == kind], kind)) for kind in dict.fromkeys(kinds)}
     answers = [next(by_kind[kind]) for kind in kinds]
     return ScoreAnswer(items=answers, reference_set=data.name or None, scorer_version=SCORER_VERSION)
+
+
+def _kind_of(item: ScoreItem, stored: CaptionSet) -> str:
+    """Items with references of their own are scored apart, by the tokenizer that suits each."""
+    if item.references:
+        return tokenizer_for(item.references, usual=stored.tokenizer)
+    return _IN_THE_SET if item.image_id and stored.ids else _NO_REFERENCES
 
 
 def _set_of(
@@ -82,9 +73,7 @@ def _set_of(
     """The set that has these items' references, and each one's number in it."""
     ids = [item.image_id for item in items]
     if "references" in needs and (kind == _NO_REFERENCES or (kind == _IN_THE_SET and not stored.references)):
-        raise RequestError(
-            "These rewards need references. Give an image_id or references: an id needs a set that has it."
-        )
+        raise RequestError("These rewards need references. Give an image_id or references: an id needs a set.")
     if kind == _IN_THE_SET:
         return stored, stored.numbers_of(ids)
     if kind == _NO_REFERENCES:
@@ -103,15 +92,15 @@ def _set_of(
 
 
 def _photos_of(items: list[ScoreItem], stored: CaptionSet, needs: Collection[str]) -> list[Photo]:
-    if stored.photos and all(
-        item.image or (item.image_id and ("photo" in needs or not item.references)) for item in items
-    ):
+    # Beside references of its own, an id is only a label, unless the photo is needed.
+    needed = "photo" in needs
+    if stored.photos and all(item.image or (item.image_id and (needed or not item.references)) for item in items):
         ids = [*dict.fromkeys(item.image_id for item in items if not item.image)]
         by_id = {image_id: stored.photos[number] for image_id, number in zip(ids, stored.numbers_of(ids), strict=True)}
         return [item.image or by_id[item.image_id] for item in items]
     if all(item.image for item in items):
         return [item.image for item in items if item.image]
-    if "photo" in needs:
+    if needed:
         raise RequestError("These rewards look at the photo, so give each item's `image` (images= in Python).")
     return []
 

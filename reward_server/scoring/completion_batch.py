@@ -33,10 +33,12 @@ class CompletionBatch:
     @classmethod
     def of(cls, texts: list[str], request: ScoreRequest) -> Self:
         by_pattern, joined = isinstance(request.extract, str), "a".join(texts)
-        is_plain = has_no_room_for_filler(joined) and not (
-            by_pattern or may_hold_tags(joined) or filler.may_hold_markdown(joined)
-        )
-        if is_plain and max(map(len, texts), default=0) <= MAX_CAPTION_CHARACTERS:
+        is_marked = by_pattern or may_hold_tags(joined) or filler.may_hold_markdown(joined)
+        if (
+            not is_marked
+            and has_no_room_for_filler(joined)
+            and max(map(len, texts), default=0) <= MAX_CAPTION_CHARACTERS
+        ):
             # Here, a text without a word has three characters at most.
             shortest = min(map(len, texts), default=0) if request.filler_penalty else 4
             return cls(texts if shortest > 3 else [text if has_a_word(text) else "" for text in texts])
@@ -48,9 +50,7 @@ class CompletionBatch:
             raise RequestError(str(error)) from None
         for text, each in zip(texts, found, strict=True):
             if len(each.caption) > MAX_CAPTION_CHARACTERS:
-                raise RequestError(
-                    f"{_field_of(text, request)}: over {MAX_CAPTION_CHARACTERS:,} characters of caption."
-                )
+                raise RequestError(f"{_field_of(text, request)}: a caption over {MAX_CAPTION_CHARACTERS:,} characters.")
         captions = [each.caption for each in found]
         extracted = None if captions == texts else [None if each.unfinished else each.caption for each in found]
         if not request.filler_penalty:

@@ -97,10 +97,8 @@ class CaptionSet:
         try:
             return self.derived(_index).numbers_of(image_ids)
         except KeyError as error:
-            place = f"reference set {self.name}" if self.name else "the set"
-            raise RequestError(
-                f"Image {error.args[0]:.80} is not in {place}, which has ids such as {self.ids[0]!r}."
-            ) from None
+            image, example, place = error.args[0], self.ids[0], f"reference set {self.name}" if self.name else "the set"
+            raise RequestError(f"Image {image:.80} is not in {place}, with ids such as {example!r}.") from None
 
 
 def _tokenized(data: CaptionSet) -> list[str]:

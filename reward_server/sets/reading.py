@@ -14,8 +14,8 @@ from capcritic.common.readers.rows import Row
 from capcritic.common.tokenizer import tokenizer_for
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
-Images = str | PathLike[str] | Mapping[Any, Any]
-"""The photos' folder, or each one by its image's id."""
+Images = str | PathLike[str] | Mapping[Any, Any] | list[Any]
+"""The photos' folder, or each one by its image's id or place."""
 
 
 def references_of(rows: Iterable[Row]) -> dict[str, list[str]]:
@@ -38,6 +38,10 @@ def set_of(rows: Iterable[Row], tokenizer: str, **fields: Any) -> CaptionSet:
 
 def photos_of(rows: Sequence[Row], source: object, images: Images | None) -> list[Photo]:
     """Without `images`, they are looked for beside `source`, which the rows were read from, as training does."""
+    if isinstance(images, list | tuple):
+        if [row.label for row in rows] != [*range(len(images))]:
+            raise DataError("images= is a folder, a dict by id, or a list beside a plain list of references as long.")
+        return [*map(photo_of, images)]
     if isinstance(images, Mapping):
         by_id = {str(image_id): photo for image_id, photo in images.items()}
         if lacking := [row.label for row in rows if str(row.label) not in by_id]:

@@ -15,6 +15,7 @@ from capcritic.services.options import TrainOptions
 from capcritic.services.recipes import Recipe, build_recipe, differences, keys_of, read_recipe
 from capcritic.services.recipes.fitting import FOR_A_NEW_MODEL, FOR_ANY_MODEL, TOKENIZER
 
+_Changes = Sequence[Override]
 _FIXED_BY_A_MODEL = ("encoder", "objects", "model", "xe")
 
 
@@ -29,16 +30,11 @@ class Asked(NamedTuple):
 
 
 def resolve_recipe(
-    name: str | None,
-    has_data: bool,
-    overrides: Sequence[Override],
-    earlier: Layer | None = None,
-    added: Sequence[str] = (),
+    name: str | None, has_data: bool, overrides: _Changes, earlier: Layer | None = None, added: Sequence[str] = ()
 ) -> Asked:
     """`earlier` is the recipe of the `--from` model. The rewards `added`, as `--reward` has them, join its own."""
-    built_in = (
-        name.lower() if name and name.lower() in recipes.builtin_recipes() else "" if name or has_data else "sample"
-    )
+    chosen = (name or ("" if has_data else "sample")).lower()
+    built_in = chosen if chosen in recipes.builtin_recipes() else ""
     written = read_recipe(name) if name else {}
     base, source = written if name or has_data else read_recipe("sample"), f"recipe {name or built_in or 'flickr8k'}"
     trained = build_recipe(recipes.upgraded(earlier, resumed=False), "the --from model's recipe") if earlier else None
@@ -51,9 +47,8 @@ def resolve_recipe(
     given = keys_of(recipes.with_overrides({} if built_in else written, overrides))
     if added:
         spelt = {canonical(each): each for each in recipe.rl.rewards}
-        rewards = recipe.rl.rewards | {
-            spelt.get(canonical(each), each): weight for each, weight in map(_weighted, added)
-        }
+        weights = {spelt.get(canonical(each), each): weight for each, weight in map(_weighted, added)}
+        rewards = recipe.rl.rewards | weights
         recipe, given = build_recipe(recipe.model_dump(), "--reward", [("rl.rewards", rewards)]), given | {"rl.rewards"}
     fittable = frozenset([TOKENIZER]) if built_in else FOR_ANY_MODEL if recipe.model.pretrained else FOR_A_NEW_MODEL
     inherited = (_fixed_sections(trained) if name else base) if trained else {}
@@ -103,7 +98,7 @@ def with_suited_tokenizer(recipe: Recipe, examples: Sequence[Example]) -> Recipe
     return recipes.with_values(recipe, {TOKENIZER: suited})
 
 
-def _going_on_from(trained: Recipe, base: Layer, source: str, overrides: Sequence[Override]) -> Recipe:
+def _going_on_from(trained: Recipe, base: Layer, source: str, overrides: _Changes) -> Recipe:
     if unused := _fixed_differences(trained, build_recipe(base, source)):
         say(f"The --from model is trained already, so these settings of {source} do not apply:{bulleted(unused)}")
     recipe = build_recipe(base | _fixed_sections(trained), source, overrides)

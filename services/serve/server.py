@@ -36,10 +36,8 @@ _HEADER_SECONDS = 20
 
 
 def serve(options: ServeOptions) -> None:
-    tokenizer, rewards = (
-        tokenizer_named(options.tokenizer),
-        served_rewards(options.rewards or (), options.overrides or ()),
-    )
+    tokenizer = tokenizer_named(options.tokenizer)
+    rewards = served_rewards(options.rewards or (), options.overrides or ())
     redis, folder = with_redis_password(options.redis), options.store or default_store()
     with closing(_bound_socket(options.host, options.port)) as listener:
         access = _access(listener.getsockname()[0], options.no_auth)

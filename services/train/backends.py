@@ -18,7 +18,7 @@ from capcritic.reward_server.backends.remote import RemoteRewards, is_a_url
 from capcritic.reward_server.http.bodies import ServiceInfo
 from capcritic.reward_server.http.client import RewardClient
 from capcritic.reward_server.rewards.base import Reward
-from capcritic.reward_server.rewards.own import is_own
+from capcritic.reward_server.rewards.own import OwnReward, is_own
 from capcritic.reward_server.scoring.answers import SCORER_VERSION
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.services.cluster.guarded_ray import Cluster
@@ -49,6 +49,10 @@ class BackendPlan:
         return bool(self.server.rewards) and self.server.device == "cpu" and self.cluster is None
 
     @property
+    def own_rewards(self) -> list[OwnReward]:
+        return [reward for reward in self.rewards.values() if isinstance(reward, OwnReward)]
+
+    @property
     def needs_whole_sets(self) -> bool:
         return any(is_own(name) or "photo" in reward.needs for name, reward in self.rewards.items())
 
@@ -65,9 +69,7 @@ def backend_named(name: str) -> str:
     if is_a_url(name):
         return name
     if name.lower() not in ("ray", "inline"):
-        raise SettingError(
-            f"--rewards (backend=) takes ray, inline or a service's URL, not '{name}'. For which, set rl.rewards."
-        )
+        raise SettingError(f"--rewards (backend=) is ray, inline or a service's URL, not '{name}'. See --reward.")
     with needs_extra("train"):
         if name.lower() == "ray" and find_spec("ray") is None:
             raise ModuleNotFoundError(name="ray")
@@ -82,14 +84,10 @@ def require_service(url: str, rewards: Mapping[str, Reward]) -> ServiceInfo:
         info = client.info()
     for name, reward in rewards.items():
         if name not in info.rewards:
-            raise SettingError(
-                f"rl.rewards has {name}, and {url} does not serve it. Start it with --rewards cider,{name}."
-            )
+            raise SettingError(f"{url} does not serve {name}. Start it with --rewards cider,{name}.")
         for key, ours in reward.server_settings.items():
             if (theirs := info.settings.get(name, {}).get(key)) != ours:
-                raise SettingError(
-                    f"{url} has {name}.{key} = {theirs!r}, but the recipe has {ours!r}. Change one with --set."
-                )
+                raise SettingError(f"{url} has {name}.{key} = {theirs!r}, but the recipe has {ours!r}.")
     return info.model_copy(update={"scorer_version": SCORER_VERSION})
 
 
@@ -103,10 +101,8 @@ def reward_backend(plan: BackendPlan, team: Team) -> Iterator[tuple[RewardBacken
     shared: dict[str, CaptionSet] = {}
 
     def prepared(data: CaptionSet, rewards: Mapping[str, Reward]) -> CaptionSet:
-        ready = data.prepared(rewards, models, shared.get(data.ranked_as or ""))
-        shared[data.name] = CaptionSet(
-            rewards={name: each for name, each in ready.rewards.items() if each[0].shares_state}
-        )
+        held = (ready := data.prepared(rewards, models, shared.get(data.ranked_as or ""))).rewards.items()
+        shared[data.name] = CaptionSet(rewards={key: each for key, each in held if each[0].shares_state})
         return ready
 
     models = plan.pools.models if plan.pools else ModelServer(plan.server)

@@ -66,19 +66,12 @@ class TrainingData:
 
     def caption_set(self, split: Split, model: ModelSettings, whole: bool = False) -> CaptionSet:
         """If it is to be `whole`, it also has the photos, and the references as they are written."""
-        written, tokenizer = self.references(split), model.tokenizer
-        respelt = split == "train" and not model.pretrained
-        # chrF reads raw text, and must not reward capitals and punctuation that the captioner cannot write.
-        spelt = (
-            {
-                key: [join_tokens(tokenize(text, tokenizer), tokenizer) for text in texts]
-                for key, texts in written.items()
-            }
-            if respelt
-            else written
-        )
+        spelt = written = self.references(split)
+        if split == "train" and not model.pretrained:
+            # chrF reads raw text, and must not reward capitals and punctuation that the captioner cannot write.
+            spelt = {key: tuple(_as_tokens(text, model.tokenizer) for text in texts) for key, texts in written.items()}
         photos = [Photo(each.digest.hex(), str(each.example.path.absolute())) for each in self.photos[split] if whole]
-        return CaptionSet.of(spelt, tokenizer, photos=photos, as_written=[*written.values()] if whole else ())
+        return CaptionSet.of(spelt, model.tokenizer, photos=photos, as_written=[*written.values()] if whole else ())
 
     def digest(self) -> str:
         """Of the content alone, so that the data can be moved between starts."""
@@ -88,6 +81,10 @@ class TrainingData:
                 text = json.dumps([split, photo.example.image_id, photo.example.captions])
                 digest.update(text.encode() + photo.digest + photo.objects_digest)
         return digest.hexdigest()
+
+
+def _as_tokens(text: str, tokenizer: str) -> str:
+    return join_tokens(tokenize(text, tokenizer), tokenizer)
 
 
 def load_data(examples: list[Example], captions: Path, paths: DataPaths, recipe: Recipe) -> TrainingData:

@@ -16,7 +16,7 @@ from capcritic.learner.saved_model import SavedModel, find_model
 from capcritic.learner.training.team import Team
 from capcritic.reward_server.backends.remote import is_a_url
 from capcritic.reward_server.rewards.base import Reward, combined, fingerprint_of
-from capcritic.reward_server.rewards.own import OwnReward
+from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import canonical, find_rewards, name_of, weights_of
 from capcritic.services.cluster.guarded_ray import Cluster
 from capcritic.services.cluster.secret_files import use_secrets
@@ -86,9 +86,7 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
 
         environment = {"device": str(device), "threads": str(torch.get_num_threads()), "rewards": backend}
         # Not an input, so that a run can go on once a fault in the user's code is mended.
-        environment |= {
-            f"{each.name} at version": each.digest for each in plan.rewards.values() if isinstance(each, OwnReward)
-        }
+        environment |= {f"{each.name} at version": each.digest for each in plan.own_rewards}
         inputs = _inputs_of(recipe, data, model, plan, is_from_earlier=earlier is not None)
         run.begin(recipe, asked, inputs, environment | {"learners": str(options.learners or 1)})
 
@@ -138,17 +136,14 @@ def _inputs_of(
     recipe: Recipe, data: TrainingData, model: SavedModel, plan: BackendPlan, is_from_earlier: bool
 ) -> dict[str, str]:
     """Digests of all that a run must have again to go on."""
-    inputs = {"data (captions, splits or photos)": data.digest()}
+    inputs, by_model = {"data (captions, splits or photos)": data.digest()}, plan.server.fingerprints
     for source, encoder in model.encoders.items():
         inputs["image encoder" if source == "image" else "object detector"] = encoder.fingerprint()
-    for name, reward in ((name, each) for name, each in plan.rewards.items() if each.models):
-        if isinstance(reward, OwnReward):
-            inputs[f"models of {name}"] = combined(plan.server.fingerprints[each.key] for each in reward.models)
-        else:
-            fingerprint = (
-                plan.service.fingerprints[name] if plan.service else fingerprint_of(reward, plan.server.fingerprints)
-            )
-            inputs[" and ".join(each.title for each in reward.models)] = fingerprint
+    for reward in (each for each in plan.own_rewards if each.models):
+        inputs[f"models of {reward.name}"] = combined(by_model[each.key] for each in reward.models)
+    for name, each in plan.rewards.items():
+        if not is_own(name) and (title := " and ".join(model.title for model in each.models)):
+            inputs[title] = plan.service.fingerprints[name] if plan.service else fingerprint_of(each, by_model)
     if is_from_earlier or recipe.model.pretrained:
         inputs["--from model" if is_from_earlier else "pretrained model"] = weights_digest(model.captioner)
     return inputs

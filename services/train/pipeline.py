@@ -11,14 +11,8 @@ from capcritic.common.dataset import Split
 from capcritic.common.files import write_json
 from capcritic.common.messages import RewardBackend, ScoreItem, ScoreRequest
 from capcritic.embedder.devices import uses_bf16
-from capcritic.learner.data.features import (
-    ImageSet,
-    cached_images,
-    fit_standardization,
-    image_vectors,
-    joined,
-    live_images,
-)
+from capcritic.learner.data import features
+from capcritic.learner.data.features import ImageSet, cached_images, image_vectors, joined, live_images
 from capcritic.learner.objectives import Objective
 from capcritic.learner.objectives.rl import Reinforce
 from capcritic.learner.objectives.xe import CrossEntropy
@@ -132,7 +126,7 @@ class Pipeline:
     def _train_xe(self) -> None:
         recipe, captioner, images = self._recipe, self._model.captioner, self._images["train"]
         if recipe.model.standardize and not recipe.model.pretrained:
-            fit_standardization(captioner, images)
+            features.fit_standardization(captioner, images)
         trained: list[tuple[nn.Module, float]] = [(captioner, recipe.xe.lr)]
         if self._finetunes:
             trained.append((self._model.encoders["image"], recipe.xe.encoder_lr))

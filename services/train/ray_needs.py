@@ -9,7 +9,6 @@ import torch
 
 from capcritic.common.console import say
 from capcritic.common.errors import SettingError
-from capcritic.reward_server.rewards.own import OwnReward
 from capcritic.services.cluster.guarded_ray import cluster_ray, local_ray
 from capcritic.services.recipes import Recipe
 from capcritic.services.train.backends import BackendPlan
@@ -83,7 +82,7 @@ def _sent_whole(plan: BackendPlan) -> Iterator[None]:
     """An actor may be unable to import a reward that was given as an object, so the object's code is sent with it."""
     from ray import cloudpickle
 
-    given = {reward.module for reward in plan.rewards.values() if isinstance(reward, OwnReward)}
+    given = {reward.module for reward in plan.own_rewards}
     with ExitStack() as registered:
         for module in (each for each in given if each and "-packages" not in getattr(each, "__file__", "-packages")):
             cloudpickle.register_pickle_by_value(module)

@@ -84,20 +84,17 @@ class RunFolder:
 
     def begin(self, recipe: Recipe, asked: Asked, inputs: dict[str, str], environment: dict[str, str]) -> None:
         """Record a new run, or check that this is the one that was started here."""
-        self._record = self._record or RunRecord(
-            recipe=recipe.model_dump(mode="json"),
-            built_in=asked.built_in,
-            given=sorted(asked.given),
-            inputs=inputs,
-            environment=environment,
-        )
+        command: dict[str, Any] = {"recipe": recipe.model_dump(mode="json"), "built_in": asked.built_in}
+        self._record = self._record or RunRecord(given=sorted(asked.given), inputs=inputs, environment={}, **command)
         stored = self._record
         changed = [name for name in stored.inputs | inputs if stored.inputs.get(name) != inputs.get(name)]
         self._refuse_changes([f"{name}: not the same" for name in changed])
+        for name, value in environment.items():
+            if (last := stored.environment.get(name, value)) != value and stored.results is None:
+                say(f"Going on with {name} {value}; this run last had {last}.")
+            elif last != value and name.endswith("version"):
+                say(f"Warning: this run had {name} {last}, not {value}. To train on the new code, give another --out.")
         if stored.results is None:
-            for name, value in environment.items():
-                if stored.environment.get(name, value) != value:
-                    say(f"Going on with {name} {value}; this run last had {stored.environment[name]}.")
             stored.environment = environment
             self.save()
 

@@ -22,35 +22,58 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize(
-    ("origin", "rewards"), [pytest.param("wheel", "ray", marks=pytest.mark.slow), ("git", "inline")]
-)
-def test_an_installed_capcritic_trains_beside_the_users_own_modules(scenes, tmp_path, origin, rewards):
-    source, environment, work = tmp_path / "source", tmp_path / "venv", tmp_path / "work"
+def source_tree(folder, links):
+    """Without `links`, each is a file that names its target, as git writes it where there are no symlinks."""
     for name in SOURCES:
-        shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
+        shutil.copy(ROOT / name, folder)
+    for name in () if links else SOURCES[1:]:
+        (folder / "capcritic" / name).unlink()
+        (folder / "capcritic" / name).write_text(f"../{name}")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("origin", "links", "rewards"),
+    [
+        ("git", True, "inline"),
+        ("editable", False, "inline"),
+        pytest.param("git", False, "inline", marks=pytest.mark.slow),
+        *(
+            pytest.param(origin, links, "ray", marks=pytest.mark.slow)
+            for origin in ("wheel", "editable")
+            for links in (True, False)
+        ),
+    ],
+)
+def test_an_installed_capcritic_trains_beside_the_users_own_modules(scenes, tmp_path, origin, links, rewards):
+    source, environment, work = source_tree(tmp_path / "source", links), tmp_path / "venv", tmp_path / "work"
     if origin == "wheel":
         run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, source)
-        (requirement,) = tmp_path.glob("*.whl")
+        requirement = [*tmp_path.glob("*.whl")]
+    elif origin == "editable":
+        requirement = ["--editable", source]
     else:
         author = ("-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
         for arguments in (["init"], ["add", "."], [*author, "commit", "-m", "source"]):
             run("git", *arguments, cwd=source)
-        requirement = f"git+{source.as_uri()}"
+        requirement = [f"git+{source.as_uri()}"]
 
     venv.create(environment, symlinks=True)
     (packages,) = environment.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     python, capcritic = environment / "bin" / "python", environment / "bin" / "capcritic"
-    run(python, *PIP[1:], "install", *OFFLINE, "--ignore-installed", requirement)
-    shutil.rmtree(source)
+    run(python, *PIP[1:], "install", *OFFLINE, "--ignore-installed", *requirement)
+    if origin != "editable":
+        shutil.rmtree(source)
 
     work.mkdir()
     for name in SOURCES[1:]:
         (work / f"{name}.py").write_text("raise SystemExit('a module of the user was imported')")
-    assert run(python, "-c", "import capcritic.common as c; print(c.__file__)", cwd=work).startswith(str(packages))
+    assert run(python, "-c", "import capcritic.common as c; print(c.__file__)", cwd=work).startswith(
+        str(source if origin == "editable" else packages)
+    )
     arguments = train_arguments(scenes, "run", "xe.epochs=0.2", "rl.steps=2", rewards=rewards, recipe="sample")
     assert "test RL" in run(capcritic, *arguments, cwd=work)
     assert record(work / "run")["stages"]["rl"]["steps"] == 2

@@ -1,34 +1,83 @@
-"""What a released capcritic stored opens with this one. The release's own code, from git, writes it."""
+"""What a released capcritic stored opens with this one. It comes from an archive, or from the release's code in git."""
 
-import io
 import json
-import os
 import shutil
 import subprocess
 import tarfile
 
+import httpx
 import pytest
-from runs import CAPCRITIC, QUICK, ROOT, invoke, metrics, outcome, record, start, train, train_arguments, wait_for_step
+from captions import REFERENCES
+from runs import (
+    CAPCRITIC,
+    QUICK,
+    ROOT,
+    invoke,
+    metrics,
+    outcome,
+    record,
+    released,
+    start,
+    train,
+    train_arguments,
+    wait_for_step,
+)
+from servers import Service
 from tiny_pretrained import save_captioner
+from tiny_text import served
 
 import capcritic
+from capcritic.client import RewardClient
+from capcritic.common.tokenizer import spaced_tokens
+from capcritic.embedder.images.feature_cache import FeatureCache
 
 SMALL = ("encoder.model=scratch", "model.hidden_size=16", "model.min_word_count=1", "xe.epochs=4", "rl.batch_size=6")
 DEFAULT_RECIPE = (*SMALL, "rl.steps=60", "rl.log_every=1", "rl.validate_every=30")
-UNFITTED = ("xe.batch_size=128", "xe.lr=1.5e-3", "model.dropout=0.2")
+UNFITTED = ("model.kind=guided", "xe.batch_size=128", "xe.lr=1.5e-3", "model.dropout=0.2")
 
 
-def released(commit, folder):
-    """The environment in which `python -m capcritic` is that release."""
-    archive = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True)
-    if archive.returncode:
-        pytest.skip("the release's commit is not in this clone")
-    package = folder / "site" / "capcritic"
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(package, filter="data")
-    for file in (package / "services" / "public").iterdir():
-        file.rename(package / file.name)
-    return os.environ | {"PYTHONPATH": str(package.parent)}
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """Enters a folder of what 8e2dabc stored, which tests/released/make.py wrote. Gives the commands that it ran."""
+    with tarfile.open(ROOT / "tests" / "released" / "8e2dabc.tar.xz") as files:
+        files.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return json.loads((tmp_path / "commands.json").read_text())
+
+
+def test_an_archived_run_goes_on_from_its_cache_to_the_same_numbers(stored, tmp_path, monkeypatch, capsys):
+    ours, theirs = tmp_path / "unfinished", tmp_path / "finished"
+    assert (record(ours)["format_version"], record(ours)["results"]) == (4, None)
+    with monkeypatch.context() as patch:
+        patch.delattr(FeatureCache, "put")  # So no features can be extracted again.
+        invoke(*stored["train"], "--out", ours)
+    assert "Resuming RL from step" in capsys.readouterr().err
+    for new, old in zip(outcome(ours)["metrics"], outcome(theirs)["metrics"], strict=True):
+        assert new == pytest.approx(old, abs=1e-3)
+    assert outcome(ours)["predictions"] == outcome(theirs)["predictions"]
+
+    rows = json.loads((theirs / "predictions" / "test-rl.json").read_text())
+    photos = [f"scenes/{row['image_id']}" for row in rows]
+    assert capcritic.load_captioner(theirs / "models" / "rl").caption(photos) == [row["caption"] for row in rows]
+    invoke("report", ours, theirs)
+
+
+def test_archived_sets_and_vectors_give_the_same_numbers(stored, tmp_path):
+    server = served("bert", layers=1, shared=tmp_path / "store", cache_mib=1)
+    server.embed(["a dog"], [spaced_tokens(text) for text in REFERENCES["0"]])
+    assert server.passes == [1], "the references' vectors were found"
+    with Service(tmp_path / "store", *stored["serve"]) as service, RewardClient(service.url) as client:
+        assert len(client.list_sets()) == len(stored["scores"]) == 3
+        for request, old in stored["scores"]:
+            new = httpx.post(f"{service.url}/v1/score", json=request | {"encoder": old["encoder"]}, timeout=99).json()
+            for ours, theirs in zip(new["items"], old["items"], strict=True):
+                assert ours["advantages"] == pytest.approx(theirs["advantages"], abs=1e-4)
+                assert ours["components"] == {
+                    name: pytest.approx(values, abs=1e-5 if name == "hinge" else 1e-12)
+                    for name, values in theirs["components"].items()
+                }
+        again = client.create_set(dict(list(REFERENCES.items())[:20]), hinge={"margin": 0.5, "bank": 9})
+        assert again.reference_set == stored["scores"][0][1]["reference_set"]
 
 
 @pytest.mark.parametrize(

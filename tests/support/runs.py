@@ -1,10 +1,15 @@
 """Running the command line, and reading what it wrote."""
 
+import io
 import json
+import os
 import subprocess
 import sys
+import tarfile
 import time
 from pathlib import Path
+
+import pytest
 
 from capcritic.services.cli.main import app
 
@@ -28,6 +33,19 @@ def train_arguments(data, run, *settings, rewards="inline", recipe=QUICK):
 
 def train(data, run, *settings, **options):
     return invoke(*train_arguments(data, run, *settings, **options))
+
+
+def released(commit, folder):
+    """The environment in which `python -m capcritic` is that release."""
+    archive = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True)
+    if archive.returncode:
+        pytest.skip("the release's commit is not in this clone")
+    package = folder / "site" / "capcritic"
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(package, filter="data")
+    for file in (package / "services" / "public").iterdir():
+        file.rename(package / file.name)
+    return os.environ | {"PYTHONPATH": str(package.parent)}
 
 
 def start(command, **options):

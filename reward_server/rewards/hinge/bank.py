@@ -126,6 +126,11 @@ class Bank:
     texts: list[str]
     image_ids: list[str]
 
+    def unpaired_with(self, image_id: str | None, references: set[str]) -> NDArray[np.bool_]:
+        """A caption is an image's own if it has the image's id, or the text of one of its references."""
+        pairs = zip(self.image_ids, self.texts, strict=True)
+        return np.array([other != image_id and text not in references for other, text in pairs])
+
     @classmethod
     def fit(cls, corpus: CaptionSet, settings: RankingSettings, model: Model, models: Models) -> Self:
         draw = Draw.of(corpus, settings)

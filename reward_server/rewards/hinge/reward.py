@@ -14,7 +14,7 @@ from capcritic.reward_server.rewards.base import Batch, Reward, Table
 from capcritic.reward_server.rewards.hinge.bank import Bank, Draw, RankingSettings, as_embedded
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
-_MOST_FOR_AN_UPLOAD = {"bank": 4096, "sample": 50_000}
+_UPLOADED_BANK, _UPLOADED_SAMPLE = 4096, 50_000
 
 
 class Hinge(Reward):
@@ -38,10 +38,8 @@ class Hinge(Reward):
         return of_models[0]
 
     def for_upload(self, asked: Mapping[str, Any], has_image_vectors: bool) -> Mapping[str, Any]:
-        if any(asked.get(key, 0) > most for key, most in _MOST_FOR_AN_UPLOAD.items()):
-            raise DataError(
-                "hinge.bank is at most {bank:,}, and hinge.sample {sample:,}.".format(**_MOST_FOR_AN_UPLOAD)
-            )
+        if asked.get("bank", 0) > _UPLOADED_BANK or asked.get("sample", 0) > _UPLOADED_SAMPLE:
+            raise DataError(f"hinge.bank is at most {_UPLOADED_BANK:,}, and hinge.sample {_UPLOADED_SAMPLE:,}.")
         variant = "similarity" if has_image_vectors else "text"
         if asked.get("variant", variant) != variant:
             raise DataError("image_vectors go with hinge.variant 'similarity'. Give both or neither.")
@@ -70,14 +68,8 @@ class Hinge(Reward):
         placed[:count][[not text for text in texts]] = 0  # Saying nothing points nowhere.
         to_bank = (placed.swapaxes(0, 1) @ bank.vectors.transpose(1, 2, 0)).swapaxes(0, 1)
 
-        # A bank caption is the image's own if it has the image's id, or the text of one of its references.
         ids = [None if data.is_from_a_request else batch.image_ids[first] for first in firsts]
-        unpaired = [
-            np.array(
-                [other != image_id and text not in own for other, text in zip(bank.image_ids, bank.texts, strict=True)]
-            )
-            for image_id, own in zip(ids, map(set, truths), strict=True)
-        ]
+        unpaired = [bank.unpaired_with(*image) for image in zip(ids, map(set, truths), strict=True)]
         if not all(each.any() for each in unpaired):
             raise RequestError("The hinge reward's bank holds only an image's own captions. Raise hinge.bank.")
         starts, rewards = np.cumsum([count, *sizes]), np.empty(count)
