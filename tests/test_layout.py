@@ -1,5 +1,7 @@
 import ast
 import re
+import subprocess
+import sys
 import tomllib
 
 import pytest
@@ -40,6 +42,12 @@ def test_only_the_registry_imports_a_reward(reward):
     assert [path.name for path in sources if path.parent.name != reward and importing(path.read_text())] == [
         "registry.py"
     ]
+
+
+@pytest.mark.parametrize("module", ["services.train.launch", "services.serve.server", "reward_server.scorer"])
+def test_ray_is_not_imported_before_its_guards_are_set(module):
+    code = f"import sys, capcritic.{module}; assert 'ray' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_every_package_is_listed_for_the_wheel():

@@ -49,6 +49,14 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(previous)
 
 
+def _guarded_import() -> Any:
+    """Ray reads some of the guards as it is imported, so they must be in the environment by now."""
+    import ray
+
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # A notebook may have imported it without them.
+    return ray
+
+
 # Ray reads its token once per process, so a second local Ray must use the same one.
 _TOKEN = secrets.token_hex(32)
 _MIN_OBJECT_STORE_BYTES = 128 * 2**20
@@ -68,10 +76,7 @@ def local_ray(cpus: int, shared_bytes: int, gpus: int = 0) -> Iterator[None]:
         "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
     }
     with environment(guards), ray_folder() as folder:
-        import ray  # Only now: it reads some of the guards as it is imported.
-
-        # For a process that had imported it already.
-        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+        ray = _guarded_import()
         try:
             with environment(private_home(folder)):
                 try:
@@ -106,8 +111,7 @@ def cluster_ray(cluster: Cluster) -> Iterator[None]:
     """Ray takes the cluster's token from its own environment variables."""
     require_no_other_ray()
     with environment(GUARDS):
-        import ray  # Only now: it reads the guards as it is imported.
-
+        ray = _guarded_import()
         try:
             try:
                 quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}

@@ -79,7 +79,7 @@ def train_until_the_second_loses_its_rewards(team, run):
 
 
 def learner(rank, folder):
-    from capcritic.learner.training.team import DataParallel
+    from capcritic.learner.training.data_parallel import DataParallel
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.distributed.init_process_group("gloo", init_method=(folder / "meet").as_uri(), rank=rank, world_size=2)
