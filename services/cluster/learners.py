@@ -27,8 +27,8 @@ from capcritic.common.console import say
 from capcritic.common.errors import CapcriticError, StorageError
 from capcritic.common.hosts import is_loopback
 from capcritic.embedder.devices import prepare_gpu
-from capcritic.learner.training.interrupts import deferred_interrupts
 from capcritic.learner.training.data_parallel import DataParallel
+from capcritic.learner.training.interrupts import deferred_interrupts
 from capcritic.learner.training.team import Team
 from capcritic.services.cluster.addresses import interfaces
 from capcritic.services.cluster.relay import RelayedText, start_relay
