@@ -15,7 +15,7 @@ DATA =
 OUT = runs/$(if $(DATA),$(shell basename "$(DATA)" .jsonl),sample)
 ARGS =
 
-.PHONY: train serve cluster test test-slow test-lowest redis compose lint bench bench-train bench-small-data bench-sc-rank bench-fine-tuning comparisons soak gpu-check
+.PHONY: train serve cluster test test-slow test-lowest redis compose lint bench bench-train bench-small-data bench-hacking bench-sc-rank bench-fine-tuning comparisons soak gpu-check
 
 train: $(READY)
 	$(BIN)/capcritic train $(if $(DATA),"$(DATA)") --out "$(OUT)" $(ARGS)
@@ -75,13 +75,16 @@ bench: $(READY)-dev
 	$(BIN)/python -m benchmarks.large_set $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.service_speed $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.cluster_costs $(if $(DATA),"$(DATA)")
-	$(BIN)/python -m benchmarks.reward_quality $(if $(DATA),"$(DATA)") $(ARGS)
+	$(BIN)/python -m benchmarks.judgments $(if $(DATA),"$(DATA)/..")
 
 bench-train: $(READY)-dev
 	$(BIN)/python benchmarks/training_cost.py $(if $(DATA),"$(DATA)") --out "$(OUT)" $(ARGS)
 
 bench-small-data: $(READY)
 	$(BIN)/python -m benchmarks.small_data "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-small-data"
+
+bench-hacking: $(READY)
+	$(BIN)/python -m benchmarks.reward_hacking "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-hacking" $(ARGS)
 
 bench-sc-rank: $(READY)-dev
 	$(BIN)/python -m benchmarks.sc_rank "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-sc-rank"

@@ -21,6 +21,8 @@ class Example:
     path: Path
     captions: tuple[str, ...]
     split: Split | None
+    is_bare: bool = False
+    """It is from a folder of photos alone, so it is not meant to have captions."""
 
 
 def fill_splits(examples: list[Example], seed: int, contents: Sequence[Hashable] | None = None) -> list[Example]:

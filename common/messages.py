@@ -64,7 +64,7 @@ References = Annotated[
     BeforeValidator(_as_references, json_schema_input_type=_AsWritten),
 ]
 _ImageId = Annotated[str, BeforeValidator(lambda n: str(n) if type(n) is int else n, json_schema_input_type=str | int)]
-_Photo = Annotated[
+EncodedPhoto = Annotated[
     Photo,
     pydantic.PlainValidator(_as_photo, json_schema_input_type=str),
     pydantic.PlainSerializer(lambda photo: base64.b64encode(photo.read()).decode()),
@@ -88,7 +88,7 @@ class ScoreItem(Message):
     baseline_ended: bool = True
     references: References | None = None
     """Scored against in place of the image's own. The set still gives the document frequencies."""
-    image: _Photo | None = None
+    image: EncodedPhoto | None = None
     """The photo's file in base64, for the rewards that look at it."""
 
     @model_validator(mode="after")
@@ -105,7 +105,7 @@ class ScoreRequest(Message):
     reference_set: SetName | None = None
     """Left out: the set that the server was started with."""
     rewards: dict[str, float] = Field(default={"cider": 1.0}, min_length=1)
-    """Weights by reward name."""
+    """Weights by reward name. A service takes `critic` in place of this default where the references are long."""
     baseline: Baseline | None = None
     end_token: bool = False
     """Score the end of each caption as one more word. Training does; evaluation never does."""
@@ -113,6 +113,8 @@ class ScoreRequest(Message):
     """Cut reasoning, tags and markers from each caption. False keeps them; a pattern's first group is the caption."""
     filler_penalty: bool = True
     """Lower the reward of a caption with runs of symbols, emoji or tags, which no reward would see."""
+    explain: bool = False
+    """Also say what each caption lacks, by the first of the rewards that can tell."""
     scorer_version: int | None = None
     """A server with another version refuses the request."""
     encoder: Name | None = None
@@ -130,23 +132,49 @@ class ScoreRequest(Message):
         return self
 
 
+class Excerpt(Message):
+    text: str
+    start: int
+    end: int
+    """In characters of the explanation's `caption`."""
+    support: float
+    """From 0 to 1."""
+
+    @classmethod
+    def of(cls, caption: str, span: tuple[int, int], support: float) -> Self:
+        return cls(text=caption[span[0] : span[1]], start=span[0], end=span[1], support=float(support))
+
+
+class Explanation(Message):
+    caption: str
+    """As it was scored, without reasoning, tags and Markdown."""
+    unsupported_words: list[Excerpt] = []
+    unsupported_sentences: list[Excerpt] = []
+    missing_words: list[str] = []
+    """Of the references, the weightiest first."""
+    missing_sentences: list[str] = []
+
+
 class AnswerItem(Message):
     """One number per caption in each list, in the request's order."""
 
     rewards: list[float]
     components: dict[str, list[float]]
-    """Each reward before it is weighted."""
+    """Each reward before it is weighted, and its parts, such as `critic.coverage`."""
     baselines: list[float] | None = None
     advantages: list[float] | None = None
     extracted: list[str | None] | None = None
     """If anything was cut: the captions that were scored, with null where reasoning never closed."""
     filler: list[float] | None = None
     """If any caption has filler: what was taken off each reward for it."""
+    explanations: list[Explanation] | None = None
 
 
 class ScoreAnswer(Message):
     items: list[AnswerItem]
     reference_set: str | None = None
+    rewards: dict[str, float] | None = None
+    """The weights that the service chose, if the request named none."""
     scorer_version: int
     encoder: str | None = None
 

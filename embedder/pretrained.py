@@ -48,6 +48,10 @@ def fingerprint_of(model: Any, usage: str) -> str:
     return weights_digest(model, usage + json.dumps(config, sort_keys=True, default=str))
 
 
+def vocabulary_digest(tokenizer: Any) -> str:
+    return hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()
+
+
 def weights_digest(model: torch.nn.Module, salt: str = "") -> str:
     digest = hashlib.sha256(salt.encode())
     for tensor in model.state_dict().values():

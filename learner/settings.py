@@ -16,6 +16,7 @@ from capcritic.learner.policies.vocabulary import Vocabulary
 
 MAX_BEAM, MAX_LENGTH = 100, 2000
 BY_CIDER = {"cider": 1.0}
+_USUAL_KL_WEIGHT = 0.02
 LayerSize = Annotated[int, Field(ge=1, le=16_384)]
 BatchSize = Annotated[int, Field(ge=1, le=65_536)]
 _SOURCES: dict[str, tuple[Source, ...]] = {"global": ("image",), "objects": ("objects",), "both": ("image", "objects")}
@@ -132,11 +133,17 @@ class RlSettings(StageSettings):
     end_token: bool = True
     xe_weight: float = Field(default=0.0, ge=0)
     rl_weight: float = Field(default=1.0, ge=0)
+    kl_weight: float | None = Field(default=None, ge=0)
 
     @property
     def reward_options(self) -> dict[str, Any]:
         """A recipe adds the options that rewards declare to these settings, and every request carries them."""
         return {key: value for key, value in self if key not in RlSettings.model_fields and value is not None}
+
+    def anchored(self, by_references: bool) -> Self:
+        """With a KL term by default where neither references nor an XE term hold the text in place."""
+        usual = 0.0 if by_references or self.xe_weight else _USUAL_KL_WEIGHT
+        return self.model_copy(update={"kl_weight": usual if self.kl_weight is None else self.kl_weight})
 
     @property
     def judged_by(self) -> dict[str, float]:

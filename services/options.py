@@ -124,6 +124,7 @@ class TrainOptions(PoolOptions):
 class ServeOptions(PoolOptions):
     references: Annotated[Path | None, Option(metavar="FILE", help="The default reference set, in any format.")] = None
     split: Annotated[str | None, Option(metavar="S", help="Take only this split of it.")] = None
+    images: _Images = None
     tokenizer: _Tokenizer = "auto"
     rewards: Annotated[
         list[str] | None, Option(metavar="NAME,...", help="Those with a model, and my_module:Class. Others are free.")

@@ -5,6 +5,7 @@ from captions import write_references
 from hypothesis import settings
 from runs import ROOT, train
 from servers import Redis, Service
+from tiny_judges import save_classifier, save_two_towers
 from tiny_text import save_text_encoder
 
 from capcritic.client import RewardClient
@@ -85,3 +86,11 @@ def start_redis(tmp_path):
     if not shutil.which("redis-server"):
         pytest.skip("needs redis-server, which `make test` sets up")
     return lambda *arguments: Redis(tmp_path / "redis", *arguments)
+
+
+@pytest.fixture(scope="session")
+def judges(text_encoder, tmp_path_factory):
+    """By reward, the settings that give it tiny models."""
+    both = {"encoder": text_encoder, "classifier": save_classifier(tmp_path_factory.mktemp("nli"))}
+    photo = {"model": save_two_towers(tmp_path_factory.mktemp("siglip"))}
+    return {"soft_match": {"encoder": text_encoder}, "entailment": both, "critic": both, "image_match": photo}

@@ -14,17 +14,22 @@ from capcritic.common.errors import needs_extra
 from capcritic.common.photos import Photo
 from capcritic.common.settings import Settings
 
-Input = str | tuple[str, str] | Photo
+Input = str | tuple[str, ...] | Photo
 Vectors = NDArray[np.float32]
-"""A row for each input. All rows of one model have one shape."""
-# Over a training step's captions and references, and about a second's work for the default encoder on a CPU.
-_CHARACTERS_PER_SLICE, _CHARACTERS_FOR_A_PHOTO = 32_000, 4000
+"""A row for each input. All rows of one model have one shape, unless it `is_ragged`."""
+_PHOTOS_PER_SLICE = 8
 
 
 class Model(Settings):
     """A frozen model that a reward asks. Its fields say which one, and only the model server loads it."""
 
     title: ClassVar[str] = "model"
+    is_ragged: ClassVar[bool] = False
+    """Its rows are arrays of any shape. They come in an array of objects, and are cached only in memory."""
+    cache_share: ClassVar[int] = 1
+    """Its part of the cache, beside the other models' shares."""
+    characters_per_slice: ClassVar[int] = 32_000
+    """About a second's work on a CPU. The service lets other callers in after this much."""
 
     def load(self, device: str) -> Any:
         """Gives whatever `encode` needs, as `loaded`."""
@@ -73,10 +78,11 @@ class SlicedModels:
 
     def encode(self, model: Model, inputs: Sequence[Input], recurring: Sequence[Input] = ()) -> Vectors:
         def weight(each: Input) -> int:
-            return _CHARACTERS_FOR_A_PHOTO if isinstance(each, Photo) else len(cache_key(each)) + 10
+            is_a_photo = isinstance(each, Photo)
+            return model.characters_per_slice // _PHOTOS_PER_SLICE if is_a_photo else len(cache_key(each)) + 10
 
         parts, start = [], 0
-        for part in batches_by_weight([*inputs, *recurring], weight, _CHARACTERS_PER_SLICE):
+        for part in batches_by_weight([*inputs, *recurring], weight, model.characters_per_slice):
             check_deadline()  # A model cannot be interrupted.
             first_recurring = max(len(inputs) - start, 0)
             parts.append(self.models.encode(model, part[:first_recurring], part[first_recurring:]))
@@ -95,10 +101,14 @@ def opened(given: Input) -> Any:
     """A photo as an upright PIL image in RGB. Text stays as it is."""
     if not isinstance(given, Photo):
         return given
-    with needs_extra("train"):
+    with needs_extra("models"):
         from capcritic.embedder.images.files import open_image
 
     return open_image(given)
+
+
+def stacked(model: Model, rows: Sequence[Vectors]) -> Vectors:
+    return np.fromiter(rows, object, len(rows)) if model.is_ragged else np.array(rows, np.float32)
 
 
 def joined(parts: Iterable[Vectors]) -> Vectors:

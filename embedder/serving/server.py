@@ -14,7 +14,7 @@ import numpy as np
 from capcritic.common.batching import batches_by_weight
 from capcritic.common.errors import CapcriticError, DataError, RequestError, RewardError, SettingError, needs_extra
 from capcritic.embedder.serving.caches import EmbeddingCache, SharedVectors
-from capcritic.embedder.serving.models import Input, Model, ServerPlan, Vectors, cache_key, opened
+from capcritic.embedder.serving.models import Input, Model, ServerPlan, Vectors, cache_key, opened, stacked
 
 _PHOTOS_AT_ONCE, _PIXELS_AT_ONCE = 32, 64_000_000
 Counter = Callable[[int, int], None]
@@ -25,8 +25,11 @@ class ModelServer:
     def __init__(self, plan: ServerPlan, count_lookups: Counter = lambda hits, misses: None) -> None:
         models = {model.key: model for reward in plan.rewards for model in reward.models}
         plan = replace(plan, device=device_named(plan.device)) if models else plan
-        each = replace(plan, cache_mib=plan.cache_mib // max(len(models), 1))
-        self._served = {key: _Served(model, each, count_lookups) for key, model in models.items()}
+        shares = sum(model.cache_share for model in models.values())
+        self._served = {
+            key: _Served(model, replace(plan, cache_mib=plan.cache_mib * model.cache_share // shares), count_lookups)
+            for key, model in models.items()
+        }
         self.plan = replace(plan, fingerprints={key: served.fingerprint for key, served in self._served.items()})
 
     def encode(self, model: Model, inputs: Sequence[Input], recurring: Sequence[Input] = ()) -> Vectors:
@@ -48,7 +51,7 @@ def device_named(name: str) -> str:
     """A user's model may do without torch, and then `auto` is the CPU."""
     if name.lower() == "cpu" or (name.lower() == "auto" and find_spec("torch") is None):
         return "cpu"
-    with needs_extra("train"):
+    with needs_extra("models"):
         from capcritic.embedder.devices import choose_device
 
     return str(choose_device(name))
@@ -96,7 +99,7 @@ class _Served:
         try:
             rows = self._rows_for(requests)
             asked = [(*request.inputs, *request.recurring) for request in requests]
-            answers = [np.array([rows[cache_key(each)] for each in own], np.float32) for own in asked]
+            answers = [stacked(self._model, [rows[cache_key(each)] for each in own]) for own in asked]
         except Exception as error:  # Whatever it is, the other threads are waiting to hear of it.
             if len(requests) > 1:  # One caller's damaged photo must fail no other.
                 for request in requests:
@@ -114,7 +117,7 @@ class _Served:
         asked = {cache_key(each): each for request in requests for each in request.inputs} | recurring
         rows = {key: row for key in asked if (row := self._cache.get(key)) is not None}
         computed: dict[str, Vectors] = {}
-        if asked and self._plan.shared and self._plan.cache_mib and not self._shared:
+        if asked and self._plan.shared and self._plan.cache_mib and not (self._shared or self._model.is_ragged):
             computed = self._compute(dict([next(iter(asked.items()))]))  # One row shows the shape of all.
             shape, key, name = next(iter(computed.values())).shape, self._model.key, self.fingerprint
             if not key.startswith("capcritic."):  # A user's weights may stay while their code or fields change.
@@ -139,8 +142,9 @@ class _Served:
         for part in batches_by_weight(((key, opened(each)) for key, each in inputs.items()), pixels, _PIXELS_AT_ONCE):
             keys, values = zip(*part, strict=True)
             given: Any = self._model.encode(self._loaded, list(values))
-            found = np.asarray(given.detach().float().cpu() if hasattr(given, "detach") else given, np.float32)
-            if found.shape[:1] != (len(keys),) or not np.isfinite(found).all():
+            given = given.detach().float().cpu() if hasattr(given, "detach") else given
+            found = [*map(np.asarray, given)] if self._model.is_ragged else np.atleast_1d(np.asarray(given, np.float32))
+            if len(found) != len(keys) or not all(np.isfinite(row).all() for row in found):
                 raise RewardError(f"The {self._model.title} must give a row of finite numbers for each input.")
             rows |= zip(keys, found, strict=True)
         return rows

@@ -35,7 +35,7 @@ class SentenceModel(SentenceSettings, Model):
     """Where its settings stand, for messages."""
 
     def load(self, device: str) -> Any:
-        with needs_extra("train"):
+        with needs_extra("models"):
             from capcritic.embedder.pretrained import loading
             from capcritic.embedder.text.infersent import InferSent
             from capcritic.embedder.text.transformer_layers import TransformerLayers

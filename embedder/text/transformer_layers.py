@@ -1,6 +1,5 @@
 """Any transformers text encoder, with each of its last layers averaged over a sentence's tokens."""
 
-import hashlib
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +8,17 @@ import torch
 import transformers
 from torch import Tensor
 
-from capcritic.embedder.pretrained import fingerprint_of, load_part, load_weights
+from capcritic.embedder.pretrained import fingerprint_of, load_part, load_weights, vocabulary_digest
 from capcritic.embedder.text.sentence_encoder import SentenceEncoder
 
 MAX_TOKENS = 512
 _RESERVED_POSITIONS = 2  # RoBERTa's family starts counting there.
+
+
+def longest_input(config: Any, tokenizer: Any) -> int:
+    """In tokens."""
+    positions, stated = getattr(config, "max_position_embeddings", None) or 0, tokenizer.model_max_length
+    return min(MAX_TOKENS, stated if positions <= 0 or stated <= positions else positions - _RESERVED_POSITIONS)
 
 
 class TransformerLayers(SentenceEncoder):
@@ -30,11 +35,7 @@ class TransformerLayers(SentenceEncoder):
         if len(self._tokenizer) > (words := self.model.get_input_embeddings().num_embeddings):
             raise ValueError(f"its tokenizer has {len(self._tokenizer):,} tokens, and the model only {words:,}")
         self._tokenizer.truncation_side = "right"
-
-        positions, stated = getattr(config, "max_position_embeddings", None) or 0, self._tokenizer.model_max_length
-        self.max_tokens = min(
-            MAX_TOKENS, stated if positions <= 0 or stated <= positions else positions - _RESERVED_POSITIONS
-        )
+        self.max_tokens = longest_input(config, self._tokenizer)
         self._layers = layers
         self.eval()
         with torch.no_grad():
@@ -54,8 +55,9 @@ class TransformerLayers(SentenceEncoder):
         return torch.cat([shares @ state for state in states[-self._layers :]], dim=1)
 
     def fingerprint(self) -> str:
-        vocabulary = hashlib.sha256(json.dumps(self._tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()
-        return fingerprint_of(self.model, json.dumps([self._layers, self.max_tokens, vocabulary]))
+        return fingerprint_of(
+            self.model, json.dumps([self._layers, self.max_tokens, vocabulary_digest(self._tokenizer)])
+        )
 
     def _hidden_states(self, sentences: Sequence[list[int]]) -> tuple[Sequence[Tensor], Tensor]:
         """Each layer's output, and the mask of real tokens."""

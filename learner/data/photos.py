@@ -48,7 +48,7 @@ def usable_photos(
     for split, members in splits.items():
         if len(members) < MIN_SCORED_IMAGES and (members or split != "test"):
             raise DataError(
-                f"The {split} split has {len(members)} usable image(s), and CIDEr needs at least {MIN_SCORED_IMAGES}."
+                f"The {split} split has {len(members)} usable image(s), and needs at least {MIN_SCORED_IMAGES}."
             )
     return {split: members for split, members in splits.items() if members}
 
@@ -97,6 +97,6 @@ def _check(example: Example, checks: Sequence[Callable[[Example], bytes]], token
     except DataError as error:
         return str(error)
     captions = tuple(caption for caption in example.captions if tokenize(caption, tokenizer))
-    if not captions:
+    if not captions and not example.is_bare:
         return f"{example.path}: no caption with a word in it"
     return CaptionedPhoto(replace(example, captions=captions), *digests)

@@ -1,4 +1,4 @@
-"""The two training losses."""
+"""The training losses."""
 
 from dataclasses import replace
 
@@ -43,3 +43,13 @@ def reinforce_loss(samples: Samples, advantages: Tensor, gamma: float, captions_
     tokens_after = mask.sum(1, keepdim=True) - mask.cumsum(1)
     weights = advantages[:, None] * torch.pow(gamma, tokens_after.to(advantages.dtype)) * mask
     return -(weights * samples.log_probs).sum() / captions_in_update
+
+
+def kl_loss(samples: Samples, at_start: Samples, captions_in_update: int) -> tuple[Tensor, Tensor]:
+    """A term with the gradient of KL(policy || starting model), and each caption's estimate of that divergence.
+
+    A token answers for the divergence of those that follow it too, as it would for their rewards.
+    """
+    drift = (samples.log_probs - at_start.log_probs).detach() * samples.mask
+    from_here_on = drift.flip(1).cumsum(1).flip(1)
+    return (from_here_on * samples.log_probs).sum() / captions_in_update, drift.sum(1)

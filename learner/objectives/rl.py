@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict
 from concurrent.futures import Future
+from copy import deepcopy
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -16,7 +17,7 @@ from capcritic.common.caption_stats import caption_stats
 from capcritic.common.messages import CAPTION_BASELINES, RewardBackend, ScoreAnswer, ScoreItem, ScoreRequest
 from capcritic.embedder.devices import autocast
 from capcritic.learner.data.features import ImageSet
-from capcritic.learner.objectives.losses import reinforce_loss, rescored
+from capcritic.learner.objectives.losses import kl_loss, reinforce_loss, rescored
 from capcritic.learner.objectives.xe import ReferenceBatches
 from capcritic.learner.policies.captioner import Captioner, State
 from capcritic.learner.policies.decoding import Samples, draw_uniforms, greedy, sample
@@ -43,10 +44,12 @@ class _Rollout:
     samples: Samples
     texts: list[str]
     answer: Future[ScoreAnswer]
+    at_start: Samples | None
+    """The same captions, with the starting model's log-probabilities."""
 
 
 class Reinforce:
-    """The loss is `xe_weight * XE + rl_weight * RL`. Each term sums over a caption's tokens, and averages captions."""
+    """The loss is `xe_weight * XE + rl_weight * RL + kl_weight * KL`, each a mean of its captions' sums."""
 
     name = "rl"
 
@@ -70,6 +73,8 @@ class Reinforce:
         self.steps_per_epoch = math.ceil(len(images.examples) / settings.batch_size)
         self.total_steps = settings.steps
         self.headline = "reward" if settings.rl_weight else "loss"
+        # Before any checkpoint is loaded, so that a resumed run is held to the same model.
+        self._start = deepcopy(model).eval().requires_grad_(False) if settings.kl_weight else None
         if settings.xe_weight:
             xe_seed = derive_seed(seed, self.name, "xe")
             self._references = ReferenceBatches(model, images, settings, max_length, xe_seed, team)
@@ -119,7 +124,7 @@ class Reinforce:
         # Without dropout, the policy that is trained is the one that was sampled.
         model, settings = self._model.eval(), self._settings
         with autocast(model.device):
-            state = model.encode(self._images.features(part.rows))
+            state = model.encode(features := self._images.features(part.rows))
         with autocast(model.device), torch.set_grad_enabled(not model.parallel_forward):
             samples = self._sample(state, part.uniforms, settings.samples)
         texts, ended = samples.spell(model.vocabulary)
@@ -148,7 +153,10 @@ class Reinforce:
         if model.parallel_forward:
             with autocast(model.device):
                 samples = rescored(model, state, samples, settings.temperature)
-        return _Rollout(samples, texts, answer)
+        with autocast(model.device), torch.no_grad():
+            start = self._start
+            at_start = None if start is None else rescored(start, start.encode(features), samples, settings.temperature)
+        return _Rollout(samples, texts, answer, at_start)
 
     def _sample(self, state: State, uniforms: Tensor, copies: int) -> Samples:
         temperature = self._settings.temperature
@@ -175,12 +183,14 @@ class Reinforce:
 
         items = _wait_for(rollout.answer, seen).items
         advantages = [advantage for item in items for advantage in item.advantages or ()]
+        count = settings.batch_size * settings.samples
         loss = settings.rl_weight * reinforce_loss(
-            samples,
-            samples.log_probs.new_tensor(advantages),
-            settings.gamma,
-            captions_in_update=settings.batch_size * settings.samples,
+            samples, samples.log_probs.new_tensor(advantages), settings.gamma, count
         )
+        if rollout.at_start and settings.kl_weight:
+            term, divergences = kl_loss(samples, rollout.at_start, count)
+            loss = loss + settings.kl_weight * term
+            seen["kl"] += divergences.tolist()
 
         seen["loss"].append(loss.item())
         seen["advantage"] += advantages

@@ -49,8 +49,8 @@ def evaluate(
     options: Mapping[str, Any] | None = None,
     team: Team = ALONE,
 ) -> Evaluation:
-    """Plain CIDEr-D and the rewards `also`, without the end token. `reference_set` holds only this split's."""
-    names = dict.fromkeys(["cider", *also], 1.0)
+    """The rewards `also`, and CIDEr-D if there are references, without the end token. The set is this split's own."""
+    names = dict.fromkeys([*(["cider"] if images.examples[0].captions else []), *also], 1.0)
     own = np.arange(len(images.examples))[team.share(len(images.examples))]
     batch_size = max(1, model.beams_at_once // decoding.beam)
 

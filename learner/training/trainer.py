@@ -35,8 +35,8 @@ class Stage:
     """Each module that is updated, with its learning rate."""
     validate: Callable[[], dict[str, float]]
     """Scores the current weights."""
-    on_best: Callable[[float, float], None]
-    """Called with their CIDEr and their weighted score, while the modules hold the best weights so far."""
+    on_best: Callable[[float | None, float], None]
+    """Called with their CIDEr, if any, and their weighted score, while the modules hold the best weights so far."""
     start_cider: float | None = None
     """The validation score of the trained model that the stage starts from."""
     validation_images: int = 1000
@@ -123,7 +123,7 @@ class Trainer:
 
     def _keep_best(self) -> None:
         cider, score = self._progress.best_cider, self._progress.best_score
-        assert cider is not None and score is not None
+        assert score is not None
         self._team.once(partial(self._stage.on_best, cider, score))
 
     def _checkpoint_is_due(self) -> bool:
@@ -174,15 +174,16 @@ class Trainer:
         self._write({f"val_{name}": value for name, value in scores.items()} | {"validation_seconds": seconds})
         score = weighted(scores, self._stage.judged_by)
         improved = state.best_score is None or score > state.best_score
-        note = ("" if self._stage.judged_by == BY_CIDER else f", reward {score:.3f}") + (" (best)" if improved else "")
-        say(f"{self._name.upper()} step {state.step:,}: validation CIDEr {scores['cider']:.3f}{note}")
+        shown = {"CIDEr": scores.get("cider"), "reward": None if self._stage.judged_by == BY_CIDER else score}
+        figures = ", ".join(f"{title} {value:.3f}" for title, value in shown.items() if value is not None)
+        say(f"{self._name.upper()} step {state.step:,}: validation {figures}{' (best)' if improved else ''}")
         if warning := drift_warning(
             self._log.records(self._name), self._stage.start_cider, self._stage.validation_images
         ):
             say(f"Warning: {warning}")
         if improved:
             state.best_step, state.validations_since_best = state.step, 0
-            state.best_cider, state.best_score = scores["cider"], score
+            state.best_cider, state.best_score = scores.get("cider"), score
             self._best_weights = {name: each.to("cpu", copy=True) for name, each in self._modules.state_dict().items()}
             self._keep_best()
         else:

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self, get_args
 
 from capcritic.common.completions import MAX_COMPLETION_CHARACTERS, caption_in, opened_by
 from capcritic.common.errors import CapcriticWarning, DataError, RequestError, SettingError
-from capcritic.common.messages import AnswerItem, ScoreItem, checked
+from capcritic.common.messages import AnswerItem, ScoreItem
 from capcritic.common.readers import Captions
 from capcritic.common.readers.cells import as_list
 from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS
@@ -42,9 +42,7 @@ class Completion:
             len(text) > MAX_COMPLETION_CHARACTERS
             or len(caption_in(text, reading.extract).caption) > MAX_CAPTION_CHARACTERS
         )
-        references, captions = label.references and list(label.references), ["" if too_long else text]
-        item = checked(ScoreItem, image_id=label.image_id, references=references, captions=captions, ended=[ended])
-        return cls(item, too_long)
+        return cls(label.item(captions=["" if too_long else text], ended=[ended]), too_long)
 
     @classmethod
     def labelled(cls, text: str, value: Any, labels: Labels, reading: Reading, *rest: Any) -> Self:
@@ -63,7 +61,7 @@ class Completion:
     @property
     def group(self) -> int:
         """The same for all completions of one image."""
-        return hash((self.item.image_id, *(self.item.references or ())))
+        return hash((self.item.image_id, self.item.image and self.item.image.digest, *(self.item.references or ())))
 
 
 @dataclass(frozen=True)
@@ -149,7 +147,9 @@ class SignalMonitor:
         _log.info(shares)
         if max(zero_share, self.tied_share) > _HIGH_SHARE and not self._warned:
             self._warned = True
-            advice = "chrf and hinge give partial credit where cider gives none; if samples are alike, sample hotter."
+            advice = (
+                "chrf and soft_match give partial credit where cider gives none; if samples are alike, sample hotter."
+            )
             warnings.warn(f"{shares} A tied group teaches nothing. {advice}", CapcriticWarning, stacklevel=2)
 
 

@@ -1,14 +1,17 @@
 """A reward function for TRL's `GRPOTrainer`."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from statistics import fmean
 from typing import Any
 
 from capcritic.common.errors import RequestError, listed
+from capcritic.common.photos import Photo
 from capcritic.common.readers import Captions
 from capcritic.common.readers.cells import text_of_message
 from capcritic.reward_server.adapters.completions import Completion, WatchedScorer
 from capcritic.reward_server.scorer import Label
+from capcritic.reward_server.sets.reading import photo_of
 
 
 class TrlReward:
@@ -27,12 +30,18 @@ class TrlReward:
         self._scorer = WatchedScorer(source, **options)
         self._image_column, self._references_column = image_column, references_column
         self._end_ids = {eos_token_id} if isinstance(eos_token_id, int) else set(eos_token_id or ())
-        self.__name__ = name or "_".join(self._scorer.weights)  # TRL logs under it.
+        self._name = name
+
+    @property
+    def __name__(self) -> str:
+        """TRL logs under it."""
+        return self._name or "_".join(self._scorer.weights)
 
     def __call__(self, completions: Sequence[Any], **columns: Any) -> list[float | None]:
-        """None for a row with no id and no references, which TRL takes to be of another task."""
+        """None for a row with no id, references or photo, which TRL takes to be of another task."""
         needed, absent = self._references_column or self._image_column, [None] * len(completions)
-        if needed not in columns:
+        photos = _photos_in(columns) if self._scorer.looks_at_photos else None
+        if needed not in columns and (self._references_column or photos is None):
             raise RequestError(
                 f"The data set has no column '{needed}', only {listed(list(columns))}. Name the images' ids as "
                 "image_column=, or their references as references_column=."
@@ -46,7 +55,8 @@ class TrlReward:
         ended = (_did_end(token_ids, end_ids) for token_ids in columns.get("completion_ids", absent))
         prompts = (prompt if isinstance(prompt, str) else "" for prompt in columns.get("prompts", absent))
         reading = self._scorer.reading
-        labels = [Label.of(*row, reading) for row in zip(image_ids, references, strict=True)]
+        known = zip(image_ids, references, photos or absent, strict=True)
+        labels = [Label.of(image_id, own, reading, photo) for image_id, own, photo in known]
         rows = zip(completions, labels, ended, prompts, strict=True)
         results = self._scorer.score_completions(
             [Completion.of(_text_of(text), label, reading, end, prompt) for text, label, end, prompt in rows if label]
@@ -58,6 +68,19 @@ class TrlReward:
             log(f"rewards/{self.__name__}/tied_groups", self._scorer.signal.tied_share)
         scores = (result.score for result in results)
         return [next(scores) if label else None for label in labels]
+
+
+def _photos_in(columns: Mapping[str, Any]) -> list[Photo | None] | None:
+    """From TRL's column `image`, or `images`, where a row has a list."""
+    if (column := columns.get("images", columns.get("image"))) is None:
+        return None
+    photos: list[Photo | None] = []
+    for given, copies in groupby(column):  # A prompt's completions are side by side, and its photo is read once.
+        own = given if isinstance(given, list | tuple) else [] if given is None else [given]
+        if len(own) > 1:
+            raise RequestError(f"A caption is matched with one photo, and a row of 'images' has {len(own)}.")
+        photos += [photo_of(own[0]) if own else None] * len([*copies])
+    return photos
 
 
 def _did_end(token_ids: Sequence[int] | None, end_ids: set[int]) -> bool:

@@ -44,7 +44,7 @@ def compute_score_batch(
     **options: Any,
 ) -> list[dict[str, float]]:
     """The same for a batch, in one request."""
-    if not isinstance(options.get("source"), str | PathLike):
+    if not (options.keys() & {"source", "rewards"} and isinstance(options.get("source"), str | PathLike | None)):
         raise SettingError(
             "Give the service's URL, or a caption file, as `source` in the trainer's keywords for the reward."
         )
@@ -59,7 +59,7 @@ def compute_score_batch(
 @lru_cache(16)
 def _scorer_for(options_as_json: str) -> WatchedScorer:
     options = json.loads(options_as_json)
-    return WatchedScorer(options.pop("source"), **options)
+    return WatchedScorer(options.pop("source", None), **options)
 
 
 def _plain(value: Any) -> Any:

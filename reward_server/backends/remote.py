@@ -2,19 +2,22 @@
 
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from threading import Semaphore
 from typing import Any
 
 from capcritic.common.batching import batches_by_weight, in_a_thread
 from capcritic.common.errors import RequestError
 from capcritic.common.messages import ScoreAnswer, ScoreItem, ScoreRequest
+from capcritic.common.photos import Photo
 from capcritic.common.readers.documents import table_of_pairs
 from capcritic.reward_server.http import limits
 from capcritic.reward_server.http.bodies import ServiceInfo
 from capcritic.reward_server.http.client import RewardClient
 from capcritic.reward_server.rewards.base import combined
-from capcritic.reward_server.rewards.registry import canonical
+from capcritic.reward_server.rewards.registry import built_in, canonical
 from capcritic.reward_server.sets.caption_set import CaptionSet
+from capcritic.reward_server.sets.stored_form import named
 
 # JSON takes up to six bytes for a character.
 _CHARACTERS_PER_REQUEST = limits.SCORE_BODY_BYTES // 8
@@ -28,10 +31,20 @@ class RemoteRewards:
     def __init__(self, url: str, wait_seconds: float, pinned: ServiceInfo | None = None) -> None:
         self._url, self._wait_seconds, self._pinned = url, wait_seconds, pinned
         self._client, self._turns = RewardClient(url, deadline=wait_seconds, retries=None), Semaphore(_REQUESTS_AT_ONCE)
+        self._photos: dict[str, dict[str, Photo]] = {}
+        self._only_photos: set[str] = set()
+
+    def default_reward(self, reference_set: str | None) -> str | None:
+        """None if the service has no set to choose by."""
+        self._pinned = self._pinned or self._client.info()
+        if name := reference_set or self._pinned.reference_set:
+            return next(iter(self._client.answer(ScoreRequest(items=[], reference_set=name)).rewards or ()), None)
+        return None
 
     def answer(self, request: ScoreRequest) -> ScoreAnswer:
         """One that is past the service's limits is sent in parts."""
         info = self._pinned = self._pinned or self._client.info()
+        request = self._with_photos(request)
         pins = {
             "reference_set": request.reference_set or info.reference_set,
             "scorer_version": info.scorer_version,
@@ -49,6 +62,28 @@ class RemoteRewards:
         return in_a_thread(in_turn)
 
     def upload(self, data: CaptionSet, label: str) -> str:
+        """Its photos go with each request instead, since a training split's may be any size in all."""
+        if data.references:
+            name = self._create_set(named(replace(data, photos=())), label)
+        else:
+            self._only_photos.add(name := data.name)
+        self._photos[name] = dict(zip(data.ids, data.photos, strict=False))
+        return name
+
+    def _with_photos(self, request: ScoreRequest) -> ScoreRequest:
+        photos = self._photos.get(request.reference_set or "")
+        if not (photos and any("photo" in built_in(name).needs for name in request.rewards)):
+            return request
+        is_stored = request.reference_set not in self._only_photos
+        changes = [
+            {"image": photos[item.image_id], "image_id": item.image_id if is_stored else ""} for item in request.items
+        ]
+        items = [item.model_copy(update=each) for item, each in zip(request.items, changes, strict=True)]
+        return request.model_copy(
+            update={"items": items, "reference_set": request.reference_set if is_stored else None}
+        )
+
+    def _create_set(self, data: CaptionSet, label: str) -> str:
         with suppress(RequestError):  # One that is there already needs no upload, and no admin key.
             return self._client.get_set(data.name).reference_set
         return self._client.create_set(

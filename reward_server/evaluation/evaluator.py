@@ -140,7 +140,7 @@ class Evaluator:
         self.notes += [note for note in dict.fromkeys(notes) if note not in self.notes]
 
     def _key_of(self, name: str) -> str:
-        return self.rewards[name].title or name
+        return (name in self.rewards and self.rewards[name].title) or name
 
     def _needing(self, need: str) -> dict[str, Reward]:
         return {name: reward for name, reward in self.rewards.items() if need in reward.needs}

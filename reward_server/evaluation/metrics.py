@@ -32,6 +32,14 @@ def batch_of(captions: Sequence[str], data: CaptionSet, models: Models = NO_MODE
 
 
 def measure(batch: Batch) -> dict[str, Measured]:
-    """By each reward that the batch's set is prepared for."""
-    held = batch.data.rewards.items()
-    return {name: Measured(reward.statistics(batch, state), reward.from_statistics) for name, (reward, state) in held}
+    """By each reward that the batch's set is prepared for, and as `NAME.PART`, by each of its parts."""
+    measured = {}
+    for name, (reward, state) in batch.data.rewards.items():
+        measured[name] = Measured(reward.statistics(batch, state), reward.from_statistics)
+        for part, values in reward.parts(batch, state).items():
+            measured[f"{name}.{part}"] = Measured(np.column_stack([values, np.ones(len(batch.captions))]), _mean)
+    return measured
+
+
+def _mean(rows: Table) -> Table:
+    return rows[:, 0] / rows[:, 1]

@@ -65,7 +65,7 @@ def _add_scoring(app: FastAPI, service: RewardService, metrics: Metrics) -> None
 
     @app.post("/v1/score", response_model=ScoreAnswer, tags=["rewards"])
     async def score(request: Request) -> Response:
-        """Rewards for each item's captions, in order. With no options, they are plain CIDEr-D."""
+        """Rewards for each item's captions, in order. With no options and short references, they are plain CIDEr-D."""
         return _json(await score_and_count(parse(LimitedRequest, request.state.body), len(request.state.body)))
 
     @app.post("/v1/openrlhf", response_model=bodies.OpenRlhfAnswer, tags=["rewards"])

@@ -48,7 +48,7 @@ class LimitedRequest(_WithOptions, extra="forbid", title="ScoreRequest"):
 
     items: list[ScoreItem] = Field(max_length=limits.CAPTIONS_PER_REQUEST, fail_fast=True)
     rewards: Weights = Field(default={"cider": 1.0}, min_length=1, max_length=16)
-    """Weights by reward name."""
+    """Weights by reward name. Left out: `cider`; `critic` for long references; `image_match` for a set with none."""
 
 
 class WithReferences(messages.Message):
@@ -64,8 +64,10 @@ class WithReferences(messages.Message):
 
 
 class NewSet(WithReferences, SetTables):
-    references: dict[IdKey, References] = Field(min_length=1, max_length=limits.IMAGES_PER_SET)
-    """By image id."""
+    references: dict[IdKey, References] = Field(default={}, min_length=1, max_length=limits.IMAGES_PER_SET)
+    """By image id. A set of photos may have none."""
+    images: Annotated[dict[IdKey, messages.EncodedPhoto], Field(max_length=limits.IMAGES_PER_SET)] | None = None
+    """Each photo's file in base64, by image id, for the rewards that look at it."""
     label: Annotated[str, Field(max_length=200)] | None = None
     """For people to know it by. It is no part of the set's name, and creating the set again can change it."""
     tokenizer: Name | None = None

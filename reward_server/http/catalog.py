@@ -5,7 +5,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any, Protocol
@@ -14,11 +14,13 @@ from capcritic.common.completions import Extract
 from capcritic.common.deadline import Deadline
 from capcritic.common.errors import CapcriticError, DataError, StorageError
 from capcritic.common.messages import ScoreAnswer, ScoreRequest
+from capcritic.common.photos import Photo
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.http import limits
 from capcritic.reward_server.http.lanes import Lanes
 from capcritic.reward_server.http.limits import Refusal
 from capcritic.reward_server.rewards.base import Reward
+from capcritic.reward_server.rewards.default import default_reward
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.store import SetStore
@@ -52,6 +54,8 @@ class ServiceSettings:
     most_sets: int
     extract: Extract
     """For requests that do not say."""
+    photos: Mapping[str, Photo] = field(default_factory=dict)
+    """The default set's, by digest."""
 
     @cached_property
     def quick(self) -> dict[str, Reward]:
@@ -65,6 +69,10 @@ class Loaded:
     references: Mapping[str, Sequence[str]]
     score: Scorer
     nbytes: int
+
+    @cached_property
+    def default_reward(self) -> str:
+        return default_reward(self.data.references)
 
 
 class Catalog:
@@ -148,10 +156,10 @@ class Catalog:
 
     def _build(self, name: str, stored: bytes) -> Loaded:
         settings = self._settings
-        data = from_bytes(name, stored) if name else CaptionSet(tokenizer=settings.tokenizer)
-        quick = {key: each for key, each in settings.quick.items() if name or "corpus" not in each.needs}
+        data = from_bytes(name, stored, settings.photos) if name else CaptionSet(tokenizer=settings.tokenizer)
+        quick = {key: each for key, each in settings.quick.items() if data.references or "corpus" not in each.needs}
         data = data.prepared(quick, self._pool.models)
-        references = dict(zip(data.ids, data.references, strict=True))
+        references = dict(zip(data.ids, data.references, strict=False))
         return Loaded(data, references, self._pool.scorer_for(data), data.nbytes + 3 * len(stored))
 
     async def _load(self, name: str) -> Loaded:

@@ -19,7 +19,7 @@ from capcritic.reward_server.http import bodies, limits
 from capcritic.reward_server.http.bodies import SETS, EvaluateAnswer, ServiceInfo, require_set_name
 from capcritic.reward_server.http.transport import Transport
 from capcritic.reward_server.rewards.registry import SetTables
-from capcritic.reward_server.sets.reading import references_of
+from capcritic.reward_server.sets.reading import Images, photos_by_id, photos_of, references_of
 from capcritic.reward_server.sets.summary import SetSummary
 
 Answer = TypeVar("Answer", bound=BaseModel)
@@ -67,8 +67,9 @@ class RewardClient:
 
     def create_set(
         self,
-        references: Captions,
+        references: Captions | None = None,
         *,
+        images: Images | None = None,
         label: str | None = None,
         split: str | None = None,
         tokenizer: str | None = None,
@@ -78,14 +79,23 @@ class RewardClient:
     ) -> SetSummary:
         """`references` and `reading` are as for `capcritic.evaluate`. A path is read here, not by the server.
 
+        `images` are the photos' folder, or a dict of them by id. With a dict, the set needs no references.
+
         A keyword that is named as a reward has the settings that the set chooses for it, as in `hinge={"margin": 1}`.
         """
         tables = {name: reading.pop(name) for name in SetTables.model_fields if name in reading}
         told: list[str] = []
         options = Reading.of(**reading)
+        content: dict[str, Any] = {}
+        if references is not None:
+            content["references"] = references_of(rows := read_references(references, options, split, told))
+            if images:
+                content["images"] = dict(zip(content["references"], photos_of(rows, references, images), strict=True))
+        else:
+            content["images"] = photos_by_id(images)
         request = checked(
             bodies.NewSet,
-            references=references_of(read_references(references, options, split, told)),
+            **content,
             label=label,
             reference_separator="none",
             extract=bool(options.extract),
@@ -94,8 +104,8 @@ class RewardClient:
             ranked_as=ranked_as,
             **tables,
         )
-        content = self._transport.call("POST", SETS, self._admin_key, _json(request), limits.SET_SECONDS)
-        summary = self._read(SetSummary, content)
+        answer = self._transport.call("POST", SETS, self._admin_key, _json(request), limits.SET_SECONDS)
+        summary = self._read(SetSummary, answer)
         return summary.model_copy(update={"warnings": [*told[1:], *summary.warnings]})
 
     def list_sets(self) -> list[SetSummary]:

@@ -19,6 +19,7 @@ from capcritic.reward_server.http.lanes import Lanes
 from capcritic.reward_server.http.limits import Refusal, workload_of
 from capcritic.reward_server.http.new_sets import set_asked_for
 from capcritic.reward_server.rewards.base import Reward, combined
+from capcritic.reward_server.rewards.default import SHORT, default_reward
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import built_in, canonical, metric_names
 from capcritic.reward_server.scoring.answers import SCORER_VERSION
@@ -82,11 +83,14 @@ class RewardService:
             raise RewardError(f"Not ready. {error}") from error
 
     async def score(self, request: ScoreRequest, body_bytes: int) -> ScoreAnswer:
+        plain = await self.catalog.get(name := self._set_named(request.reference_set))
+        if is_chosen := "rewards" not in request.model_fields_set:
+            request.rewards = {self._default_for(request, plain): 1.0}
         rewards = self._served(request.rewards)
         pin, slow = self._require_pins(request, rewards), frozenset(rewards.keys() - self.settings.quick)
         if "extract" not in request.model_fields_set:
             request.extract = self.settings.extract
-        if not (name := self._set_named(request.reference_set)):
+        if not plain.references:
             _require_no_set_needed(request, rewards)
         loaded = await self.catalog.get(name, slow)
         texts, work = workload_of(request, loaded.references)
@@ -104,7 +108,7 @@ class RewardService:
             return loaded.score(request)
 
         answer = await lane.run(work_on_it, weight)
-        answer.encoder = pin
+        answer.encoder, answer.rewards = pin, request.rewards if is_chosen else None
         return answer
 
     async def create_set(self, body: bytes) -> SetSummary:
@@ -116,17 +120,33 @@ class RewardService:
     async def evaluate(self, body: bytes) -> EvaluateAnswer:
         request, name = await self.lanes.evaluating.run(lambda: parse(EvaluateRequest, body)), NO_SET
         rewards = self._served(map(str, metric_names(request.metrics)))
-        if photo_reward := next((each for each in rewards if "photo" in rewards[each].needs), None):
-            raise RequestError(f"{photo_reward} looks at the photos, which only /v1/score takes.")
         if request.references is None or request.frozen_idf:
             if not (name := self._set_named(request.reference_set)):
                 raise RequestError(_NO_SET.format("frozen_idf needs one" if request.references else "no references"))
         elif request.reference_set:
             raise RequestError("With references given, reference_set is only for frozen_idf, and that is off.")
         stored, settings = await self.catalog.get(name), self.settings
+        if name and not stored.references:
+            raise RequestError(f"Reference set {name} has only photos. /v1/score takes it.")
+        photos = dict(zip(stored.data.ids, stored.data.photos, strict=False))
+        if (looking := [each for each in rewards if "photo" in rewards[each].needs]) and not photos:
+            raise RequestError(f"{looking[0]} looks at the photos, so it needs a reference_set that has images.")
         tokenizer = request.tokenizer or (stored.data.tokenizer if name else settings.tokenizer)
         evaluator = Evaluator(rewards, self._pool.models, settings.fingerprints, request.metrics is not None, tokenizer)
+        evaluator.images = photos if looking else None
         return await self.lanes.evaluating.run(lambda: evaluate_corpus(request, stored, evaluator, settings.extract))
+
+    def _default_for(self, request: ScoreRequest, stored: Loaded) -> str:
+        """By the set, where there is one, so that it is the same for every request of a run."""
+        given = [item.references for item in request.items if item.references]
+        name = stored.default_reward if stored.data.ids else default_reward(given) if given else SHORT
+        if name not in self.settings.rewards:
+            what = "long references" if stored.references or given else "photos alone"
+            raise RequestError(
+                f"The request names no reward, and the default for {what} is {name}. Start the server with "
+                f'--rewards {name}, or name another reward, as in "rewards": {{"{SHORT}": 1}}.'
+            )
+        return name
 
     def _set_named(self, name: str | None) -> str:
         default = self.catalog.default
@@ -162,7 +182,7 @@ def _require_no_set_needed(request: ScoreRequest, rewards: dict[str, Reward]) ->
 def _require_few_pixels(request: ScoreRequest) -> None:
     """A small file can hold a vast picture."""
     if photos := {item.image for item in request.items if item.image}:
-        with needs_extra("train"):
+        with needs_extra("models"):
             from capcritic.embedder.images.files import count_pixels
 
         if sum(map(count_pixels, photos)) > limits.PIXELS_PER_REQUEST:

@@ -20,8 +20,8 @@ _SMALL_BODY_BYTES = 64 * 1024
 
 
 class OpenRlhfOptions(Message):
-    reward: list[Name] = Field(default=["cider"])
-    """`NAME` or `NAME:WEIGHT`. Repeat it to mix rewards."""
+    reward: list[Name] = Field(default=[])
+    """`NAME` or `NAME:WEIGHT`. Repeat it to mix rewards. Left out: `cider`, or `critic` for long references."""
     reference_set: SetName | None = None
     labels: Labels = "ids"
     """What a label is when it is one text: an image's id, or its one reference."""
@@ -50,7 +50,8 @@ class OpenRlhfRoute:
             completions, request = _translate(body, options, reading)
         else:
             completions, request = await self._lanes.large.run(lambda: _translate(body, options, reading))
-        results = scored(completions, (await self._score(request, len(body))).items, request.rewards)
+        answer = await self._score(request, len(body))
+        results = scored(completions, answer.items, answer.rewards or request.rewards)
         self._signal.see(completions, results)
         return OpenRlhfAnswer(**reply_of(results, self._signal))
 
@@ -69,5 +70,6 @@ def _translate(body: bytes, options: OpenRlhfOptions, reading: Reading) -> tuple
     if len(weights) < len(options.reward):
         raise RequestError("reward in the query: a reward is named twice.")
     fields = options.model_dump(include={"reference_set", "end_token", "filler_penalty", "scorer_version", "encoder"})
-    fields |= {"items": [each.item for each in completions], "rewards": weights, "bad_endings": options.bad_ending}
+    fields |= {"items": [each.item for each in completions], "bad_endings": options.bad_ending}
+    fields |= {"rewards": weights} if weights else {}
     return completions, checked(LimitedRequest, extract=reading.extract, **fields)

@@ -1,7 +1,7 @@
 """What a reward is, and what it is given to score. Everything else reads these declarations, and names no reward."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel
 
+from capcritic.common.batching import batches_by_weight
 from capcritic.common.errors import RequestError
+from capcritic.common.messages import Explanation
 from capcritic.common.photos import Photo
 from capcritic.common.settings import Settings, validated
 from capcritic.common.tokenizer import tokenizer_function
@@ -21,6 +23,7 @@ from capcritic.reward_server.sets.caption_set import CaptionSet
 NEEDS = ("references", "corpus", "photo", "image_vectors")
 Table = NDArray[np.float64]
 Derived = TypeVar("Derived")
+_CHARACTERS_IN_A_SLICE = 100_000
 
 
 @dataclass(frozen=True)
@@ -59,11 +62,22 @@ class Batch:
         """Which captions get the end token. One with no words does not, or it would earn something for nothing."""
         return self.ended & self.end_token & np.array([bool(text.strip()) for text in self.tokenized], np.bool_)
 
-    def derived(self, compute: Callable[["Batch"], Derived]) -> Derived:
-        """`compute(self)`, worked out once, so that rewards can share it."""
-        if compute not in self._derived:
-            self._derived[compute] = compute(self)
-        return self._derived[compute]
+    def derived(self, compute: Callable[..., Derived], *arguments: Hashable) -> Derived:
+        """`compute(self, *arguments)`, worked out once, so that rewards can share it."""
+        if (key := (compute, *arguments)) not in self._derived:
+            self._derived[key] = compute(self, *arguments)
+        return self._derived[key]
+
+    def slices(self) -> Iterator[range]:
+        """The captions' places, a few hundred at a time, for a reward whose vectors would not fit for them all."""
+        references = self.data.references
+
+        def characters(row: int) -> int:
+            is_next_image = references and (row == 0 or self.numbers[row] != self.numbers[row - 1])
+            return len(self.captions[row]) + (sum(map(len, references[self.numbers[row]])) if is_next_image else 10)
+
+        parts = batches_by_weight(range(len(self.captions)), characters, _CHARACTERS_IN_A_SLICE)
+        return (range(rows[0], rows[-1] + 1) for rows in parts)
 
 
 class Reward:
@@ -103,6 +117,14 @@ class Reward:
     def score(self, batch: Batch, state: Any) -> ArrayLike:
         """One number for each caption, which must not depend on the other captions."""
         raise NotImplementedError
+
+    def parts(self, batch: Batch, state: Any) -> Mapping[str, ArrayLike]:
+        """What its score is made of, to be shown beside it as `NAME.PART`."""
+        return {}
+
+    def explain(self, batch: Batch, state: Any) -> list[Explanation] | None:
+        """One for each caption, if it can tell what they lack."""
+        return None
 
     def fingerprint(self, of_models: Sequence[str]) -> str:
         """Changes whenever its numbers would, where the scorer's version and the set's name do not. May be empty."""

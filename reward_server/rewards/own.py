@@ -109,7 +109,7 @@ class OwnReward(Reward):
         with _blamed_on(self.name):
             self._inner.check(data, corpus)
         if isinstance(self._inner, _Function):  # It has no state, so it is tried at once. A sample can be empty.
-            texts, ids, first = [data.references[0][0], ""], [data.ids[0]] * 2, np.zeros(2, np.int64)
+            texts, ids, first = data.trial_captions, [data.ids[0]] * 2, np.zeros(2, np.int64)
             self.score(Batch(texts, texts, ids, data, first, first == 0, NO_MODELS, [data.photos[0]] * 2), None)
 
     def prepare(self, data: CaptionSet, models: Models) -> Any:
@@ -122,8 +122,14 @@ class OwnReward(Reward):
 
     def score(self, batch: Batch, state: Any) -> Table:
         with _blamed_on(self.name):
-            result: Any = self._inner.score(batch, state)
-            values = result.tolist() if hasattr(result, "tolist") else result
+            return self._checked(self._inner.score(batch, state), batch)
+
+    def parts(self, batch: Batch, state: Any) -> dict[str, Table]:
+        with _blamed_on(self.name):
+            return {part: self._checked(each, batch) for part, each in self._inner.parts(batch, state).items()}
+
+    def _checked(self, result: Any, batch: Batch) -> Table:
+        values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, list | tuple) or len(values) != len(batch.captions):
             raise OwnCodeError(
                 f"The reward {self.name} must give a list of {len(batch.captions)} numbers, one for each caption, "

@@ -11,7 +11,9 @@ from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.bleu import Bleu
 from capcritic.reward_server.rewards.chrf import Chrf
 from capcritic.reward_server.rewards.cider import Cider
+from capcritic.reward_server.rewards.critic.rewards import Critic, Entailment, SoftMatch
 from capcritic.reward_server.rewards.hinge.reward import Hinge
+from capcritic.reward_server.rewards.image_match import ImageMatch
 from capcritic.reward_server.rewards.java.meteor import Meteor
 from capcritic.reward_server.rewards.java.spice import Spice
 from capcritic.reward_server.rewards.own import Given, OwnReward, is_own, name_of_object
@@ -27,6 +29,10 @@ BUILT_IN: dict[str, Reward] = {
     "spice": Spice(),
     "chrf": Chrf(),
     "hinge": Hinge(),
+    "soft_match": SoftMatch(),
+    "entailment": Entailment(),
+    "critic": Critic(),
+    "image_match": ImageMatch(),
     "ending_penalty": EndingPenalty(),
     "repetition_penalty": RepetitionPenalty(),
 }

@@ -1,19 +1,29 @@
 """A request in, an answer out. Every back end ends here, which is why they all agree."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from itertools import accumulate
 from math import fsum, sqrt
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from capcritic.common.completions import bare_references
 from capcritic.common.errors import RequestError, suggest
-from capcritic.common.messages import CAPTION_BASELINES, AnswerItem, Baseline, ScoreAnswer, ScoreItem, ScoreRequest
+from capcritic.common.messages import (
+    CAPTION_BASELINES,
+    AnswerItem,
+    Baseline,
+    Explanation,
+    ScoreAnswer,
+    ScoreItem,
+    ScoreRequest,
+)
 from capcritic.common.photos import Photo
 from capcritic.common.tokenizer import tokenizer_for
 from capcritic.embedder.serving.models import Models
-from capcritic.reward_server.rewards.base import Batch
+from capcritic.reward_server.rewards.base import Batch, Reward
 from capcritic.reward_server.rewards.registry import canonical
 from capcritic.reward_server.scoring.completion_batch import CompletionBatch
 from capcritic.reward_server.scoring.filler import cost_of
@@ -48,16 +58,29 @@ def score(request: ScoreRequest, data: CaptionSet, models: Models, timer: Timer 
         for name, (reward, state) in held.items():
             started = time.perf_counter()
             parts[name] = np.asarray(reward.score(batch, state), np.float64)
+            parts |= {f"{name}.{key}": np.asarray(each, np.float64) for key, each in reward.parts(batch, state).items()}
             if timer:
                 timer(name, time.perf_counter() - started)
         filler = completions.filler(batch, isinstance(request.extract, str))
-        return _answers(request, items, sizes, parts, completions, filler)
+        answers = _answers(request, items, sizes, parts, completions, filler)
+        if request.explain:
+            explanations = _explanations(batch, held.values())
+            for each, start in zip(answers, accumulate([0, *sizes]), strict=False):
+                each.explanations = explanations[start : start + len(each.rewards)]
+        return answers
 
     kinds = [_kind_of(item, data) for item in request.items]
     pairs = list(zip(kinds, request.items, strict=True))
     by_kind = {kind: iter(answer([item for own, item in pairs if own == kind], kind)) for kind in dict.fromkeys(kinds)}
     answers = [next(by_kind[kind]) for kind in kinds]
     return ScoreAnswer(items=answers, reference_set=data.name or None, scorer_version=SCORER_VERSION)
+
+
+def _explanations(batch: Batch, held: Iterable[tuple[Reward, Any]]) -> list[Explanation]:
+    for reward, state in held:
+        if explanations := reward.explain(batch, state):
+            return explanations
+    raise RequestError("None of these rewards explains itself. Name critic, soft_match, entailment or image_match.")
 
 
 def _kind_of(item: ScoreItem, stored: CaptionSet) -> str:
@@ -101,7 +124,8 @@ def _photos_of(items: list[ScoreItem], stored: CaptionSet, needs: Collection[str
     if all(item.image for item in items):
         return [item.image for item in items if item.image]
     if needed:
-        raise RequestError("These rewards look at the photo, so give each item's `image` (images= in Python).")
+        ways = "give each item's `image` (images= in Python), or use a set that has photos"
+        raise RequestError(f"These rewards look at the photo, so {ways}.")
     return []
 
 

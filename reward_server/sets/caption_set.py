@@ -69,9 +69,18 @@ class CaptionSet:
         """The same in flat arrays alone."""
         self.derived(_index)
         references, as_written = Packed(self.references, list), Packed(self.as_written, list)
-        lists: dict[str, Any] = {"ids": Packed(self.ids, str), "photos": Packed(self.photos, Photo._make)}
+        lists: dict[str, Any] = {"ids": Packed(self.ids, str), "photos": self._packed_photos()}
         arrays = {key: each for key, each in self._derived.copy().items() if not isinstance(each, CaptionSet | list)}
         return replace(self, references=references, as_written=as_written, _derived=arrays, **lists)
+
+    def _packed_photos(self) -> Sequence[Photo]:
+        """Uploaded ones are bytes, which JSON cannot hold."""
+        return self.photos if any(photo.content for photo in self.photos) else Packed(self.photos, Photo._make)
+
+    @property
+    def trial_captions(self) -> list[str]:
+        """For the first image, to try a reward on before any long work. A sample can be empty."""
+        return [self.references[0][0] if self.references else "a photo", ""]
 
     @property
     def tokenized(self) -> list[str]:

@@ -2,12 +2,13 @@
 
 import io
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from capcritic.common.errors import DataError, listed, needs_extra
+from capcritic.common.errors import DataError, SettingError, listed, needs_extra
 from capcritic.common.photos import Photo
 from capcritic.common.readers.locating import locate_photos
 from capcritic.common.readers.rows import Row
@@ -57,13 +58,33 @@ def photos_of(rows: Sequence[Row], source: object, images: Images | None) -> lis
     return [*map(Photo.of, paths)]
 
 
+def photos_by_id(images: Images | None) -> dict[str, Photo]:
+    """For a set with no references."""
+    if not isinstance(images := images or {}, Mapping):
+        raise SettingError("With no references to name the photos, images= is a dict of them by id.")
+    return {str(image_id): photo_of(each) for image_id, each in images.items()}
+
+
+def photos_if_wanted(rows: Sequence[Row], source: object, images: Images | None, are_needed: bool) -> list[Photo]:
+    """Those that are needed and not named need not be found, since they may come with each call instead."""
+    if images:
+        return photos_of(rows, source, images)
+    with suppress(DataError):
+        return photos_of(rows, source, None) if are_needed else []
+    return []
+
+
 def photo_of(given: Any) -> Photo:
     """From a path, a file's bytes or a PIL image."""
+    if isinstance(given, Photo):
+        return given
+    if isinstance(given, Mapping) and given.keys() == {"bytes", "path"}:  # As `datasets` holds one, undecoded.
+        given = given["bytes"] or given["path"]
     if isinstance(given, str | PathLike | bytes):
         return Photo.of(given if isinstance(given, bytes) else Path(given))
     if not hasattr(given, "getexif"):
         raise DataError(f"A photo is a path, a file's bytes or a PIL image, not {given!r:.80}.")
-    with needs_extra("train"):
+    with needs_extra("models"):
         from capcritic.embedder.images.files import upright_rgb
 
     upright_rgb(given).save(file := io.BytesIO(), "PNG", compress_level=1)

@@ -4,14 +4,16 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from capcritic.common.completions import bare_references, may_hold_tags
 from capcritic.common.errors import StorageError
 from capcritic.common.files import parse_record
+from capcritic.common.photos import Photo
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 
@@ -24,32 +26,46 @@ class _Header(BaseModel, extra="allow"):
     ranked_as: str | None
     verbatim: bool = False
     """Its markers are meant to stay. Otherwise they go when it is read, as do blank references."""
+    photos: dict[str, tuple[str, int]] = Field(default_factory=dict)
+    """Each one's digest, and its size. That is 0 for a file of the operator's, which is not copied."""
 
 
 def to_bytes(data: CaptionSet) -> bytes:
-    """A line of JSON, then the vectors as little-endian float32. The order of the images changes nothing."""
-    references = dict(zip(data.ids, data.references, strict=True))
-    # A set's name is the hash of these bytes, so one that needs nothing of version 2 is written as version 1.
-    version = {"format_version": 2, "verbatim": True} if _cleaned(references) else {"format_version": 1}
-    header = {**version, **data.settings, "references": references, "tokenizer": data.tokenizer}
-    line = json.dumps(header | {"ranked_as": data.ranked_as}, sort_keys=True, separators=(",", ":")).encode() + b"\n"
-    if data.image_vectors is None:
-        return line
+    """A line of JSON, the vectors as little-endian float32, then the photos. The images' order changes nothing."""
+    references = dict(zip(data.ids, data.references, strict=True)) if data.references else {}
     order = sorted(range(len(data.ids)), key=data.ids.__getitem__)
-    return line + data.image_vectors[order].astype("<f4", copy=False).tobytes()
+    photos = {data.ids[at]: data.photos[at] for at in order} if data.photos else {}
+    listed = {image_id: (photo.digest, len(photo.content or b"")) for image_id, photo in photos.items()}
+    # A set's name is the hash of these bytes, so one that needs nothing of version 2 is written as version 1.
+    newer = {key: value for key, value in {"verbatim": bool(_cleaned(references)), "photos": listed}.items() if value}
+    header = {"format_version": 2 if newer else 1, **newer, **data.settings, "references": references}
+    header |= {"tokenizer": data.tokenizer, "ranked_as": data.ranked_as}
+    line = json.dumps(header, sort_keys=True, separators=(",", ":")).encode() + b"\n"
+    vectors = b"" if data.image_vectors is None else data.image_vectors[order].astype("<f4", copy=False).tobytes()
+    return b"".join([line, vectors, *(photo.content or b"" for photo in photos.values())])
 
 
-def from_bytes(name: str, stored: bytes) -> CaptionSet:
+def from_bytes(name: str, stored: bytes, files: Mapping[str, Photo] | None = None) -> CaptionSet:
+    """`files` are the operator's photos, by digest. A set that names others has no photos here."""
     if name_of(stored) != name:
         raise StorageError(f"Reference set {name} is damaged in its store. Create it again.")
     end = stored.index(b"\n")
     header = parse_record(_Header, stored[:end], Path(f"Reference set {name}"))
-    vectors = np.frombuffer(stored[end + 1 :], "<f4").reshape(len(header.references), -1)
-    return CaptionSet.of(
-        header.references if header.verbatim else header.references | _cleaned(header.references),
+    ids, sizes = [*(header.references or header.photos)], [size for _, size in header.photos.values()]
+    starts = [*accumulate(sizes, initial=len(stored) - sum(sizes))]
+    vectors = np.frombuffer(stored[end + 1 : starts[0]], "<f4").reshape(len(ids), -1)
+    photos = [
+        Photo(digest, content=stored[start : start + size]) if size else (files or {}).get(digest)
+        for (digest, size), start in zip(header.photos.values(), starts, strict=False)
+    ]
+    references = header.references if header.verbatim else header.references | _cleaned(header.references)
+    return CaptionSet(
+        ids,
+        [*references.values()],
+        [*filter(None, photos)] if all(photos) else (),
         header.tokenizer,
         image_vectors=vectors if vectors.size else None,
-        settings=header.model_extra,
+        settings=header.model_extra or {},
         ranked_as=header.ranked_as,
         name=name,
     )
@@ -60,8 +76,8 @@ def name_of(stored: bytes) -> str:
 
 
 def named(data: CaptionSet) -> CaptionSet:
-    """By the hash of its content. Photos are not stored, but they tell two sets apart."""
-    return replace(data, name=name_of(to_bytes(data) + "".join(photo.digest for photo in data.photos).encode()))
+    """By the hash of its content."""
+    return replace(data, name=name_of(to_bytes(data)))
 
 
 def _cleaned(references: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:

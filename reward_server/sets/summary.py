@@ -11,11 +11,9 @@ from capcritic.common.dataset import FEW_IMAGES, MIN_SCORED_IMAGES
 from capcritic.common.errors import DataError, StorageError, listed
 from capcritic.common.files import parse_record
 from capcritic.common.tokenizer import unsplit_warning
+from capcritic.reward_server.rewards.default import LONG_REFERENCE_WORDS
 from capcritic.reward_server.rewards.registry import SetTables
 from capcritic.reward_server.sets.caption_set import CaptionSet
-
-# CIDEr-D's penalty on the gap in length has a deviation of 6 words, however long the references are.
-_LONG_REFERENCE_WORDS = 30
 
 
 class Spread(BaseModel):
@@ -37,6 +35,7 @@ class SetSummary(SetTables):
     references: int
     references_per_image: Spread
     words_per_reference: Spread
+    photos: int = 0
     image_vector_size: int | None
     ranked_as: str | None
     stored_bytes: int
@@ -62,29 +61,36 @@ def parse_summary(name: str, stored: bytes) -> SetSummary | DamagedSet:
 
 def summarize(data: CaptionSet, stored_bytes: int = 0) -> SetSummary:
     """Raises if the set could only give scores that mean nothing."""
-    image_ids, starts = data.ids, data.image_starts
-    counts, words = np.diff(starts), data.ngrams.lengths - 1
-    captions = [text for texts in data.references for text in texts]
-    unsplit = unsplit_warning(captions, data.tokenizer, '--tokenizer unicode, or "tokenizer": "unicode"')
-    if wordless := [image_ids[at] for at in np.flatnonzero(np.add.reduceat(words, starts[:-1]) == 0).tolist()]:
-        raise DataError(f"Image(s) {listed(wordless)} have no reference with a word in it. {unsplit or ''}".strip())
-    if len(image_ids) < MIN_SCORED_IMAGES:
-        raise DataError("With one image in a set, CIDEr-D is always 0. Give all the images that you train on.")
+    counts, words, warnings = _about_references(data) if data.references else ([0], [0], [])
     vectors = data.image_vectors
     return SetSummary(
         reference_set=data.name,
         tokenizer=data.tokenizer,
-        images=len(image_ids),
-        references=len(captions),
-        references_per_image=_spread(counts.tolist()),
-        words_per_reference=_spread(words.tolist()),
+        images=len(data.ids),
+        references=sum(counts),
+        references_per_image=_spread(counts),
+        words_per_reference=_spread(words),
+        photos=len(data.photos),
         image_vector_size=None if vectors is None else vectors.shape[1],
         ranked_as=data.ranked_as,
         stored_bytes=stored_bytes,
-        example_ids=list(image_ids[:3]),
-        warnings=[*filter(None, [unsplit]), *_weaknesses(counts.tolist(), float(np.median(words)))],
+        example_ids=list(data.ids[:3]),
+        warnings=warnings,
         **dict[str, Any](data.settings),
     )
+
+
+def _about_references(data: CaptionSet) -> tuple[list[int], list[int], list[str]]:
+    """How many each image has, how many words each of them has, and warnings."""
+    starts = data.image_starts
+    counts, words = np.diff(starts).tolist(), data.ngrams.lengths - 1
+    captions = [text for texts in data.references for text in texts]
+    unsplit = unsplit_warning(captions, data.tokenizer, '--tokenizer unicode, or "tokenizer": "unicode"')
+    if wordless := [data.ids[at] for at in np.flatnonzero(np.add.reduceat(words, starts[:-1]) == 0).tolist()]:
+        raise DataError(f"Image(s) {listed(wordless)} have no reference with a word in it. {unsplit or ''}".strip())
+    if len(data.ids) < MIN_SCORED_IMAGES:
+        raise DataError("With one image in a set, CIDEr-D is always 0. Give all the images that you train on.")
+    return counts, words.tolist(), [*filter(None, [unsplit]), *_weaknesses(counts, float(np.median(words)))]
 
 
 def _spread(values: Sequence[int]) -> Spread:
@@ -98,11 +104,11 @@ def _weaknesses(counts: list[int], median_words: float) -> list[str]:
     if counts.count(1) > len(counts) / 2:
         found.append(
             f"{counts.count(1) / len(counts):.0%} of the images have one reference, so CIDEr-D will often be exactly "
-            "0, which teaches nothing. chrf and hinge give partial credit."
+            "0, which teaches nothing. chrf and soft_match give partial credit."
         )
-    if median_words > _LONG_REFERENCE_WORDS:
+    if median_words > LONG_REFERENCE_WORDS:
         found.append(
             f"The median reference has {median_words:g} words. CIDEr-D is near 0 for any caption that is 15 words "
-            "longer or shorter than its references. chrf and rouge_l are not."
+            "longer or shorter than its references. critic, soft_match and chrf are not."
         )
     return found

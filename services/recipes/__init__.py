@@ -107,7 +107,8 @@ def layered(under: Layer, over: Layer) -> Layer:
 def upgraded(stored: Layer, resumed: bool) -> Layer:
     """A stored recipe has every setting of its release. One that came later takes the value that was then in force."""
     # A model has seen the splits of its time. A new run from it is still judged by its own reward.
-    return layered({"data": {"separate_copies": False}, "rl": {"best_by": "cider"} if resumed else {}}, stored)
+    rl = {"best_by": "cider", "kl_weight": 0.0} if resumed else {}
+    return layered({"data": {"separate_copies": False}, "rl": rl}, stored)
 
 
 def keys_of(layer: Layer) -> set[str]:

@@ -9,6 +9,7 @@ from capcritic.common.errors import SettingError, bulleted
 from capcritic.common.settings import Layer, Override
 from capcritic.common.tokenizer import tokenizer_for
 from capcritic.reward_server.rewards.base import Reward
+from capcritic.reward_server.rewards.default import FOR_PHOTOS_ALONE, LONG, SHORT, WHY_LONG, default_reward
 from capcritic.reward_server.rewards.registry import canonical, name_of, weights_of
 from capcritic.services import recipes
 from capcritic.services.options import TrainOptions
@@ -27,6 +28,8 @@ class Asked(NamedTuple):
     """The settings that the user gave, in a file or in the command."""
     left_open: frozenset[str]
     """The settings that the command leaves to be chosen from the data."""
+    is_trained: bool = False
+    """It goes on from an earlier run's model."""
 
 
 def resolve_recipe(
@@ -52,7 +55,9 @@ def resolve_recipe(
         recipe, given = build_recipe(recipe.model_dump(), "--reward", [("rl.rewards", rewards)]), given | {"rl.rewards"}
     fittable = frozenset([TOKENIZER]) if built_in else FOR_ANY_MODEL if recipe.model.pretrained else FOR_A_NEW_MODEL
     inherited = (_fixed_sections(trained) if name else base) if trained else {}
-    return Asked(recipe, built_in, given, _left_open(fittable, given | keys_of(written) | keys_of(inherited)))
+    return Asked(
+        recipe, built_in, given, _left_open(fittable, given | keys_of(written) | keys_of(inherited)), bool(trained)
+    )
 
 
 def overrides_of(options: TrainOptions) -> list[Override]:
@@ -88,6 +93,23 @@ def _left_open(fittable: frozenset[str], given: set[str]) -> frozenset[str]:
     for length in given & {"xe.epochs", "rl.steps"}:
         given = given | {f"{length.partition('.')[0]}.{key}" for key in ("patience", "validate_every")}
     return fittable - given
+
+
+def with_suited_rewards(recipe: Recipe, asked: Asked, examples: Sequence[Example]) -> Recipe:
+    """Long references get the critic, and photos with no captions get what needs none, unless the user has chosen."""
+    if examples[0].is_bare:
+        usual: Layer = {"rl.rewards": {FOR_PHOTOS_ALONE: 1.0}, "rl.xe_weight": 0, "rl.best_by": "reward"}
+        usual |= {} if asked.is_trained else {"xe.epochs": 0}
+        values = {key: each for key, each in usual.items() if key not in asked.given}
+        if "rl.rewards" in values:
+            say(f"With no captions, the reward is {FOR_PHOTOS_ALONE}.")
+        return recipes.with_values(recipe, values)
+    references = [example.captions for example in examples if example.captions and example.split in (None, "train")]
+    is_named = asked.built_in or "rl.rewards" in asked.given or recipe.rl.rewards != {SHORT: 1.0}
+    if is_named or not references or default_reward(references) != LONG:
+        return recipe
+    say(WHY_LONG)
+    return recipes.with_values(recipe, {"rl.rewards": {LONG: 1.0}})
 
 
 def with_suited_tokenizer(recipe: Recipe, examples: Sequence[Example]) -> Recipe:

@@ -15,6 +15,7 @@ _TITLES = {
     ("xe", "val_cider"): "Validation CIDEr",
     ("rl", "reward"): "Reward of the samples",
     ("rl", "val_cider"): "Validation CIDEr",
+    ("rl", "kl"): "Divergence from the start, in nats a caption",
     ("rl", "entropy"): "Entropy per token, in nats",
     ("rl", "val_length"): "Words per validation caption",
     ("rl", "val_bad_endings"): "Bad endings in validation",

@@ -58,7 +58,7 @@ class SplitFindings(BaseModel):
         models = [style for author, style in self.style.items() if author != "references"]
         first, last, found = models[0], models[-1], []
         for name, title in _FLAWS.items():
-            usual = self.style["references"].get(name, 0)
+            usual = self.style.get("references", {}).get(name, 0)
             if name in last and last[name] > min(max(first[name], usual) + _JUMP, usual + _FAR_ABOVE_PEOPLE):
                 found.append(title)
         return found
@@ -71,6 +71,7 @@ class Exhibit(BaseModel):
     references: list[str]
     captions: dict[str, str]
     cider: dict[str, float]
+    """Empty, as the references are, for photos that have no captions."""
 
 
 class Findings(BaseModel):
@@ -85,19 +86,25 @@ def find(run: RunFolder, data: TrainingData) -> Findings:
     tokenizer, findings = run.recipe.model.tokenizer, Findings(splits={}, gallery={})
     for split in (split for split in data.photos if split != "train"):
         examples = [photo.example for photo in data.photos[split]]
-        references = [example.captions for example in examples]
         captions = {model: _captions(run.path, split, model, len(examples)) for model in run.record.results}
-        referenced = data.caption_set(split, run.recipe.model).prepared(find_rewards(_METRICS.values(), {}), NO_MODELS)
-        by_model = {model: measure(batch_of(texts, referenced)) for model, texts in captions.items()}
-        measured = {title: {model: each[name] for model, each in by_model.items()} for title, name in _METRICS.items()}
-        written = captions | {"references": [texts[0] for texts in references]}
+        measured: dict[str, dict[str, Measured]] = {}
+        written = dict(captions)
+        if data.is_captioned(split):
+            referenced = data.caption_set(split, run.recipe.model).prepared(
+                find_rewards(_METRICS.values(), {}), NO_MODELS
+            )
+            by_model = {model: measure(batch_of(texts, referenced)) for model, texts in captions.items()}
+            measured = {
+                title: {model: each[name] for model, each in by_model.items()} for title, name in _METRICS.items()
+            }
+            written["references"] = [example.captions[0] for example in examples]
         findings.splits[split] = SplitFindings(
             images=len(examples),
             metrics={title: _scored(each) for title, each in measured.items()},
             style={author: _style(texts, tokenizer) for author, texts in written.items()},
         )
         if split == "val":
-            cider = {model: each.image_scores() for model, each in measured["CIDEr"].items()}
+            cider = {model: each.image_scores() for model, each in measured.get("CIDEr", {}).items()}
             findings.gallery = _gallery(examples, captions, cider)
     return findings
 
@@ -146,7 +153,7 @@ def _style(captions: Sequence[str], tokenizer: str) -> dict[str, float]:
 def _gallery(
     examples: Sequence[Example], captions: Mapping[str, list[str]], cider: Mapping[str, list[float]]
 ) -> dict[str, list[Exhibit]]:
-    scores = [*cider.values()]
+    scores = [*cider.values()] or [[0.0] * len(examples)]
     gains = np.subtract(scores[-1], scores[0])
     order = gains.argsort(kind="stable").tolist()
     groups = {

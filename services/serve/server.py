@@ -21,9 +21,10 @@ from capcritic.reward_server.http.client import key_from
 from capcritic.reward_server.http.core import RewardService
 from capcritic.reward_server.http.gate import Access
 from capcritic.reward_server.rewards.base import fingerprint_of
+from capcritic.reward_server.rewards.default import LONG, WHY_LONG, default_reward
 from capcritic.reward_server.rewards.registry import set_tables
 from capcritic.reward_server.sets.caption_set import CaptionSet
-from capcritic.reward_server.sets.reading import set_of
+from capcritic.reward_server.sets.reading import photos_if_wanted, set_of
 from capcritic.reward_server.sets.store import DiskStore, RedisStore
 from capcritic.reward_server.sets.summary import SetSummary
 from capcritic.services.cluster.secret_files import with_redis_password
@@ -37,19 +38,22 @@ _HEADER_SECONDS = 20
 
 def serve(options: ServeOptions) -> None:
     tokenizer = tokenizer_named(options.tokenizer)
-    rewards = served_rewards(options.rewards or (), options.overrides or ())
     redis, folder = with_redis_password(options.redis), options.store or default_store()
     with closing(_bound_socket(options.host, options.port)) as listener:
         access = _access(listener.getsockname()[0], options.no_auth)
         store = RedisStore(redis) if redis else DiskStore(folder / "reference-sets")
         rows = _read_references(options)
-        default = set_of(rows, tokenizer, settings=set_tables(rewards)) if rows else None
+        rewards = served_rewards(options.rewards or _unnamed_rewards(rows), options.overrides or ())
+        needs_photos = any("photo" in reward.needs for reward in rewards.values())
+        photos = photos_if_wanted(rows, options.references, options.images, needs_photos) if rows else []
+        default = set_of(rows, tokenizer, photos=photos, settings=set_tables(rewards)) if rows else None
         plan = plan_server(rewards, options, redis or folder.absolute())
         fingerprints = {name: fingerprint_of(reward, plan.fingerprints) for name, reward in rewards.items()}
         with serving_pool(options, plan) as (pool, check_models):
             # uvicorn drains, then raises the signal again. This lets the pool close after that.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-            settings = ServiceSettings(rewards, fingerprints, tokenizer, options.max_sets, options.reading.extract)
+            extract, by_digest = options.reading.extract, {photo.digest: photo for photo in photos}
+            settings = ServiceSettings(rewards, fingerprints, tokenizer, options.max_sets, extract, by_digest)
             service = RewardService(settings, store, pool, check_models)
             with suppress(KeyboardInterrupt):
                 asyncio.run(_run(service, default, listener, access, options))
@@ -110,8 +114,8 @@ def _access(address: str, no_auth: bool) -> Access:
 
 def _read_references(options: ServeOptions) -> list[Row] | None:
     if options.references is None:
-        if options.split:
-            raise SettingError("--split chooses among the images of --references, which is not given.")
+        if options.split or options.images:
+            raise SettingError("--split and --images are for the images of --references, which is not given.")
         return None
     told: list[str] = []
     rows = read_references(options.references, options.reading, options.split, told)
@@ -119,6 +123,13 @@ def _read_references(options: ServeOptions) -> list[Row] | None:
         told.append(f"the set has the splits {listed(splits)}. To train on it, give --split train.")
     tell(*told)
     return rows
+
+
+def _unnamed_rewards(rows: list[Row] | None) -> list[str]:
+    if not rows or default_reward([row.captions for row in rows]) != LONG:
+        return []
+    say(WHY_LONG)
+    return [LONG]
 
 
 def _describe(default: SetSummary | None) -> None:

@@ -11,14 +11,19 @@ from capcritic.common.dataset import Example, Split
 from capcritic.common.errors import DataError, SettingError, listed
 from capcritic.common.photos import Photo
 from capcritic.common.readers.examples import read_examples
+from capcritic.common.readers.listing import visible_files
 from capcritic.common.readers.options import GUESSED, Reading
+from capcritic.common.readers.rows import kind_of_split
 from capcritic.common.tokenizer import join_tokens, tokenize, unsplit_warning
+from capcritic.embedder.images.files import images_in
 from capcritic.learner.data.given_features import FLAGS, GivenFeatures
 from capcritic.learner.data.photos import CaptionedPhoto, check_photo, usable_photos
 from capcritic.learner.policies.captioner import Source
 from capcritic.learner.settings import ModelSettings
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.services.recipes import Recipe
+
+_CAPTION_SUFFIXES = frozenset("arrow caption csv json jsonl ndjson parquet tab token tsv txt xls xlsx xml".split())
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,9 @@ class TrainingData:
     def references(self, split: Split) -> dict[str, tuple[str, ...]]:
         return {str(photo.example.image_id): photo.example.captions for photo in self.photos[split]}
 
+    def is_captioned(self, split: Split) -> bool:
+        return bool(self.photos[split][0].example.captions)
+
     def caption_set(self, split: Split, model: ModelSettings, whole: bool = False) -> CaptionSet:
         """If it is to be `whole`, it also has the photos, and the references as they are written."""
         spelt = written = self.references(split)
@@ -71,6 +79,8 @@ class TrainingData:
             # chrF reads raw text, and must not reward capitals and punctuation that the captioner cannot write.
             spelt = {key: tuple(_as_tokens(text, model.tokenizer) for text in texts) for key, texts in written.items()}
         photos = [Photo(each.digest.hex(), str(each.example.path.absolute())) for each in self.photos[split] if whole]
+        if not self.is_captioned(split):
+            return CaptionSet([*written], (), photos, model.tokenizer)
         return CaptionSet.of(spelt, model.tokenizer, photos=photos, as_written=[*written.values()] if whole else ())
 
     def digest(self) -> str:
@@ -105,8 +115,31 @@ def load_data(examples: list[Example], captions: Path, paths: DataPaths, recipe:
     return TrainingData(usable_photos(examples, recipe.data, checks, tokenizer), precomputed)
 
 
-def read_all(captions: Path, paths: DataPaths, cache: Path) -> list[Example]:
-    examples = read_examples(captions, paths.images, paths.reading, cache)
+def _read(path: Path, paths: DataPaths, cache: Path, may_be_bare: bool) -> list[Example]:
+    if not (may_be_bare and path.is_dir() and (photos := _photos_alone_in(path))):
+        return read_examples(path, paths.images, paths.reading, cache)
+    say(f"{path} has {len(photos):,} photos and no captions.")
+    names = [photo.relative_to(path).as_posix() for photo in photos]
+    splits = [kind_of_split(name.partition("/")[0]) if "/" in name else None for name in names]
+    return [
+        Example(name, photo, (), split if "train" in splits else None, True)
+        for name, photo, split in zip(names, photos, splits, strict=True)
+    ]
+
+
+def _photos_alone_in(folder: Path) -> list[Path]:
+    """None of them if a file there may hold captions, since to pass over it would train on the wrong reward."""
+    others = (file for file in visible_files(folder) if not file.name.lower().startswith(("readme", "licen")))
+    return (
+        []
+        if any(_CAPTION_SUFFIXES.intersection(file.name.lower().split(".")[1:]) for file in others)
+        else images_in(folder)
+    )
+
+
+def read_all(captions: Path, paths: DataPaths, cache: Path, may_be_bare: bool = False) -> list[Example]:
+    """With `may_be_bare`, a folder of photos needs no captions."""
+    examples = _read(captions, paths, cache, may_be_bare)
     held_out: dict[Split, Path | None] = {"val": paths.val, "test": paths.test}
     for split, path in held_out.items():
         if path is None:
@@ -115,7 +148,7 @@ def read_all(captions: Path, paths: DataPaths, cache: Path) -> list[Example]:
             raise DataError(f"{captions} has a {split} split of its own, so --{split} cannot be given too.")
         if not any(example.split for example in examples):
             examples = [replace(example, split="train") for example in examples]
-        added = read_examples(path, paths.images, paths.reading, cache)
+        added = _read(path, paths, cache, examples[0].is_bare)
         # Those that are in training too are left out of it later, with any other copies.
         scored = {example.path for example in examples if example.split in held_out}
         if twice := [example.image_id for example in added if example.path in scored]:

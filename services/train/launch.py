@@ -13,6 +13,7 @@ from capcritic.embedder.pretrained import weights_digest
 from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import with_fingerprints
 from capcritic.learner.saved_model import SavedModel, find_model
+from capcritic.learner.settings import BY_CIDER
 from capcritic.learner.training.team import Team
 from capcritic.reward_server.backends.remote import is_a_url
 from capcritic.reward_server.rewards.base import Reward, combined, fingerprint_of
@@ -23,7 +24,7 @@ from capcritic.services.cluster.secret_files import use_secrets
 from capcritic.services.cluster.supervisor import node_in_cluster
 from capcritic.services.options import TrainOptions, default_cache
 from capcritic.services.recipes import Recipe
-from capcritic.services.recipes.choice import overrides_of, resolve_recipe, with_suited_tokenizer
+from capcritic.services.recipes.choice import overrides_of, resolve_recipe, with_suited_rewards, with_suited_tokenizer
 from capcritic.services.recipes.fitting import TOKENIZER, fitted
 from capcritic.services.report.writing import ensure_report
 from capcritic.services.train.backends import BackendPlan, backend_named, require_service
@@ -63,15 +64,19 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
         recipe = asked.recipe if is_new else run.resumed(asked)
         if learners:
             learners.require_fitting(recipe, asked.left_open if is_new else ())
-        plan = _plan_rewards(options, backend, _rewards_of(recipe, options), cluster, str(device))
         paths.precomputed(recipe.model)
         captions = paths.captions or write_sample(run.path / SAMPLE_FOLDER)
-        examples = read_all(captions, paths, cache)
+        examples = read_all(captions, paths, cache, may_be_bare=bool(earlier or recipe.model.pretrained))
+        if is_new:
+            recipe = with_suited_rewards(recipe, asked, examples)
+        plan = _plan_rewards(options, backend, _rewards_of(recipe, options), cluster, str(device))
+        if examples[0].is_bare:
+            _require_no_captions_needed(recipe, plan, captions, with_xe=not earlier)
         if is_new and TOKENIZER in asked.left_open:
             recipe = with_suited_tokenizer(recipe, examples)
         model = earlier or (pretrained_model(recipe, name) if (name := recipe.model.pretrained) else None)
         data = load_data(examples, captions, paths, recipe)
-        if is_new:
+        if is_new and data.is_captioned("train"):
             recipe = fitted(recipe, asked.left_open, data, model.captioner if model else None, options.learners or 1)
         if earlier:
             require_fitting_data(earlier, data)
@@ -123,6 +128,14 @@ def _plan_rewards(
     with_models = [reward for reward in rewards.values() if reward.models]
     server = ServerPlan(with_models, device, options.embedding_cache_mib, options.embedding_replicas)
     return BackendPlan(backend, rewards, with_fingerprints(server), None, cluster)
+
+
+def _require_no_captions_needed(recipe: Recipe, plan: BackendPlan, folder: Path, with_xe: bool) -> None:
+    needing = [f"the reward {name}" for name, each in plan.rewards.items() if {"references", "corpus"} & {*each.needs}]
+    needing += ["xe.epochs"] * bool(with_xe and recipe.xe.epochs)
+    needing += ["rl.xe_weight"] * bool(recipe.rl.xe_weight) + ["rl.best_by=cider"] * (recipe.rl.judged_by == BY_CIDER)
+    if needing:
+        raise SettingError(f"{folder} has no captions, and these need some: {', '.join(needing)}.")
 
 
 def _check_rewards(plan: BackendPlan, recipe: Recipe, data: TrainingData) -> None:

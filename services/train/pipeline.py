@@ -23,7 +23,7 @@ from capcritic.learner.training.evaluation import Evaluation, evaluate
 from capcritic.learner.training.team import ALONE, Team
 from capcritic.learner.training.trainer import Stage, Trainer, weighted
 from capcritic.reward_server.rewards.own import is_own
-from capcritic.reward_server.rewards.registry import BUILT_IN, set_tables
+from capcritic.reward_server.rewards.registry import BUILT_IN, canonical, set_tables
 from capcritic.reward_server.sets.stored_form import named
 from capcritic.services.recipes import Recipe
 from capcritic.services.train.backends import BackendPlan, Publisher, reward_backend
@@ -69,15 +69,20 @@ class Pipeline:
                 self._train_xe()
                 self._load("xe")  # As a resumed run does, so that the two go on alike.
             elif not with_xe:
-                team.once(partial(self._save, first, self._evaluate("val").scores["cider"]))
+                team.once(
+                    partial(
+                        self._save,
+                        first,
+                        self._evaluate("val").scores["cider"] if self._data.is_captioned("val") else None,
+                    )
+                )
             if finetuning:
                 self._open_images(live=False)
             if any("image_vectors" in reward.needs for reward in backend.rewards.values()):
                 self._publish(backend, publish, with_vectors=True)
             self._validated_rewards = tuple(recipe.rl.rewards) if recipe.rl.steps else ()
             if recipe.rl.steps and "rl" not in self._run.record.stages:
-                # torch's threads spin while they wait for each other, so two sets on the same cores are far slower.
-                self._train_rl(take_turns=backend.runs_models_on_our_cores)
+                self._train_rl(backend)
             with self._run.timing("predictions"):
                 results = {name: self._predict(name) for name in ([first, "rl"] if recipe.rl.steps else [first])}
         self._run.record.results = results
@@ -90,7 +95,8 @@ class Pipeline:
         """
         ready = {name: each for name, each in plan.rewards.items() if with_vectors or "image_vectors" not in each.needs}
         for split in (split for split in self._data.photos if not (with_vectors and split == "test")):
-            rewards = {name: BUILT_IN[name] for name in BY_CIDER} | (ready if split != "test" else {})
+            metrics = {name: BUILT_IN[name] for name in BY_CIDER if self._data.is_captioned(split)}
+            rewards = metrics | (ready if self._is_rewarded(split) else {})
             shares = split == "val" and any(reward.shares_state for reward in rewards.values())
             data = replace(
                 self._data.caption_set(split, self._recipe.model, plan.needs_whole_sets),
@@ -101,9 +107,13 @@ class Pipeline:
             self._sets[split] = publish(named(data), rewards, f"capcritic train: {split}")
             if split == "train" and (own := dict.fromkeys(filter(is_own, rewards), 1.0)):
                 say(f"Trying {', '.join(own)} on a reference, and on an empty caption, which a sample can be.")
-                item = ScoreItem(image_id=data.ids[0], captions=[data.references[0][0], ""])
+                item = ScoreItem(image_id=data.ids[0], captions=data.trial_captions)
                 trial = ScoreRequest(items=[item], reference_set=self._sets[split], rewards=own)
                 self._team.each(self._rewards.submit(trial).result)
+
+    def _is_rewarded(self, split: Split) -> bool:
+        """The test split has the metrics alone, unless it has no references for them."""
+        return split != "test" or not self._data.is_captioned(split)
 
     def _open_images(self, live: bool) -> None:
         sources = self._recipe.model.sources
@@ -138,17 +148,22 @@ class Pipeline:
             )
         self._train(objective, recipe.xe, trained)
 
-    def _train_rl(self, take_turns: bool) -> None:
+    def _train_rl(self, backend: BackendPlan) -> None:
         recipe, captioner = self._recipe, self._model.captioner
+        trained = (backend.rewards[canonical(name)] for name, weight in recipe.rl.rewards.items() if weight)
+        settings = recipe.rl.anchored(by_references=any("references" in reward.needs for reward in trained))
+        if settings.kl_weight and recipe.rl.kl_weight is None:
+            say(f"No reward reads references, so rl.kl_weight={settings.kl_weight} holds the text in place.")
         objective = Reinforce(
             captioner,
             self._images["train"],
-            recipe.rl,
+            settings,
             recipe.decoding.max_length,
             recipe.seed,
             self._rewards,
             self._sets["train"],
-            take_turns,
+            # torch's threads spin while they wait for each other, so two sets on the same cores are far slower.
+            backend.runs_models_on_our_cores,
             self._team,
         )
         self._train(objective, recipe.rl, [(captioner, recipe.rl.lr)])
@@ -186,11 +201,11 @@ class Pipeline:
 
     def _evaluate(self, split: Split) -> Evaluation:
         recipe, images, references = self._recipe, self._images[split], self._sets[split]
-        also = self._validated_rewards if split == "val" else ()
+        also = self._validated_rewards if self._is_rewarded(split) else ()
         scoring = (self._rewards, references, also, recipe.rl.reward_options)
         return evaluate(self._model.captioner, images, recipe.decoding, *scoring, self._team)
 
-    def _save(self, name: str, val_cider: float, val_gain: float | None = None) -> None:
+    def _save(self, name: str, val_cider: float | None, val_gain: float | None = None) -> None:
         card = self._model.card
         card.val_cider, card.val_gain, card.decoding = val_cider, val_gain, self._recipe.decoding
         card.recipe = self._recipe.model_dump(mode="json")

@@ -39,7 +39,9 @@ def _summary(run: RunFolder, beam: int, validation: Sequence[CaptionedPhoto]) ->
     paths = {name: predictions_path(run.path, "val", name) for name in results}
     predictions = {name: json.loads(path.read_bytes()) for name, path in paths.items() if path.exists()}
     for row, photo in enumerate(validation[:_CAPTIONS_SHOWN]):
-        yield f"\n{photo.example.path.name}\n  {'given':6} {' '.join(photo.example.captions[0].split())}"
+        yield f"\n{photo.example.path.name}"
+        for given in photo.example.captions[:1]:
+            yield f"  {'given':6} {' '.join(given.split())}"
         for name, rows in predictions.items():
             yield f"  {name.upper():6} {rows[row]['caption']}"
 
@@ -50,7 +52,8 @@ def _summary(run: RunFolder, beam: int, validation: Sequence[CaptionedPhoto]) ->
         for name, by_split in results.items():
             if scores := by_split.get(split):
                 label = f"{title} {name.upper()}"
-                usual = f"{scores['cider']:6.3f} {scores['length']:6.1f} {scores['bad_endings']:12.1%}"
+                cider = f"{scores['cider']:6.3f}" if "cider" in scores else f"{'-':>6}"
+                usual = f"{cider} {scores['length']:6.1f} {scores['bad_endings']:12.1%}"
                 others = (f" {scores[each]:{max(8, len(each))}.4f}" for each in rewards if each in scores)
                 yield f"{label:18} {usual}{''.join(others)}"
     if not any("test" in by_split for by_split in results.values()):

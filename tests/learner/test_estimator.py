@@ -78,7 +78,7 @@ class World:
             expected += probs[others].prod() * (reward - group.mean()) / (group.std(ddof=1) + 1e-6)
         return expected
 
-    def estimate(self, baseline, gamma, batch_size=24_000, **weights):
+    def objective(self, baseline, gamma, batch_size=24_000, **weights):
         examples = [Example(str(image), Path(), REFERENCES[str(image)], "train") for image in range(IMAGES)]
         images = ImageSet(examples, lambda rows: {name: each[rows] for name, each in self.features.items()})
         settings = RlSettings(
@@ -86,7 +86,10 @@ class World:
         )
         settings = settings.model_copy(update={"temperature": self.temperature})
         torch.manual_seed(0)
-        Reinforce(self.model.train(), images, settings, LENGTH, 0, self.backend, self.references.name).backward(0)
+        return Reinforce(self.model.train(), images, settings, LENGTH, 0, self.backend, self.references.name)
+
+    def estimate(self, *arguments, **settings):
+        self.objective(*arguments, **settings).backward(0)
         return -torch.cat([weight.grad.flatten() for weight in self.model.parameters()])
 
 
@@ -111,6 +114,22 @@ def test_at_a_temperature_it_is_the_gradient_of_that_distributions_reward(kind, 
     world = World(kind, temperature=0.5)
     assert distance(World(kind).exact(), world.exact()) > 8 * TOLERANCE, "too alike for this test to see"
     assert distance(world.estimate(baseline, 1, batch_size=12_000), world.exact()) < 2 * TOLERANCE
+
+
+@pytest.mark.parametrize("kind", ["guided", "conv"])
+def test_the_kl_term_gives_the_gradient_of_the_divergence_from_the_starting_model(kind):
+    world = World(kind)
+    start = [[each.sum().item() for each in world.enumerate(image)[0]] for image in range(IMAGES)]
+    objective = world.objective("sample", 1, batch_size=12_000, kl_weight=2, rewards={"cider": 0})
+    with torch.no_grad():
+        for weight in world.model.parameters():
+            weight += 0.3 * torch.randn_like(weight)
+    now = [[each.sum() for each in world.enumerate(image)[0]] for image in range(IMAGES)]
+    pairs = zip(itertools.chain(*now), itertools.chain(*start), strict=True)
+    divergence = sum(ours.exp() * (ours - theirs) for ours, theirs in pairs) / IMAGES
+    assert objective.backward(0)["kl"] == pytest.approx(divergence.item(), rel=0.05)
+    found = torch.cat([weight.grad.flatten() for weight in world.model.parameters()])
+    assert distance(found, 2 * world.gradient(divergence)) < 2 * TOLERANCE
 
 
 def test_the_loss_is_the_weighted_sum_of_xe_and_rl_per_caption():

@@ -1,0 +1,1 @@
+"""How well the rewards agree with people, and the choice of the critic's constants."""

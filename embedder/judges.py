@@ -1,0 +1,71 @@
+"""The models that judge a caption, as the model server runs them. No torch until one is loaded."""
+
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from capcritic.common.errors import needs_extra
+from capcritic.embedder.serving.models import Model
+
+
+class _Judge(Model):
+    role: ClassVar[str]
+    name: str
+    setting: str = Field(default="", repr=False)
+    """The one that names it, for messages."""
+
+    def load(self, device: str) -> Any:
+        with needs_extra("models"):
+            from capcritic.embedder.pretrained import loading
+
+            kind = self._kind()
+        with loading(f"{self.setting} = '{self.name}'", self.role):
+            return kind(self.name).to(device)
+
+    def encode(self, loaded: Any, inputs: list[Any]) -> Any:
+        return loaded.encode(inputs)
+
+    def fingerprint(self, loaded: Any) -> str:
+        return loaded.fingerprint()
+
+    def _kind(self) -> Any:
+        raise NotImplementedError
+
+
+class WordModel(_Judge):
+    """Takes a sentence's `pieces`. Its rows are [1 + words, size]: the sentence's vector, then each word's."""
+
+    title, role = "word encoder", "a text encoder"
+    is_ragged, cache_share = True, 8
+
+    def encode(self, loaded: Any, inputs: list[Any]) -> Any:
+        return loaded.encode_words(inputs)
+
+    def _kind(self) -> Any:
+        from capcritic.embedder.text.word_vectors import WordVectors
+
+        return WordVectors
+
+
+class InferenceModel(_Judge):
+    """Takes a premise and a claim. Its rows are the logits of entailment, neutral and contradiction."""
+
+    title, role = "entailment model", "a classifier of entailment"
+    characters_per_slice = 8000
+
+    def _kind(self) -> Any:
+        from capcritic.embedder.text.inference import InferenceClassifier
+
+        return InferenceClassifier
+
+
+class PhotoTextModel(_Judge):
+    """Takes sentences and photos. `TwoTowers` says what its rows are."""
+
+    title, role = "image-text model", "a model that matches photos with text"
+    cache_share, characters_per_slice = 2, 1000
+
+    def _kind(self) -> Any:
+        from capcritic.embedder.images.two_towers import TwoTowers
+
+        return TwoTowers

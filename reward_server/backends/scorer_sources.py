@@ -1,0 +1,90 @@
+"""What answers a `Scorer`: references in this process, or a service."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+from capcritic.common.console import say, tell
+from capcritic.common.errors import SettingError
+from capcritic.common.messages import ScoreAnswer, ScoreRequest
+from capcritic.common.readers import read_references
+from capcritic.common.readers.options import Reading, ReadingKeywords
+from capcritic.common.tokenizer import AUTO, tokenizer_named
+from capcritic.embedder.serving.models import ServerPlan
+from capcritic.embedder.serving.server import ModelServer
+from capcritic.reward_server.backends.remote import RemoteRewards
+from capcritic.reward_server.rewards import registry
+from capcritic.reward_server.rewards.default import LONG, default_reward
+from capcritic.reward_server.rewards.own import Given, is_own
+from capcritic.reward_server.scoring.answers import score
+from capcritic.reward_server.sets.caption_set import CaptionSet
+from capcritic.reward_server.sets.reading import photos_by_id, photos_if_wanted, set_of
+from capcritic.reward_server.sets.summary import summarize
+
+_OF_FILES = ReadingKeywords.__optional_keys__ - {"extract", "reference_separator"}
+LOCAL_OPTIONS = {"split", "tokenizer", "images", "device", *registry.BUILT_IN, *_OF_FILES}
+
+
+class RemoteSource:
+    def __init__(self, url: Any, given: Iterable[Given] | None, options: Mapping[str, Any], _: Reading) -> None:
+        if local := sorted(name for name in options if name in LOCAL_OPTIONS or is_own(name)):
+            raise SettingError(f"{local[0]}= is for local references. On a server, its operator or the set decides it.")
+        for each in given or ():
+            if not isinstance(each, str):
+                name = registry.name_of(each)
+                raise SettingError(f"A service runs no code of its clients. Serve {name}, and give that name.")
+            if not is_own(registry.name_of(each)):
+                registry.built_in(each)
+        self._service, self._reference_set = RemoteRewards(url, options.get("wait", 300)), options.get("reference_set")
+
+    @cached_property
+    def default_reward(self) -> str | None:
+        return self._service.default_reward(self._reference_set)
+
+    def looks_at_photos(self, name: str) -> bool:
+        return not is_own(name) and "photo" in registry.built_in(name).needs
+
+    def answer(self, request: ScoreRequest) -> ScoreAnswer:
+        return self._service.answer(request)
+
+
+class LocalSource:
+    def __init__(
+        self, references: Any, given: Iterable[Given] | None, options: Mapping[str, Any], reading: Reading
+    ) -> None:
+        if "reference_set" in options:
+            raise SettingError("reference_set= names a set on a server, so it goes with a URL.")
+        tokenizer, images = tokenizer_named(options.get("tokenizer", AUTO)), options.get("images")
+        told: list[str] = []
+        rows = [] if references is None else read_references(references, reading, options.get("split"), told)
+        if told:
+            tell(*told)
+        self.default_reward = default_reward([row.captions for row in rows]) if rows or images else None
+        named = [self.default_reward or LONG] if given is None else given
+        self._rewards = rewards = registry.find_rewards(named, registry.tables_among(options))
+        needs = {need for reward in rewards.values() for need in reward.needs}
+        if references is None:
+            for name, reward in ((name, each) for name, each in rewards.items() if "corpus" in each.needs):
+                raise SettingError(
+                    f"{name} needs a corpus, since {reward.why_a_corpus}. Give Scorer all your references."
+                )
+            photos = photos_by_id(images)
+            self._data = CaptionSet([*photos], (), [*photos.values()], tokenizer)
+        else:
+            self._data = set_of(rows, tokenizer, photos=photos_if_wanted(rows, references, images, "photo" in needs))
+            for warning in summarize(self._data).warnings if "corpus" in needs else ():
+                say(f"Warning: {warning}")
+        self._plan = ServerPlan([*rewards.values()], options.get("device", "cpu"))
+        # Where the first call may show that the default does not suit, no model is downloaded before it.
+        self._ready = None if given is None and not self.default_reward else self._prepared()
+
+    def looks_at_photos(self, name: str) -> bool:
+        return "photo" in self._rewards[registry.canonical(name)].needs
+
+    def answer(self, request: ScoreRequest) -> ScoreAnswer:
+        self._ready = self._ready or self._prepared()
+        return score(request, *self._ready)
+
+    def _prepared(self) -> tuple[CaptionSet, ModelServer]:
+        models = ModelServer(self._plan)
+        return self._data.prepared(self._rewards, models), models

@@ -1,0 +1,51 @@
+"""The evidence about a caption, as a person would want to be told it."""
+
+from collections import Counter
+
+import numpy as np
+
+from capcritic.common.messages import Excerpt, Explanation
+from capcritic.reward_server.rewards.critic.evidence import Evidence
+from capcritic.reward_server.rewards.critic.matching import Numbers, Passage
+
+_ENOUGH_FOR_A_WORD, _ENOUGH_FOR_A_SENTENCE = 0.55, 0.45
+_MOST_MISSING_WORDS = 20
+
+
+def explanation_of(text: str, evidence: Evidence | None, references: list[str]) -> Explanation:
+    """`references` are those that have a word."""
+    if evidence is None:
+        return Explanation(caption=text, missing_sentences=references)
+    caption, found = evidence.caption, evidence.match
+    spans = [span for sentence in caption.sentences for span in sentence.spans]
+    by_sentence = found.sentence_support
+    if evidence.verdicts is not None:
+        by_sentence = np.minimum(by_sentence, evidence.verdicts @ [1, 0.5, 0])
+
+    missing: Counter[str] = Counter()
+    missing_sentences: list[str] = []
+    covered = zip(references, evidence.references, found.word_coverage, found.sentence_coverage, strict=True)
+    for written, reference, by_word, by_meaning in covered:
+        words = [word for sentence in reference.sentences for word in sentence.words]
+        for at in _lacking(reference, by_word):
+            missing[words[at]] += reference.weights[at]
+        lacking = (reference.sentences[at] for at in np.flatnonzero(by_meaning < _ENOUGH_FOR_A_SENTENCE).tolist())
+        missing_sentences += [written[slice(*sentence.span)] for sentence in lacking]
+    return Explanation(
+        caption=text,
+        unsupported_words=[
+            Excerpt.of(text, spans[at], found.word_support[at]) for at in _lacking(caption, found.word_support)
+        ],
+        unsupported_sentences=[
+            Excerpt.of(text, caption.sentences[at].span, by_sentence[at])
+            for at in np.flatnonzero(by_sentence < _ENOUGH_FOR_A_SENTENCE).tolist()
+        ],
+        missing_words=[word for word, _ in missing.most_common() if word not in caption.places][:_MOST_MISSING_WORDS],
+        missing_sentences=[*dict.fromkeys(missing_sentences)],
+    )
+
+
+def _lacking(passage: Passage, matched: Numbers) -> list[int]:
+    """Words that carry little, such as articles, are passed over."""
+    typical = (passage.sentence_weights / np.bincount(passage.sentence_of))[passage.sentence_of]
+    return np.flatnonzero((matched < _ENOUGH_FOR_A_WORD) & (passage.weights >= 0.9 * typical)).tolist()

@@ -1,0 +1,109 @@
+"""The three rewards. Each is from 0 to 1, and needs nothing but the caption's own references."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from pydantic import Field
+
+from capcritic.common.messages import Explanation
+from capcritic.common.sentences import sentences_in
+from capcritic.common.settings import Settings
+from capcritic.embedder.judges import InferenceModel, WordModel
+from capcritic.embedder.serving.models import Model
+from capcritic.reward_server.rewards.base import Batch, Reward, Table, combined
+from capcritic.reward_server.rewards.critic.evidence import Amounts, Evidence, amounts_of, gather
+from capcritic.reward_server.rewards.critic.explaining import explanation_of
+from capcritic.reward_server.rewards.critic.formula import Constants, Judgment, support
+from capcritic.reward_server.rewards.default import seem_english
+
+CONSTANTS = Constants()
+_FOR_OTHERS = "Use soft_match with a multilingual encoder, as docs/rewards.md shows."
+
+
+class _Balance(Settings):
+    coverage_weight: float | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description="How much `critic`, `soft_match` and `entailment` weigh coverage, and not faithfulness. "
+        "Left out: 0.5.",
+    )
+
+
+class SoftMatch(Reward):
+    class Settings(Settings):
+        encoder: str = Field(default="sentence-transformers/all-MiniLM-L6-v2", min_length=1)
+
+    Options = _Balance
+    needs = ("references",)
+    reads_tokens = False
+    _table = "soft_match"
+
+    @property
+    def models(self) -> list[Model]:
+        return [self._encoder, *filter(None, [self._classifier])]
+
+    @property
+    def _encoder(self) -> WordModel:
+        return WordModel(name=self.settings.encoder, setting=f"{self._table}.encoder")
+
+    @property
+    def _classifier(self) -> InferenceModel | None:
+        return None
+
+    def fingerprint(self, of_models: Sequence[str]) -> str:
+        return combined([*of_models, f"{self._table} {CONSTANTS}"])
+
+    def score(self, batch: Batch, state: None) -> Table:
+        weight = getattr(batch.request, "coverage_weight", None)
+        return Judgment.of(self.amounts(batch), CONSTANTS).score(0.5 if weight is None else weight)
+
+    def parts(self, batch: Batch, state: None) -> dict[str, Table]:
+        judgment = Judgment.of(self.amounts(batch), CONSTANTS)
+        return {"faithfulness": judgment.faithfulness, "coverage": judgment.coverage}
+
+    def explain(self, batch: Batch, state: None) -> list[Explanation]:
+        references = ([*filter(sentences_in, batch.data.references[number])] for number in batch.numbers.tolist())
+        return [*map(explanation_of, batch.captions, _evidence(batch, self._encoder, self._classifier), references)]
+
+    def warnings(self, batch: Batch, state: None) -> list[str]:
+        reads_english = any(value == self.Settings.model_fields[key].default for key, value in self.settings)
+        if reads_english and not seem_english(batch.data.references):
+            return [f"{self._table}'s default models read English, and the references do not seem to be. {_FOR_OTHERS}"]
+        return []
+
+    def amounts(self, batch: Batch) -> Amounts:
+        return batch.derived(_amounts, self._encoder, self._classifier)
+
+
+class Critic(SoftMatch):
+    class Settings(SoftMatch.Settings):
+        classifier: str = Field(default="cross-encoder/nli-deberta-v3-xsmall", min_length=1)
+
+    _table = "critic"
+
+    @property
+    def _classifier(self) -> InferenceModel:
+        return InferenceModel(name=self.settings.classifier, setting=f"{self._table}.classifier")
+
+
+class Entailment(Critic):
+    """The verdicts alone would pay most for "someone is outside", so they are scaled by how much the caption says."""
+
+    _table = "entailment"
+
+    def score(self, batch: Batch, state: None) -> Table:
+        return support(self.amounts(batch)) * super().score(batch, state)
+
+    def parts(self, batch: Batch, state: None) -> dict[str, Table]:
+        return {"support": support(self.amounts(batch))}
+
+
+def _evidence(batch: Batch, encoder: WordModel, classifier: InferenceModel | None) -> Iterator[Evidence | None]:
+    for rows in batch.slices():
+        yield from gather(batch, rows, encoder, classifier)
+
+
+def _amounts(batch: Batch, encoder: WordModel, classifier: InferenceModel | None) -> Amounts:
+    rows = [*map(amounts_of, _evidence(batch, encoder, classifier))]
+    return Amounts(*np.reshape(rows, (-1, len(Amounts._fields))).T)
