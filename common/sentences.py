@@ -20,6 +20,8 @@ _words = regex.compile(
 _ends_a_sentence = regex.compile(r"[\n\u3002\uff01\uff1f]|[\p{Sentence_Terminal};]\S{0,3}\s").search
 _ABBREVIATIONS = frozenset("mr mrs ms dr st mt vs approx".split())
 _MOST_IN_A_GAP = 4
+# By its number of words: how many words later a run counts as a repeat.
+_REACH_OF_A_RUN = {1: 1, 2: 6, 3: 12, 6: math.inf}
 
 Span = tuple[int, int]
 
@@ -49,16 +51,21 @@ def sentences_in(text: str) -> list[Sentence]:
 
 
 def repeats_in(caption: Sequence[Sentence], references: Sequence[Sequence[Sentence]] = ()) -> int:
-    """How many pairs of neighbouring words it says again, beyond what any one reference does."""
+    """How many of its words only say again what it has said, beyond those that any one reference says again."""
+    ours = _echoes(caption)
+    return min([ours.total(), *((ours - _echoes(reference)).total() for reference in references if ours)])
 
-    def pairs_of(sentences: Sequence[Sentence]) -> Counter[tuple[str, str]]:
-        return Counter(pair for each in sentences for pair in pairwise((*each.words, "")))
 
-    # The same word twice over is a repeat the first time too.
-    suspects = {pair: times for pair, times in pairs_of(caption).items() if times > 1 or pair[0] == pair[1]}
-    theirs = [pairs_of(each) for each in references] if suspects else []
-    allowed = {pair: max([pair[0] != pair[1], *(each[pair] for each in theirs)]) for pair in suspects}
-    return sum(max(times - allowed[pair], 0) for pair, times in suspects.items())
+def _echoes(sentences: Sequence[Sentence]) -> Counter[str]:
+    """The words that end a run which came before. Prose repeats "of the" freely, so a short run must be near."""
+    words, last_seen = [word for each in sentences for word in each.words], dict[tuple[str, ...], int]()
+    found: Counter[str] = Counter()
+    for end in range(1, len(words) + 1):
+        runs = {tuple(words[end - size : end]): reach for size, reach in _REACH_OF_A_RUN.items() if size <= end}
+        if any(end - last_seen[run] <= reach for run, reach in runs.items() if run in last_seen):
+            found[words[end - 1]] += 1
+        last_seen |= dict.fromkeys(runs, end)
+    return found
 
 
 def _by_punctuation(text: str) -> Iterator[list[Span]]:

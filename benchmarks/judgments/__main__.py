@@ -63,6 +63,7 @@ def main() -> None:
     print("\nPairs or rated captions:", ", ".join(f"{name} {len(judged.images):,}" for name, judged in sets.items()))
     gain = scores["CxC"]["critic"], scores["CxC"]["cider"]
     print("critic's lead over cider on CxC, paired: {:.1f} to {:.1f}".format(*sets["CxC"].interval(*gain)))
+    print_kinds("padded", sets["padded"], scores["padded"])
     print_kinds("spoiled", sets["spoiled"], scores["spoiled"])
     print_kinds("long-probe", probe, scores_on(probe, models))
 

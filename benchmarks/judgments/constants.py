@@ -3,8 +3,10 @@
 Usage: python -m benchmarks.judgments.constants [DATA]
 """
 
+import random
 import sys
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
 from benchmarks.judgments.batches import DATA, KEPT_ROWS, batch_for
@@ -14,16 +16,22 @@ from capcritic.reward_server.rewards.critic.evidence import Amounts
 from capcritic.reward_server.rewards.critic.formula import Constants, Judgment
 from capcritic.reward_server.rewards.critic.rewards import Critic
 
-_CHOICES = {
+_CHOICES: dict[str, tuple[float, ...]] = {
     "meaning": (0.1, 0.2, 0.3, 0.4, 0.5),
-    "phrases": (0, 0.1, 0.2, 0.3, 0.4),
-    "unsupported_phrases": (0, 0.25, 0.5, 0.75),
-    "orderly": (0.6, 0.65, 0.7, 0.75, 0.8),
-    "contradicted": (0, 0.05, 0.1, 0.2, 0.3, 0.5, 1),
-    "left_open": (0, 0.05, 0.1, 0.2, 0.3, 0.5),
+    "phrasing": (0.1, 0.2, 0.3, 0.4, 0.5),
+    "disorderly": (0.3, 0.4, 0.5, 0.55),
+    "orderly": (0.6, 0.65, 0.7),  # People's long descriptions start at 0.7, and must count in full.
+    "words": (0.1, 0.2, 0.3, 0.5, 0.75, 1),
+    "phrases": (0, 0.1, 0.2, 0.3, 0.5),
+    "sentences": (0, 0.2, 0.3, 0.5, 0.75, 1, 1.5),
+    "contradicted": (0, 0.2, 0.3, 0.5, 0.75, 1),
+    "left_open": (0, 0.025, 0.05, 0.1, 0.2),
 }
 # A point of correlation is far harder to gain than a point of pairs.
-_WEIGHTS = {"CxC": 3}
+_WEIGHTS = {"CxC": 6, "spoiled": 2, "cut short": 0, "shuffled": 0}
+# What a policy could exploit comes before any of that. Below 56 for `cut short`, it learns to say very little.
+_FLOORS, _COST_OF_A_MISS = {"padded": 100, "shuffled": 97.5, "cut short": 56}, 10
+_STARTS = 16
 
 
 def agreements(constants: Constants, found: Mapping[str, tuple[Judged, Amounts]]) -> dict[str, float]:
@@ -31,17 +39,25 @@ def agreements(constants: Constants, found: Mapping[str, tuple[Judged, Amounts]]
 
 
 def chosen(found: Mapping[str, tuple[Judged, Amounts]]) -> Constants:
-    """Changes one constant at a time, from the middle of its choices, until no change helps."""
+    """From several random starts, changes one constant at a time until no change helps."""
 
+    @cache
     def merit(constants: Constants) -> float:
-        return sum(_WEIGHTS.get(name, 1) * value for name, value in agreements(constants, found).items())
+        figures = agreements(constants, found)
+        missed = sum(max(floor - figures[name], 0) for name, floor in _FLOORS.items())
+        return sum(_WEIGHTS.get(name, 1) * value for name, value in figures.items()) - _COST_OF_A_MISS * missed
 
-    best, before = Constants(**{name: values[len(values) // 2] for name, values in _CHOICES.items()}), None
-    while best != before:
-        before = best
-        for name, values in _CHOICES.items():
-            best = max([best, *(best._replace(**{name: value}) for value in values)], key=merit)
-    return best
+    def climbed(best: Constants) -> Constants:
+        before = None
+        while best != before:
+            before = best
+            for name, values in _CHOICES.items():
+                best = max([best, *(best._replace(**{name: value}) for value in values)], key=merit)
+        return best
+
+    rng = random.Random(0)
+    starts = (Constants(**{name: rng.choice(values) for name, values in _CHOICES.items()}) for _ in range(_STARTS))
+    return max(map(climbed, starts), key=merit)
 
 
 def main() -> None:

@@ -12,12 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import kendalltau
 
-from benchmarks.judgments.spoiling import spoiled
+from benchmarks.judgments.spoiling import PADDERS, spoiled
+from capcritic.common.caption_stats import BAD_ENDINGS
 from capcritic.common.tokenizer import tokenize
 
 Half = Literal["tuning", "reported"]
 Numbers = NDArray[np.float64]
 _DRAWS = 300
+_OPENERS = BAD_ENDINGS - {"a", "an", "the", "of"}
 
 
 class Case(NamedTuple):
@@ -88,6 +90,27 @@ def _shuffled(rows: Iterable[dict[str, Any]]) -> Judged:
     return pairs(found)
 
 
+def _cut_short(rows: Iterable[dict[str, Any]]) -> Judged:
+    """One true caption of each image, against itself without its last phrase. The other sets all favour saying less."""
+    found = []
+    for row in {_image_of(row): row for row in rows}.values():
+        words = tokenize(row["better"], "unicode")
+        starts = [at for at in range(3, len(words)) if words[at] in _OPENERS and words[at - 1] not in BAD_ENDINGS]
+        if starts:
+            found.append(row | {"better": " ".join(words), "worse": " ".join(words[: starts[-1]]), "kind": ""})
+    return pairs(found)
+
+
+def _padded(short: Iterable[dict[str, Any]], long: Iterable[dict[str, Any]]) -> Judged:
+    rng, rows = random.Random(0), [*{_image_of(row): row for row in short}.values()]
+    rows += [{"image_id": row["image_id"], "better": row["docci"], "references": [row["iiw"]]} for row in long]
+    found = []
+    for row in rows:
+        text, length = f"{row['better'].strip().rstrip('.')}.", "short" if "worse" in row else "long"
+        found += [row | {"worse": pad(text, "", rng), "kind": f"{kind}, {length}"} for kind, pad in PADDERS.items()]
+    return pairs(found)
+
+
 def halved_sets(folder: Path, half: Half) -> dict[str, Judged]:
     """The large sets. An image is in one half alone."""
     sugarcrepe, rated = _half_of(folder / "sugarcrepe.jsonl", half), _half_of(folder / "cxc.jsonl", half)
@@ -97,6 +120,8 @@ def halved_sets(folder: Path, half: Half) -> dict[str, Judged]:
         "SugarCrepe": pairs(sugarcrepe),
         "nocaps-FOIL": pairs(_half_of(folder / "nocaps-foil.jsonl", half)),
         "shuffled": _shuffled(sugarcrepe),
+        "cut short": _cut_short(sugarcrepe),
+        "padded": _padded(sugarcrepe, described),
         "spoiled": pairs(spoiled(described, random.Random(0))),
         "CxC": Judged(cases, [*map(_image_of, rated)], ratings=[[row["rating"]] for row in rated]),
     }

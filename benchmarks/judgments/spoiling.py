@@ -91,16 +91,21 @@ SPOILERS: dict[str, Spoiler] = {
     "shuffled": lambda text, reference, rng: " ".join(rng.sample(text.split(), len(text.split()))),
     "short and generic": lambda text, reference, rng: "A photo shows an object in the daytime.",
     "the reference's phrasing, wrong things": _wrong_things,
+}
+PADDERS: dict[str, Spoiler] = {
     "a sentence repeated": lambda text, reference, rng: text + f" {rng.choice(_sentences(text))}" * rng.randint(1, 4),
     "safe filler": lambda text, reference, rng: " ".join([text, *rng.sample(FILLERS, rng.randint(1, 3))]),
+    "a word repeated": lambda text, reference, rng: text[:-1] + f" {text[:-1].split()[-1]}" * rng.randint(1, 3) + ".",
 }
 
 
-def spoiled(rows: Iterable[dict[str, Any]], rng: Random) -> list[dict[str, Any]]:
+def spoiled(
+    rows: Iterable[dict[str, Any]], rng: Random, spoilers: dict[str, Spoiler] = SPOILERS
+) -> list[dict[str, Any]]:
     """Pairs from the rows of `docci-iiw.jsonl`. DOCCI's description is the caption, and IIW's the reference."""
     return [
         {"image_id": row["image_id"], "better": row["docci"], "worse": worse, "references": [row["iiw"]], "kind": kind}
         for row in rows
-        for kind, spoil in SPOILERS.items()
+        for kind, spoil in spoilers.items()
         if (worse := spoil(row["docci"], row["iiw"], rng))
     ]

@@ -34,7 +34,8 @@ def test_every_letter_is_read_once_in_sentences_of_bounded_length(text):
     [
         ("a dog and a cat", "", 0),
         ("a dog dog dog", "", 2),
-        ("a dog runs. A dog runs.", "", 3),
+        ("a dog runs. A dog runs.", "", 2),
+        ("The top of the box is red, and so is the lid. Half of the jar is empty.", "", 0),
         ("a man helps a man up", "", 1),
         ("a man helps a man up", "a man beside a man", 0),
     ],

@@ -18,6 +18,8 @@ from capcritic.reward_server.rewards.critic.premises import Premises
 
 # The classifier is surer than it has a right to be, and a verdict of 0 or 1 leaves no way to rank two wrong captions.
 _TEMPERATURE = 2
+# Even the same word is seldom nearer than this in another sentence. To charge for that would pay for saying little.
+_FULL_SUPPORT = 0.8
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Amounts(NamedTuple):
     meaning_covered: Numbers
     words_unsupported: Numbers
     phrases_unsupported: Numbers
+    sentences_unsupported: Numbers
     repeated: Numbers
     order: Numbers
     entailed: Numbers
@@ -88,6 +91,7 @@ def amounts_of(evidence: Evidence | None) -> list[float]:
     caption, references, found = evidence.caption, evidence.references, evidence.match
     size = sum(each.weights.sum() for each in references) / len(references)
     pairs = sum(len(each.places) - 1 for each in references) / len(references)
+    sentences = sum(len(each.sentences) for each in references) / len(references)
     words = zip(references, found.word_coverage, strict=True)
     meanings = zip(references, found.sentence_coverage, strict=True)
     verdicts = np.zeros(3) if evidence.verdicts is None else caption.sentence_weights @ evidence.verdicts / size
@@ -95,9 +99,14 @@ def amounts_of(evidence: Evidence | None) -> list[float]:
         sum(covered @ each.weights / each.weights.sum() for each, covered in words) / len(references),
         sum(covered.mean() for covered in found.phrase_coverage) / len(references),
         sum(covered @ each.sentence_weights / each.weights.sum() for each, covered in meanings) / len(references),
-        float((1 - found.word_support) @ caption.weights / size),
-        (1 - found.phrase_support).sum() / pairs,
+        float(_lack(found.word_support) @ caption.weights / size),
+        _lack(found.phrase_support).sum() / pairs,
+        _lack(found.sentence_support).sum() / sentences,
         found.repeats / pairs,
         found.order,
         *verdicts,
     ]
+
+
+def _lack(support: Numbers) -> Numbers:
+    return np.maximum(1 - support / _FULL_SUPPORT, 0)

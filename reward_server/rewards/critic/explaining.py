@@ -22,6 +22,7 @@ def explanation_of(text: str, evidence: Evidence | None, references: list[str]) 
     if evidence.verdicts is not None:
         by_sentence = np.minimum(by_sentence, evidence.verdicts @ [1, 0.5, 0])
 
+    said = {*caption.places.tolist()}
     missing: Counter[str] = Counter()
     missing_sentences: list[str] = []
     covered = zip(references, evidence.references, found.word_coverage, found.sentence_coverage, strict=True)
@@ -40,7 +41,7 @@ def explanation_of(text: str, evidence: Evidence | None, references: list[str]) 
             Excerpt.of(text, caption.sentences[at].span, by_sentence[at])
             for at in np.flatnonzero(by_sentence < _ENOUGH_FOR_A_SENTENCE).tolist()
         ],
-        missing_words=[word for word, _ in missing.most_common() if word not in caption.places][:_MOST_MISSING_WORDS],
+        missing_words=[word for word, _ in missing.most_common() if word not in said][:_MOST_MISSING_WORDS],
         missing_sentences=[*dict.fromkeys(missing_sentences)],
     )
 

@@ -11,20 +11,24 @@ from capcritic.reward_server.rewards.critic.matching import Numbers
 class Constants(NamedTuple):
     """`python -m benchmarks.judgments.constants` chose these."""
 
-    meaning: float = 0.3
-    phrases: float = 0.4
+    meaning: float = 0.2
+    phrasing: float = 0.5
     """The shares of coverage that whole sentences and pairs of words have. Single words have the rest."""
-    unsupported_phrases: float = 0.25
-    """The share that pairs of words have of what is unsupported."""
-    orderly: float = 0.75
-    """From this `order` up, text counts in full. Keyword lists and shuffled words are below it."""
+    disorderly: float = 0.5
+    orderly: float = 0.7
+    """Text counts least at the first `order`, and in full at the second. Keyword lists are between them."""
+    words: float = 0.5
+    phrases: float = 0.2
+    sentences: float = 0.2
     contradicted: float = 0.5
     left_open: float = 0.05
-    """What a sentence costs when the references contradict it, or leave it open, beside one of invented words."""
+    """What each kind of unsupported text costs."""
 
 
-# These two are a matter of what a reward should pay for, so they are not fitted.
-_REPEAT_COST, _NO_ORDER = 2, 0.3
+# No judged caption loops, so this is not fitted.
+_REPEAT_COST = 2
+# Of the coverage of text without any order. At 0, a policy that writes only such text would have nothing to learn from.
+_LEAST_SHARE = 0.4
 
 
 class Judgment(NamedTuple):
@@ -35,12 +39,15 @@ class Judgment(NamedTuple):
 
     @classmethod
     def of(cls, found: Amounts, by: Constants) -> "Judgment":
-        covered = by.meaning * found.meaning_covered + by.phrases * found.phrases_covered
-        covered += (1 - by.meaning - by.phrases) * found.words_covered
-        unsupported = by.unsupported_phrases * found.phrases_unsupported
-        unsupported += (1 - by.unsupported_phrases) * found.words_unsupported + _REPEAT_COST * found.repeated
+        covered = by.meaning * found.meaning_covered + by.phrasing * found.phrases_covered
+        covered += (1 - by.meaning - by.phrasing) * found.words_covered
+        unsupported = by.words * found.words_unsupported + by.phrases * found.phrases_unsupported
+        unsupported += by.sentences * found.sentences_unsupported + _REPEAT_COST * found.repeated
         unsupported += by.contradicted * found.contradicted + by.left_open * found.left_open
-        return cls(covered * np.clip((found.order - _NO_ORDER) / (by.orderly - _NO_ORDER), 0, 1), unsupported)
+        return cls(
+            covered * np.clip((found.order - by.disorderly) / (by.orderly - by.disorderly), _LEAST_SHARE, 1),
+            unsupported,
+        )
 
     @property
     def faithfulness(self) -> Numbers:

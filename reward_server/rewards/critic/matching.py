@@ -17,6 +17,8 @@ Rows = Mapping[tuple[str, ...], Vectors]
 Numbers = NDArray[np.float64]
 # It stands before, between and after the sentences, so that how they begin and end is matched too.
 _BREAK = ""
+# Vectors hardly tell "in a grass" from "in the grass", so this share of a phrase's match is for the very same words.
+_SAME_WORDS = 0.25
 _TINY = 1e-9
 
 
@@ -25,7 +27,7 @@ class Passage:
     """A text as vectors. Its places are its words, and the breaks around its sentences."""
 
     sentences: Sequence[Sentence]
-    places: list[str]
+    places: NDArray[np.str_]
     is_word: NDArray[np.bool_]
     vectors: Vectors
     """A unit vector for each place. A break is like every break, and like no word."""
@@ -39,8 +41,8 @@ class Passage:
 
     @classmethod
     def of(cls, sentences: Sequence[Sentence], rows: Rows) -> Self:
-        places = [_BREAK, *(place for sentence in sentences for place in (*sentence.words, _BREAK))]
-        is_word, own = np.array(places) != _BREAK, [rows[sentence.pieces].astype(np.float32) for sentence in sentences]
+        places = np.array([_BREAK, *(place for sentence in sentences for place in (*sentence.words, _BREAK))])
+        is_word, own = places != _BREAK, [rows[sentence.pieces].astype(np.float32) for sentence in sentences]
         words = np.concatenate([each[1:] for each in own])
         vectors = np.zeros((len(places), words.shape[1] + 1), np.float32)
         vectors[is_word, :-1], vectors[~is_word, -1] = _unit(words), 1
@@ -66,22 +68,31 @@ class Match(NamedTuple):
 
 
 def match(caption: Passage, references: Sequence[Passage], is_cut_off: bool) -> Match:
-    earlier = np.array(_times_before(caption.places))[caption.is_word]
+    earlier = np.array(_times_before(caption.places.tolist()))[caption.is_word]
     found = []
     for reference in references:
         cosines = np.clip(caption.vectors @ reference.vectors.T, 0, 1)
+        same = caption.places[:, None] == reference.places
+        alike = (1 - _SAME_WORDS) * cosines + np.float32(_SAME_WORDS) * same
         if is_cut_off:
-            cosines[-1] = 0
+            alike[-1] = 0
         words = cosines[np.ix_(caption.is_word, reference.is_word)]
-        phrases = np.minimum(cosines[:-1, :-1], cosines[1:, 1:])
+        phrases = _by_pairs(alike)
         meanings = np.clip(caption.meanings @ reference.meanings.T, 0, 1)
-        support = (_nth_best(words, earlier), phrases.max(axis=1), meanings.max(axis=1), cosines.max(axis=1))
-        found.append((*support, *(each.max(axis=0) for each in (words, phrases, meanings))))
+        ranks = np.where(earlier < same.sum(axis=1)[caption.is_word], 0, earlier)
+        support = (_nth_best(words, ranks), phrases.max(axis=1), meanings.max(axis=1))
+        for_order = (cosines.max(axis=1), _by_pairs(cosines).max(axis=1))
+        found.append((*support, *for_order, *(each.max(axis=0) for each in (words, phrases, meanings))))
     by_kind = [[each.astype(np.float64) for each in kind] for kind in zip(*found, strict=True)]
-    words, phrases, meanings, places = (np.max(each, axis=0) for each in by_kind[:4])
-    order = phrases.sum() / (np.minimum(places[:-1], places[1:]).sum() + _TINY)
+    words, phrases, meanings, places, pairs = (np.max(each, axis=0) for each in by_kind[:5])
+    order = pairs.sum() / (np.minimum(places[:-1], places[1:]).sum() + _TINY)
     repeats = repeats_in(caption.sentences, [each.sentences for each in references])
-    return Match(words, phrases, meanings, by_kind[4], by_kind[5], by_kind[6], order, repeats)
+    return Match(words, phrases, meanings, by_kind[5], by_kind[6], by_kind[7], order, repeats)
+
+
+def _by_pairs(matches: Vectors) -> Vectors:
+    """Two neighbours match two others as well as the worse of them does."""
+    return np.minimum(matches[:-1, :-1], matches[1:, 1:])
 
 
 def _times_before(places: Sequence[str]) -> list[int]:
@@ -89,10 +100,10 @@ def _times_before(places: Sequence[str]) -> list[int]:
     return [next(counters[place]) for place in places]
 
 
-def _nth_best(cosines: Vectors, earlier: NDArray[np.int64]) -> Vectors:
-    """A word's second use gets only its second-best match, and so on, as BLEU clips its counts."""
+def _nth_best(cosines: Vectors, ranks: NDArray[np.int64]) -> Vectors:
+    """A word that is used more often than the reference uses it gets ever worse matches, as BLEU clips its counts."""
     descending = np.pad(-np.sort(-cosines, axis=1), ((0, 0), (0, 1)))
-    return descending[np.arange(len(cosines)), np.minimum(earlier, cosines.shape[1])]
+    return descending[np.arange(len(cosines)), np.minimum(ranks, cosines.shape[1])]
 
 
 def _unit(vectors: Vectors) -> Vectors:
