@@ -32,6 +32,8 @@ _WEIGHTS = {"CxC": 6, "spoiled": 2, "cut short": 0, "shuffled": 0}
 # What a policy could exploit comes before any of that. Below 56 for `cut short`, it learns to say very little.
 _FLOORS, _COST_OF_A_MISS = {"padded": 100, "shuffled": 97.5, "cut short": 56}, 10
 _STARTS = 16
+# Many choices are within noise of each other, and a change of constants changes every user's numbers.
+_WORTH_A_CHANGE = 1
 
 
 def agreements(constants: Constants, found: Mapping[str, tuple[Judged, Amounts]]) -> dict[str, float]:
@@ -57,7 +59,8 @@ def chosen(found: Mapping[str, tuple[Judged, Amounts]]) -> Constants:
 
     rng = random.Random(0)
     starts = (Constants(**{name: rng.choice(values) for name, values in _CHOICES.items()}) for _ in range(_STARTS))
-    return max(map(climbed, starts), key=merit)
+    best = max(map(climbed, starts), key=merit)
+    return best if merit(best) > merit(Constants()) + _WORTH_A_CHANGE else Constants()
 
 
 def main() -> None:

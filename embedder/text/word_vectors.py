@@ -22,7 +22,7 @@ class WordVectors(TransformerLayers):
 
     @torch.inference_mode()
     def encode_words(self, sentences: Sequence[Pieces]) -> list[NDArray[np.float16]]:
-        """For each sentence: the mean of all its tokens, and then the mean of each word's."""
+        """For each sentence: the mean of all its tokens, and then a vector for each word."""
         options = {"return_offsets_mapping": True, "split_special_tokens": True, "verbose": False}
         tokens = self._tokenizer([*map("".join, sentences)], **options)
         lengths = [*map(len, tokens["input_ids"])]
@@ -59,5 +59,6 @@ def _shares(pieces: Pieces, offsets: NDArray[np.int64]) -> NDArray[np.float32]:
     """[1 + words, tokens]: how much each token counts for the sentence, and for each word that it overlaps."""
     starts, ends = np.array([0, *accumulate(map(len, pieces))]).reshape(-1, 2).T
     overlaps = (offsets[:, 0] < ends[:, None]) & (offsets[:, 1] > starts[:, None])
-    counted = np.vstack([np.ones(len(offsets)), overlaps]).astype(np.float32)
-    return counted / np.maximum(counted.sum(axis=1, keepdims=True), 1)
+    # A mean would leave a rare word of three tokens, which point three ways, as short a vector as "a" has.
+    of_words = overlaps / np.maximum(overlaps.sum(axis=1, keepdims=True), 1) ** 0.5
+    return np.vstack([np.full(len(offsets), 1 / len(offsets)), of_words]).astype(np.float32)

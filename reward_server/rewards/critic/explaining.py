@@ -8,7 +8,7 @@ from capcritic.common.messages import Excerpt, Explanation
 from capcritic.reward_server.rewards.critic.evidence import Evidence
 from capcritic.reward_server.rewards.critic.matching import Numbers, Passage
 
-_ENOUGH_FOR_A_WORD, _ENOUGH_FOR_A_SENTENCE = 0.55, 0.45
+_ENOUGH_FOR_A_WORD, _ENOUGH_FOR_A_SENTENCE, _ENTAILED = 0.5, 0.45, 0.75
 _MOST_MISSING_WORDS = 20
 
 
@@ -19,8 +19,12 @@ def explanation_of(text: str, evidence: Evidence | None, references: list[str]) 
     caption, found = evidence.caption, evidence.match
     spans = [span for sentence in caption.sentences for span in sentence.spans]
     by_sentence = found.sentence_support
+    doubted = _lacking(caption, found.word_support)
     if evidence.verdicts is not None:
-        by_sentence = np.minimum(by_sentence, evidence.verdicts @ [1, 0.5, 0])
+        verdicts = evidence.verdicts @ [1, 0.5, 0]
+        by_sentence = np.minimum(by_sentence, verdicts)
+        # In a sentence that the references entail, a word without a match is only a paraphrase.
+        doubted = [at for at in doubted if verdicts[caption.sentence_of[at]] < _ENTAILED]
 
     said = {*caption.places.tolist()}
     missing: Counter[str] = Counter()
@@ -34,9 +38,7 @@ def explanation_of(text: str, evidence: Evidence | None, references: list[str]) 
         missing_sentences += [written[slice(*sentence.span)] for sentence in lacking]
     return Explanation(
         caption=text,
-        unsupported_words=[
-            Excerpt.of(text, spans[at], found.word_support[at]) for at in _lacking(caption, found.word_support)
-        ],
+        unsupported_words=[Excerpt.of(text, spans[at], found.word_support[at]) for at in doubted],
         unsupported_sentences=[
             Excerpt.of(text, caption.sentences[at].span, by_sentence[at])
             for at in np.flatnonzero(by_sentence < _ENOUGH_FOR_A_SENTENCE).tolist()
