@@ -15,7 +15,7 @@ DATA =
 OUT = runs/$(if $(DATA),$(shell basename "$(DATA)" .jsonl),sample)
 ARGS =
 
-.PHONY: train serve cluster test test-slow test-lowest redis compose lint bench bench-train bench-small-data bench-hacking bench-sc-rank bench-fine-tuning comparisons soak gpu-check
+.PHONY: train serve cluster test test-slow test-lowest test-pins redis compose lint bench bench-train bench-small-data bench-hacking bench-sc-rank bench-fine-tuning comparisons soak gpu-check
 
 train: $(READY)
 	$(BIN)/capcritic train $(if $(DATA),"$(DATA)") --out "$(OUT)" $(ARGS)
@@ -45,6 +45,14 @@ test-lowest:
 	build/lowest/bin/capcritic --help > /dev/null
 	cd tests/cases/start-end-markers && ../../../build/lowest/bin/capcritic evaluate predictions.json references.json \
 	  --metrics bleu,rouge_l,cider,chrf | grep '^CIDEr  *1.5666$$'
+
+# The oldest and newest transformers that verl allows, and OpenRLHF's own.
+test-pins: $(READY)-dev
+	for pin in '==5.5.3' '<5.11' '==5.15.0'; do \
+	  rm -rf build/pinned && $(BIN)/pip install --quiet --no-compile --target build/pinned "transformers$$pin" && \
+	  PYTHONPATH=build/pinned $(BIN)/pytest tests/embedder/test_judges.py tests/reward_server/test_critic.py \
+	    -m "not slow" -k "not spoiled" || exit 1; \
+	done
 
 # The tests start their own servers. Debian's redis-tools has the program, and unlike redis-server starts no service.
 redis: $(READY)

@@ -88,6 +88,18 @@ def test_a_missing_extra_gives_the_line_that_installs_it(tmp_path, missing):
     assert command[:2] == ["pip", "install"] and missing in [Requirement(each).name for each in command[2:]]
 
 
+def test_the_rewards_with_models_need_no_ray_and_name_their_extra(judges):
+    def outcome(hidden, call):
+        program = f"import sys, capcritic; sys.modules.update(dict.fromkeys({hidden})); print({call})"
+        return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+
+    scorer = f"capcritic.Scorer(rewards={[*judges]}, **{judges})"
+    call = f"{scorer}.score(['a dog'], references=[['a dog']], images=[b'P6 1 1 255 abc'])[0] > 3 / 2"
+    assert outcome(("ray", "psutil", "h5py", "tensorboard", "fastapi", "pyarrow"), call).stdout == "True\n"
+    refusal = outcome(("torch",), "capcritic.Scorer({1: 'on the left ' * 20, 2: 'on the right ' * 20})").stderr
+    assert "'models' extra" in refusal and '"transformers' in refusal and "ray" not in refusal.partition("Run: ")[2]
+
+
 def test_the_client_and_the_adapters_need_no_extra_and_the_server_no_torch():
     def without(*modules):
         return f"import sys; sys.modules.update(dict.fromkeys({(*modules, 'torch', 'ray', 'psutil', 'PIL')}))\n"
