@@ -156,7 +156,8 @@ def _inputs_of(
         inputs[f"models of {reward.name}"] = combined(by_model[each.key] for each in reward.models)
     for name, each in plan.rewards.items():
         if not is_own(name) and (title := " and ".join(model.title for model in each.models)):
-            inputs[title] = plan.service.fingerprints[name] if plan.service else fingerprint_of(each, by_model)
+            found = plan.service.fingerprints[name] if plan.service else fingerprint_of(each, by_model)
+            inputs[title] = combined([inputs.get(title, ""), found])
     if is_from_earlier or recipe.model.pretrained:
         inputs["--from model" if is_from_earlier else "pretrained model"] = weights_digest(model.captioner)
     return inputs

@@ -26,7 +26,7 @@ def explanation_of(text: str, evidence: Evidence | None, references: list[str]) 
         # In a sentence that the references entail, a word without a match is only a paraphrase.
         doubted = [at for at in doubted if verdicts[caption.sentence_of[at]] < _ENTAILED]
 
-    said = {*caption.places.tolist()}
+    said = {*caption.places}
     missing: Counter[str] = Counter()
     missing_sentences: list[str] = []
     covered = zip(references, evidence.references, found.word_coverage, found.sentence_coverage, strict=True)

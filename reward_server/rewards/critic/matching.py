@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from capcritic.common.deadline import check_deadline
 from capcritic.common.sentences import Sentence, repeats_in
 from capcritic.embedder.serving.models import Vectors
 
@@ -19,6 +20,7 @@ Numbers = NDArray[np.float64]
 _BREAK = ""
 # Vectors hardly tell "in a grass" from "in the grass", so this share of a phrase's match is for the very same words.
 _SAME_WORDS = 0.25
+_SENTENCES_AT_ONCE = 12
 _TINY = 1e-9
 
 
@@ -27,7 +29,8 @@ class Passage:
     """A text as vectors. Its places are its words, and the breaks around its sentences."""
 
     sentences: Sequence[Sentence]
-    places: NDArray[np.str_]
+    places: list[str]
+    hashes: NDArray[np.int64]
     is_word: NDArray[np.bool_]
     vectors: Vectors
     """A unit vector for each place. A break is like every break, and like no word."""
@@ -41,15 +44,16 @@ class Passage:
 
     @classmethod
     def of(cls, sentences: Sequence[Sentence], rows: Rows) -> Self:
-        places = np.array([_BREAK, *(place for sentence in sentences for place in (*sentence.words, _BREAK))])
-        is_word, own = places != _BREAK, [rows[sentence.pieces].astype(np.float32) for sentence in sentences]
+        places = [_BREAK, *(place for sentence in sentences for place in (*sentence.words, _BREAK))]
+        hashes = np.array([*map(hash, places)])
+        is_word, own = hashes != hash(_BREAK), [rows[sentence.pieces].astype(np.float32) for sentence in sentences]
         words = np.concatenate([each[1:] for each in own])
         vectors = np.zeros((len(places), words.shape[1] + 1), np.float32)
         vectors[is_word, :-1], vectors[~is_word, -1] = _unit(words), 1
         weights = np.linalg.norm(words, axis=1).astype(np.float64) + _TINY
         sentence_of = np.arange(len(sentences)).repeat([len(sentence.words) for sentence in sentences])
         masses, meanings = np.bincount(sentence_of, weights).astype(float), _unit(np.array([each[0] for each in own]))
-        return cls(sentences, places, is_word, vectors, weights, sentence_of, masses, meanings)
+        return cls(sentences, places, hashes, is_word, vectors, weights, sentence_of, masses, meanings)
 
 
 class Match(NamedTuple):
@@ -68,26 +72,45 @@ class Match(NamedTuple):
 
 
 def match(caption: Passage, references: Sequence[Passage], is_cut_off: bool) -> Match:
-    earlier = np.array(_times_before(caption.places.tolist()))[caption.is_word]
-    found = []
+    earlier, parts = np.array(_times_before(caption.places)), [*_parts_of(caption)]
+    supports, coverages = [], []
     for reference in references:
-        cosines = np.clip(caption.vectors @ reference.vectors.T, 0, 1)
-        same = caption.places[:, None] == reference.places
-        alike = (1 - _SAME_WORDS) * cosines + np.float32(_SAME_WORDS) * same
-        if is_cut_off:
-            alike[-1] = 0
-        words = cosines[np.ix_(caption.is_word, reference.is_word)]
-        phrases = _by_pairs(alike)
-        meanings = np.clip(caption.meanings @ reference.meanings.T, 0, 1)
-        ranks = np.where(earlier < same.sum(axis=1)[caption.is_word], 0, earlier)
-        support = (_nth_best(words, ranks), phrases.max(axis=1), meanings.max(axis=1))
-        for_order = (cosines.max(axis=1), _by_pairs(cosines).max(axis=1))
-        found.append((*support, *for_order, *(each.max(axis=0) for each in (words, phrases, meanings))))
-    by_kind = [[each.astype(np.float64) for each in kind] for kind in zip(*found, strict=True)]
-    words, phrases, meanings, places, pairs = (np.max(each, axis=0) for each in by_kind[:5])
-    order = pairs.sum() / (np.minimum(places[:-1], places[1:]).sum() + _TINY)
+        support, coverage = zip(
+            *(_match_part(caption, part, earlier, reference, is_cut_off) for part in parts), strict=True
+        )
+        supports.append([np.concatenate(kind, dtype=float) for kind in zip(*support, strict=True)])
+        coverages.append([np.max(kind, axis=0).astype(float) for kind in zip(*coverage, strict=True)])
+    words, phrases, meanings, pairs, firsts, seconds = (np.max(kind, axis=0) for kind in zip(*supports, strict=True))
+    by_word, by_phrase, by_meaning = map(list, zip(*coverages, strict=True))
+    order = pairs.sum() / (np.minimum(firsts, seconds).sum() + _TINY)
     repeats = repeats_in(caption.sentences, [each.sentences for each in references])
-    return Match(words, phrases, meanings, by_kind[5], by_kind[6], by_kind[7], order, repeats)
+    return Match(words, phrases, meanings, by_word, by_phrase, by_meaning, order, repeats)
+
+
+def _parts_of(caption: Passage) -> Iterator[tuple[slice, slice]]:
+    """Some sentences, and their places with the breaks on both sides. So memory grows with one text, not both."""
+    breaks = np.flatnonzero(~caption.is_word)
+    for first in range(0, len(caption.sentences), _SENTENCES_AT_ONCE):
+        last = min(first + _SENTENCES_AT_ONCE, len(caption.sentences))
+        yield slice(first, last), slice(breaks[first], breaks[last] + 1)
+
+
+def _match_part(
+    caption: Passage, part: tuple[slice, slice], earlier: NDArray[np.int64], reference: Passage, is_cut_off: bool
+) -> tuple[list[Vectors], list[Vectors]]:
+    """The best matches of the part's words, pairs and sentences, and what `order` is made of. Then the reference's."""
+    check_deadline()
+    sentences, places = part
+    is_word, cosines = caption.is_word[places], np.clip(caption.vectors[places] @ reference.vectors.T, 0, 1)
+    same = caption.hashes[places, None] == reference.hashes
+    alike = (1 - _SAME_WORDS) * cosines + np.float32(_SAME_WORDS) * same
+    if is_cut_off and places.stop == len(caption.places):
+        alike[-1] = 0
+    words, phrases = cosines[np.ix_(is_word, reference.is_word)], _by_pairs(alike)
+    meanings = np.clip(caption.meanings[sentences] @ reference.meanings.T, 0, 1)
+    ranks, best = np.where(earlier[places] < same.sum(axis=1), 0, earlier[places])[is_word], cosines.max(axis=1)
+    support = [_nth_best(words, ranks), *(each.max(axis=1) for each in (phrases, meanings, _by_pairs(cosines)))]
+    return [*support, best[:-1], best[1:]], [each.max(axis=0) for each in (words, phrases, meanings)]
 
 
 def _by_pairs(matches: Vectors) -> Vectors:
