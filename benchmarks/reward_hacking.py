@@ -17,8 +17,8 @@ from capcritic.services.train.run import Run
 
 STEPS, SHOWN = 500, 10
 PHOTOS = {"train": 2000, "val": 200}
-# Images a step, of four samples each. The slower rewards get fewer.
-BATCHES = {"soft_match": 20, "entailment": 5, "critic": 5, "image_match": 2}
+# Images a step, of four samples each. The slower rewards get fewer, and CIDEr-D is the control.
+BATCHES = {"cider": 20, "soft_match": 20, "entailment": 3, "critic": 5, "image_match": 2}
 # Each photo takes image_match a second of a core.
 FOR_IMAGE_MATCH = {"train": 150, "val": 50}
 # Without the rules of search, which would hide a loop or a bad ending.

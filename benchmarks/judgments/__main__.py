@@ -4,7 +4,7 @@ Usage: python -m benchmarks.judgments [DATA], where DATA has the folders `judgme
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,13 +17,14 @@ from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.rewards.registry import BUILT_IN
 
 REWARDS = ("bleu_4", "rouge_l", "chrf", "cider", "hinge", "soft_match", "entailment", "critic", "image_match")
+_BY_KIND = ("cider", "soft_match", "entailment", "critic")
 MIX = {"critic": 1.0, "image_match": 1.0}
 
 
-def scores_on(judged: Judged, models: Models) -> dict[str, Numbers]:
+def scores_on(judged: Judged, models: Models, names: Sequence[str] = REWARDS) -> dict[str, Numbers]:
     """By each reward that the set has the photos for, or that needs none."""
     batch = batch_for(judged.cases, models)
-    rewards = {name: BUILT_IN[name] for name in REWARDS if batch.photos or "photo" not in BUILT_IN[name].needs}
+    rewards = {name: BUILT_IN[name] for name in names if batch.photos or "photo" not in BUILT_IN[name].needs}
     batch = replace(batch, data=batch.data.prepared(rewards, models))
     scores = {name: np.asarray(each.score(batch, state)) for name, (each, state) in batch.data.rewards.items()}
     if MIX.keys() <= scores.keys():
@@ -38,7 +39,7 @@ def cell(judged: Judged, scores: Numbers | None) -> str:
 
 
 def print_kinds(title: str, judged: Judged, scores: Mapping[str, Numbers]) -> None:
-    shown, kinds = ("cider", "soft_match", "entailment", "critic"), np.array(judged.kinds)
+    shown, kinds = _BY_KIND, np.array(judged.kinds)
     print(f"\n| {title}: pairs right | of | {' | '.join(shown)} |\n|{'---|' * (len(shown) + 2)}")
     for kind in dict.fromkeys(judged.kinds):
         right = ((scores[name][::2] > scores[name][1::2])[kinds == kind].sum() for name in shown)
@@ -65,7 +66,7 @@ def main() -> None:
     print("critic's lead over cider on CxC, paired: {:.1f} to {:.1f}".format(*sets["CxC"].interval(*gain)))
     print_kinds("padded", sets["padded"], scores["padded"])
     print_kinds("spoiled", sets["spoiled"], scores["spoiled"])
-    print_kinds("long-probe", probe, scores_on(probe, models))
+    print_kinds("long-probe", probe, scores_on(probe, models, _BY_KIND))
 
 
 if __name__ == "__main__":

@@ -42,6 +42,7 @@ class Amounts(NamedTuple):
     sentences_unsupported: Numbers
     repeated: Numbers
     order: Numbers
+    direction: Numbers
     entailed: Numbers
     left_open: Numbers
     contradicted: Numbers
@@ -104,6 +105,7 @@ def amounts_of(evidence: Evidence | None) -> list[float]:
         _lack(found.sentence_support).sum() / sentences,
         found.repeats / pairs,
         found.order,
+        found.direction,
         *verdicts,
     ]
 

@@ -14,14 +14,17 @@ class Constants(NamedTuple):
     meaning: float = 0.2
     phrasing: float = 0.5
     """The shares of coverage that whole sentences and pairs of words have. Single words have the rest."""
-    disorderly: float = 0.5
+    disorderly: float = 0.3
     orderly: float = 0.7
     """Text counts least at the first `order`, and in full at the second. Keyword lists are between them."""
-    words: float = 0.5
-    phrases: float = 0.2
-    sentences: float = 0.2
-    contradicted: float = 0.5
-    left_open: float = 0.05
+    backwards: float = 0.5
+    forwards: float = 1.12
+    """The same for its `direction`."""
+    words: float = 0.75
+    phrases: float = 0.1
+    sentences: float = 0.3
+    contradicted: float = 0.75
+    left_open: float = 0.1
     """What each kind of unsupported text costs."""
 
 
@@ -44,10 +47,8 @@ class Judgment(NamedTuple):
         unsupported = by.words * found.words_unsupported + by.phrases * found.phrases_unsupported
         unsupported += by.sentences * found.sentences_unsupported + _REPEAT_COST * found.repeated
         unsupported += by.contradicted * found.contradicted + by.left_open * found.left_open
-        return cls(
-            covered * np.clip((found.order - by.disorderly) / (by.orderly - by.disorderly), _LEAST_SHARE, 1),
-            unsupported,
-        )
+        in_order = _ramp(found.order, by.disorderly, by.orderly) * _ramp(found.direction, by.backwards, by.forwards)
+        return cls(covered * in_order, unsupported)
 
     @property
     def faithfulness(self) -> Numbers:
@@ -57,6 +58,10 @@ class Judgment(NamedTuple):
         """The weighted harmonic mean of coverage and faithfulness."""
         whole = coverage_weight + (1 - coverage_weight) * (self.coverage + self.unsupported)
         return share(self.coverage, whole)
+
+
+def _ramp(values: Numbers, low: float, high: float) -> Numbers:
+    return np.clip((values - low) / (high - low), _LEAST_SHARE, 1)
 
 
 def support(found: Amounts) -> Numbers:

@@ -68,6 +68,8 @@ class Match(NamedTuple):
     sentence_coverage: list[Numbers]
     order: float
     """How well its pairs of places match, beside how well they would if the matched places were neighbours."""
+    direction: float
+    """How well its pairs match, beside how well they would backwards. About 1 for shuffled words."""
     repeats: int
 
 
@@ -80,11 +82,13 @@ def match(caption: Passage, references: Sequence[Passage], is_cut_off: bool) -> 
         )
         supports.append([np.concatenate(kind, dtype=float) for kind in zip(*support, strict=True)])
         coverages.append([np.max(kind, axis=0).astype(float) for kind in zip(*coverage, strict=True)])
-    words, phrases, meanings, pairs, firsts, seconds = (np.max(kind, axis=0) for kind in zip(*supports, strict=True))
+    words, phrases, meanings, pairs, backwards, firsts, seconds = (
+        np.max(kind, axis=0) for kind in zip(*supports, strict=True)
+    )
     by_word, by_phrase, by_meaning = map(list, zip(*coverages, strict=True))
-    order = pairs.sum() / (np.minimum(firsts, seconds).sum() + _TINY)
+    order, direction = (pairs.sum() / (each.sum() + _TINY) for each in (np.minimum(firsts, seconds), backwards))
     repeats = repeats_in(caption.sentences, [each.sentences for each in references])
-    return Match(words, phrases, meanings, by_word, by_phrase, by_meaning, order, repeats)
+    return Match(words, phrases, meanings, by_word, by_phrase, by_meaning, order, direction, repeats)
 
 
 def _parts_of(caption: Passage) -> Iterator[tuple[slice, slice]]:
@@ -109,7 +113,8 @@ def _match_part(
     words, phrases = cosines[np.ix_(is_word, reference.is_word)], _by_pairs(alike)
     meanings = np.clip(caption.meanings[sentences] @ reference.meanings.T, 0, 1)
     ranks, best = np.where(earlier[places] < same.sum(axis=1), 0, earlier[places])[is_word], cosines.max(axis=1)
-    support = [_nth_best(words, ranks), *(each.max(axis=1) for each in (phrases, meanings, _by_pairs(cosines)))]
+    both_ways = (_by_pairs(cosines), _by_pairs(cosines[:, ::-1]))
+    support = [_nth_best(words, ranks), *(each.max(axis=1) for each in (phrases, meanings, *both_ways))]
     return [*support, best[:-1], best[1:]], [each.max(axis=0) for each in (words, phrases, meanings)]
 
 

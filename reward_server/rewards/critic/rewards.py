@@ -16,7 +16,6 @@ from capcritic.reward_server.rewards.critic.explaining import explanation_of
 from capcritic.reward_server.rewards.critic.formula import Constants, Judgment, support
 from capcritic.reward_server.rewards.default import seem_english
 
-CONSTANTS = Constants()
 _FOR_OTHERS = "Use soft_match with a multilingual encoder, as docs/rewards.md shows."
 
 
@@ -37,7 +36,7 @@ class SoftMatch(Reward):
     Options = _Balance
     needs = ("references",)
     reads_tokens = False
-    _table = "soft_match"
+    _table, _constants = "soft_match", Constants()
 
     @property
     def models(self) -> list[Model]:
@@ -52,14 +51,14 @@ class SoftMatch(Reward):
         return None
 
     def fingerprint(self, of_models: Sequence[str]) -> str:
-        return combined([*of_models, f"{self._table} {CONSTANTS}"])
+        return combined([*of_models, f"{self._table} {self._constants}"])
 
     def score(self, batch: Batch, state: None) -> Table:
         weight = getattr(batch.request, "coverage_weight", None)
-        return Judgment.of(self.amounts(batch), CONSTANTS).score(0.5 if weight is None else weight)
+        return Judgment.of(self.amounts(batch), self._constants).score(0.5 if weight is None else weight)
 
     def parts(self, batch: Batch, state: None) -> dict[str, Table]:
-        judgment = Judgment.of(self.amounts(batch), CONSTANTS)
+        judgment = Judgment.of(self.amounts(batch), self._constants)
         return {"faithfulness": judgment.faithfulness, "coverage": judgment.coverage}
 
     def explain(self, batch: Batch, state: None) -> list[Explanation]:
@@ -88,12 +87,9 @@ class Critic(SoftMatch):
 
 
 class Entailment(Critic):
-    """The verdicts alone would pay most for "someone is outside", so they are scaled by how much the caption says."""
+    """The critic with the verdicts in the lead. By themselves, they would pay most for "someone is outside"."""
 
-    _table = "entailment"
-
-    def score(self, batch: Batch, state: None) -> Table:
-        return support(self.amounts(batch)) * super().score(batch, state)
+    _table, _constants = "entailment", Constants(words=0.25, phrases=0.1, contradicted=1.5, left_open=0.3)
 
     def parts(self, batch: Batch, state: None) -> dict[str, Table]:
         return {"support": support(self.amounts(batch))}
