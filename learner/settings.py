@@ -140,9 +140,9 @@ class RlSettings(StageSettings):
         """A recipe adds the options that rewards declare to these settings, and every request carries them."""
         return {key: value for key, value in self if key not in RlSettings.model_fields and value is not None}
 
-    def anchored(self, by_references: bool) -> Self:
-        """With a KL term by default where neither references nor an XE term hold the text in place."""
-        usual = 0.0 if by_references or self.xe_weight else _USUAL_KL_WEIGHT
+    def anchored(self, by_a_reward: bool) -> Self:
+        """With a KL term by default where neither a reward nor an XE term hold the text in place."""
+        usual = 0.0 if by_a_reward or self.xe_weight else _USUAL_KL_WEIGHT
         return self.model_copy(update={"kl_weight": usual if self.kl_weight is None else self.kl_weight})
 
     @property

@@ -111,6 +111,11 @@ class Reward:
         """Those that it asks through `batch.models`. They run in the model server, and `score` in a scorer."""
         return ()
 
+    @property
+    def holds_the_text(self) -> bool:
+        """Whether captions that are trained on it stay like people's. If not, training adds a KL term."""
+        return "references" in self.needs
+
     def prepare(self, data: CaptionSet, models: Models) -> Any:
         """Called once for a set. What it gives is `score`'s state."""
 

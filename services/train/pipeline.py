@@ -151,9 +151,9 @@ class Pipeline:
     def _train_rl(self, backend: BackendPlan) -> None:
         recipe, captioner = self._recipe, self._model.captioner
         trained = (backend.rewards[canonical(name)] for name, weight in recipe.rl.rewards.items() if weight)
-        settings = recipe.rl.anchored(by_references=any("references" in reward.needs for reward in trained))
+        settings = recipe.rl.anchored(by_a_reward=any(reward.holds_the_text for reward in trained))
         if settings.kl_weight and recipe.rl.kl_weight is None:
-            say(f"No reward reads references, so rl.kl_weight={settings.kl_weight} holds the text in place.")
+            say(f"These rewards hardly see grammar, so rl.kl_weight={settings.kl_weight} holds the text in place.")
         objective = Reinforce(
             captioner,
             self._images["train"],

@@ -90,7 +90,7 @@ def test_long_captions_are_learnt_and_written_whole(scenes, tmp_path):
 
 def test_flickr8k_keeps_its_recipe(flickr8k, tmp_path):
     examples = [each for each in read_all(flickr8k, DataPaths(flickr8k), tmp_path) if each.split == "train"]
-    recipe, *_, left_open = resolve_recipe(None, True, ())
+    recipe, _, _, left_open, _ = resolve_recipe(None, True, ())
     chosen = fitted(
         recipe, left_open, TrainingData({"train": [CaptionedPhoto(each, b"") for each in examples]}, {}), None, 1
     )

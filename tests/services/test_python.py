@@ -27,8 +27,9 @@ def scorer():
     return capcritic.Scorer(REFERENCES, COMPILED)
 
 
-def test_every_reward_is_a_metric_with_the_same_number(text_encoder):
-    names, hinge = [name for name, each in BUILT_IN.items() if not each.is_only_a_metric], {"encoder": text_encoder}
+def test_every_reward_is_a_metric_with_the_same_number(text_encoder, judges):
+    names = [name for name, each in BUILT_IN.items() if not each.is_only_a_metric and name not in judges]
+    hinge = {"encoder": text_encoder}
     result = capcritic.evaluate(GUESSES, REFERENCES, metrics=names, hinge=hinge)
     by_key = capcritic.Scorer(REFERENCES, list(result.scores), hinge=hinge).details(
         GUESSES.values(), image_ids=GUESSES.keys()
@@ -117,7 +118,7 @@ def test_a_wrong_call_is_an_error(scorer, captions, columns, message):
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [
-        ((), {}, "cider needs a corpus"),
+        ((None, "cider"), {}, "cider needs a corpus"),
         ((REFERENCES, "meteor"), {}, "runs Java"),
         ((REFERENCES,), {"bad_ending": ["a"]}, "Did you mean 'bad_endings'"),
         ((REFERENCES,), {"hinge": {"margin": 1}}, "not among the rewards"),

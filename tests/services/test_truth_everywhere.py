@@ -183,9 +183,10 @@ def test_train_takes_the_critic_for_long_references_unless_told(scenes, judges, 
         train(data, tmp_path / "run", *flags, *flags_of({"critic": judges["critic"]}))
     assert "so the reward is critic" in capsys.readouterr().err
     step = metrics(tmp_path / "run")[0]
-    assert step["reward"] == step["reward_critic"] and "reward_critic.coverage" in step and "kl" not in step
+    assert step["reward"] == step["reward_critic"] and "reward_critic.coverage" in step and "kl" in step
     train(data, tmp_path / "named", *flags, "rl.rewards={cider=1}")
     assert record(tmp_path / "named")["recipe"]["rl"]["rewards"] == {"cider": 1}
+    assert "kl" not in metrics(tmp_path / "named")[0]
 
 
 @pytest.fixture

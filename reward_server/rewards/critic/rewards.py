@@ -36,6 +36,7 @@ class SoftMatch(Reward):
     Options = _Balance
     needs = ("references",)
     reads_tokens = False
+    holds_the_text = False  # A weak captioner learns that it is safest to say little, and its grammar slips.
     _table, _constants = "soft_match", Constants()
 
     @property
