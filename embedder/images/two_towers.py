@@ -10,6 +10,9 @@ from PIL.Image import Image
 from torch import nn
 from torch.nn.functional import normalize
 
+# In transformers 5.15, the name at the top of the package asks for torchvision, which this class does not need.
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
 from capcritic.embedder.pretrained import fingerprint_of, load_part, load_weights, vocabulary_digest
 from capcritic.embedder.serving.models import Vectors
 
@@ -30,7 +33,7 @@ class TwoTowers(nn.Module):
         if not all(hasattr(self.model, each) for each in ("get_image_features", "get_text_features", "logit_scale")):
             raise ValueError(f"a {config.model_type} model does not match photos with text, as CLIP and SigLIP do")
         self._tokenizer: Any = load_part(transformers.AutoTokenizer, name, padding_side="right")
-        self._processor: Any = load_part(transformers.AutoImageProcessor, name, backend="pil")
+        self._processor: Any = load_part(AutoImageProcessor, name, backend="pil")
         self._max_tokens = min(config.text_config.max_position_embeddings, self._tokenizer.model_max_length)
         # SigLIP was trained on text that is padded to one length, with no mask, and reads its last position.
         self._reads_padding = config.model_type.startswith("siglip")

@@ -9,6 +9,7 @@ import transformers
 from PIL import Image
 from tiny_judges import TEXT_TOWER_POSITIONS, save_classifier, save_two_towers
 from tiny_text import sentences
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from capcritic.common.errors import SettingError
 from capcritic.common.sentences import sentences_in
@@ -63,7 +64,7 @@ def test_a_photo_and_a_sentence_give_the_models_own_logit(tmp_path, family):
     photo = Image.fromarray(np.random.default_rng(0).integers(0, 255, (40, 60, 3), np.uint8))
     padding = {"padding": "max_length", "max_length": TEXT_TOWER_POSITIONS, "return_tensors": "pt"}
     ids = transformers.AutoTokenizer.from_pretrained(folder)(texts, **padding).input_ids
-    pixels = transformers.AutoImageProcessor.from_pretrained(folder)([photo], return_tensors="pt").pixel_values
+    pixels = AutoImageProcessor.from_pretrained(folder)([photo], return_tensors="pt").pixel_values
     expected = transformers.AutoModel.from_pretrained(folder)(ids, pixels).logits_per_image[0].tolist()
     first, seen, second, _ = encoder_of(PhotoTextModel(name=folder))(
         [texts[0], photo, texts[1], photo.resize((9000, 3))]
