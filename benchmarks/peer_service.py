@@ -1,6 +1,7 @@
 """The peer of `service_speed`: POST /v1/score as one would write it with FastAPI and pycocoevalcap.
 
 Usage: peer_service.py REFERENCES PORT. It is spared the Java tokenizer, which would start a JVM for each request.
+/v1/empty does nothing, so it shows what HTTP alone costs.
 """
 
 import json
@@ -34,7 +35,12 @@ def main() -> None:
         rewards = [[next(scores) for _ in item.captions] for item in batch.items]
         return {"items": [{"rewards": each, "components": {"cider": each}} for each in rewards]}
 
-    uvicorn.run(app, port=int(sys.argv[2]), access_log=False)
+    @app.post("/v1/empty")
+    async def empty() -> dict[str, Any]:
+        return {}
+
+    # As `pip install uvicorn` runs it.
+    uvicorn.run(app, port=int(sys.argv[2]), access_log=False, http="h11", loop="asyncio")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ import numpy as np
 from benchmarks.corpus import IMAGES, SAMPLES, load_corpus, unseen_batch
 from benchmarks.servers import Program, Service, free_port
 
-CONNECTIONS = (1, 16, 256)
+CONNECTIONS = (1, 32, 256)
 SECONDS = 4
 BATCHES = 400
 HEALTH = b"GET /healthz HTTP/1.1\r\nHost: bench\r\n\r\n"
@@ -29,9 +29,9 @@ HEALTH = b"GET /healthz HTTP/1.1\r\nHost: bench\r\n\r\n"
 Items = list[dict[str, object]]
 
 
-def posted(items: Items, **options: object) -> bytes:
+def posted(items: Items, route: str = "score", **options: object) -> bytes:
     body = json.dumps({"items": items, **options}).encode()
-    head = f"POST /v1/score HTTP/1.1\r\nHost: bench\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    head = f"POST /v1/{route} HTTP/1.1\r\nHost: bench\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
     return f"{head}\r\n\r\n".encode() + body
 
 
@@ -67,6 +67,8 @@ async def compare(ours: int, peer: int, batches: list[Items]) -> None:
         requests = itertools.cycle([*map(posted, bodies)])
         for connections in CONNECTIONS:
             results = {"pycocoevalcap": await drive(peer, requests, connections)}
+            if size == 1:
+                results["empty route"] = await drive(peer, itertools.repeat(posted(bodies[0], "empty")), connections)
             results["capcritic"] = await drive(ours, requests, connections)
             for name, (rate, seconds) in results.items():
                 ratio = rate / results["pycocoevalcap"][0]

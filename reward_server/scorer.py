@@ -8,7 +8,6 @@ from itertools import chain
 from typing import Any, Self, TypedDict, Unpack
 
 from capcritic.common.batching import in_a_thread
-from capcritic.common.console import say
 from capcritic.common.errors import DataError, RequestError, SettingError, suggest
 from capcritic.common.messages import AnswerItem, Baseline, Explanation, ScoreItem, ScoreRequest, checked
 from capcritic.common.photos import Photo
@@ -21,7 +20,7 @@ from capcritic.reward_server.backends.remote import is_a_url
 from capcritic.reward_server.backends.scorer_sources import LOCAL_OPTIONS, LocalSource, RemoteSource
 from capcritic.reward_server.http.bodies import LimitedRequest
 from capcritic.reward_server.rewards import registry
-from capcritic.reward_server.rewards.default import FOR_PHOTOS_ALONE, LONG, SHORT, WHY_LONG, default_reward
+from capcritic.reward_server.rewards.default import FOR_PHOTOS_ALONE, LONG, SHORT, announce, default_reward
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import OPTIONS, Weights, name_of
 from capcritic.reward_server.sets.reading import photo_of
@@ -146,8 +145,8 @@ class Scorer:
                 f"With no set of references, the default is {LONG}, and only where they are long. Give all your "
                 f'references at the start, for {SHORT}. Or name rewards, such as "{LONG}" or "{FOR_PHOTOS_ALONE}".'
             )
-        if not self._named and LONG in self.weights:
-            say(WHY_LONG)
+        if not self._named:
+            announce(*self.weights)
 
     def _planned(
         self, captions: Iterable[str], columns: Mapping[str, Any], explain: bool = False

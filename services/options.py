@@ -140,5 +140,6 @@ class ServeOptions(PoolOptions):
     ] = None
     redis: Annotated[str | None, Option(metavar="URL", envvar="CAPCRITIC_REDIS", help="Or keep them here.")] = None
     max_sets: Annotated[int, Option(min=0, help="How many sets clients may fill the store to.")] = 256
+    workers: Annotated[int, Field(ge=1, le=256), Option(metavar="N", help="Processes, for several cores.")] = 1
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Score on Ray: HOST:PORT, `auto` or `local`.")] = None
     device: Device = "auto"

@@ -55,6 +55,12 @@ def spaced_tokens(text: str, tokenizer: str = TRAINING_TOKENIZER) -> str:
     return tokenizer_function(tokenizer)(text)
 
 
+def spaced_tokens_of_all(texts: Sequence[str], tokenizer: str) -> list[str]:
+    if tokenizer == "ptb":
+        return import_module(f"{__name__}.ptb").spaced_tokens_of_all(texts)
+    return [*map(tokenizer_function(tokenizer), texts)]
+
+
 def tokenize(text: str, tokenizer: str = TRAINING_TOKENIZER) -> list[str]:
     return [token for token in spaced_tokens(text, tokenizer).split(" ") if token]
 

@@ -1,7 +1,7 @@
 """The `ptb` tokenizer: what pycocoevalcap gets from CoreNLP 3.4.1 (lower-cased, less its punctuation), without Java."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 
 from capcritic.common.deadline import check_deadline
@@ -25,8 +25,8 @@ _has_binding_space = re.compile(rf"{_BINDING}|<").search
 _PIECE = re.compile(rf"(?:<.{{0,{LONGEST_TOKEN}}}>|(?={_BINDING}). +|[^ ])+")
 _SPECIAL_WORDS = "|".join(["[a-z]", *words.FUSED, *words.TITLES, *words.CLOSING_ABBREVIATIONS, *words.BEFORE_A_NUMBER])
 _plain_word = re.compile(rf"(?!(?i:{_SPECIAL_WORDS})\b)([A-Za-z]+)[.,]?(?![^ \n])").match
-_FUSED = frozenset(words.FUSED)
-_is_plain_sentence = re.compile(r"[A-Za-z ,]*+\.?").fullmatch
+_FUSED = [word.encode() for word in words.FUSED]
+_PLAIN = b"abcdefghijklmnopqrstuvwxyz "
 _is_special = lru_cache(10_000)(re.compile(_SPECIAL_WORDS.replace("(?-i:", "(?:"), re.IGNORECASE).fullmatch)
 
 
@@ -55,12 +55,24 @@ def spaced_tokens(text: str) -> str:
         if not text.isprintable():  # Tabs and rarer spaces bind in more ways, and are too rare to hurry over.
             return " ".join(_scan(text)).rstrip()
     text = text.strip(" ")
-    if _is_plain_sentence(text):  # Nine captions in ten, in under half the time.
-        plain = text.lower().replace(",", " ").rstrip(".").split()
-        if plain and _FUSED.isdisjoint(plain) and len(plain[-1]) < 20 and not _is_special(plain[-1]):
-            return " ".join(plain)
     pieces = _PIECE.findall(text) if _has_binding_space(text) else text.split(" ")
     return " ".join(filter(None, map(_tokens_of, pieces)))
+
+
+def spaced_tokens_of_all(texts: Sequence[str]) -> list[str]:
+    """Nine captions in ten are only words, commas and a full stop. Those are done together, as one text."""
+    whole = "\n".join([*texts, ""]).encode("ascii", "replace").lower().replace(b".\n", b"\n").replace(b",", b" ")
+    if whole.count(b"\n") != len(texts):
+        return [*map(spaced_tokens, texts)]
+    for word in _FUSED:
+        whole = whole.replace(word, b"?")
+    while b"  " in whole:
+        whole = whole.replace(b"  ", b" ")
+    lines, leftovers = map(str.strip, whole.decode().split("\n")), whole.translate(None, _PLAIN).split(b"\n")
+    return [
+        spaced_tokens(text) if leftover or len(last := line.rpartition(" ")[2]) >= 20 or _is_special(last) else line
+        for text, line, leftover in zip(texts, lines, leftovers, strict=False)
+    ]
 
 
 def _scan(text: str) -> Iterator[str]:

@@ -14,6 +14,8 @@ Held = TypeVar("Held")
 
 
 class InlineRewards:
+    is_in_this_process = True
+
     def __init__(self, models: Models) -> None:
         self.models = models
         self._sets: dict[str, CaptionSet] = {}

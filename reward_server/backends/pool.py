@@ -80,6 +80,8 @@ class ScorerPool:
 class RayRewards:
     """One process's use of a pool. It shares each request among the actors."""
 
+    is_in_this_process = False
+
     def __init__(self, pool: PoolAddress, models: Models, deadline_seconds: float = DEADLINE_SECONDS) -> None:
         self.models, self.dispatcher, self._deadline_seconds = models, Dispatcher(pool), deadline_seconds
         self._sets: dict[str, StoredSet] = {}

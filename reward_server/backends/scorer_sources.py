@@ -59,7 +59,8 @@ class LocalSource:
         rows = [] if references is None else read_references(references, reading, options.get("split"), told)
         if told:
             tell(*told)
-        self.default_reward = default_reward([row.captions for row in rows]) if rows or images else None
+        can_choose = given is None and (rows or images)
+        self.default_reward = default_reward([row.captions for row in rows]) if can_choose else None
         named = [self.default_reward or LONG] if given is None else given
         self._rewards = rewards = registry.find_rewards(named, registry.tables_among(options))
         needs = {need for reward in rewards.values() for need in reward.needs}

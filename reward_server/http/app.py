@@ -1,7 +1,7 @@
 """The routes. They parse their own bodies: FastAPI's way takes several times as long, and echoes a wrong one whole."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Annotated, Any
 
@@ -9,8 +9,9 @@ from fastapi import FastAPI, Path, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import PlainTextResponse, RedirectResponse
 from fastapi_offline import FastAPIOffline
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from capcritic.common.errors import RequestError
 from capcritic.common.messages import SET_NAME, ScoreAnswer, ScoreRequest
@@ -19,13 +20,14 @@ from capcritic.reward_server.http.bodies import SETS, LimitedRequest, parse
 from capcritic.reward_server.http.core import RewardService
 from capcritic.reward_server.http.gate import DOCS_FILES, Access, Gate
 from capcritic.reward_server.http.metrics import Metrics
-from capcritic.reward_server.http.openrlhf_route import OpenRlhfOptions, OpenRlhfRoute
+from capcritic.reward_server.http.openrlhf_route import OpenRlhfOptions, OpenRlhfRoute, options_in
 from capcritic.reward_server.sets.summary import DamagedSet, SetSummary
 
 NameInPath = Annotated[str, Path(pattern=SET_NAME)]
+Route = Callable[[Request], Awaitable[Response]]
 
 
-def create_app(service: RewardService, access: Access, deadline_seconds: float) -> FastAPI:
+def create_app(service: RewardService, access: Access, deadline_seconds: float) -> ASGIApp:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         following = asyncio.create_task(service.catalog.follow_store())
@@ -46,16 +48,32 @@ def create_app(service: RewardService, access: Access, deadline_seconds: float) 
         generate_unique_id_function=lambda route: route.name,
     )
     metrics = Metrics()
-    app.add_middleware(Gate, access=access, metrics=metrics, deadline_seconds=deadline_seconds)
     app.add_exception_handler(RequestValidationError, _wrong_parameter)
-    _add_scoring(app, service, metrics)
+    gate = Gate(access, metrics, deadline_seconds)
+    app.add_middleware(gate.before)
+    direct = {path: gate.before(_as_an_app(each), path) for path, each in _add_scoring(app, service, metrics).items()}
     _add_sets(app, service)
     _add_status(app, service, metrics)
     openapi.describe_bodies(app, service, keyed=bool(access.api_key or access.admin_key))
-    return app
+
+    async def front(scope: Scope, receive: Receive, send: Send) -> None:
+        """FastAPI's routing takes longer than to score a caption, so the busiest routes go past it."""
+        found = direct.get(scope["path"], app) if scope.get("method") == "POST" else app
+        await found(scope, receive, send)
+
+    return front
 
 
-def _add_scoring(app: FastAPI, service: RewardService, metrics: Metrics) -> None:
+def _as_an_app(route: Route) -> ASGIApp:
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        await (await route(Request(scope)))(scope, receive, send)
+
+    return answer
+
+
+def _add_scoring(app: FastAPI, service: RewardService, metrics: Metrics) -> dict[str, Route]:
+    """Gives the routes that trainers call for each sample."""
+
     async def score_and_count(asked: ScoreRequest, body_bytes: int) -> ScoreAnswer:
         answer = await service.score(asked, body_bytes)
         metrics.count_rewards(asked, answer)
@@ -66,17 +84,22 @@ def _add_scoring(app: FastAPI, service: RewardService, metrics: Metrics) -> None
     @app.post("/v1/score", response_model=ScoreAnswer, tags=["rewards"])
     async def score(request: Request) -> Response:
         """Rewards for each item's captions, in order. With no options and short references, they are plain CIDEr-D."""
-        return _json(await score_and_count(parse(LimitedRequest, request.state.body), len(request.state.body)))
+        return _json(await score_and_count(parse(LimitedRequest, request.scope["body"]), len(request.scope["body"])))
 
     @app.post("/v1/openrlhf", response_model=bodies.OpenRlhfAnswer, tags=["rewards"])
     async def openrlhf(request: Request, options: Annotated[OpenRlhfOptions, Query()]) -> Response:
         """OpenRLHF's remote reward. A label is an image id, or a list of references."""
-        return _json(await openrlhf_route.answer(request.state.body, options))
+        return _json(await openrlhf_route.answer(request.scope["body"], options))
 
     @app.post("/v1/evaluate", response_model=bodies.EvaluateAnswer, tags=["rewards"])
     async def evaluate(request: Request) -> Response:
         """Corpus scores, as `capcritic evaluate` gives them."""
-        return _json(await service.evaluate(request.state.body))
+        return _json(await service.evaluate(request.scope["body"]))
+
+    return {
+        "/v1/score": score,
+        "/v1/openrlhf": lambda request: openrlhf(request, options_in(request.scope["query_string"])),
+    }
 
 
 def _add_sets(app: FastAPI, service: RewardService) -> None:
@@ -85,7 +108,7 @@ def _add_sets(app: FastAPI, service: RewardService) -> None:
     @app.post(SETS, status_code=201, tags=tags)
     async def create_set(request: Request) -> SetSummary:
         """A set is named by its content's hash, so creating it again changes only its label."""
-        return await service.create_set(request.state.body)
+        return await service.create_set(request.scope["body"])
 
     @app.get(SETS, tags=tags)
     async def list_sets() -> bodies.SetList:
@@ -126,7 +149,7 @@ def _add_status(app: FastAPI, service: RewardService, metrics: Metrics) -> None:
 
     @app.get("/metrics", response_class=PlainTextResponse, tags=["status"])
     async def prometheus() -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(metrics.report(), media_type=CONTENT_TYPE_LATEST)
 
 
 def _json(answer: BaseModel) -> Response:

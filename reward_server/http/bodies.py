@@ -47,7 +47,7 @@ class LimitedRequest(_WithOptions, extra="forbid", title="ScoreRequest"):
     """The request, within the service's limits, and with each reward's options."""
 
     items: list[ScoreItem] = Field(max_length=limits.CAPTIONS_PER_REQUEST, fail_fast=True)
-    rewards: Weights = Field(default={"cider": 1.0}, min_length=1, max_length=16)
+    rewards: Weights = Field(default_factory={"cider": 1.0}.copy, min_length=1, max_length=16)
     """Weights by reward name. Left out: `cider`; `critic` for long references; `image_match` for a set with none."""
 
 

@@ -39,6 +39,7 @@ _Key = tuple[str, frozenset[str]]
 
 class Pool(Protocol):
     models: Models
+    is_in_this_process: bool
 
     def scorer_for(self, data: CaptionSet) -> Scorer: ...
 

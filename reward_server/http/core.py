@@ -1,6 +1,6 @@
 """What the routes do, apart from HTTP."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from importlib.metadata import version
 
@@ -17,6 +17,7 @@ from capcritic.reward_server.http.bodies import EvaluateAnswer, EvaluateRequest,
 from capcritic.reward_server.http.catalog import NO_SET, Catalog, Loaded, Pool, ServiceSettings
 from capcritic.reward_server.http.lanes import Lanes
 from capcritic.reward_server.http.limits import Refusal, workload_of
+from capcritic.reward_server.http.merging import Merger
 from capcritic.reward_server.http.new_sets import set_asked_for
 from capcritic.reward_server.rewards.base import Reward, combined
 from capcritic.reward_server.rewards.default import SHORT, default_reward
@@ -28,6 +29,8 @@ from capcritic.reward_server.sets.store import SetStore
 from capcritic.reward_server.sets.summary import SetSummary
 
 _QUICK_BYTES, _QUICK_WORK = 256 * 1024, 2_000_000
+# At most about a millisecond's work, so that a group of such requests can run in the event loop.
+_MERGED_BYTES, _MERGED_WORK = 4 * 1024, 10_000
 _LEAST_TEXTS_FOR_MODELS = 64
 _READY_SECONDS = 3
 _NO_SET = (
@@ -41,6 +44,7 @@ class RewardService:
     def __init__(self, settings: ServiceSettings, store: SetStore, pool: Pool, check_models: Callable[[], None]):
         self.settings, self.lanes, self._pool = settings, Lanes(), pool
         self.catalog = Catalog(store, pool, self.lanes, settings)
+        self._merger = Merger(None if pool.is_in_this_process else self.lanes.quick)
         self._checks = (self.catalog.check, pool.check, check_models)
 
     async def start(self, default: CaptionSet | None, label: str | None) -> None:
@@ -92,24 +96,31 @@ class RewardService:
             request.extract = self.settings.extract
         if not plain.references:
             _require_no_set_needed(request, rewards)
-        loaded = await self.catalog.get(name, slow)
-        texts, work = workload_of(request, loaded.references)
-        if any(rewards[each].models for each in slow):
-            if texts > limits.TEXTS_FOR_MODELS:
-                raise Refusal(413, f"These rewards take {limits.TEXTS_FOR_MODELS:,} captions and references at most.")
-            lane, weight = self.lanes.with_models, max(texts, _LEAST_TEXTS_FOR_MODELS)
-        else:
-            is_small = body_bytes < _QUICK_BYTES and work < _QUICK_WORK and isinstance(request.extract, bool)
-            lane, weight = self.lanes.quick if is_small and not slow else self.lanes.large, 1
+        loaded = await self.catalog.get(name, slow) if slow else plain
+        answer = await self._scored(request, body_bytes, loaded, [rewards[each] for each in slow])
+        answer.encoder, answer.rewards = pin, request.rewards if is_chosen else None
+        return answer
+
+    def _scored(
+        self, request: ScoreRequest, body_bytes: int, loaded: Loaded, slow: list[Reward]
+    ) -> Awaitable[ScoreAnswer]:
+        """In the way that suits its cost."""
 
         def work_on_it() -> ScoreAnswer:
             if slow:
                 _require_few_pixels(request)
             return loaded.score(request)
 
-        answer = await lane.run(work_on_it, weight)
-        answer.encoder, answer.rewards = pin, request.rewards if is_chosen else None
-        return answer
+        texts, work = workload_of(request, loaded.references)
+        if any(reward.models for reward in slow):
+            if texts > limits.TEXTS_FOR_MODELS:
+                raise Refusal(413, f"These rewards take {limits.TEXTS_FOR_MODELS:,} captions and references at most.")
+            return self.lanes.with_models.run(work_on_it, max(texts, _LEAST_TEXTS_FOR_MODELS))
+        if slow or isinstance(request.extract, str) or body_bytes >= _QUICK_BYTES or work >= _QUICK_WORK:
+            return self.lanes.large.run(work_on_it)
+        if body_bytes < _MERGED_BYTES and work < _MERGED_WORK:
+            return self._merger.score(loaded.score, request)
+        return self.lanes.quick.run(work_on_it)
 
     async def create_set(self, body: bytes) -> SetSummary:
         asked = await self.lanes.creating.run(lambda: parse(bodies.NewSet, body))
@@ -138,7 +149,7 @@ class RewardService:
 
     def _default_for(self, request: ScoreRequest, stored: Loaded) -> str:
         """By the set, where there is one, so that it is the same for every request of a run."""
-        given = [item.references for item in request.items if item.references]
+        given = [] if stored.data.ids else [item.references for item in request.items if item.references]
         name = stored.default_reward if stored.data.ids else default_reward(given) if given else SHORT
         if name not in self.settings.rewards:
             what = "long references" if stored.references or given else "photos alone"

@@ -5,12 +5,12 @@ import base64
 import hmac
 import logging
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Awaitable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -22,6 +22,8 @@ from capcritic.reward_server.http.bodies import SETS
 from capcritic.reward_server.http.lanes import Budget
 from capcritic.reward_server.http.limits import Refusal
 from capcritic.reward_server.http.metrics import Metrics
+
+Headers = Mapping[bytes, bytes]
 
 
 @dataclass(frozen=True)
@@ -39,22 +41,24 @@ class Access:
             raise Refusal(401, "Send the server's CAPCRITIC_API_KEY as the header `Authorization: Bearer KEY`.")
         if self.admin_key and changes_sets:
             raise Refusal(403, "Creating and deleting reference sets needs the server's CAPCRITIC_ADMIN_KEY.")
-        if not self.api_key and "origin" in headers and not self._is_own_page(headers):
+        if not self.api_key and b"origin" in headers and not self._is_own_page(headers):
             raise Refusal(403, "A server with no API key does not answer other sites' web pages.")
 
     def _is_own_page(self, headers: Headers) -> bool:
         """Any page can make a browser post to loopback, even under its own name if it points that at loopback."""
         with suppress(ValueError):
-            page = urlsplit(headers["origin"])
-            return page.netloc == headers.get("host") and (not self.on_loopback or is_loopback(page.hostname or ""))
+            page = urlsplit(headers[b"origin"].decode())
+            return page.netloc.encode() == headers.get(b"host") and (
+                not self.on_loopback or is_loopback(page.hostname or "")
+            )
         return False
 
 
 def _key_in(headers: Headers) -> bytes:
-    scheme, _, value = headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "bearer":
-        return value.strip().encode("latin-1")
-    if scheme.lower() == "basic":  # OpenRLHF sends no headers, but a URL can hold a password.
+    scheme, _, value = headers.get(b"authorization", b"").partition(b" ")
+    if scheme.lower() == b"bearer":
+        return value.strip()
+    if scheme.lower() == b"basic":  # OpenRLHF sends no headers, but a URL can hold a password.
         with suppress(ValueError):
             return base64.b64decode(value).partition(b":")[2]
     return b""
@@ -71,68 +75,86 @@ _CLIENT_LEFT = 499
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics, deadline_seconds: float) -> None:
-        self._app, self._access, self._metrics, self._deadline_seconds = app, access, metrics, deadline_seconds
+    def __init__(self, access: Access, metrics: Metrics, deadline_seconds: float) -> None:
+        self._access, self._metrics, self._deadline_seconds = access, metrics, deadline_seconds
         self._small_bodies = Budget("requests", 128 * limits.MIB)
         self._large_bodies = Budget("large uploads", 384 * limits.MIB)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        started, status = time.perf_counter(), None
+    def before(self, app: ASGIApp, route: str = "other") -> ASGIApp:
+        """The app finds a POST's body in its scope, as `body`. `route` is for metrics, unless the app finds one."""
 
-        async def noting_status(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["type"] != "http":
+                return await app(scope, receive, send)
+            started, status = time.perf_counter(), None
 
-        with self._metrics.in_progress.track_inprogress():
+            def noting_status(message: Message) -> Awaitable[None]:
+                nonlocal status
+                status = message.get("status", status)
+                return send(message)
+
+            self._metrics.in_progress.inc()
             try:
-                await self._admit(Request(scope, receive), noting_status)
+                await self._admit(app, scope, receive, noting_status)
             except ClientDisconnect:
                 status = _CLIENT_LEFT
             except Exception as error:
                 if status is None:
                     await _response_to(error)(scope, receive, noting_status)
-        route = getattr(scope.get("route"), "path", "other")
-        self._metrics.count_request(route, status or _CLIENT_LEFT, time.perf_counter() - started)
-        return None
+            finally:
+                self._metrics.in_progress.dec()
+            found = getattr(scope.get("route"), "path", route)
+            return self._metrics.count_request(found, status or _CLIENT_LEFT, time.perf_counter() - started)
 
-    async def _admit(self, request: Request, send: Send) -> None:
-        path = request.scope["path"]
+        return guarded
+
+    async def _admit(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        path, method = scope["path"], scope["method"]
         if path in OPEN_PATHS or path.startswith(f"{DOCS_FILES}/"):
-            return await self._app(request.scope, request.receive, send)
-        changes_sets = path.startswith(SETS) and request.method != "GET"
-        self._access.require(request.headers, changes_sets)
+            return await app(scope, receive, send)
+        changes_sets = path.startswith(SETS) and method != "GET"
+        self._access.require(headers := dict(reversed(scope["headers"])), changes_sets)
         seconds = max(self._deadline_seconds, limits.SET_SECONDS) if changes_sets else self._deadline_seconds
+        limit = _LARGE_BODIES.get(path, limits.SCORE_BODY_BYTES)
+        body = _Body(self._small_bodies if limit == limits.SCORE_BODY_BYTES else self._large_bodies, limit)
         deadline = Deadline(seconds)
         try:
-            with deadline.applied(), ExitStack() as held:
+            with deadline.applied():
                 async with asyncio.timeout(seconds + _GRACE_SECONDS):
-                    if request.method == "POST":
-                        request.state.body = await self._read(request, held)
-                    return await self._app(request.scope, request.receive, send)
+                    if method == "POST":
+                        scope["body"] = await body.read(receive, int(headers.get(b"content-length", 0)))
+                    return await app(scope, receive, send)
         except TimeoutError:
             raise deadline.error() from None
+        finally:
+            body.release()
 
-    async def _read(self, request: Request, held: ExitStack) -> bytes:
-        """Its size is charged as it arrives, so a client that only announces a body takes no one's room."""
-        limit = _LARGE_BODIES.get(request.scope["path"], limits.SCORE_BODY_BYTES)
-        budget = self._small_bodies if limit == limits.SCORE_BODY_BYTES else self._large_bodies
-        too_large = f"The body is over this route's limit of {limit // limits.MIB} MiB."
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise Refusal(413, too_large)
-        body = bytearray()
-        budget.take(_BYTES_PER_REQUEST)
-        charged = _BYTES_PER_REQUEST
-        held.callback(lambda: budget.give_back(charged))
-        async for chunk in request.stream():
-            if len(body) + len(chunk) > limit:
-                raise Refusal(413, too_large)
-            budget.take(len(chunk))
-            charged += len(chunk)
-            body += chunk
-        return bytes(body)
+
+class _Body:
+    """Its size is charged as it arrives, so a client that only announces a body takes no one's room."""
+
+    def __init__(self, budget: Budget, limit: int) -> None:
+        self._budget, self._limit, self._charged = budget, limit, 0
+
+    async def read(self, receive: Receive, announced: int) -> bytes:
+        content, is_unfinished = bytearray(), True
+        self._charge(_BYTES_PER_REQUEST, announced)
+        while is_unfinished:
+            if (message := await receive())["type"] == "http.disconnect":
+                raise ClientDisconnect
+            chunk, is_unfinished = message.get("body", b""), message.get("more_body", False)
+            self._charge(len(chunk), len(content) + len(chunk))
+            content += chunk
+        return bytes(content)
+
+    def release(self) -> None:
+        self._budget.give_back(self._charged)
+
+    def _charge(self, amount: int, size: int) -> None:
+        if size > self._limit:
+            raise Refusal(413, f"The body is over this route's limit of {self._limit // limits.MIB} MiB.")
+        self._budget.take(amount)
+        self._charged += amount
 
 
 def _response_to(error: Exception) -> JSONResponse:

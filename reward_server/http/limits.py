@@ -10,6 +10,7 @@ from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS
 MIB = 2**20
 
 SCORE_BODY_BYTES, EVALUATE_BODY_BYTES, SET_BODY_BYTES = 8 * MIB, 64 * MIB, 256 * MIB
+HEADER_BYTES, HEADER_SECONDS = 64 * 1024, 20
 # A parsed value takes twenty times the room of the two bytes that can spell it.
 COMMAS_PER_BODY = 16_000_000
 CAPTIONS_PER_REQUEST = 8192
@@ -50,12 +51,12 @@ def workload_of(request: ScoreRequest, stored: Mapping[str, Sequence[str]]) -> W
         if len(item.image_id) > ID_CHARACTERS:
             raise RequestError(f"items[{at}].image_id: over {ID_CHARACTERS:,} characters.")
         references = item.references or stored.get(item.image_id, ())
-        captions = len(item.captions) + (item.baseline_caption is not None)
+        captions = item.captions if item.baseline_caption is None else [*item.captions, item.baseline_caption]
+        if (characters := sum(map(len, captions))) > MAX_CAPTION_CHARACTERS:  # Reasoning is cut, and not compared.
+            characters = sum(min(len(text), MAX_CAPTION_CHARACTERS) for text in captions)
+        texts += len(captions) + len(references)
         # ROUGE-L's time also grows with the caption.
-        lengths = map(len, (*item.captions, item.baseline_caption or ""))
-        readings = captions + sum(min(length, MAX_CAPTION_CHARACTERS) for length in lengths) // 500
-        texts += captions + len(references)
-        work += readings * (sum(map(len, references)) + 50 * len(references))
+        work += (len(captions) + characters // 500) * (sum(map(len, references)) + 50 * len(references))
     if work > WORK_PER_REQUEST:
         raise Refusal(
             413,

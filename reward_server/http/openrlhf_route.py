@@ -1,9 +1,11 @@
 """OpenRLHF's remote reward. It can set only a URL, so the options are in the query."""
 
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, ValidationError
+from starlette.datastructures import QueryParams
 
 from capcritic.common.completions import Extract
 from capcritic.common.errors import RequestError
@@ -30,10 +32,24 @@ class OpenRlhfOptions(Message):
     extract: ExtractField | None = None
     """`none` keeps reasoning, tags and markers. A pattern's first group is the caption."""
     filler_penalty: bool = True
+    coverage_weight: float | None = None
+    """From 0 to 1, for `critic` and its kin."""
     reference_separator: Name | None = None
     """What stands between several references in one label."""
     scorer_version: int | None = None
     encoder: Name | None = None
+
+
+@lru_cache(maxsize=64)
+def options_in(query: bytes) -> OpenRlhfOptions:
+    """A trainer sends the same query with each of its samples."""
+    given = QueryParams(query)
+    fields = {key: given.getlist(key) if key in ("reward", "bad_ending") else value for key, value in given.items()}
+    try:
+        return OpenRlhfOptions.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise RequestError(f"{first['loc'][0]:.80} in the query: {first['msg']}.") from None
 
 
 class OpenRlhfRoute:
@@ -71,5 +87,5 @@ def _translate(body: bytes, options: OpenRlhfOptions, reading: Reading) -> tuple
         raise RequestError("reward in the query: a reward is named twice.")
     fields = options.model_dump(include={"reference_set", "end_token", "filler_penalty", "scorer_version", "encoder"})
     fields |= {"items": [each.item for each in completions], "bad_endings": options.bad_ending}
-    fields |= {"rewards": weights} if weights else {}
+    fields |= {"coverage_weight": options.coverage_weight} | ({"rewards": weights} if weights else {})
     return completions, checked(LimitedRequest, extract=reading.extract, **fields)

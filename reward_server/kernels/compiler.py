@@ -7,7 +7,7 @@ that a kernel cannot allocate or raise. It takes whole numbers, arrays and tuple
 import ctypes
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import wraps
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, ParamSpec, TypeVar
@@ -31,15 +31,17 @@ def helper(function: Function) -> Function:
 
 
 def kernel(function: Callable[Arguments, int]) -> Callable[Arguments, int]:
-    by_kinds: dict[str, Any] = {}
+    by_kinds: dict[tuple[object, ...], Any] = {}
 
     @wraps(function)
     def call(*arguments: Any) -> int:
-        kinds = _kinds(arguments)
-        if kinds not in by_kinds:
+        words: list[int] = []
+        kinds: list[object] = []
+        _flatten(arguments, words, kinds)
+        if (compiled := by_kinds.get(key := tuple(kinds))) is None:
             with _loading:
-                by_kinds[kinds] = by_kinds.get(kinds) or _load(function, kinds)
-        return by_kinds[kinds](*_machine_words(arguments))
+                compiled = by_kinds[key] = by_kinds.get(key) or _load(function, _kinds(arguments))
+        return compiled(*words)
 
     return call  # type: ignore[return-value]
 
@@ -49,19 +51,24 @@ def _kinds(value: Any) -> str:
     if isinstance(value, tuple):
         return f"({''.join(f'{_kinds(each)}, ' for each in value)})"
     if isinstance(value, np.ndarray):
-        assert value.flags.c_contiguous and value.dtype.isnative
+        assert value.dtype.isnative
         return f"carray(@, ({'#, ' * value.ndim}), np.{value.dtype.type.__name__})"
     return "#"
 
 
-def _machine_words(values: tuple[Any, ...]) -> Iterator[int]:
+def _flatten(values: tuple[Any, ...], words: list[int], kinds: list[object]) -> None:
+    """Adds the words that the machine code takes, and what tells apart the arguments that need other code."""
     for value in values:
-        if isinstance(value, tuple):
-            yield from _machine_words(value)
-        elif isinstance(value, np.ndarray):
-            yield from (value.ctypes.data, *value.shape)
+        if isinstance(value, np.ndarray):
+            assert value.flags.c_contiguous
+            words += (value.ctypes.data, *value.shape)
+            kinds += (value.dtype.str, value.ndim)
+        elif isinstance(value, tuple):
+            kinds.append(len(value))
+            _flatten(value, words, kinds)
         else:
-            yield int(value)
+            words.append(int(value))
+            kinds.append(None)
 
 
 def _load(function: Callable[..., int], kinds: str) -> Any:

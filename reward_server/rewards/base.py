@@ -16,7 +16,7 @@ from capcritic.common.errors import RequestError
 from capcritic.common.messages import Explanation
 from capcritic.common.photos import Photo
 from capcritic.common.settings import Settings, validated
-from capcritic.common.tokenizer import tokenizer_function
+from capcritic.common.tokenizer import spaced_tokens_of_all
 from capcritic.embedder.serving.models import Model, Models
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
@@ -55,12 +55,14 @@ class Batch:
     @cached_property
     def tokenized(self) -> list[str]:
         """By the set's tokenizer, with spaces between the tokens."""
-        return [*map(tokenizer_function(self.data.tokenizer), self.captions)]
+        return spaced_tokens_of_all(self.captions, self.data.tokenizer)
 
     @cached_property
     def with_end_token(self) -> NDArray[np.bool_]:
         """Which captions get the end token. One with no words does not, or it would earn something for nothing."""
-        return self.ended & self.end_token & np.array([bool(text.strip()) for text in self.tokenized], np.bool_)
+        if not self.end_token:
+            return np.zeros_like(self.ended)
+        return self.ended & np.array([bool(text.strip()) for text in self.tokenized], np.bool_)
 
     def derived(self, compute: Callable[..., Derived], *arguments: Hashable) -> Derived:
         """`compute(self, *arguments)`, worked out once, so that rewards can share it."""

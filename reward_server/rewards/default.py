@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from statistics import median
 
 from capcritic.common.caption_stats import BAD_ENDINGS
+from capcritic.common.console import say
 
 SHORT, LONG, FOR_PHOTOS_ALONE = "cider", "critic", "image_match"
 # CIDEr-D's penalty on the gap in length has a deviation of 6 words, however long the references are.
 LONG_REFERENCE_WORDS = 30
-WHY_LONG = (
-    f"The references are long, so the reward is {LONG}: {SHORT} would pay for their length and phrasing, and not for "
-    f"what is true. To keep {SHORT}, name it."
-)
+_WHY = {
+    LONG: f"The references are long, so the reward is {LONG}: {SHORT} would pay for their length and phrasing, and not "
+    f"for what is true. To keep {SHORT}, name it.",
+    FOR_PHOTOS_ALONE: f"With no captions, the reward is {FOR_PHOTOS_ALONE}.",
+}
 _MOST_IMAGES_READ = 2000
 # About a third of an English description's words are these, and under a tenth of other languages'.
 _ENGLISH, _LEAST_ENGLISH = (BAD_ENDINGS | {"is", "are", "it", "has"}) - {"a", "in"}, 0.1
@@ -23,6 +25,12 @@ def default_reward(references: Sequence[Sequence[str]]) -> str:
         return FOR_PHOTOS_ALONE
     texts = _words_of(references)
     return LONG if median(map(len, texts)) > LONG_REFERENCE_WORDS and _is_english(texts) else SHORT
+
+
+def announce(default: str) -> None:
+    """Says why it is the reward, unless it is the usual one."""
+    if default in _WHY:
+        say(_WHY[default])
 
 
 def seem_english(references: Sequence[Sequence[str]]) -> bool:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from capcritic.common.batching import batches_by_weight
 from capcritic.common.errors import RequestError, SettingError
 from capcritic.common.photos import Photo
-from capcritic.common.tokenizer import TRAINING_TOKENIZER, tokenizer_function
+from capcritic.common.tokenizer import TRAINING_TOKENIZER, spaced_tokens_of_all
 from capcritic.embedder.serving.models import Models, Vectors
 from capcritic.reward_server.kernels.ngrams import Ngrams, count_ngrams
 from capcritic.reward_server.sets.packed import IdIndex, Packed
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from capcritic.reward_server.rewards.base import Reward
 
 Derived = TypeVar("Derived")
+_CHARACTERS_AT_ONCE = 100_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -111,7 +113,8 @@ class CaptionSet:
 
 
 def _tokenized(data: CaptionSet) -> list[str]:
-    return [*map(tokenizer_function(data.tokenizer), chain.from_iterable(data.references))]
+    parts = batches_by_weight(chain.from_iterable(data.references), len, _CHARACTERS_AT_ONCE)
+    return [text for part in parts for text in spaced_tokens_of_all(part, data.tokenizer)]
 
 
 def _image_starts(data: CaptionSet) -> NDArray[np.int64]:

@@ -9,7 +9,7 @@ from capcritic.common.errors import SettingError, bulleted
 from capcritic.common.settings import Layer, Override
 from capcritic.common.tokenizer import tokenizer_for
 from capcritic.reward_server.rewards.base import Reward
-from capcritic.reward_server.rewards.default import FOR_PHOTOS_ALONE, LONG, SHORT, WHY_LONG, default_reward
+from capcritic.reward_server.rewards.default import FOR_PHOTOS_ALONE, LONG, SHORT, announce, default_reward
 from capcritic.reward_server.rewards.registry import canonical, name_of, weights_of
 from capcritic.services import recipes
 from capcritic.services.options import TrainOptions
@@ -102,13 +102,13 @@ def with_suited_rewards(recipe: Recipe, asked: Asked, examples: Sequence[Example
         usual |= {} if asked.is_trained else {"xe.epochs": 0}
         values = {key: each for key, each in usual.items() if key not in asked.given}
         if "rl.rewards" in values:
-            say(f"With no captions, the reward is {FOR_PHOTOS_ALONE}.")
+            announce(FOR_PHOTOS_ALONE)
         return recipes.with_values(recipe, values)
     references = [example.captions for example in examples if example.captions and example.split in (None, "train")]
     is_named = asked.built_in or "rl.rewards" in asked.given or recipe.rl.rewards != {SHORT: 1.0}
     if is_named or not references or default_reward(references) != LONG:
         return recipe
-    say(WHY_LONG)
+    announce(LONG)
     return recipes.with_values(recipe, {"rl.rewards": {LONG: 1.0}})
 
 

@@ -36,7 +36,7 @@ def plan_server(rewards: Mapping[str, Reward], options: ServeOptions, shared: Pa
         raise SettingError("On a cluster, Ray chooses the GPU, so --device is auto, cpu or cuda.")
     if with_models and not options.cluster:
         device = device_named(device)
-    replicas = options.embedding_replicas if options.ray else 1
+    replicas = options.embedding_replicas if options.ray else options.workers
     return with_fingerprints(ServerPlan(with_models, device, options.embedding_cache_mib, replicas, shared))
 
 

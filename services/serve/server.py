@@ -1,13 +1,16 @@
 """`capcritic serve`, from its arguments to a server that stops cleanly."""
 
-import asyncio
+import gc
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import uvicorn
-from uvicorn.protocols.http.h11_impl import H11Protocol
+import uvloop
 
 from capcritic.common.console import say, tell
 from capcritic.common.errors import SettingError, listed
@@ -15,33 +18,38 @@ from capcritic.common.hosts import is_loopback
 from capcritic.common.readers import read_references
 from capcritic.common.readers.rows import Row
 from capcritic.common.tokenizer import tokenizer_named
+from capcritic.embedder.serving.models import ServerPlan
 from capcritic.reward_server.http.app import create_app
 from capcritic.reward_server.http.catalog import ServiceSettings
 from capcritic.reward_server.http.client import key_from
 from capcritic.reward_server.http.core import RewardService
 from capcritic.reward_server.http.gate import Access
+from capcritic.reward_server.http.limits import HEADER_SECONDS
 from capcritic.reward_server.rewards.base import fingerprint_of
-from capcritic.reward_server.rewards.default import LONG, WHY_LONG, default_reward
+from capcritic.reward_server.rewards.default import LONG, announce, default_reward
 from capcritic.reward_server.rewards.registry import set_tables
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.reading import photos_if_wanted, set_of
-from capcritic.reward_server.sets.store import DiskStore, RedisStore
+from capcritic.reward_server.sets.store import DiskStore, RedisStore, SetStore
 from capcritic.reward_server.sets.summary import SetSummary
 from capcritic.services.cluster.secret_files import with_redis_password
 from capcritic.services.options import ServeOptions, default_store
+from capcritic.services.serve.connection import protocol_with_header_deadline
 from capcritic.services.serve.pool import plan_server, served_rewards, serving_pool
+from capcritic.services.serve.workers import run_workers
 
 # Longer than clients keep an idle connection, so that it is they who close it, and never in mid-request.
 _KEEP_ALIVE_SECONDS = 75
-_HEADER_SECONDS = 20
 
 
 def serve(options: ServeOptions) -> None:
+    if options.ray and options.workers > 1:
+        raise SettingError("--workers is for a server without --ray. Give Ray more with --reward-actors.")
     tokenizer = tokenizer_named(options.tokenizer)
     redis, folder = with_redis_password(options.redis), options.store or default_store()
     with closing(_bound_socket(options.host, options.port)) as listener:
         access = _access(listener.getsockname()[0], options.no_auth)
-        store = RedisStore(redis) if redis else DiskStore(folder / "reference-sets")
+        _opened(store := redis or folder / "reference-sets")  # A wrong one fails before any long work.
         rows = _read_references(options)
         rewards = served_rewards(options.rewards or _unnamed_rewards(rows), options.overrides or ())
         needs_photos = any("photo" in reward.needs for reward in rewards.values())
@@ -49,43 +57,63 @@ def serve(options: ServeOptions) -> None:
         default = set_of(rows, tokenizer, photos=photos, settings=set_tables(rewards)) if rows else None
         plan = plan_server(rewards, options, redis or folder.absolute())
         fingerprints = {name: fingerprint_of(reward, plan.fingerprints) for name, reward in rewards.items()}
-        with serving_pool(options, plan) as (pool, check_models):
-            # uvicorn drains, then raises the signal again. This lets the pool close after that.
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
-            extract, by_digest = options.reading.extract, {photo.digest: photo for photo in photos}
-            settings = ServiceSettings(rewards, fingerprints, tokenizer, options.max_sets, extract, by_digest)
-            service = RewardService(settings, store, pool, check_models)
-            with suppress(KeyboardInterrupt):
-                asyncio.run(_run(service, default, listener, access, options))
+        extract, by_digest = options.reading.extract, {photo.digest: photo for photo in photos}
+        settings = ServiceSettings(rewards, fingerprints, tokenizer, options.max_sets, extract, by_digest)
+        server = _Server(options, settings, access, plan, default, store)
+        with suppress(KeyboardInterrupt):
+            if options.workers == 1:
+                server.run(listener, say)
+            else:
+                signal.signal(signal.SIGTERM, signal.default_int_handler)
+                run_workers(server.run, listener, options.workers)
     say("Stopped.")
 
 
-async def _run(
-    service: RewardService,
-    default: CaptionSet | None,
-    listener: socket.socket,
-    access: Access,
-    options: ServeOptions,
-) -> None:
-    deadline, file = options.deadline, options.references.absolute().name if options.references else None
-    with closing(service.lanes):
-        await service.start(default, f"{file}, {options.split}" if options.split else file)
-        _describe(service.catalog.default)
-        # The event loop waits this long for the GIL after each system call, while a thread is scoring.
-        sys.setswitchinterval(0.0005)
-        config = uvicorn.Config(
-            create_app(service, access, deadline),
-            http=protocol_with_header_deadline(min(deadline, _HEADER_SECONDS)),
-            ws="none",
-            log_level="warning",
-            access_log=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=int(deadline) + 2,
-        )
-        listener.listen()
-        host, port = listener.getsockname()[:2]
-        say(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}, with its manual at /docs.")
-        await uvicorn.Server(config).serve([listener])
+@dataclass(frozen=True)
+class _Server:
+    """All that a worker needs, so that one which starts later has the same references, code and models."""
+
+    options: ServeOptions
+    settings: ServiceSettings
+    access: Access
+    plan: ServerPlan
+    default: CaptionSet | None
+    store: Path | str = field(repr=False)
+
+    def run(self, listener: socket.socket, on_ready: Callable[[str], None]) -> None:
+        with serving_pool(self.options, self.plan) as (pool, check_models):
+            # uvicorn drains, then raises the signal again. This lets the pool close after that.
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            service = RewardService(self.settings, _opened(self.store), pool, check_models)
+            uvloop.run(self._answer(service, listener, on_ready))
+
+    async def _answer(self, service: RewardService, listener: socket.socket, on_ready: Callable[[str], None]) -> None:
+        options = self.options
+        deadline, file = options.deadline, options.references.absolute().name if options.references else None
+        with closing(service.lanes):
+            await service.start(self.default, f"{file}, {options.split}" if options.split else file)
+            # The event loop waits this long for the GIL after each system call, while a thread is scoring.
+            sys.setswitchinterval(0.0005)
+            config = uvicorn.Config(
+                create_app(service, self.access, deadline),
+                http=protocol_with_header_deadline(min(deadline, HEADER_SECONDS)),
+                ws="none",
+                proxy_headers=False,
+                log_level="warning",
+                access_log=False,
+                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+                timeout_graceful_shutdown=int(deadline) + 2,
+            )
+            gc.freeze()  # Or a collection would walk every reference and module, and hold up all requests meanwhile.
+            listener.listen()
+            host, port = listener.getsockname()[:2]
+            place = f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}, with its manual at /docs."
+            on_ready("\n".join([*_described(service.catalog.default), place]))
+            await uvicorn.Server(config).serve([listener])
+
+
+def _opened(store: Path | str) -> SetStore:
+    return DiskStore(store) if isinstance(store, Path) else RedisStore(store)
 
 
 def _bound_socket(host: str, port: int) -> socket.socket:
@@ -128,51 +156,16 @@ def _read_references(options: ServeOptions) -> list[Row] | None:
 def _unnamed_rewards(rows: list[Row] | None) -> list[str]:
     if not rows or default_reward([row.captions for row in rows]) != LONG:
         return []
-    say(WHY_LONG)
+    announce(LONG)
     return [LONG]
 
 
-def _describe(default: SetSummary | None) -> None:
+def _described(default: SetSummary | None) -> list[str]:
     if default is None:
-        say("There is no default reference set. POST one to /v1/reference-sets, or start with --references FILE.")
-        return
-    say(
+        return ["There is no default reference set. POST one to /v1/reference-sets, or start with --references FILE."]
+    summary = (
         f"Reference set {default.reference_set}: {default.images:,} images with ids such as "
         f"{default.example_ids[0]!r}, {default.references_per_image.mean:.1f} references an image, and "
         f"{default.words_per_reference.mean:.1f} words a reference by the {default.tokenizer} tokenizer."
     )
-    for warning in default.warnings:
-        say(f"Warning: {warning}")
-
-
-def protocol_with_header_deadline(seconds: float) -> type[H11Protocol]:
-    """Closes connections that never finish their headers. It is h11's, since httptools sets no limit on their size."""
-
-    class Connection(H11Protocol):
-        _timer: asyncio.TimerHandle | None = None
-
-        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-            super().connection_made(transport)
-            self._watch()
-
-        def data_received(self, data: bytes) -> None:
-            super().data_received(data)
-            self._watch()
-
-        def connection_lost(self, exc: Exception | None) -> None:
-            self._stop_timer()
-            super().connection_lost(exc)
-
-        def _watch(self) -> None:
-            """The time runs from the first byte, so sending one now and then does not hold it off."""
-            if self.cycle is not None and not self.cycle.response_complete:
-                self._stop_timer()  # The request's own deadline takes over.
-            elif self._timer is None:
-                self._timer = self.loop.call_later(seconds, self.transport.abort)
-
-        def _stop_timer(self) -> None:
-            if self._timer:
-                self._timer.cancel()
-            self._timer = None
-
-    return Connection
+    return [summary, *(f"Warning: {warning}" for warning in default.warnings)]

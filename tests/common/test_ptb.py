@@ -21,9 +21,8 @@ PIECES = [
 
 
 def differences(captions):
-    return [
-        (text, java) for text, java in zip(captions, java_tokens(captions), strict=True) if spaced_tokens(text) != java
-    ]
+    both = zip(captions, ptb.spaced_tokens_of_all(captions), java_tokens(captions), strict=True)
+    return [(text, java) for text, ours, java in both if ours != java]
 
 
 @pytest.mark.parametrize(
@@ -47,6 +46,13 @@ def test_a_line_break_is_a_space(line_break):
 @given(st.lists(st.sampled_from(PIECES), max_size=20).map("".join))
 def test_the_short_cuts_change_nothing(text):
     assert spaced_tokens(text) == " ".join(ptb._scan(text))
+
+
+@given(
+    st.lists(st.lists(st.sampled_from([*PIECES[:40], *" ,.\n\t\u212a", "Cannot", *" " * 30]), max_size=8).map("".join))
+)
+def test_captions_together_get_the_tokens_that_they_get_alone(texts):
+    assert ptb.spaced_tokens_of_all(texts) == [*map(spaced_tokens, texts)]
 
 
 def test_remembered_words_are_bounded():

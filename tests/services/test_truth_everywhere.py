@@ -195,6 +195,12 @@ def bare(scenes, tmp_path):
     return tmp_path / "photos"
 
 
+def test_a_scorer_with_photos_alone_says_which_reward_it_takes(bare, judges, capsys):
+    scorer = capcritic.Scorer(images=bare, image_match=judges["image_match"])
+    assert [*scorer.details(["a dog"], image_ids=IDS[:1]).components] == ["image_match"]
+    assert "the reward is image_match" in capsys.readouterr().err
+
+
 def test_train_on_photos_with_no_captions(bare, judges, finished_run, served, tmp_path, capsys):
     flags = (
         f"--from={finished_run / 'models' / 'xe'}",
