@@ -15,7 +15,7 @@ DATA =
 OUT = runs/$(if $(DATA),$(shell basename "$(DATA)" .jsonl),sample)
 ARGS =
 
-.PHONY: train serve cluster test test-slow test-lowest test-pins redis compose lint bench bench-train bench-small-data bench-hacking bench-sc-rank bench-fine-tuning comparisons soak gpu-check
+.PHONY: train serve cluster test test-slow test-lowest test-pins redis compose lint bench bench-train bench-small-data bench-hacking bench-sc-rank bench-fine-tuning comparisons soak gpu-check gpu-bench
 
 train: $(READY)
 	$(BIN)/capcritic train $(if $(DATA),"$(DATA)") --out "$(OUT)" $(ARGS)
@@ -81,6 +81,7 @@ bench: $(READY)-dev
 	$(BIN)/python benchmarks/evaluate_speed.py
 	$(BIN)/python -m benchmarks.cider_speed $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.rl_speed $(if $(DATA),"$(DATA)")
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.model_speed $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.large_set $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.service_speed $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.cluster_costs $(if $(DATA),"$(DATA)")
@@ -97,7 +98,6 @@ bench-hacking: $(READY)
 
 bench-sc-rank: $(READY)-dev
 	$(BIN)/python -m benchmarks.sc_rank "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-sc-rank"
-	$(BIN)/python -m benchmarks.embedding_speed "$(DATA)" "$(OUT)-sc-rank"
 
 bench-fine-tuning: $(READY)
 	$(BIN)/python -m benchmarks.fine_tuning "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-fine-tuning" $(ARGS)
@@ -110,6 +110,9 @@ soak: redis
 
 gpu-check:
 	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) services/gpu_check.py
+
+gpu-bench:
+	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu
 
 $(READY): pyproject.toml constraints.txt
 	@echo "Installing into .venv. This takes a few minutes, once."

@@ -21,6 +21,7 @@ from benchmarks.corpus import load_corpus, prepared_set
 from benchmarks.textbook import LENGTH, textbook_loss
 from capcritic.common.dataset import Example
 from capcritic.common.messages import RewardBackend
+from capcritic.embedder.devices import choose_device
 from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import NO_MODELS
 from capcritic.learner.data.features import ImageSet
@@ -39,7 +40,7 @@ RL = RlSettings(batch_size=32, samples=5)
 CAPTIONS, MAX_LENGTH = RL.batch_size * RL.samples, 20
 WARM_UP, WARM_UP_STEPS = XeSettings(batch_size=24, lr=2e-3), 150
 SIZES: dict[Source, int] = {"image": 768, "objects": 256}
-STEPS_IN_A_TURN = 2
+STEPS_IN_A_TURN, DEVICE = 2, choose_device("auto")
 
 Step = Callable[[int], dict[str, float]]
 
@@ -47,6 +48,7 @@ Step = Callable[[int], dict[str, float]]
 def random_images(corpus: list[list[str]]) -> ImageSet:
     """Features of the recipes' shapes. Their values do not change what a step costs."""
     regions = {"grid": torch.randn(64, 16, SIZES["image"]), "objects": torch.randn(64, 36, SIZES["objects"])}
+    regions = {name: each.to(DEVICE) for name, each in regions.items()}
     table = regions | {f"{name}_mask": each[:, :, 0].isfinite() for name, each in regions.items()}
 
     def features(rows: NDArray[np.int64]) -> Features:
@@ -61,12 +63,14 @@ def update(model: Captioner, optimizer: torch.optim.Optimizer, step: Step, numbe
     metrics = step(number)
     torch.nn.utils.clip_grad_norm_(model.parameters(), RL.clip_norm)
     optimizer.step()
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
     return metrics | {"seconds": time.perf_counter() - started}
 
 
 def briefly_trained(settings: ModelSettings, images: ImageSet) -> Captioner:
     vocabulary = Vocabulary.count((text for each in images.examples for text in each.captions), settings.min_word_count)
-    model = settings.build(vocabulary, {source: SIZES[source] for source in settings.sources})
+    model = settings.build(vocabulary, {source: SIZES[source] for source in settings.sources}).to(DEVICE)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     step = CrossEntropy(model, images, WARM_UP, MAX_LENGTH, seed=0).backward
     for number in range(WARM_UP_STEPS):
@@ -129,7 +133,7 @@ def main() -> None:
     title, corpus = load_corpus(Path(sys.argv[1]) if sys.argv[1:] else None, random.Random(0))
     images, cider = random_images(corpus), CiderD(corpus_refss=corpus)
     length = fmean(len(text.split()) for texts in corpus for text in texts)
-    print(f"{title}, whose captions have {length:.1f} words; {torch.get_num_threads()} threads")
+    print(f"{title}, whose captions have {length:.1f} words; {DEVICE}, {torch.get_num_threads()} threads")
     print(f"A step has {CAPTIONS} captions. The textbook samples {LENGTH} tokens, and we sample up to {MAX_LENGTH}.")
     with local_ray(cpus=1, shared_bytes=2**28):
         from capcritic.reward_server.backends.pool import RayRewards

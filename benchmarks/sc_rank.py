@@ -6,12 +6,8 @@ Usage: python -m benchmarks.sc_rank DATA FOLDER. The three runs go into FOLDER, 
 import json
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,41 +15,15 @@ from numpy.typing import NDArray
 from benchmarks.corpus import prepared_set
 from benchmarks.scoring import RECIPE, Pairs, Scorer, hinge_scorer, hinge_with, load, reward_scorer, server_for
 from capcritic.common.dataset import Split
-from capcritic.common.messages import RewardBackend, ScoreAnswer, ScoreRequest
 from capcritic.common.tokenizer import spaced_tokens
 from capcritic.reward_server.evaluation.bootstrap import difference, resampled
 from capcritic.reward_server.evaluation.metrics import Measured
-from capcritic.services.cli.main import app
-from capcritic.services.train.backends import Publisher, reward_backend
 from capcritic.services.train.pipeline import predictions_path
 
-SC_RANK, CONTROL, REQUESTS = "sc-rank", "lambda-0", "requests.jsonl"
+SC_RANK, CONTROL = "sc-rank", "lambda-0"
 OTHER_RUNS = {CONTROL: "rl.rl_weight=0", "cider": "rl.rewards={cider=1}"}
 RETRIEVER = "intfloat/e5-small-v2"
 RESAMPLES = 10_000
-
-
-def train_and_record(data: Path, folder: Path) -> None:
-    """The usual command, with its training requests written down for `embedding_speed`."""
-
-    @contextmanager
-    def recording(*arguments: Any) -> Iterator[tuple[RewardBackend, Publisher]]:
-        with reward_backend(*arguments) as (rewards, publish), (folder / REQUESTS).open("a", buffering=1) as file:
-            submit = rewards.submit
-
-            def write_and_submit(request: ScoreRequest) -> Future[ScoreAnswer]:
-                if request.baseline:
-                    print(request.model_dump_json(), file=file)
-                return submit(request)
-
-            with patch.object(rewards, "submit", write_and_submit):
-                yield rewards, publish
-
-    with patch("capcritic.services.train.pipeline.reward_backend", recording):
-        if status := app(
-            ["train", str(data), "--recipe", RECIPE, "--out", str(folder / SC_RANK)], standalone_mode=False
-        ):
-            sys.exit(status)
 
 
 def retrieval_scorer(references: Mapping[str, Sequence[str]]) -> Scorer:
@@ -91,11 +61,12 @@ def predictions(run: Path, split: Split, model: str) -> Pairs:
 
 def main() -> None:
     path, folder = map(Path, sys.argv[1:])
-    folder.mkdir(parents=True, exist_ok=True)
-    train_and_record(path, folder)
+    command = [sys.executable, "-m", "capcritic", "train", str(path), "--out"]
+    subprocess.run([*command, folder / SC_RANK, "--recipe", RECIPE], check=True)
     for name, setting in OTHER_RUNS.items():
-        start = ["--from", str(folder / SC_RANK / "models" / "xe"), "--set", setting]
-        subprocess.run([sys.executable, "-m", "capcritic", "train", path, "--out", folder / name, *start], check=True)
+        subprocess.run(
+            [*command, folder / name, "--from", folder / SC_RANK / "models/xe", "--set", setting], check=True
+        )
 
     recipe, data = load(path)
     server = server_for(hinge := hinge_with(recipe.reward_tables.get("hinge", {})))

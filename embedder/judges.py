@@ -5,12 +5,13 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from capcritic.common.errors import needs_extra
-from capcritic.embedder.serving.models import Model
+from capcritic.embedder.serving.models import Model, Precision
 
 
 class _Judge(Model):
     role: ClassVar[str]
     name: str
+    precision: Precision = "float32"
     setting: str = Field(default="", repr=False)
     """The one that names it, for messages."""
 
@@ -20,13 +21,13 @@ class _Judge(Model):
 
             kind = self._kind()
         with loading(f"{self.setting} = '{self.name}'", self.role):
-            return kind(self.name).to(device)
+            return kind(self.name).placed(device, self.precision)
 
     def encode(self, loaded: Any, inputs: list[Any]) -> Any:
         return loaded.encode(inputs)
 
     def fingerprint(self, loaded: Any) -> str:
-        return loaded.fingerprint()
+        return loaded.fingerprint
 
     def _kind(self) -> Any:
         raise NotImplementedError

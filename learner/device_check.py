@@ -1,11 +1,12 @@
 """Each captioner's decoding and training, checked on a device. This file and all it imports need only torch."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
+from capcritic.common.errors import SettingError
 from capcritic.embedder.devices import autocast, choose_device, uses_bf16
 from capcritic.learner.objectives.losses import cross_entropy_loss, reinforce_loss, rescored, teacher_forced
 from capcritic.learner.policies import CAPTIONERS
@@ -23,20 +24,29 @@ Finding = tuple[str, float, float]
 
 def check_device(name: str) -> bool:
     """Print a line for each check, and say whether all passed."""
-    device = choose_device(name)
-    title = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    print(f"{title}, torch {torch.__version__}, {'bf16 autocast' if uses_bf16(device) else 'float32'}")
+    if (device := choose_device(name)).type == "cpu":
+        raise SettingError("Nothing was checked. The check holds a GPU against the CPU, so it needs a GPU.")
+    precision = "bf16 autocast" if uses_bf16(device) else "float32"
+    print(f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}, {precision}")
+    return report(captioners_findings(device))
+
+
+def report(findings: Iterable[Finding]) -> bool:
     passed = []
+    for what, value, most in findings:
+        passed.append(value <= most)
+        print(f"{'ok' if passed[-1] else 'FAILED':6} {what}: {value:.2g} (at most {most:g})", flush=True)
+    print(f"{sum(passed)} passed, {len(passed) - sum(passed)} failed")
+    return all(passed)
+
+
+def captioners_findings(device: torch.device) -> Iterator[Finding]:
     for kind, captioner_class in CAPTIONERS.items():
         torch.manual_seed(0)
         vocabulary = Vocabulary([f"w{number}" for number in range(_WORDS)])
         sizes: dict[Source, int] = {"image": _FEATURES, "objects": _FEATURES}
         model = captioner_class(vocabulary, sizes, hidden_size=64, embedding_size=32, dropout=0.0).eval()
-        for what, value, most in _findings(model.to(device)):
-            passed.append(value <= most)
-            print(f"{'ok' if passed[-1] else 'FAILED':6} {kind:7} {what}: {value:.2g} (at most {most:g})", flush=True)
-    print(f"{sum(passed)} passed, {len(passed) - sum(passed)} failed")
-    return all(passed)
+        yield from ((f"{kind:9} {what}", value, most) for what, value, most in _findings(model.to(device)))
 
 
 def _findings(model: Captioner) -> Iterator[Finding]:

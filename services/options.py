@@ -115,7 +115,7 @@ class TrainOptions(PoolOptions):
     ] = None
     cache: Annotated[
         Path | None,
-        Option(envvar="CAPCRITIC_CACHE", help="Where image features are kept. Default: ~/.cache/capcritic."),
+        Option(envvar="CAPCRITIC_CACHE", help="Where features and vectors are kept. Default: ~/.cache/capcritic."),
     ] = None
     rewards: Any = None
     settings: Any = ()

@@ -13,6 +13,7 @@ from torch.nn.functional import normalize
 # In transformers 5.15, the name at the top of the package asks for torchvision, which this class does not need.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+from capcritic.embedder.precision import FrozenModel
 from capcritic.embedder.pretrained import fingerprint_of, load_part, load_weights, vocabulary_digest
 from capcritic.embedder.serving.models import Vectors
 
@@ -23,7 +24,7 @@ _EVEN_COSINE = 0.25
 _MOST_ASPECT = 20
 
 
-class TwoTowers(nn.Module):
+class TwoTowers(FrozenModel):
     """A sentence's row is its unit vector and a 0. A photo's is its own, times the model's scale, and the bias."""
 
     def __init__(self, name: str) -> None:
@@ -42,14 +43,15 @@ class TwoTowers(nn.Module):
     @torch.inference_mode()
     def encode(self, inputs: Sequence[str | Image]) -> Vectors:
         found: dict[int, Vectors] = {}
-        size = _AT_ONCE[self.model.device.type]
+        # A batch's shape moves a sum by its last bit, and rounding to int8 would make much of that.
+        size = 1 if self.precision == "int8" else _AT_ONCE[self.device.type]
         for is_text, encode in ((True, self._sentences), (False, self._photos)):
             rows = [row for row, each in enumerate(inputs) if isinstance(each, str) == is_text]
             for part in (rows[start : start + size] for start in range(0, len(rows), size)):
                 found |= zip(part, encode([inputs[row] for row in part]), strict=True)
         return np.array([found[row] for row in range(len(inputs))])
 
-    def fingerprint(self) -> str:
+    def digest(self) -> str:
         usage = ("size", "crop_size", "do_center_crop", "resample", "image_mean", "image_std")
         pixels = [self._processor.to_dict().get(key) for key in usage]
         return fingerprint_of(self.model, f"{pixels} {self._max_tokens} {vocabulary_digest(self._tokenizer)}")
@@ -59,7 +61,7 @@ class TwoTowers(nn.Module):
         padding = {"padding": "max_length", "max_length": self._max_tokens} if self._reads_padding else {}
         options = {"return_tensors": "pt", "return_attention_mask": not self._reads_padding, "verbose": False}
         tokens = self._tokenizer.pad({"input_ids": [ids for own in parts for ids in own]}, **padding, **options)
-        vectors = normalize(self.model.get_text_features(**tokens.to(self.model.device)).pooler_output)
+        vectors = normalize(self.model.get_text_features(**tokens.to(self.device)).pooler_output.float())
         whole = normalize(torch.stack([own.sum(0) for own in vectors.split([*map(len, parts)])]))
         return nn.functional.pad(whole, (0, 1)).cpu().numpy()
 
@@ -74,8 +76,8 @@ class TwoTowers(nn.Module):
     def _photos(self, photos: list[Any]) -> Vectors:
         sizes = ([min(side, _MOST_ASPECT * min(photo.size)) for side in photo.size] for photo in photos)
         photos = [photo.resize(size) for photo, size in zip(photos, sizes, strict=True)]
-        pixels = self._processor(photos, return_tensors="pt").to(self.model.device)
-        vectors = normalize(self.model.get_image_features(**pixels).pooler_output)
-        scale = self.model.logit_scale.exp().item()
+        pixels = self._processor(photos, return_tensors="pt").to(self.device, self.model.dtype)
+        vectors = normalize(self.model.get_image_features(**pixels).pooler_output.float())
+        scale = self.model.logit_scale.float().exp().item()
         bias = self.model.logit_bias.item() if hasattr(self.model, "logit_bias") else -scale * _EVEN_COSINE
         return nn.functional.pad(scale * vectors, (0, 1), value=bias).cpu().numpy()

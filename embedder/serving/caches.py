@@ -1,6 +1,7 @@
 """A model's rows in memory; and in Redis or on disk, where other servers, and this one after a restart, find them."""
 
 import hashlib
+import io
 import math
 import os
 import sys
@@ -18,7 +19,9 @@ from capcritic.common.files import writing
 from capcritic.embedder.serving.models import Vectors
 
 _FORMAT = "vectors-v1"
-_CHECK_BYTES = 16
+_CHECK_BYTES, _LENGTH_BYTES = 16, 4
+# Holds MiniLM's vectors for 41 words. A larger row is computed again.
+_RAGGED_SLOT_BYTES = 32 * 1024
 _SECONDS_AFTER_A_FAILURE = 10
 # Only keys that expire can be evicted under Redis's volatile-* policies, and reference sets never expire.
 _SECONDS_IN_REDIS = 30 * 24 * 3600
@@ -37,10 +40,10 @@ class SharedVectors:
     value ends in a hash of the model, the text and the vector, so another text's value, or half of one, is only a miss.
     """
 
-    def __init__(self, place: Path | str, fingerprint: str, shape: tuple[int, ...], limit_bytes: int) -> None:
-        """`place` is a folder, or Redis's URL."""
+    def __init__(self, place: Path | str, fingerprint: str, shape: tuple[int, ...] | None, limit_bytes: int) -> None:
+        """`place` is a folder, or Redis's URL. With no `shape`, rows have any shape and type."""
         self._fingerprint, self._shape = fingerprint, shape
-        size = 4 * math.prod(shape) + _CHECK_BYTES
+        self._size = size = _RAGGED_SLOT_BYTES if shape is None else 4 * math.prod(shape) + _CHECK_BYTES
         self._count, self._resting_until = max(limit_bytes // size, 1), 0.0
         self._slots: _Slots = (
             _FileSlots(place / _FORMAT / fingerprint[:32], size)
@@ -56,18 +59,15 @@ class SharedVectors:
         except StorageError as error:
             self._rest(error)
             return {}
-        return {
-            text: np.frombuffer(value[:-_CHECK_BYTES], "<f4").reshape(self._shape)
-            for text, value in zip(texts, values, strict=True)
-            if value and value == self._sealed(text, value[:-_CHECK_BYTES])
-        }
+        found = ((text, self._row_in(text, value)) for text, value in zip(texts, values, strict=True) if value)
+        return {text: row for text, row in found if row is not None}
 
     def put(self, vectors: Mapping[str, Vectors]) -> None:
         if not vectors or time.monotonic() < self._resting_until:
             return
-        values = {self._slot(text): self._sealed(text, each.astype("<f4").tobytes()) for text, each in vectors.items()}
+        values = {self._slot(text): self._value_of(text, row) for text, row in vectors.items()}
         try:
-            self._slots.write(values)
+            self._slots.write({slot: value for slot, value in values.items() if len(value) <= self._size})
         except StorageError as error:
             self._rest(error)
 
@@ -78,8 +78,22 @@ class SharedVectors:
     def _slot(self, text: str) -> int:
         return int.from_bytes(self._digest(text)) % self._count
 
-    def _sealed(self, text: str, vector: bytes) -> bytes:
-        return vector + self._digest(text, vector)
+    def _value_of(self, text: str, row: Vectors) -> bytes:
+        if self._shape is not None:
+            content = row.astype("<f4").tobytes()
+        else:  # It says where it ends, since the rest of its slot may hold what was there before.
+            np.save(file := io.BytesIO(), row, allow_pickle=False)
+            content = (_LENGTH_BYTES + file.tell()).to_bytes(_LENGTH_BYTES) + file.getvalue()
+        return content + self._digest(text, content)
+
+    def _row_in(self, text: str, value: bytes) -> Vectors | None:
+        length = int.from_bytes(value[:_LENGTH_BYTES]) if self._shape is None else self._size - _CHECK_BYTES
+        content = value[:length]
+        if value[length : length + _CHECK_BYTES] != self._digest(text, content):
+            return None
+        if self._shape is None:
+            return np.load(io.BytesIO(content[_LENGTH_BYTES:]), allow_pickle=False)
+        return np.frombuffer(content, "<f4").reshape(self._shape)
 
     def _digest(self, text: str, vector: bytes = b"") -> bytes:
         return hashlib.sha256(f"{self._fingerprint}{text}".encode(errors="replace") + vector).digest()[:_CHECK_BYTES]

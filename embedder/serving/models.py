@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -17,6 +18,7 @@ from capcritic.common.settings import Settings
 Input = str | tuple[str, ...] | Photo
 Vectors = NDArray[np.float32]
 """A row for each input. All rows of one model have one shape, unless it `is_ragged`."""
+Precision = Literal["float32", "float16", "int8"]
 _PHOTOS_PER_SLICE = 8
 
 
@@ -25,7 +27,7 @@ class Model(Settings):
 
     title: ClassVar[str] = "model"
     is_ragged: ClassVar[bool] = False
-    """Its rows are arrays of any shape. They come in an array of objects, and are cached only in memory."""
+    """Its rows are arrays of any shape. They come in an array of objects."""
     cache_share: ClassVar[int] = 1
     """Its part of the cache, beside the other models' shares."""
     characters_per_slice: ClassVar[int] = 32_000
@@ -77,17 +79,18 @@ class SlicedModels:
     models: Models
 
     def encode(self, model: Model, inputs: Sequence[Input], recurring: Sequence[Input] = ()) -> Vectors:
-        def weight(each: Input) -> int:
-            is_a_photo = isinstance(each, Photo)
-            return model.characters_per_slice // _PHOTOS_PER_SLICE if is_a_photo else len(cache_key(each)) + 10
-
         parts, start = [], 0
-        for part in batches_by_weight([*inputs, *recurring], weight, model.characters_per_slice):
+        for part in batches_by_weight([*inputs, *recurring], partial(weight_of, model), model.characters_per_slice):
             check_deadline()  # A model cannot be interrupted.
             first_recurring = max(len(inputs) - start, 0)
             parts.append(self.models.encode(model, part[:first_recurring], part[first_recurring:]))
             start += len(part)
         return joined(parts)
+
+
+def weight_of(model: Model, given: Input) -> int:
+    """Its part of a slice, in characters."""
+    return model.characters_per_slice // _PHOTOS_PER_SLICE if isinstance(given, Photo) else len(cache_key(given)) + 10
 
 
 def cache_key(given: Input) -> str:

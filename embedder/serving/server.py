@@ -117,10 +117,12 @@ class _Served:
         asked = {cache_key(each): each for request in requests for each in request.inputs} | recurring
         rows = {key: row for key in asked if (row := self._cache.get(key)) is not None}
         computed: dict[str, Vectors] = {}
-        if asked and self._plan.shared and self._plan.cache_mib and not (self._shared or self._model.is_ragged):
+        if asked and self._plan.shared and self._plan.cache_mib and not self._shared:
             computed = self._compute(dict([next(iter(asked.items()))]))  # One row shows the shape of all.
-            shape, key, name = next(iter(computed.values())).shape, self._model.key, self.fingerprint
-            if not key.startswith("capcritic."):  # A user's weights may stay while their code or fields change.
+            shape = None if self._model.is_ragged else next(iter(computed.values())).shape
+            key, name = self._model.key, self.fingerprint
+            # A user's weights may stay while their code changes, and one encoder gives sentences' rows and words'.
+            if shape is None or not key.startswith("capcritic."):
                 name = hashlib.sha256(f"{key} {name}".encode()).hexdigest()
             self._shared = SharedVectors(self._plan.shared, name, shape, self._plan.cache_mib * 2**20)
         if self._shared:

@@ -52,7 +52,7 @@ class InferSent(SentenceEncoder):
         # Version 1's own code lets the padding's zeros win the maximum. This is what it gives a sentence alone.
         return pad_packed_sequence(packed, padding_value=-torch.inf)[0].amax(0)[:, None]
 
-    def fingerprint(self) -> str:
+    def digest(self) -> str:
         return weights_digest(self, f"{self._version} {self._words.digest}")
 
 

@@ -7,12 +7,13 @@ from pydantic import Field, model_validator
 
 from capcritic.common.errors import needs_extra
 from capcritic.common.settings import Settings
-from capcritic.embedder.serving.models import Model, Vectors
+from capcritic.embedder.serving.models import Model, Precision, Vectors
 
 
 class SentenceSettings(Settings):
     encoder: str = Field(default="sentence-transformers/all-MiniLM-L6-v2", min_length=1)
     layers: int = Field(default=1, ge=1, le=128)
+    precision: Precision = "float32"
     word_vectors: str | None = Field(default=None, min_length=1)
     infersent_version: Literal[1, 2] | None = None
 
@@ -22,8 +23,10 @@ class SentenceSettings(Settings):
         if is_state_dict or self.word_vectors or self.infersent_version:
             if not (self.word_vectors and self.infersent_version):
                 raise ValueError("InferSent needs encoder (its state dict), word_vectors and infersent_version")
-            if self.layers != 1:
-                raise ValueError("InferSent has one layer, so layers must be 1")
+            if self.layers != 1 or self.precision != "float32":
+                raise ValueError(
+                    "InferSent has one layer and one precision, so layers must be 1, and precision float32"
+                )
         return self
 
 
@@ -42,11 +45,12 @@ class SentenceModel(SentenceSettings, Model):
 
         with loading(f"{self.table}.encoder = '{self.encoder}'", "a sentence encoder"):
             if self.word_vectors and self.infersent_version:
-                return InferSent(Path(self.encoder), Path(self.word_vectors), self.infersent_version).to(device)
-            return TransformerLayers(self.encoder, self.layers).to(device)
+                infersent = InferSent(Path(self.encoder), Path(self.word_vectors), self.infersent_version)
+                return infersent.placed(device, self.precision)
+            return TransformerLayers(self.encoder, self.layers).placed(device, self.precision)
 
     def encode(self, loaded: Any, inputs: list[str]) -> Vectors:
         return loaded.encode(inputs)
 
     def fingerprint(self, loaded: Any) -> str:
-        return loaded.fingerprint()
+        return loaded.fingerprint

@@ -28,7 +28,7 @@ class TransformerLayers(SentenceEncoder):
         model = load_weights(transformers.AutoModel, name, config)
         if model.main_input_name != "input_ids":
             raise ValueError(f"it takes {model.main_input_name}, not text")
-        self.model: Any = model.get_encoder() if config.is_encoder_decoder else model
+        self.model = model.get_encoder() if config.is_encoder_decoder else model
         self._tokenizer: Any = load_part(transformers.AutoTokenizer, name)
         if len(self._tokenizer) <= len(self._tokenizer.all_special_tokens):
             raise ValueError("it has no tokenizer files")
@@ -39,7 +39,7 @@ class TransformerLayers(SentenceEncoder):
         self._layers = layers
         self.eval()
         with torch.no_grad():
-            states = self._hidden_states(self.tokenize(["a dog"]))[0]
+            states = self._hidden_states(self.tokenize(["a dog"]))
         if layers > len(states):
             raise ValueError(f"it has {len(states)} layers, and {layers} were asked for")
         self.shape = (layers, states[-1].shape[-1])
@@ -50,20 +50,22 @@ class TransformerLayers(SentenceEncoder):
         return self._tokenizer(list(texts), truncation=True, max_length=self.max_tokens, **options)["input_ids"]
 
     def forward(self, sentences: Sequence[list[int]]) -> Tensor:
-        states, mask = self._hidden_states(sentences)
-        shares = (mask / mask.sum(1, keepdim=True))[:, None]
-        return torch.cat([shares @ state for state in states[-self._layers :]], dim=1)
+        states, lengths = self._hidden_states(sentences), torch.tensor([*map(len, sentences)], device=self.device)
+        return torch.stack([torch.segment_reduce(each, "mean", lengths=lengths) for each in states[-self._layers :]], 1)
 
-    def fingerprint(self) -> str:
+    def digest(self) -> str:
         return fingerprint_of(
             self.model, json.dumps([self._layers, self.max_tokens, vocabulary_digest(self._tokenizer)])
         )
 
-    def _hidden_states(self, sentences: Sequence[list[int]]) -> tuple[Sequence[Tensor], Tensor]:
-        """Each layer's output, and the mask of real tokens."""
+    def _hidden_states(self, sentences: Sequence[list[int]]) -> list[Tensor]:
+        """Each layer's output, [tokens, size], with one sentence's tokens after another's."""
+        if self._unpadded:
+            return [*self._unpadded(sentences)]
         longest, padding = max(map(len, sentences)), [self._tokenizer.pad_token_id or 0]
         tokens = torch.tensor([each + padding * (longest - len(each)) for each in sentences], device=self.device)
         lengths = torch.tensor([*map(len, sentences)], device=self.device)
         mask = torch.arange(longest, device=self.device) < lengths[:, None]
         output = self.model(input_ids=tokens, attention_mask=mask.long(), output_hidden_states=True)
-        return output.hidden_states[1:], mask
+        places = mask.nonzero(as_tuple=True)
+        return [state[places].float() for state in output.hidden_states[1:]]

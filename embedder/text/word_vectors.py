@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from capcritic.embedder.text.sentence_encoder import batches_by_length
 from capcritic.embedder.text.transformer_layers import TransformerLayers
 
 Pieces = tuple[str, ...]
@@ -27,16 +26,14 @@ class WordVectors(TransformerLayers):
         tokens = self._tokenizer([*map("".join, sentences)], **options)
         lengths = [*map(len, tokens["input_ids"])]
         found = {row: self._in_halves(sentences[row]) for row, length in enumerate(lengths) if length > self.max_tokens}
-        for rows in batches_by_length(
-            [0 if row in found else each for row, each in enumerate(lengths)], self.device.type
-        ):
-            states = self._hidden_states([tokens["input_ids"][row] for row in rows])[0][-1].cpu().numpy()
-            for row, state in zip(rows, states, strict=True):
+        for rows in self.passes([0 if row in found else each for row, each in enumerate(lengths)]):
+            states = self._hidden_states([tokens["input_ids"][row] for row in rows])[-1].cpu().numpy()
+            for row, state in zip(rows, np.split(states, np.cumsum([lengths[row] for row in rows])), strict=False):
                 offsets, text = np.array(tokens["offset_mapping"][row]), "".join(sentences[row])
                 for at in np.flatnonzero(np.array(tokens["input_ids"][row]) == self._tokenizer.unk_token_id):
                     state[at] = np.linalg.norm(state[at]) * _direction_for(text[slice(*offsets[at])], state.shape[1])
                 shares = _shares(sentences[row], offsets)
-                found[row] = (shares @ state[: lengths[row]]).astype(np.float16)  # Half the room in the caches.
+                found[row] = (shares @ state).astype(np.float16)  # Half the room in the caches.
         unread = (np.zeros((len(each[::2]) + 1, self.shape[1]), np.float16) for each in sentences)
         return [found.get(row, zeros) for row, zeros in enumerate(unread)]
 

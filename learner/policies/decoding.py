@@ -5,14 +5,16 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils import parametrize
 
 from capcritic.learner.policies.captioner import Captioner, State, row_count
 from capcritic.learner.policies.step_gradients import summed_in_place
 from capcritic.learner.policies.vocabulary import END, Vocabulary
 
-# Finding the finished rows makes the host wait for a GPU, so there it is done only every few tokens.
-_TOKENS_BETWEEN_DROPS_ON_GPU = 4
+Choose = Callable[[Tensor, int, Tensor, Tensor], tuple[Tensor, Tensor]]
+"""From the log-probabilities, the position, some captions' numbers and each one's row: their tokens and entropies."""
+_TOKENS_BETWEEN_LOOKS = 4
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def sample(
     model: Captioner,
     state: State,
     max_length: int,
-    drop_every: int | None = None,
+    static: bool | None = None,
     uniforms: Tensor | None = None,
     copies: int = 1,
     temperature: float = 1.0,
@@ -72,20 +74,22 @@ def sample(
         return tokens.squeeze(1).clamp_(max=probs.shape[1] - 1), -probs.mul_(log_probs).sum(1)[prefixes]
 
     with summed_in_place(model):
-        return _decode(model, state, max_length, draw, drop_every, copies, temperature)
+        return _decode(model, state, max_length, draw, static, copies, temperature)
 
 
 @torch.no_grad()
-def greedy(model: Captioner, state: State, max_length: int, drop_every: int | None = None) -> Captions:
+def greedy(model: Captioner, state: State, max_length: int, static: bool | None = None) -> Captions:
     def likeliest(log_probs: Tensor, position: int, rows: Tensor, prefixes: Tensor) -> tuple[Tensor, Tensor]:
         return never_empty(log_probs, position).argmax(1)[prefixes], log_probs.new_zeros(len(rows))
 
-    return Captions(_decode(model, state, max_length, likeliest, drop_every).tokens)
+    return Captions(_decode(model, state, max_length, likeliest, static).tokens)
 
 
 def never_empty(log_probs: Tensor, position: int) -> Tensor:
     """For searches: to a weak model, saying nothing is likelier than any one sentence."""
-    return log_probs if position else log_probs.index_fill(1, torch.tensor(END, device=log_probs.device), -torch.inf)
+    if position:
+        return log_probs
+    return log_probs.masked_fill(torch.arange(log_probs.shape[1], device=log_probs.device) == END, -torch.inf)
 
 
 @parametrize.cached()  # Normalised weights are computed once, and not for each token.
@@ -93,38 +97,83 @@ def _decode(
     model: Captioner,
     state: State,
     max_length: int,
-    choose: Callable[[Tensor, int, Tensor, Tensor], tuple[Tensor, Tensor]],
-    drop_every: int | None,
+    choose: Choose,
+    static: bool | None,
     copies: int = 1,
     temperature: float = 1.0,
 ) -> Samples:
-    """`choose(log_probs, position, rows, prefixes)` gives the next token, and its entropy, for the captions `rows`.
+    """A CPU's time goes into arithmetic, and a GPU's into waiting for the host, so each has its own loop."""
+    is_static = model.device.type != "cpu" if static is None else static
+    return (_with_static_shapes if is_static else _with_fewest_rows)(
+        model, state, max_length, choose, copies, temperature
+    )
 
-    The model has one row for each distinct prefix, and `prefixes` says which is each caption's. An image's samples
-    often begin alike, and the more so the longer it is trained.
+
+def _with_static_shapes(
+    model: Captioner, state: State, max_length: int, choose: Choose, copies: int, temperature: float
+) -> Samples:
+    """Every caption keeps its row to the end, so the host never waits for the device, and a graph can be captured."""
+    total, words = row_count(state) * copies, len(model.vocabulary)
+    rows = torch.arange(total, device=model.device)
+    prefixes, tokens = rows // copies, rows.new_full((row_count(state),), END)
+    finished, lookout, steps = torch.zeros_like(rows, dtype=torch.bool), _Lookout(), []
+    for position in range(max_length):
+        logits, state = model.step(state, tokens)
+        log_probs = model.policy(logits, temperature)
+        tokens, entropies = choose(log_probs.detach(), position, rows, prefixes)
+        tokens = tokens.masked_fill(finished, END)
+        finished, chosen = tokens == END, log_probs.flatten().index_select(0, prefixes * words + tokens)
+        steps.append((tokens, chosen, entropies, position * total + prefixes))
+        if position == 0:  # An image's captions share the first step, which for a pretrained model has the prompt.
+            state, prefixes = model.select(state, prefixes), rows
+        elif position % _TOKENS_BETWEEN_LOOKS == 0 and lookout.has_seen_all(finished):
+            break
+    columns = zip(zip(*steps, strict=True), (END, 0, 0, 0), strict=True)
+    return Samples(*(pad(torch.stack(each, 1), (0, max_length - len(steps)), value=value) for each, value in columns))
+
+
+class _Lookout:
+    """Learns that every caption has ended some tokens late, since it reads only what the GPU has sent already."""
+
+    def __init__(self) -> None:
+        self._asked: tuple[Tensor, torch.cuda.Event] | None = None
+
+    def has_seen_all(self, finished: Tensor) -> bool:
+        if not finished.is_cuda or torch.cuda.is_current_stream_capturing():
+            return False
+        if self._asked:
+            answer, arrival = self._asked
+            if not arrival.query():
+                return False
+            if answer.item():
+                return True
+        answer = finished.all().to("cpu", non_blocking=True)
+        self._asked = answer, torch.cuda.current_stream(finished.device).record_event()
+        return False
+
+
+def _with_fewest_rows(
+    model: Captioner, state: State, max_length: int, choose: Choose, copies: int, temperature: float
+) -> Samples:
+    """The model has one row for each distinct prefix that has not ended, and `prefixes` says which is each caption's.
+
+    An image's samples often begin alike, and the more so the longer it is trained.
     """
-    drop_every = drop_every or (1 if model.device.type == "cpu" else _TOKENS_BETWEEN_DROPS_ON_GPU)
     total, words = row_count(state) * copies, len(model.vocabulary)
     rows = torch.arange(total, device=model.device)
     prefixes, inputs = rows // copies, rows.new_full((row_count(state),), END)
-    finished = torch.zeros_like(rows, dtype=torch.bool)
     steps = []
     for position in range(max_length):
         logits, state = model.step(state, inputs)
         log_probs = model.policy(logits, temperature)
         tokens, entropies = choose(log_probs.detach(), position, rows, prefixes)
-        tokens = tokens.masked_fill(finished, END)
-        finished, extended = tokens == END, prefixes * words + tokens
+        extended = prefixes * words + tokens
         chosen = log_probs.flatten().index_select(0, extended)
         steps.append((rows * max_length + position, tokens, chosen, entropies, position * total + prefixes))
-        if (position + 1) % drop_every == 0:
-            going = (~finished).nonzero()[:, 0]
-            if len(going) == 0:
-                break
-            rows, finished = rows[going], finished[going]
-            extended, prefixes = extended[going].unique(return_inverse=True)
-        else:
-            prefixes = torch.arange(len(rows), device=model.device)
+        going = (tokens != END).nonzero()[:, 0]
+        if len(going) == 0:
+            break
+        rows, (extended, prefixes) = rows[going], extended[going].unique(return_inverse=True)
         state, inputs = model.select(state, extended // words), extended % words
 
     places, tokens, log_probs, entropies, prefixes = map(torch.cat, zip(*steps, strict=True))

@@ -17,7 +17,7 @@ from capcritic.common.messages import Explanation
 from capcritic.common.photos import Photo
 from capcritic.common.settings import Settings, validated
 from capcritic.common.tokenizer import spaced_tokens_of_all
-from capcritic.embedder.serving.models import Model, Models
+from capcritic.embedder.serving.models import Input, Model, Models
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 NEEDS = ("references", "corpus", "photo", "image_vectors")
@@ -120,6 +120,10 @@ class Reward:
 
     def prepare(self, data: CaptionSet, models: Models) -> Any:
         """Called once for a set. What it gives is `score`'s state."""
+
+    def recurring(self, data: CaptionSet) -> Iterable[tuple[Model, Iterable[Input]]]:
+        """What `score` will ask its models about this set again and again. Training computes that during XE."""
+        return ()
 
     def score(self, batch: Batch, state: Any) -> ArrayLike:
         """One number for each caption, which must not depend on the other captions."""

@@ -7,10 +7,13 @@ import numpy as np
 from pydantic import Field
 
 from capcritic.common.messages import Excerpt, Explanation
+from capcritic.common.photos import Photo
 from capcritic.common.sentences import Sentence, repeats_in, sentences_in
 from capcritic.common.settings import Settings
 from capcritic.embedder.judges import PhotoTextModel
+from capcritic.embedder.serving.models import Model, Precision
 from capcritic.reward_server.rewards.base import Batch, Reward, Table, combined
+from capcritic.reward_server.sets.caption_set import CaptionSet
 
 # The model's own odds are 0 or 1 for most captions, which would leave nothing to rank them by.
 _TEMPERATURE = 6
@@ -32,16 +35,22 @@ class _Seen(NamedTuple):
 class ImageMatch(Reward):
     class Settings(Settings):
         model: str = Field(default="google/siglip-base-patch16-224", min_length=1)
+        precision: Precision = "float32"
 
     needs = ("photo",)
     reads_tokens = False
 
     @property
     def models(self) -> list[PhotoTextModel]:
-        return [PhotoTextModel(name=self.settings.model, setting="image_match.model")]
+        return [
+            PhotoTextModel(name=self.settings.model, precision=self.settings.precision, setting="image_match.model")
+        ]
 
     def fingerprint(self, of_models: Sequence[str]) -> str:
         return combined([*of_models, f"image_match {_TEMPERATURE} {_REPEAT_COST} {_CUT_OFF_SHARE}"])
+
+    def recurring(self, data: CaptionSet) -> list[tuple[Model, Sequence[Photo]]]:
+        return [(self.models[0], data.photos)]
 
     def score(self, batch: Batch, state: None) -> Table:
         """The sentences' vectors are added up, so that true details raise the score and invented ones lower it."""

@@ -177,7 +177,7 @@ def report(
 
 
 @app.command()
-def gpu_check(device: Annotated[str, typer.Option(help="cuda, cuda:N or cpu.")] = "cuda") -> None:
+def gpu_check(device: Annotated[str, typer.Option(help="cuda or cuda:N.")] = "cuda") -> None:
     """Check decoding and both training steps on a GPU, with no data and no download."""
     with needs_extra("train"):
         from capcritic.learner.device_check import check_device

@@ -69,7 +69,7 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
         examples = read_all(captions, paths, cache, may_be_bare=bool(earlier or recipe.model.pretrained))
         if is_new:
             recipe = with_suited_rewards(recipe, asked, examples)
-        plan = _plan_rewards(options, backend, _rewards_of(recipe, options), cluster, str(device))
+        plan = _plan_rewards(options, backend, _rewards_of(recipe, options), cluster, str(device), cache)
         if examples[0].is_bare:
             _require_no_captions_needed(recipe, plan, captions, with_xe=not earlier)
         if is_new and TOKENIZER in asked.left_open:
@@ -119,14 +119,22 @@ def _rewards_of(recipe: Recipe, options: TrainOptions) -> dict[str, Reward]:
 
 
 def _plan_rewards(
-    options: TrainOptions, backend: str, rewards: Mapping[str, Reward], cluster: Cluster | None, device: str
+    options: TrainOptions,
+    backend: str,
+    rewards: Mapping[str, Reward],
+    cluster: Cluster | None,
+    device: str,
+    cache: Path,
 ) -> BackendPlan:
     if is_a_url(backend):
         return BackendPlan(backend, rewards, ServerPlan(()), require_service(backend, rewards), cluster)
     if cluster and backend == "ray":
         device = "cpu" if options.device.lower() == "cpu" else "auto"
     with_models = [reward for reward in rewards.values() if reward.models]
-    server = ServerPlan(with_models, device, options.embedding_cache_mib, options.embedding_replicas)
+    # A cluster's nodes do not have this folder, and a user's model may be changed between runs with no new fingerprint.
+    is_kept = not cluster and not any(is_own(name) for name, reward in rewards.items() if reward.models)
+    shared = cache.absolute() if is_kept else None
+    server = ServerPlan(with_models, device, options.embedding_cache_mib, options.embedding_replicas, shared)
     return BackendPlan(backend, rewards, with_fingerprints(server), None, cluster)
 
 

@@ -1,5 +1,6 @@
 """The stages of a run, in order: features, XE, RL, predictions. Each is skipped or resumed if it was begun before."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,6 +27,7 @@ from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import BUILT_IN, canonical, set_tables
 from capcritic.reward_server.sets.stored_form import named
 from capcritic.services.recipes import Recipe
+from capcritic.services.train.ahead import reading_ahead
 from capcritic.services.train.backends import BackendPlan, Publisher, reward_backend
 from capcritic.services.train.data import TrainingData
 from capcritic.services.train.run_folder import RunFolder, Scores, StageRecord
@@ -66,7 +68,8 @@ class Pipeline:
             self._open_images(live=finetuning)
             first = "xe" if self._model.card.stage == "xe" else "start"
             if needs_xe:
-                self._train_xe()
+                with self._reading_ahead(backend):
+                    self._train_xe()
                 self._load("xe")  # As a resumed run does, so that the two go on alike.
             elif not with_xe:
                 team.once(
@@ -132,6 +135,14 @@ class Pipeline:
         # Features from a fine-tuned encoder serve no other run, and go when the run is deleted.
         cache = (self._run.path if finetuned else self._cache) / "features"
         return cached_images(photos, encoder, cache, f"{'Features' if source == 'image' else 'Objects'} ({split})")
+
+    def _reading_ahead(self, plan: BackendPlan) -> AbstractContextManager[None]:
+        """Not where the models would only take the learner's cores."""
+        models, shares_cores = getattr(self._rewards, "models", None), self._model.captioner.device.type == "cpu"
+        if not (models and plan.server.rewards) or self._team.rank or (shares_cores and plan.runs_models_on_our_cores):
+            return nullcontext()
+        data = self._data.caption_set("train", self._recipe.model, plan.needs_whole_sets)
+        return reading_ahead(models, plan.server.rewards, data)
 
     def _train_xe(self) -> None:
         recipe, captioner, images = self._recipe, self._model.captioner, self._images["train"]

@@ -47,9 +47,9 @@ def test_a_special_token_in_a_caption_is_text(text_encoder):
 
 def test_the_fingerprint_follows_the_weights_and_layers_but_not_the_folder(text_encoder, tmp_path):
     same, other = (str(save_text_encoder(tmp_path / str(seed), seed=seed)) for seed in (0, 1))
-    prints = [load(encoder=name, layers=n).fingerprint() for name, n in [(same, 1), (other, 1), (same, 2)]]
+    prints = [load(encoder=name, layers=n).fingerprint for name, n in [(same, 1), (other, 1), (same, 2)]]
     assert len(set(prints)) == 3
-    assert prints[0] == load(encoder=text_encoder).fingerprint()
+    assert prints[0] == load(encoder=text_encoder).fingerprint
 
 
 def test_an_unusable_model_is_refused_with_the_cause(text_encoder, tmp_path):
@@ -67,8 +67,8 @@ def test_an_unusable_model_is_refused_with_the_cause(text_encoder, tmp_path):
 
 @given(st.lists(st.integers(0, 2000) | st.integers(0, 30), max_size=300))
 def test_batches_hold_every_sentence_once_with_little_padding(lengths):
-    batches = [[lengths[row] for row in rows] for rows in batches_by_length(lengths, "cpu")]
-    rows = [row for rows in batches_by_length(lengths, "cpu") for row in rows]
+    batches = [[lengths[row] for row in rows] for rows in batches_by_length(lengths, 1024, 48)]
+    rows = [row for rows in batches_by_length(lengths, 1024, 48) for row in rows]
     assert sorted(rows) == [row for row, length in enumerate(lengths) if length]
     for batch in batches:
         assert len(batch) * max(batch) <= min(sum(batch) + 48, max(1024, *batch))

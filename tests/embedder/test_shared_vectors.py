@@ -25,6 +25,16 @@ def test_it_is_bounded_and_never_gives_another_texts_vector(place):
     assert SharedVectors(place, "other", SHAPE, 20 * 144).get(list(VECTORS)) == {}
 
 
+def test_rows_of_any_shape_come_back_whole_or_not_at_all(place):
+    rows = {str(words): np.full((words, 384), words, np.float16) for words in (50, 40, 3)}
+    shared = SharedVectors(place, "words", None, limit_bytes=1)  # So each takes the slot of the one before.
+    for text, row in rows.items():
+        shared.put({text: row})
+        found = shared.get([*rows])
+        assert [*found] == ([] if text == "50" else [text])
+        assert all(each.dtype == np.float16 and np.array_equal(each, row) for each in found.values())
+
+
 def test_a_second_server_computes_only_samples(place, text_encoder):
     first, second = (served(text_encoder, cache_mib=1, shared=place) for _ in range(2))
     expected = first.embed(["a dog"], ["a cat", "a red cat"])

@@ -33,7 +33,8 @@ def unpadded(captions):
 def test_beam_1_equals_greedy(kind, seed):
     model = tiny_captioner(kind, seed=seed, sharpness=4)
     state = model.encode(random_features(8))
-    assert torch.equal(beam_search(model, state, 7, 1).tokens, greedy(model, state, 7).tokens)
+    for static in (False, True):
+        assert torch.equal(beam_search(model, state, 7, 1).tokens, greedy(model, state, 7, static).tokens)
 
 
 @settings(max_examples=20)
@@ -69,12 +70,12 @@ def test_batched_beam_search_equals_a_plain_one_per_image(kind, seed, width):
 
 @settings(max_examples=30)
 @given(kinds, seeds)
-def test_samples_carry_their_own_log_probs_whenever_rows_are_dropped(kind, seed):
+def test_samples_carry_their_own_log_probs_in_either_loop(kind, seed):
     model, features = tiny_captioner(kind, "abc", seed, sharpness=2), random_features(6)
     drawn = []
-    for drop_every in (1, 4, 100):
+    for static in (False, True):
         torch.manual_seed(seed)
-        samples = sample(model, model.encode(features), 9, drop_every)
+        samples = sample(model, model.encode(features), 9, static)
         drawn.append(samples.tokens)
         for row, tokens in enumerate(unpadded(samples)):
             expected = token_log_probs(model, features, row, tokens)
@@ -89,12 +90,12 @@ def test_finished_captions_are_not_decoded_further():
     assert sum(rows_decoded) == samples.mask.sum() < 50 * 20
 
 
-@pytest.mark.parametrize("drop_every", [1, 3])
+@pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("kind", CAPTIONERS)
 @torch.enable_grad()
-def test_copies_give_the_samples_and_gradient_of_repeated_rows(kind, drop_every):
+def test_copies_give_the_samples_and_gradient_of_repeated_rows(kind, static):
     model, features, uniforms = tiny_captioner(kind, "ab", sharpness=2), random_features(3), torch.rand(6, 15, 1)
-    shared = sample(model, model.encode(features), 6, drop_every, uniforms, copies=5)
+    shared = sample(model, model.encode(features), 6, static, uniforms, copies=5)
     repeated = repeat_rows(model, model.encode(features), 5)
     with torch.no_grad():
         apart = sample(model, repeated, 6, uniforms=uniforms)

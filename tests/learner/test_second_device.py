@@ -4,20 +4,22 @@ import copy
 
 import pytest
 import torch
-from second_device import second_device
-from tiny import save_backbone, save_detector, tiny_captioner
+from second_device import second_device, syncs
+from tiny import random_features, save_backbone, save_detector, tiny_captioner
 
 from benchmarks.corpus import inline_backend, prepared_set
+from capcritic.common.dataset import Example
 from capcritic.common.readers.examples import read_examples
 from capcritic.embedder.images.backbone import EncoderSettings, ImageEncoder
 from capcritic.embedder.images.detector import Detector, DetectorSettings
 from capcritic.embedder.images.files import check_image
 from capcritic.embedder.text.sentences import SentenceModel
-from capcritic.learner.data.features import cached_images, fit_standardization, image_vectors, joined
+from capcritic.learner.data.features import ImageSet, cached_images, fit_standardization, image_vectors, joined
 from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.objectives.rl import Reinforce
 from capcritic.learner.objectives.xe import CrossEntropy
 from capcritic.learner.policies import CAPTIONERS
+from capcritic.learner.policies.decoding import greedy, sample
 from capcritic.learner.policies.vocabulary import Vocabulary
 from capcritic.learner.settings import DecodingSettings, ModelSettings, RlSettings, XeSettings
 from capcritic.learner.training.evaluation import evaluate
@@ -65,8 +67,32 @@ def test_a_sentence_encoder(text_encoder):
     sentences = encoder.tokenize(["a big red dog", "a cat"])
     expected = encoder(sentences)
     with second_device() as device:
-        vectors = encoder.to(device)(sentences).cpu()
+        vectors = encoder.placed(device, "float32")(sentences).cpu()
     torch.testing.assert_close(vectors, expected)
+
+
+@pytest.mark.parametrize("kind", CAPTIONERS)
+def test_the_host_never_waits_in_the_token_loop_and_seldom_in_a_step(kind):
+    examples = [Example(number, None, (f"a b {number}",), "train") for number in range(4)]
+    references = prepared_set({str(each.image_id): each.captions for each in examples})
+    with second_device() as device:
+        model, counts = tiny_captioner(kind).to(device), set()
+        features = {name: each.to(device) for name, each in random_features(4).items()}
+        state = model.encode(features)
+        syncs.clear()
+        sample(model, state, 12, copies=3), greedy(model, state, 12)
+        assert syncs == []
+        sample(model, state, 12, static=False)
+        assert len(syncs) > 2, "or the count would miss them"
+        for max_length in (5, 25):
+            scoring = inline_backend(references), references.name
+            step = Reinforce(
+                model, ImageSet(examples, lambda _: features), RlSettings(batch_size=4), max_length, 0, *scoring
+            )
+            syncs.clear()
+            step.backward(0)
+            counts.add(len(syncs))
+    assert counts == {15 if model.parallel_forward else 6}, syncs
 
 
 def test_a_tensor_that_is_left_behind_is_noticed():

@@ -11,6 +11,10 @@ DEVICE = torch.device("meta")
 aten = torch.ops.aten
 # With CUDA too, these take tensors from the host after their first argument.
 _TAKE_HOST_TENSORS = {aten.index, aten.index_put, aten.index_put_, aten.copy_, aten._pack_padded_sequence}
+# Each makes the host wait for CUDA: it reads a value, or its result's shape depends on one.
+_WAITING = {aten._local_scalar_dense, aten.nonzero, aten._unique2, aten.masked_select, aten.equal, aten.is_nonzero}
+syncs = []
+"""What would have made the host wait. Tests clear it."""
 
 
 class OnDevice(torch.Tensor):
@@ -27,6 +31,7 @@ class OnDevice(torch.Tensor):
         return _run(operation, args, kwargs or {})
 
     def tolist(self):
+        syncs.append("tolist")
         return self.held.tolist()
 
     def __repr__(self):
@@ -40,6 +45,10 @@ def _run(operation, args, kwargs):
     if there and here and not (operation.overloadpacket in _TAKE_HOST_TENSORS and tensors[0] is there[0]):
         raise RuntimeError(f"{operation} was given tensors on two devices")
     target = kwargs.get("device") or (DEVICE if there else None)
+    is_masked = operation.overloadpacket is aten.index and any(each.dtype == torch.bool for each in tensors[1:])
+    crosses = operation.overloadpacket is aten._to_copy and bool(there) != (target == DEVICE)
+    if crosses or (there and (here or is_masked or operation.overloadpacket in _WAITING)):
+        syncs.append(str(operation))
     if target == DEVICE and "device" in kwargs:
         kwargs = kwargs | {"device": torch.device("cpu")}
     held_args, held_kwargs = tree_map_only(OnDevice, lambda each: each.held, (args, kwargs))
@@ -63,8 +72,10 @@ class _Literals(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if function is torch.Tensor.new_tensor and isinstance(args[0], OnDevice):
+            syncs.append("new_tensor")
             return OnDevice(args[0].held.new_tensor(*args[1:], **kwargs))
         if function is torch.tensor and kwargs.get("device") == DEVICE:
+            syncs.append("tensor")
             return OnDevice(function(*args, **kwargs | {"device": "cpu"}))
         if function is torch.Tensor.__getitem__ and isinstance(args[0], OnDevice) and not torch.is_tensor(args[1]):
             index = args[1] if isinstance(args[1], tuple) else (args[1],)

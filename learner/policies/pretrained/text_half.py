@@ -22,10 +22,15 @@ class PretrainedCaptioner(Captioner):
     parallel_forward = True
     beams_at_once = 48  # Each has its own keys and values for every patch of its image: 42 MB in BLIP.
     vocabulary: Subwords
+    _prompt: Tensor
+    _ends: Tensor
 
     def __init__(self, family: Family, vocabulary: Subwords, feature_size: int) -> None:
         super().__init__(vocabulary, {"grid": feature_size})
         self.family, self.model = family, family.model
+        # Kept on the device, since to send them there with each token would make the host wait.
+        self.register_buffer("_prompt", torch.tensor(vocabulary.prompt_ids), persistent=False)
+        self.register_buffer("_ends", torch.tensor([END, vocabulary.end_id]), persistent=False)
         positions = getattr(family.decoder.config, "max_position_embeddings", math.inf)
         self.longest_caption = positions + 1 - len(vocabulary.prompt_ids)
 
@@ -63,7 +68,7 @@ class PretrainedCaptioner(Captioner):
         end = self.vocabulary.end_id
         ids = inputs.masked_fill(inputs == END, end).masked_fill(inputs == end, END)
         if is_empty(state):  # The first input stands for the start.
-            ids = torch.cat([ids.new_tensor(self.vocabulary.prompt_ids).expand(len(ids), -1), ids[:, 1:]], dim=1)
+            ids = torch.cat([self._prompt.expand(len(ids), -1), ids[:, 1:]], dim=1)
 
         def own_tokens_only(_: object, arguments: tuple[Tensor]) -> Tensor:
             """The output layer is the largest, and no loss has a term for the image, the prompt or padding."""
@@ -74,8 +79,7 @@ class PretrainedCaptioner(Captioner):
         with self.family.decoder.get_output_embeddings().register_forward_pre_hook(own_tokens_only):
             logits = self.family.read(ids, state["image"], cache)[0]
         if end != END:
-            places = ids.new_tensor([END, end])
-            logits = logits.index_copy(1, places, logits.index_select(1, places.flip(0)))
+            logits = logits.index_copy(1, self._ends, logits.index_select(1, self._ends.flip(0)))
         return logits, state | state_of(cache)
 
 

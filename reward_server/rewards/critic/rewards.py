@@ -9,12 +9,13 @@ from capcritic.common.messages import Explanation
 from capcritic.common.sentences import sentences_in
 from capcritic.common.settings import Settings
 from capcritic.embedder.judges import InferenceModel, WordModel
-from capcritic.embedder.serving.models import Model
+from capcritic.embedder.serving.models import Model, Precision
 from capcritic.reward_server.rewards.base import Batch, Reward, Table, combined
 from capcritic.reward_server.rewards.critic.evidence import Amounts, Evidence, amounts_of, gather
 from capcritic.reward_server.rewards.critic.explaining import explanation_of
 from capcritic.reward_server.rewards.critic.formula import Constants, Judgment, support
 from capcritic.reward_server.rewards.default import seem_english
+from capcritic.reward_server.sets.caption_set import CaptionSet
 
 _FOR_OTHERS = "Use soft_match with a multilingual encoder, as docs/rewards.md shows."
 
@@ -32,6 +33,7 @@ class _Balance(Settings):
 class SoftMatch(Reward):
     class Settings(Settings):
         encoder: str = Field(default="sentence-transformers/all-MiniLM-L6-v2", min_length=1)
+        precision: Precision = "float32"
 
     Options = _Balance
     needs = ("references",)
@@ -45,7 +47,9 @@ class SoftMatch(Reward):
 
     @property
     def _encoder(self) -> WordModel:
-        return WordModel(name=self.settings.encoder, setting=f"{self._table}.encoder")
+        return WordModel(
+            name=self.settings.encoder, precision=self.settings.precision, setting=f"{self._table}.encoder"
+        )
 
     @property
     def _classifier(self) -> InferenceModel | None:
@@ -53,6 +57,10 @@ class SoftMatch(Reward):
 
     def fingerprint(self, of_models: Sequence[str]) -> str:
         return combined([*of_models, f"{self._table} {self._constants}"])
+
+    def recurring(self, data: CaptionSet) -> list[tuple[Model, Iterator[tuple[str, ...]]]]:
+        texts = (text for own in data.references for text in own)
+        return [(self._encoder, (sentence.pieces for text in texts for sentence in sentences_in(text)))]
 
     def score(self, batch: Batch, state: None) -> Table:
         weight = getattr(batch.request, "coverage_weight", None)
@@ -67,7 +75,8 @@ class SoftMatch(Reward):
         return [*map(explanation_of, batch.captions, _evidence(batch, self._encoder, self._classifier), references)]
 
     def warnings(self, batch: Batch, state: None) -> list[str]:
-        reads_english = any(value == self.Settings.model_fields[key].default for key, value in self.settings)
+        names = ((key, value) for key, value in self.settings if key != "precision")
+        reads_english = any(value == self.Settings.model_fields[key].default for key, value in names)
         if reads_english and not seem_english(batch.data.references):
             return [f"{self._table}'s default models read English, and the references do not seem to be. {_FOR_OTHERS}"]
         return []
@@ -84,7 +93,10 @@ class Critic(SoftMatch):
 
     @property
     def _classifier(self) -> InferenceModel:
-        return InferenceModel(name=self.settings.classifier, setting=f"{self._table}.classifier")
+        settings = self.settings
+        return InferenceModel(
+            name=settings.classifier, precision=settings.precision, setting=f"{self._table}.classifier"
+        )
 
 
 class Entailment(Critic):

@@ -1,6 +1,6 @@
 """The reward itself: how far a caption is from outranking unpaired samples by the margin. 0 is the best."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from capcritic.common.errors import DataError, RequestError
 from capcritic.common.tokenizer import spaced_tokens
-from capcritic.embedder.serving.models import Models, Vectors
+from capcritic.embedder.serving.models import Model, Models, Vectors
 from capcritic.embedder.text.sentences import SentenceModel, SentenceSettings
 from capcritic.reward_server.rewards.base import Batch, Reward, Table
 from capcritic.reward_server.rewards.hinge.bank import Bank, Draw, RankingSettings, as_embedded
@@ -50,6 +50,9 @@ class Hinge(Reward):
 
     def prepare(self, data: CaptionSet, models: Models) -> Bank:
         return Bank.fit(data, self.settings, self.models[0], models)
+
+    def recurring(self, data: CaptionSet) -> list[tuple[Model, Iterator[str]]]:
+        return [(self.models[0], (text for image in range(len(data.ids)) for text in _references_of(data, image)))]
 
     def score(self, batch: Batch, state: Bank) -> Table:
         data, bank, count = batch.data, state, len(batch.captions)
