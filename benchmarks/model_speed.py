@@ -90,9 +90,10 @@ def compare(name: str, data: CaptionSet, steps: list[list[ScoreItem]]) -> None:
     few, half = steps[0][:2], our_way(name, "float16", data, cache_mib=0)
     together, moved = np.array(half(few)), np.abs(np.subtract(rewards["int8"], rewards["float32"]))
     alone = [half([item.model_copy(update={"captions": [text]})])[0] for item in few for text in item.captions]
+    first = rewards["float32"][: len(alone)]
     print(
         f"{'':12}Rewards spread by {np.std(rewards['float32']):.2g}. int8 moves them by {moved.mean():.1g}, and at "
-        f"most {moved.max():.1g}; float16 by at most {np.abs(together - rewards['float32'][: len(alone)]).max():.1g}, and "
+        f"most {moved.max():.1g}; float16 by at most {np.abs(together - first).max():.1g}, and "
         f"by {np.abs(together - alone).max():.1g} with the batch."
     )
 

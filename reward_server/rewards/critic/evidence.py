@@ -13,7 +13,7 @@ from capcritic.common.sentences import Sentence, sentences_in
 from capcritic.embedder.judges import InferenceModel, WordModel
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.rewards.base import Batch
-from capcritic.reward_server.rewards.critic.matching import Match, Numbers, Passage, match
+from capcritic.reward_server.rewards.critic.matching import Match, Numbers, Passage, References, match
 from capcritic.reward_server.rewards.critic.premises import Premises
 
 # The classifier is surer than it has a right to be, and a verdict of 0 or 1 leaves no way to rank two wrong captions.
@@ -25,7 +25,7 @@ _FULL_SUPPORT = 0.8
 @dataclass(frozen=True)
 class Evidence:
     caption: Passage
-    references: Sequence[Passage]
+    references: References
     match: Match
     verdicts: Numbers | None
     """For each sentence: the chances that the references entail it, leave it open, and contradict it."""
@@ -65,7 +65,9 @@ def gather(batch: Batch, rows: range, encoder: WordModel, classifier: InferenceM
         pairs = [[*map(premises[number].pair_for, own)] for number, own in zip(numbers, captions, strict=True)]
         verdicts = _verdicts(pairs, classifier, batch.models)
 
-    passages = {key: [Passage.of(split(text), vectors) for text in texts] for key, texts in references.items()}
+    passages = {
+        key: References([Passage.of(split(text), vectors) for text in texts]) for key, texts in references.items()
+    }
     found: list[Evidence | None] = [None] * len(rows)
     for at, (row, number, sentences) in enumerate(zip(rows, numbers, captions, strict=True)):
         check_deadline()
@@ -90,16 +92,12 @@ def amounts_of(evidence: Evidence | None) -> list[float]:
     if evidence is None:
         return [0.0] * len(Amounts._fields)
     caption, references, found = evidence.caption, evidence.references, evidence.match
-    size = sum(each.weights.sum() for each in references) / len(references)
-    pairs = sum(len(each.places) - 1 for each in references) / len(references)
-    sentences = sum(len(each.sentences) for each in references) / len(references)
-    words = zip(references, found.word_coverage, strict=True)
-    meanings = zip(references, found.sentence_coverage, strict=True)
+    size, pairs, sentences = references.mean_weight, references.mean_pairs, references.mean_sentences
     verdicts = np.zeros(3) if evidence.verdicts is None else caption.sentence_weights @ evidence.verdicts / size
     return [
-        sum(covered @ each.weights / each.weights.sum() for each, covered in words) / len(references),
-        sum(covered.mean() for covered in found.phrase_coverage) / len(references),
-        sum(covered @ each.sentence_weights / each.weights.sum() for each, covered in meanings) / len(references),
+        float(found.word_coverage @ references.word_shares),
+        float(found.phrase_coverage @ references.pair_shares),
+        float(found.sentence_coverage @ references.sentence_shares),
         float(_lack(found.word_support) @ caption.weights / size),
         _lack(found.phrase_support).sum() / pairs,
         _lack(found.sentence_support).sum() / sentences,

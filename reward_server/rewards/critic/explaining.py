@@ -29,8 +29,10 @@ def explanation_of(text: str, evidence: Evidence | None, references: list[str]) 
     said = {*caption.places}
     missing: Counter[str] = Counter()
     missing_sentences: list[str] = []
-    covered = zip(references, evidence.references, found.word_coverage, found.sentence_coverage, strict=True)
-    for written, reference, by_word, by_meaning in covered:
+    passages = evidence.references.passages
+    by_words = np.split(found.word_coverage, np.cumsum([len(each.weights) for each in passages]))
+    by_meanings = np.split(found.sentence_coverage, np.cumsum([len(each.sentences) for each in passages]))
+    for written, reference, by_word, by_meaning in zip(references, passages, by_words, by_meanings, strict=False):
         words = [word for sentence in reference.sentences for word in sentence.words]
         for at in _lacking(reference, by_word):
             missing[words[at]] += reference.weights[at]

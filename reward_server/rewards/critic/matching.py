@@ -1,10 +1,11 @@
 """One caption against its references, word by word, in the space of a text encoder. docs/rewards.md has the method."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import NamedTuple, Self
+from statistics import fmean
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,10 +18,11 @@ Rows = Mapping[tuple[str, ...], Vectors]
 """The word model's, by a sentence's pieces."""
 Numbers = NDArray[np.float64]
 # It stands before, between and after the sentences, so that how they begin and end is matched too.
-_BREAK = ""
+# It is not empty, since that has the hash of padding.
+_BREAK = " "
 # Vectors hardly tell "in a grass" from "in the grass", so this share of a phrase's match is for the very same words.
 _SAME_WORDS = 0.25
-_SENTENCES_AT_ONCE = 12
+_SENTENCES_AT_ONCE, _PLACES_IN_A_STACK = 12, 1024
 _TINY = 1e-9
 
 
@@ -56,16 +58,57 @@ class Passage:
         return cls(sentences, places, hashes, is_word, vectors, weights, sentence_of, masses, meanings)
 
 
+class _Stack(NamedTuple):
+    """Some references' arrays, one above another. Their padding is zeros, which match nothing."""
+
+    vectors: Vectors
+    hashes: NDArray[np.int64]
+    meanings: Vectors
+    is_word: NDArray[np.bool_]
+    is_pair: NDArray[np.bool_]
+    is_sentence: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, passages: Sequence[Passage]) -> Self:
+        def arrays(each: Passage) -> list[NDArray[Any]]:
+            real = (np.ones(count, np.bool_) for count in (len(each.places) - 1, len(each.sentences)))
+            return [each.vectors, each.hashes, each.meanings, each.is_word, *real]
+
+        def padded(rows: Sequence[NDArray[Any]]) -> Any:
+            table = np.zeros((len(rows), max(map(len, rows)), *rows[0].shape[1:]), rows[0].dtype)
+            for number, row in enumerate(rows):
+                table[number, : len(row)] = row
+            return table
+
+        return cls(*map(padded, zip(*map(arrays, passages), strict=True)))
+
+
+class References:
+    """An image's, laid out once for all its captions. A flat array has one reference's entries after another's."""
+
+    def __init__(self, passages: Sequence[Passage]) -> None:
+        self.passages, count = passages, len(passages)
+        at_once = max(_PLACES_IN_A_STACK // max(len(each.places) for each in passages), 1)
+        self.stacks = [_Stack.of(passages[start : start + at_once]) for start in range(0, count, at_once)]
+        pairs = [len(each.places) - 1 for each in passages]
+        self.mean_weight = float(sum(each.weights.sum() for each in passages) / count)
+        self.mean_pairs, self.mean_sentences = fmean(pairs), fmean(len(each.sentences) for each in passages)
+        # What each word, pair and sentence counts for. Each kind adds up to 1, and every reference counts the same.
+        self.word_shares = np.concatenate([each.weights / each.weights.sum() for each in passages]) / count
+        self.pair_shares = np.repeat(np.divide(1 / count, pairs), pairs)
+        self.sentence_shares = np.concatenate([each.sentence_weights / each.weights.sum() for each in passages]) / count
+
+
 class Match(NamedTuple):
     word_support: Numbers
     """From 0 to 1 for each of the caption's words, from the reference that gives it most."""
     phrase_support: Numbers
     """The same for each pair of neighbouring places."""
     sentence_support: Numbers
-    word_coverage: list[Numbers]
-    """For each reference, and each of its words. The next two are for its pairs of places, and its sentences."""
-    phrase_coverage: list[Numbers]
-    sentence_coverage: list[Numbers]
+    word_coverage: Numbers
+    """For each of the references' words. The next two are for their pairs of places, and their sentences."""
+    phrase_coverage: Numbers
+    sentence_coverage: Numbers
     order: float
     """How well its pairs of places match, beside how well they would if the matched places were neighbours."""
     direction: float
@@ -73,22 +116,24 @@ class Match(NamedTuple):
     repeats: int
 
 
-def match(caption: Passage, references: Sequence[Passage], is_cut_off: bool) -> Match:
+def match(caption: Passage, references: References, is_cut_off: bool) -> Match:
     earlier, parts = np.array(_times_before(caption.places)), [*_parts_of(caption)]
     supports, coverages = [], []
-    for reference in references:
+    for stack in references.stacks:
         support, coverage = zip(
-            *(_match_part(caption, part, earlier, reference, is_cut_off) for part in parts), strict=True
+            *(_match_part(caption, part, earlier, stack, is_cut_off) for part in parts), strict=True
         )
-        supports.append([np.concatenate(kind, dtype=float) for kind in zip(*support, strict=True)])
-        coverages.append([np.max(kind, axis=0).astype(float) for kind in zip(*coverage, strict=True)])
-    words, phrases, meanings, pairs, backwards, firsts, seconds = (
-        np.max(kind, axis=0) for kind in zip(*supports, strict=True)
-    )
-    by_word, by_phrase, by_meaning = map(list, zip(*coverages, strict=True))
+        supports.append(_each_kind(np.concatenate, support))
+        coverages.append(_each_kind(np.maximum.reduce, coverage))
+    words, phrases, meanings, pairs, backwards, firsts, seconds = _each_kind(np.maximum.reduce, supports)
+    by_word, by_phrase, by_meaning = _each_kind(np.concatenate, coverages)
     order, direction = (pairs.sum() / (each.sum() + _TINY) for each in (np.minimum(firsts, seconds), backwards))
-    repeats = repeats_in(caption.sentences, [each.sentences for each in references])
+    repeats = repeats_in(caption.sentences, [each.sentences for each in references.passages])
     return Match(words, phrases, meanings, by_word, by_phrase, by_meaning, order, direction, repeats)
+
+
+def _each_kind(join: Callable[[Any], Any], found: Iterable[Sequence[NDArray[Any]]]) -> list[Numbers]:
+    return [(join(kind) if kind[1:] else kind[0]).astype(float) for kind in zip(*found, strict=True)]
 
 
 def _parts_of(caption: Passage) -> Iterator[tuple[slice, slice]]:
@@ -100,27 +145,35 @@ def _parts_of(caption: Passage) -> Iterator[tuple[slice, slice]]:
 
 
 def _match_part(
-    caption: Passage, part: tuple[slice, slice], earlier: NDArray[np.int64], reference: Passage, is_cut_off: bool
+    caption: Passage, part: tuple[slice, slice], earlier: NDArray[np.int64], stack: _Stack, is_cut_off: bool
 ) -> tuple[list[Vectors], list[Vectors]]:
-    """The best matches of the part's words, pairs and sentences, and what `order` is made of. Then the reference's."""
+    """The best matches of the part's words, pairs and sentences, and what `order` is made of. Then the references'.
+
+    A table of matches is [the caption's, references, the reference's].
+    """
     check_deadline()
     sentences, places = part
-    is_word, cosines = caption.is_word[places], np.clip(caption.vectors[places] @ reference.vectors.T, 0, 1)
-    same = caption.hashes[places, None] == reference.hashes
+    is_word, cosines = caption.is_word[places], _cosines(caption.vectors[places], stack.vectors)
+    same = caption.hashes[places, None, None] == stack.hashes
     alike = (1 - _SAME_WORDS) * cosines + np.float32(_SAME_WORDS) * same
     if is_cut_off and places.stop == len(caption.places):
         alike[-1] = 0
-    words, phrases = cosines[np.ix_(is_word, reference.is_word)], _by_pairs(alike)
-    meanings = np.clip(caption.meanings[sentences] @ reference.meanings.T, 0, 1)
-    ranks, best = np.where(earlier[places] < same.sum(axis=1), 0, earlier[places])[is_word], cosines.max(axis=1)
-    both_ways = (_by_pairs(cosines), _by_pairs(cosines[:, ::-1]))
-    support = [_nth_best(words, ranks), *(each.max(axis=1) for each in (phrases, meanings, *both_ways))]
-    return [*support, best[:-1], best[1:]], [each.max(axis=0) for each in (words, phrases, meanings)]
+    words, phrases, meanings = cosines[is_word], _by_pairs(alike), _cosines(caption.meanings[sentences], stack.meanings)
+    before = earlier[places][is_word, None]
+    by_word = _nth_best(words, np.where(before < same[is_word].sum(axis=2), 0, before)).max(axis=1)
+    tables = (phrases, meanings, _by_pairs(cosines), _by_pairs(cosines[..., ::-1]), cosines)
+    *support, best = (each.max(axis=(1, 2)) for each in tables)
+    theirs = ((words, stack.is_word), (phrases, stack.is_pair), (meanings, stack.is_sentence))
+    return [by_word, *support, best[:-1], best[1:]], [table.max(axis=0)[is_real] for table, is_real in theirs]
+
+
+def _cosines(ours: Vectors, theirs: Vectors) -> Vectors:
+    return (ours @ theirs.reshape(-1, ours.shape[1]).T).clip(0, 1).reshape(len(ours), *theirs.shape[:2])
 
 
 def _by_pairs(matches: Vectors) -> Vectors:
     """Two neighbours match two others as well as the worse of them does."""
-    return np.minimum(matches[:-1, :-1], matches[1:, 1:])
+    return np.minimum(matches[:-1, :, :-1], matches[1:, :, 1:])
 
 
 def _times_before(places: Sequence[str]) -> list[int]:
@@ -130,8 +183,12 @@ def _times_before(places: Sequence[str]) -> list[int]:
 
 def _nth_best(cosines: Vectors, ranks: NDArray[np.int64]) -> Vectors:
     """A word that is used more often than the reference uses it gets ever worse matches, as BLEU clips its counts."""
-    descending = np.pad(-np.sort(-cosines, axis=1), ((0, 0), (0, 1)))
-    return descending[np.arange(len(cosines)), np.minimum(ranks, cosines.shape[1])]
+    found, later = cosines.max(axis=2), np.nonzero(ranks)
+    if len(later[0]):  # A break matches no word, so the worst is 0.
+        found[later] = np.sort(cosines[later])[
+            np.arange(len(later[0])), -1 - ranks[later].clip(max=cosines.shape[2] - 1)
+        ]
+    return found
 
 
 def _unit(vectors: Vectors) -> Vectors:
