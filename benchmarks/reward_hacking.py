@@ -15,15 +15,21 @@ from capcritic.common.readers.examples import read_examples
 from capcritic.services.train.pipeline import predictions_path
 from capcritic.services.train.run import Run
 
-STEPS, SHOWN = 500, 10
+SHOWN = 10
 PHOTOS = {"train": 2000, "val": 200}
-# Images a step, of four samples each. The slower rewards get fewer, and CIDEr-D is the control.
-BATCHES = {"cider": 20, "soft_match": 20, "entailment": 3, "critic": 5, "image_match": 2}
+# Steps, and images a step, of four samples each. The slower rewards get fewer, and CIDEr-D is the control.
+SIZES = {
+    "cider": (500, 20),
+    "soft_match": (500, 20),
+    "entailment": (500, 8),
+    "critic": (500, 8),
+    "image_match": (150, 10),
+}
 # Each photo takes image_match a second of a core.
 FOR_IMAGE_MATCH = {"train": 150, "val": 50}
 # Without the rules of search, which would hide a loop or a bad ending.
 SETTINGS = {
-    "rl": {"steps": STEPS, "samples": 4, "schedule": "constant", "validate_every": STEPS},
+    "rl": {"samples": 4, "schedule": "constant"},
     "decoding": {"no_repeat": 0, "never_last": []},
 }
 
@@ -61,8 +67,9 @@ def main() -> None:
     few = write_subset(flickr8k, out / "few-photos.jsonl", FOR_IMAGE_MATCH)
     if not (out / "xe" / "report.html").exists():
         capcritic.train(whole, out=out / "xe", backend="inline", settings={"rl.steps": 0, "xe.epochs": 7})
-    for reward in sys.argv[3:] or BATCHES:
-        data, settings = few if reward == "image_match" else whole, SETTINGS | {"rl.batch_size": BATCHES[reward]}
+    for reward in sys.argv[3:] or SIZES:
+        data, (steps, images) = few if reward == "image_match" else whole, SIZES[reward]
+        settings = SETTINGS | {"rl.steps": steps, "rl.validate_every": steps, "rl.batch_size": images}
         run = capcritic.train(
             data, out=out / reward, start=out / "xe", backend="inline", rewards=reward, settings=settings
         )

@@ -56,6 +56,6 @@ class _Int8Linear(nn.Module):
         steps = torch.maximum(rows.amax(1), -rows.amin(1)).clamp_(min=_TINY).div_(_LARGEST_INPUT)[:, None]
         # One operation at a time: a fused one rounds differently at the end of a thread's share of the rows.
         whole = (rows * steps.reciprocal()).add_(_ZERO + 0.5).to(torch.uint8)
-        plain_floats = (None, 1.0, 0, torch.float32, "none", [], "")
+        plain_floats: tuple[object, ...] = (None, 1.0, 0, torch.float32, "none", [], "")
         outputs = torch.ops.onednn.qlinear_pointwise(whole, 1.0, _ZERO, *self._weights, *plain_floats).mul_(steps)
         return (outputs if self.bias is None else outputs.add_(self.bias)).unflatten(0, inputs.shape[:-1])

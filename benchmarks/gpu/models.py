@@ -53,7 +53,7 @@ def server_findings(device: torch.device) -> Iterator[Finding]:
     texts = [*dict.fromkeys(tiny_text.sentences(random.Random(0), 2000 if device.type == "cuda" else 8, longest=20))]
     with tempfile.TemporaryDirectory() as folder, quiet():
         encoder = tiny_text.save_text_encoder(Path(folder, "encoder"))
-        transformers.BertModel(transformers.BertConfig(vocab_size=100, **MINILM)).save_pretrained(encoder)
+        transformers.BertModel(transformers.BertConfig.from_dict(MINILM | {"vocab_size": 100})).save_pretrained(encoder)
         inputs: dict[Model, list[Input]] = {
             SentenceModel(encoder=str(encoder)): [*texts],
             InferenceModel(name=tiny_judges.save_classifier(Path(folder, "nli"))): [*pairwise(texts)],
@@ -73,6 +73,7 @@ def _of_one(model: Model, inputs: list[Input], device: torch.device) -> Iterator
     for (precision, encode), most in zip(servers.items(), (1e-5, 0.02), strict=True):
         together, alone = encode(inputs)[:8], np.concatenate([encode([each]) for each in inputs[:8]])
         for what, rows in {"against float32 on the CPU": expected, "alone against in a batch": alone}.items():
-            yield f"{model.title} in {precision}, {what}", np.linalg.norm(together - rows) / np.linalg.norm(rows), most
+            gap = float(np.linalg.norm(together - rows) / np.linalg.norm(rows))
+            yield f"{model.title} in {precision}, {what}", gap, most
     ways = {precision: partial(encode, inputs) for precision, encode in servers.items()}
     print_times(f"{model.title}, {len(inputs):,} inputs", ways, device)

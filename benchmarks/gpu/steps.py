@@ -89,7 +89,8 @@ def _of_one(kind: str, device: torch.device) -> Iterator[Finding]:
         with autocast(device):
             return textbook_loss(model, features_of(regions), SAMPLES, lengths, cached=not model.parallel_forward)
 
-    losses = {"textbook": textbook, "ours": partial(our_loss, model, Sampling(model), regions)}
+    losses: dict[str, Callable[[], Tensor]] = {"textbook": textbook}
+    losses["ours"] = partial(our_loss, model, Sampling(model), regions)
     if device.type == "cuda":
         uniforms = draw_uniforms(model, images * SAMPLES, MAX_LENGTH)
         yield f"{kind:9} waits for the GPU in the token loop", _waits(partial(Sampling(model), regions, uniforms)), 0

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -92,6 +92,8 @@ class Reward:
     """Those of its settings that a stored set chooses for itself."""
     Options: type[BaseModel] = Settings
     """What a request chooses. Each is also a key of a recipe's `rl` table, and a keyword of `Scorer`."""
+    options_in_training: ClassVar[Mapping[str, Any]] = {}
+    """Those that `train` takes in place of their defaults."""
     title = ""
     """Its key among `evaluate`'s scores, if that is not its name."""
     why_a_corpus = "it is fitted to other images' captions"

@@ -9,8 +9,9 @@ from capcritic.common.errors import SettingError, bulleted
 from capcritic.common.settings import Layer, Override
 from capcritic.common.tokenizer import tokenizer_for
 from capcritic.reward_server.rewards.base import Reward
-from capcritic.reward_server.rewards.default import FOR_PHOTOS_ALONE, LONG, SHORT, announce, default_reward
-from capcritic.reward_server.rewards.registry import canonical, name_of, weights_of
+from capcritic.reward_server.rewards.default import FOR_PHOTOS_ALONE, LONG, SHORT, default_reward
+from capcritic.reward_server.rewards.own import is_own
+from capcritic.reward_server.rewards.registry import built_in, canonical, name_of, weights_of
 from capcritic.services import recipes
 from capcritic.services.options import TrainOptions
 from capcritic.services.recipes import Recipe, build_recipe, differences, keys_of, read_recipe
@@ -95,21 +96,25 @@ def _left_open(fittable: frozenset[str], given: set[str]) -> frozenset[str]:
     return fittable - given
 
 
-def with_suited_rewards(recipe: Recipe, asked: Asked, examples: Sequence[Example]) -> Recipe:
+def with_suited_rewards(asked: Asked, examples: Sequence[Example]) -> Recipe:
     """Long references get the critic, and photos with no captions get what needs none, unless the user has chosen."""
+    recipe = asked.recipe
     if examples[0].is_bare:
         usual: Layer = {"rl.rewards": {FOR_PHOTOS_ALONE: 1.0}, "rl.xe_weight": 0, "rl.best_by": "reward"}
         usual |= {} if asked.is_trained else {"xe.epochs": 0}
-        values = {key: each for key, each in usual.items() if key not in asked.given}
-        if "rl.rewards" in values:
-            announce(FOR_PHOTOS_ALONE)
-        return recipes.with_values(recipe, values)
+        return recipes.with_values(recipe, {key: each for key, each in usual.items() if key not in asked.given})
     references = [example.captions for example in examples if example.captions and example.split in (None, "train")]
     is_named = asked.built_in or "rl.rewards" in asked.given or recipe.rl.rewards != {SHORT: 1.0}
     if is_named or not references or default_reward(references) != LONG:
         return recipe
-    announce(LONG)
     return recipes.with_values(recipe, {"rl.rewards": {LONG: 1.0}})
+
+
+def with_training_options(recipe: Recipe) -> Recipe:
+    """The options that its rewards ask of training, unless the user has chosen."""
+    rewards = [built_in(name) for name in recipe.rl.rewards if not is_own(name)]
+    asked = {key: value for reward in rewards for key, value in reward.options_in_training.items()}
+    return recipes.with_values(recipe, {f"rl.{key}": asked[key] for key in asked.keys() - recipe.rl.reward_options})
 
 
 def with_suited_tokenizer(recipe: Recipe, examples: Sequence[Example]) -> Recipe:

@@ -17,6 +17,7 @@ from capcritic.learner.settings import BY_CIDER
 from capcritic.learner.training.team import Team
 from capcritic.reward_server.backends.remote import is_a_url
 from capcritic.reward_server.rewards.base import Reward, combined, fingerprint_of
+from capcritic.reward_server.rewards.default import announce
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import canonical, find_rewards, name_of, weights_of
 from capcritic.services.cluster.guarded_ray import Cluster
@@ -24,7 +25,13 @@ from capcritic.services.cluster.secret_files import use_secrets
 from capcritic.services.cluster.supervisor import node_in_cluster
 from capcritic.services.options import TrainOptions, default_cache
 from capcritic.services.recipes import Recipe
-from capcritic.services.recipes.choice import overrides_of, resolve_recipe, with_suited_rewards, with_suited_tokenizer
+from capcritic.services.recipes.choice import (
+    overrides_of,
+    resolve_recipe,
+    with_suited_rewards,
+    with_suited_tokenizer,
+    with_training_options,
+)
 from capcritic.services.recipes.fitting import TOKENIZER, fitted
 from capcritic.services.report.writing import ensure_report
 from capcritic.services.train.backends import BackendPlan, backend_named, require_service
@@ -58,17 +65,19 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
     earlier = earlier_model(options.start) if options.start else None
     trained = earlier.card.recipe if earlier else None
     asked = resolve_recipe(options.recipe, bool(options.data), overrides, trained, options.more_rewards or ())
+    paths.precomputed(asked.recipe.model)
 
     with open_run(options.out) as run:
         is_new = run.recipe is None
-        recipe = asked.recipe if is_new else run.resumed(asked)
+        captions = paths.captions or write_sample(run.path / SAMPLE_FOLDER)
+        examples = read_all(captions, paths, cache, may_be_bare=bool(earlier or asked.recipe.model.pretrained))
+        recipe = with_training_options(with_suited_rewards(asked, examples))
+        if not is_new:
+            recipe = run.resumed(asked._replace(recipe=recipe))
+        elif recipe.rl.rewards != asked.recipe.rl.rewards:
+            announce(*recipe.rl.rewards)
         if learners:
             learners.require_fitting(recipe, asked.left_open if is_new else ())
-        paths.precomputed(recipe.model)
-        captions = paths.captions or write_sample(run.path / SAMPLE_FOLDER)
-        examples = read_all(captions, paths, cache, may_be_bare=bool(earlier or recipe.model.pretrained))
-        if is_new:
-            recipe = with_suited_rewards(recipe, asked, examples)
         plan = _plan_rewards(options, backend, _rewards_of(recipe, options), cluster, str(device), cache)
         if examples[0].is_bare:
             _require_no_captions_needed(recipe, plan, captions, with_xe=not earlier)

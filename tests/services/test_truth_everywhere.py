@@ -181,12 +181,15 @@ def test_train_takes_the_critic_for_long_references_unless_told(scenes, judges, 
     data, flags = long_scenes(scenes, tmp_path), (f"--from={finished_run / 'models' / 'xe'}", "rl.steps=2")
     for _ in range(2):  # The second finds the run that it began.
         train(data, tmp_path / "run", *flags, *flags_of({"critic": judges["critic"]}))
-    assert "so the reward is critic" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert said.count("so the reward is critic") == 1 and "keeps these settings" not in said
     step = metrics(tmp_path / "run")[0]
     assert step["reward"] == step["reward_critic"] and "reward_critic.coverage" in step and "kl" in step
     train(data, tmp_path / "named", *flags, "rl.rewards={cider=1}")
     assert record(tmp_path / "named")["recipe"]["rl"]["rewards"] == {"cider": 1}
     assert "kl" not in metrics(tmp_path / "named")[0]
+    weights = [record(tmp_path / name)["recipe"]["rl"]["coverage_weight"] for name in ("run", "named")]
+    assert weights == [0.65, None]
 
 
 @pytest.fixture

@@ -28,6 +28,7 @@ class Constants(NamedTuple):
     """What each kind of unsupported text costs."""
 
 
+EVEN = 0.5
 # No judged caption loops, so this is not fitted.
 _REPEAT_COST = 2
 # Of the coverage of text without any order. At 0, a policy that writes only such text would have nothing to learn from.
@@ -54,7 +55,7 @@ class Judgment(NamedTuple):
     def faithfulness(self) -> Numbers:
         return self.score(coverage_weight=0)
 
-    def score(self, coverage_weight: float = 0.5) -> Numbers:
+    def score(self, coverage_weight: float = EVEN) -> Numbers:
         """The weighted harmonic mean of coverage and faithfulness."""
         whole = coverage_weight + (1 - coverage_weight) * (self.coverage + self.unsupported)
         return share(self.coverage, whole)

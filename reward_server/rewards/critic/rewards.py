@@ -1,6 +1,7 @@
 """The three rewards. Each is from 0 to 1, and needs nothing but the caption's own references."""
 
 from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -13,7 +14,7 @@ from capcritic.embedder.serving.models import Model, Precision
 from capcritic.reward_server.rewards.base import Batch, Reward, Table, combined
 from capcritic.reward_server.rewards.critic.evidence import Amounts, Evidence, amounts_of, gather
 from capcritic.reward_server.rewards.critic.explaining import explanation_of
-from capcritic.reward_server.rewards.critic.formula import Constants, Judgment, support
+from capcritic.reward_server.rewards.critic.formula import EVEN, Constants, Judgment, support
 from capcritic.reward_server.rewards.default import seem_english
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
@@ -26,7 +27,7 @@ class _Balance(Settings):
         ge=0,
         le=1,
         description="How much `critic`, `soft_match` and `entailment` weigh coverage, and not faithfulness. "
-        "Left out: 0.5.",
+        f"Left out: {EVEN}.",
     )
 
 
@@ -36,6 +37,8 @@ class SoftMatch(Reward):
         precision: Precision = "float32"
 
     Options = _Balance
+    # At an even balance, a captioner that is unsure drops true details with the false. Above this, filler can pay.
+    options_in_training: ClassVar = {"coverage_weight": 0.65}
     needs = ("references",)
     reads_tokens = False
     holds_the_text = False  # A weak captioner learns that it is safest to say little, and its grammar slips.
@@ -64,7 +67,7 @@ class SoftMatch(Reward):
 
     def score(self, batch: Batch, state: None) -> Table:
         weight = getattr(batch.request, "coverage_weight", None)
-        return Judgment.of(self.amounts(batch), self._constants).score(0.5 if weight is None else weight)
+        return Judgment.of(self.amounts(batch), self._constants).score(EVEN if weight is None else weight)
 
     def parts(self, batch: Batch, state: None) -> dict[str, Table]:
         judgment = Judgment.of(self.amounts(batch), self._constants)
