@@ -29,7 +29,7 @@ from capcritic.reward_server.sets.store import SetStore
 from capcritic.reward_server.sets.summary import SetSummary
 
 _QUICK_BYTES, _QUICK_WORK = 256 * 1024, 2_000_000
-# At most about a millisecond's work, so that a group of such requests can run in the event loop.
+# A few captions, for which to call a scorer costs more than to score them.
 _MERGED_BYTES, _MERGED_WORK = 4 * 1024, 10_000
 _LEAST_TEXTS_FOR_MODELS = 64
 _READY_SECONDS = 3
@@ -44,7 +44,7 @@ class RewardService:
     def __init__(self, settings: ServiceSettings, store: SetStore, pool: Pool, check_models: Callable[[], None]):
         self.settings, self.lanes, self._pool = settings, Lanes(), pool
         self.catalog = Catalog(store, pool, self.lanes, settings)
-        self._merger = Merger(None if pool.is_in_this_process else self.lanes.quick)
+        self._merger = Merger(self.lanes.quick, pool.is_in_this_process)
         self._checks = (self.catalog.check, pool.check, check_models)
 
     async def start(self, default: CaptionSet | None, label: str | None) -> None:

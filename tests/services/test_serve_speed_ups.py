@@ -6,6 +6,8 @@ import random
 import re
 import signal
 import socket
+import threading
+import time
 from contextlib import suppress
 
 import httpx
@@ -16,8 +18,10 @@ from servers import Service, wait_until
 
 from benchmarks.corpus import prepared_set
 from capcritic.client import RequestError, RewardClient
+from capcritic.common.deadline import Deadline, check_deadline
 from capcritic.common.messages import ScoreRequest
 from capcritic.embedder.serving.server import NO_MODELS
+from capcritic.reward_server.http import merging
 from capcritic.reward_server.http.lanes import Lane
 from capcritic.reward_server.http.merging import Merger
 from capcritic.reward_server.scoring.answers import score
@@ -36,8 +40,9 @@ def odd_requests(count):
         yield ScoreRequest(items=[item | ({"image_id": "absent", "references": None} if seed == 7 else {})], **options)
 
 
-@pytest.mark.parametrize("lane", [None, Lane("tests", threads=2, capacity=999)])
-def test_merged_requests_get_their_own_answers_and_a_wrong_one_fails_alone(lane):
+@pytest.mark.parametrize("scores_here", [True, False])
+def test_merged_requests_get_their_own_answers_and_a_wrong_one_fails_alone(scores_here, monkeypatch):
+    monkeypatch.setattr(merging, "_SECONDS_IN_THE_LOOP", 60)
     data, sizes, requests = prepared_set(REFERENCES, "ptb", COMPILED), [], [*odd_requests(150)]
 
     def scorer(request):
@@ -45,7 +50,7 @@ def test_merged_requests_get_their_own_answers_and_a_wrong_one_fails_alone(lane)
         return score(request, data, NO_MODELS)
 
     async def at_once():
-        merger = Merger(lane)
+        merger = Merger(Lane("tests", threads=2, capacity=999), scores_here)
         answers = [merger.score(scorer, each) for each in requests]
         answers[0].cancel()  # Its caller has given up.
         return await asyncio.gather(*answers, return_exceptions=True)
@@ -54,6 +59,28 @@ def test_merged_requests_get_their_own_answers_and_a_wrong_one_fails_alone(lane)
     assert max(sizes) == 32 and len(sizes) < 45
     assert isinstance(answers[7], RequestError) and "absent" in str(answers[7])
     assert all(answers[at] == score(requests[at], data, NO_MODELS) for at in range(1, 150) if at != 7)
+
+
+@pytest.mark.parametrize("scores_here", [True, False])
+def test_slow_work_leaves_the_event_loop_and_one_callers_deadline_is_no_others(scores_here):
+    data, finished_in = prepared_set(REFERENCES, "ptb"), set()
+
+    def slow_scorer(request):
+        time.sleep(0.3)
+        check_deadline()
+        finished_in.add(threading.current_thread())
+        return score(request, data, NO_MODELS)
+
+    async def at_once():
+        merger = Merger(Lane("tests", threads=2, capacity=999), scores_here)
+        with Deadline(0.25).applied():
+            hurried = merger.score(slow_scorer, ScoreRequest(items=items(1)))
+        return await asyncio.gather(
+            hurried, merger.score(slow_scorer, ScoreRequest(items=items(2))), return_exceptions=True
+        )
+
+    assert asyncio.run(at_once())[1] == score(ScoreRequest(items=items(2)), data, NO_MODELS)
+    assert threading.main_thread() not in finished_in
 
 
 def exchange(service, *parts):
