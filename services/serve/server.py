@@ -49,7 +49,7 @@ def serve(options: ServeOptions) -> None:
     redis, folder = with_redis_password(options.redis), options.store or default_store()
     with closing(_bound_socket(options.host, options.port)) as listener:
         access = _access(listener.getsockname()[0], options.no_auth)
-        _opened(store := redis or folder / "reference-sets")  # A wrong one fails before any long work.
+        store = _opened(place := redis or folder / "reference-sets")  # A wrong one fails before any long work.
         rows = _read_references(options)
         rewards = served_rewards(options.rewards or _unnamed_rewards(rows), options.overrides or ())
         needs_photos = any("photo" in reward.needs for reward in rewards.values())
@@ -59,10 +59,10 @@ def serve(options: ServeOptions) -> None:
         fingerprints = {name: fingerprint_of(reward, plan.fingerprints) for name, reward in rewards.items()}
         extract, by_digest = options.reading.extract, {photo.digest: photo for photo in photos}
         settings = ServiceSettings(rewards, fingerprints, tokenizer, options.max_sets, extract, by_digest)
-        server = _Server(options, settings, access, plan, default, store)
+        server = _Server(options, settings, access, plan, default, place)
         with suppress(KeyboardInterrupt):
             if options.workers == 1:
-                server.run(listener, say)
+                server.run(listener, say, store)
             else:
                 signal.signal(signal.SIGTERM, signal.default_int_handler)
                 run_workers(server.run, listener, options.workers)
@@ -78,13 +78,13 @@ class _Server:
     access: Access
     plan: ServerPlan
     default: CaptionSet | None
-    store: Path | str = field(repr=False)
+    store_place: Path | str = field(repr=False)
 
-    def run(self, listener: socket.socket, on_ready: Callable[[str], None]) -> None:
+    def run(self, listener: socket.socket, on_ready: Callable[[str], None], store: SetStore | None = None) -> None:
         with serving_pool(self.options, self.plan) as (pool, check_models):
             # uvicorn drains, then raises the signal again. This lets the pool close after that.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-            service = RewardService(self.settings, _opened(self.store), pool, check_models)
+            service = RewardService(self.settings, store or _opened(self.store_place), pool, check_models)
             uvloop.run(self._answer(service, listener, on_ready))
 
     async def _answer(self, service: RewardService, listener: socket.socket, on_ready: Callable[[str], None]) -> None:

@@ -10,7 +10,6 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from threading import Thread
 
-import psutil
 from prometheus_client.multiprocess import mark_process_dead
 
 from capcritic.common.console import say
@@ -28,7 +27,7 @@ def run_workers(server: Server, listener: socket.socket, count: int) -> None:
     workers: list[_Worker] = []
     with tempfile.TemporaryDirectory(prefix="capcritic-metrics-") as folder:
         os.environ[SHARED_FOLDER] = folder
-        os.environ.setdefault("OMP_NUM_THREADS", str(max((psutil.cpu_count(logical=False) or 1) // count, 1)))
+        os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // count, 1)))
         try:
             # The first goes alone, so that the others find the default set stored, and its vectors cached.
             workers.append(_Worker(server, listener))

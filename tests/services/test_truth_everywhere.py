@@ -199,7 +199,7 @@ def bare(scenes, tmp_path):
 
 
 def test_a_scorer_with_photos_alone_says_which_reward_it_takes(bare, judges, capsys):
-    scorer = capcritic.Scorer(images=bare, image_match=judges["image_match"])
+    scorer = capcritic.Scorer(images={name: bare / name for name in IDS}, image_match=judges["image_match"])
     assert [*scorer.details(["a dog"], image_ids=IDS[:1]).components] == ["image_match"]
     assert "the reward is image_match" in capsys.readouterr().err
 
