@@ -51,7 +51,7 @@ test-pins: $(READY)-dev
 	for pin in '==5.5.3' '<5.11' '==5.15.0'; do \
 	  rm -rf build/pinned && $(BIN)/pip install --quiet --no-compile --target build/pinned "transformers$$pin" && \
 	  PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=build/pinned \
-	  $(BIN)/pytest tests/embedder/test_judges.py tests/reward_server/test_critic.py \
+	  $(BIN)/pytest tests/embedder/test_judges.py tests/embedder/test_precision.py tests/reward_server/test_critic.py \
 	    -m "not slow" -k "not spoiled" || exit 1; \
 	done
 
