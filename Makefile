@@ -46,10 +46,10 @@ test-lowest:
 	cd tests/cases/start-end-markers && ../../../build/lowest/bin/capcritic evaluate predictions.json references.json \
 	  --metrics bleu,rouge_l,cider,chrf | grep '^CIDEr  *1.5666$$'
 
-# The oldest and newest transformers that verl allows, and OpenRLHF's own.
+# The oldest and newest transformers that verl allows, and OpenRLHF's own. Each needs its own version of `kernels`.
 test-pins: $(READY)-dev
 	for pin in '==5.5.3' '<5.11' '==5.15.0'; do \
-	  rm -rf build/pinned && $(BIN)/pip install --quiet --no-compile --target build/pinned "transformers$$pin" && \
+	  rm -rf build/pinned && $(BIN)/pip install --quiet --no-compile --target build/pinned "transformers[kernels]$$pin" && \
 	  PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=build/pinned \
 	  $(BIN)/pytest tests/embedder/test_judges.py tests/embedder/test_precision.py tests/reward_server/test_critic.py \
 	    -m "not slow" -k "not spoiled" || exit 1; \

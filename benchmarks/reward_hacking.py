@@ -21,7 +21,7 @@ PHOTOS = {"train": 2000, "val": 200}
 SIZES = {
     "cider": (500, 20),
     "soft_match": (500, 20),
-    "entailment": (500, 8),
+    "entailment": (500, 5),
     "critic": (500, 8),
     "image_match": (150, 10),
 }
