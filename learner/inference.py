@@ -30,6 +30,7 @@ class PhotoCaptioner:
 
     def __init__(self, model: SavedModel, device: torch.device) -> None:
         self._model = model.to(device)
+        self._encoders = {source: encoder.frozen() for source, encoder in model.encoders.items()}
 
     @overload
     def caption(  # type: ignore[overload-overlap]
@@ -64,7 +65,7 @@ class PhotoCaptioner:
             features: Features = {}
             for source in model.card.model.sources:
                 tensors = [each[source] for each in batch]
-                if encoder := model.encoders.get(source):
+                if encoder := self._encoders.get(source):
                     features |= named(frozen_features(encoder, torch.stack(tensors)), encoder)
                 else:
                     features |= batch_of([regions.numpy() for regions in tensors], source, model.captioner.device)

@@ -1,6 +1,7 @@
 """Any transformers vision backbone, as an encoder of images into a pooled vector or a grid of regions."""
 
 import math
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from capcritic.common.settings import Settings
+from capcritic.embedder.devices import uses_bf16
+from capcritic.embedder.precision import has_int8, round_to_int8
 from capcritic.embedder.pretrained import fingerprint_of, load_part, load_weights, loading, quiet
 
 Rgb = tuple[float, float, float]
@@ -40,6 +43,7 @@ class Preprocessing(BaseModel):
 
 
 FeatureKind = Literal["pooled", "grid", "cells", "objects"]
+CpuPrecision = Literal["float32", "int8"]
 SCRATCH = "scratch"
 _SCRATCH_SIZE = 48
 _USUAL_SIZE = 224
@@ -52,6 +56,7 @@ class EncoderSettings(Settings):
     short_edge: int | None = Field(default=None, ge=16, le=4096)
     cells: int = Field(default=4, ge=1, le=64)
     pool_grid: bool = False
+    precision: CpuPrecision = "float32"
 
     @model_validator(mode="after")
     def _crop_fits(self) -> Self:
@@ -68,6 +73,8 @@ class EncoderDescription(BaseModel):
     """None for half of a pretrained captioner, which has its own image processor."""
     regions: int | None = None
     """The most cells, or objects, that an image has."""
+    precision: CpuPrecision = "float32"
+    """Of its frozen features on an x86 CPU. The weights are kept in float32."""
 
 
 class ImageEncoder(nn.Module):
@@ -98,7 +105,10 @@ class ImageEncoder(nn.Module):
             preprocessing = Preprocessing(size=size, short_edge=settings.short_edge, mean=mean, std=std)
             kind = "cells" if kind == "grid" and settings.pool_grid else kind
             regions = settings.cells**2 if kind == "cells" else None
-            return cls(backbone, EncoderDescription(kind=kind, preprocessing=preprocessing, regions=regions))
+            described = EncoderDescription(
+                kind=kind, preprocessing=preprocessing, regions=regions, precision=settings.precision
+            )
+            return cls(backbone, described)
 
     @classmethod
     def load(cls, folder: Path, description: EncoderDescription) -> Self:
@@ -143,6 +153,21 @@ class ImageEncoder(nn.Module):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    @property
+    def arithmetic(self) -> Literal["int8", "bf16", "fp32"]:
+        """Of its frozen features, on the device where it is."""
+        if self.description.precision == "int8" and has_int8(self.device):
+            return "int8"
+        return "bf16" if uses_bf16(self.device) else "fp32"
+
+    def frozen(self) -> Self:
+        """For features that need no gradient. In int8 it is a copy, so that this one can be saved and fine-tuned."""
+        if self.arithmetic != "int8":
+            return self
+        copy = deepcopy(self)
+        round_to_int8(copy)
+        return copy
 
     def fingerprint(self) -> str:
         return fingerprint_of(self.backbone, self.description.model_dump_json(exclude_defaults=True))

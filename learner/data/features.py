@@ -15,7 +15,7 @@ from torch import Tensor
 from capcritic.common.console import progress, say
 from capcritic.common.dataset import Example
 from capcritic.common.errors import SettingError
-from capcritic.embedder.devices import autocast, uses_bf16
+from capcritic.embedder.devices import autocast
 from capcritic.embedder.images.backbone import ImageEncoder
 from capcritic.embedder.images.feature_cache import FeatureCache
 from capcritic.embedder.images.files import open_image
@@ -23,7 +23,6 @@ from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.policies.captioner import Captioner, Features, mean_region
 
 _IMAGES_PER_WRITE = 64
-_IMAGES_PER_CPU_PASS = 4  # Larger batches outgrow the processor's caches, and are slower.
 
 
 @dataclass(frozen=True)
@@ -57,12 +56,24 @@ def joined(sets: Sequence[ImageSet]) -> ImageSet:
 @torch.no_grad()
 def frozen_features(encoder: ImageEncoder, pixels: Tensor) -> Tensor:
     """In float16, as the cache keeps them, so that a photo gets the same caption in training and after it."""
-    with autocast(encoder.device):
-        batches = pixels.to(encoder.device).split(_IMAGES_PER_CPU_PASS if encoder.device.type == "cpu" else len(pixels))
-        features = torch.cat([encoder(batch) for batch in batches]).half()
+    if encoder.device.type == "cpu" and len(pixels) >= torch.get_num_threads():
+        features = _one_on_each_thread(encoder, pixels).half()
+    else:
+        with autocast(encoder.device):
+            features = encoder(pixels.to(encoder.device)).half()
     if not features.isfinite().all():
         raise SettingError("The image encoder gives features that are not finite in float16. Choose another.")
     return features
+
+
+def _one_on_each_thread(encoder: ImageEncoder, pixels: Tensor) -> Tensor:
+    """A photo's pass fits in its core's own cache, and no thread waits for another after each operation."""
+    threads = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            return torch.cat([*pool.map(torch.no_grad()(encoder), pixels.split(1))])
+    finally:
+        torch.set_num_threads(threads)  # The workers also changed it for every thread that starts later.
 
 
 def live_images(photos: Sequence[CaptionedPhoto], encoder: ImageEncoder) -> ImageSet:
@@ -75,11 +86,10 @@ def live_images(photos: Sequence[CaptionedPhoto], encoder: ImageEncoder) -> Imag
 def cached_images(photos: Sequence[CaptionedPhoto], encoder: ImageEncoder, cache_root: Path, label: str) -> ImageSet:
     """Extract what the cache lacks, then read batches from it through a memory map."""
     device = encoder.device
-    key = f"{encoder.fingerprint()[:32]}-{'bf16' if uses_bf16(device) else 'fp32'}"
-    cache = FeatureCache(cache_root, key, encoder.feature_shape)
+    cache = FeatureCache(cache_root, f"{encoder.fingerprint()[:32]}-{encoder.arithmetic}", encoder.feature_shape)
     if lacking := cache.lacking(photo.digest for photo in photos):
         with cache.appending():  # Another run may have extracted some while this one waited.
-            _extract(photos, cache.lacking(lacking), encoder, cache, label)
+            _extract(photos, cache.lacking(lacking), encoder.frozen(), cache, label)
     table, cache_rows = cache.mapped(), np.array([cache.rows[photo.digest] for photo in photos])
 
     def features(rows: NDArray[np.int64]) -> Features:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from capcritic.reward_server.kernels.compiler import helper, kernel
+from capcritic.common.compiler import helper, kernel
 
 MAX_ORDER = 4
 ORDER_BITS = np.uint64(0b011)

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from capcritic.common.compiler import kernel
 from capcritic.embedder.serving.models import Models
-from capcritic.reward_server.kernels.compiler import kernel
 from capcritic.reward_server.kernels.ngrams import MAX_ORDER, ORDER_BITS, Ngrams, count_ngrams, empty_slots, find_entry
 from capcritic.reward_server.rewards.base import Batch, SummedReward, Table
 from capcritic.reward_server.sets.caption_set import CaptionSet

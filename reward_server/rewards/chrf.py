@@ -6,8 +6,8 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
+from capcritic.common.compiler import helper, kernel
 from capcritic.embedder.serving.models import Models
-from capcritic.reward_server.kernels.compiler import helper, kernel
 from capcritic.reward_server.kernels.ngrams import HASH_START, Sequences, empty_slots, extend_hash, find_entry
 from capcritic.reward_server.rewards.base import Batch, SummedReward, Table
 from capcritic.reward_server.sets.caption_set import CaptionSet

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from capcritic.common.compiler import helper, kernel
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.kernels import ngrams as tables
-from capcritic.reward_server.kernels.compiler import helper, kernel
 from capcritic.reward_server.kernels.ngrams import END_BIT, MAX_ORDER, ORDER_BITS, Ngrams, count_ngrams, find_entry
 from capcritic.reward_server.rewards.base import Batch, Reward, Table
 from capcritic.reward_server.sets.caption_set import CaptionSet

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from capcritic.common.compiler import helper, kernel
 from capcritic.embedder.serving.models import Models
-from capcritic.reward_server.kernels.compiler import helper, kernel
 from capcritic.reward_server.kernels.ngrams import Sequences, empty_slots, find_entry, hash_words
 from capcritic.reward_server.rewards.base import Batch, Reward, Table
 from capcritic.reward_server.sets.caption_set import CaptionSet

@@ -6,9 +6,12 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from capcritic.common.console import say
 from capcritic.common.tokenizer import tokenize
+from capcritic.embedder.images.backbone import EncoderSettings
+from capcritic.embedder.precision import has_int8
 from capcritic.learner.policies.captioner import Captioner
 from capcritic.learner.settings import MAX_LENGTH
 from capcritic.services.recipes import Recipe, with_values
@@ -19,6 +22,7 @@ FOR_ANY_MODEL = frozenset({TOKENIZER, "decoding.max_length", "decoding.min_lengt
 FOR_A_NEW_MODEL = FOR_ANY_MODEL | {
     *("model.dropout", "model.min_word_count", "decoding.no_repeat", "decoding.never_last", "decoding.unseen_cost"),
     *("xe.batch_size", "xe.epochs", "xe.lr", "xe.validate_every", "rl.batch_size", "rl.steps", "rl.validate_every"),
+    "encoder.precision",
 }
 
 # From this many captions on, a recipe's own batch and epochs serve, and its model needs no help to write sentences.
@@ -30,12 +34,18 @@ _PATIENCE = 4
 _MOST_CUT_OFF, _LEAST_COVERED, _MOST_THAT_REPEAT = 0.05, 0.9, 0.15
 _USUAL_WORDS, _TIMES_TO_TELL, _SELDOM = 1000, 2, 0.1
 _CAPTIONS_SAMPLED = 50_000
+_PHOTOS_FOR_INT8 = 4000  # For fewer, it saves too little to be worth a change in the features.
 
 Words = Sequence[Sequence[str]]
 
 
 def fitted(
-    recipe: Recipe, left_open: Collection[str], data: TrainingData, model: Captioner | None, learners: int
+    recipe: Recipe,
+    left_open: Collection[str],
+    data: TrainingData,
+    model: Captioner | None,
+    learners: int,
+    device: torch.device,
 ) -> Recipe:
     """`model` is the one that the run starts from, if it exists already."""
     captions = [caption for photo in data.photos["train"] for caption in photo.example.captions]
@@ -57,11 +67,19 @@ def fitted(
     recipe = choose(_batches(recipe, len(captions), len(data.photos["train"]), learners))
     recipe = choose(_lengths_of_stages(recipe, len(captions), len(data.photos["train"])))
     recipe = choose(_validations(recipe, len(captions)))
+    recipe = choose({"encoder.precision": "int8"} if has_int8(device) and _suits_int8(recipe, data) else {})
     if chosen:
         brief = {key: f"[{len(each)} words]" if isinstance(each, list) else each for key, each in chosen.items()}
         shown = ", ".join(f"{key}={value}" for key, value in sorted(brief.items()))
         say(f"Chosen for {len(captions):,} training captions: {shown}. --set changes any of these.")
     return recipe
+
+
+def _suits_int8(recipe: Recipe, data: TrainingData) -> bool:
+    """Only the default backbone is known to lose nothing by it."""
+    is_known = recipe.encoder.model == EncoderSettings().model and not recipe.xe.finetune_encoder
+    is_used = "image" in recipe.model.sources and "image" not in data.precomputed
+    return is_known and is_used and len(data.photos["train"]) >= _PHOTOS_FOR_INT8
 
 
 def _room_for(lengths: Sequence[int], usual: int, most: float) -> dict[str, int]:

@@ -86,7 +86,8 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
         model = earlier or (pretrained_model(recipe, name) if (name := recipe.model.pretrained) else None)
         data = load_data(examples, captions, paths, recipe)
         if is_new and data.is_captioned("train"):
-            recipe = fitted(recipe, asked.left_open, data, model.captioner if model else None, options.learners or 1)
+            captioner = model.captioner if model else None
+            recipe = fitted(recipe, asked.left_open, data, captioner, options.learners or 1, device)
         if earlier:
             require_fitting_data(earlier, data)
         if not run.is_finished:

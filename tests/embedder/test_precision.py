@@ -56,5 +56,5 @@ def test_a_rewards_precision_reaches_each_of_its_models(judges):
 
 
 def test_int8_is_refused_on_a_gpu(text_encoder):
-    with pytest.raises(SettingError, match="int8 is for a CPU"):
+    with pytest.raises(SettingError, match="int8 is for an x86 CPU"):
         SentenceModel(encoder=text_encoder, precision="int8").load("cuda")

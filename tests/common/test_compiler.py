@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from runs import ROOT
 
-from capcritic.reward_server.kernels.compiler import kernel
+from capcritic.common.compiler import kernel
 
 PROGRAM = """
 import sys, numpy
@@ -27,9 +27,7 @@ def test_kept_code_loads_without_numba_when_the_package_cannot_be_written(tmp_pa
     for name in ("common", "reward_server"):
         shutil.copytree(ROOT / name, package / name, ignore=shutil.ignore_patterns("__pycache__"))
     (package / "__init__.py").touch()
-    (
-        package / "reward_server" / "kernels" / "__pycache__"
-    ).touch()  # A file in its place stops root too, as permissions do not.
+    (package / "common" / "__pycache__").touch()  # A file in its place stops root too, as permissions do not.
     environment = os.environ | {"PYTHONPATH": str(package.parent), "NUMBA_CACHE_DIR": ""}
 
     def run(cache):
@@ -47,7 +45,7 @@ def test_kept_code_loads_without_numba_when_the_package_cannot_be_written(tmp_pa
 
 
 def test_a_change_to_a_helper_or_a_constant_in_any_file_is_compiled_again(tmp_path):
-    imports = "from capcritic.reward_server.kernels.compiler import helper, kernel\n"
+    imports = "from capcritic.common.compiler import helper, kernel\n"
     (tmp_path / "mine.py").write_text(f"{imports}import far\n@kernel\ndef run(n): return far.step(n)")
     program = "import sys, mine; print(mine.run(10), 'numba' in sys.modules)"
     seen = []
@@ -90,7 +88,7 @@ def test_a_kernel_that_needs_numba_at_run_time_is_refused():
 
 FOR_GRAVITON = """
 from llvmlite import binding as llvm
-from capcritic.reward_server.kernels import machine_code
+from capcritic.common import machine_code
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 llvm.get_process_triple = lambda: "aarch64-unknown-linux-gnu"
