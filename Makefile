@@ -82,6 +82,7 @@ bench: $(READY)-dev
 	$(BIN)/python -m benchmarks.cider_speed $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.rl_speed $(if $(DATA),"$(DATA)")
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.model_speed $(if $(DATA),"$(DATA)")
+	$(BIN)/python -m benchmarks.feature_speed
 	$(BIN)/python -m benchmarks.large_set $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.service_speed $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.cluster_costs $(if $(DATA),"$(DATA)")

@@ -1,6 +1,8 @@
 """Where a model runs and in what precision, and making sure that a GPU works before any long job counts on it."""
 
+import ctypes
 import os
+import platform
 import re
 import warnings
 from pathlib import Path
@@ -32,6 +34,17 @@ def uses_bf16(device: torch.device) -> bool:
 def autocast(device: torch.device) -> torch.autocast:
     """Keep passes with and without gradients in separate blocks: a block reuses the weights that it first cast."""
     return torch.autocast("cuda" if uses_bf16(device) else "cpu", dtype=torch.bfloat16, enabled=uses_bf16(device))
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
+
+
+def keep_freed_memory() -> None:
+    """glibc gives a step's tensors back to the system, and getting them again takes a sixth of a step on a CPU."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**29)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
 
 
 DEVICE_FILES = Path("/dev")

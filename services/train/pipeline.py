@@ -11,7 +11,7 @@ from capcritic.common.console import say
 from capcritic.common.dataset import Split
 from capcritic.common.files import write_json
 from capcritic.common.messages import RewardBackend, ScoreItem, ScoreRequest
-from capcritic.embedder.devices import uses_bf16
+from capcritic.embedder.devices import keep_freed_memory, uses_bf16
 from capcritic.learner.data import features
 from capcritic.learner.data.features import ImageSet, cached_images, image_vectors, joined, live_images
 from capcritic.learner.objectives import Objective
@@ -57,6 +57,8 @@ class Pipeline:
         size = f"{len(model.card.words):,} words" if model.card.words else f"{len(model.captioner.vocabulary):,} tokens"
         precision = "bf16" if uses_bf16(model.captioner.device) else "float32"
         say(f"Training on {model.captioner.device} in {precision}, with a vocabulary of {size}.")
+        if model.captioner.device.type == "cpu":
+            keep_freed_memory()
         with_xe = not is_from_earlier and recipe.xe.epochs > 0
         self._observer = backend.observer(self._run.path.absolute().name)
         needs_xe = with_xe and "xe" not in self._run.record.stages

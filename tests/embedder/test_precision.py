@@ -1,5 +1,6 @@
 """int8 and float16 stay near float32, have their own fingerprints, and in int8 no row depends on its batch."""
 
+import json
 import random
 from itertools import pairwise
 
@@ -7,12 +8,16 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from runs import train
 from tiny_text import save_text_encoder, sentences
 
 import capcritic
 from capcritic.common.errors import SettingError
+from capcritic.common.readers.examples import read_examples
 from capcritic.embedder.judges import InferenceModel, PhotoTextModel
 from capcritic.embedder.text.sentences import SentenceModel
+from capcritic.learner.data.features import frozen_features
+from capcritic.learner.saved_model import SavedModel, find_model
 
 TEXTS = sentences(random.Random(0), 200)
 PHOTOS = [Image.fromarray(np.random.default_rng(seed).integers(0, 255, (40, 60, 3), np.uint8)) for seed in range(3)]
@@ -58,3 +63,28 @@ def test_a_rewards_precision_reaches_each_of_its_models(judges):
 def test_int8_is_refused_on_a_gpu(text_encoder):
     with pytest.raises(SettingError, match="int8 is for an x86 CPU"):
         SentenceModel(encoder=text_encoder, precision="int8").load("cuda")
+
+
+def test_a_run_in_int8_keeps_whole_weights_and_captions_as_it_validated(scenes, judges, tmp_path):
+    backbone, runs = judges["image_match"]["model"], {}
+    for precision in ("float32", "int8"):
+        settings = (
+            f"encoder.model={backbone}",
+            "encoder.image_size=32",
+            f"encoder.precision={precision}",
+            "rl.steps=0",
+        )
+        train(scenes, tmp_path / precision, *settings, f"--cache={tmp_path / 'cache'}")
+        runs[precision] = SavedModel.load(find_model(tmp_path / precision)).encoders["image"]
+    torch.testing.assert_close(runs["int8"].state_dict(), runs["float32"].state_dict(), rtol=0, atol=0)
+    full, whole = (np.fromfile(path, np.float16) for path in sorted(tmp_path.glob("cache/features/*/*/features.f16")))
+    assert 1e-4 < np.linalg.norm(whole - full) / np.linalg.norm(full) < 0.15
+
+    encoder = runs["int8"].frozen()
+    pixels = torch.stack([*map(encoder.pixels, PHOTOS)])
+    alone = torch.cat([frozen_features(encoder, each[None]) for each in pixels])
+    torch.testing.assert_close(frozen_features(encoder, pixels), alone, rtol=1e-3, atol=1e-4)
+    captioner = capcritic.load_captioner(tmp_path / "int8", device="cpu")
+    written = json.loads((tmp_path / "int8/predictions/val-xe.json").read_text())
+    paths = {each.image_id: each.path for each in read_examples(scenes)}
+    assert captioner.caption([paths[each["image_id"]] for each in written]) == [each["caption"] for each in written]
