@@ -74,10 +74,10 @@ def test_a_run_in_int8_keeps_whole_weights_and_captions_as_it_validated(scenes, 
             f"encoder.precision={precision}",
             "rl.steps=0",
         )
-        train(scenes, tmp_path / precision, *settings, f"--cache={tmp_path / 'cache'}")
+        train(scenes, tmp_path / precision, *settings)
         runs[precision] = SavedModel.load(find_model(tmp_path / precision)).encoders["image"]
     torch.testing.assert_close(runs["int8"].state_dict(), runs["float32"].state_dict(), rtol=0, atol=0)
-    full, whole = (np.fromfile(path, np.float16) for path in sorted(tmp_path.glob("cache/features/*/*/features.f16")))
+    full, whole = (np.fromfile(path, np.float16) for path in sorted(tmp_path.glob("*/features/*/*/features.f16")))
     assert 1e-4 < np.linalg.norm(whole - full) / np.linalg.norm(full) < 0.15
 
     encoder = runs["int8"].frozen()
