@@ -83,7 +83,8 @@ services:
     <<: *node
     command: >-
       capcritic serve --ray ray-head:6380 --redis redis://redis:6379 --host 0.0.0.0 --port 8000
-      ${SERVE_ARGS---rewards cider,hinge}
+      --run /runs/${RUN:-run${DATA:+-data}} ${SERVE_ARGS---rewards cider,hinge}
+    volumes: [secrets:/secrets:ro, cache:/cache, runs:/runs:ro]
     ports: ["127.0.0.1:${ENDPOINT_PORT:-8000}:8000"]
     healthcheck:
       <<: *check
@@ -96,7 +97,8 @@ services:
   learner:
     <<: *node
     command: >-
-      capcritic train ${DATA:+/data} --out /runs/${RUN:-run${DATA:+-data}} --ray ray-head:6380 ${TRAIN_ARGS:-}
+      capcritic train ${DATA:+/data} --out /runs/${RUN:-run${DATA:+-data}} --ray ray-head:6380
+      --default-recipe distinctive ${TRAIN_ARGS:-}
     # It ends when the run does. After a failure it resumes, but a wrong setting is not tried for ever.
     restart: on-failure:3
     volumes: [secrets:/secrets:ro, cache:/cache, runs:/runs, "${DATA:-./services/recipes}:/data:ro"]

@@ -5,6 +5,8 @@ import os
 import platform
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -39,12 +41,24 @@ def autocast(device: torch.device) -> torch.autocast:
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
 
 
-def keep_freed_memory() -> None:
-    """glibc gives a step's tensors back to the system, and getting them again takes a sixth of a step on a CPU."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**29)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
+@contextmanager
+def keeping_freed_memory(device: torch.device) -> Iterator[None]:
+    """glibc gives a step's tensors back to the system, and getting them again takes a sixth of a step on a CPU.
+
+    It is for steps alone: under work that starts new threads again and again, what is kept goes on growing.
+    """
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 2**29)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
+    try:
+        yield
+    finally:  # These are where glibc's own thresholds end up in a process that uses large arrays.
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
+        libc.malloc_trim(0)
 
 
 DEVICE_FILES = Path("/dev")

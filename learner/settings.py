@@ -129,6 +129,7 @@ class RlSettings(StageSettings):
     baseline: Baseline = "leave-one-out"
     gamma: float = Field(default=1.0, ge=0, le=1)
     rewards: dict[str, float] = Field(default={"cider": 1.0}, min_length=1)
+    balance: bool = False
     best_by: Literal["reward", "cider"] = "reward"
     end_token: bool = True
     xe_weight: float = Field(default=0.0, ge=0)

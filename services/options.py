@@ -92,7 +92,10 @@ class TrainOptions(PoolOptions):
     objects: Annotated[Path | None, Option(metavar="PATH", help="Precomputed features for the object stream.")] = None
     recipe: Annotated[
         _Text,
-        Option(metavar="NAME|FILE", help="Or flickr8k, td-fc, td-att, sc-rank, sc-rank-cpu. Default: fitted to DATA."),
+        Option(metavar="NAME|FILE", help="Such as distinctive, td-att or sc-rank. Default: fitted to DATA."),
+    ] = None
+    default_recipe: Annotated[
+        str | None, Option(metavar="NAME", help="A built-in one, for a new run that has no --recipe or --from.")
     ] = None
     overrides: _Set = None
     start: Annotated[Path | None, Option("--from", metavar="RUN", help="Skip XE: start RL from this model.")] = None
@@ -124,6 +127,9 @@ class TrainOptions(PoolOptions):
 class ServeOptions(PoolOptions):
     references: Annotated[Path | None, Option(metavar="FILE", help="The default reference set, in any format.")] = None
     split: Annotated[str | None, Option(metavar="S", help="Take only this split of it.")] = None
+    run: Annotated[
+        Path | None, Option("--run", metavar="RUN", help="Without it: this run's training captions, once it has begun.")
+    ] = None
     images: _Images = None
     tokenizer: _Tokenizer = "auto"
     rewards: Annotated[

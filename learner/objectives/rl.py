@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from capcritic.common.caption_stats import caption_stats
-from capcritic.common.messages import CAPTION_BASELINES, RewardBackend, ScoreAnswer, ScoreItem, ScoreRequest
+from capcritic.common.messages import CAPTION_BASELINES, Baseline, RewardBackend, ScoreAnswer, ScoreItem, ScoreRequest
 from capcritic.embedder.devices import autocast
 from capcritic.learner.data.features import ImageSet
 from capcritic.learner.objectives.losses import kl_loss, reinforce_loss, rescored
@@ -128,26 +128,12 @@ class Reinforce:
         with autocast(model.device), torch.set_grad_enabled(not model.parallel_forward):
             samples = self._sample(state, part.uniforms, settings.samples)
         texts, ended = samples.spell(model.vocabulary)
-
-        items = []
-        for number, row in enumerate(part.rows):
-            own = slice(number * settings.samples, (number + 1) * settings.samples)
-            image_id = str(self._images.examples[row].image_id)
-            items.append(ScoreItem(image_id=image_id, captions=texts[own], ended=ended[own]))
+        items = items_of(self._images, part.rows, texts, ended)
         if settings.baseline in CAPTION_BASELINES:
             for item, text, did_end in zip(items, *self._baseline_captions(state, part), strict=True):
                 item.baseline_caption, item.baseline_ended = text, did_end
 
-        request = ScoreRequest(
-            items=items,
-            reference_set=self._reference_set,
-            rewards=settings.rewards,
-            baseline=settings.baseline,
-            end_token=settings.end_token,
-            extract=False,  # Its captions have only the words of the references, from which markers are gone.
-            **settings.reward_options,
-        )
-        answer = self._rewards.submit(request)
+        answer = self._rewards.submit(request_for(items, settings, self._reference_set, settings.baseline))
         if self._take_turns:
             _wait_for(answer, seen)
         if model.parallel_forward:
@@ -201,6 +187,30 @@ class Reinforce:
             for name, values in item.components.items():
                 seen[f"reward_{name}"] += values
         return loss
+
+
+def items_of(images: ImageSet, rows: NDArray[np.int64], texts: list[str], ended: list[bool]) -> list[ScoreItem]:
+    """Each of these images has as many of the captions, one image's after another's."""
+    each = len(texts) // len(rows)
+    owns = (slice(start, start + each) for start in range(0, len(texts), each))
+    return [
+        ScoreItem(image_id=str(images.examples[row].image_id), captions=texts[own], ended=ended[own])
+        for row, own in zip(rows, owns, strict=True)
+    ]
+
+
+def request_for(
+    items: list[ScoreItem], settings: RlSettings, reference_set: str, baseline: Baseline | None
+) -> ScoreRequest:
+    return ScoreRequest(
+        items=items,
+        reference_set=reference_set,
+        rewards=settings.rewards,
+        baseline=baseline,
+        end_token=settings.end_token,
+        extract=False,  # Its captions have only the words of the references, from which markers are gone.
+        **settings.reward_options,
+    )
 
 
 def _wait_for(answer: Future[ScoreAnswer], seen: Seen) -> ScoreAnswer:

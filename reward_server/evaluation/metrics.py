@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from capcritic.embedder.serving.models import Models
 from capcritic.embedder.serving.server import NO_MODELS
@@ -37,9 +38,10 @@ def measure(batch: Batch) -> dict[str, Measured]:
     for name, (reward, state) in batch.data.rewards.items():
         measured[name] = Measured(reward.statistics(batch, state), reward.from_statistics)
         for part, values in reward.parts(batch, state).items():
-            measured[f"{name}.{part}"] = Measured(np.column_stack([values, np.ones(len(batch.captions))]), _mean)
+            measured[f"{name}.{part}"] = mean_of(values)
     return measured
 
 
-def _mean(rows: Table) -> Table:
-    return rows[:, 0] / rows[:, 1]
+def mean_of(values: ArrayLike) -> Measured:
+    """From a number for each image."""
+    return Measured(np.column_stack([values, np.ones_like(values)]), lambda rows: rows[:, 0] / rows[:, 1])

@@ -29,6 +29,10 @@ else:  # What the rewards declare.
     _RlWithOptions = create_model("_RlWithOptions", __base__=RlSettings, **_options)
 
 
+class ReportSettings(Settings):
+    judge: bool = False
+
+
 class Recipe(_RewardTables):
     seed: int = 0
     data: DataSettings = DataSettings()
@@ -39,6 +43,7 @@ class Recipe(_RewardTables):
     xe: XeSettings = XeSettings()
     rl: _RlWithOptions = _RlWithOptions()
     checkpoint: CheckpointSettings = CheckpointSettings()
+    report: ReportSettings = ReportSettings()
     own: dict[str, Layer] = Field(default_factory=dict)
     """The tables of the user's rewards. Only training imports those, and so checks these."""
 

@@ -19,6 +19,8 @@ from capcritic.services.recipes.fitting import FOR_A_NEW_MODEL, FOR_ANY_MODEL, T
 
 _Changes = Sequence[Override]
 _FIXED_BY_A_MODEL = ("encoder", "objects", "model", "xe")
+# These only change some defaults, so they go with any captioner and any data.
+_CHANGES_TO_THE_DEFAULTS = ("distinctive",)
 
 
 class Asked(NamedTuple):
@@ -39,14 +41,17 @@ def resolve_recipe(
     """`earlier` is the recipe of the `--from` model. The rewards `added`, as `--reward` has them, join its own."""
     chosen = (name or ("" if has_data else "sample")).lower()
     built_in = chosen if chosen in recipes.builtin_recipes() else ""
-    written = read_recipe(name) if name else {}
-    base, source = written if name or has_data else read_recipe("sample"), f"recipe {name or built_in or 'flickr8k'}"
+    defaults = read_recipe(built_in) if built_in in _CHANGES_TO_THE_DEFAULTS else {}
+    written = read_recipe(name) if name and not defaults else {}
+    is_for_the_sample = not has_data and bool(defaults or not name)
+    base = recipes.layered(defaults, read_recipe("sample") if is_for_the_sample else written)
+    source = f"recipe {name or built_in or 'flickr8k'}"
     trained = build_recipe(recipes.upgraded(earlier, resumed=False), "the --from model's recipe") if earlier else None
-    if trained and not name:
-        base, source = trained.model_dump(), "the --from model's recipe"
+    if trained and (defaults or not name):
+        base, source = recipes.layered(trained.model_dump(), defaults), "the --from model's recipe"
     elif (trained or build_recipe(base, source, overrides)).model.pretrained:
         # The other defaults are for models that start from nothing. Their learning rates would ruin this one.
-        base = recipes.layered(read_recipe("pretrained"), written)
+        base = recipes.layered(recipes.layered(defaults, read_recipe("pretrained")), written)
     recipe = _going_on_from(trained, base, source, overrides) if trained else build_recipe(base, source, overrides)
     given = keys_of(recipes.with_overrides({} if built_in else written, overrides))
     if added:
@@ -54,8 +59,9 @@ def resolve_recipe(
         weights = {spelt.get(canonical(each), each): weight for each, weight in map(_weighted, added)}
         rewards = recipe.rl.rewards | weights
         recipe, given = build_recipe(recipe.model_dump(), "--reward", [("rl.rewards", rewards)]), given | {"rl.rewards"}
-    fittable = frozenset([TOKENIZER]) if built_in else FOR_ANY_MODEL if recipe.model.pretrained else FOR_A_NEW_MODEL
-    inherited = (_fixed_sections(trained) if name else base) if trained else {}
+    is_whole = is_for_the_sample or (built_in and not defaults)
+    fittable = frozenset([TOKENIZER]) if is_whole else FOR_ANY_MODEL if recipe.model.pretrained else FOR_A_NEW_MODEL
+    inherited = (_fixed_sections(trained) if name and not defaults else base) if trained else {}
     return Asked(
         recipe, built_in, given, _left_open(fittable, given | keys_of(written) | keys_of(inherited)), bool(trained)
     )
@@ -104,10 +110,11 @@ def with_suited_rewards(asked: Asked, examples: Sequence[Example]) -> Recipe:
         usual |= {} if asked.is_trained else {"xe.epochs": 0}
         return recipes.with_values(recipe, {key: each for key, each in usual.items() if key not in asked.given})
     references = [example.captions for example in examples if example.captions and example.split in (None, "train")]
-    is_named = asked.built_in or "rl.rewards" in asked.given or recipe.rl.rewards != {SHORT: 1.0}
-    if is_named or not references or default_reward(references) != LONG:
+    is_usual = asked.built_in in _CHANGES_TO_THE_DEFAULTS or (not asked.built_in and recipe.rl.rewards == {SHORT: 1.0})
+    if not is_usual or "rl.rewards" in asked.given or not references or default_reward(references) != LONG:
         return recipe
-    return recipes.with_values(recipe, {"rl.rewards": {LONG: 1.0}})
+    rewards = {LONG if name == SHORT else name: weight for name, weight in recipe.rl.rewards.items()}
+    return recipes.with_values(recipe, {"rl.rewards": rewards})
 
 
 def with_training_options(recipe: Recipe) -> Recipe:

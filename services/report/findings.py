@@ -16,12 +16,14 @@ from capcritic.common.caption_stats import caption_stats, repeated_share
 from capcritic.common.dataset import Example
 from capcritic.common.errors import DataError, StorageError
 from capcritic.common.files import read_record
+from capcritic.common.photos import Photo
 from capcritic.common.tokenizer import tokenize
 from capcritic.embedder.images.files import open_image
 from capcritic.embedder.serving.server import NO_MODELS
 from capcritic.reward_server.evaluation.bootstrap import interval_of, resampled
-from capcritic.reward_server.evaluation.metrics import Measured, batch_of, measure
+from capcritic.reward_server.evaluation.metrics import Measured, batch_of, mean_of, measure
 from capcritic.reward_server.rewards.registry import find_rewards
+from capcritic.services.report.judge import JUDGE, Judge, judged_groups
 from capcritic.services.train.data import TrainingData
 from capcritic.services.train.pipeline import predictions_path
 from capcritic.services.train.run_folder import RunFolder
@@ -29,6 +31,9 @@ from capcritic.services.train.run_folder import RunFolder
 FINDINGS = "findings.json"
 RESAMPLES = 1000
 _METRICS = {"CIDEr": "cider", "BLEU-4": "bleu_4", "ROUGE-L": "rouge_l"}
+FINDS, REPEATS = "Finds its photo", "Repeated pairs"
+REWARD_OF = _METRICS | {FINDS: JUDGE, REPEATS: "repetition_penalty"}
+"""A run that trained on a measure's reward is no longer judged fairly by it."""
 _FLAWS = {"bad_endings": "bad endings", "repetition": "repetition"}
 _JUMP, _FAR_ABOVE_PEOPLE = 0.05, 0.15
 _IMAGES_IN_A_GROUP, _THUMBNAIL_SIDE, _MOST_REFERENCES = 4, 320, 5
@@ -49,6 +54,9 @@ class Scored(BaseModel):
 class SplitFindings(BaseModel):
     images: int
     metrics: dict[str, Scored]
+    shares: dict[str, Scored] = {}
+    among: int | None = None
+    """How many photos a caption was to find its own among."""
     style: dict[str, dict[str, float]]
     """By model, and for "references", of each image's first."""
 
@@ -81,7 +89,7 @@ class Findings(BaseModel):
     """From the validation split, so that reading it spends no test data."""
 
 
-def find(run: RunFolder, data: TrainingData) -> Findings:
+def find(run: RunFolder, data: TrainingData, judge: Judge | None) -> Findings:
     assert run.recipe and run.record.results
     tokenizer, findings = run.recipe.model.tokenizer, Findings(splits={}, gallery={})
     for split in (split for split in data.photos if split != "train"):
@@ -98,9 +106,19 @@ def find(run: RunFolder, data: TrainingData) -> Findings:
                 title: {model: each[name] for model, each in by_model.items()} for title, name in _METRICS.items()
             }
             written["references"] = [example.captions[0] for example in examples]
+        repeats = {
+            model: [repeated_share(tokenize(text, tokenizer)) for text in texts] for model, texts in captions.items()
+        }
+        shares = {REPEATS: _scored({model: mean_of(each) for model, each in repeats.items()})}
+        if judge:
+            photos = [Photo(each.digest.hex(), str(each.example.path)) for each in data.photos[split]]
+            finds = {model: mean_of(judge.finds(texts, photos)) for model, texts in captions.items()}
+            shares = {FINDS: _scored(finds)} | shares
         findings.splits[split] = SplitFindings(
             images=len(examples),
             metrics={title: _scored(each) for title, each in measured.items()},
+            shares=shares,
+            among=len(judged_groups(len(examples))[0]) if judge else None,
             style={author: _style(texts, tokenizer) for author, texts in written.items()},
         )
         if split == "val":

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from capcritic.common.errors import StorageError
 from capcritic.learner.training.run_log import RunLog
-from capcritic.services.report.findings import read_findings
+from capcritic.reward_server.rewards.registry import canonical
+from capcritic.services.report.findings import REWARD_OF, read_findings
 from capcritic.services.train.run_folder import RunFolder
 
 STAGES = ("xe", "rl")
@@ -20,6 +21,11 @@ class History:
         self.name, self.record, self.recipe = name, run.record, run.recipe
         self.findings = read_findings(run)
         self._logged = {stage: RunLog(path).records(stage) for stage in STAGES}
+
+    def trained_on(self, measure: str) -> bool:
+        rl = self.recipe.rl
+        trained = [canonical(name) for name, weight in rl.rewards.items() if weight and rl.steps and rl.rl_weight]
+        return REWARD_OF[measure] in trained
 
     def names(self, stage: str) -> list[str]:
         return [*dict.fromkeys(name for line in self._logged[stage] for name in line)]

@@ -9,10 +9,11 @@ import jinja2
 from capcritic.common.console import say
 from capcritic.common.errors import SettingError, StorageError
 from capcritic.common.files import require_replaceable, write_atomically, write_json
-from capcritic.services.recipes import differences
+from capcritic.services.recipes import Recipe, differences
 from capcritic.services.report import charts
-from capcritic.services.report.findings import FINDINGS, RESAMPLES, find
+from capcritic.services.report.findings import FINDINGS, FINDS, REPEATS, RESAMPLES, find, read_findings
 from capcritic.services.report.history import History
+from capcritic.services.report.judge import Judge
 from capcritic.services.train.data import TrainingData
 from capcritic.services.train.run_folder import REPORT, RunFolder
 
@@ -34,11 +35,15 @@ def write_report(paths: Sequence[Path], out: Path | None) -> Path:
     return out
 
 
-def ensure_report(run: RunFolder, data: TrainingData) -> None:
+def lacks_a_judgment(run: RunFolder, recipe: Recipe) -> bool:
+    return recipe.report.judge and not ((found := read_findings(run)) and FINDS in found.splits["val"].shares)
+
+
+def ensure_report(run: RunFolder, data: TrainingData, judge: Judge | None) -> None:
     """For a finished run, whose results are worth showing even if this fails."""
     try:
-        if not (run.path / FINDINGS).exists():
-            write_json(run.path / FINDINGS, find(run, data).model_dump())
+        if judge or not (run.path / FINDINGS).exists():
+            write_json(run.path / FINDINGS, find(run, data, judge).model_dump())
         elif (run.path / REPORT).exists():
             return
         write_report([run.path], None)
@@ -50,6 +55,7 @@ def _page(runs: Sequence[History]) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     templates.filters["duration"] = _duration
+    templates.globals |= {"FINDS": FINDS, "REPEATS": REPEATS}
     return templates.get_template("page.html").render(
         runs=runs,
         charts=[*charts.charts_of(runs)],

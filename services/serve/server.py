@@ -1,5 +1,6 @@
 """`capcritic serve`, from its arguments to a server that stops cleanly."""
 
+import asyncio
 import gc
 import signal
 import socket
@@ -13,7 +14,7 @@ import uvicorn
 import uvloop
 
 from capcritic.common.console import say, tell
-from capcritic.common.errors import SettingError, listed
+from capcritic.common.errors import CapcriticError, SettingError, listed
 from capcritic.common.hosts import is_loopback
 from capcritic.common.readers import read_references
 from capcritic.common.readers.rows import Row
@@ -37,9 +38,11 @@ from capcritic.services.options import ServeOptions, default_store
 from capcritic.services.serve.connection import protocol_with_header_deadline
 from capcritic.services.serve.pool import plan_server, served_rewards, serving_pool
 from capcritic.services.serve.workers import run_workers
+from capcritic.services.train.run_references import kept_references
 
 # Longer than clients keep an idle connection, so that it is they who close it, and never in mid-request.
 _KEEP_ALIVE_SECONDS = 75
+_SECONDS_BETWEEN_LOOKS = 1
 
 
 def serve(options: ServeOptions) -> None:
@@ -108,8 +111,30 @@ class _Server:
             listener.listen()
             host, port = listener.getsockname()[:2]
             place = f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}, with its manual at /docs."
-            on_ready("\n".join([*_described(service.catalog.default), place]))
+            is_waiting = options.run and not self.default
+            waiting = [f"The default reference set will be the training captions of {options.run}."]
+            on_ready("\n".join([*(waiting if is_waiting else _described(service.catalog.default)), place]))
+            following = asyncio.create_task(self._take_the_runs_references(service))
             await uvicorn.Server(config).serve([listener])
+            following.cancel()
+
+    async def _take_the_runs_references(self, service: RewardService) -> None:
+        """The server does not wait for them, since it is of use without them, and the run may never begin."""
+        run, settings, last_problem = self.options.run, self.settings, ""
+
+        def read(run: Path) -> CaptionSet | None:
+            rows = kept_references(run)
+            return set_of(rows, settings.tokenizer, settings=set_tables(settings.rewards)) if rows else None
+
+        while run and not service.catalog.default:
+            try:
+                if data := await asyncio.to_thread(read, run):
+                    summary = await service.catalog.create(data, run.absolute().name, as_default=True)
+                    say("\n".join(_described(summary)))
+            except CapcriticError as error:
+                if last_problem != (last_problem := str(error)):
+                    say(f"Warning: there is no default reference set yet. {error}")
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
 
 
 def _opened(store: Path | str) -> SetStore:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from capcritic.common.console import say
-from capcritic.common.errors import SettingError, needs_extra
+from capcritic.common.errors import SettingError, needs_extra, suggest
 from capcritic.embedder.devices import choose_device
 from capcritic.embedder.pretrained import weights_digest
 from capcritic.embedder.serving.models import ServerPlan
@@ -24,7 +24,7 @@ from capcritic.services.cluster.guarded_ray import Cluster
 from capcritic.services.cluster.secret_files import use_secrets
 from capcritic.services.cluster.supervisor import node_in_cluster
 from capcritic.services.options import TrainOptions, default_cache
-from capcritic.services.recipes import Recipe
+from capcritic.services.recipes import Recipe, builtin_recipes
 from capcritic.services.recipes.choice import (
     overrides_of,
     resolve_recipe,
@@ -33,13 +33,15 @@ from capcritic.services.recipes.choice import (
     with_training_options,
 )
 from capcritic.services.recipes.fitting import TOKENIZER, fitted
-from capcritic.services.report.writing import ensure_report
+from capcritic.services.report.judge import JUDGE, Judge
+from capcritic.services.report.writing import ensure_report, lacks_a_judgment
 from capcritic.services.train.backends import BackendPlan, backend_named, require_service
 from capcritic.services.train.data import DataPaths, TrainingData, load_data, read_all
 from capcritic.services.train.pipeline import Pipeline
 from capcritic.services.train.ray_needs import Learners, ray_for, shared_bytes_for
 from capcritic.services.train.run import Run
 from capcritic.services.train.run_folder import SAMPLE_FOLDER, RunFolder, open_run
+from capcritic.services.train.run_references import keep_references
 from capcritic.services.train.sample import write_sample
 from capcritic.services.train.starting_point import earlier_model, new_model, pretrained_model, require_fitting_data
 
@@ -64,7 +66,7 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
     backend, overrides = backend_named(options.backend), overrides_of(options)
     earlier = earlier_model(options.start) if options.start else None
     trained = earlier.card.recipe if earlier else None
-    asked = resolve_recipe(options.recipe, bool(options.data), overrides, trained, options.more_rewards or ())
+    asked = resolve_recipe(_recipe_named(options), bool(options.data), overrides, trained, options.more_rewards or ())
     paths.precomputed(asked.recipe.model)
 
     with open_run(options.out) as run:
@@ -75,10 +77,11 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
         if not is_new:
             recipe = run.resumed(asked._replace(recipe=recipe))
         elif recipe.rl.rewards != asked.recipe.rl.rewards:
-            announce(*recipe.rl.rewards)
+            announce(next(iter(recipe.rl.rewards)))
         if learners:
             learners.require_fitting(recipe, asked.left_open if is_new else ())
         plan = _plan_rewards(options, backend, _rewards_of(recipe, options), cluster, str(device), cache)
+        judge = _judge_of(recipe, paths, str(device), cache) if lacks_a_judgment(run, recipe) else None
         if examples[0].is_bare:
             _require_no_captions_needed(recipe, plan, captions, with_xe=not earlier)
         if is_new and TOKENIZER in asked.left_open:
@@ -104,6 +107,8 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
         environment |= {f"{each.name} at version": each.digest for each in plan.own_rewards}
         inputs = _inputs_of(recipe, data, model, plan, is_from_earlier=earlier is not None)
         run.begin(recipe, asked, inputs, environment | {"learners": str(options.learners or 1)})
+        if data.is_captioned("train"):
+            keep_references(run.path, data.references("train"))
 
         if run.is_finished:
             say(f"{run.path} is finished, and is left as it is.")
@@ -115,13 +120,30 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
                     run.reload()
                 else:
                     Pipeline(run, recipe, data, model.to(device), cache).run(plan, is_from_earlier=earlier is not None)
-        ensure_report(run, data)
+        ensure_report(run, data, judge)
         return Run(run, recipe.decoding.beam, data.photos["val"], str(device))
+
+
+def _recipe_named(options: TrainOptions) -> str | None:
+    """A run that began without the default goes on without it."""
+    if options.recipe or options.start or not (default := options.default_recipe):
+        return options.recipe
+    if default.lower() not in builtin_recipes():
+        raise SettingError(f"--default-recipe takes a built-in recipe. {suggest(default, builtin_recipes())}")
+    run = RunFolder(options.out)
+    return default if run.recipe is None or run.record.built_in == default.lower() else None
+
+
+def _judge_of(recipe: Recipe, paths: DataPaths, device: str, cache: Path) -> Judge | None:
+    if paths.features:
+        say("The run has features in place of photos, so the report has no judge.")
+        return None
+    return Judge(recipe.reward_tables.get(JUDGE, {}), device, cache)
 
 
 def _rewards_of(recipe: Recipe, options: TrainOptions) -> dict[str, Reward]:
     tables, names = recipe.reward_tables, [*map(canonical, recipe.rl.rewards)]
-    for name in tables.keys() - names:
+    for name in tables.keys() - {*names, *[JUDGE] * recipe.report.judge}:
         say(f"rl.rewards has no {name}, so the recipe's {name} settings do not apply.")
     objects = [each for each in weights_of(options.rewards or ()) if not isinstance(each, str)]
     given = [*objects, *(name for name in names if name not in map(name_of, objects))]

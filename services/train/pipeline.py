@@ -11,10 +11,11 @@ from capcritic.common.console import say
 from capcritic.common.dataset import Split
 from capcritic.common.files import write_json
 from capcritic.common.messages import RewardBackend, ScoreItem, ScoreRequest
-from capcritic.embedder.devices import keep_freed_memory, uses_bf16
+from capcritic.embedder.devices import keeping_freed_memory, uses_bf16
 from capcritic.learner.data import features
 from capcritic.learner.data.features import ImageSet, cached_images, image_vectors, joined, live_images
 from capcritic.learner.objectives import Objective
+from capcritic.learner.objectives.balance import balanced_weights
 from capcritic.learner.objectives.rl import Reinforce
 from capcritic.learner.objectives.xe import CrossEntropy
 from capcritic.learner.policies.captioner import Source
@@ -57,8 +58,6 @@ class Pipeline:
         size = f"{len(model.card.words):,} words" if model.card.words else f"{len(model.captioner.vocabulary):,} tokens"
         precision = "bf16" if uses_bf16(model.captioner.device) else "float32"
         say(f"Training on {model.captioner.device} in {precision}, with a vocabulary of {size}.")
-        if model.captioner.device.type == "cpu":
-            keep_freed_memory()
         with_xe = not is_from_earlier and recipe.xe.epochs > 0
         self._observer = backend.observer(self._run.path.absolute().name)
         needs_xe = with_xe and "xe" not in self._run.record.stages
@@ -167,19 +166,14 @@ class Pipeline:
         settings = recipe.rl.anchored(by_a_reward=any(reward.holds_the_text for reward in trained))
         if settings.kl_weight and recipe.rl.kl_weight is None:
             say(f"These rewards hardly see grammar, so rl.kl_weight={settings.kl_weight} holds the text in place.")
-        objective = Reinforce(
-            captioner,
-            self._images["train"],
-            settings,
-            recipe.decoding.max_length,
-            recipe.seed,
-            self._rewards,
-            self._sets["train"],
-            # torch's threads spin while they wait for each other, so two sets on the same cores are far slower.
-            backend.runs_models_on_our_cores,
-            self._team,
-        )
-        self._train(objective, recipe.rl, [(captioner, recipe.rl.lr)])
+        images = self._images["train"]
+        scoring = (recipe.decoding.max_length, recipe.seed, self._rewards, self._sets["train"])
+        if settings.balance and settings.rl_weight:
+            weights = self._team.once(lambda: balanced_weights(captioner, images, settings, *scoring))
+            settings = settings.model_copy(update={"rewards": weights})
+        # torch's threads spin while they wait for each other, so two sets on the same cores are far slower.
+        objective = Reinforce(captioner, images, settings, *scoring, backend.runs_models_on_our_cores, self._team)
+        self._train(objective, settings, [(captioner, recipe.rl.lr)])
 
     def _train(self, objective: Objective, settings: StageSettings, trained: list[tuple[nn.Module, float]]) -> None:
         self._model.card.stage = objective.name
@@ -196,7 +190,8 @@ class Pipeline:
             judged_by=judged_by,
         )
         recipe = self._recipe
-        progress = Trainer(stage, self._run.path, recipe.checkpoint, recipe.seed, self._team, self._observer).run()
+        with keeping_freed_memory(self._model.captioner.device):
+            progress = Trainer(stage, self._run.path, recipe.checkpoint, recipe.seed, self._team, self._observer).run()
         self._run.record.stages[objective.name] = StageRecord(steps=progress.step, best_step=progress.best_step)
         self._team.once(self._run.save)
 

@@ -1,10 +1,9 @@
-import itertools
 import os
 import random
 import signal
 from contextlib import closing
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ from tiny_text import sentences
 from benchmarks.corpus import inline_backend, prepared_set
 from capcritic.common.errors import DataError, RewardError
 from capcritic.common.messages import ScoreItem, ScoreRequest
+from capcritic.common.sentences import repeats_in, sentences_in
 from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import ModelServer
 from capcritic.reward_server.rewards.hinge.bank import Draw, RankingSettings, as_embedded
@@ -74,16 +74,20 @@ def by_the_formula(world, image_id, caption):
 
         own = ids.index(image_id)
         unpaired = [s(place, text) for place, text in draw.bank if place != own and text not in TRAINING[image_id]]
-        over_bank = np.mean if settings.unpaired == "mean" else max
+        nearness = [np.mean([cos(s(own, text), other) for text in TRAINING[image_id]]) for other in unpaired]
+        weighted = partial(np.average, weights=np.exp(20 * np.array(nearness)))
+        over_bank = {"nearest": weighted, "mean": np.mean, "hardest": max}[settings.unpaired]
         for reference in TRAINING[image_id]:
             g, c, a = s(own, reference), s(own, caption), settings.margin
             first = over_bank([max(0, a + cos(g, other) - cos(g, c)) for other in unpaired])
             second = over_bank([max(0, a + cos(other, c) - cos(g, c)) for other in unpaired])
             by_layer.append(-(first + second))
-    return np.mean(by_layer)
+    repeats = repeats_in(sentences_in(caption), [*map(sentences_in, TRAINING[image_id])])
+    return np.mean(by_layer) - (4 * repeats / len(caption.split()) if settings.unpaired == "nearest" else 0)
 
 
-@pytest.mark.parametrize(("variant", "unpaired"), list(itertools.product(["text", "similarity"], ["mean", "hardest"])))
+@pytest.mark.parametrize("unpaired", ["nearest", "mean", "hardest"])
+@pytest.mark.parametrize("variant", ["text", "similarity"])
 def test_the_reward_is_the_formula(text_encoder, variant, unpaired):
     world = World(text_encoder, variant=variant, unpaired=unpaired, margin=0.3)
     rng = random.Random(1)

@@ -71,7 +71,7 @@ class RankingSettings(Settings):
 
     variant: Literal["text", "similarity"] = "text"
     margin: float = Field(default=0.2, ge=0, le=2)
-    unpaired: Literal["mean", "hardest"] = "mean"
+    unpaired: Literal["nearest", "mean", "hardest"] = "mean"
     bank: int = Field(default=128, ge=1, le=65_536)
     sample: int = Field(default=2000, ge=2, le=1_000_000)
     seed: int = Field(default=0, ge=0)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from capcritic.common.errors import DataError, RequestError
+from capcritic.common.sentences import repeats_in, sentences_in
 from capcritic.common.tokenizer import spaced_tokens
 from capcritic.embedder.serving.models import Model, Models, Vectors
 from capcritic.embedder.text.sentences import SentenceModel, SentenceSettings
@@ -15,6 +16,9 @@ from capcritic.reward_server.rewards.hinge.bank import Bank, Draw, RankingSettin
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 _UPLOADED_BANK, _UPLOADED_SAMPLE = 4096, 50_000
+# An unpaired sample counts e times less for each step of this size that it is further from the image.
+_NEARNESS = 0.05
+_REPEAT_COST = 4
 
 
 class Hinge(Reward):
@@ -76,10 +80,14 @@ class Hinge(Reward):
         if not all(each.any() for each in unpaired):
             raise RequestError("The hinge reward's bank holds only an image's own captions. Raise hinge.bank.")
         starts, rewards = np.cumsum([count, *sizes]), np.empty(count)
-        for row, owner in enumerate(owners):
-            own, others = slice(starts[owner], starts[owner + 1]), unpaired[owner]
-            paired = np.einsum("gld,ld->gl", placed[own], placed[row])
-            rewards[row] = _hinge(paired, to_bank[own][..., others], to_bank[row][..., others], self.settings)
+        for owner, others in enumerate(unpaired):
+            own, rows = slice(starts[owner], starts[owner + 1]), np.flatnonzero(owners == owner)
+            against = _Unpaired(to_bank[own][..., others], self.settings)
+            for row in rows:
+                paired = np.einsum("gld,ld->gl", placed[own], placed[row])
+                rewards[row] = 0.0 - against.loss(paired, to_bank[row][..., others])
+                if self.settings.unpaired == "nearest":
+                    rewards[row] -= _REPEAT_COST * _repeated(texts[row], truths[owner])
         return rewards
 
 
@@ -88,9 +96,27 @@ def _references_of(data: CaptionSet, image: int) -> list[str]:
     return [text for each in tokenized if (text := as_embedded(each, data.tokenizer))]
 
 
-def _hinge(paired: Vectors, truth_to_bank: Vectors, caption_to_bank: Vectors, settings: RankingSettings) -> float:
-    """From cosines: of the caption with its references [references, layers], and of each with the bank."""
-    over_bank = np.mean if settings.unpaired == "mean" else np.max
-    shortfall = settings.margin - paired[:, :, None].astype(np.float64)
-    losses = (over_bank(np.maximum(shortfall + cosines, 0), axis=2) for cosines in (truth_to_bank, caption_to_bank))
-    return 0.0 - float(np.mean(sum(losses)))
+def _repeated(caption: str, references: Sequence[str]) -> float:
+    """The share of its words that only say something again, which would draw a mean of words towards the image."""
+    if not repeats_in(sentences := sentences_in(caption)):
+        return 0.0
+    return repeats_in(sentences, [*map(sentences_in, references)]) / sum(len(each.words) for each in sentences)
+
+
+class _Unpaired:
+    """One image's unpaired samples, from their cosines with its references: [references, layers, samples]."""
+
+    def __init__(self, truth_to_bank: Vectors, settings: RankingSettings) -> None:
+        self._truth_to_bank, self._settings = truth_to_bank, settings
+        # Weights, since in a list of the nearest, rounding could exchange two and move the reward.
+        nearness = truth_to_bank.mean(0, dtype=np.float64) / _NEARNESS
+        weights = np.exp(nearness) if settings.unpaired == "nearest" else np.ones_like(nearness)
+        self._weights = weights / weights.sum(-1, keepdims=True)
+
+    def loss(self, paired: Vectors, caption_to_bank: Vectors) -> float:
+        """From the caption's cosines with the references [references, layers], and with the samples."""
+        shortfall = self._settings.margin - paired[:, :, None].astype(np.float64)
+        terms = [np.maximum(shortfall + cosines, 0) for cosines in (self._truth_to_bank, caption_to_bank)]
+        if self._settings.unpaired == "hardest":
+            return float(np.mean(sum(each.max(-1) for each in terms)))
+        return float(np.mean((sum(terms) * self._weights).sum(-1)))
