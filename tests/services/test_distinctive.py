@@ -30,11 +30,15 @@ def constant(captions, **_):
     return [1.0] * len(captions)
 
 
+def last_step(run):
+    return [line for line in metrics(run) if "advantage_abs" in line][-1]
+
+
 def balanced(scenes, finished_run, out, rewards):
     settings = {"rl.balance": True, "rl.steps": 2, "rl.batch_size": 24, "rl.samples": 4}
     start = finished_run / "models" / "xe"
     capcritic.train(scenes, out=out, start=start, backend="inline", device="cpu", rewards=rewards, settings=settings)
-    return metrics(out, "rl")[0]
+    return last_step(out)
 
 
 def test_balanced_weights_do_not_depend_on_a_rewards_unit(scenes, finished_run, tmp_path, capsys):
@@ -55,7 +59,7 @@ def test_the_recipe_goes_with_the_sample_a_pretrained_model_and_long_captions():
     assert {"xe.epochs", "rl.steps"} <= usual.left_open
     assert (on_the_sample.recipe.encoder.model, on_the_sample.recipe.rl.steps) == ("scratch", 200)
     assert pretrained.recipe.rl.lr == later.recipe.rl.lr == 1e-5
-    long = [Example(number, None, ("a dog runs on the grass by a tree. " * 20,)) for number in range(3)]
+    long = [Example(number, None, ("a dog runs on the grass by a tree. " * 20,), None) for number in range(3)]
     assert [*with_suited_rewards(usual, long).rl.rewards] == ["critic", "hinge"]
 
 
@@ -65,7 +69,7 @@ def test_a_default_recipe_is_only_for_a_new_run(scenes, finished_run, judges, te
     default = "--default-recipe=distinctive"
     for _ in range(2):
         train(scenes, tmp_path / "new", *small, *models, default, recipe=None)
-    assert {"reward_cider", "reward_hinge"} <= metrics(tmp_path / "new", "rl")[0].keys()
+    assert {"reward_cider", "reward_hinge"} <= last_step(tmp_path / "new").keys()
     assert "Finds its photo" in (tmp_path / "new" / "report.html").read_text()
 
     train(scenes, tmp_path / "old", *small, recipe=None)
