@@ -97,8 +97,7 @@ services:
   learner:
     <<: *node
     command: >-
-      capcritic train ${DATA:+/data} --out /runs/${RUN:-run${DATA:+-data}} --ray ray-head:6380
-      --default-recipe distinctive ${TRAIN_ARGS:-}
+      capcritic train ${DATA:+/data} --out /runs/${RUN:-run${DATA:+-data}} --ray ray-head:6380 ${TRAIN_ARGS:-}
     # It ends when the run does. After a failure it resumes, but a wrong setting is not tried for ever.
     restart: on-failure:3
     volumes: [secrets:/secrets:ro, cache:/cache, runs:/runs, "${DATA:-./services/recipes}:/data:ro"]

@@ -51,6 +51,7 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
         yield
         return
     libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)  # What other threads have freed, as in extracting features, is of no use to this one.
     libc.mallopt(_M_MMAP_THRESHOLD, 2**29)
     libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
     try:
