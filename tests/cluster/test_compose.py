@@ -102,7 +102,7 @@ def test_the_services_train_and_serve(scenes, finished_run, client, start_redis,
         assert outcome(tmp_path / "runs" / "run-data") == outcome(finished_run)
 
         with RewardClient(stack.url(8000), api_key=secret(stack, "api")) as theirs:
-            assert theirs.score([{"image_id": "scene-0000.png", "captions": ["a red circle"]}]).reference_set
+            assert theirs.score([{"image_id": "scene-0001.png", "captions": ["a big purple cross"]}]).reference_set
             answer = theirs.score(items(70), reference_set=theirs.create_set(REFERENCES).reference_set)
         assert rewards_of(answer) == rewards_of(client.score(items(70)))
         assert [actor["name"] for actor in actors(stack)] == ["reward-scorer-0"]
