@@ -147,10 +147,13 @@ class RlSettings(StageSettings):
         return self.model_copy(update={"kl_weight": usual if self.kl_weight is None else self.kl_weight})
 
     @property
+    def trained_rewards(self) -> dict[str, float]:
+        return {name: weight for name, weight in self.rewards.items() if weight and self.rl_weight}
+
+    @property
     def judged_by(self) -> dict[str, float]:
         """The weights of the validation scores that choose the best model."""
-        trained = {name: weight for name, weight in self.rewards.items() if weight and self.rl_weight}
-        return trained if trained and self.best_by == "reward" else BY_CIDER
+        return self.trained_rewards if self.trained_rewards and self.best_by == "reward" else BY_CIDER
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -33,7 +33,7 @@ def balanced_weights(
     """
     torch.manual_seed(seed := derive_seed(seed, "balance"))
     rows = batch_rows(seed, len(images.examples), _IMAGES, 0)
-    at_once, scored = max(settings.batch_size // settings.micro_batches, 1), []
+    at_once, scored = settings.batch_size // settings.micro_batches, []
     for part in np.split(rows, range(at_once, _IMAGES, at_once)):
         with autocast(model.device):
             state = model.eval().encode(images.features(part))

@@ -16,7 +16,6 @@ from capcritic.common.caption_stats import caption_stats, repeated_share
 from capcritic.common.dataset import Example
 from capcritic.common.errors import DataError, StorageError
 from capcritic.common.files import read_record
-from capcritic.common.photos import Photo
 from capcritic.common.tokenizer import tokenize
 from capcritic.embedder.images.files import open_image
 from capcritic.embedder.serving.server import NO_MODELS
@@ -111,7 +110,7 @@ def find(run: RunFolder, data: TrainingData, judge: Judge | None) -> Findings:
         }
         shares = {REPEATS: _scored({model: mean_of(each) for model, each in repeats.items()})}
         if judge:
-            photos = [Photo(each.digest.hex(), str(each.example.path)) for each in data.photos[split]]
+            photos = data.caption_set(split, run.recipe.model, whole=True).photos
             finds = {model: mean_of(judge.finds(texts, photos)) for model, texts in captions.items()}
             shares = {FINDS: _scored(finds)} | shares
         findings.splits[split] = SplitFindings(

@@ -23,9 +23,7 @@ class History:
         self._logged = {stage: RunLog(path).records(stage) for stage in STAGES}
 
     def trained_on(self, measure: str) -> bool:
-        rl = self.recipe.rl
-        trained = [canonical(name) for name, weight in rl.rewards.items() if weight and rl.steps and rl.rl_weight]
-        return REWARD_OF[measure] in trained
+        return self.recipe.rl.steps > 0 and REWARD_OF[measure] in map(canonical, self.recipe.rl.trained_rewards)
 
     def names(self, stage: str) -> list[str]:
         return [*dict.fromkeys(name for line in self._logged[stage] for name in line)]

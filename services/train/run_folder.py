@@ -73,12 +73,12 @@ class RunFolder:
         if "report.judge" in asked.given:  # It changes nothing that was trained.
             stored = stored.model_copy(update={"report": asked.recipe.report})
         changes, chosen = differences(stored, asked.recipe), {*asked.given, *record.given}
+        changes.pop("report.judge", None)
         if record.built_in is None:
             chosen |= keys_of(read_recipe(asked.built_in)) if asked.built_in else set()
         elif record.built_in != asked.built_in:
             chosen |= changes.keys() - asked.left_open
         # The data would give one that was set by hand some other value than the one that the command shows.
-        changes.pop("report.judge", None)
         changes |= {key: f"{key}: was set, and now is not" for key in asked.left_open & chosen}
         self._refuse_changes([line for key, line in changes.items() if key in chosen])
         if kept := [line.partition(" -> ")[0] for key, line in changes.items() if key not in asked.left_open]:

@@ -80,10 +80,11 @@ class Hinge(Reward):
         if not all(each.any() for each in unpaired):
             raise RequestError("The hinge reward's bank holds only an image's own captions. Raise hinge.bank.")
         starts, rewards = np.cumsum([count, *sizes]), np.empty(count)
+        by_image = np.split(owners.argsort(), np.bincount(owners).cumsum())
         for owner, others in enumerate(unpaired):
-            own, rows = slice(starts[owner], starts[owner + 1]), np.flatnonzero(owners == owner)
+            own = slice(starts[owner], starts[owner + 1])
             against = _Unpaired(to_bank[own][..., others], self.settings)
-            for row in rows:
+            for row in by_image[owner]:
                 paired = np.einsum("gld,ld->gl", placed[own], placed[row])
                 rewards[row] = 0.0 - against.loss(paired, to_bank[row][..., others])
                 if self.settings.unpaired == "nearest":
