@@ -15,7 +15,7 @@ DATA =
 OUT = runs/$(if $(DATA),$(shell basename "$(DATA)" .jsonl),sample)
 ARGS =
 
-.PHONY: train serve cluster test test-slow test-lowest test-pins redis compose lint bench bench-train bench-small-data bench-hacking bench-sc-rank bench-fine-tuning comparisons soak gpu-check gpu-bench
+.PHONY: train serve cluster test test-slow test-lowest test-pins redis compose lint bench bench-train bench-small-data bench-hacking bench-distinctive bench-sc-rank bench-fine-tuning comparisons soak gpu-check gpu-bench
 
 train: $(READY)
 	$(BIN)/capcritic train $(if $(DATA),"$(DATA)") --out "$(OUT)" $(ARGS)
@@ -96,6 +96,9 @@ bench-small-data: $(READY)
 
 bench-hacking: $(READY)
 	$(BIN)/python -m benchmarks.reward_hacking "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-hacking" $(ARGS)
+
+bench-distinctive: $(READY)
+	$(BIN)/python -m benchmarks.distinctive "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-distinctive" $(ARGS)
 
 bench-sc-rank: $(READY)-dev
 	$(BIN)/python -m benchmarks.sc_rank "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-sc-rank"

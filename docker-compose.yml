@@ -1,4 +1,4 @@
-# `docker compose up` trains on the built-in sample. With DATA=/path/to/folder, it trains on that. See docs/cluster.md.
+# `docker compose up` trains on CIDEr-D and hinge: on the built-in sample, or on DATA=/path/to/folder. See docs/cluster.md.
 # `make cluster` and the tests run these same commands as local processes.
 name: capcritic
 
@@ -97,7 +97,8 @@ services:
   learner:
     <<: *node
     command: >-
-      capcritic train ${DATA:+/data} --out /runs/${RUN:-run${DATA:+-data}} --ray ray-head:6380 ${TRAIN_ARGS:-}
+      capcritic train ${DATA:+/data} --out /runs/${RUN:-run${DATA:+-data}} --ray ray-head:6380
+      --default-recipe distinctive ${TRAIN_ARGS:-}
     # It ends when the run does. After a failure it resumes, but a wrong setting is not tried for ever.
     restart: on-failure:3
     volumes: [secrets:/secrets:ro, cache:/cache, runs:/runs, "${DATA:-./services/recipes}:/data:ro"]

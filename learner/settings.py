@@ -128,6 +128,7 @@ class RlSettings(StageSettings):
     temperature: float = Field(default=1.0, ge=0.05, le=10)
     baseline: Baseline = "leave-one-out"
     gamma: float = Field(default=1.0, ge=0, le=1)
+    discount_from: Literal["end", "limit"] = "end"
     rewards: dict[str, float] = Field(default={"cider": 1.0}, min_length=1)
     balance: bool = False
     best_by: Literal["reward", "cider"] = "reward"

@@ -29,7 +29,7 @@ def test_an_interval_is_that_of_a_mean():
 
 @pytest.mark.parametrize(
     ("gains", "expected"),
-    [((0.1, 0.2, 0.1), "**holds**"), ((-0.1,), "**does not hold**"), ((3, -1, 1), "within noise")],
+    [((0.1, 0.2, 0.1), "**holds**"), ((-0.1,), "**does not hold**"), ((3, -1, 1), "smaller than 3.0")],
 )
 def test_a_claim_is_paired_over_images_and_must_outlast_the_seeds(gains, expected):
     assert verdict(system(*gains) - system(0)) == expected
@@ -57,4 +57,4 @@ def test_the_command_fills_the_page_and_repeats_no_run(scenes, text_encoder, tmp
         states.append((contents(tmp_path, "*.md"), contents(tmp_path, "metrics.jsonl")))
     assert states[0] == states[1] and "==" not in done.stderr
     assert all(line in states[0][0]["results.md"].decode() for line in done.stdout.splitlines())
-    assert done.stdout.count(" over ") == 14
+    assert done.stdout.count(" over ") == 16

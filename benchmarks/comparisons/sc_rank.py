@@ -1,58 +1,63 @@
-"""The tables of SC-RANK."""
+"""The tables of SC-RANK: its captioner's streams, its rewards, and the layers of its sentence encoder."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
+import math
+
+import transformers
 
 from benchmarks.comparisons.scores import HeldOutScores
-from benchmarks.comparisons.study import Model, Study
-from benchmarks.comparisons.tables import Row, results_and_claims, table
-from benchmarks.servers import Service
+from benchmarks.comparisons.study import SEEDS, Study
+from benchmarks.comparisons.tables import Row, results_and_claims
+from capcritic.embedder.pretrained import load_part
 
-LAMBDAS = (5, 20)
-"""The last is the recipe's."""
+# The rewards are balanced, so that one lambda gives each the same say against the XE term.
+_LOSS = ("rl.xe_weight=1", "rl.rl_weight=5", "rl.balance=true", "rl.best_by=cider")
+_HINGE = ("rl.rewards={hinge=1}", "hinge.margin=0.2", "hinge.unpaired=mean", "hinge.bank=128", "hinge.precision=int8")
 _SIMILARITY = "hinge.variant=similarity"
-CLAIMS = [
-    ("XE, fused features", "XE, global features"),
-    ("XE, fused features", "XE, object features"),
-    ("XE, global features", "XE, object features"),
-    ("CIDEr reward", "lambda 0"),
-    ("hinge, text", "lambda 0"),
-    ("hinge, similarity", "lambda 0"),
-    ("hinge, similarity", "hinge, text"),
-    ("hinge, similarity", "CIDEr reward"),
-    ("hinge and CIDEr", "lambda 0"),
-]
+_STEPS, _STEPS_ON_BERT = 300, 150
+_BERT = "google-bert/bert-base-uncased"
 
 
-def compare(study: Study) -> str:
-    alone = {streams: study.xe(streams, f"model.streams={streams}") for streams in ("global", "objects")}
-    fused = study.xe("both")
-    control, cider = study.rl("lambda-0", fused, "rl.rl_weight=0"), study.rl("cider", fused, "rl.rewards={cider=1}")
-    runs = {"text": [], "mix": [_SIMILARITY, "rl.rewards={hinge=1, cider=1}"]}
-    runs |= {f"lambda-{weight}": [_SIMILARITY, f"rl.rl_weight={weight}"] for weight in reversed(LAMBDAS)}
-    hinge = _with_hinge(study, fused, runs)
+def compare_streams(study: Study) -> str:
+    rows = {
+        "global features": Row([study.xe("global", "model.streams=global")], 88.4),
+        "object features": Row([study.xe("objects", "model.streams=objects")], 77.7),
+        "fused features": Row([study.xe("both")], 96.9),
+    }
+    of_images, of_objects, fused = rows
+    claims = [(fused, of_images), (fused, of_objects), (of_images, of_objects)]
+    return results_and_claims(rows, claims, HeldOutScores(study.data))
+
+
+def compare_rewards(study: Study) -> str:
+    start = study.xe("att")
+
+    def row(name: str, paper: float, *settings: str) -> Row:
+        own = (*_LOSS, f"rl.steps={_STEPS}", *settings)
+        return Row([study.rl(f"{name}-seed-{seed}", start, *own, f"seed={seed}") for seed in SEEDS], paper)
 
     rows = {
-        "XE, global features": Row([alone["global"]], 88.4),
-        "XE, object features": Row([alone["objects"]], 77.7),
-        "XE, fused features": Row([fused], 96.9),
-        "lambda 0": Row([control], 96.9),
-        "CIDEr reward": Row([cider], 97.0),
-        "hinge, text": Row([hinge["text"]], 98.4),
-        "hinge, similarity": Row([hinge[f"lambda-{LAMBDAS[-1]}"]], 99.9),
-        "hinge and CIDEr": Row([hinge["mix"]]),
+        "lambda 0": row("lambda-0", 96.9, "rl.rl_weight=0"),
+        "CIDEr reward": row("cider", 97.0),
+        "hinge, text": row("text", 98.4, *_HINGE),
+        "hinge, similarity": row("similarity", 99.9, *_HINGE, _SIMILARITY),
     }
-    by_lambda = {0: control} | {weight: hinge[f"lambda-{weight}"] for weight in LAMBDAS}
-    ciders = (f"{100 * each.validation['cider']:.1f}" for each in by_lambda.values())
-    sweep = table(["lambda", *by_lambda], [["validation CIDEr, hinge (similarity)", *ciders]])
-    return f"{results_and_claims(rows, CLAIMS, HeldOutScores(study.data))}\n\n{sweep}"
+    control, cider, text, similarity = rows
+    claims = [(cider, control), (text, control), (similarity, control), (similarity, text), (similarity, cider)]
+    return results_and_claims(rows, claims, HeldOutScores(study.data))
 
 
-def _with_hinge(study: Study, start: Model, runs: Mapping[str, list[str]]) -> dict[str, Model]:
-    """They share a service, so that each reference is embedded once for them all."""
-    encoder = [each for each in study.overrides if each.startswith(("hinge.encoder", "hinge.layers"))]
-    flags = ("--rewards=hinge", "--deadline=600", *(f"--set={each}" for each in encoder))
-    finished = all(study.rl_model(name).is_finished for name in runs)
-    with nullcontext() if finished else Service(study.folder / "service", *flags) as service:
-        url = service.url if service else ""
-        return {name: study.rl(name, start, *settings, rewards=url) for name, settings in runs.items()}
+def compare_layers(study: Study) -> str:
+    start, own = study.xe("att"), (*_LOSS, f"rl.steps={_STEPS_ON_BERT}")
+    encoder = dict(each.split("=", 1) for each in study.overrides).get("hinge.encoder", _BERT)
+    depth = load_part(transformers.AutoConfig, encoder).num_hidden_layers
+
+    def row(layers: int) -> Row:
+        settings = (*own, *_HINGE, _SIMILARITY, f"hinge.encoder={encoder}", f"hinge.layers={layers}")
+        return Row([study.rl(f"layers-{layers}", start, *settings)])
+
+    rows = {"lambda 0": Row([study.rl("layers-0", start, *own, "rl.rl_weight=0")])}
+    # The paper's best is a quarter of its encoder's layers.
+    rows |= {f"the last {layers}": row(layers) for layers in sorted({1, math.ceil(depth / 4), depth})}
+    control, fewest, *more = rows
+    claims = [(fewest, control), *((each, fewest) for each in more)]
+    return results_and_claims(rows, claims, HeldOutScores(study.data))

@@ -13,7 +13,6 @@ from benchmarks.comparisons.study import Model
 from capcritic.reward_server.evaluation.bootstrap import interval_of, resampled
 from capcritic.reward_server.evaluation.evaluator import Evaluator
 from capcritic.reward_server.evaluation.metrics import Measured
-from capcritic.services.train.pipeline import predictions_path
 
 METRICS = {"Bleu_4": "BLEU-4", "METEOR": "METEOR", "ROUGE_L": "ROUGE-L", "CIDEr": "CIDEr"}
 RESAMPLES = 2000
@@ -56,7 +55,7 @@ class HeldOutScores:
         return {key: Estimate.over_seeds([each[key] for each in columns], self._generator) for key in METRICS}
 
     def _columns(self, model: Model) -> dict[str, NDArray[np.float64]]:
-        predictions = json.loads(predictions_path(model.run, "test", model.stage).read_bytes())
+        predictions = json.loads(model.predictions("test").read_bytes())
         (pairs,) = self._evaluator.pair([predictions], self._data)
         return {key: 100 * with_resamples(each) for key, each in self._evaluator.measure(pairs).items()}
 

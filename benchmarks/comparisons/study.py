@@ -17,7 +17,10 @@ from capcritic.learner.training.evaluation import evaluate
 from capcritic.services.cli.main import app
 from capcritic.services.options import default_cache
 from capcritic.services.recipes import build_recipe
+from capcritic.services.train.pipeline import predictions_path
 from capcritic.services.train.run_folder import RunFolder, Scores
+
+SEEDS = (0, 1, 2)
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,9 @@ class Model:
     @property
     def folder(self) -> Path:
         return self.run / MODELS_FOLDER / self.stage
+
+    def predictions(self, split: str) -> Path:
+        return predictions_path(self.run, split, self.stage)
 
     @property
     def is_finished(self) -> bool:
@@ -44,18 +50,15 @@ class Model:
 class Study:
     data: Path
     folder: Path
-    recipe: Path
+    recipe: Path | str
     overrides: Sequence[str]
     """For every run."""
 
     def xe(self, name: str, *settings: str) -> Model:
-        return self._train(Model(self.folder / name, "xe"), [*settings, "rl.steps=0"], "--rewards=inline")
+        return self._train(Model(self.folder / name, "xe"), settings)
 
-    def rl(self, name: str, start: Model, *settings: str, rewards: str = "inline") -> Model:
-        return self._train(self.rl_model(name), settings, f"--from={start.folder}", f"--rewards={rewards}")
-
-    def rl_model(self, name: str) -> Model:
-        return Model(self.folder / name, "rl")
+    def rl(self, name: str, start: Model, *settings: str) -> Model:
+        return self._train(Model(self.folder / name, "rl"), settings, f"--from={start.folder}")
 
     def by_beam(self, model: Model, beams: Sequence[int]) -> list[float]:
         """Validation CIDEr, which is kept in the model's run."""
@@ -76,8 +79,9 @@ class Study:
     def _train(self, model: Model, settings: Sequence[str], *options: str) -> Model:
         if not model.is_finished:
             say(f"\n== {model.run}")
-            changes = (f"--set={each}" for each in (*self.overrides, *settings))
-            command = ["train", str(self.data), f"--out={model.run}", f"--recipe={self.recipe}", *options, *changes]
+            length = ["rl.steps=0"] * (model.stage == "xe")
+            command = ["train", str(self.data), f"--out={model.run}", f"--recipe={self.recipe}", "--rewards=inline"]
+            command += [*options, *(f"--set={each}" for each in (*settings, *self.overrides, *length))]
             # In this process, which spares importing torch for each. Its summary would show test scores too early.
             with redirect_stdout(None):
                 if status := app(command, standalone_mode=False):

@@ -28,11 +28,11 @@ def results_and_claims(rows: Mapping[str, Row], claims: Sequence[tuple[str, str]
     def result(name: str) -> list[object]:
         seeds = measured[name]["CIDEr"].by_seed
         each = ", ".join(f"{value:.1f}" for value in seeds) if len(seeds) > 1 else ""
-        return [name, *(_shown(measured[name][key]) for key in METRICS), each, rows[name].paper or ""]
+        return [name, *(shown(measured[name][key]) for key in METRICS), each, rows[name].paper or ""]
 
     def claim(better: str, worse: str) -> list[object]:
         gap, high, low = measured[better]["CIDEr"] - measured[worse]["CIDEr"], rows[better].paper, rows[worse].paper
-        return [f"{better} over {worse}", f"{high - low:+.1f}" if high and low else "", _shown(gap, "+"), verdict(gap)]
+        return [f"{better} over {worse}", f"{high - low:+.1f}" if high and low else "", shown(gap, "+"), verdict(gap)]
 
     results = table(["test", *METRICS.values(), "CIDEr by seed", "the paper's CIDEr, on COCO"], map(result, rows))
     verdicts = table(["gain in CIDEr", "the paper's, on COCO", "here", ""], (claim(*pair) for pair in claims))
@@ -41,7 +41,7 @@ def results_and_claims(rows: Mapping[str, Row], claims: Sequence[tuple[str, str]
 
 def verdict(gap: Estimate) -> str:
     low, high = gap.interval
-    return "**holds**" if low > 0 else "**does not hold**" if high < 0 else "within noise"
+    return "**holds**" if low > 0 else "**does not hold**" if high < 0 else f"smaller than {high:.1f}"
 
 
 def fill_in(page: Path, name: str, tables: str) -> None:
@@ -53,6 +53,6 @@ def fill_in(page: Path, name: str, tables: str) -> None:
     page.write_text(text)
 
 
-def _shown(estimate: Estimate, sign: str = "") -> str:
+def shown(estimate: Estimate, sign: str = "") -> str:
     low, high = estimate.interval
     return f"{estimate.value:{sign}.1f} ({low:{sign}.1f}, {high:{sign}.1f})"

@@ -34,13 +34,15 @@ def rescored(model: Captioner, state: State, samples: Samples, temperature: floa
     return replace(samples, log_probs=log_probs.new_zeros(mask.shape).masked_scatter(mask, log_probs))
 
 
-def reinforce_loss(samples: Samples, advantages: Tensor, gamma: float, captions_in_update: int) -> Tensor:
-    """-1/N sum_i sum_t A_i gamma^(T_i - t) log p(w_it): a caption's last token has weight 1.
+def reinforce_loss(
+    samples: Samples, advantages: Tensor, gamma: float, captions_in_update: int, limit: int | None = None
+) -> Tensor:
+    """-1/N sum_i sum_t A_i gamma^(T - t) log p(w_it), where T is the `limit`, or else the caption's own length.
 
     N counts captions, not tokens. Dividing by a sampled length would bias the gradient.
     """
     mask = samples.mask
-    tokens_after = mask.sum(1, keepdim=True) - mask.cumsum(1)
+    tokens_after = (limit or mask.sum(1, keepdim=True)) - mask.cumsum(1)
     weights = advantages[:, None] * torch.pow(gamma, tokens_after.to(advantages.dtype)) * mask
     return -(weights * samples.log_probs).sum() / captions_in_update
 

@@ -170,8 +170,9 @@ class Reinforce:
         items = _wait_for(rollout.answer, seen).items
         advantages = [advantage for item in items for advantage in item.advantages or ()]
         count = settings.batch_size * settings.samples
+        limit = self._max_length if settings.discount_from == "limit" else None
         loss = settings.rl_weight * reinforce_loss(
-            samples, samples.log_probs.new_tensor(advantages), settings.gamma, count
+            samples, samples.log_probs.new_tensor(advantages), settings.gamma, count, limit
         )
         if rollout.at_start and settings.kl_weight:
             term, divergences = kl_loss(samples, rollout.at_start, count)

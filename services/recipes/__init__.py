@@ -18,6 +18,8 @@ from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import BUILT_IN, OPTIONS, built_in
 
 _MAX_RECIPE_BYTES = 100_000
+_LEAST_DISCOUNT = 1e-4  # Below about this, Adam no longer makes up for the smallness of a gradient.
+_EARLIER_HINGE = {"margin": 0.2, "unpaired": "mean", "bank": 128}
 
 if TYPE_CHECKING:
     _RewardTables = Settings
@@ -68,6 +70,8 @@ class Recipe(_RewardTables):
             raise ValueError("only a pretrained model can skip XE. Give --model, or start from an earlier run's --from")
         if not self.xe.epochs and not self.rl.steps:
             raise ValueError("xe.epochs and rl.steps are both 0, so there is nothing to train")
+        if self.rl.discount_from == "limit" and self.rl.gamma**self.decoding.max_length < _LEAST_DISCOUNT:
+            raise ValueError("from the limit, rl.gamma leaves a caption's first words no weight. Raise it")
         return self
 
 
@@ -113,6 +117,9 @@ def upgraded(stored: Layer, resumed: bool) -> Layer:
     """A stored recipe has every setting of its release. One that came later takes the value that was then in force."""
     # A model has seen the splits of its time. A new run from it is still judged by its own reward.
     rl = {"best_by": "cider", "kl_weight": 0.0} if resumed else {}
+    if "hinge" not in stored["rl"].get("rewards", ()) and stored.get("hinge", {}).items() >= _EARLIER_HINGE.items():
+        # They were its release's defaults, and nobody chose them.
+        stored = stored | {"hinge": {key: each for key, each in stored["hinge"].items() if key not in _EARLIER_HINGE}}
     return layered({"data": {"separate_copies": False}, "rl": rl}, stored)
 
 

@@ -1,6 +1,7 @@
 """Which recipe a `train` command stands for."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from capcritic.common.console import say
@@ -9,7 +10,7 @@ from capcritic.common.errors import SettingError, bulleted
 from capcritic.common.settings import Layer, Override
 from capcritic.common.tokenizer import tokenizer_for
 from capcritic.reward_server.rewards.base import Reward
-from capcritic.reward_server.rewards.default import FOR_PHOTOS_ALONE, LONG, SHORT, default_reward
+from capcritic.reward_server.rewards.default import FOR_PHOTOS_ALONE, LONG, SHORT, default_reward, seem_english
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import built_in, canonical, name_of, weights_of
 from capcritic.services import recipes
@@ -21,6 +22,7 @@ _Changes = Sequence[Override]
 _FIXED_BY_A_MODEL = ("encoder", "objects", "model", "xe")
 # These only change some defaults, so they go with any captioner and any data.
 _CHANGES_TO_THE_DEFAULTS = ("distinctive",)
+_MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
 class Asked(NamedTuple):
@@ -39,32 +41,33 @@ def resolve_recipe(
     name: str | None, has_data: bool, overrides: _Changes, earlier: Layer | None = None, added: Sequence[str] = ()
 ) -> Asked:
     """`earlier` is the recipe of the `--from` model. The rewards `added`, as `--reward` has them, join its own."""
-    chosen = (name or ("" if has_data else "sample")).lower()
-    built_in = chosen if chosen in recipes.builtin_recipes() else ""
-    defaults = read_recipe(built_in) if built_in in _CHANGES_TO_THE_DEFAULTS else {}
-    written = read_recipe(name) if name and not defaults else {}
-    is_for_the_sample = not has_data and bool(defaults or not name)
-    base = recipes.layered(defaults, read_recipe("sample") if is_for_the_sample else written)
-    source = f"recipe {name or built_in or 'flickr8k'}"
+    built_in = name.lower() if name and name.lower() in recipes.builtin_recipes() else ""
+    changes = read_recipe(built_in) if built_in in _CHANGES_TO_THE_DEFAULTS else {}
+    whole = None if changes else name  # It takes the place of the sample's recipe, or of the earlier model's.
+    written, source = read_recipe(whole) if whole else {}, f"recipe {name or ('flickr8k' if has_data else 'sample')}"
+    of_the_sample = {} if has_data or whole else read_recipe("sample")
     trained = build_recipe(recipes.upgraded(earlier, resumed=False), "the --from model's recipe") if earlier else None
-    if trained and (defaults or not name):
-        base, source = recipes.layered(trained.model_dump(), defaults), "the --from model's recipe"
-    elif (trained or build_recipe(base, source, overrides)).model.pretrained:
-        # The other defaults are for models that start from nothing. Their learning rates would ruin this one.
-        base = recipes.layered(recipes.layered(defaults, read_recipe("pretrained")), written)
+
+    # From the bottom up. The changes lie under what suits one kind of model, which knows its own number of steps.
+    layers = [changes, of_the_sample, written]
+    if trained and not whole:
+        layers, source = [trained.model_dump(), changes], "the --from model's recipe"
+    elif (trained or build_recipe(reduce(recipes.layered, layers), source, overrides)).model.pretrained:
+        layers[1] = read_recipe("pretrained")  # The learning rates for a model that starts from nothing would ruin it.
+    base = reduce(recipes.layered, layers)
     recipe = _going_on_from(trained, base, source, overrides) if trained else build_recipe(base, source, overrides)
+
     given = keys_of(recipes.with_overrides({} if built_in else written, overrides))
     if added:
         spelt = {canonical(each): each for each in recipe.rl.rewards}
         weights = {spelt.get(canonical(each), each): weight for each, weight in map(_weighted, added)}
         rewards = recipe.rl.rewards | weights
         recipe, given = build_recipe(recipe.model_dump(), "--reward", [("rl.rewards", rewards)]), given | {"rl.rewards"}
-    is_whole = is_for_the_sample or (built_in and not defaults)
-    fittable = frozenset([TOKENIZER]) if is_whole else FOR_ANY_MODEL if recipe.model.pretrained else FOR_A_NEW_MODEL
-    inherited = (_fixed_sections(trained) if name and not defaults else base) if trained else {}
-    return Asked(
-        recipe, built_in, given, _left_open(fittable, given | keys_of(written) | keys_of(inherited)), bool(trained)
-    )
+    is_as_it_is = of_the_sample or (built_in and whole)
+    fittable = frozenset([TOKENIZER]) if is_as_it_is else FOR_ANY_MODEL if recipe.model.pretrained else FOR_A_NEW_MODEL
+    inherited = (_fixed_sections(trained) if whole else base) if trained else {}
+    left_open = _left_open(fittable, given | keys_of(written) | keys_of(inherited))
+    return Asked(recipe, built_in or ("sample" if of_the_sample else ""), given, left_open, bool(trained))
 
 
 def overrides_of(options: TrainOptions) -> list[Override]:
@@ -110,11 +113,22 @@ def with_suited_rewards(asked: Asked, examples: Sequence[Example]) -> Recipe:
         usual |= {} if asked.is_trained else {"xe.epochs": 0}
         return recipes.with_values(recipe, {key: each for key, each in usual.items() if key not in asked.given})
     references = [example.captions for example in examples if example.captions and example.split in (None, "train")]
+    if asked.built_in in _CHANGES_TO_THE_DEFAULTS and references and not seem_english(references):
+        return _for_another_language(recipe, asked.given)
     is_usual = asked.built_in in _CHANGES_TO_THE_DEFAULTS or (not asked.built_in and recipe.rl.rewards == {SHORT: 1.0})
     if not is_usual or "rl.rewards" in asked.given or not references or default_reward(references) != LONG:
         return recipe
     rewards = {LONG if name == SHORT else name: weight for name, weight in recipe.rl.rewards.items()}
     return recipes.with_values(recipe, {"rl.rewards": rewards})
+
+
+def _for_another_language(recipe: Recipe, given: set[str]) -> Recipe:
+    """Balanced, an English encoder's noise would have as much say as CIDEr-D. SigLIP reads English too."""
+    values: Layer = {} if "image_match.model" in given else {"report.judge": False}
+    values |= {"hinge.encoder": _MULTILINGUAL_ENCODER} if "hinge" in recipe.rl.rewards else {}
+    if values := {key: each for key, each in values.items() if key not in given}:
+        say(f"The captions do not seem to be English, so {', '.join(f'{key}={each}' for key, each in values.items())}.")
+    return recipes.with_values(recipe, values)
 
 
 def with_training_options(recipe: Recipe) -> Recipe:

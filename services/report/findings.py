@@ -7,7 +7,6 @@ import random
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from statistics import fmean
 
 import numpy as np
 from pydantic import BaseModel
@@ -105,10 +104,7 @@ def find(run: RunFolder, data: TrainingData, judge: Judge | None) -> Findings:
                 title: {model: each[name] for model, each in by_model.items()} for title, name in _METRICS.items()
             }
             written["references"] = [example.captions[0] for example in examples]
-        repeats = {
-            model: [repeated_share(tokenize(text, tokenizer)) for text in texts] for model, texts in captions.items()
-        }
-        shares = {REPEATS: _scored({model: mean_of(each) for model, each in repeats.items()})}
+        shares = {REPEATS: _scored({model: repetition_of(texts, tokenizer) for model, texts in captions.items()})}
         if judge:
             photos = data.caption_set(split, run.recipe.model, whole=True).photos
             finds = {model: mean_of(judge.finds(texts, photos)) for model, texts in captions.items()}
@@ -161,10 +157,18 @@ def _scored(by_model: Mapping[str, Measured]) -> Scored:
     return Scored(by_model=dict(zip(by_model, map(estimate, values, draws), strict=True)), gain=gain)
 
 
+def repetition_of(captions: Sequence[str], tokenizer: str) -> Measured:
+    return mean_of([repeated_share(tokenize(caption, tokenizer)) for caption in captions])
+
+
 def _style(captions: Sequence[str], tokenizer: str) -> dict[str, float]:
     tokenized = [tuple(tokenize(caption, tokenizer)) for caption in captions]
     diversity = {"distinct": len({*tokenized}) / len(captions), "words": len(set().union(*tokenized))}
-    return caption_stats(captions, tokenizer) | diversity | {"repetition": fmean(map(repeated_share, tokenized))}
+    return (
+        caption_stats(captions, tokenizer)
+        | diversity
+        | {"repetition": repetition_of(captions, tokenizer).corpus_score()}
+    )
 
 
 def _gallery(

@@ -17,12 +17,18 @@ BOARD = json.loads((ROOT / "services/monitoring/grafana/dashboards/capcritic.jso
 
 
 @pytest.fixture(scope="module")
-def stack(scenes, text_encoder, tmp_path_factory):
+def stack(scenes, text_encoder, judges, tmp_path_factory):
+    """The learner has the compose file's own recipe, with small models."""
     hinge = f"--set hinge.encoder={text_encoder}"
-    rl = f"{hinge} --set rl.steps=1000000 --set 'rl.rewards={{cider=1,hinge=1}}' --set rl.validate_every=50"
+    small = f"encoder.model=scratch model.hidden_size=24 xe.epochs=4 image_match.model={judges['image_match']['model']}"
+    rl = " --set ".join([hinge, *small.split(), "rl.steps=1000000", "rl.validate_every=50"])
     with running_stack(tmp_path_factory.mktemp("stack"), scenes, rl, SERVE_ARGS=f"--rewards hinge {hinge}") as running:
         wait_until(lambda: "val_hinge" in str(metrics(running.folder / "runs" / "run-data")))
         yield running
+
+
+def test_the_learner_trains_on_both_kinds_of_reward(stack):
+    assert any({"reward_cider", "reward_hinge"} <= line.keys() for line in metrics(stack.folder / "runs" / "run-data"))
 
 
 def test_prometheus_answers_every_query_of_the_board(stack):

@@ -52,7 +52,7 @@ class World:
         pairs = [pair for image in range(IMAGES) for pair in zip(*self.enumerate(image), strict=True)]
         return self.gradient(sum(log_probs.sum().exp() * reward for log_probs, reward in pairs) / IMAGES)
 
-    def formula(self, baseline, gamma):
+    def formula(self, baseline, gamma, limit=None):
         """sum_w p(w) E[advantage | w] sum_t gamma^(tokens after t) grad log p(w_t)."""
         total = 0
         for image in range(IMAGES):
@@ -60,7 +60,8 @@ class World:
             probs = np.array([each.sum().exp().item() for each in log_probs])
             for own, prob, reward in zip(log_probs, probs, rewards, strict=True):
                 advantage = self.expected_advantage(baseline, image, reward, probs, rewards)
-                total += prob * advantage * sum(gamma**after * each for after, each in enumerate(own.flip(0)))
+                later = enumerate(own.flip(0), start=limit - len(own) if limit else 0)
+                total += prob * advantage * sum(gamma**after * each for after, each in later)
         return self.gradient(total / IMAGES)
 
     def expected_advantage(self, baseline, image, reward, probs, rewards):
@@ -160,6 +161,14 @@ def test_biased_estimators_give_their_enumerated_formula(baseline, gamma):
     expected = world.formula(baseline, gamma)
     assert distance(world.exact(), expected) > 4 * TOLERANCE, "the bias is too small for this test to see"
     assert distance(world.estimate(baseline, gamma), expected) < TOLERANCE
+
+
+def test_discounted_from_the_limit_no_baseline_moves_the_mean_gradient():
+    world = World()
+    assert distance(world.formula("greedy", 0.5), world.formula("sample", 0.5)) > 4 * TOLERANCE
+    expected = world.formula("sample", 0.5, LENGTH)
+    assert distance(world.formula("greedy", 0.5, LENGTH), expected) < 1e-4
+    assert distance(world.estimate("greedy", 0.5, discount_from="limit"), expected) < TOLERANCE
 
 
 @pytest.mark.parametrize("gamma", [0, 0.5, 1])

@@ -1,4 +1,4 @@
-"""What the critic pays for, with its real models."""
+"""What the critic and hinge pay for, with their real models."""
 
 import json
 import random
@@ -21,9 +21,9 @@ REFERENCES = [
 GOOD = "Two children in red coats build a snowman in the snow."
 
 
-def loaded(*arguments, **options):
+def loaded(*arguments, references=None, **options):
     try:
-        return capcritic.Scorer(None, *arguments, **options)
+        return capcritic.Scorer(references, *arguments, **options)
     except SettingError as error:
         if not isinstance(error.__cause__, OSError | httpx.HTTPError):
             raise
@@ -67,6 +67,21 @@ def test_each_reward_prefers_the_true_caption(scorer):
     found = scorer.details([GOOD, *worse], references=[REFERENCES] * (len(worse) + 1)).components
     for name in scorer.weights:
         assert [text for text, value in zip(worse, found[name][1:], strict=True) if value >= found[name][0]] == [], name
+
+
+@pytest.mark.parametrize("source", ["sugarcrepe.jsonl", "docci-iiw.jsonl"])
+def test_hinge_leaves_a_good_caption_room_to_improve_and_never_pays_for_a_repeat(source):
+    rows, rng = rows_of(source)[:400:10], random.Random(0)
+    references = {str(at): row.get("references") or [row["iiw"]] for at, row in enumerate(rows)}
+    captions = [row.get("better") or row["docci"] for row in rows]
+    hinge = loaded("hinge", references=references)
+    plain = hinge.score(captions, image_ids=references)
+    assert max(plain) < -0.2 and len({*plain}) >= len({*captions})
+    for kind in ("a sentence repeated", "a word repeated"):
+        padded = hinge.score(
+            [PADDERS[kind](f"{text.rstrip('. ')}.", "", rng) for text in captions], image_ids=references
+        )
+        assert all(theirs < ours for ours, theirs in zip(plain, padded, strict=True)), kind
 
 
 def test_case_spacing_and_the_order_of_references_change_nothing(scorer):

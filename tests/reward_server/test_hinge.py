@@ -83,7 +83,7 @@ def by_the_formula(world, image_id, caption):
             second = over_bank([max(0, a + cos(other, c) - cos(g, c)) for other in unpaired])
             by_layer.append(-(first + second))
     repeats = repeats_in(sentences_in(caption), [*map(sentences_in, TRAINING[image_id])])
-    return np.mean(by_layer) - (4 * repeats / len(caption.split()) if settings.unpaired == "nearest" else 0)
+    return np.mean(by_layer) - (repeats / len(caption.split()) if settings.unpaired == "nearest" else 0)
 
 
 @pytest.mark.parametrize("unpaired", ["nearest", "mean", "hardest"])

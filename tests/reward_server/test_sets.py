@@ -35,7 +35,8 @@ def test_version_1_opens_and_keeps_its_name(tmp_path):
     assert [each.reference_set for each in store.summaries()] == [name]
     opened = from_bytes(name, store.get(name))
     assert (by_id(opened), opened.image_vectors.tolist()) == ({"a": ["läuft"], "b": ["x", "y"]}, [[1], [2]])
-    similarity = BUILT_IN["hinge"].with_settings({"variant": "similarity"}, "hinge")
+    as_released = {"variant": "similarity", "margin": 0.2, "unpaired": "mean", "bank": 128}
+    similarity = BUILT_IN["hinge"].with_settings(as_released, "hinge")
     again = CaptionSet.of(
         {"b": ["x", "y"], "a": ["läuft"]},
         "ptb",

@@ -63,6 +63,25 @@ def test_the_recipe_goes_with_the_sample_a_pretrained_model_and_long_captions():
     assert [*with_suited_rewards(usual, long).rl.rewards] == ["critic", "hinge"]
 
 
+def test_in_another_language_the_recipe_uses_no_english_model_that_was_not_named(scenes):
+    def suited(examples, *settings):
+        recipe = with_suited_rewards(resolve_recipe("distinctive", True, settings), examples)
+        return recipe.hinge.encoder.rpartition("/")[2], recipe.report.judge
+
+    german = [Example(number, None, ("Ein Hund rennt auf der Wiese.",), None) for number in range(3)]
+    assert suited(german) == ("paraphrase-multilingual-MiniLM-L12-v2", False)
+    assert suited(german, "hinge.encoder=mine", "image_match.model=ours") == ("mine", True)
+    assert suited(read_examples(scenes)) == ("all-MiniLM-L6-v2", True)
+
+
+def test_an_earlier_model_hands_on_only_the_hinge_settings_that_it_trained_with():
+    paper = {"margin": 0.2, "unpaired": "mean", "bank": 128}
+    for rewards, margin in (({"cider": 1}, 1), ({"hinge": 1}, 0.2)):
+        earlier = {"rl": {"rewards": rewards}, "hinge": paper}
+        assert resolve_recipe(None, True, (), earlier, added=["hinge"]).recipe.hinge.margin == margin
+        assert resolve_recipe("distinctive", True, (), earlier).recipe.hinge.margin == 1
+
+
 def test_a_default_recipe_is_only_for_a_new_run(scenes, finished_run, judges, text_encoder, tmp_path):
     small = ("encoder.model=scratch", "encoder.image_size=32", "model.hidden_size=8", "xe.epochs=1", "rl.steps=2")
     models = (f"hinge.encoder={text_encoder}", f"image_match.model={judges['image_match']['model']}")

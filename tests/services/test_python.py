@@ -37,8 +37,8 @@ def test_every_reward_is_a_metric_with_the_same_number(text_encoder, judges):
     assert len(result.scores) == len(names) and "|hinge:" in result.signature
     for key, values in by_key.components.items():
         assert values == pytest.approx([result.per_image[image][key] for image in GUESSES], abs=1e-5) and any(values)
-    other = capcritic.evaluate(GUESSES, REFERENCES, metrics="hinge", hinge=hinge | {"margin": 1})
-    assert other.scores["hinge"] < result.scores["hinge"] and other.signature.split("|")[3] not in result.signature
+    other = capcritic.evaluate(GUESSES, REFERENCES, metrics="hinge", hinge=hinge | {"margin": 0.2})
+    assert other.scores["hinge"] > result.scores["hinge"] and other.signature.split("|")[3] not in result.signature
 
 
 def test_a_service_evaluates_with_the_rewards_that_it_has(client, text_encoder):

@@ -75,6 +75,12 @@ def test_a_wrong_setting_is_named_with_the_way_out(override, message):
         recipe("flickr8k", override)
 
 
+def test_a_discount_from_the_limit_must_leave_something_to_learn_from():
+    assert recipe("td-fc", "rl.discount_from=limit").rl.gamma == 0.9
+    with pytest.raises(SettingError, match="no weight"):
+        recipe("td-fc", "rl.discount_from=limit", "decoding.max_length=200")
+
+
 def test_a_later_set_does_not_drop_an_earlier_entry_of_a_table():
     with pytest.raises(SettingError, match="no reward 'other'"):
         recipe("flickr8k", "rl.rewards.other=1", "rl.rewards.cider=1")

@@ -76,7 +76,8 @@ def test_archived_sets_and_vectors_give_the_same_numbers(stored, tmp_path):
                     name: pytest.approx(values, abs=1e-5 if name == "hinge" else 1e-12)
                     for name, values in theirs["components"].items()
                 }
-        again = client.create_set(dict(list(REFERENCES.items())[:20]), hinge={"margin": 0.5, "bank": 9})
+        hinge = {"margin": 0.5, "bank": 9, "unpaired": "mean"}
+        again = client.create_set(dict(list(REFERENCES.items())[:20]), hinge=hinge)
         assert again.reference_set == stored["scores"][0][1]["reference_set"]
 
 

@@ -12,9 +12,9 @@ from capcritic.services.cluster import secret_files
 
 
 @contextmanager
-def running_stack(folder, scenes, train_args="", **variables):
+def running_stack(folder, scenes, train_args=f"--recipe {QUICK}", **variables):
     ports = {f"{name}_PORT": str(free_port()) for name in ("DASHBOARD", "ENDPOINT", "PROMETHEUS", "GRAFANA")}
-    variables |= ports | {"DATA": str(scenes.parent), "TRAIN_ARGS": f"--recipe {QUICK} --device cpu {train_args}"}
+    variables |= ports | {"DATA": str(scenes.parent), "TRAIN_ARGS": f"--device cpu {train_args}"}
     with closing(LocalStack(ROOT / "docker-compose.yml", folder, os.environ | variables)) as stack:
         stack.up()
         yield stack

@@ -1,6 +1,8 @@
 """What the hinge reward fits to a corpus: the space `S(I, x)`, and the bank of unpaired samples in it."""
 
+from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Literal, Self
 
@@ -70,9 +72,9 @@ class RankingSettings(Settings):
     """The settings of `hinge` that a set chooses. Left out: the server's, but `similarity` with image vectors."""
 
     variant: Literal["text", "similarity"] = "text"
-    margin: float = Field(default=0.2, ge=0, le=2)
-    unpaired: Literal["nearest", "mean", "hardest"] = "mean"
-    bank: int = Field(default=128, ge=1, le=65_536)
+    margin: float = Field(default=1.0, ge=0, le=2)
+    unpaired: Literal["nearest", "mean", "hardest"] = "nearest"
+    bank: int = Field(default=2000, ge=1, le=65_536)
     sample: int = Field(default=2000, ge=2, le=1_000_000)
     seed: int = Field(default=0, ge=0)
 
@@ -126,10 +128,18 @@ class Bank:
     texts: list[str]
     image_ids: list[str]
 
+    @cached_property
+    def _places(self) -> tuple[dict[str, int], dict[str | None, list[int]]]:
+        by_image = defaultdict[str | None, list[int]](list)
+        for place, image_id in enumerate(self.image_ids):
+            by_image[image_id].append(place)
+        return {text: place for place, text in enumerate(self.texts)}, dict(by_image)
+
     def unpaired_with(self, image_id: str | None, references: set[str]) -> NDArray[np.bool_]:
         """A caption is an image's own if it has the image's id, or the text of one of its references."""
-        pairs = zip(self.image_ids, self.texts, strict=True)
-        return np.array([other != image_id and text not in references for other, text in pairs])
+        (by_text, by_image), unpaired = self._places, np.ones(len(self.texts), np.bool_)
+        unpaired[[*by_image.get(image_id, ()), *(by_text[text] for text in references if text in by_text)]] = False
+        return unpaired
 
     @classmethod
     def fit(cls, corpus: CaptionSet, settings: RankingSettings, model: Model, models: Models) -> Self:

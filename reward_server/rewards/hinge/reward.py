@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from capcritic.common.errors import DataError, RequestError
 from capcritic.common.sentences import repeats_in, sentences_in
@@ -18,7 +19,8 @@ from capcritic.reward_server.sets.caption_set import CaptionSet
 _UPLOADED_BANK, _UPLOADED_SAMPLE = 4096, 50_000
 # An unpaired sample counts e times less for each step of this size that it is further from the image.
 _NEARNESS = 0.05
-_REPEAT_COST = 4
+# A higher cost leads a captioner to short captions. As a share of a longer text, one repeat would cost next to nothing.
+_REPEAT_COST, _MOST_WORDS_IN_A_SHARE = 1, 60
 
 
 class Hinge(Reward):
@@ -83,12 +85,11 @@ class Hinge(Reward):
         by_image = np.split(owners.argsort(), np.bincount(owners).cumsum())
         for owner, others in enumerate(unpaired):
             own = slice(starts[owner], starts[owner + 1])
-            against = _Unpaired(to_bank[own][..., others], self.settings)
+            against = _Unpaired(to_bank[own], others, self.settings)
             for row in by_image[owner]:
-                paired = np.einsum("gld,ld->gl", placed[own], placed[row])
-                rewards[row] = 0.0 - against.loss(paired, to_bank[row][..., others])
-                if self.settings.unpaired == "nearest":
-                    rewards[row] -= _REPEAT_COST * _repeated(texts[row], truths[owner])
+                rewards[row] = 0.0 - against.loss(np.einsum("gld,ld->gl", placed[own], placed[row]), to_bank[row])
+        if self.settings.unpaired == "nearest":
+            rewards -= _REPEAT_COST * np.array([*map(_repeated, texts, (truths[owner] for owner in owners))])
         return rewards
 
 
@@ -101,23 +102,24 @@ def _repeated(caption: str, references: Sequence[str]) -> float:
     """The share of its words that only say something again, which would draw a mean of words towards the image."""
     if not repeats_in(sentences := sentences_in(caption)):
         return 0.0
-    return repeats_in(sentences, [*map(sentences_in, references)]) / sum(len(each.words) for each in sentences)
+    words = min(sum(len(each.words) for each in sentences), _MOST_WORDS_IN_A_SHARE)
+    return repeats_in(sentences, [*map(sentences_in, references)]) / words
 
 
 class _Unpaired:
     """One image's unpaired samples, from their cosines with its references: [references, layers, samples]."""
 
-    def __init__(self, truth_to_bank: Vectors, settings: RankingSettings) -> None:
+    def __init__(self, truth_to_bank: Vectors, is_unpaired: NDArray[np.bool_], settings: RankingSettings) -> None:
         self._truth_to_bank, self._settings = truth_to_bank, settings
         # Weights, since in a list of the nearest, rounding could exchange two and move the reward.
         nearness = truth_to_bank.mean(0, dtype=np.float64) / _NEARNESS
-        weights = np.exp(nearness) if settings.unpaired == "nearest" else np.ones_like(nearness)
-        self._weights = weights / weights.sum(-1, keepdims=True)
+        weights = is_unpaired * (np.exp(nearness) if settings.unpaired == "nearest" else np.ones_like(nearness))
+        self._is_unpaired, self._weights = is_unpaired, weights / weights.sum(-1, keepdims=True)
 
     def loss(self, paired: Vectors, caption_to_bank: Vectors) -> float:
         """From the caption's cosines with the references [references, layers], and with the samples."""
-        shortfall = self._settings.margin - paired[:, :, None].astype(np.float64)
+        shortfall = np.float32(self._settings.margin) - paired[:, :, None]
         terms = [np.maximum(shortfall + cosines, 0) for cosines in (self._truth_to_bank, caption_to_bank)]
         if self._settings.unpaired == "hardest":
-            return float(np.mean(sum(each.max(-1) for each in terms)))
-        return float(np.mean((sum(terms) * self._weights).sum(-1)))
+            return float(np.mean(sum(each.max(-1, where=self._is_unpaired, initial=0) for each in terms)))
+        return float(np.vdot((terms[0] + terms[1]).mean(0), self._weights)) / len(self._weights)
