@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import shutil
 
 import httpx
@@ -60,5 +59,3 @@ def test_a_browser_finds_our_actors_in_the_dashboard(stack):
         for name in ("reward-scorer-0", "reward-scorer-1", "embedding-server-0"):
             page.get_by_text(name, exact=True).first.wait_for()
         assert page.get_by_role("cell", name="RewardActor").count() == 4, "two for the run, and two for the endpoint"
-        if path := os.environ.get("SCREENSHOT"):
-            page.screenshot(path=path)
