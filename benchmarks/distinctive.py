@@ -30,13 +30,17 @@ _CIDER_ALONE = "rl.rewards={cider=1}"
 # By row: its runs' name, their seeds, and how they differ from the recipe.
 ROWS = {
     "`distinctive`": ("hinge", SEEDS, []),
-    "CIDEr-D alone": ("cider", SEEDS, [_CIDER_ALONE]),
+    "CIDEr-D alone, otherwise as `distinctive`": ("cider", SEEDS[:1], [_CIDER_ALONE]),
     "CIDEr-D alone, as in the default recipe": (
         "default",
         SEEDS,
         [_CIDER_ALONE, "rl.balance=false", f"rl.temperature={Recipe().rl.temperature}"],
     ),
-    "`soft_match` for `hinge`": ("soft", SEEDS[:1], ["rl.rewards={cider=1, soft_match=1}"]),
+    "`soft_match` for `hinge`": (
+        "soft",
+        SEEDS[:1],
+        ["rl.rewards={cider=1, soft_match=1}", "soft_match.precision=int8"],
+    ),
 }
 
 

@@ -5,11 +5,11 @@ import random
 
 import httpx
 import pytest
-from runs import ROOT
 
 import capcritic
 from benchmarks.judgments.spoiling import FILLERS, PADDERS, SPOILERS, spoiled
 from capcritic.common.errors import SettingError
+from runs import ROOT
 
 JUDGMENTS = ROOT.parent / "shared" / "data" / "judgments"
 REFERENCES = [
@@ -75,11 +75,11 @@ def test_hinge_leaves_a_good_caption_room_to_improve_and_never_pays_for_a_repeat
     references = {str(at): row.get("references") or [row["iiw"]] for at, row in enumerate(rows)}
     captions = [row.get("better") or row["docci"] for row in rows]
     hinge = loaded("hinge", references=references)
-    plain = hinge.score(captions, image_ids=references)
+    plain = hinge.score(captions, image_ids=references.keys())
     assert max(plain) < -0.2 and len({*plain}) >= len({*captions})
     for kind in ("a sentence repeated", "a word repeated"):
         padded = hinge.score(
-            [PADDERS[kind](f"{text.rstrip('. ')}.", "", rng) for text in captions], image_ids=references
+            [PADDERS[kind](f"{text.rstrip('. ')}.", "", rng) for text in captions], image_ids=references.keys()
         )
         assert all(theirs < ours for ours, theirs in zip(plain, padded, strict=True)), kind
 

@@ -111,7 +111,7 @@ def test_a_reward_depends_on_no_other_caption_nor_on_case_or_punctuation(text_en
 
 def test_an_empty_caption_never_gets_the_best_reward(text_encoder):
     ((empty, dots, reference),) = World(text_encoder).rewards({"3": ["", "...", "a dog"]})
-    assert empty == dots <= -0.2 < reference <= 0
+    assert empty == dots < reference <= 0 and empty <= -1
 
 
 def test_half_a_surrogate_pair_is_embedded_as_a_question_mark():
