@@ -7,6 +7,7 @@ import random
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 from pydantic import BaseModel
@@ -164,11 +165,7 @@ def repetition_of(captions: Sequence[str], tokenizer: str) -> Measured:
 def _style(captions: Sequence[str], tokenizer: str) -> dict[str, float]:
     tokenized = [tuple(tokenize(caption, tokenizer)) for caption in captions]
     diversity = {"distinct": len({*tokenized}) / len(captions), "words": len(set().union(*tokenized))}
-    return (
-        caption_stats(captions, tokenizer)
-        | diversity
-        | {"repetition": repetition_of(captions, tokenizer).corpus_score()}
-    )
+    return caption_stats(captions, tokenizer) | diversity | {"repetition": fmean(map(repeated_share, tokenized))}
 
 
 def _gallery(

@@ -7,10 +7,9 @@ import shutil
 import httpx
 import pytest
 from browser import browser_page
+from runs import ROOT, metrics
 from servers import wait_until
 from stack import running_stack, secret
-
-from runs import ROOT, metrics
 
 pytestmark = pytest.mark.slow
 BOARD = json.loads((ROOT / "services/monitoring/grafana/dashboards/capcritic.json").read_text())

@@ -5,11 +5,11 @@ import random
 
 import httpx
 import pytest
+from runs import ROOT
 
 import capcritic
 from benchmarks.judgments.spoiling import FILLERS, PADDERS, SPOILERS, spoiled
 from capcritic.common.errors import SettingError
-from runs import ROOT
 
 JUDGMENTS = ROOT.parent / "shared" / "data" / "judgments"
 REFERENCES = [

@@ -1,11 +1,11 @@
 import re
 
 import pytest
+from runs import ROOT
 
 from capcritic.common.errors import SettingError
 from capcritic.services.recipes import Recipe, build_recipe, builtin_recipes, read_recipe
 from capcritic.services.recipes.choice import resolve_recipe
-from runs import ROOT
 
 
 def recipe(name, *overrides):
