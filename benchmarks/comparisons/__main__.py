@@ -3,8 +3,6 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from filelock import FileLock
-
 from benchmarks.comparisons import sc_rank, td
 from benchmarks.comparisons.study import Study
 from benchmarks.comparisons.tables import fill_in
@@ -34,8 +32,7 @@ def main() -> None:
     for name in [options.only] if options.only else TABLES:
         compare, captioner = TABLES[name]
         tables = compare(Study(options.data, folder / captioner, HERE / f"{captioner}.toml", options.set))
-        with FileLock(folder / "page.lock"):
-            fill_in(options.page, name, tables)
+        fill_in(options.page, name, tables)
         print(tables)
 
 

@@ -13,7 +13,7 @@ from capcritic.embedder.pretrained import load_part
 _LOSS = ("rl.xe_weight=1", "rl.rl_weight=5", "rl.balance=true", "rl.best_by=cider")
 _HINGE = ("rl.rewards={hinge=1}", "hinge.margin=0.2", "hinge.unpaired=mean", "hinge.bank=128", "hinge.precision=int8")
 _SIMILARITY = "hinge.variant=similarity"
-_STEPS, _STEPS_ON_BERT = 300, 150
+_STEPS = 300
 _BERT = "google-bert/bert-base-uncased"
 
 
@@ -47,7 +47,7 @@ def compare_rewards(study: Study) -> str:
 
 
 def compare_layers(study: Study) -> str:
-    start, own = study.xe("att"), (*_LOSS, f"rl.steps={_STEPS_ON_BERT}")
+    start, own = study.xe("att"), (*_LOSS, f"rl.steps={_STEPS}")
     encoder = dict(each.split("=", 1) for each in study.overrides).get("hinge.encoder", _BERT)
     depth = load_part(transformers.AutoConfig, encoder).num_hidden_layers
 
@@ -55,7 +55,7 @@ def compare_layers(study: Study) -> str:
         settings = (*own, *_HINGE, _SIMILARITY, f"hinge.encoder={encoder}", f"hinge.layers={layers}")
         return Row([study.rl(f"layers-{layers}", start, *settings)])
 
-    rows = {"lambda 0": Row([study.rl("layers-0", start, *own, "rl.rl_weight=0")])}
+    rows = {"lambda 0": Row([study.rl("lambda-0-seed-0", start, *own, "rl.rl_weight=0")])}
     # The paper's best is a quarter of its encoder's layers.
     rows |= {f"the last {layers}": row(layers) for layers in sorted({1, math.ceil(depth / 4), depth})}
     control, fewest, *more = rows
