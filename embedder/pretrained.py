@@ -31,7 +31,8 @@ def load_part(kind: Any, name: str, **options: Any) -> Any:
 
 def load_weights(model_class: Any, name: str, config: Any, **options: Any) -> Any:
     """From safetensors if it has them, and otherwise from `pytorch_model.bin`, of which only tensors are read."""
-    options |= {"weights_only": True, "dtype": torch.float32, "output_loading_info": True}
+    options = {"dtype": torch.float32, **options, "weights_only": True, "output_loading_info": True}
+    require_whole_model(name)
     try:
         model, report = load_part(model_class, name, config=config, **options)
     except pickle.UnpicklingError as error:  # torch's own message recommends the unsafe way.
@@ -39,6 +40,13 @@ def load_weights(model_class: Any, name: str, config: Any, **options: Any) -> An
     if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in _UNUSED_WEIGHTS)):
         raise ValueError(f"its weights lack {len(missing)} tensor(s), such as {missing[0]}")
     return model
+
+
+def require_whole_model(name: str) -> None:
+    """transformers would hand an adapter's configuration to peft, and that can name a module to import."""
+    source, place = located(name)
+    if transformers.utils.find_adapter_config_file(source, **place):
+        raise ValueError("it is a peft adapter. For one that capcritic trained, see --from and `capcritic export`")
 
 
 def fingerprint_of(model: Any, usage: str) -> str:
@@ -55,7 +63,7 @@ def vocabulary_digest(tokenizer: Any) -> str:
 def weights_digest(model: torch.nn.Module, salt: str = "") -> str:
     digest = hashlib.sha256(salt.encode())
     for tensor in model.state_dict().values():
-        digest.update(tensor.cpu().contiguous().numpy())
+        digest.update((tensor.float() if tensor.is_floating_point() else tensor).cpu().contiguous().numpy())
     return digest.hexdigest()
 
 

@@ -10,12 +10,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
-from torch import Tensor
 
 from capcritic.common.errors import DataError, SettingError
 from capcritic.embedder.images.files import open_image, upright_rgb
 from capcritic.embedder.images.precomputed import NUMPY_SUFFIXES, Regions, as_regions, read_numpy_file
-from capcritic.learner.data.features import encoder_batch_size, frozen_features, named
+from capcritic.learner.data.features import encoder_batch_size
 from capcritic.learner.data.given_features import batch_of
 from capcritic.learner.policies.captioner import Features, Source
 from capcritic.learner.saved_model import ModelCard, SavedModel
@@ -30,7 +29,7 @@ class PhotoCaptioner:
 
     def __init__(self, model: SavedModel, device: torch.device) -> None:
         self._model = model.to(device)
-        self._encoders = {source: encoder.frozen() for source, encoder in model.encoders.items()}
+        self._readers = model.readers()
 
     @overload
     def caption(  # type: ignore[overload-overlap]
@@ -65,25 +64,25 @@ class PhotoCaptioner:
             features: Features = {}
             for source in model.card.model.sources:
                 tensors = [each[source] for each in batch]
-                if encoder := self._encoders.get(source):
-                    features |= named(frozen_features(encoder, torch.stack(tensors)), encoder)
+                if reader := self._readers.get(source):
+                    features |= reader.features(tensors)
                 else:
                     features |= batch_of([regions.numpy() for regions in tensors], source, model.captioner.device)
             captions += describe(model.captioner, features, decoding)
         return captions
 
-    def _open(self, image: ImageInput, objects: ImageInput) -> dict[Source, Tensor]:
+    def _open(self, image: ImageInput, objects: ImageInput) -> dict[Source, Any]:
         """For each stream, the photo's pixels or the precomputed regions."""
         opened = {
             source: torch.from_numpy(regions_for(objects if source == "objects" else image, size))
             for source, size in self._model.card.precomputed.items()
         }
-        if self._model.encoders:
+        if self._readers:
             if isinstance(image, np.ndarray):
                 raise DataError("This model takes paths or PIL images, not arrays.")
             photo = upright_rgb(image) if isinstance(image, Image.Image) else open_image(Path(image))
-            for source, encoder in self._model.encoders.items():
-                opened[source] = encoder.pixels(photo)
+            for source, reader in self._readers.items():
+                opened[source] = reader.opened(photo)
         return opened
 
 

@@ -1,5 +1,6 @@
 """A model folder: the captioner, its vocabulary, its image encoder and its detector, as safetensors and JSON."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, cast
@@ -13,7 +14,12 @@ from capcritic.common.errors import StorageError
 from capcritic.common.files import read_record, replacing_folder, write_json
 from capcritic.embedder.images.backbone import EncoderDescription, ImageEncoder
 from capcritic.embedder.images.detector import Detector
+from capcritic.learner.data.features import ImageSet, PhotoReader, cached_images, reader_of
+from capcritic.learner.data.photos import CaptionedPhoto
+from capcritic.learner.data.prompts import cached_prompts, records_of
 from capcritic.learner.policies.captioner import Captioner, Source
+from capcritic.learner.policies.pretrained.chat_storage import ChatHalves, load_adapted, load_chat, require_faithful
+from capcritic.learner.policies.pretrained.families import is_chat_model
 from capcritic.learner.policies.pretrained.storage import ImageTower, load_halves, save_whole
 from capcritic.learner.policies.pretrained.text_half import PretrainedCaptioner
 from capcritic.learner.policies.vocabulary import Vocabulary
@@ -44,6 +50,8 @@ class ModelCard(BaseModel):
     """Empty for a pretrained model. Its files, encoder and tokenizer included, are as transformers saves them."""
     trigrams: list[int] = Field(default_factory=list)
     """For `decoding.unseen_cost`."""
+    base_digest: str | None = None
+    """Of the weights that its LoRA adapter was trained on, which are not in the folder."""
 
     @property
     def precomputed(self) -> dict[Source, int]:
@@ -54,6 +62,8 @@ class ModelCard(BaseModel):
 
 @dataclass
 class SavedModel:
+    """One of our own captioners. Its subclasses hold all that differs for a pretrained one."""
+
     card: ModelCard
     captioner: Captioner
     encoders: dict[Source, ImageEncoder]
@@ -67,17 +77,16 @@ class SavedModel:
             write_json(draft / _CARD, self.card.model_dump(mode="json"))
 
     def _save_weights(self, folder: Path) -> None:
-        if isinstance(self.captioner, PretrainedCaptioner):
-            save_whole(self.captioner, cast(ImageTower, self.encoders["image"]), self.card.decoding, folder)
-            return
         (folder / _WEIGHTS).write_bytes(safetensors.torch.save(self.captioner.state_dict()))
         for source, encoder in self.encoders.items():
             encoder.save(folder / _ENCODER_FOLDERS[source])
 
-    @classmethod
-    def pretrained(cls, card: ModelCard, name: str) -> Self:
+    @staticmethod
+    def pretrained(card: ModelCard, name: str) -> "SavedModel":
+        if is_chat_model(name):
+            return _SavedChat.of(card, load_chat(name, card.model))
         captioner, tower = load_halves(name, card.model)
-        return cls(card, captioner, {"image": tower})
+        return _SavedWhole(card, captioner, {"image": tower})
 
     @classmethod
     def untrained(cls, card: ModelCard, encoders: dict[Source, ImageEncoder]) -> Self:
@@ -87,29 +96,108 @@ class SavedModel:
         sizes = {source: known[source] for source in card.model.sources}
         return cls(card, card.model.build(Vocabulary(card.words, card.model.tokenizer, card.trigrams), sizes), encoders)
 
-    @classmethod
-    def load(cls, folder: Path) -> Self:
+    @staticmethod
+    def load(folder: Path) -> "SavedModel":
         card = read_card(folder)
+        if card.model.lora_rank:
+            return _SavedChat.of(card, load_adapted(folder.resolve(), card.model, card.base_digest))
         if card.model.pretrained:
-            return cls.pretrained(card, str(folder.resolve()))
+            return SavedModel.pretrained(card, str(folder.resolve()))
         encoders: dict[Source, ImageEncoder] = {}
         if card.encoder:
             encoders["image"] = ImageEncoder.load(folder / _ENCODER_FOLDERS["image"], card.encoder)
         if card.detector:
             encoders["objects"] = Detector.load(folder / _ENCODER_FOLDERS["objects"], card.detector)
         with torch.random.fork_rng(devices=[]):  # Loading leaves the caller's random numbers alone.
-            model = cls.untrained(card, encoders)
+            model = SavedModel.untrained(card, encoders)
         try:
             model.captioner.load_state_dict(safetensors.torch.load_file(folder / _WEIGHTS))
         except (OSError, SafetensorError, RuntimeError) as error:
             raise StorageError(f"Cannot load {folder / _WEIGHTS}: {error}") from error
         return model
 
+    def as_saved(self, folder: Path) -> "SavedModel":
+        """This model as it was at another stage, on the same device. This one may be used up."""
+        return SavedModel.load(folder).to(self.captioner.device)
+
+    def whole(self) -> "SavedModel":
+        """With any adapter merged in, so that transformers alone loads it. This one may be used up."""
+        raise StorageError("Only a model that was trained with --model can be exported for transformers.")
+
     def to(self, device: torch.device) -> Self:
         self.captioner.to(device)
         for encoder in self.encoders.values():
             encoder.to(device)
         return self
+
+    def check(self, device: torch.device) -> None:
+        """Raises if it could not be trained there."""
+
+    @property
+    def fingerprints(self) -> dict[Source, str]:
+        return {source: encoder.fingerprint() for source, encoder in self.encoders.items()}
+
+    def cached(self, photos: Sequence[CaptionedPhoto], source: Source, root: Path, label: str) -> ImageSet:
+        """The photos' features for one stream, from the cache, which is filled first."""
+        return cached_images(photos, self.encoders[source], root, label)
+
+    def readers(self) -> dict[Source, PhotoReader]:
+        """For photos that are seen once."""
+        return {source: reader_of(encoder) for source, encoder in self.encoders.items()}
+
+
+class _SavedWhole(SavedModel):
+    def _save_weights(self, folder: Path) -> None:
+        captioner, tower = cast(PretrainedCaptioner, self.captioner), cast(ImageTower, self.encoders["image"])
+        save_whole(captioner, tower, self.card.decoding, folder)
+
+    def whole(self) -> SavedModel:
+        return self
+
+
+@dataclass
+class _SavedChat(SavedModel):
+    """It has no encoder of its own to train or save, since its vision half is frozen inside it."""
+
+    halves: ChatHalves
+
+    @classmethod
+    def of(cls, card: ModelCard, halves: ChatHalves) -> Self:
+        return cls(card.model_copy(update={"base_digest": halves.base_digest}), halves.captioner, {}, halves)
+
+    def _save_weights(self, folder: Path) -> None:
+        self.halves.save(self.card.decoding, folder)
+
+    def as_saved(self, folder: Path) -> SavedModel:
+        if not self.halves.lora:
+            return super().as_saved(folder)
+        self.halves.read_adapter(folder)  # A device may have no room for the base model twice.
+        return self.of(read_card(folder), self.halves)
+
+    def whole(self) -> SavedModel:
+        if not self.halves.lora:
+            return self
+        self.card.model = self.card.model.model_copy(update={"lora_rank": 0})
+        self.card.recipe["model"]["lora_rank"] = 0
+        return self.of(self.card, self.halves.merged())
+
+    def to(self, device: torch.device) -> Self:
+        self.halves.move(device)
+        return self
+
+    def check(self, device: torch.device) -> None:
+        require_faithful(self.to(device).halves, str(self.card.model.pretrained))
+
+    @property
+    def fingerprints(self) -> dict[Source, str]:
+        return {"image": self.halves.tower.fingerprint()}
+
+    def cached(self, photos: Sequence[CaptionedPhoto], source: Source, root: Path, label: str) -> ImageSet:
+        return cached_prompts(photos, self.halves.tower, root, label)
+
+    def readers(self) -> dict[Source, PhotoReader]:
+        tower = self.halves.tower
+        return {"image": PhotoReader(tower.opened, lambda opened: tower.features(records_of(tower, opened)))}
 
 
 def read_card(folder: Path) -> ModelCard:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from capcritic.common.errors import suggest
 from capcritic.common.messages import CAPTION_BASELINES, Baseline
@@ -14,7 +14,7 @@ from capcritic.learner.policies import CAPTIONERS
 from capcritic.learner.policies.captioner import Captioner, Source
 from capcritic.learner.policies.vocabulary import Vocabulary
 
-MAX_BEAM, MAX_LENGTH = 100, 2000
+MAX_BEAM, MAX_LENGTH, MAX_LORA_RANK = 100, 2000, 1024
 BY_CIDER = {"cider": 1.0}
 _USUAL_KL_WEIGHT = 0.02
 LayerSize = Annotated[int, Field(ge=1, le=16_384)]
@@ -25,6 +25,8 @@ _SOURCES: dict[str, tuple[Source, ...]] = {"global": ("image",), "objects": ("ob
 class ModelSettings(Settings):
     pretrained: str | None = Field(default=None, min_length=1)
     prompt: str = Field(default="", max_length=2000)
+    lora_rank: int = Field(default=0, ge=0, le=MAX_LORA_RANK)
+    image_options: dict[str, JsonValue] = Field(default_factory=dict)
     kind: str = "attentive"
     streams: Literal["global", "objects", "both"] = "global"
     hidden_size: LayerSize = 384
@@ -50,8 +52,8 @@ class ModelSettings(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.prompt and not self.pretrained:
-            raise ValueError("only a pretrained model takes a prompt")
+        if (self.prompt or self.lora_rank or self.image_options) and not self.pretrained:
+            raise ValueError("only a pretrained model takes a prompt, a lora_rank or image_options")
         if self.streams != "global" and self.pretrained:
             raise ValueError("a pretrained model has no object stream")
         if self.streams != "global" and self.kind != "conv":

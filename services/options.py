@@ -101,7 +101,7 @@ class TrainOptions(PoolOptions):
     start: Annotated[Path | None, Option("--from", metavar="RUN", help="Skip XE: start RL from this model.")] = None
     model: Annotated[
         _Text,
-        Option(metavar="ID[@REVISION]|FOLDER", help="Fine-tune this captioner: VisionEncoderDecoder, BLIP or GIT."),
+        Option(metavar="ID[@REVISION]|FOLDER", help="Fine-tune this transformers model, such as SmolVLM or BLIP."),
     ] = None
     skip_xe: Annotated[bool, Option("--skip-xe", help="Take that model straight to RL.")] = False
     freeze_encoder: Annotated[bool, Option("--freeze-encoder", help="Leave the image encoder, and cache it.")] = False

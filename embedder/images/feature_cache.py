@@ -41,19 +41,9 @@ class FeatureCache:
     @contextmanager
     def appending(self) -> Iterator[None]:
         """Hold the table alone. `rows` then includes what other runs have added."""
-        with writing(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.folder / "lock")
-            try:
-                lock.acquire(blocking=False)
-            except Timeout:
-                say(f"Waiting for another run that is adding to {self.folder}.")
-                lock.acquire()
-        try:
+        with held_alone(self.folder):
             self._read_index()
             yield
-        finally:
-            lock.release()
 
     def lacking(self, digests: Iterable[bytes]) -> set[bytes]:
         """Those whose rows are absent or damaged."""
@@ -95,6 +85,22 @@ class FeatureCache:
             count = min(len(digests) // _DIGEST_BYTES, self._features.stat().st_size // self._row_bytes)
             self.rows = {digests[row * _DIGEST_BYTES : (row + 1) * _DIGEST_BYTES]: row for row in range(count)}
             self._count = count
+
+
+@contextmanager
+def held_alone(folder: Path) -> Iterator[None]:
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / "lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            say(f"Waiting for another run that is adding to {folder}.")
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _write_rows(path: Path, rows: dict[int, bytes]) -> None:

@@ -2,14 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor
 
 from capcritic.common.console import progress, say
@@ -23,6 +25,7 @@ from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.policies.captioner import Captioner, Features, mean_region
 
 _IMAGES_PER_WRITE = 64
+Photo, Result = TypeVar("Photo"), TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,19 @@ class ImageSet:
 
     examples: list[Example]
     features: Callable[[NDArray[np.int64]], Features]
+
+
+@dataclass(frozen=True)
+class PhotoReader:
+    """The two halves of the way from photos to their features, so that a large photo need not wait for its batch."""
+
+    opened: Callable[[Image.Image], Any]
+    features: Callable[[list[Any]], Features]
+
+
+def reader_of(encoder: ImageEncoder) -> PhotoReader:
+    frozen = encoder.frozen()
+    return PhotoReader(encoder.pixels, lambda pixels: named(frozen_features(frozen, torch.stack(pixels)), frozen))
 
 
 def encoder_batch_size(device: torch.device) -> int:
@@ -57,21 +73,25 @@ def joined(sets: Sequence[ImageSet]) -> ImageSet:
 def frozen_features(encoder: ImageEncoder, pixels: Tensor) -> Tensor:
     """In float16, as the cache keeps them, so that a photo gets the same caption in training and after it."""
     if encoder.device.type == "cpu" and len(pixels) >= torch.get_num_threads():
-        features = _one_on_each_thread(encoder, pixels).half()
+        features = torch.cat(one_on_each_thread(torch.no_grad()(encoder), pixels.split(1))).half()
     else:
         with autocast(encoder.device):
             features = encoder(pixels.to(encoder.device)).half()
-    if not features.isfinite().all():
-        raise SettingError("The image encoder gives features that are not finite in float16. Choose another.")
+    require_finite([features])
     return features
 
 
-def _one_on_each_thread(encoder: ImageEncoder, pixels: Tensor) -> Tensor:
+def require_finite(features: Iterable[Tensor]) -> None:
+    if not all(each.isfinite().all() for each in features):
+        raise SettingError("The image encoder gives features that are not finite in float16. Choose another.")
+
+
+def one_on_each_thread(work: Callable[[Photo], Result], photos: Iterable[Photo]) -> list[Result]:
     """A photo's pass fits in its core's own cache, and no thread waits for another after each operation."""
     threads = torch.get_num_threads()
     try:
         with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-            return torch.cat([*pool.map(torch.no_grad()(encoder), pixels.split(1))])
+            return [*pool.map(work, photos)]
     finally:
         torch.set_num_threads(threads)  # The workers also changed it for every thread that starts later.
 

@@ -4,7 +4,6 @@ import math
 import time
 from collections import defaultdict
 from concurrent.futures import Future
-from copy import deepcopy
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -74,7 +73,7 @@ class Reinforce:
         self.total_steps = settings.steps
         self.headline = "reward" if settings.rl_weight else "loss"
         # Before any checkpoint is loaded, so that a resumed run is held to the same model.
-        self._start = deepcopy(model).eval().requires_grad_(False) if settings.kl_weight else None
+        self._start = model.frozen_copy() if settings.kl_weight else None
         if settings.xe_weight:
             xe_seed = derive_seed(seed, self.name, "xe")
             self._references = ReferenceBatches(model, images, settings, max_length, xe_seed, team)

@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import ClassVar, Literal
+from copy import deepcopy
+from typing import ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +37,8 @@ class Captioner(nn.Module, ABC):
     """What it asks of an image encoder."""
     parallel_forward: ClassVar[bool] = False
     """Whether `forward` reads all positions at once, which makes its gradient cheaper than that of the steps."""
+    standardizes: ClassVar[bool] = True
+    """Whether it reads its features through their mean and deviation in the training set."""
     beams_at_once: ClassVar[int] = 384
     """How many a split is decoded with."""
     longest_caption: float = math.inf
@@ -90,6 +93,11 @@ class Captioner(nn.Module, ABC):
     def standardized(self, features: Features, name: str) -> Tensor:
         mean, deviation = self.statistics(name)
         return (features[name] - mean) / deviation
+
+    def frozen_copy(self) -> Self:
+        """As it is now, whatever training does to this one. The two share the weights that are not trained."""
+        shared = [self.vocabulary, *(weight for weight in self.parameters() if not weight.requires_grad)]
+        return deepcopy(self, {id(each): each for each in shared}).eval().requires_grad_(False)
 
     @property
     def device(self) -> torch.device:

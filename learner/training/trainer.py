@@ -61,6 +61,8 @@ class Trainer:
         """Of a team, only the first learner writes, or calls `on_best` and `observer`."""
         self._stage, self._name, self._seed, self._team = stage, stage.objective.name, seed, team
         self._modules = nn.ModuleList(module for module, _ in stage.trained)
+        weights = self._modules.named_parameters(remove_duplicate=False)
+        self._frozen = {name for name, weight in weights if not weight.requires_grad}
         groups = [{"params": module.parameters(), "lr": lr} for module, lr in stage.trained]
         rmsprop = stage.settings.optimizer == "rmsprop"
         self._optimizer = torch.optim.RMSprop(groups, foreach=True) if rmsprop else torch.optim.Adam(groups, fused=True)
@@ -107,7 +109,7 @@ class Trainer:
         if self._progress.step < objective.total_steps:
             say(f"{self._name.upper()} stops early, since {settings.patience} validations have brought no new best.")
         self._team.once(lambda: self._checkpoints.prune(keep=1))
-        self._modules.load_state_dict(self._best_weights)
+        self._restore(self._best_weights)
         # Once more, since a start that was killed may have saved a model from beyond its last checkpoint.
         self._keep_best()
         return self._progress
@@ -184,15 +186,23 @@ class Trainer:
         if improved:
             state.best_step, state.validations_since_best = state.step, 0
             state.best_cider, state.best_score = scores.get("cider"), score
-            self._best_weights = {name: each.to("cpu", copy=True) for name, each in self._modules.state_dict().items()}
+            self._best_weights = {name: each.to("cpu", copy=True) for name, each in self._weights().items()}
             self._keep_best()
         else:
             state.validations_since_best += 1
 
+    def _weights(self) -> dict[str, Tensor]:
+        """Those that training changes. The rest come from the model that the stage began with."""
+        return {name: each for name, each in self._modules.state_dict().items() if name not in self._frozen}
+
+    def _restore(self, weights: Mapping[str, Tensor]) -> None:
+        frozen = {name: each for name, each in self._modules.state_dict().items() if name in self._frozen}
+        self._modules.load_state_dict(frozen | dict(weights))
+
     def _save(self) -> None:
         self._require_finite_weights()
         optimizer = self._optimizer.state_dict()["state"]
-        checkpoint = Checkpoint(self._progress, self._modules.state_dict(), self._best_weights, optimizer)
+        checkpoint = Checkpoint(self._progress, self._weights(), self._best_weights, optimizer)
         self._team.once(lambda: self._checkpoints.save(checkpoint))
         self._last_checkpoint = time.monotonic()
 
@@ -201,13 +211,13 @@ class Trainer:
             self._progress, self._best_weights = checkpoint.progress, checkpoint.best_weights
             if self._progress.best_score is None:
                 self._progress.best_score = self._progress.best_cider
-            self._modules.load_state_dict(checkpoint.weights)
+            self._restore(checkpoint.weights)
             self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": checkpoint.optimizer})
             say(f"Resuming {self._name.upper()} from step {self._progress.step:,}.")
         self._team.once(lambda: self._log.rewind(self._name, self._progress.step))
 
     def _require_finite_weights(self) -> None:
-        if not all(weight.isfinite().all() for weight in self._modules.parameters()):
+        if not all(weight.isfinite().all() for weight in self._modules.parameters() if weight.requires_grad):
             raise self._diverged(f"A weight is not finite after step {self._progress.step:,}")
 
     def _diverged(self, what: str) -> DivergedError:

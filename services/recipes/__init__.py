@@ -15,7 +15,7 @@ from capcritic.embedder.images.backbone import EncoderSettings
 from capcritic.embedder.images.detector import DetectorSettings
 from capcritic.learner.settings import CheckpointSettings, DecodingSettings, ModelSettings, RlSettings, XeSettings
 from capcritic.reward_server.rewards.own import is_own
-from capcritic.reward_server.rewards.registry import BUILT_IN, OPTIONS, built_in
+from capcritic.reward_server.rewards.registry import BUILT_IN, OPTIONS, built_in, canonical
 
 _MAX_RECIPE_BYTES = 100_000
 _LEAST_DISCOUNT = 1e-4  # Below about this, Adam no longer makes up for the smallness of a gradient.
@@ -33,6 +33,7 @@ else:  # What the rewards declare.
 
 class ReportSettings(Settings):
     judge: bool = False
+    rewards: list[str] = Field(default_factory=list)
 
 
 class Recipe(_RewardTables):
@@ -117,7 +118,8 @@ def upgraded(stored: Layer, resumed: bool) -> Layer:
     """A stored recipe has every setting of its release. One that came later takes the value that was then in force."""
     # A model has seen the splits of its time. A new run from it is still judged by its own reward.
     rl = {"best_by": "cider", "kl_weight": 0.0} if resumed else {}
-    if "hinge" not in stored["rl"].get("rewards", ()) and stored.get("hinge", {}).items() >= _EARLIER_HINGE.items():
+    uses_hinge = "hinge" in map(canonical, stored["rl"].get("rewards", ()))
+    if not uses_hinge and stored.get("hinge", {}).items() >= _EARLIER_HINGE.items():
         # They were its release's defaults, and nobody chose them.
         stored = stored | {"hinge": {key: each for key, each in stored["hinge"].items() if key not in _EARLIER_HINGE}}
     return layered({"data": {"separate_copies": False}, "rl": rl}, stored)

@@ -1,6 +1,6 @@
 """Which recipe a `train` command stands for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from capcritic.services import recipes
 from capcritic.services.options import TrainOptions
 from capcritic.services.recipes import Recipe, build_recipe, differences, keys_of, read_recipe
 from capcritic.services.recipes.fitting import FOR_A_NEW_MODEL, FOR_ANY_MODEL, TOKENIZER
+from capcritic.services.recipes.for_model import PRETRAINED, recipe_for
 
 _Changes = Sequence[Override]
 _FIXED_BY_A_MODEL = ("encoder", "objects", "model", "xe")
@@ -38,7 +39,12 @@ class Asked(NamedTuple):
 
 
 def resolve_recipe(
-    name: str | None, has_data: bool, overrides: _Changes, earlier: Layer | None = None, added: Sequence[str] = ()
+    name: str | None,
+    has_data: bool,
+    overrides: _Changes,
+    earlier: Layer | None = None,
+    added: Sequence[str] = (),
+    is_chat: Callable[[str], bool] = lambda _: False,
 ) -> Asked:
     """`earlier` is the recipe of the `--from` model. The rewards `added`, as `--reward` has them, join its own."""
     built_in = name.lower() if name and name.lower() in recipes.builtin_recipes() else ""
@@ -52,8 +58,10 @@ def resolve_recipe(
     layers = [changes, of_the_sample, written]
     if trained and not whole:
         layers, source = [trained.model_dump(), changes], "the --from model's recipe"
-    elif (trained or build_recipe(reduce(recipes.layered, layers), source, overrides)).model.pretrained:
-        layers[1] = read_recipe("pretrained")  # The learning rates for a model that starts from nothing would ruin it.
+    elif (model := (trained or build_recipe(reduce(recipes.layered, layers), source, overrides)).model).pretrained:
+        # The learning rates for a model that starts from nothing would ruin it.
+        chats = bool(model.lora_rank) if trained else is_chat(model.pretrained)
+        layers[1:] = recipe_for(model.model_dump(exclude_unset=True), chats), {} if built_in == PRETRAINED else written
     base = reduce(recipes.layered, layers)
     recipe = _going_on_from(trained, base, source, overrides) if trained else build_recipe(base, source, overrides)
 

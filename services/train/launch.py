@@ -12,6 +12,7 @@ from capcritic.embedder.devices import choose_device
 from capcritic.embedder.pretrained import weights_digest
 from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import with_fingerprints
+from capcritic.learner.policies.pretrained.families import is_chat_model
 from capcritic.learner.saved_model import SavedModel, find_model
 from capcritic.learner.settings import BY_CIDER
 from capcritic.learner.training.team import Team
@@ -66,7 +67,8 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
     backend, overrides = backend_named(options.backend), overrides_of(options)
     earlier = earlier_model(options.start) if options.start else None
     trained = earlier.card.recipe if earlier else None
-    asked = resolve_recipe(_recipe_named(options), bool(options.data), overrides, trained, options.more_rewards or ())
+    named, added = _recipe_named(options), options.more_rewards or ()
+    asked = resolve_recipe(named, bool(options.data), overrides, trained, added, is_chat_model)
     paths.precomputed(asked.recipe.model)
 
     with open_run(options.out) as run:
@@ -106,6 +108,8 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
         # Not an input, so that a run can go on once a fault in the user's code is mended.
         environment |= {f"{each.name} at version": each.digest for each in plan.own_rewards}
         inputs = _inputs_of(recipe, data, model, plan, is_from_earlier=earlier is not None)
+        if is_new and not (earlier or learners):
+            model.check(device)
         run.begin(recipe, asked, inputs, environment | {"learners": str(options.learners or 1)})
         if data.is_captioned("train"):
             keep_references(run.path, data.references("train"))
@@ -190,8 +194,8 @@ def _inputs_of(
 ) -> dict[str, str]:
     """Digests of all that a run must have again to go on."""
     inputs, by_model = {"data (captions, splits or photos)": data.digest()}, plan.server.fingerprints
-    for source, encoder in model.encoders.items():
-        inputs["image encoder" if source == "image" else "object detector"] = encoder.fingerprint()
+    for source, fingerprint in model.fingerprints.items():
+        inputs["image encoder" if source == "image" else "object detector"] = fingerprint
     for reward in (each for each in plan.own_rewards if each.models):
         inputs[f"models of {reward.name}"] = combined(by_model[each.key] for each in reward.models)
     for name, each in plan.rewards.items():
@@ -211,6 +215,7 @@ def _train_in_learners(
 
     def work(team: Team, device: torch.device) -> None:
         model = SavedModel.load(find_model(options.start)) if options.start else new_model(recipe, data)
+        team.each(lambda: model.check(device))
         Pipeline(RunFolder(options.out), recipe, data, model.to(device), cache, team).run(plan, bool(options.start))
 
     run_learners(work, learners.placement, options.out, None if plan.cluster else torch.get_num_threads())

@@ -13,7 +13,7 @@ from capcritic.common.files import write_json
 from capcritic.common.messages import RewardBackend, ScoreItem, ScoreRequest
 from capcritic.embedder.devices import keeping_freed_memory, uses_bf16
 from capcritic.learner.data import features
-from capcritic.learner.data.features import ImageSet, cached_images, image_vectors, joined, live_images
+from capcritic.learner.data.features import ImageSet, image_vectors, joined, live_images
 from capcritic.learner.objectives import Objective
 from capcritic.learner.objectives.balance import balanced_weights
 from capcritic.learner.objectives.rl import Reinforce
@@ -67,8 +67,9 @@ class Pipeline:
         with reward_backend(backend, team) as (self._rewards, publish):
             self._publish(backend, publish, with_vectors=False)
             self._open_images(live=finetuning)
-            first = "xe" if self._model.card.stage == "xe" else "start"
+            first = "xe" if with_xe or self._model.card.stage == "xe" else "start"
             if needs_xe:
+                self._score_as_it_came()
                 with self._reading_ahead(backend):
                     self._train_xe()
                 self._load("xe")  # As a resumed run does, so that the two go on alike.
@@ -88,8 +89,9 @@ class Pipeline:
             if recipe.rl.steps and "rl" not in self._run.record.stages:
                 self._train_rl(backend)
             with self._run.timing("predictions"):
-                results = {name: self._predict(name) for name in ([first, "rl"] if recipe.rl.steps else [first])}
-        self._run.record.results = results
+                results = {name: self._predict_saved(name) for name in [first, "rl"][: 2 if recipe.rl.steps else 1]}
+        as_it_came = self._run.record.as_it_came
+        self._run.record.results = ({"start": as_it_came} if as_it_came else {}) | results
         team.once(self._run.save)
 
     def _publish(self, plan: BackendPlan, publish: Publisher, with_vectors: bool) -> None:
@@ -130,12 +132,12 @@ class Pipeline:
         photos = self._data.photos[split]
         if source in self._data.precomputed:
             return self._data.precomputed[source].images(photos, self._model.captioner.device)
-        encoder, finetuned = self._model.encoders[source], self._finetunes and source == "image"
+        finetuned = self._finetunes and source == "image"
         if finetuned and live:
-            return live_images(photos, encoder)
+            return live_images(photos, self._model.encoders[source])
         # Features from a fine-tuned encoder serve no other run, and go when the run is deleted.
         cache = (self._run.path if finetuned else self._cache) / "features"
-        return cached_images(photos, encoder, cache, f"{'Features' if source == 'image' else 'Objects'} ({split})")
+        return self._model.cached(photos, source, cache, f"{'Features' if source == 'image' else 'Objects'} ({split})")
 
     def _reading_ahead(self, plan: BackendPlan) -> AbstractContextManager[None]:
         """Not where the models would only take the learner's cores."""
@@ -147,7 +149,7 @@ class Pipeline:
 
     def _train_xe(self) -> None:
         recipe, captioner, images = self._recipe, self._model.captioner, self._images["train"]
-        if recipe.model.standardize and not recipe.model.pretrained:
+        if recipe.model.standardize and captioner.standardizes:
             features.fit_standardization(captioner, images)
         trained: list[tuple[nn.Module, float]] = [(captioner, recipe.xe.lr)]
         if self._finetunes:
@@ -195,9 +197,20 @@ class Pipeline:
         self._run.record.stages[objective.name] = StageRecord(steps=progress.step, best_step=progress.best_step)
         self._team.once(self._run.save)
 
-    def _predict(self, name: str) -> dict[str, Scores]:
-        """Score the model as it was saved, and write its captions in COCO's results format."""
+    def _score_as_it_came(self) -> None:
+        """A pretrained model is not saved before XE, so its captions are written now."""
+        if self._model.card.stage == "start" and not self._run.record.as_it_came:
+            with self._run.timing("predictions"):
+                self._run.record.as_it_came = self._predict("start")
+            self._team.once(self._run.save)
+            say(f"As it came, the model's validation CIDEr is {self._run.record.as_it_came['val']['cider']:.3f}.")
+
+    def _predict_saved(self, name: str) -> dict[str, Scores]:
         self._load(name)
+        return self._predict(name)
+
+    def _predict(self, name: str) -> dict[str, Scores]:
+        """Score the model, and write its captions in COCO's results format."""
         scores: dict[str, Scores] = {}
         for split in (split for split in self._images if split != "train"):
             evaluation = self._evaluate(split)
@@ -220,4 +233,4 @@ class Pipeline:
         self._model.save(self._run.path / MODELS_FOLDER / name)
 
     def _load(self, name: str) -> None:
-        self._model = SavedModel.load(self._run.path / MODELS_FOLDER / name).to(self._model.captioner.device)
+        self._model = self._model.as_saved(self._run.path / MODELS_FOLDER / name)

@@ -42,6 +42,8 @@ class RunRecord(BaseModel):
     """Those that have finished."""
     seconds: dict[str, float] = Field(default_factory=dict)
     """Spent outside the stages, by activity, over all starts."""
+    as_it_came: dict[str, Scores] | None = None
+    """A pretrained model's scores before XE, by split. They join the results as `start`."""
     results: dict[str, dict[str, Scores]] | None = None
     """By model, then by split. Written last: a run that has results is finished."""
 

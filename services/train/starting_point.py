@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from capcritic.common.console import say
-from capcritic.common.errors import DataError
+from capcritic.common.errors import DataError, SettingError
 from capcritic.embedder.images.backbone import ImageEncoder
 from capcritic.embedder.images.detector import Detector
 from capcritic.learner.data.given_features import FLAGS
@@ -26,9 +26,12 @@ def earlier_model(path: Path) -> SavedModel:
 
 
 def pretrained_model(recipe: Recipe, name: str) -> SavedModel:
-    stage, stored = "xe" if recipe.xe.epochs else "start", recipe.model_dump(mode="json")
-    card = ModelCard(stage=stage, model=recipe.model, decoding=recipe.decoding, encoder=None, recipe=stored, words=[])
-    return SavedModel.pretrained(card, name)
+    stored = recipe.model_dump(mode="json")
+    card = ModelCard(stage="start", model=recipe.model, decoding=recipe.decoding, encoder=None, recipe=stored, words=[])
+    model = SavedModel.pretrained(card, name)
+    if recipe.xe.finetune_encoder and not model.encoders:
+        raise SettingError("A chat model's vision half stays frozen, so xe.finetune_encoder does not apply to it.")
+    return model
 
 
 def new_model(recipe: Recipe, data: TrainingData) -> SavedModel:

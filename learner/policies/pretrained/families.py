@@ -1,13 +1,15 @@
 """What differs between the kinds of model: where the two halves are, which tokens frame a caption, how text is read."""
 
+import inspect
 from abc import ABC, abstractmethod
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import transformers
 from torch import Tensor, nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from capcritic.embedder.pretrained import located
+from capcritic.embedder.pretrained import loading, located, require_whole_model
 
 
 class Family(ABC):
@@ -53,8 +55,8 @@ class VisionEncoderDecoder(Family):
     def start_and_end(self, pieces: Any) -> tuple[int | None, int | None]:
         # A model that was just joined from two parts has these only in its decoder, or in its tokenizer.
         places = (self.model.generation_config, self.model.config, self.decoder.config, pieces)
-        start = _first_id(places, "decoder_start_token_id", "bos_token_id", "cls_token_id")
-        return start, _first_id(places, "eos_token_id", "sep_token_id")
+        start = first_id(places, "decoder_start_token_id", "bos_token_id", "cls_token_id")
+        return start, first_id(places, "eos_token_id", "sep_token_id")
 
     def prepared(self, image: Tensor) -> Tensor:
         return self.model.enc_to_dec_proj(image) if hasattr(self.model, "enc_to_dec_proj") else image
@@ -80,7 +82,7 @@ class Git(Family):
 
     def start_and_end(self, pieces: Any) -> tuple[int | None, int | None]:
         places = (self.model.generation_config, self.model.config)
-        return _first_id(places, "bos_token_id"), _first_id(places, "eos_token_id")
+        return first_id(places, "bos_token_id"), first_id(places, "eos_token_id")
 
     def read(self, ids: Tensor, image: Tensor, cache: Any) -> Tensor:
         # The image's tokens come first in the cache, and do not count as positions.
@@ -94,35 +96,41 @@ class Git(Family):
 FAMILIES: dict[str, type[Family]] = {"vision-encoder-decoder": VisionEncoderDecoder, "blip": Blip, "git": Git}
 
 
-def family_of(name: str) -> type[Family]:
-    """From the configuration alone, before any weights are downloaded. Raises ValueError for any other model."""
+def family_of(name: str) -> type[Family] | None:
+    """From the configuration alone. None is a chat model, which needs no family. Raises ValueError for any other."""
     source, place = located(name)
     config, _ = transformers.PreTrainedConfig.get_config_dict(source, **place)
     kind, classes = config.get("model_type"), config.get("architectures") or []
     if kind is None:
+        require_whole_model(name)
         raise ValueError("it has no config.json with a model_type")
     family = FAMILIES.get(kind)
     if family and config.get("num_image_with_embedding"):
         raise ValueError("it describes videos, not images")
     if family and classes in ([], [family.class_name]):
         return family
-    known = ", ".join(each.class_name for each in FAMILIES.values())
-    problem = f"it is a {', '.join(classes) or kind}, not one of {known}."
-    if not family and _writes_about_images(kind, config):
-        problem += (
-            " Train a chat-style vision-language model with TRL's GRPOTrainer, and give it capcritic's rewards through "
-            "capcritic.adapters.TrlReward: see docs/trainers.md."
+    writer = None if family else MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind)
+    if writer and not config.get("is_encoder_decoder") and _takes_cached_photos(getattr(transformers, writer)):
+        return None
+    if writer or "AutoModelForCausalLM" in config.get("auto_map", {}):
+        raise ValueError(
+            f"a {kind} model {'does not take its photos as tokens of a chat' if writer else 'needs its own code'}. "
+            "Train it with TRL, and give that capcritic's rewards through capcritic.adapters.TrlReward."
         )
-    raise ValueError(problem)
+    known = ", ".join(each.class_name for each in FAMILIES.values())
+    raise ValueError(f"it is a {', '.join(classes) or kind}, not a chat model that sees photos, nor one of {known}.")
 
 
-def _writes_about_images(kind: str, config: dict[str, Any]) -> bool:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+def is_chat_model(name: str) -> bool:
+    with loading(f"'{name}'", "a captioner"):
+        return family_of(name) is None
 
-    return kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES or "AutoModelForCausalLM" in config.get("auto_map", {})
+
+def _takes_cached_photos(model_class: Any) -> bool:
+    return "mm_encoder_outputs" in inspect.signature(model_class.forward).parameters
 
 
-def _first_id(places: tuple[Any, ...], *names: str) -> int | None:
+def first_id(places: tuple[Any, ...], *names: str) -> int | None:
     ids = (getattr(place, name, None) for name in names for place in places)
     found = next((each for each in ids if each not in (None, [])), None)
     return found[0] if isinstance(found, list) else found

@@ -37,6 +37,9 @@ class ImageTower(ImageEncoder):
 def load_halves(name: str, settings: ModelSettings) -> tuple[PretrainedCaptioner, ImageTower]:
     with loading(f"'{name}'", "a captioner"):
         kind = family_of(name)
+        assert kind is not None
+        if settings.lora_rank or settings.image_options:
+            raise ValueError("model.lora_rank and model.image_options are for chat models, and it is none")
         processor = load_part(transformers.AutoImageProcessor, name)
         pieces = load_part(transformers.AutoTokenizer, name)
         if len(pieces) <= len(pieces.all_special_ids):  # What transformers makes up when the files are missing.
@@ -67,13 +70,10 @@ def _require_a_working_cache(captioner: PretrainedCaptioner, tower: ImageTower) 
             raise ValueError("its decoder gives other probabilities token by token than for a whole caption")
 
 
-def save_whole(captioner: PretrainedCaptioner, tower: ImageTower, decoding: DecodingSettings, folder: Path) -> None:
-    """Its generation defaults become the decoding that it was validated with."""
-    model, place, vocabulary = captioner.model, captioner.family.tower, captioner.vocabulary
-    start, padding = vocabulary.prompt_ids[0], vocabulary.pieces.pad_token_id
-    model.generation_config = transformers.GenerationConfig(
-        bos_token_id=start,
-        decoder_start_token_id=start,
+def generation_defaults(vocabulary: Subwords, decoding: DecodingSettings, **more: int) -> Any:
+    """The decoding that the model was validated with, for transformers' `generate`."""
+    padding = vocabulary.pieces.pad_token_id
+    return transformers.GenerationConfig(
         eos_token_id=vocabulary.end_id,
         pad_token_id=vocabulary.end_id if padding is None else padding,
         suppress_tokens=vocabulary.banned_ids or None,
@@ -82,6 +82,15 @@ def save_whole(captioner: PretrainedCaptioner, tower: ImageTower, decoding: Deco
         num_beams=decoding.beam,
         no_repeat_ngram_size=decoding.no_repeat or None,
         length_penalty=0.0 if decoding.beam > 1 else None,
+        **more,
+    )
+
+
+def save_whole(captioner: PretrainedCaptioner, tower: ImageTower, decoding: DecodingSettings, folder: Path) -> None:
+    model, place, vocabulary = captioner.model, captioner.family.tower, captioner.vocabulary
+    start = vocabulary.prompt_ids[0]
+    model.generation_config = generation_defaults(
+        vocabulary, decoding, bos_token_id=start, decoder_start_token_id=start
     )
     model.set_submodule(place, tower.backbone)
     try:

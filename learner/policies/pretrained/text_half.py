@@ -1,8 +1,9 @@
 """The text half of a transformers model, as a captioner. It never calls `generate`, so no default of that applies."""
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import count, takewhile
 from typing import Any
 
@@ -17,29 +18,30 @@ from capcritic.learner.policies.pretrained.subwords import Subwords
 from capcritic.learner.policies.vocabulary import END
 
 
-class PretrainedCaptioner(Captioner):
-    feature_kind = "grid"
+class TextHalf(Captioner):
     parallel_forward = True
+    standardizes = False
     beams_at_once = 48  # Each has its own keys and values for every patch of its image: 42 MB in BLIP.
     vocabulary: Subwords
-    _prompt: Tensor
     _ends: Tensor
 
-    def __init__(self, family: Family, vocabulary: Subwords, feature_size: int) -> None:
-        super().__init__(vocabulary, {"grid": feature_size})
-        self.family, self.model = family, family.model
+    def __init__(self, model: Any, vocabulary: Subwords, inputs: Mapping[str, int]) -> None:
+        super().__init__(vocabulary, inputs)
+        self.model = model
         # Kept on the device, since to send them there with each token would make the host wait.
-        self.register_buffer("_prompt", torch.tensor(vocabulary.prompt_ids), persistent=False)
         self.register_buffer("_ends", torch.tensor([END, vocabulary.end_id]), persistent=False)
-        positions = getattr(family.decoder.config, "max_position_embeddings", math.inf)
-        self.longest_caption = positions + 1 - len(vocabulary.prompt_ids)
 
-    def encode(self, features: Features) -> State:
-        return {"image": self.family.prepared(features["grid"])}
+    @property
+    @abstractmethod
+    def decoder(self) -> Any:
+        """The part of the model that has the text's layers and the output layer."""
 
-    def forward(self, state: State, inputs: Tensor, mask: Tensor) -> Tensor:
-        length = int(mask.sum(1).max())
-        return self._read(state, inputs[:, :length], mask[:, :length].flatten().nonzero()[:, 0])[0]
+    @abstractmethod
+    def _read(self, state: State, inputs: Tensor, wanted: Tensor | None) -> tuple[Tensor, State]:
+        """Gives the logits after the inputs at the flat places `wanted`, or after all of them.
+
+        Padding comes last, where no real token can attend to it, so it needs no attention mask.
+        """
 
     def forward_samples(self, state: State, inputs: Tensor, mask: Tensor, prefixes: Tensor) -> tuple[Tensor, Tensor]:
         """The prompt, and with it the image's keys and values, are computed once for all of an image's captions."""
@@ -53,34 +55,64 @@ class PretrainedCaptioner(Captioner):
         places = mask[:, 1:length].flatten().nonzero()[:, 0]
         computed = places.new_zeros(len(distinct) - images)
         computed.scatter_reduce_(0, sources.flatten()[places], places, "amin", include_self=False)
-        with packed_layers(self.family.decoder, computed, sources):
+        with packed_layers(self.decoder, computed, sources):
             later, _ = self._read(repeat_rows(self, state, len(inputs) // images), inputs[:, 1:length], computed)
         return torch.cat([logits, later]), rows
+
+    def numbered(self, logits: Tensor) -> Tensor:
+        """The model's logits, in the order of our numbers."""
+        if self.vocabulary.end_id == END:
+            return logits
+        return logits.index_copy(1, self._ends, logits.index_select(1, self._ends.flip(0)))
+
+    def _ids_of(self, inputs: Tensor) -> Tensor:
+        end = self.vocabulary.end_id
+        return inputs.masked_fill(inputs == END, end).masked_fill(inputs == end, END)
+
+    def _own_tokens_only(self, count: int, wanted: Tensor | None) -> AbstractContextManager[Any]:
+        """The output layer is the largest, and no loss has a term for the image, the prompt or padding."""
+
+        def select(_: object, arguments: tuple[Tensor]) -> Tensor:
+            hidden = arguments[0][:, -count:].flatten(0, 1)
+            return (hidden if wanted is None else hidden.index_select(0, wanted))[None]
+
+        return self.decoder.get_output_embeddings().register_forward_pre_hook(select)
+
+
+class PretrainedCaptioner(TextHalf):
+    """For the models that have no chat template, and give every photo as many tokens."""
+
+    _prompt: Tensor
+
+    def __init__(self, family: Family, vocabulary: Subwords, feature_size: int) -> None:
+        super().__init__(family.model, vocabulary, {"grid": feature_size})
+        self.family = family
+        self.register_buffer("_prompt", torch.tensor(vocabulary.prompt_ids), persistent=False)
+        positions = getattr(family.decoder.config, "max_position_embeddings", math.inf)
+        self.longest_caption = positions + 1 - len(vocabulary.prompt_ids)
+
+    @property
+    def decoder(self) -> Any:
+        return self.family.decoder
+
+    def encode(self, features: Features) -> State:
+        return {"image": self.family.prepared(features["grid"])}
+
+    def forward(self, state: State, inputs: Tensor, mask: Tensor) -> Tensor:
+        length = int(mask.sum(1).max())
+        return self._read(state, inputs[:, :length], mask[:, :length].flatten().nonzero()[:, 0])[0]
 
     def step(self, state: State, tokens: Tensor) -> tuple[Tensor, State]:
         return self._read(state, tokens[:, None], None)
 
     def _read(self, state: State, inputs: Tensor, wanted: Tensor | None) -> tuple[Tensor, State]:
-        """Gives the logits after the inputs at the flat places `wanted`, or after all of them.
-
-        Padding comes last, where no real token can attend to it, so it needs no attention mask.
-        """
-        end = self.vocabulary.end_id
-        ids = inputs.masked_fill(inputs == END, end).masked_fill(inputs == end, END)
+        ids = self._ids_of(inputs)
         if is_empty(state):  # The first input stands for the start.
             ids = torch.cat([self._prompt.expand(len(ids), -1), ids[:, 1:]], dim=1)
-
-        def own_tokens_only(_: object, arguments: tuple[Tensor]) -> Tensor:
-            """The output layer is the largest, and no loss has a term for the image, the prompt or padding."""
-            hidden = arguments[0][:, -inputs.shape[1] :].flatten(0, 1)
-            return (hidden if wanted is None else hidden.index_select(0, wanted))[None]
-
         cache = cache_from(state, self.family.cross_attends)
-        with self.family.decoder.get_output_embeddings().register_forward_pre_hook(own_tokens_only):
+        with self._own_tokens_only(inputs.shape[1], wanted):
             logits = self.family.read(ids, state["image"], cache)[0]
-        if end != END:
-            logits = logits.index_copy(1, self._ends, logits.index_select(1, self._ends.flip(0)))
-        return logits, state | state_of(cache)
+        return self.numbered(logits), state | state_of(cache)
 
 
 def cache_from(state: State, cross_attends: bool) -> Any:
