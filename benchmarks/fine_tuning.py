@@ -29,11 +29,11 @@ def write_data(flickr8k: Path, out: Path) -> None:
     examples = read_examples(flickr8k)
     for name, (split, count, captions) in PARTS.items():
         drawn = random.Random(0).sample([each for each in examples if each.split == split], count)
-        _write_folder(out / name, drawn, captions)
-        _write_folder(out / f"bare-{name}", drawn, 0)
+        write_folder(out / name, drawn, captions)
+        write_folder(out / f"bare-{name}", drawn, 0)
 
 
-def _write_folder(folder: Path, examples: Sequence[Example], captions: int) -> None:
+def write_folder(folder: Path, examples: Sequence[Example], captions: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for example in examples:
         shutil.copy(example.path, folder)
@@ -58,7 +58,9 @@ def table(systems: Mapping[str, Path], references: Path, metrics: str) -> None:
     for name in others:
         for key, each in capcritic.compare(systems[name], systems[last], references, metrics=metrics).scores.items():
             low, high = each.interval
-            print(f"{key:20} {name} {each.a:.3f}, {last} {each.b:.3f}: {each.difference:+.3f} ({low:+.3f}, {high:+.3f})")
+            print(
+                f"{key:20} {name} {each.a:.3f}, {last} {each.b:.3f}: {each.difference:+.3f} ({low:+.3f}, {high:+.3f})"
+            )
     captions = [[row["caption"] for row in json.loads(path.read_bytes())] for path in systems.values()]
     for row in random.Random(0).sample(range(len(captions[0])), 10):
         print("|", " | ".join(own[row] for own in captions), "|")

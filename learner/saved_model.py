@@ -200,6 +200,12 @@ class _SavedChat(SavedModel):
         return {"image": PhotoReader(tower.opened, lambda opened: tower.features(records_of(tower, opened)))}
 
 
+def export_whole(path: Path, out: Path) -> None:
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise StorageError(f"{out} exists. Give a new folder.")
+    SavedModel.load(find_model(path)).whole().save(out)
+
+
 def read_card(folder: Path) -> ModelCard:
     return read_record(ModelCard, folder / _CARD)
 

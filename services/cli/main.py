@@ -163,6 +163,19 @@ def caption(
 
 
 @app.command()
+def export(
+    run: Annotated[Path, typer.Argument(help="A run of --model (its best model is used) or a model folder.")],
+    out: Annotated[Path, typer.Argument(help="A new folder.")],
+) -> None:
+    """Write a fine-tuned model with its adapter merged in, for transformers alone."""
+    with needs_extra("train"):
+        from capcritic.learner.saved_model import export_whole
+
+    export_whole(run, out)
+    show(str(out))
+
+
+@app.command()
 def report(
     runs: Annotated[list[Path], typer.Argument(help="One run, or several to compare. They may be unfinished.")],
     out: Annotated[

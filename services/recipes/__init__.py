@@ -58,11 +58,13 @@ class Recipe(_RewardTables):
 
     @model_validator(mode="after")
     def _rewards_exist(self) -> Self:
-        try:
-            for name in filterfalse(is_own, self.rl.rewards):
-                built_in(name)
-        except SettingError as error:
-            raise ValueError(f"rl.rewards: {error}") from error
+        named = {"rl.rewards": filterfalse(is_own, self.rl.rewards), "report.rewards": self.report.rewards}
+        for setting, names in named.items():
+            try:
+                for name in names:
+                    built_in(name)
+            except SettingError as error:
+                raise ValueError(f"{setting}: {error}") from error
         return self
 
     @model_validator(mode="after")

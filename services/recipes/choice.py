@@ -16,8 +16,8 @@ from capcritic.reward_server.rewards.registry import built_in, canonical, name_o
 from capcritic.services import recipes
 from capcritic.services.options import TrainOptions
 from capcritic.services.recipes import Recipe, build_recipe, differences, keys_of, read_recipe
-from capcritic.services.recipes.fitting import FOR_A_NEW_MODEL, FOR_ANY_MODEL, TOKENIZER
-from capcritic.services.recipes.for_model import PRETRAINED, recipe_for
+from capcritic.services.recipes.fitting import TOKENIZER, fittable_for
+from capcritic.services.recipes.for_model import LONG_PROMPT, PRETRAINED, SHORT_PROMPT, recipe_for
 
 _Changes = Sequence[Override]
 _FIXED_BY_A_MODEL = ("encoder", "objects", "model", "xe")
@@ -72,7 +72,7 @@ def resolve_recipe(
         rewards = recipe.rl.rewards | weights
         recipe, given = build_recipe(recipe.model_dump(), "--reward", [("rl.rewards", rewards)]), given | {"rl.rewards"}
     is_as_it_is = of_the_sample or (built_in and whole)
-    fittable = frozenset([TOKENIZER]) if is_as_it_is else FOR_ANY_MODEL if recipe.model.pretrained else FOR_A_NEW_MODEL
+    fittable = frozenset([TOKENIZER]) if is_as_it_is else fittable_for(recipe.model)
     inherited = (_fixed_sections(trained) if whole else base) if trained else {}
     left_open = _left_open(fittable, given | keys_of(written) | keys_of(inherited))
     return Asked(recipe, built_in or ("sample" if of_the_sample else ""), given, left_open, bool(trained))
@@ -128,6 +128,18 @@ def with_suited_rewards(asked: Asked, examples: Sequence[Example]) -> Recipe:
         return recipe
     rewards = {LONG if name == SHORT else name: weight for name, weight in recipe.rl.rewards.items()}
     return recipes.with_values(recipe, {"rl.rewards": rewards})
+
+
+def with_suited_chat(asked: Asked, examples: Sequence[Example]) -> Asked:
+    """A chat model is asked for captions as long as the references, and the critic judges only English ones."""
+    recipe, values = asked.recipe, dict[str, object]()
+    references = [example.captions for example in examples if example.captions]
+    if references and default_reward(references) == LONG and recipe.model.prompt == SHORT_PROMPT:
+        values |= {} if asked.is_trained else {"model.prompt": LONG_PROMPT}
+    if not (references and seem_english(references)):
+        values["report.rewards"] = []
+    chosen = {key: each for key, each in values.items() if key not in asked.given}
+    return asked._replace(recipe=recipes.with_values(recipe, chosen))
 
 
 def _for_another_language(recipe: Recipe, given: set[str]) -> Recipe:

@@ -13,13 +13,14 @@ from capcritic.common.tokenizer import tokenize
 from capcritic.embedder.images.backbone import EncoderSettings
 from capcritic.embedder.precision import has_int8
 from capcritic.learner.policies.captioner import Captioner
-from capcritic.learner.settings import MAX_LENGTH
+from capcritic.learner.settings import MAX_LENGTH, ModelSettings
 from capcritic.services.recipes import Recipe, with_values
 from capcritic.services.train.data import TrainingData
 
 TOKENIZER = "model.tokenizer"
-FOR_ANY_MODEL = frozenset({TOKENIZER, "decoding.max_length", "decoding.min_length", "xe.patience", "rl.patience"})
-FOR_A_NEW_MODEL = FOR_ANY_MODEL | {
+_FOR_ANY_MODEL = frozenset({TOKENIZER, "decoding.max_length", "decoding.min_length", "xe.patience", "rl.patience"})
+_FOR_AN_ADAPTER = _FOR_ANY_MODEL | {"rl.steps", "xe.validate_every", "rl.validate_every"}
+_FOR_A_NEW_MODEL = _FOR_ANY_MODEL | {
     *("model.dropout", "model.min_word_count", "decoding.no_repeat", "decoding.never_last", "decoding.unseen_cost"),
     *("xe.batch_size", "xe.epochs", "xe.lr", "xe.validate_every", "rl.batch_size", "rl.steps", "rl.validate_every"),
     "encoder.precision",
@@ -36,7 +37,13 @@ _USUAL_WORDS, _TIMES_TO_TELL, _SELDOM = 1000, 2, 0.1
 _CAPTIONS_SAMPLED = 50_000
 _PHOTOS_FOR_INT8 = 4000  # For fewer, it saves too little to be worth a change in the features.
 
+_RL_EPOCHS_OF_AN_ADAPTER, _FEWEST_STEPS_OF_AN_ADAPTER, _PHOTOS_FOR_A_VALIDATION = 3, 50, 50
+
 Words = Sequence[Sequence[str]]
+
+
+def fittable_for(model: ModelSettings) -> frozenset[str]:
+    return _FOR_AN_ADAPTER if model.lora_rank else _FOR_ANY_MODEL if model.pretrained else _FOR_A_NEW_MODEL
 
 
 def fitted(
@@ -66,7 +73,7 @@ def fitted(
     recipe = choose({"model.dropout": _dropout(len(captions), recipe.model.dropout)})
     recipe = choose(_batches(recipe, len(captions), len(data.photos["train"]), learners))
     recipe = choose(_lengths_of_stages(recipe, len(captions), len(data.photos["train"])))
-    recipe = choose(_validations(recipe, len(captions)))
+    recipe = choose(_validations(recipe, len(captions), len(data.photos["val"])))
     recipe = choose({"encoder.precision": "int8"} if has_int8(device) and _suits_int8(recipe, data) else {})
     if chosen:
         brief = {key: f"[{len(each)} words]" if isinstance(each, list) else each for key, each in chosen.items()}
@@ -131,6 +138,9 @@ def _batches(recipe: Recipe, captions: int, images: int, learners: int) -> dict[
 
 
 def _lengths_of_stages(recipe: Recipe, captions: int, images: int) -> dict[str, int]:
+    if recipe.model.lora_rank:
+        steps = 10 * math.ceil(_RL_EPOCHS_OF_AN_ADAPTER * images / recipe.rl.batch_size / 10)
+        return {"rl.steps": min(max(steps, _FEWEST_STEPS_OF_AN_ADAPTER), recipe.rl.steps)}
     epochs = recipe.xe.epochs * max(_ENOUGH_CAPTIONS / captions, 1) ** 0.4
     steps = 10 * math.ceil(_RL_EPOCHS * images / recipe.rl.batch_size / 10)
     return {
@@ -139,12 +149,14 @@ def _lengths_of_stages(recipe: Recipe, captions: int, images: int) -> dict[str, 
     }
 
 
-def _validations(recipe: Recipe, captions: int) -> dict[str, int]:
+def _validations(recipe: Recipe, captions: int, validation_images: int) -> dict[str, int]:
     """Few, since on a small split, the best of many would be the luckiest."""
     xe_steps = recipe.xe.epochs * math.ceil(captions / recipe.xe.batch_size)
+    # An adapter hardly overfits in its few passes, so its last step is a better guess than a small split's choice.
+    most = max(validation_images // _PHOTOS_FOR_A_VALIDATION, 1) if recipe.model.lora_rank else _RL_VALIDATIONS
     return {
-        "xe.validate_every": max(math.ceil(xe_steps / _XE_VALIDATIONS), 1),
-        "rl.validate_every": max(recipe.rl.steps // _RL_VALIDATIONS, 1),
+        "xe.validate_every": max(math.ceil(xe_steps / min(_XE_VALIDATIONS, most)), 1),
+        "rl.validate_every": max(recipe.rl.steps // min(_RL_VALIDATIONS, most), 1),
         "xe.patience": _PATIENCE,
         "rl.patience": _PATIENCE,
     }

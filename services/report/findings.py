@@ -23,6 +23,7 @@ from capcritic.reward_server.evaluation.bootstrap import interval_of, resampled
 from capcritic.reward_server.evaluation.metrics import Measured, batch_of, mean_of, measure
 from capcritic.reward_server.rewards.registry import find_rewards
 from capcritic.services.report.judge import JUDGE, Judge, judged_groups
+from capcritic.services.report.other_rewards import OtherRewards
 from capcritic.services.train.data import TrainingData
 from capcritic.services.train.pipeline import predictions_path
 from capcritic.services.train.run_folder import RunFolder
@@ -47,7 +48,9 @@ class Estimate(BaseModel):
 class Scored(BaseModel):
     by_model: dict[str, Estimate]
     gain: Estimate | None
-    """Of the last model over the first."""
+    """Of the last model over the one before it."""
+    overall: Estimate | None = None
+    """Of the last model over the first, where there are three."""
 
 
 class SplitFindings(BaseModel):
@@ -63,7 +66,7 @@ class SplitFindings(BaseModel):
     def flaws(self) -> list[str]:
         """What is wrong with the last model's captions, whatever their scores."""
         models = [style for author, style in self.style.items() if author != "references"]
-        first, last, found = models[0], models[-1], []
+        first, last, found = models[-2:][0], models[-1], []
         for name, title in _FLAWS.items():
             usual = self.style.get("references", {}).get(name, 0)
             if name in last and last[name] > min(max(first[name], usual) + _JUMP, usual + _FAR_ABOVE_PEOPLE):
@@ -88,7 +91,7 @@ class Findings(BaseModel):
     """From the validation split, so that reading it spends no test data."""
 
 
-def find(run: RunFolder, data: TrainingData, judge: Judge | None) -> Findings:
+def find(run: RunFolder, data: TrainingData, judge: Judge | None, others: OtherRewards) -> Findings:
     assert run.recipe and run.record.results
     tokenizer, findings = run.recipe.model.tokenizer, Findings(splits={}, gallery={})
     for split in (split for split in data.photos if split != "train"):
@@ -105,6 +108,9 @@ def find(run: RunFolder, data: TrainingData, judge: Judge | None) -> Findings:
                 title: {model: each[name] for model, each in by_model.items()} for title, name in _METRICS.items()
             }
             written["references"] = [example.captions[0] for example in examples]
+        if others.rewards:
+            also = others.measured(captions, data.caption_set(split, run.recipe.model, whole=True))
+            measured |= {name: each for name, each in also.items() if name not in _METRICS.values()}
         shares = {REPEATS: _scored({model: repetition_of(texts, tokenizer) for model, texts in captions.items()})}
         if judge:
             photos = data.caption_set(split, run.recipe.model, whole=True).photos
@@ -154,8 +160,9 @@ def _scored(by_model: Mapping[str, Measured]) -> Scored:
         low, high = interval_of(scores)
         return Estimate(value=value, low=low, high=high)
 
-    gain = estimate(values[-1] - values[0], draws[-1] - draws[0]) if len(values) > 1 else None
-    return Scored(by_model=dict(zip(by_model, map(estimate, values, draws), strict=True)), gain=gain)
+    gains = [estimate(values[-1] - value, draws[-1] - own) for value, own in zip(values[:-1], draws, strict=False)]
+    estimates = dict(zip(by_model, map(estimate, values, draws), strict=True))
+    return Scored(by_model=estimates, gain=gains[-1] if gains else None, overall=gains[0] if gains[1:] else None)
 
 
 def repetition_of(captions: Sequence[str], tokenizer: str) -> Measured:
@@ -172,7 +179,7 @@ def _gallery(
     examples: Sequence[Example], captions: Mapping[str, list[str]], cider: Mapping[str, list[float]]
 ) -> dict[str, list[Exhibit]]:
     scores = [*cider.values()] or [[0.0] * len(examples)]
-    gains = np.subtract(scores[-1], scores[0])
+    gains = np.subtract(scores[-1], scores[-2:][0])
     order = gains.argsort(kind="stable").tolist()
     groups = {
         "Largest gains": [row for row in order[::-1][:_IMAGES_IN_A_GROUP] if gains[row] > 0],

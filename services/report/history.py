@@ -23,7 +23,9 @@ class History:
         self._logged = {stage: RunLog(path).records(stage) for stage in STAGES}
 
     def trained_on(self, measure: str) -> bool:
-        return self.recipe.rl.steps > 0 and REWARD_OF[measure] in map(canonical, self.recipe.rl.trained_rewards)
+        return self.recipe.rl.steps > 0 and REWARD_OF.get(measure, measure) in map(
+            canonical, self.recipe.rl.trained_rewards
+        )
 
     def names(self, stage: str) -> list[str]:
         return [*dict.fromkeys(name for line in self._logged[stage] for name in line)]
@@ -31,7 +33,7 @@ class History:
     def curve(self, stage: str, name: str) -> Points:
         points = [(line["step"], line[name]) for line in self._logged[stage] if name in line]
         if stage == "rl" and points and name.startswith("val_") and self.record.results:
-            before = next(iter(self.record.results.values()))["val"]
+            before = [*self.record.results.values()][-2]["val"]
             return [(0, before[name.removeprefix("val_")]), *points]
         return points
 

@@ -14,6 +14,7 @@ from capcritic.services.report import charts
 from capcritic.services.report.findings import FINDINGS, FINDS, REPEATS, RESAMPLES, find, read_findings
 from capcritic.services.report.history import History
 from capcritic.services.report.judge import Judge
+from capcritic.services.report.other_rewards import OtherRewards
 from capcritic.services.train.data import TrainingData
 from capcritic.services.train.run_folder import REPORT, RunFolder
 
@@ -35,15 +36,19 @@ def write_report(paths: Sequence[Path], out: Path | None) -> Path:
     return out
 
 
+def lacks_findings(run: RunFolder) -> bool:
+    return not (run.path / FINDINGS).exists()
+
+
 def lacks_a_judgment(run: RunFolder, recipe: Recipe) -> bool:
     return recipe.report.judge and not ((found := read_findings(run)) and FINDS in found.splits["val"].shares)
 
 
-def ensure_report(run: RunFolder, data: TrainingData, judge: Judge | None) -> None:
-    """For a finished run, whose results are worth showing even if this fails."""
+def ensure_report(run: RunFolder, data: TrainingData, judge: Judge | None, others: OtherRewards | None) -> None:
+    """For a finished run, whose results are worth showing even if this fails. With `others`, it is judged anew."""
     try:
-        if judge or not (run.path / FINDINGS).exists():
-            write_json(run.path / FINDINGS, find(run, data, judge).model_dump())
+        if others:
+            write_json(run.path / FINDINGS, find(run, data, judge, others).model_dump())
         elif (run.path / REPORT).exists():
             return
         write_report([run.path], None)

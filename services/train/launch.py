@@ -29,13 +29,16 @@ from capcritic.services.recipes import Recipe, builtin_recipes
 from capcritic.services.recipes.choice import (
     overrides_of,
     resolve_recipe,
+    with_suited_chat,
     with_suited_rewards,
     with_suited_tokenizer,
     with_training_options,
 )
 from capcritic.services.recipes.fitting import TOKENIZER, fitted
 from capcritic.services.report.judge import JUDGE, Judge
-from capcritic.services.report.writing import ensure_report, lacks_a_judgment
+from capcritic.services.report.other_rewards import OtherRewards
+from capcritic.services.report.writing import ensure_report, lacks_a_judgment, lacks_findings
+from capcritic.services.train.advice import advice_for_few_photos
 from capcritic.services.train.backends import BackendPlan, backend_named, require_service
 from capcritic.services.train.data import DataPaths, TrainingData, load_data, read_all
 from capcritic.services.train.pipeline import Pipeline
@@ -75,6 +78,7 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
         is_new = run.recipe is None
         captions = paths.captions or write_sample(run.path / SAMPLE_FOLDER)
         examples = read_all(captions, paths, cache, may_be_bare=bool(earlier or asked.recipe.model.pretrained))
+        asked = with_suited_chat(asked, examples)
         recipe = with_training_options(with_suited_rewards(asked, examples))
         if not is_new:
             recipe = run.resumed(asked._replace(recipe=recipe))
@@ -84,6 +88,7 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
             learners.require_fitting(recipe, asked.left_open if is_new else ())
         plan = _plan_rewards(options, backend, _rewards_of(recipe, options), cluster, str(device), cache)
         judge = _judge_of(recipe, paths, str(device), cache) if lacks_a_judgment(run, recipe) else None
+        others = OtherRewards(recipe, str(device)) if judge or lacks_findings(run) else None
         if examples[0].is_bare:
             _require_no_captions_needed(recipe, plan, captions, with_xe=not earlier)
         if is_new and TOKENIZER in asked.left_open:
@@ -93,10 +98,12 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
         if is_new and data.is_captioned("train"):
             captioner = model.captioner if model else None
             recipe = fitted(recipe, asked.left_open, data, captioner, options.learners or 1, device)
+        if is_new and not earlier and (advice := advice_for_few_photos(recipe, data, paths, options.out)):
+            say(advice)
         if earlier:
             require_fitting_data(earlier, data)
         if not run.is_finished:
-            _check_rewards(plan, recipe, data)
+            _check_rewards(plan, others, recipe, data)
         model = model or new_model(recipe, data)
         if recipe.decoding.max_length > (longest := model.captioner.longest_caption):
             raise SettingError(f"The model has room for {longest} tokens after its prompt. Lower decoding.max_length.")
@@ -124,7 +131,7 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
                     run.reload()
                 else:
                     Pipeline(run, recipe, data, model.to(device), cache).run(plan, is_from_earlier=earlier is not None)
-        ensure_report(run, data, judge)
+        ensure_report(run, data, judge, others)
         return Run(run, recipe.decoding.beam, data.photos["val"], str(device))
 
 
@@ -147,7 +154,7 @@ def _judge_of(recipe: Recipe, paths: DataPaths, device: str, cache: Path) -> Jud
 
 def _rewards_of(recipe: Recipe, options: TrainOptions) -> dict[str, Reward]:
     tables, names = recipe.reward_tables, [*map(canonical, recipe.rl.rewards)]
-    for name in tables.keys() - {*names, *[JUDGE] * recipe.report.judge}:
+    for name in tables.keys() - {*names, *map(canonical, recipe.report.rewards), *[JUDGE] * recipe.report.judge}:
         say(f"rl.rewards has no {name}, so the recipe's {name} settings do not apply.")
     objects = [each for each in weights_of(options.rewards or ()) if not isinstance(each, str)]
     given = [*objects, *(name for name in names if name not in map(name_of, objects))]
@@ -182,11 +189,16 @@ def _require_no_captions_needed(recipe: Recipe, plan: BackendPlan, folder: Path,
         raise SettingError(f"{folder} has no captions, and these need some: {', '.join(needing)}.")
 
 
-def _check_rewards(plan: BackendPlan, recipe: Recipe, data: TrainingData) -> None:
+def _check_rewards(plan: BackendPlan, others: OtherRewards | None, recipe: Recipe, data: TrainingData) -> None:
     corpus, val = (data.caption_set(split, recipe.model, plan.needs_whole_sets) for split in ("train", "val"))
     for reward in plan.rewards.values():
         reward.check(corpus, corpus)
         reward.check(val, corpus if reward.shares_state else val)
+    for name, reward in others.rewards.items() if others else ():
+        if "image_vectors" in reward.needs:
+            raise SettingError(f"report.rewards cannot have {name} in a form that reads the captioner's features.")
+        if data.is_captioned("val"):
+            reward.check(val, val)
 
 
 def _inputs_of(

@@ -22,7 +22,7 @@ class Run:
         self.path: Path = folder.path.absolute()
         self.report: Path = self.path / REPORT
         self.scores: dict[str, dict[str, Scores]] = folder.record.results or {}
-        """By model (`xe` or `start`, and `rl`), then by split (`val`, `test`), then by reward."""
+        """By model (`start`, `xe` and `rl`, where it has them), then by split (`val`, `test`), then by reward."""
         self._device, self._summary = device, as_text("\n".join(_summary(folder, beam, validation)))
 
     @cached_property

@@ -147,9 +147,9 @@ def test_captions_stay_text(folder):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "llava", "architectures": ["LlavaForConditionalGeneration"]}, "chat-style.*TrlReward"),
-        ({"model_type": "qwen2_vl"}, "TrlReward"),
-        ({"model_type": "vit"}, r"it is a vit, not one of .*GitForCausalLM\.$"),
+        ({"model_type": "mllama"}, "does not take its photos as tokens.*TrlReward"),
+        ({"model_type": "mine", "auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "needs its own code"),
+        ({"model_type": "vit"}, r"it is a vit, not a chat model .*GitForCausalLM\.$"),
         ({"model_type": "blip", "architectures": ["BlipForQuestionAnswering"]}, "it is a BlipForQuestionAnswering"),
         ({"model_type": "git", "num_image_with_embedding": 6}, "videos"),
         ({}, "no config.json with a model_type"),

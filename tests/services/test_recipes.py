@@ -34,7 +34,13 @@ def test_a_pretrained_model_gets_its_own_defaults_however_it_is_named(tmp_path):
     (tmp_path / "mine.toml").write_text('[model]\npretrained = "mine"\n[rl]\ngamma = 0.5')
     from_file = resolve_recipe(str(tmp_path / "mine.toml"), True, ()).recipe
     from_flags = resolve_recipe(None, True, ["model.pretrained=mine", "rl.gamma=0.5"]).recipe
-    assert from_file == from_flags == recipe("pretrained", "model.pretrained=mine", "rl.gamma=0.5")
+    assert from_file == from_flags == resolve_recipe("pretrained", True, ["model.pretrained=mine", "rl.gamma=0.5"])[0]
+    adapted, whole = (
+        resolve_recipe(None, True, ["model.pretrained=mine", *more], is_chat=lambda name: True).recipe
+        for more in ([], ["model.lora_rank=0"])
+    )
+    assert adapted.model.lora_rank and adapted.xe.lr > whole.xe.lr == from_flags.xe.lr
+    assert from_flags.xe.finetune_encoder and not (adapted.xe.finetune_encoder or whole.xe.finetune_encoder)
 
 
 @pytest.mark.parametrize("name", ["td-fc", "td-att"])

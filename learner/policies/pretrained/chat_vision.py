@@ -88,7 +88,7 @@ def model_inputs(features: Features, padding: int, dtype: torch.dtype) -> dict[s
     by_name: dict[str, list[Tensor]] = {}
     for key, each in features.items():
         if name := key.partition(":")[2]:
-            by_name.setdefault(name, []).append(each)
+            by_name.setdefault(name, []).append(each.to(dtype) if each.is_floating_point() else each)
     shapes = [each.shape for each in by_name["input_ids"]]
     inputs: dict[str, Any] = {}
     seen: dict[str, Any] = {}
@@ -99,9 +99,9 @@ def model_inputs(features: Features, padding: int, dtype: torch.dtype) -> dict[s
             value = padding if name == "input_ids" else 0
             inputs[name] = pad_sequence([*chain(*parts)], True, value, "left") if is_by_token else torch.cat(parts)
         elif not places:
-            seen[field] = torch.cat(parts).to(dtype)
+            seen[field] = torch.cat(parts)
         else:  # A list with an entry for each photo, or such a list for each of several layers.
-            seen.setdefault(field, {}).setdefault(tuple(map(int, places[:-1])), []).extend(p.to(dtype) for p in parts)
+            seen.setdefault(field, {}).setdefault(tuple(map(int, places[:-1])), []).extend(parts)
     output = BaseModelOutputWithPooling()
     for field, held in seen.items():
         output[field] = held if isinstance(held, Tensor) else held.get(()) or [held[at] for at in sorted(held)]

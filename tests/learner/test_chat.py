@@ -1,0 +1,212 @@
+"""Chat models behind the captioner's interface, against their own forward pass and `generate`."""
+
+import json
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from PIL import Image
+from tiny_chat import CHAT_FAMILIES, plain_chat_model, plain_inputs, save_chat_model
+
+from capcritic.common.errors import SettingError, StorageError
+from capcritic.embedder.images.record_cache import RecordCache
+from capcritic.learner.objectives.losses import rescored, teacher_forced
+from capcritic.learner.policies.beam_search import beam_search
+from capcritic.learner.policies.decoding import Captions, greedy, sample
+from capcritic.learner.policies.pretrained import chat_storage
+from capcritic.learner.policies.pretrained.chat_storage import load_adapted, load_chat, require_faithful
+from capcritic.learner.policies.vocabulary import END
+from capcritic.learner.settings import DecodingSettings, ModelSettings
+
+_NOISE = np.random.default_rng(0)
+PHOTOS = [Image.fromarray(_NOISE.integers(0, 255, (*size, 3), np.uint8)) for size in ((40, 50), (90, 30), (32, 32))]
+PROMPT, CPU = "a big dog", torch.device("cpu")
+
+
+@pytest.fixture(scope="module", params=CHAT_FAMILIES)
+def folder(request, tmp_path_factory):
+    return save_chat_model(tmp_path_factory.mktemp(request.param), request.param)
+
+
+def settings(rank=4, **more):
+    return ModelSettings(pretrained="any", prompt=PROMPT, lora_rank=rank, **more)
+
+
+def loaded(name, rank=4, **more):
+    """With an adapter that does something, as a new one does not."""
+    halves = load_chat(str(name), settings(rank, **more))
+    halves.move(CPU)
+    torch.manual_seed(0)
+    for key, weight in halves.captioner.named_parameters():
+        if "lora_B" in key:
+            torch.nn.init.normal_(weight, std=0.05)
+    return halves
+
+
+def features_of(halves, photos=PHOTOS):
+    return halves.tower.features([halves.tower.record(halves.tower.opened(photo)) for photo in photos])
+
+
+def own_log_probs(model, inputs, vocabulary, tokens, temperature):
+    """One caption, with no cache and no padding, through the whole model as transformers runs it."""
+    ids, prompt = torch.tensor([[*map(vocabulary.swapped, tokens)]]), inputs["input_ids"]
+    more = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids)}
+    whole = {key: torch.cat([each, more[key][:, :-1]], 1) if key in more else each for key, each in inputs.items()}
+    logits = model(**whole).logits[0, prompt.shape[1] - 1 :] / temperature
+    return logits.index_fill(1, torch.tensor(vocabulary.banned_ids), -1e9).log_softmax(1).gather(1, ids.T)[:, 0]
+
+
+@pytest.mark.parametrize(("rank", "static"), [(4, False), (0, True)])
+def test_sampled_rescored_and_the_models_own_log_probabilities_and_gradients_agree(folder, rank, static, tmp_path):
+    halves = loaded(folder, rank)
+    captioner, state = halves.captioner, halves.captioner.encode(features_of(halves))
+    with torch.no_grad():
+        samples = sample(captioner, state, 16, static, copies=6, temperature=0.7)
+    again, mask = rescored(captioner, state, samples, 0.7), samples.mask
+    assert len(mask.sum(1).unique()) > 1, "there must be padding"
+    torch.testing.assert_close(again.log_probs[mask], samples.log_probs[mask], atol=1e-4, rtol=1e-4)
+
+    halves.save(DecodingSettings(), tmp_path)
+    model = peft.PeftModel.from_pretrained(plain_chat_model(folder), tmp_path, is_trainable=True) if rank else None
+    model = model.get_base_model().eval() if model else plain_chat_model(tmp_path)
+    inputs = [plain_inputs(tmp_path, photo, PROMPT) for photo in PHOTOS]
+    captions = (each[own].tolist() for each, own in zip(samples.tokens, mask, strict=True))
+    own = [own_log_probs(model, inputs[at // 6], captioner.vocabulary, each, 0.7) for at, each in enumerate(captions)]
+    torch.testing.assert_close(samples.log_probs[mask], torch.cat(own), atol=0.01, rtol=0)  # We keep photos in float16.
+
+    again.log_probs.sum().backward()
+    torch.cat(own).sum().backward()
+    theirs, trained = (
+        dict(model.named_parameters()),
+        [*filter(lambda each: each[1].requires_grad, captioner.model.named_parameters())],
+    )
+    assert trained and not any("vision" in name or bool(rank) != ("lora_" in name) for name, _ in trained)
+    for name, weight in trained:
+        assert (weight.grad - theirs[name].grad).norm() <= 0.02 * theirs[name].grad.norm() + 1e-4, name
+
+
+def test_prompts_of_several_lengths_share_a_batch(tmp_path):
+    for family, options in (("llava-next", {}), ("smolvlm", {"do_image_splitting": True})):
+        halves = loaded(save_chat_model(tmp_path / family, family), image_options=options)
+        captioner, features = halves.captioner, features_of(halves)
+        assert len({each.shape for name, each in features.items() if name.endswith("input_ids")}) > 1
+        alone = [beam_search(captioner, captioner.encode(features_of(halves, [each])), 8, 3).tokens for each in PHOTOS]
+        assert torch.equal(beam_search(captioner, captioner.encode(features), 8, 3).tokens, torch.cat(alone))
+
+
+@pytest.mark.parametrize("length", [1, 2, 3])
+def test_the_shortest_captions_have_a_gradient(folder, length):
+    halves = loaded(folder)
+    captions = Captions(torch.tensor([[*[70] * (length - 1), END]] * len(PHOTOS)))
+    logits = teacher_forced(halves.captioner, halves.captioner.encode(features_of(halves)), captions)
+    logits.square().sum().backward()
+    assert len(logits) == length * len(PHOTOS) and any(each.grad is not None for each in halves.captioner.parameters())
+
+
+def test_a_prompt_is_read_once_for_all_of_its_samples_and_their_gradient(folder):
+    halves, read = loaded(folder), []
+    captioner, features = halves.captioner, features_of(halves, PHOTOS[:1])
+    captioner.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].shape[-1]))
+    state = captioner.encode(features)
+    with torch.no_grad():
+        samples = sample(captioner, state, 5, copies=8)
+    rescored(captioner, state, samples)
+    assert read[0] == features["0:input_ids"].shape[1] and max(read[1:]) < 5
+
+
+@torch.no_grad()
+def test_the_adapter_and_the_merged_model_generate_our_captions_without_us(folder, tmp_path):
+    halves, decoding = loaded(folder), DecodingSettings(beam=1, max_length=8)
+    vocabulary = halves.captioner.vocabulary
+    ours = greedy(halves.captioner, halves.captioner.encode(features_of(halves)), 8).spell(vocabulary)[0]
+    halves.save(decoding, tmp_path / "adapter")
+    halves.merged().save(decoding, tmp_path / "merged")
+    for saved in (tmp_path / "adapter", tmp_path / "merged"):
+        model, config = plain_chat_model(saved), transformers.GenerationConfig.from_pretrained(saved)
+        model.generation_config = config
+        for photo, caption in zip(PHOTOS, ours, strict=True):
+            inputs = plain_inputs(saved, photo, PROMPT)
+            ids = model.generate(**inputs)[0, inputs["input_ids"].shape[1] :]
+            assert " ".join(vocabulary.pieces.decode(ids, skip_special_tokens=True).split()) == caption
+
+
+def test_the_copy_for_the_kl_term_has_only_the_adapter_twice(folder):
+    halves = loaded(folder)
+    captioner, copy, features = halves.captioner, halves.captioner.frozen_copy(), features_of(halves)
+    held = {weight.data_ptr() for weight in captioner.parameters()}
+    assert all(("lora_" in name) == (weight.data_ptr() not in held) for name, weight in copy.named_parameters())
+    before = captioner.encode(features)["logits"]
+    for weight in (each for each in captioner.parameters() if each.requires_grad):
+        weight.data += 0.1
+    assert torch.equal(copy.encode(features)["logits"], before)
+    assert not torch.allclose(captioner.encode(features)["logits"], before)
+
+
+def test_a_caption_has_the_tokens_that_the_template_gives_it_and_stays_text(folder):
+    halves = loaded(folder)
+    vocabulary, tokenizer = halves.captioner.vocabulary, halves.tower.processor.tokenizer
+    expected = tokenizer(" a red circle<end>", add_special_tokens=False)["input_ids"]
+    assert [*map(vocabulary.swapped, vocabulary.encode("a red circle\n"))] == expected
+    tokens = vocabulary.encode("a <image> <end> dog")
+    assert not {*tokens} & {*vocabulary.never_written} and vocabulary.decode(tokens) == "a <image> <end> dog"
+
+
+def test_a_model_that_we_would_feed_wrongly_is_refused(folder):
+    halves = loaded(folder)
+    require_faithful(halves, "it")
+    record = halves.tower.record
+    halves.tower.record = lambda inputs: {key: -each if "seen" in key else each for key, each in record(inputs).items()}
+    with pytest.raises(SettingError, match="other probabilities"):
+        require_faithful(halves, "it")
+
+
+def test_where_bf16_suits_the_frozen_weights_are_in_it_and_the_adapter_is_not(folder, monkeypatch):
+    halves = loaded(folder)
+    expected = halves.captioner.encode(features := features_of(halves))["logits"].softmax(1)
+    monkeypatch.setattr(chat_storage, "uses_bf16", lambda device: True)
+    halves.move(CPU)
+    kinds = {(weight.requires_grad, weight.dtype) for weight in halves.captioner.parameters()}
+    assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
+    with torch.autocast("cpu", torch.bfloat16):
+        found = halves.captioner.policy(halves.captioner.encode(features)["logits"]).exp()
+    assert found.dtype == torch.float32 and (found - expected).abs().sum(1).max() < 0.3
+
+
+def test_an_adapter_refuses_another_base_and_runs_nothing_that_its_configuration_names(tmp_path):
+    halves = loaded(save_chat_model(tmp_path / "base", "llava"))
+    halves.save(DecodingSettings(), saved := tmp_path / "saved")
+    config = json.loads((saved / "adapter_config.json").read_text())
+    named = {"megatron_config": {"any": 1}, "megatron_core": "no_such_module"}
+    (saved / "adapter_config.json").write_text(json.dumps(config | named))
+    load_adapted(saved, settings(), halves.base_digest)
+    with pytest.raises(SettingError, match="peft adapter"):
+        load_chat(str(saved), settings())
+    save_chat_model(tmp_path / "base", "llava", seed=1)
+    with pytest.raises(SettingError, match="not those that the adapter was trained on"):
+        load_adapted(saved, settings(), halves.base_digest)
+
+
+def test_a_damaged_record_is_never_read(tmp_path):
+    cache = RecordCache(tmp_path, "key")
+    cache.put(b"photo", {"seen": torch.arange(6.0)})
+    assert cache.get(b"photo")["seen"].tolist() == [0, 1, 2, 3, 4, 5] and not cache.has(b"other")
+    (path,) = cache.folder.glob("*/*")
+    for damaged in (path.read_bytes()[:-1] + b"\0", b"", bytes(4)):
+        path.write_bytes(damaged)
+        assert not cache.has(b"photo")
+        with pytest.raises(StorageError, match="damaged"):
+            cache.get(b"photo")
+
+
+def test_smolvlms_sampled_and_rescored_log_probabilities_agree():
+    halves = load_chat(name := "HuggingFaceTB/SmolVLM-256M-Instruct", settings())
+    halves.move(CPU)
+    require_faithful(halves, name)
+    captioner = halves.captioner
+    with torch.no_grad():
+        state = captioner.encode(features_of(halves, PHOTOS[:1]))
+        samples = sample(captioner, state, 12, copies=4)
+        again = rescored(captioner, state, samples)
+    torch.testing.assert_close(again.log_probs[samples.mask], samples.log_probs[samples.mask], atol=5e-4, rtol=0)

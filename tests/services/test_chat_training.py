@@ -1,0 +1,131 @@
+"""`capcritic train --model` with a chat model, and the examples that train one without our learner."""
+
+import csv
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import safetensors.torch
+from runs import CAPCRITIC, ROOT, invoke, metrics, outcome, record, start, train, train_arguments, wait_for_step
+from tiny_chat import plain_chat_model, save_chat_model
+
+import capcritic
+from capcritic.common.errors import SettingError, StorageError
+from capcritic.common.readers.examples import read_examples
+
+SHORT = "xe.epochs=1 xe.lr=1e-2 xe.log_every=1 decoding.max_length=12 rl.steps=4 rl.lr=1e-3 rl.log_every=1".split()
+SHORT += ["report.rewards=['chrf']"]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_chat_model(tmp_path_factory.mktemp("chat"), "llava-next")
+
+
+@pytest.fixture(scope="module")
+def run(scenes, model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "run"
+    train(scenes, folder, f"--model={model}", *SHORT, "rl.kl_weight=0.1", recipe=None)
+    return folder
+
+
+def first_prediction(run, scenes):
+    row = json.loads((run / "predictions" / "val-rl.json").read_text())[0]
+    return next(scenes.parent.glob(f"{row['image_id'].removesuffix('.png')}.png")), row["caption"]
+
+
+def test_only_an_adapter_is_trained_and_kept(run):
+    losses = [line["loss"] for line in metrics(run) if line["stage"] == "xe" and "loss" in line]
+    assert losses[-1] < 0.9 * losses[0]
+    for path in [*run.glob("checkpoints/*"), *run.glob("models/*/*.safetensors")]:
+        names = [name for name in safetensors.torch.load_file(path) if "model." in name]
+        assert names and all("lora_" in name for name in names)
+    divergences = [line["kl"] for line in metrics(run) if "kl" in line]
+    assert divergences[0] == pytest.approx(0, abs=1e-4) and abs(divergences[-1]) > 1e-3  # It is held to the XE model.
+
+
+def test_the_report_has_three_models_and_a_reward_that_was_not_trained_on(run):
+    assert [*record(run)["results"]] == ["start", "xe", "rl"]
+    chrf = json.loads((run / "findings.json").read_text())["splits"]["val"]["metrics"]["chrf"]
+    start, xe, rl = (each["value"] for each in chrf["by_model"].values())
+    assert (chrf["gain"]["value"], chrf["overall"]["value"]) == pytest.approx((rl - xe, rl - start)) and start != xe
+    page = (run / "report.html").read_text()
+    assert "<th>RL over Start</th>" in page and "<th>chrf</th>" in page
+
+
+def test_it_captions_alike_as_an_adapter_and_exported(run, scenes, tmp_path):
+    photo, caption = first_prediction(run, scenes)
+    invoke("export", run / "models" / "rl", merged := tmp_path / "merged")
+    assert not [*merged.glob("adapter*")] and "lora" not in str(plain_chat_model(merged))
+    assert [capcritic.load_captioner(each).caption(photo) for each in (run / "models" / "rl", merged)] == [caption] * 2
+    with pytest.raises(StorageError, match="exists"):
+        invoke("export", run, merged)
+
+
+def test_our_own_captioner_cannot_be_exported(finished_run, tmp_path):
+    with pytest.raises(StorageError, match="--model"):
+        invoke("export", finished_run, tmp_path / "out")
+
+
+def test_all_of_the_text_half_can_be_trained_and_then_gone_on_from(scenes, model, tmp_path):
+    train(scenes, run := tmp_path / "run", f"--model={model}", *SHORT, "model.lora_rank=0", recipe=None)
+    before, after = (plain_chat_model(each).state_dict() for each in (model, run / "models" / "rl"))
+    changed = {name for name in before if not before[name].equal(after[name])}
+    assert changed == {name for name in before if "language_model" in name or "lm_head" in name}
+    assert not any("vision" in name for path in run.glob("checkpoints/*") for name in safetensors.torch.load_file(path))
+    train(scenes, tmp_path / "more", f"--from={run}", "rl.steps=1", recipe=None)
+
+
+def test_photos_with_no_captions_get_the_kl_term(scenes, model, judges, tmp_path):
+    shutil.copytree(scenes.parent, tmp_path / "photos", ignore=lambda _, names: [n for n in names if n[-4:] != ".png"])
+    settings = (f"--model={model}", f"image_match.model={judges['image_match']['model']}", "rl.steps=2")
+    train(tmp_path / "photos", tmp_path / "run", *settings, "decoding.max_length=6", recipe=None)
+    assert [*record(tmp_path / "run")["results"]] == ["start", "rl"]
+    assert any("kl" in line and "reward_image_match" in line for line in metrics(tmp_path / "run"))
+
+
+def test_a_killed_run_resumes_to_the_same_weights(scenes, model, tmp_path, capsys):
+    settings = (f"--model={model}", *SHORT, "rl.steps=16", "rl.kl_weight=0.1", "checkpoint.every_seconds=0")
+    train(scenes, tmp_path / "unbroken", *settings, recipe=None)
+    with start([*CAPCRITIC, *train_arguments(scenes, tmp_path / "run", *settings, recipe=None)]) as process:
+        wait_for_step(process, tmp_path / "run", "rl", 3)
+        process.kill()
+    train(scenes, tmp_path / "run", *settings, recipe=None)
+    assert "Resuming RL" in capsys.readouterr().err and outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("xe.finetune_encoder=true", "stays frozen"),
+        ("model.image_options={tiles=3}", "no option 'tiles'"),
+        ("model.prompt=a <image> dog", "Cannot use"),
+        ("report.rewards=['critik']", "no reward 'critik'"),
+    ],
+)
+def test_what_cannot_work_fails_before_training(scenes, model, tmp_path, setting, message):
+    with pytest.raises(SettingError, match=message):
+        train(scenes, tmp_path / "run", f"--model={model}", *SHORT, setting, recipe=None)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_small_data_set_is_told_of_a_pretrained_model(scenes, tmp_path, capsys):
+    train(scenes, tmp_path / "my run", "rl.steps=0", "xe.epochs=1")
+    assert f"--model HuggingFaceTB/SmolVLM-256M-Instruct --out '{tmp_path}/my run-smolvlm'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("script", ["grpo_with_trl.py", "scst_by_hand.py"])
+def test_an_example_trains_an_adapter(scenes, tmp_path, script):
+    (photos := tmp_path / "photos").mkdir()
+    examples = read_examples(scenes)[:16]
+    with (photos / "captions.csv").open("w", newline="") as file:
+        rows = [(shutil.copy(each.path, photos) and each.path.name, each.captions[0]) for each in examples]
+        csv.writer(file).writerows([("image", "caption"), *rows])
+    model = save_chat_model(tmp_path / "model", "smolvlm")
+    command = [sys.executable, ROOT / "examples" / script, photos, tmp_path / "out", f"--model={model}", "--steps=3"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    weights = safetensors.torch.load_file(tmp_path / "out" / "adapter_model.safetensors")
+    assert any(each.any() for name, each in weights.items() if "lora_B" in name)

@@ -1,0 +1,91 @@
+"""Chat models of the real classes, small enough to build in a test, and saved with their processors."""
+
+import torch
+import transformers
+from tiny_text import WORDS
+from tokenizers import ByteLevelBPETokenizer
+
+# LLaVA-NeXT's number of image tokens follows the photo's shape. Gemma 3 has a sliding window, and its image's tokens
+# attend both ways. The hybrid has recurrent layers, as Qwen3.5 has.
+CHAT_FAMILIES = ["smolvlm", "llava", "llava-next", "gemma3", "hybrid"]
+_SIZES = {"num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32, "initializer_range": 0.15}
+_VISION = _SIZES | {"hidden_size": 16, "image_size": 32, "patch_size": 8}
+_SQUARE = {"height": 32, "width": 32}
+_TEMPLATE = (
+    "{{ bos_token }}{% for turn in messages %}{{ turn.role }}:{% for part in turn.content %}"
+    "{{ 'IMAGE' if part.type == 'image' else ' ' + part.text }}{% endfor %}<end>\n{% endfor %}"
+    "{{ 'assistant:' if add_generation_prompt }}"
+)
+
+
+def _tokenizer(**image_tokens):
+    learnt = ByteLevelBPETokenizer()
+    learnt.train_from_iterator([" ".join(WORDS)] * 2, vocab_size=600, show_progress=False)
+    special = {"bos_token": "<s>", "eos_token": "<end>", "pad_token": "<pad>", "extra_special_tokens": image_tokens}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=learnt._tokenizer, **special)
+
+
+def _processor(family):
+    template = {"chat_template": _TEMPLATE.replace("IMAGE", "<boi>" if family == "gemma3" else "<image>")}
+    if family == "gemma3":
+        tokenizer = _tokenizer(image_token="<image>", boi_token="<boi>", eoi_token="<eoi>")
+        images = transformers.Gemma3ImageProcessorPil(size=_SQUARE)
+        return transformers.Gemma3Processor(images, tokenizer, image_seq_length=4, **template)
+    tokenizer = _tokenizer(image_token="<image>")
+    if family == "smolvlm":
+        images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
+        return transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, **template)
+    sizes = {"size": {"shortest_edge": 32}, "crop_size": _SQUARE}
+    counting = {"patch_size": 8, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
+    if family == "llava-next":
+        images = transformers.LlavaNextImageProcessorPil(image_grid_pinpoints=[[32, 64], [64, 32]], **sizes)
+        return transformers.LlavaNextProcessor(images, tokenizer, **counting, **template)
+    return transformers.LlavaProcessor(transformers.CLIPImageProcessorPil(**sizes), tokenizer, **counting, **template)
+
+
+def save_chat_model(folder, family, seed=0):
+    """In bf16, as they are published. Its generation defaults are far from plain sampling, so a leak would show."""
+    torch.manual_seed(seed)
+    processor = _processor(family)
+    tokenizer = processor.tokenizer
+    ends = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+    text = (
+        _SIZES | ends | {"hidden_size": 32, "head_dim": 16, "num_key_value_heads": 1, "vocab_size": len(tokenizer) + 2}
+    )
+    shared = {"vision_config": _VISION, "image_token_id": tokenizer.convert_tokens_to_ids("<image>")}
+    if family == "smolvlm":
+        config = transformers.Idefics3Config(
+            text_config=text, scale_factor=2, pad_token_id=ends["pad_token_id"], **shared
+        )
+    elif family == "gemma3":
+        text |= {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
+        config = transformers.Gemma3Config(text_config=text, mm_tokens_per_image=4, initializer_range=0.15, **shared)
+    elif family == "llava-next":
+        config = transformers.LlavaNextConfig(text_config=text, image_grid_pinpoints=[[32, 64], [64, 32]], **shared)
+    else:
+        if family == "hybrid":
+            text |= {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"]}
+            text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+            text |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+        config = transformers.LlavaConfig(text_config=text, **shared)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    with torch.no_grad():
+        model.get_output_embeddings().weight.normal_(0, 0.15)[tokenizer.eos_token_id] *= 4  # So that captions end.
+        for name, weight in model.named_parameters():
+            if "mm_input_projection" in name:  # Gemma's starts at 0, which would hide the photo.
+                weight.normal_()
+    model.generation_config.update(do_sample=True, top_k=2, temperature=0.1, repetition_penalty=5.0)
+    for part in (model.bfloat16(), processor):
+        part.save_pretrained(folder)
+    return folder
+
+
+def plain_inputs(folder, photo, prompt):
+    """As someone without capcritic makes them."""
+    turn = {"role": "user", "content": [{"type": "image", "image": photo}, {"type": "text", "text": prompt}]}
+    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    return transformers.AutoProcessor.from_pretrained(folder).apply_chat_template([turn], **options)
+
+
+def plain_chat_model(folder):
+    return transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).eval()
