@@ -17,10 +17,10 @@ from benchmarks.comparisons.tables import shown, table
 from benchmarks.scoring import data_at
 from capcritic.common.caption_stats import caption_stats
 from capcritic.common.dataset import Split
+from capcritic.common.files import default_cache
 from capcritic.embedder.serving.server import NO_MODELS
 from capcritic.reward_server.evaluation.metrics import batch_of, mean_of, measure
 from capcritic.reward_server.rewards.registry import find_rewards
-from capcritic.services.options import default_cache
 from capcritic.services.recipes import Recipe
 from capcritic.services.report.findings import FINDS, REPEATS, repetition_of
 from capcritic.services.report.judge import Judge

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capcritic.common.dataset import Split
+from capcritic.common.files import default_cache
 from capcritic.common.messages import ScoreItem, ScoreRequest
 from capcritic.embedder.serving.models import Models, ServerPlan, Vectors
 from capcritic.embedder.serving.server import NO_MODELS, ModelServer
@@ -15,7 +16,6 @@ from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.registry import BUILT_IN
 from capcritic.reward_server.scoring.answers import score
 from capcritic.reward_server.sets.caption_set import CaptionSet
-from capcritic.services.options import default_cache
 from capcritic.services.recipes import Recipe, build_recipe, read_recipe
 from capcritic.services.train.data import DataPaths, TrainingData, load_data, read_all
 

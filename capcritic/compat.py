@@ -17,9 +17,8 @@ from capcritic.embedder.serving.server import NO_MODELS
 from capcritic.reward_server.evaluation.evaluator import few_images_warning
 from capcritic.reward_server.evaluation.metrics import Measured, batch_of, measure
 from capcritic.reward_server.rewards.base import Batch
-from capcritic.reward_server.rewards.java.runtime import english_tokens
-from capcritic.reward_server.rewards.java.spice import SpiceScores, spice
 from capcritic.reward_server.rewards.registry import BUILT_IN
+from capcritic.reward_server.rewards.spice import SpiceScores, english_tokens, spice
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 __all__ = ["Bleu", "COCOEvalCap", "Cider", "Meteor", "PTBTokenizer", "Rouge", "Spice"]

@@ -26,6 +26,14 @@ def writing(path: Path) -> Iterator[None]:
         raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
+def users_folder(variable: str, usual: str) -> Path:
+    return Path(os.environ.get(variable) or Path.home() / usual) / "capcritic"
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("CAPCRITIC_CACHE") or users_folder("XDG_CACHE_HOME", ".cache"))
+
+
 def draft_of(path: Path) -> Path:
     """Where `path` is written before it takes its name."""
     return path.with_name(f".{path.name}.draft")

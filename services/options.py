@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, SkipValidation
 from typer import Argument, Option
 
+from capcritic.common.files import users_folder
 from capcritic.common.readers.options import Reading, ReadingKeywords
 from capcritic.common.settings import Settings
 
@@ -26,16 +27,8 @@ def _actors(text: str) -> Any:
     return Option(metavar="N", help=text, rich_help_panel="Reward actors")
 
 
-def _users_folder(variable: str, usual: str) -> Path:
-    return Path(os.environ.get(variable) or Path.home() / usual) / "capcritic"
-
-
-def default_cache() -> Path:
-    return Path(os.environ.get("CAPCRITIC_CACHE") or _users_folder("XDG_CACHE_HOME", ".cache"))
-
-
 def default_store() -> Path:
-    return _users_folder("XDG_DATA_HOME", ".local/share")
+    return users_folder("XDG_DATA_HOME", ".local/share")
 
 
 class _ReadingOptions(Settings, defer_build=True):

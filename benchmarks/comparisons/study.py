@@ -10,12 +10,11 @@ from pathlib import Path
 from benchmarks.corpus import inline_backend, prepared_set
 from benchmarks.scoring import data_at
 from capcritic.common.console import say
-from capcritic.common.files import write_json
+from capcritic.common.files import default_cache, write_json
 from capcritic.learner.data.features import cached_images, joined
 from capcritic.learner.saved_model import MODELS_FOLDER, SavedModel
 from capcritic.learner.training.evaluation import evaluate
 from capcritic.services.cli.main import app
-from capcritic.services.options import default_cache
 from capcritic.services.recipes import build_recipe
 from capcritic.services.train.pipeline import predictions_path
 from capcritic.services.train.run_folder import RunFolder, Scores

@@ -7,11 +7,11 @@ import numpy as np
 
 from benchmarks.corpus import FLICKR8K
 from benchmarks.judgments.sets import Case
+from capcritic.common.files import default_cache
 from capcritic.common.photos import Photo
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.rewards.base import Batch
 from capcritic.reward_server.sets.caption_set import CaptionSet
-from capcritic.services.options import default_cache
 
 DATA = FLICKR8K.parent
 KEPT_ROWS = default_cache() / "judgments.sqlite"

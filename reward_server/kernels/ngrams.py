@@ -19,7 +19,7 @@ END_BIT = np.uint64(0b100)
 
 _HASH_BITS = ~np.uint64(0b111)
 HASH_START = np.uint64(0xCBF29CE484222325)
-_FNV_PRIME = np.uint64(0x100000001B3)
+FNV_PRIME = np.uint64(0x100000001B3)
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _END_WORD = np.uint64(0)  # Not the hash of any text, so a caption cannot spell the end token.
 _SPACE, _NEWLINE = 32, 10
@@ -99,7 +99,7 @@ def _hash_words(
     word = HASH_START
     for byte in text:
         if byte != _SPACE and byte != _NEWLINE:
-            word = (word ^ np.uint64(byte)) * _FNV_PRIME
+            word = (word ^ np.uint64(byte)) * FNV_PRIME
             continue
         if word != HASH_START:
             words[total] = _mix(word)

@@ -101,6 +101,8 @@ class Reward:
     """A validation split is scored with the training split's state, and not with one of its own."""
     reads_tokens = True
     is_only_a_metric = False
+    is_free = True
+    """It needs no extra package, so unless it has models, a service offers it without being asked to."""
 
     def __init__(self, **settings: Any) -> None:
         self.settings = validated(self.Settings, settings, type(self).__name__)

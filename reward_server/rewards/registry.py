@@ -14,11 +14,11 @@ from capcritic.reward_server.rewards.cider import Cider
 from capcritic.reward_server.rewards.critic.rewards import Critic, Entailment, SoftMatch
 from capcritic.reward_server.rewards.hinge.reward import Hinge
 from capcritic.reward_server.rewards.image_match import ImageMatch
-from capcritic.reward_server.rewards.java.meteor import Meteor
-from capcritic.reward_server.rewards.java.spice import Spice
+from capcritic.reward_server.rewards.meteor.reward import Meteor
 from capcritic.reward_server.rewards.own import Given, OwnReward, is_own, name_of_object
 from capcritic.reward_server.rewards.penalties import EndingPenalty, RepetitionPenalty
 from capcritic.reward_server.rewards.rouge import RougeL
+from capcritic.reward_server.rewards.spice import Spice
 
 # In the order in which scores are printed.
 BUILT_IN: dict[str, Reward] = {

@@ -23,8 +23,10 @@ _CALLS_PER_ACTOR = 96
 
 def served_rewards(names: Sequence[str], overrides: Sequence[str]) -> dict[str, Reward]:
     """Those that are named, and all that cost nothing to offer."""
-    free = [name for name, reward in BUILT_IN.items() if not (reward.models or reward.is_only_a_metric)]
+    free = [name for name, reward in BUILT_IN.items() if reward.is_free and not reward.models]
     rewards = find_rewards([*free, *names_in(names)], overridden({}, overrides))
+    for reward in rewards.values():
+        reward.require_installed()
     if name := next((name for name, reward in rewards.items() if "image_vectors" in reward.needs), None):
         raise SettingError(f"With these settings, {name} needs image vectors. A set that is created with them gets it.")
     return rewards

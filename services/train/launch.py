@@ -8,6 +8,7 @@ import torch
 
 from capcritic.common.console import say
 from capcritic.common.errors import SettingError, needs_extra, suggest
+from capcritic.common.files import default_cache
 from capcritic.embedder.devices import choose_device
 from capcritic.embedder.pretrained import weights_digest
 from capcritic.embedder.serving.models import ServerPlan
@@ -24,7 +25,7 @@ from capcritic.reward_server.rewards.registry import canonical, find_rewards, na
 from capcritic.services.cluster.guarded_ray import Cluster
 from capcritic.services.cluster.secret_files import use_secrets
 from capcritic.services.cluster.supervisor import node_in_cluster
-from capcritic.services.options import TrainOptions, default_cache
+from capcritic.services.options import TrainOptions
 from capcritic.services.recipes import Recipe, builtin_recipes
 from capcritic.services.recipes.choice import (
     overrides_of,

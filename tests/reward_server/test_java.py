@@ -11,9 +11,9 @@ from vlm_text import vlm_captions
 import capcritic
 from capcritic import compat
 from capcritic.common.errors import DataError, RewardError
-from capcritic.reward_server.rewards.java import spice
-from capcritic.reward_server.rewards.java.meteor import shared_meteor
-from capcritic.reward_server.rewards.java.runtime import require_english
+from capcritic.reward_server.rewards import spice
+from capcritic.reward_server.rewards.english import require_english
+from capcritic.reward_server.rewards.meteor.reward import shared_meteor
 
 pytestmark = pytest.mark.filterwarnings("ignore::capcritic.CapcriticWarning")
 
@@ -109,7 +109,7 @@ def spice_folder(tmp_path, monkeypatch):
     )
     (tmp_path / "java").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr(spice, "jar_folder", lambda name: tmp_path)
+    monkeypatch.setattr(spice, "coco_folder", lambda name: tmp_path)
     return tmp_path
 
 

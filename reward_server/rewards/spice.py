@@ -3,15 +3,17 @@
 import json
 import math
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from itertools import chain, pairwise
 from pathlib import Path
 
 from capcritic.common.errors import RewardError
 from capcritic.reward_server.rewards.base import Batch, Reward
-from capcritic.reward_server.rewards.java.runtime import english_tokens, jar_folder, java_command, sanitized
+from capcritic.reward_server.rewards.english import coco_folder, require_english, sanitized
 
 _CORENLP_JARS = ("stanford-corenlp-3.6.0.jar", "stanford-corenlp-3.6.0-models.jar")
 # The jar formats its output with Java's JavaScript engine, which Java 15 removed.
@@ -25,7 +27,7 @@ SpiceScores = dict[str, dict[str, float]]
 class Spice(Reward):
     title = "SPICE"
     needs = ("references",)
-    is_only_a_metric = True
+    is_only_a_metric, is_free = True, False
 
     def require_installed(self) -> None:
         spice_command()
@@ -36,7 +38,7 @@ class Spice(Reward):
 
 def spice_command() -> list[str]:
     """Raises, naming all that is missing, unless SPICE can run."""
-    folder, java = jar_folder("spice"), java_command("SPICE")
+    folder, java = coco_folder("spice"), _java_command()
     needs = []
     if missing := [name for name in _CORENLP_JARS if not (folder / "lib" / name).is_file()]:
         needs.append(
@@ -91,3 +93,22 @@ def _run(command: list[str], deadline_seconds: float) -> str:
     if done.returncode:
         raise RewardError(f"SPICE's Java process failed: {said[-2000:]}")
     return said
+
+
+def english_tokens(batch: Batch, metric: str) -> tuple[list[str], list[list[str]]]:
+    """The captions, and each one's references."""
+    require_english([*chain.from_iterable(batch.references)], "references", metric)
+    require_english(batch.captions, "predictions", metric)
+    by_image = [batch.data.tokenized[start:stop] for start, stop in pairwise(batch.data.image_starts)]
+    return batch.tokenized, [by_image[number] for number in batch.numbers]
+
+
+def _java_command() -> list[str]:
+    java = shutil.which("java")
+    if java is None:
+        raise RewardError(
+            "SPICE needs Java, and there is no 'java' on the PATH. Install a runtime (conda install -c "
+            "conda-forge openjdk=11, or apt install default-jre-headless), or leave it out: no other metric "
+            "needs it."
+        )
+    return [java, "-Duser.language=en", "-Duser.country=US", "-Dfile.encoding=UTF-8"]

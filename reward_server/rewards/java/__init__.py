@@ -1,1 +1,0 @@
-"""METEOR and SPICE, which run pycocoevalcap's own jars."""
