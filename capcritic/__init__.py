@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from capcritic.common.settings import Settings
     from capcritic.embedder.serving.models import Model
     from capcritic.learner.inference import PhotoCaptioner
+    from capcritic.reward_server.evaluation.accumulator import Accumulator
     from capcritic.reward_server.evaluation.bootstrap import Comparison
     from capcritic.reward_server.evaluation.evaluator import Evaluation, Evaluator
     from capcritic.reward_server.rewards.base import Batch, Reward
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from capcritic.services.train.run import Run
 
 __all__ = [
+    "Accumulator",
     "Batch",
     "CapcriticError",
     "CapcriticWarning",
@@ -40,6 +42,7 @@ __version__: str
 # Imported when first used, so that a command starts quickly.
 _MODULES = {
     **dict.fromkeys(("Batch", "Reward"), "reward_server.rewards.base"),
+    "Accumulator": "reward_server.evaluation.accumulator",
     "Model": "embedder.serving.models",
     "Scorer": "reward_server.scorer",
     "Settings": "common.settings",
@@ -90,11 +93,11 @@ def compare(
 
     The options are `evaluate`'s. `prediction_column` may be a pair of names, A's and B's.
     """
-    from capcritic.reward_server.evaluation import bootstrap
+    from capcritic.reward_server.evaluation.standings import standings_of
 
     columns, evaluator = options.get("prediction_column"), _evaluator(**options)
     first, second = evaluator.pair([a, b], references, columns if isinstance(columns, list | tuple) else ())
-    result = bootstrap.compare(evaluator, first, second, resamples, seed)
+    result = standings_of(evaluator, {"A": first, "B": second}, resamples, seed).of_two(evaluator)
     _warn(result.warnings)
     return result
 

@@ -1,5 +1,6 @@
 """The models that judge a caption, as the model server runs them. No torch until one is loaded."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -70,3 +71,25 @@ class PhotoTextModel(_Judge):
         from capcritic.embedder.images.two_towers import TwoTowers
 
         return TwoTowers
+
+
+class CuttingPhotoTextModel(PhotoTextModel):
+    """It reads only as much of a text as fits."""
+
+    def _kind(self) -> Any:
+        from capcritic.embedder.images.two_towers import CuttingTowers
+
+        return CuttingTowers
+
+
+class TokenModel(_Judge):
+    """Takes texts. Its rows are [tokens, size], from one layer."""
+
+    title, role = "token encoder", "a text encoder"
+    is_ragged, cache_share, characters_per_slice = True, 8, 4000
+    layer: int
+
+    def _kind(self) -> Any:
+        from capcritic.embedder.text.token_vectors import TokenVectors
+
+        return partial(TokenVectors, layer=self.layer)

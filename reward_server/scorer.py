@@ -153,8 +153,8 @@ class Scorer:
     ) -> Callable[[], Scores]:
         if unknown := sorted(columns.keys() - Columns.__optional_keys__):
             raise SettingError(f"There is no argument '{unknown[0]}'. {suggest(unknown[0], Columns.__optional_keys__)}")
-        texts = _column("captions", captions)
-        given = {key: _column(key, columns[key], len(texts)) for key in _PER_CAPTION if columns.get(key) is not None}
+        texts = column_of("captions", captions)
+        given = {key: column_of(key, columns[key], len(texts)) for key in _PER_CAPTION if columns.get(key) is not None}
         baseline: Any = columns.get("baseline") or ("greedy" if "baseline_captions" in given else None)
         ids, references, images, ended, others = (given.get(key, [None] * len(texts)) for key in _PER_CAPTION)
         # The same path or object stands beside each of an image's captions, and is read once.
@@ -205,7 +205,7 @@ def sendable(text: Any) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _column(name: str, values: Any, count: int | None = None) -> list[Any]:
+def column_of(name: str, values: Any, count: int | None = None) -> list[Any]:
     is_a_list = isinstance(values := plain(values), Iterable) and not isinstance(values, str | bytes | Mapping)
     if not is_a_list or len(values := list(values)) != (len(values) if count is None else count):
         found = f"and has {len(values):,} for {count:,} captions" if is_a_list else f"not {values!r:.80}"

@@ -51,7 +51,7 @@ class EvaluateOptions(_ReadingOptions):
     metrics: Annotated[
         list[str] | None,
         Option(
-            metavar="NAME,...", help="Default: bleu, rouge_l, cider. Or meteor, spice, any reward, my_module:Class."
+            metavar="NAME,...", help="Default: bleu, rouge_l, cider. Or meteor, clipscore, any reward, my_module:Class."
         ),
     ] = None
     tokenizer: _Tokenizer = "auto"
@@ -62,7 +62,16 @@ class EvaluateOptions(_ReadingOptions):
     images: _Images = None
     device: Device = "auto"
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False
-    prediction_column: Annotated[_Names, _reading("NAME", "The model's captions. To compare, A's and B's.")] = None
+    table_format: Annotated[
+        str | None, Option("--format", metavar="markdown|latex|csv|json", help="Print a table with a row for a system.")
+    ] = None
+    names: Annotated[
+        list[str] | None, Option("--name", metavar="TEXT", help="Once for each system, in place of its file's name.")
+    ] = None
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write a page with the scores, and captions to read.")] = (
+        None
+    )
+    prediction_column: Annotated[_Names, _reading("NAME", "The model's captions. To compare, each system's.")] = None
 
 
 class PoolOptions(_ReadingOptions):

@@ -1,5 +1,6 @@
 """A model of CLIP's family, which puts photos and sentences in one space."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -81,3 +82,12 @@ class TwoTowers(FrozenModel):
         scale = self.model.logit_scale.float().exp().item()
         bias = self.model.logit_bias.item() if hasattr(self.model, "logit_bias") else -scale * _EVEN_COSINE
         return nn.functional.pad(scale * vectors, (0, 1), value=bias).cpu().numpy()
+
+
+class CuttingTowers(TwoTowers):
+    def digest(self) -> str:
+        return hashlib.sha256(f"{super().digest()} cut".encode()).hexdigest()
+
+    def _readable_parts(self, text: str) -> list[list[int]]:
+        cut = {"truncation": True, "max_length": self._max_tokens}
+        return [self._tokenizer(text, split_special_tokens=True, **cut)["input_ids"]]

@@ -1,12 +1,11 @@
 """Two systems' scores on the same images, with a paired bootstrap of their difference."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from capcritic.common.errors import DataError, SettingError, listed
-from capcritic.reward_server.evaluation.evaluator import Evaluator
 from capcritic.reward_server.evaluation.metrics import Measured
 from capcritic.reward_server.evaluation.pairing import Pair
 from capcritic.reward_server.rewards.base import Table
@@ -37,27 +36,21 @@ class Comparison:
     warnings: list[str]
 
 
-def _shared_images(first: list[Pair], second: list[Pair], notes: list[str]) -> tuple[list[Pair], list[Pair]]:
+def shared_images(systems: Mapping[str, list[Pair]], notes: list[str]) -> dict[str, list[Pair]]:
     # Pairs of one image hold the very same row of references, however each system spells its id.
-    shared = {id(pair.references) for pair in first} & {id(pair.references) for pair in second}
+    shared = set.intersection(*({id(pair.references) for pair in pairs} for pairs in systems.values()))
     if len(shared) < 2:
-        raise DataError(f"A and B share {len(shared)} image(s), and a comparison needs at least 2.")
-    for name, pairs in (("A", first), ("B", second)):
+        raise DataError(f"{' and '.join(systems)} share {len(shared)} image(s), and a comparison needs at least 2.")
+    for name, pairs in systems.items():
         if alone := [pair.image_id for pair in pairs if id(pair.references) not in shared]:
-            notes.append(f"{len(alone):,} image(s) are only in {name}, and are left out: {listed(alone)}.")
-    first, second = ([pair for pair in pairs if id(pair.references) in shared] for pairs in (first, second))
-    return first, second
+            where = f"only in {name}" if len(systems) == 2 else f"in {name} but not in every system"
+            notes.append(f"{len(alone):,} image(s) are {where}, and are left out: {listed(alone)}.")
+    return {name: [pair for pair in pairs if id(pair.references) in shared] for name, pairs in systems.items()}
 
 
-def compare(evaluator: Evaluator, first: list[Pair], second: list[Pair], resamples: int, seed: int) -> Comparison:
+def require_resamples(resamples: int, seed: int) -> None:
     if not (100 <= resamples <= 1_000_000 and seed >= 0):
         raise SettingError("resamples is from 100 to 1,000,000, and seed 0 or more.")
-    first, second = _shared_images(first, second, evaluator.notes)
-    a, b = evaluator.measure(first), evaluator.measure(second)
-    draws = resampled([*a.values(), *b.values()], resamples, seed)
-    scores = {key: difference(a[key], b[key], draws[len(a) + at] - draws[at]) for at, key in enumerate(a)}
-    signature = f"{evaluator.signature(first)}|resamples:{resamples}|seed:{seed}"
-    return Comparison(scores, signature, len(first), evaluator.read, evaluator.notes)
 
 
 def resampled(measured: Sequence[Measured], resamples: int, seed: int) -> list[Table]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from capcritic.common.dataset import FEW_IMAGES, MIN_SCORED_IMAGES
 from capcritic.common.errors import DataError, SettingError, listed
+from capcritic.common.messages import Explanation
 from capcritic.common.readers import Captions, as_far_as_it_applies, read_table
 from capcritic.common.readers.merging import merge_records
 from capcritic.common.readers.options import GUESSED, Reading
@@ -103,8 +104,8 @@ class Evaluator:
         self.read = f"Read {ours} against {truth.described(paired[0].link.theirs)}: {counts}."
         return [pairs for pairs, _ in paired]
 
-    def evaluate(self, pairs: Sequence[Pair]) -> Evaluation:
-        measured = self.measure(pairs)
+    def evaluate(self, pairs: Sequence[Pair], measured: Mapping[str, Measured] | None = None) -> Evaluation:
+        measured = measured or self.measure(pairs)
         rows = zip(pairs, zip(*(each.image_scores() for each in measured.values()), strict=True), strict=True)
         per_image = {pair.image_id: dict(zip(measured, row, strict=True)) for pair, row in rows}
         scores = {key: each.corpus_score() for key, each in measured.items()}
@@ -112,14 +113,28 @@ class Evaluator:
 
     def measure(self, pairs: Sequence[Pair]) -> dict[str, Measured]:
         """By each metric's key."""
-        if (rows := tuple(id(pair.references) for pair in pairs)) not in self._sets:  # Systems share their rows.
-            self._sets[rows] = self._prepared_set([pair.references for pair in pairs])
-        batch = batch_of([pair.candidate for pair in pairs], self._sets[rows], self.models)
+        batch = batch_of([pair.candidate for pair in pairs], self.set_of(pairs), self.models)
         self._look_over(batch, pairs)
         return {self._key_of(name): each for name, each in measure(batch).items()}
 
+    def set_of(self, pairs: Sequence[Pair]) -> CaptionSet:
+        if (rows := tuple(id(pair.references) for pair in pairs)) not in self._sets:  # Systems share their rows.
+            self._sets[rows] = self._prepared_set([pair.references for pair in pairs])
+        return self._sets[rows]
+
+    def explain(self, pairs: Sequence[Pair], rows: Sequence[int]) -> list[Explanation] | None:
+        """These rows' captions, by the last of the metrics that can tell which words the references do not support."""
+        data = self.set_of(pairs)
+        batch = batch_of([pairs[row].candidate for row in rows], data, self.models)
+        photos = [data.photos[row] for row in rows if data.photos]
+        batch = replace(
+            batch, numbers=np.array(rows, np.int64), image_ids=[data.ids[row] for row in rows], photos=photos
+        )
+        with_references = (held for held in reversed(data.rewards.values()) if "references" in held[0].needs)
+        return next(filter(None, (reward.explain(batch, state) for reward, state in with_references)), None)
+
     def signature(self, pairs: Sequence[Pair]) -> str:
-        data = self._sets[tuple(id(pair.references) for pair in pairs)]
+        data = self.set_of(pairs)
         fields: dict[str, object] = {"capcritic": METRICS_VERSION, "tok": self.tokenizer}
         if self._needing("corpus"):
             fields["idf"] = self._corpus.derived(_digest_of_set) if self._corpus else "refs"
@@ -130,7 +145,7 @@ class Evaluator:
         for name, (reward, _) in data.rewards.items():
             if fingerprint := self.fingerprints[name]:
                 own = {key: value for key, value in reward.settings if key not in reward.server_settings}
-                fields[name] = digest_of([[fingerprint, repr(own)]])
+                fields[name] = "@".join(filter(None, (reward.signed_as, digest_of([[fingerprint, repr(own)]]))))
         fields |= {"images": len(pairs), "refs": _digest_of_set(data)}
         if data.photos:
             fields["photos"] = digest_of([photo.digest] for photo in data.photos)
@@ -140,7 +155,8 @@ class Evaluator:
         self.notes += [note for note in dict.fromkeys(notes) if note not in self.notes]
 
     def _key_of(self, name: str) -> str:
-        return (name in self.rewards and self.rewards[name].title) or name
+        whole, dot, part = (name, "", "") if name in self.rewards else name.rpartition(".")
+        return f"{(whole in self.rewards and self.rewards[whole].title) or whole}{dot}{part}"
 
     def _needing(self, need: str) -> dict[str, Reward]:
         return {name: reward for name, reward in self.rewards.items() if need in reward.needs}

@@ -122,6 +122,11 @@ class Reward:
         """Whether captions that are trained on it stay like people's. If not, training adds a KL term."""
         return "references" in self.needs
 
+    @property
+    def signed_as(self) -> str:
+        """What a signature shows before its fingerprint, for a metric that papers cite with its model."""
+        return ""
+
     def prepare(self, data: CaptionSet, models: Models) -> Any:
         """Called once for a set. What it gives is `score`'s state."""
 

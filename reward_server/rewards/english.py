@@ -14,6 +14,8 @@ _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _CAPTIONS_SAMPLED = 200
 # How much likelier than English another language must be. On a few words, the classifier is often wrong.
 _ODDS_AGAINST_ENGLISH = 300
+# Text with this share of these words does not need the classifier, which takes half a second to load.
+_ONLY_ENGLISH, _PLAINLY_ENGLISH = frozenset("the with and that from their while next sitting standing".split()), 0.05
 
 
 def coco_folder(name: str) -> Path:
@@ -39,8 +41,10 @@ def require_english(captions: Sequence[str], what: str, metric: str) -> None:
 def why_not_english(captions: Sequence[str], what: str, metric: str) -> str | None:
     """By the distinct words of a sample, so that a model that repeats itself is not taken for a foreign one."""
     sample = captions[:: len(captions) // _CAPTIONS_SAMPLED + 1]
-    words = dict.fromkeys(word for text in sample for word in text.lower().split()[:100])
-    ranking = _language_identifier().rank(" ".join(words))
+    words = [word for text in sample for word in text.lower().split()[:100]]
+    if sum(word in _ONLY_ENGLISH for word in words) > _PLAINLY_ENGLISH * len(words):
+        return None
+    ranking = _language_identifier().rank(" ".join(dict.fromkeys(words)))
     (language, likeliest), english = ranking[0], dict(ranking)["en"]
     if likeliest <= _ODDS_AGAINST_ENGLISH * english:
         return None

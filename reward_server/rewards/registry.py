@@ -8,9 +8,11 @@ from pydantic import BaseModel, create_model
 
 from capcritic.common.errors import SettingError, suggest
 from capcritic.reward_server.rewards.base import Reward
+from capcritic.reward_server.rewards.bertscore import BertScore
 from capcritic.reward_server.rewards.bleu import Bleu
 from capcritic.reward_server.rewards.chrf import Chrf
 from capcritic.reward_server.rewards.cider import Cider
+from capcritic.reward_server.rewards.clipscore import ClipScore, RefClipScore
 from capcritic.reward_server.rewards.critic.rewards import Critic, Entailment, SoftMatch
 from capcritic.reward_server.rewards.hinge.reward import Hinge
 from capcritic.reward_server.rewards.image_match import ImageMatch
@@ -28,6 +30,9 @@ BUILT_IN: dict[str, Reward] = {
     "cider": Cider(),
     "spice": Spice(),
     "chrf": Chrf(),
+    "bertscore": BertScore(),
+    "clipscore": ClipScore(),
+    "refclipscore": RefClipScore(),
     "hinge": Hinge(),
     "soft_match": SoftMatch(),
     "entailment": Entailment(),

@@ -1,23 +1,25 @@
 """`capcritic evaluate` and `capcritic compare`: files in; a table, JSON or a file of scores per image out."""
 
-import csv
-import io
 import json
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from capcritic.common.console import say, show
-from capcritic.common.errors import SettingError
+from capcritic.common.errors import SettingError, suggest
 from capcritic.common.files import require_replaceable, write_atomically
 from capcritic.common.readers.folders import caption_files_in
 from capcritic.common.settings import overridden
-from capcritic.reward_server.evaluation.bootstrap import CONFIDENCE, compare
+from capcritic.reward_server.evaluation.bootstrap import CONFIDENCE, Comparison
 from capcritic.reward_server.evaluation.evaluator import Evaluator
+from capcritic.reward_server.evaluation.pairing import Pair
+from capcritic.reward_server.evaluation.standings import MOST_SYSTEMS, Standings, standings_of
 from capcritic.reward_server.rewards.registry import BUILT_IN
 from capcritic.services.options import EvaluateOptions
+from capcritic.services.report.tables import FORMATS, spreadsheet
+
+_RESAMPLES = 1000
 
 
 def evaluate_files(
@@ -25,12 +27,14 @@ def evaluate_files(
 ) -> None:
     if per_image:
         require_writable(per_image, (predictions, *references, options.idf))
-    evaluator = _evaluator(options, more_metrics)
-    (pairs,) = evaluator.pair([predictions], _one_or_several(references), options.prediction_column or ())
-    say(evaluator.read)
-    result = evaluator.evaluate(pairs)
+    evaluator, systems = _read(options, more_metrics, [predictions], references)
+    ((name, pairs),) = systems.items()
+    standings = standings_of(evaluator, systems, _RESAMPLES, 0) if options.table_format or options.html else None
+    result = evaluator.evaluate(pairs, standings.measured[name] if standings else None)
     _warn(result.warnings)
-    if options.as_json:
+    if standings and options.table_format:
+        show(FORMATS[options.table_format.lower()](standings, evaluator))
+    elif options.as_json:
         summary = {"scores": result.scores, "signature": result.signature, "images": len(pairs)}
         show(json.dumps(summary | {"read": result.read, "warnings": result.warnings}, indent=1))
     else:
@@ -42,24 +46,34 @@ def evaluate_files(
             {"image_id": pair.image_id, "caption": pair.candidate, **result.per_image[pair.image_id]} for pair in pairs
         ]
         write_per_image(per_image, rows)
+    if standings:
+        _write_page(options, standings, evaluator)
 
 
 def compare_files(
-    options: EvaluateOptions,
-    more: list[str],
-    systems: tuple[Path, Path],
-    references: list[Path],
-    resamples: int,
-    seed: int,
+    options: EvaluateOptions, more: list[str], paths: list[Path], references: list[Path], resamples: int, seed: int
 ) -> None:
-    evaluator, columns = _evaluator(options, more), options.prediction_column or []
-    first, second = evaluator.pair(systems, _one_or_several(references), columns)
-    say(evaluator.read)
-    result = compare(evaluator, first, second, resamples, seed)
-    _warn(result.warnings)
+    if not 2 <= len(paths) <= MOST_SYSTEMS:
+        raise SettingError(f"compare takes the predictions of 2 to {MOST_SYSTEMS} systems, and then the references.")
+    evaluator, systems = _read(options, more, paths, references)
+    is_a_table = options.table_format or len(paths) > 2
+    named = systems if is_a_table or options.html else dict(zip("AB", systems.values(), strict=True))
+    standings = standings_of(evaluator, named, resamples, seed)
+    _warn(evaluator.notes)
+    if is_a_table:
+        show(
+            FORMATS[(options.table_format or ("json" if options.as_json else "markdown")).lower()](standings, evaluator)
+        )
+    else:
+        _show_two(options, paths, standings.of_two(evaluator))
+    _write_page(options, standings, evaluator)
+
+
+def _show_two(options: EvaluateOptions, systems: list[Path], result: Comparison) -> None:
     if options.as_json:
         show(json.dumps({"confidence": CONFIDENCE, **asdict(result)}, indent=1))
         return
+    columns = options.prediction_column or []
     a, b = (f"{path} ({name})" for path, name in zip(systems, columns * 2, strict=False)) if columns else systems
     width = _width(result.scores)
     show(f"A: {a}\nB: {b}\n\n{'':{width}}{'A':>8}{'B':>8}{'B - A':>9}  {f'{CONFIDENCE:.0%} interval':^18}{'p':>7}")
@@ -69,6 +83,45 @@ def compare_files(
         numbers = f"{each.a:8.4f}{each.b:8.4f}{each.difference:+9.4f}  {low:+.4f} to {high:+.4f}{each.p_value:7.3f}"
         show(f"{key:{width}}{numbers}  {verdict}")
     show(result.signature)
+
+
+def _read(
+    options: EvaluateOptions, more_metrics: list[str], paths: list[Path], references: list[Path]
+) -> tuple[Evaluator, dict[str, list[Pair]]]:
+    """Every option is checked before a file is read."""
+    if options.table_format and options.table_format.lower() not in FORMATS:
+        raise SettingError(f"There is no --format '{options.table_format}'. {suggest(options.table_format, FORMATS)}")
+    if options.as_json and (options.table_format or "json").lower() != "json":
+        raise SettingError("--json and --format each choose what is printed. Give one of them.")
+    if options.html:
+        from capcritic.services.report.rendering import require_page_name
+
+        require_page_name(options.html, "--html")
+    columns = options.prediction_column or []
+    names = options.names or _names_of(paths, columns)
+    if not len(paths) == len(names) == len(set(names)):
+        raise SettingError(f"Give --name once for each of the {len(paths)} system(s), and another name each time.")
+    evaluator = _evaluator(options, more_metrics)
+    systems = evaluator.pair(paths, _one_or_several(references), columns)
+    say(evaluator.read)
+    return evaluator, dict(zip(names, systems, strict=True))
+
+
+def _names_of(paths: list[Path], columns: list[str]) -> list[str]:
+    """The shortest kind of name that tells them all apart."""
+    whole = [path.absolute() for path in paths]
+    kinds = [columns * (len(columns) > 1), *([getattr(each, part) for each in whole] for part in ("stem", "name"))]
+    kinds += [[each.parent.name for each in whole], [*map(str, paths)]]
+    numbered = [f"{path.stem} ({number})" for number, path in enumerate(whole, start=1)]
+    return next((names for names in kinds if len(names) == len(set(names)) == len(paths)), numbered)
+
+
+def _write_page(options: EvaluateOptions, standings: Standings, evaluator: Evaluator) -> None:
+    if options.html:
+        from capcritic.services.report.scores_page import write_scores_page
+
+        write_scores_page(options.html, standings, evaluator)
+        say(f"The page is {options.html}.")
 
 
 def _evaluator(options: EvaluateOptions, more_metrics: list[str]) -> Evaluator:
@@ -97,12 +150,6 @@ _WRITTEN_HERE = (
     rb'|(?:\[\n )?\{\s*"image_id": [^\n]*?,\s+"caption": "(?:[^"\\]|\\.)*+",\s+)'
     rb'"(?:%b|[\w.]+:\w+)"' % "|".join(reward.title or name for name, reward in BUILT_IN.items()).encode()
 )
-# What a spreadsheet would take for a formula, a number, a date or a truth value.
-_is_not_read_as_text = re.compile(
-    r"[\s\x00-\x1f]*[=+\-@\uff1d\uff0b\uff0d\uff20].*|[\t\r].*|[\W\d]+(?:e[-+]?\d+|[ap]m)?|true|false"
-    r"|[\W\d]*(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*(?<![a-z]{10})[\W\d]*\d",
-    re.IGNORECASE | re.DOTALL,
-).fullmatch
 
 
 def require_writable(path: Path, inputs: Iterable[Path | None]) -> None:
@@ -122,14 +169,6 @@ def write_per_image(path: Path, rows: Sequence[dict[str, Any]]) -> None:
     elif suffix == ".jsonl":
         content = "".join(f"{json.dumps(row)}\n" for row in rows).encode()
     else:
-        table = io.StringIO()
-        writer = csv.writer(table, delimiter="," if suffix == ".csv" else "\t", quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerows([list(rows[0]), *([*map(_as_cell, row.values())] for row in rows)])
-        content = table.getvalue().encode("utf-8-sig", "replace")  # Excel needs the mark to read it as UTF-8.
+        table = spreadsheet([rows[0], *(row.values() for row in rows)], "," if suffix == ".csv" else "\t")
+        content = table.encode("utf-8-sig", "replace")  # Excel needs the mark to read it as UTF-8.
     write_atomically(path, content)
-
-
-def _as_cell(value: object) -> object:
-    if isinstance(value, str) and re.fullmatch("0|[1-9][0-9]{0,10}", value):  # Shown as it is written.
-        return value
-    return f"'{value}" if value and isinstance(value, str) and _is_not_read_as_text(value) else value

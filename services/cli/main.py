@@ -3,6 +3,7 @@
 import atexit
 import gc
 import io
+import re
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -22,6 +23,7 @@ from capcritic.services.cluster import secret_files
 from capcritic.services.options import Device, EvaluateOptions, ServeOptions, TrainOptions
 
 _References = Annotated[Path, typer.Argument(help="A caption file or a data set's folder, in any format that is read.")]
+_looks_like_a_metric = re.compile(r"[\w,;@-]+|.+:\w+").fullmatch
 app = typer.Typer(
     help="Score image captions, serve caption rewards, and train captioners with reinforcement learning.",
     no_args_is_help=True,
@@ -86,24 +88,24 @@ def evaluate(
     evaluate_files(options, names, predictions, files, per_image)
 
 
-@app.command(context_settings={"allow_extra_args": True})
+@app.command()
 @_with_options
 def compare(
     options: EvaluateOptions,
-    context: typer.Context,
-    a: Annotated[Path, typer.Argument(help="The baseline's predictions.")],
-    b: Annotated[Path, typer.Argument(help="The other system's.")],
-    references: _References,
+    files: Annotated[
+        list[str], typer.Argument(metavar="A B [C...] REFERENCES", help="Systems' predictions, the baseline's first.")
+    ],
     resamples: Annotated[int, typer.Option(min=100, max=1_000_000, help="How often the images are redrawn.")] = 1000,
     seed: Annotated[int, typer.Option(min=0, help="Of the redrawing.")] = 0,
     more_references: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Another, line by line.")] = None,
 ) -> None:
-    """Tell whether B's captions score differently from A's, by a paired bootstrap."""
+    """Put systems in one table, and tell by a paired bootstrap which score differently from the first."""
     from capcritic.services.cli.evaluating import compare_files
 
-    if context.args and not options.metrics:
-        context.fail(f"Got unexpected extra argument(s): {' '.join(context.args)}")
-    compare_files(options, context.args, (a, b), [references, *(more_references or ())], resamples, seed)
+    # In `--metrics bleu cider`, the parser sees the second name as one more file.
+    names = [each for each in files if options.metrics and _looks_like_a_metric(each) and not Path(each).exists()]
+    paths = [Path(each) for each in files if each not in names]
+    compare_files(options, names, paths[:-1], [*paths[-1:], *(more_references or ())], resamples, seed)
 
 
 def _cluster_at(address: str | None, for_learners: bool = False) -> Any:

@@ -1,27 +1,24 @@
 """What a report needs a run's data for. It is worked out once and kept in the run, so the data may then move."""
 
-import base64
-import io
 import json
 import random
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from statistics import fmean
 
 import numpy as np
 from pydantic import BaseModel
 
-from capcritic.common.caption_stats import caption_stats, repeated_share
+from capcritic.common.caption_stats import repeated_share
 from capcritic.common.dataset import Example
-from capcritic.common.errors import DataError, StorageError
+from capcritic.common.errors import StorageError
 from capcritic.common.files import read_record
 from capcritic.common.tokenizer import tokenize
-from capcritic.embedder.images.files import open_image
 from capcritic.embedder.serving.server import NO_MODELS
 from capcritic.reward_server.evaluation.bootstrap import interval_of, resampled
 from capcritic.reward_server.evaluation.metrics import Measured, batch_of, mean_of, measure
 from capcritic.reward_server.rewards.registry import find_rewards
+from capcritic.services.report.exhibits import IMAGES_IN_A_GROUP, MOST_REFERENCES, Exhibit, style_of, thumbnail
 from capcritic.services.report.judge import JUDGE, Judge, judged_groups
 from capcritic.services.report.other_rewards import OtherRewards
 from capcritic.services.train.data import TrainingData
@@ -36,7 +33,6 @@ REWARD_OF = _METRICS | {FINDS: JUDGE, REPEATS: "repetition_penalty"}
 """A run that trained on a measure's reward is no longer judged fairly by it."""
 _FLAWS = {"bad_endings": "bad endings", "repetition": "repetition"}
 _JUMP, _FAR_ABOVE_PEOPLE = 0.05, 0.15
-_IMAGES_IN_A_GROUP, _THUMBNAIL_SIDE, _MOST_REFERENCES = 4, 320, 5
 
 
 class Estimate(BaseModel):
@@ -72,16 +68,6 @@ class SplitFindings(BaseModel):
             if name in last and last[name] > min(max(first[name], usual) + _JUMP, usual + _FAR_ABOVE_PEOPLE):
                 found.append(title)
         return found
-
-
-class Exhibit(BaseModel):
-    name: str
-    jpeg: str | None
-    """In base64. None if the run had features and no photos."""
-    references: list[str]
-    captions: dict[str, str]
-    cider: dict[str, float]
-    """Empty, as the references are, for photos that have no captions."""
 
 
 class Findings(BaseModel):
@@ -121,7 +107,7 @@ def find(run: RunFolder, data: TrainingData, judge: Judge | None, others: OtherR
             metrics={title: _scored(each) for title, each in measured.items()},
             shares=shares,
             among=len(judged_groups(len(examples))[0]) if judge else None,
-            style={author: _style(texts, tokenizer) for author, texts in written.items()},
+            style={author: style_of(texts, tokenizer) for author, texts in written.items()},
         )
         if split == "val":
             cider = {model: each.image_scores() for model, each in measured.get("CIDEr", {}).items()}
@@ -141,7 +127,7 @@ def read_findings(run: RunFolder) -> Findings | None:
         ]:
             with suppress(StorageError):
                 captions = {model: _captions(run.path, split, model, found.images) for model in lacking}
-                found.style |= {model: _style(texts, run.recipe.model.tokenizer) for model, texts in captions.items()}
+                found.style |= {model: style_of(texts, run.recipe.model.tokenizer) for model, texts in captions.items()}
     return findings
 
 
@@ -169,12 +155,6 @@ def repetition_of(captions: Sequence[str], tokenizer: str) -> Measured:
     return mean_of([repeated_share(tokenize(caption, tokenizer)) for caption in captions])
 
 
-def _style(captions: Sequence[str], tokenizer: str) -> dict[str, float]:
-    tokenized = [tuple(tokenize(caption, tokenizer)) for caption in captions]
-    diversity = {"distinct": len({*tokenized}) / len(captions), "words": len(set().union(*tokenized))}
-    return caption_stats(captions, tokenizer) | diversity | {"repetition": fmean(map(repeated_share, tokenized))}
-
-
 def _gallery(
     examples: Sequence[Example], captions: Mapping[str, list[str]], cider: Mapping[str, list[float]]
 ) -> dict[str, list[Exhibit]]:
@@ -182,30 +162,18 @@ def _gallery(
     gains = np.subtract(scores[-1], scores[-2:][0])
     order = gains.argsort(kind="stable").tolist()
     groups = {
-        "Largest gains": [row for row in order[::-1][:_IMAGES_IN_A_GROUP] if gains[row] > 0],
-        "Largest losses": [row for row in order[:_IMAGES_IN_A_GROUP] if gains[row] < 0],
-        "Drawn at random": random.Random(0).sample(range(len(examples)), min(_IMAGES_IN_A_GROUP, len(examples))),
+        "Largest gains": [row for row in order[::-1][:IMAGES_IN_A_GROUP] if gains[row] > 0],
+        "Largest losses": [row for row in order[:IMAGES_IN_A_GROUP] if gains[row] < 0],
+        "Drawn at random": random.Random(0).sample(range(len(examples)), min(IMAGES_IN_A_GROUP, len(examples))),
     }
 
     def exhibit(row: int) -> Exhibit:
         return Exhibit(
             name=examples[row].path.name or str(examples[row].image_id),
-            jpeg=_thumbnail(examples[row].path),
-            references=[*examples[row].captions[:_MOST_REFERENCES]],
+            jpeg=thumbnail(examples[row].path),
+            references=[*examples[row].captions[:MOST_REFERENCES]],
             captions={model: texts[row] for model, texts in captions.items()},
             cider={model: values[row] for model, values in cider.items()},
         )
 
     return {title: [*map(exhibit, rows)] for title, rows in groups.items() if rows}
-
-
-def _thumbnail(path: Path) -> str | None:
-    try:
-        image = open_image(path)
-    except DataError:
-        return None
-    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-    image.info.clear()  # A page is passed around, and a photo's own notes should not go with it.
-    content = io.BytesIO()
-    image.save(content, "JPEG", quality=85)
-    return base64.b64encode(content.getvalue()).decode()

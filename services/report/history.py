@@ -7,10 +7,10 @@ from capcritic.common.errors import StorageError
 from capcritic.learner.training.run_log import RunLog
 from capcritic.reward_server.rewards.registry import canonical
 from capcritic.services.report.findings import REWARD_OF, read_findings
+from capcritic.services.report.layout import Points
 from capcritic.services.train.run_folder import RunFolder
 
 STAGES = ("xe", "rl")
-Points = list[tuple[float, float]]
 
 
 class History:

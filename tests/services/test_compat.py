@@ -59,8 +59,8 @@ def test_the_example_from_pycocoevalcaps_readme_without_java(tmp_path, monkeypat
     evaluation.params["image_id"] = found.getImgIds()
     with pytest.warns(capcritic.CapcriticWarning) as caught:
         evaluation.evaluate()
-        expected = capcritic.evaluate(results, document, extract=False)
-    assert [str(each.message)[:18] for each in caught[:2]] == ["METEOR is left out", "SPICE is left out."]
+        expected = capcritic.evaluate(results, document, metrics="bleu,meteor,rouge,cider", extract=False)
+    assert str(caught[0].message).startswith("SPICE is left out.")
     assert evaluation.eval == pytest.approx(expected.scores)
     assert evaluation.imgToEval[3] == pytest.approx({"image_id": 3} | expected.per_image[3])
     assert len(evaluation.evalImgs) == 10

@@ -264,4 +264,4 @@ def test_it_needs_no_extra_and_no_java(saved, tmp_path):
     options = {"capture_output": True, "text": True, "env": os.environ | {"PATH": str(tmp_path)}}
     printed = json.loads(subprocess.run([*command, "bleu,rouge,cider"], check=True, **options).stdout)
     assert printed["scores"] == capcritic.evaluate(PREDICTIONS, REFERENCES).scores
-    assert subprocess.run([*command, "meteor"], **options).stderr.endswith('"pycocoevalcap==1.2"\n')
+    assert subprocess.run([*command, "meteor"], **options).stderr.count('"pycocoevalcap==1.2"') == 1

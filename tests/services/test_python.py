@@ -119,7 +119,7 @@ def test_a_wrong_call_is_an_error(scorer, captions, columns, message):
     ("arguments", "options", "message"),
     [
         ((None, "cider"), {}, "cider needs a corpus"),
-        ((REFERENCES, "meteor"), {}, "runs Java"),
+        ((REFERENCES, "spice"), {}, "runs Java"),
         ((REFERENCES,), {"bad_ending": ["a"]}, "Did you mean 'bad_endings'"),
         ((REFERENCES,), {"hinge": {"margin": 1}}, "not among the rewards"),
         ((REFERENCES, {lambda captions: []: 1, lambda captions: [1]: 1}), {}, "Two rewards are named"),

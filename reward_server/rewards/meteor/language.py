@@ -78,7 +78,7 @@ class English:
         text = f" {text} "
         for pattern, replacement in _SPLITS:
             text = pattern.sub(replacement, text)
-        words = text.split()
+        words = re.findall(f"[^{_SPACE}]+", text)  # Until the end, a no-break space is a word.
         return " ".join(map(self._with_its_stop, words, [*words[1:], ""])).lower().split()
 
     def _with_its_stop(self, word: str, following: str) -> str:

@@ -1,0 +1,71 @@
+"""CLIPScore and RefCLIPScore (Hessel et al., 2021)."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from pydantic import Field
+
+from capcritic.common.photos import Photo
+from capcritic.common.settings import Settings
+from capcritic.embedder.judges import CuttingPhotoTextModel
+from capcritic.embedder.serving.models import Input, Model
+from capcritic.reward_server.rewards.base import Batch, Reward, Table, combined
+from capcritic.reward_server.sets.caption_set import CaptionSet
+
+_PREFIX, _SCALE = "A photo depicts ", 2.5
+_WORDS_THAT_FIT = 55  # About as many as CLIP's 77 tokens hold after the prefix.
+
+
+class ClipScore(Reward):
+    class Settings(Settings):
+        model: str = Field(default="openai/clip-vit-base-patch32", min_length=1)
+
+    title = "CLIPScore"
+    needs: tuple[str, ...] = ("photo",)
+    reads_tokens = holds_the_text = False
+
+    @property
+    def models(self) -> list[CuttingPhotoTextModel]:
+        return [CuttingPhotoTextModel(name=self.settings.model, setting=f"{self.title.lower()}.model")]
+
+    @property
+    def signed_as(self) -> str:
+        return self.settings.model
+
+    def fingerprint(self, of_models: Sequence[str]) -> str:
+        return combined([*of_models, f"{self.title} {_PREFIX} {_SCALE}"])
+
+    def recurring(self, data: CaptionSet) -> list[tuple[Model, Sequence[Photo]]]:
+        return [(self.models[0], data.photos)]
+
+    def warnings(self, batch: Batch, state: None) -> list[str]:
+        long = sum(len(text.split()) > _WORDS_THAT_FIT for text in batch.captions)
+        advice = f"and {self.title} reads only their start. image_match reads them whole."
+        return [f"{long:,} prediction(s) have over {_WORDS_THAT_FIT} words, {advice}"] if long else []
+
+    def score(self, batch: Batch, state: None) -> Table:
+        return _SCALE * self._best_cosines(batch, [[photo] for photo in batch.photos])
+
+    def _best_cosines(self, batch: Batch, others: Sequence[Sequence[Input]]) -> Table:
+        """Of each caption with any of its `others`, and no less than 0. One that says nothing has 0."""
+        best = np.zeros(len(batch.captions))
+        for rows in batch.slices():
+            distinct = [*dict.fromkeys(each for row in rows for each in others[row])]
+            vectors = batch.models.encode(self.models[0], [_PREFIX + batch.captions[row] for row in rows], distinct)
+            vectors = vectors[:, :-1] / np.linalg.norm(vectors[:, :-1], axis=1, keepdims=True)
+            by_input = dict(zip(distinct, vectors[len(rows) :], strict=True))
+            for row, own in zip(rows, vectors, strict=False):
+                best[row] = (
+                    max(0, *(own @ by_input[each] for each in others[row])) if batch.captions[row].strip() else 0
+                )
+        return best
+
+
+class RefClipScore(ClipScore):
+    title = "RefCLIPScore"
+    needs = ("photo", "references")
+
+    def score(self, batch: Batch, state: None) -> Table:
+        with_photo = super().score(batch, state)
+        with_text = self._best_cosines(batch, [[_PREFIX + text for text in own] for own in batch.references])
+        return 2 * with_photo * with_text / np.maximum(with_photo + with_text, np.finfo(float).tiny)
