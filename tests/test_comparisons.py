@@ -43,7 +43,6 @@ def test_only_its_own_part_of_a_page_is_replaced(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("java"), reason="METEOR needs Java")
 def test_the_command_fills_the_page_and_repeats_no_run(scenes, text_encoder, tmp_path):
     page = shutil.copy(ROOT / "docs" / "results.md", tmp_path)
     settings = f"encoder.model=scratch objects.model={save_detector(tmp_path / 'detr')} objects.image_size=32"

@@ -34,7 +34,22 @@ def test_common_needs_no_extra_but_for_its_ray_pools():
     assert not {parts[0] for parts in imports_of("common", but="actors")} & {"torch", "ray", "transformers", "PIL"}
 
 
-@pytest.mark.parametrize("reward", ["hinge", "penalties", "bleu", "chrf", "cider", "rouge", "critic", "image_match"])
+@pytest.mark.parametrize(
+    "reward",
+    [
+        "hinge",
+        "penalties",
+        "bleu",
+        "chrf",
+        "cider",
+        "rouge",
+        "critic",
+        "image_match",
+        "meteor",
+        "bertscore",
+        "clipscore",
+    ],
+)
 def test_only_the_registry_imports_a_reward(reward):
     sources = [path for folder in (*MAY_IMPORT, "services") for path in (ROOT / folder).rglob("*.py")]
     sources += (ROOT / "capcritic").glob("*.py")

@@ -111,10 +111,10 @@ class Evaluator:
         scores = {key: each.corpus_score() for key, each in measured.items()}
         return Evaluation(scores, per_image, self.signature(pairs), self.notes, self.read)
 
-    def measure(self, pairs: Sequence[Pair]) -> dict[str, Measured]:
-        """By each metric's key."""
+    def measure(self, pairs: Sequence[Pair], system: str = "") -> dict[str, Measured]:
+        """By each metric's key. `system` names these predictions in a note, where there are others."""
         batch = batch_of([pair.candidate for pair in pairs], self.set_of(pairs), self.models)
-        self._look_over(batch, pairs)
+        self._look_over(batch, pairs, system)
         return {self._key_of(name): each for name, each in measure(batch).items()}
 
     def set_of(self, pairs: Sequence[Pair]) -> CaptionSet:
@@ -206,15 +206,16 @@ class Evaluator:
     def _unsplit(self, captions: Sequence[str]) -> str | None:
         return unsplit_warning(captions, self.tokenizer, '--tokenizer unicode, or tokenizer="unicode"')
 
-    def _look_over(self, batch: Batch, pairs: Sequence[Pair]) -> None:
+    def _look_over(self, batch: Batch, pairs: Sequence[Pair], system: str) -> None:
         captions = [*batch.captions, *chain.from_iterable(batch.data.references)]
         reads_tokens = [reward.reads_tokens for reward in self.rewards.values()]
         notes = [unsplit] if any(reads_tokens) and (unsplit := self._unsplit(captions)) else []
         if self.tokenizer not in ("unicode", "simple") or not all(reads_tokens):
             notes += about_accents(captions)
+        own = [note for reward, state in batch.data.rewards.values() for note in reward.warnings(batch, state)]
         if empty := [pair.image_id for pair, text in zip(pairs, batch.tokenized, strict=True) if not text]:
-            notes.append(f"{len(empty):,} prediction(s) have no word, and score as saying nothing: {listed(empty)}.")
-        notes += [note for reward, state in batch.data.rewards.values() for note in reward.warnings(batch, state)]
+            own.insert(0, f"{len(empty):,} prediction(s) have no word, and score as saying nothing: {listed(empty)}.")
+        notes += [f"{system}: {note}" if system else note for note in own]
         if (images := len((self._corpus or batch.data).ids)) < FEW_IMAGES:
             needing = self._needing("corpus").items()
             notes += [few_images_warning(self._key_of(name), reward, images) for name, reward in needing]

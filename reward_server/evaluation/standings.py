@@ -67,7 +67,7 @@ def standings_of(evaluator: Evaluator, systems: Mapping[str, list[Pair]], resamp
             f"With {len(systems)} systems, no result of {resamples:,} resamples is significant. Take more."
         )
     pairs = shared_images(systems, evaluator.notes) if len(systems) > 1 else dict(systems)
-    measured = {name: evaluator.measure(own) for name, own in pairs.items()}
+    measured = {name: evaluator.measure(own, name if len(pairs) > 1 else "") for name, own in pairs.items()}
     first = next(iter(pairs))
     rows: dict[str, dict[str, Cell]] = {name: {} for name in pairs}
     draws = resampled([each for own in measured.values() for each in own.values()], resamples, seed)

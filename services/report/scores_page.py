@@ -42,7 +42,7 @@ def write_scores_page(out: Path, standings: Standings, evaluator: Evaluator) -> 
         return shown, {name: _pieces(own[rows.index(row)]) for name, own in explained.items() if own}
 
     lengths = np.array([[len(tokenize(text, evaluator.tokenizer)) for text in own] for own in captions.values()])
-    charts = [_spread(f"{title_of(key)} of single images", "times 100", 100 * each) for key, each in by_key.items()]
+    charts = [_spread(f"{title_of(key)}, % of images", "score times 100", 100 * each) for key, each in by_key.items()]
     references = [pair.references.captions[0] for pair in pairs]
     written = [*captions.items(), ("References", references)]
     write_page(
@@ -52,7 +52,7 @@ def write_scores_page(out: Path, standings: Standings, evaluator: Evaluator) -> 
         standings=standings,
         evaluator=evaluator,
         legend=legend(standings, "†"),
-        charts=[*charts, _spread("Length of the captions", "words", lengths)],
+        charts=[*charts, _spread("Length, % of captions", "words", lengths)],
         styles=[(name, style_of(texts, evaluator.tokenizer)) for name, texts in written],
         gallery={title: [*map(exhibit, own)] for title, own in groups.items()},
         ranked_by=ranked_by,
@@ -89,7 +89,7 @@ def _spread(title: str, unit: str, values: Table) -> Chart:
     middles = ((edges[:-1] + edges[1:]) / 2).tolist()
     shares = (100 * np.histogram(own, edges)[0] / len(own) for own in values)
     curves = {number: [*zip(middles, own.tolist(), strict=True)] for number, own in enumerate(shares)}
-    return Chart.of(f"{title}, in % of them", unit, curves)
+    return Chart.of(title, unit, curves)
 
 
 def _pieces(explanation: Explanation) -> Pieces:

@@ -102,9 +102,7 @@ def test_the_page_has_the_table_the_captions_and_the_names_as_text(files, tmp_pa
         invoke("compare", *files, *NAMED, "--html", page := tmp_path / "page.html")
     text = page.read_text()
     assert "<script" not in text and "&lt;script&gt;" in text and text.count("<article>") == 12
-    assert all(
-        title in text for title in ("Best", "Worst", "between the systems", "Distinct words", "of single images")
-    )
+    assert all(title in text for title in ("Best", "Worst", "between the systems", "Distinct words", "% of images"))
     page.write_text("mine")
     with pytest.raises(StorageError):
         invoke("compare", *files, "--html", page)
