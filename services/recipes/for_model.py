@@ -11,8 +11,8 @@ SHORT_PROMPT, LONG_PROMPT = "Write a short caption for this photo.", "Describe t
 _CHAT: Layer = {"model": {"prompt": SHORT_PROMPT, "lora_rank": 16}, "report": {"rewards": ["critic"]}}
 # An adapter's learning rates would ruin the model's own weights. These are usual values, and are not tuned.
 _ALL_WEIGHTS: Layer = {
-    "xe": {"epochs": 2, "batch_size": 32, "lr": 5e-5},
-    "rl": {"steps": 1000, "lr": 1e-5, "validate_every": 200},
+    "xe": {"batch_size": 32, "lr": 5e-5},
+    "rl": {"lr": 1e-5, "temperature": 1.0},
     "checkpoint": {"every_seconds": 600},  # One is four times the size of the model.
 }
 
