@@ -15,7 +15,7 @@ DATA =
 OUT = runs/$(if $(DATA),$(shell basename "$(DATA)" .jsonl),sample)
 ARGS =
 
-.PHONY: train serve cluster test test-slow test-lowest test-pins redis compose lint bench bench-train bench-small-data bench-hacking bench-distinctive bench-sc-rank bench-fine-tuning comparisons soak gpu-check gpu-bench
+.PHONY: train serve cluster test test-slow test-lowest test-pins redis compose lint bench bench-train bench-small-data bench-hacking bench-distinctive bench-sc-rank bench-fine-tuning bench-grpo comparisons soak gpu-check gpu-bench
 
 train: $(READY)
 	$(BIN)/capcritic train $(if $(DATA),"$(DATA)") --out "$(OUT)" $(ARGS)
@@ -79,6 +79,7 @@ bench: $(READY)-dev
 	$(PIP) nltk scipy
 	$(PIP) --no-deps sacreeos
 	$(BIN)/python benchmarks/evaluate_speed.py
+	$(if $(DATA),$(BIN)/python -m benchmarks.meteor_speed "$(DATA)/../systems")
 	$(BIN)/python -m benchmarks.cider_speed $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.rl_speed $(if $(DATA),"$(DATA)")
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.model_speed $(if $(DATA),"$(DATA)")
@@ -105,6 +106,9 @@ bench-sc-rank: $(READY)-dev
 
 bench-fine-tuning: $(READY)
 	$(BIN)/python -m benchmarks.fine_tuning "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-fine-tuning" $(ARGS)
+
+bench-grpo: $(READY)-dev
+	$(BIN)/python -m benchmarks.grpo_speed "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$$(mktemp -d)" $(ARGS)
 
 comparisons: $(READY)-dev
 	$(BIN)/python -m benchmarks.comparisons "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-comparisons" $(ARGS)
