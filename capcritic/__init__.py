@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from capcritic.common.errors import CapcriticError, CapcriticWarning, needs_extra
 
 if TYPE_CHECKING:
+    from capcritic.accumulator import Accumulator
     from capcritic.common.readers import Captions
     from capcritic.common.settings import Settings
     from capcritic.embedder.serving.models import Model
     from capcritic.learner.inference import PhotoCaptioner
-    from capcritic.reward_server.evaluation.accumulator import Accumulator
     from capcritic.reward_server.evaluation.bootstrap import Comparison
     from capcritic.reward_server.evaluation.evaluator import Evaluation, Evaluator
     from capcritic.reward_server.rewards.base import Batch, Reward
@@ -42,7 +42,7 @@ __version__: str
 # Imported when first used, so that a command starts quickly.
 _MODULES = {
     **dict.fromkeys(("Batch", "Reward"), "reward_server.rewards.base"),
-    "Accumulator": "reward_server.evaluation.accumulator",
+    "Accumulator": "accumulator",
     "Model": "embedder.serving.models",
     "Scorer": "reward_server.scorer",
     "Settings": "common.settings",
@@ -81,7 +81,7 @@ def evaluate(
     score. `images` has the photos, `device` runs any models, and a keyword that is named as a reward has its settings.
     """
     evaluator = _evaluator(metrics, tokenizer=tokenizer, split=split, idf=idf, skip_unknown=skip_unknown, **options)
-    result = evaluator.evaluate(*evaluator.pair([predictions], references))
+    result = evaluator.evaluate(evaluator.pair([predictions], references)[0])
     _warn(result.warnings)
     return result
 

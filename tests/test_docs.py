@@ -83,7 +83,7 @@ def test_the_examples_run(page, readers_files, tmp_path):
     with (tmp_path / "log").open("w") as log:
         options = {"cwd": tmp_path, "env": os.environ | environment, "stdout": log, "stderr": log}
         process = subprocess.Popen(
-            ["bash", "-c", "\n".join([*shell, "python page.py"])], start_new_session=True, **options
+            ["bash", "-c", "\n".join([*shell, f"python {tmp_path}/page.py"])], start_new_session=True, **options
         )
     try:
         assert process.wait(900) == 0, (tmp_path / "log").read_text()[-4000:]

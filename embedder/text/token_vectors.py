@@ -38,7 +38,8 @@ class TokenVectors(FrozenModel):
         """For each text, a unit vector for each token, the start and the end included."""
         options = {"truncation": True, "max_length": self._max_tokens, "split_special_tokens": True}
         ids = self._tokenizer([text.strip() for text in texts], **options)["input_ids"]
-        order, size, found = sorted(range(len(ids)), key=lambda row: len(ids[row])), _AT_ONCE[self.device.type], {}
+        order, size = sorted(range(len(ids)), key=lambda row: len(ids[row])), _AT_ONCE[self.device.type]
+        found: dict[int, Vectors] = {}
         for rows in (order[start : start + size] for start in range(0, len(order), size)):
             tokens = self._tokenizer.pad({"input_ids": [ids[row] for row in rows]}, return_tensors="pt", verbose=False)
             vectors = normalize(self.model(**tokens.to(self.device)).last_hidden_state.float(), dim=2).cpu().numpy()

@@ -25,7 +25,8 @@ from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.policies.captioner import Captioner, Features, mean_region
 
 _IMAGES_PER_WRITE = 64
-Photo, Result = TypeVar("Photo"), TypeVar("Result")
+Given = TypeVar("Given")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def require_finite(features: Iterable[Tensor]) -> None:
         raise SettingError("The image encoder gives features that are not finite in float16. Choose another.")
 
 
-def one_on_each_thread(work: Callable[[Photo], Result], photos: Iterable[Photo]) -> list[Result]:
+def one_on_each_thread(work: Callable[[Given], Result], photos: Iterable[Given]) -> list[Result]:
     """A photo's pass fits in its core's own cache, and no thread waits for another after each operation."""
     threads = torch.get_num_threads()
     try:

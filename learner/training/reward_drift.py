@@ -37,8 +37,9 @@ def drift_warning(
     notable = min(_NOTABLE_FALL * max(_FOR_IMAGES / images, 1) ** 0.5, _ALWAYS_NOTABLE)
     if not has_risen or now.cider >= (1 - notable) * best.cider:
         return None
+    trains_on_cider = any("reward_cider" in record for record in records)
     return (
         f"Since step {best.step:,}, the reward has risen from {best.reward:.3f} to {now.reward:.3f} while validation "
         f"CIDEr has fallen from {best.cider:.3f} to {now.cider:.3f}. The captioner may be exploiting the reward: read "
-        "its captions, and try a higher rl.xe_weight or a share of cider in rl.rewards."
+        f"its captions, and try a higher rl.xe_weight or {'rl.kl_weight' if trains_on_cider else 'a share of cider'}."
     )

@@ -130,7 +130,7 @@ class Evaluator:
         batch = replace(
             batch, numbers=np.array(rows, np.int64), image_ids=[data.ids[row] for row in rows], photos=photos
         )
-        with_references = (held for held in reversed(data.rewards.values()) if "references" in held[0].needs)
+        with_references = (held for held in [*data.rewards.values()][::-1] if "references" in held[0].needs)
         return next(filter(None, (reward.explain(batch, state) for reward, state in with_references)), None)
 
     def signature(self, pairs: Sequence[Pair]) -> str:

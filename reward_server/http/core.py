@@ -212,9 +212,8 @@ def evaluate_corpus(request: EvaluateRequest, stored: Loaded, evaluator: Evaluat
     references = table_of_pairs(held.items(), "references" if request.references else "the reference set")
     evaluator = replace(evaluator, idf=stored.data if request.frozen_idf else None, reading=reading)
     try:
-        result = evaluator.evaluate(
-            *evaluator.pair([table_of_pairs(request.predictions.items(), "predictions")], references)
-        )
+        (pairs,) = evaluator.pair([table_of_pairs(request.predictions.items(), "predictions")], references)
+        result = evaluator.evaluate(pairs)
     except DataError as error:
         raise DataError(_for_a_request(str(error))) from error
     return EvaluateAnswer(

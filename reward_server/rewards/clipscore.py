@@ -16,10 +16,12 @@ _PREFIX, _SCALE = "A photo depicts ", 2.5
 _WORDS_THAT_FIT = 55  # About as many as CLIP's 77 tokens hold after the prefix.
 
 
-class ClipScore(Reward):
-    class Settings(Settings):
-        model: str = Field(default="openai/clip-vit-base-patch32", min_length=1)
+class _Settings(Settings):
+    model: str = Field(default="openai/clip-vit-base-patch32", min_length=1)
 
+
+class ClipScore(Reward):
+    Settings = _Settings
     title = "CLIPScore"
     needs: tuple[str, ...] = ("photo",)
     reads_tokens = holds_the_text = False

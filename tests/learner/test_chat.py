@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from tiny_chat import CHAT_FAMILIES, plain_chat_model, plain_inputs, save_chat_model
+from tiny_chat import CHAT_FAMILIES, plain_chat_model, plain_inputs, save_chat_model, save_qwen
 
 from capcritic.common.errors import SettingError, StorageError
 from capcritic.embedder.images.record_cache import RecordCache
@@ -53,6 +53,7 @@ def own_log_probs(model, inputs, vocabulary, tokens, temperature):
     """One caption, with no cache and no padding, through the whole model as transformers runs it."""
     ids, prompt = torch.tensor([[*map(vocabulary.swapped, tokens)]]), inputs["input_ids"]
     more = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids)}
+    more["mm_token_type_ids"] = more["token_type_ids"]
     whole = {key: torch.cat([each, more[key][:, :-1]], 1) if key in more else each for key, each in inputs.items()}
     logits = model(**whole).logits[0, prompt.shape[1] - 1 :] / temperature
     return logits.index_fill(1, torch.tensor(vocabulary.banned_ids), -1e9).log_softmax(1).gather(1, ids.T)[:, 0]
@@ -85,6 +86,21 @@ def test_sampled_rescored_and_the_models_own_log_probabilities_and_gradients_agr
     assert trained and not any("vision" in name or bool(rank) != ("lora_" in name) for name, _ in trained)
     for name, weight in trained:
         assert (weight.grad - theirs[name].grad).norm() <= 0.02 * theirs[name].grad.norm() + 1e-4, name
+
+
+@torch.no_grad()
+def test_qwens_positions_and_deeper_features_are_its_own(tmp_path, monkeypatch):
+    processor = save_qwen(tmp_path)
+    monkeypatch.setattr(chat_storage, "load_part", lambda *_: processor)
+    halves = loaded(tmp_path)
+    captioner, state = halves.captioner, halves.captioner.encode(features_of(halves))
+    require_faithful(halves, "Qwen")
+    samples, inputs = sample(captioner, state, 6), [*map(halves.tower.opened, PHOTOS)]
+    assert "mask" in state and samples.mask.all() and (state["position"] < state["mask"].sum(1)).all()
+    pairs = zip(inputs, samples.tokens.tolist(), strict=True)
+    own = torch.stack([own_log_probs(captioner.model, each, captioner.vocabulary, row, 1) for each, row in pairs])
+    for ours in (samples, rescored(captioner, state, samples)):
+        torch.testing.assert_close(ours.log_probs, own, atol=0.005, rtol=0)
 
 
 def test_prompts_of_several_lengths_share_a_batch(tmp_path):

@@ -80,6 +80,32 @@ def save_chat_model(folder, family, seed=0):
     return folder
 
 
+class QwenProcessor(transformers.Qwen3VLProcessor):
+    """Without the video processor, which needs torchvision. So it cannot be saved."""
+
+    def check_argument_for_proper_class(self, name, argument):
+        return type(argument)
+
+
+def save_qwen(folder):
+    """Gives its processor. It places a photo's tokens in two dimensions, and adds more of it to later layers."""
+    torch.manual_seed(0)
+    tokenizer = _tokenizer(
+        image_token="<image>", video_token="<video>", vision_start_token="<v>", vision_end_token="</v>"
+    )
+    images = transformers.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 2048})
+    text = _SIZES | {"hidden_size": 32, "head_dim": 16, "num_key_value_heads": 1, "vocab_size": len(tokenizer)}
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
+    vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 4}
+    vision |= {"out_hidden_size": 32, "num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}
+    ids = {
+        f"{name}_id": getattr(tokenizer, f"{name}_id") for name in ("image_token", "video_token", "vision_start_token")
+    }
+    config = transformers.Qwen3VLConfig(text_config=text, vision_config=vision | {"initializer_range": 0.3}, **ids)
+    transformers.Qwen3VLForConditionalGeneration(config).save_pretrained(folder)
+    return QwenProcessor(images, tokenizer, chat_template=_TEMPLATE.replace("IMAGE", "<v><image></v>"))
+
+
 def plain_inputs(folder, photo, prompt):
     """As someone without capcritic makes them."""
     turn = {"role": "user", "content": [{"type": "image", "image": photo}, {"type": "text", "text": prompt}]}

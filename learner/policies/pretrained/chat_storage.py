@@ -127,11 +127,13 @@ def _new_adapter(model: Any, name: str, rank: int) -> _Adapter:
     place = next(path for path, module in model.named_modules() if module is decoder)
     layers = {path.rpartition(".")[2] for path, module in decoder.named_modules() if type(module) is nn.Linear}
     targets = rf"{re.escape(place)}\.(.*\.)?({'|'.join(sorted(layers))})"
-    source, is_local = located(name)[0], Path(name).exists()
-    commit = None if is_local else Path(transformers.utils.cached_file(source, "config.json", **located(name)[1]) or "")
+    base, commit = str(Path(name).resolve()), None
+    if not Path(name).exists():
+        base, options = located(name)
+        commit = Path(str(transformers.utils.cached_file(base, "config.json", **options))).parent.name
     return _Adapter(
-        base_model_name_or_path=str(Path(name).resolve()) if is_local else source,
-        revision=commit and commit.parent.name,
+        base_model_name_or_path=base,
+        revision=commit,
         r=rank,
         lora_alpha=2 * rank,
         target_modules=targets,
