@@ -70,12 +70,14 @@ def test_our_own_captioner_cannot_be_exported(finished_run, tmp_path):
 
 
 def test_all_of_the_text_half_can_be_trained_and_then_gone_on_from(scenes, model, tmp_path):
-    train(scenes, run := tmp_path / "run", f"--model={model}", *SHORT, "model.lora_rank=0", recipe=None)
+    cache = f"--cache={tmp_path}"
+    train(scenes, run := tmp_path / "run", f"--model={model}", *SHORT, "model.lora_rank=0", cache, recipe=None)
     before, after = (plain_chat_model(each).state_dict() for each in (model, run / "models" / "rl"))
     changed = {name for name in before if not before[name].equal(after[name])}
     assert changed == {name for name in before if "language_model" in name or "lm_head" in name}
     assert not any("vision" in name for path in run.glob("checkpoints/*") for name in safetensors.torch.load_file(path))
-    train(scenes, tmp_path / "more", f"--from={run}", "rl.steps=1", recipe=None)
+    train(scenes, tmp_path / "more", f"--from={run}", "rl.steps=1", cache, recipe=None)
+    assert len([*tmp_path.glob("features/*/*")]) == 1
 
 
 def test_photos_with_no_captions_get_the_kl_term(scenes, model, judges, tmp_path):
@@ -84,6 +86,16 @@ def test_photos_with_no_captions_get_the_kl_term(scenes, model, judges, tmp_path
     train(tmp_path / "photos", tmp_path / "run", *settings, "decoding.max_length=6", recipe=None)
     assert [*record(tmp_path / "run")["results"]] == ["start", "rl"]
     assert any("kl" in line and "reward_image_match" in line for line in metrics(tmp_path / "run"))
+
+
+@pytest.mark.slow
+def test_two_learners_train_an_adapter_on_meteor_over_ray(scenes, model, tmp_path):
+    settings = (f"--model={model}", *SHORT, "--learners=2", "--reward=meteor")
+    command = [*CAPCRITIC, *train_arguments(scenes, tmp_path / "run", *settings, rewards="ray", recipe=None)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert [*record(tmp_path / "run")["results"]] == ["start", "xe", "rl"]
+    assert any(line.get("reward_meteor", 0) > 0 for line in metrics(tmp_path / "run"))
 
 
 def test_a_killed_run_resumes_to_the_same_weights(scenes, model, tmp_path, capsys):

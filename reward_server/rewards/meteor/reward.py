@@ -5,6 +5,7 @@ from itertools import chain
 
 import numpy as np
 
+from capcritic.common.deadline import check_deadline
 from capcritic.common.errors import DataError
 from capcritic.common.tokenizer import spaced_tokens_of_all
 from capcritic.embedder.serving.models import Models
@@ -27,8 +28,9 @@ class Meteor(SummedReward):
     is_free = False
 
     def require_installed(self) -> None:
+        """It aligns one pair, so that the index and the kernel are built before any actor or request waits for them."""
         coco_folder("meteor")
-        english()
+        count_aligned(Texts.of([["a"]], table := paraphrases(), _END), table, np.zeros((1, 2), np.int32))
 
     def check(self, data: CaptionSet, corpus: CaptionSet) -> None:
         if refusal := self._refusal(data):
@@ -63,6 +65,7 @@ class Meteor(SummedReward):
         return why_not_english([*chain.from_iterable(data.references)], "references", self.title)
 
     def _best_counts(self, batch: Batch, rows: range) -> Table:
+        check_deadline()
         images, own = np.unique(batch.numbers[rows], return_inverse=True)
         references = [batch.data.references[image] for image in images.tolist()]
         tokenized = spaced_tokens_of_all([*chain.from_iterable(references)], batch.data.tokenizer)
