@@ -9,7 +9,7 @@ from capcritic.services.train.data import DataPaths, TrainingData
 _FEW_PHOTOS = 2000
 _MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # From docs/results.md.
-_REACHED = "With 300 of Flickr8k's photos, a captioner from nothing reaches a CIDEr of SCRATCH, and SmolVLM REACHED."
+_REACHED = "With 300 of Flickr8k's photos, a captioner from nothing reaches a CIDEr of 0.3, and SmolVLM 0.88."
 
 
 def advice_for_few_photos(recipe: Recipe, data: TrainingData, paths: DataPaths, out: Path) -> str | None:
