@@ -92,7 +92,7 @@ def test_long_captions_are_learnt_and_written_whole(scenes, tmp_path):
 def test_flickr8k_keeps_its_recipe(flickr8k, tmp_path):
     examples = [each for each in read_all(flickr8k, DataPaths(flickr8k), tmp_path) if each.split == "train"]
     recipe, _, _, left_open, _ = resolve_recipe(None, True, ())
-    data = TrainingData({"train": [CaptionedPhoto(each, b"") for each in examples]}, {})
+    data = TrainingData({"train": [CaptionedPhoto(each, b"") for each in examples], "val": []}, {})
     chosen, on_a_gpu = (fitted(recipe, left_open, data, None, 1, torch.device(each)) for each in ("cpu", "cuda"))
     assert differences(recipe, on_a_gpu).keys() == {"xe.patience", "rl.patience", "xe.validate_every"}
     assert differences(on_a_gpu, chosen).keys() == {"encoder.precision"}

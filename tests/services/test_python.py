@@ -28,7 +28,7 @@ def scorer():
 
 
 def test_every_reward_is_a_metric_with_the_same_number(text_encoder, judges):
-    names = [name for name, each in BUILT_IN.items() if not each.is_only_a_metric and name not in judges]
+    names = [name for name, each in BUILT_IN.items() if not (each.is_only_a_metric or each.models)] + ["hinge"]
     hinge = {"encoder": text_encoder}
     result = capcritic.evaluate(GUESSES, REFERENCES, metrics=names, hinge=hinge)
     by_key = capcritic.Scorer(REFERENCES, list(result.scores), hinge=hinge).details(
