@@ -1,5 +1,6 @@
 """The page of `evaluate --html` and `compare --html`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -50,7 +51,7 @@ def write_scores_page(out: Path, standings: Standings, evaluator: Evaluator) -> 
         "scores.html",
         {"title_of": title_of},
         standings=standings,
-        evaluator=evaluator,
+        notes=[re.sub(r"\S*[/\\](?=\S)", "", note) for note in evaluator.notes],  # No folders: a page is passed around.
         legend=legend(standings, "†"),
         charts=[*charts, _spread("Length, % of captions", "words", lengths)],
         styles=[(name, style_of(texts, evaluator.tokenizer)) for name, texts in written],

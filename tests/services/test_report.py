@@ -13,8 +13,8 @@ from runs import invoke, metrics, record, train
 
 import capcritic
 from capcritic.common.errors import CapcriticError
-from capcritic.services.report.layout import Axis
 from capcritic.services.report.history import History
+from capcritic.services.report.layout import Axis
 
 HOSTILE = "<script>document.title='ran'</script> \"><img src=x onerror=alert(1)> {{ 7 * 7 }} " + "long" * 40
 FILE_NAME = "\"'><b id=injected>"

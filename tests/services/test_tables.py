@@ -115,5 +115,6 @@ def test_one_systems_page_has_photos_and_marks_what_the_critic_doubts(scenes, tm
     invoke("evaluate", tmp_path / "mine.json", scenes, *options, "--extract=none", "--html", tmp_path / "page.html")
     text = (tmp_path / "page.html").read_text()
     assert text.count("data:image/jpeg") == 12 and "between the metrics" in text
+    assert "Every prediction in mine.json" in text and str(tmp_path) not in text
     assert {*re.findall("<bdi>(a .*?)</bdi>", re.sub("</?mark>", "", text))} == {"a &lt;b&gt; dog sits on a cat"}
     assert re.search("<bdi>[^\n]*<mark>(dog|sits|cat)</mark>", text)
