@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, ClassVar, Self, cast
 
 import safetensors.torch
 import torch
@@ -16,7 +17,7 @@ from capcritic.embedder.images.backbone import EncoderDescription, ImageEncoder
 from capcritic.embedder.images.detector import Detector
 from capcritic.learner.data.features import ImageSet, PhotoReader, cached_images, reader_of
 from capcritic.learner.data.photos import CaptionedPhoto
-from capcritic.learner.data.prompts import cached_prompts, records_of
+from capcritic.learner.data.prompts import cached_prompts, prompt_features
 from capcritic.learner.policies.captioner import Captioner, Source
 from capcritic.learner.policies.pretrained.chat_storage import ChatHalves, load_adapted, load_chat, require_faithful
 from capcritic.learner.policies.pretrained.families import is_chat_model
@@ -67,6 +68,7 @@ class SavedModel:
     card: ModelCard
     captioner: Captioner
     encoders: dict[Source, ImageEncoder]
+    is_chat: ClassVar[bool] = False
 
     def save(self, folder: Path) -> None:
         with replacing_folder(folder) as draft:
@@ -160,6 +162,7 @@ class _SavedChat(SavedModel):
     """It has no encoder of its own to train or save, since its vision half is frozen inside it."""
 
     halves: ChatHalves
+    is_chat = True
 
     @classmethod
     def of(cls, card: ModelCard, halves: ChatHalves) -> Self:
@@ -197,7 +200,7 @@ class _SavedChat(SavedModel):
 
     def readers(self) -> dict[Source, PhotoReader]:
         tower = self.halves.tower
-        return {"image": PhotoReader(tower.opened, lambda opened: tower.features(records_of(tower, opened)))}
+        return {"image": PhotoReader(tower.opened, partial(prompt_features, tower))}
 
 
 def export_whole(path: Path, out: Path) -> None:

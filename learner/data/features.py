@@ -73,7 +73,7 @@ def joined(sets: Sequence[ImageSet]) -> ImageSet:
 @torch.no_grad()
 def frozen_features(encoder: ImageEncoder, pixels: Tensor) -> Tensor:
     """In float16, as the cache keeps them, so that a photo gets the same caption in training and after it."""
-    if encoder.device.type == "cpu" and len(pixels) >= torch.get_num_threads():
+    if suits_one_on_each_thread(encoder.device, len(pixels)):
         features = torch.cat(one_on_each_thread(torch.no_grad()(encoder), pixels.split(1))).half()
     else:
         with autocast(encoder.device):
@@ -85,6 +85,10 @@ def frozen_features(encoder: ImageEncoder, pixels: Tensor) -> Tensor:
 def require_finite(features: Iterable[Tensor]) -> None:
     if not all(each.isfinite().all() for each in features):
         raise SettingError("The image encoder gives features that are not finite in float16. Choose another.")
+
+
+def suits_one_on_each_thread(device: torch.device, photos: int) -> bool:
+    return device.type == "cpu" and photos >= torch.get_num_threads()
 
 
 def one_on_each_thread(work: Callable[[Given], Result], photos: Iterable[Given]) -> list[Result]:

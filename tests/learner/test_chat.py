@@ -10,8 +10,12 @@ import transformers
 from PIL import Image
 from tiny_chat import CHAT_FAMILIES, plain_chat_model, plain_inputs, save_chat_model, save_qwen
 
+from capcritic.common.dataset import Example
 from capcritic.common.errors import SettingError, StorageError
+from capcritic.embedder.images.files import check_image
 from capcritic.embedder.images.record_cache import RecordCache
+from capcritic.learner.data.photos import CaptionedPhoto
+from capcritic.learner.data.prompts import cached_prompts, prompt_features
 from capcritic.learner.objectives.losses import rescored, teacher_forced
 from capcritic.learner.policies.beam_search import beam_search
 from capcritic.learner.policies.decoding import Captions, greedy, sample
@@ -46,7 +50,7 @@ def loaded(name, rank=4, **more):
 
 
 def features_of(halves, photos=PHOTOS):
-    return halves.tower.features([halves.tower.record(halves.tower.opened(photo)) for photo in photos])
+    return prompt_features(halves.tower, [*map(halves.tower.opened, photos)])
 
 
 def own_log_probs(model, inputs, vocabulary, tokens, temperature):
@@ -172,8 +176,8 @@ def test_a_caption_has_the_tokens_that_the_template_gives_it_and_stays_text(fold
 def test_a_model_that_we_would_feed_wrongly_is_refused(folder):
     halves = loaded(folder)
     require_faithful(halves, "it")
-    record = halves.tower.record
-    halves.tower.record = lambda inputs: {key: -each if "seen" in key else each for key, each in record(inputs).items()}
+    seen = halves.tower.seen
+    halves.tower.seen = lambda inputs: {key: -each for key, each in seen(inputs).items()}
     with pytest.raises(SettingError, match="other probabilities"):
         require_faithful(halves, "it")
 
@@ -202,6 +206,20 @@ def test_an_adapter_refuses_another_base_and_runs_nothing_that_its_configuration
     save_chat_model(tmp_path / "base", "llava", seed=1)
     with pytest.raises(SettingError, match="not those that the adapter was trained on"):
         load_adapted(saved, settings(), halves.base_digest)
+
+
+def test_another_prompt_reuses_what_the_vision_half_saw(folder, tmp_path):
+    photos = []
+    for number, image in enumerate(PHOTOS):
+        image.save(path := tmp_path / f"{number}.png")
+        photos.append(CaptionedPhoto(Example(number, path, ("a dog",), "train"), check_image(path)))
+    for prompt in (PROMPT, "two dogs"):
+        halves = load_chat(str(folder), ModelSettings(pretrained="any", prompt=prompt, lora_rank=4))
+        expected = features_of(halves)
+        if prompt != PROMPT:
+            halves.tower.seen = lambda inputs: pytest.fail("A photo was encoded again.")
+        cached = cached_prompts(photos, halves.tower, tmp_path, "Features").features(np.arange(len(photos)))
+        torch.testing.assert_close(cached, expected, rtol=0, atol=0)
 
 
 def test_a_damaged_record_is_never_read(tmp_path):

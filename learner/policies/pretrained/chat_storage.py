@@ -146,7 +146,7 @@ def require_faithful(halves: ChatHalves, name: str) -> None:
     captioner, tower = halves.captioner, halves.tower
     with loading(f"'{name}'", "a captioner"), autocast(captioner.device):
         inputs, tokens = tower.opened(Image.new("RGB", (96, 64), "teal")), captioner.vocabulary.encode("a big dog")
-        state = captioner.encode(tower.features([tower.record(inputs)]))
+        state = captioner.encode(tower.features([tower.seen(inputs) | tower.asked(inputs)]))
         written = torch.tensor([[END, *tokens[:-1]]], device=captioner.device)
         whole, stepped = captioner(state, written, written >= 0), []
         for token in written.T:

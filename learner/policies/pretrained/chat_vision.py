@@ -17,7 +17,7 @@ from capcritic.embedder.images.record_cache import Record
 from capcritic.embedder.pretrained import fingerprint_of
 from capcritic.learner.policies.captioner import Features
 
-# A record has the processor's outputs other than pixels, and under this prefix, the vectors of the photo's tokens.
+# In a photo's record, this prefix marks the vectors of its tokens.
 _SEEN = "seen/"
 _TILING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
 
@@ -53,10 +53,15 @@ class ChatTower:
         return self._model.device
 
     @property
-    def cache_key(self) -> str:
-        asked = self.opened(Image.new("RGB", (64, 64)))["input_ids"].numpy().tobytes()
-        digest = hashlib.sha256(self._fingerprint.encode() + asked).hexdigest()
-        return f"{digest[:32]}-{'bf16' if uses_bf16(self.device) else 'fp32'}"
+    def cache_keys(self) -> tuple[str, str]:
+        """For `seen` and for `asked`. Another prompt leaves the first as it is, unless the vision half reads text."""
+        trial = self.opened(Image.new("RGB", (64, 64)))
+
+        def key(inputs: Mapping[str, Tensor]) -> str:
+            numbers = b"".join(inputs[name].numpy().tobytes() for name in sorted(self.asked(inputs)))
+            return hashlib.sha256(self._fingerprint.encode() + numbers).hexdigest()[:32]
+
+        return f"{key(self._for_vision(trial))}-{'bf16' if uses_bf16(self.device) else 'fp32'}", f"{key(trial)}-prompt"
 
     def opened(self, image: Image.Image) -> dict[str, Tensor]:
         """The model's inputs for one photo."""
@@ -64,19 +69,26 @@ class ChatTower:
         return dict(self.processor(text=[self._prompt], images=[[image]], return_tensors="pt", **options))
 
     @torch.no_grad()
-    def record(self, inputs: Mapping[str, Tensor]) -> Record:
+    def seen(self, inputs: Mapping[str, Tensor]) -> Record:
         """In float16, as the cache keeps it, so that a photo gets the same caption in training and after it."""
-        read = self._model.base_model.get_image_features
-        taken = {name: inputs[name].to(self.device) for name in inspect.signature(read).parameters.keys() & inputs}
+        taken = {name: each.to(self.device) for name, each in self._for_vision(inputs).items()}
         with autocast(self.device):
-            output = read(**taken, return_dict=True)
+            output = self._model.base_model.get_image_features(**taken, return_dict=True)
         # Some models, such as Qwen3-VL, add more of the photo to their first layers.
         fields = (name for name in output if name == "pooler_output" or name.endswith("_features"))
-        seen = {name: each.half().cpu() for field in fields for name, each in _leaves(_SEEN + field, output[field])}
-        return seen | {name: each for name, each in inputs.items() if not ("pixel" in name or each.is_floating_point())}
+        return {name: each.half().cpu() for field in fields for name, each in _leaves(_SEEN + field, output[field])}
+
+    @staticmethod
+    def asked(inputs: Mapping[str, Tensor]) -> Record:
+        """The prompt's tokens, and whatever else the processor gives beside pixels."""
+        return {name: each for name, each in inputs.items() if not ("pixel" in name or each.is_floating_point())}
+
+    def _for_vision(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        taken = inspect.signature(self._model.base_model.get_image_features).parameters
+        return {name: each for name, each in inputs.items() if name in taken}
 
     def features(self, records: Sequence[Record]) -> Features:
-        """Each photo's tensors under its row's number, since their shapes differ, and its mean token as "pooled"."""
+        """From each photo's `seen | asked`: those under its row's number, and its mean token as "pooled"."""
         features = {f"{row}:{name}": each for row, record in enumerate(records) for name, each in record.items()}
         tokens = (next(each for name, each in record.items() if "pooler_output" in name) for record in records)
         features["pooled"] = torch.stack([each.flatten(0, -2).float().mean(0) for each in tokens])
