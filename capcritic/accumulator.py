@@ -28,7 +28,9 @@ class Accumulator:
     """
 
     def __init__(self, references: Captions | None = None, **options: Any) -> None:
-        capcritic._evaluator(**options)  # So that a wrong option fails now, and not after an epoch.
+        # So that a wrong option fails now, and not after an epoch. It is not kept, or its models would hold memory that
+        # training needs.
+        capcritic._evaluator(**options)
         self._references, self._options = references, options
         self._reading = Reading.of(reference_separator=options.get("reference_separator"))
         self.reset()

@@ -125,11 +125,7 @@ class Evaluator:
     def explain(self, pairs: Sequence[Pair], rows: Sequence[int]) -> list[Explanation] | None:
         """These rows' captions, by the last of the metrics that can tell which words the references do not support."""
         data = self.set_of(pairs)
-        batch = batch_of([pairs[row].candidate for row in rows], data, self.models)
-        photos = [data.photos[row] for row in rows if data.photos]
-        batch = replace(
-            batch, numbers=np.array(rows, np.int64), image_ids=[data.ids[row] for row in rows], photos=photos
-        )
+        batch = batch_of([pairs[row].candidate for row in rows], data, self.models, rows)
         with_references = (held for held in [*data.rewards.values()][::-1] if "references" in held[0].needs)
         return next(filter(None, (reward.explain(batch, state) for reward, state in with_references)), None)
 

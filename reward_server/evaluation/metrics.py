@@ -26,10 +26,14 @@ class Measured:
         return self.score(self.statistics).tolist()
 
 
-def batch_of(captions: Sequence[str], data: CaptionSet, models: Models = NO_MODELS) -> Batch:
-    """Caption `i` describes image number `i`."""
-    numbers, ended = np.arange(len(captions), dtype=np.int64), np.ones(len(captions), np.bool_)
-    return Batch(list(captions), list(captions), data.ids, data, numbers, ended, models, data.photos)
+def batch_of(
+    captions: Sequence[str], data: CaptionSet, models: Models = NO_MODELS, images: Sequence[int] | None = None
+) -> Batch:
+    """Caption `i` describes image number `images[i]`, or without those, number `i`."""
+    images = range(len(captions)) if images is None else images
+    ids, photos = [data.ids[at] for at in images], [data.photos[at] for at in images if data.photos]
+    numbers, ended = np.array(images, np.int64), np.ones(len(captions), np.bool_)
+    return Batch(list(captions), list(captions), ids, data, numbers, ended, models, photos)
 
 
 def measure(batch: Batch) -> dict[str, Measured]:

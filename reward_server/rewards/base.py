@@ -164,7 +164,7 @@ class Reward:
         """Raises, before any long work, if `data` cannot be scored with the state of `corpus`."""
 
     def warnings(self, batch: Batch, state: Any) -> list[str]:
-        """Why its corpus score may not mean what a reader thinks."""
+        """Why its corpus score may not mean what a reader thinks. Raises if it would mean nothing."""
         return []
 
     def for_upload(self, asked: Mapping[str, Any], has_image_vectors: bool) -> Mapping[str, Any]:

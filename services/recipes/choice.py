@@ -60,8 +60,9 @@ def resolve_recipe(
         layers, source = [trained.model_dump(), changes], "the --from model's recipe"
     elif (model := (trained or build_recipe(reduce(recipes.layered, layers), source, overrides)).model).pretrained:
         # The learning rates for a model that starts from nothing would ruin it.
-        chats = bool(model.lora_rank) if trained else is_chat(model.pretrained)
-        layers[1:] = recipe_for(model.model_dump(exclude_unset=True), chats), {} if built_in == PRETRAINED else written
+        suited = recipe_for(model.model_dump(exclude_unset=True), is_chat(model.pretrained))
+        suited = {name: table for name, table in suited.items() if not (trained and name in _FIXED_BY_A_MODEL)}
+        layers[1:] = suited, {} if built_in == PRETRAINED else written
     base = reduce(recipes.layered, layers)
     recipe = _going_on_from(trained, base, source, overrides) if trained else build_recipe(base, source, overrides)
 
@@ -120,7 +121,7 @@ def with_suited_rewards(asked: Asked, examples: Sequence[Example]) -> Recipe:
         usual: Layer = {"rl.rewards": {FOR_PHOTOS_ALONE: 1.0}, "rl.xe_weight": 0, "rl.best_by": "reward"}
         usual |= {} if asked.is_trained else {"xe.epochs": 0}
         return recipes.with_values(recipe, {key: each for key, each in usual.items() if key not in asked.given})
-    references = [example.captions for example in examples if example.captions and example.split in (None, "train")]
+    references = _training_references(examples)
     if asked.built_in in _CHANGES_TO_THE_DEFAULTS and references and not seem_english(references):
         return _for_another_language(recipe, asked.given)
     is_usual = asked.built_in in _CHANGES_TO_THE_DEFAULTS or (not asked.built_in and recipe.rl.rewards == {SHORT: 1.0})
@@ -132,14 +133,22 @@ def with_suited_rewards(asked: Asked, examples: Sequence[Example]) -> Recipe:
 
 def with_suited_chat(asked: Asked, examples: Sequence[Example]) -> Asked:
     """A chat model is asked for captions as long as the references, and the critic judges only English ones."""
-    recipe, values = asked.recipe, dict[str, object]()
-    references = [example.captions for example in examples if example.captions]
-    if references and default_reward(references) == LONG and recipe.model.prompt == SHORT_PROMPT:
-        values |= {} if asked.is_trained else {"model.prompt": LONG_PROMPT}
-    if not (references and seem_english(references)):
-        values["report.rewards"] = []
+    recipe, values, references = asked.recipe, dict[str, object](), _training_references(examples)
+    if (
+        recipe.model.prompt == SHORT_PROMPT
+        and not asked.is_trained
+        and references
+        and default_reward(references) == LONG
+    ):
+        values["model.prompt"] = LONG_PROMPT
+    if LONG in recipe.report.rewards and not (references and seem_english(references)):
+        values["report.rewards"] = [name for name in recipe.report.rewards if name != LONG]
     chosen = {key: each for key, each in values.items() if key not in asked.given}
     return asked._replace(recipe=recipes.with_values(recipe, chosen))
+
+
+def _training_references(examples: Sequence[Example]) -> list[tuple[str, ...]]:
+    return [example.captions for example in examples if example.captions and example.split in (None, "train")]
 
 
 def _for_another_language(recipe: Recipe, given: set[str]) -> Recipe:
@@ -167,7 +176,9 @@ def with_suited_tokenizer(recipe: Recipe, examples: Sequence[Example]) -> Recipe
 
 
 def _going_on_from(trained: Recipe, base: Layer, source: str, overrides: _Changes) -> Recipe:
-    if unused := _fixed_differences(trained, build_recipe(base, source)):
+    # A recipe that names a kind of captioner describes another model. Any other only changes settings of this one.
+    described = base if "model.kind" in keys_of(base) else recipes.layered(_fixed_sections(trained), base)
+    if unused := _fixed_differences(trained, build_recipe(described, source)):
         say(f"The --from model is trained already, so these settings of {source} do not apply:{bulleted(unused)}")
     recipe = build_recipe(base | _fixed_sections(trained), source, overrides)
     if refused := _fixed_differences(trained, recipe):

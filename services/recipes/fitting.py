@@ -37,7 +37,8 @@ _USUAL_WORDS, _TIMES_TO_TELL, _SELDOM = 1000, 2, 0.1
 _CAPTIONS_SAMPLED = 50_000
 _PHOTOS_FOR_INT8 = 4000  # For fewer, it saves too little to be worth a change in the features.
 
-_RL_EPOCHS_OF_AN_ADAPTER, _FEWEST_STEPS_OF_AN_ADAPTER, _PHOTOS_FOR_A_VALIDATION = 3, 50, 50
+_RL_OF_AN_ADAPTER = (3, 50)  # Its passes over the photos, and its fewest steps.
+_PHOTOS_FOR_A_VALIDATION = 50
 
 Words = Sequence[Sequence[str]]
 
@@ -138,14 +139,12 @@ def _batches(recipe: Recipe, captions: int, images: int, learners: int) -> dict[
 
 
 def _lengths_of_stages(recipe: Recipe, captions: int, images: int) -> dict[str, int]:
-    if recipe.model.lora_rank:
-        steps = 10 * math.ceil(_RL_EPOCHS_OF_AN_ADAPTER * images / recipe.rl.batch_size / 10)
-        return {"rl.steps": min(max(steps, _FEWEST_STEPS_OF_AN_ADAPTER), recipe.rl.steps)}
+    passes, fewest = _RL_OF_AN_ADAPTER if recipe.model.lora_rank else (_RL_EPOCHS, _FEWEST_STEPS)
     epochs = recipe.xe.epochs * max(_ENOUGH_CAPTIONS / captions, 1) ** 0.4
-    steps = 10 * math.ceil(_RL_EPOCHS * images / recipe.rl.batch_size / 10)
+    steps = 10 * math.ceil(passes * images / recipe.rl.batch_size / 10)
     return {
         "xe.epochs": math.ceil(max(epochs, _FEWEST_STEPS / math.ceil(captions / recipe.xe.batch_size))),
-        "rl.steps": min(max(steps, _FEWEST_STEPS), recipe.rl.steps),
+        "rl.steps": min(max(steps, fewest), recipe.rl.steps),
     }
 
 

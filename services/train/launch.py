@@ -72,7 +72,8 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
     earlier = earlier_model(options.start) if options.start else None
     trained = earlier.card.recipe if earlier else None
     named, added = _recipe_named(options), options.more_rewards or ()
-    asked = resolve_recipe(named, bool(options.data), overrides, trained, added, is_chat_model)
+    is_chat = (lambda _: earlier.is_chat) if earlier else is_chat_model  # Its base may be gone, or have moved.
+    asked = resolve_recipe(named, bool(options.data), overrides, trained, added, is_chat)
     paths.precomputed(asked.recipe.model)
 
     with open_run(options.out) as run:
@@ -116,7 +117,7 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
         # Not an input, so that a run can go on once a fault in the user's code is mended.
         environment |= {f"{each.name} at version": each.digest for each in plan.own_rewards}
         inputs = _inputs_of(recipe, data, model, plan, is_from_earlier=earlier is not None)
-        if is_new and not (earlier or learners):
+        if not (run.is_finished or learners):
             model.check(device)
         run.begin(recipe, asked, inputs, environment | {"learners": str(options.learners or 1)})
         if data.is_captioned("train"):

@@ -77,7 +77,8 @@ def test_all_of_the_text_half_can_be_trained_and_then_gone_on_from(scenes, model
     assert changed == {name for name in before if "language_model" in name or "lm_head" in name}
     assert not any("vision" in name for path in run.glob("checkpoints/*") for name in safetensors.torch.load_file(path))
     train(scenes, tmp_path / "more", f"--from={run}", "rl.steps=1", cache, recipe=None)
-    assert len([*tmp_path.glob("features/*/*")]) == 1
+    assert len([*tmp_path.glob("features/*/*")]) == 2  # The photos' vectors and the prompt's tokens, once each.
+    train(scenes, tmp_path / "by-name", f"--from={run}", "rl.steps=1", "report.rewards=[]", cache, recipe="pretrained")
 
 
 def test_photos_with_no_captions_get_the_kl_term(scenes, model, judges, tmp_path):

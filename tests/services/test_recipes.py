@@ -1,11 +1,14 @@
 import re
+from pathlib import Path
 
 import pytest
 from runs import ROOT
 
+from capcritic.common.dataset import Example
 from capcritic.common.errors import SettingError
-from capcritic.services.recipes import Recipe, build_recipe, builtin_recipes, read_recipe
-from capcritic.services.recipes.choice import resolve_recipe
+from capcritic.services.recipes import Recipe, build_recipe, builtin_recipes, read_recipe, with_values
+from capcritic.services.recipes.choice import resolve_recipe, with_suited_chat
+from capcritic.services.recipes.for_model import LONG_PROMPT, SHORT_PROMPT
 
 
 def recipe(name, *overrides):
@@ -41,6 +44,35 @@ def test_a_pretrained_model_gets_its_own_defaults_however_it_is_named(tmp_path):
     )
     assert adapted.model.lora_rank and adapted.xe.lr > whole.xe.lr == from_flags.xe.lr
     assert from_flags.xe.finetune_encoder and not (adapted.xe.finetune_encoder or whole.xe.finetune_encoder)
+
+
+@pytest.mark.parametrize(("is_chat", "more"), [(True, []), (True, ["model.lora_rank=0"]), (False, [])])
+def test_a_fine_tuned_model_goes_on_with_any_recipe(is_chat, more, tmp_path, capsys):
+    (own := tmp_path / "mine.toml").write_text('[model]\nprompt = "Name the dish."\n[rl]\ngamma = 0.5')
+    first = resolve_recipe(str(own), True, ["model.pretrained=mine", *more], is_chat=lambda name: is_chat).recipe
+
+    def going_on(name):
+        return resolve_recipe(name, True, (), first.model_dump(), is_chat=lambda name: is_chat).recipe
+
+    assert going_on(str(own)) == first and going_on("pretrained").rl.lr == first.rl.lr
+    assert not capsys.readouterr().err
+    assert all(going_on(name).model == first.model for name in builtin_recipes())
+    assert "model.streams" in capsys.readouterr().err  # SC-RANK's, which does not apply.
+
+
+def test_a_chat_models_prompt_and_judge_suit_its_training_captions():
+    asked = resolve_recipe(None, True, ["model.pretrained=mine"], is_chat=lambda name: True)
+    short, long = "a dog runs on the grass with a ball", "The dog runs on the grass, and then it sits down. " * 12
+
+    def suited(asked, training, held_out):
+        examples = [Example(0, Path(), (training,), "train"), *[Example(1, Path(), (held_out,), "val")] * 5]
+        recipe = with_suited_chat(asked, examples).recipe
+        return recipe.model.prompt, recipe.report.rewards
+
+    assert suited(asked, short, long) == (SHORT_PROMPT, ["critic"])
+    assert suited(asked, long, short) == (LONG_PROMPT, ["critic"])
+    inherited = asked._replace(recipe=with_values(asked.recipe, {"report.rewards": ["chrf", "critic"]}))
+    assert suited(inherited, "ein Hund läuft über eine Wiese", short) == (SHORT_PROMPT, ["chrf"])
 
 
 @pytest.mark.parametrize("name", ["td-fc", "td-att"])
