@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from second_device import second_device
 from tiny_chat import CHAT_FAMILIES, plain_chat_model, plain_inputs, save_chat_model, save_qwen
 
 from capcritic.common.dataset import Example
@@ -16,8 +17,8 @@ from capcritic.embedder.images.files import check_image
 from capcritic.embedder.images.record_cache import RecordCache
 from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.data.prompts import cached_prompts, prompt_features
-from capcritic.learner.objectives.losses import rescored, teacher_forced
-from capcritic.learner.policies.beam_search import beam_search
+from capcritic.learner.objectives.losses import cross_entropy_loss, rescored, teacher_forced
+from capcritic.learner.policies.beam_search import SearchRules, beam_search
 from capcritic.learner.policies.decoding import Captions, greedy, sample
 from capcritic.learner.policies.pretrained import chat_storage
 from capcritic.learner.policies.pretrained.chat_storage import load_adapted, load_chat, require_faithful
@@ -171,6 +172,24 @@ def test_a_caption_has_the_tokens_that_the_template_gives_it_and_stays_text(fold
     assert [*map(vocabulary.swapped, vocabulary.encode("a red circle\n"))] == expected
     tokens = vocabulary.encode("a <image> <end> dog")
     assert not {*tokens} & {*vocabulary.never_written} and vocabulary.decode(tokens) == "a <image> <end> dog"
+
+
+def test_no_tensor_is_left_on_the_wrong_device(folder):
+    def work(halves):
+        require_faithful(halves, "it")
+        captioner, state = halves.captioner, halves.captioner.encode(features_of(halves))
+        with torch.no_grad():
+            samples = sample(captioner, state, 5, uniforms=uniforms.to(captioner.device), copies=2)
+            beams = beam_search(captioner, state, 5, 2, SearchRules(min_length=2, no_repeat=2))
+        loss = rescored(captioner, state, samples).log_probs.mean() + cross_entropy_loss(captioner, state, beams)
+        loss.backward()
+        return loss.item()
+
+    uniforms = torch.rand(5, 6, 1, generator=torch.Generator().manual_seed(0))
+    expected, halves = work(loaded(folder)), loaded(folder)
+    with second_device() as device:
+        halves.move(device)
+        assert work(halves) == pytest.approx(expected, rel=0.01)
 
 
 def test_a_model_that_we_would_feed_wrongly_is_refused(folder):
