@@ -11,16 +11,22 @@ from capcritic.common.errors import CapcriticError
 from capcritic.embedder.devices import choose_device
 from capcritic.learner.device_check import Finding, captioners_findings, report
 
+_WITH_MORE_PACKAGES = [
+    ("models", ["pretrained_findings", "server_findings"], "the pretrained captioners and the model server"),
+    ("chat", ["chat_findings"], "the chat models"),
+]
+
 
 def findings(device: torch.device, left_out: list[str]) -> Iterator[Finding]:
     yield from captioners_findings(device)
-    try:
-        models = import_module("benchmarks.gpu.models")
-    except ModuleNotFoundError as error:
-        left_out.append(f"the pretrained captioners and the model server, which need {error.name}")
-    else:
-        yield from models.pretrained_findings(device)
-        yield from models.server_findings(device)
+    for module, checks, title in _WITH_MORE_PACKAGES:
+        try:
+            found = import_module(f"benchmarks.gpu.{module}")
+        except ModuleNotFoundError as error:
+            left_out.append(f"{title}, which need {error.name}")
+        else:
+            for check in checks:
+                yield from getattr(found, check)(device)
     yield from step_findings(device)  # Last, since a graph's capture that fails can leave the GPU unusable.
 
 

@@ -1,11 +1,9 @@
 """Pretrained captioners and the model server on a device, with random weights in the real classes."""
 
 import random
-import sys
 import tempfile
 from collections.abc import Iterator
 from functools import partial
-from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,6 +13,7 @@ import torch
 import transformers
 
 from benchmarks.gpu.timing import print_times
+from benchmarks.gpu.tiny import tiny_judges, tiny_pretrained, tiny_text
 from capcritic.embedder.devices import autocast, uses_bf16
 from capcritic.embedder.judges import InferenceModel, PhotoTextModel
 from capcritic.embedder.pretrained import quiet
@@ -27,8 +26,6 @@ from capcritic.learner.policies.decoding import sample
 from capcritic.learner.policies.pretrained.storage import load_halves
 from capcritic.learner.settings import ModelSettings
 
-sys.path.append(str(Path(__file__).resolve().parents[2] / "tests" / "support"))
-tiny_judges, tiny_pretrained, tiny_text = map(import_module, ("tiny_judges", "tiny_pretrained", "tiny_text"))
 MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
 
 

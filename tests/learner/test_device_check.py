@@ -5,7 +5,7 @@ import pytest
 import torch
 from runs import ROOT
 
-from benchmarks.gpu import models
+from benchmarks.gpu import chat, models
 from capcritic.common.errors import SettingError
 from capcritic.embedder.devices import choose_device
 from capcritic.learner import device_check
@@ -37,7 +37,8 @@ def test_the_benchmark_needs_only_torch():
 
 def test_the_benchmarks_checks_of_models_pass():
     device = choose_device("auto")
-    assert device_check.report([*models.pretrained_findings(device), *models.server_findings(device)])
+    checks = (models.pretrained_findings, models.server_findings, chat.chat_findings)
+    assert device_check.report(finding for check in checks for finding in check(device))
 
 
 def test_the_check_fails_when_training_cannot_work(monkeypatch, capsys):
