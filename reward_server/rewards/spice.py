@@ -33,7 +33,7 @@ class Spice(Reward):
         spice_command()
 
     def score(self, batch: Batch, state: None) -> list[float]:
-        return [scores["All"]["f"] for scores in spice(*_english_tokens(batch))]
+        return [scores["All"]["f"] for scores in spice(*english_tokens(batch, self.title))]
 
 
 def spice_command() -> list[str]:
@@ -95,10 +95,10 @@ def _run(command: list[str], deadline_seconds: float) -> str:
     return said
 
 
-def _english_tokens(batch: Batch) -> tuple[list[str], list[list[str]]]:
+def english_tokens(batch: Batch, metric: str) -> tuple[list[str], list[list[str]]]:
     """The captions, and each one's references."""
-    require_english([*chain.from_iterable(batch.references)], "references", Spice.title)
-    require_english(batch.captions, "predictions", Spice.title)
+    require_english([*chain.from_iterable(batch.references)], "references", metric)
+    require_english(batch.captions, "predictions", metric)
     by_image = [batch.data.tokenized[start:stop] for start, stop in pairwise(batch.data.image_starts)]
     return batch.tokenized, [by_image[number] for number in batch.numbers]
 
