@@ -130,5 +130,5 @@ $(READY): pyproject.toml constraints.txt
 
 $(READY)-dev: $(READY)
 	$(PIP) --editable '.[all,dev]'
-	$(PIP) --no-deps verl openrlhf
+	$(PIP) --no-deps verl openrlhf ms-swift
 	touch $@

@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from capcritic.common.errors import CapcriticError, CapcriticWarning, needs_extra
+from capcritic.common.errors import CapcriticError, CapcriticWarning, DataError, listed, needs_extra
 
 if TYPE_CHECKING:
     from capcritic.accumulator import Accumulator
@@ -73,8 +73,9 @@ def evaluate(
     `predictions`, `references` and `idf` are each a path, a dict from id to captions, a list of records such as
     `{"image_id": 42, "caption": "a dog"}`, a DataFrame, a Series or a `datasets` object. Or the first two are plain
     lists in the same order. Where they could be read in two ways, the error names the keyword that settles it:
-    `id_column`, `photo_column`, `prediction_column`, `reference_column`, `reference_separator` or `encoding`.
-    Reasoning, tags and markers are cut from the captions, unless `extract` is False or a pattern.
+    `id_column`, `photo_column`, `prediction_column`, `reference_column`, `reference_separator`, `where`, `line_ids` or
+    `encoding`. A column may be a path into the records. Prompts, reasoning, wrappers and markers are cut from the
+    captions, unless `extract` says otherwise. The result's `example` shows one image as it was scored.
 
     `metrics` are bleu, rouge_l and cider by default. They may be meteor, spice, or any reward, your own too. With
     `idf`, CIDEr takes its document frequencies from those references, which gives a few images, or one, a meaningful
@@ -91,11 +92,19 @@ def compare(
 ) -> "Comparison":
     """Tell whether B's captions score differently from A's, by a paired bootstrap over the images that they share.
 
-    The options are `evaluate`'s. `prediction_column` may be a pair of names, A's and B's.
+    The options are `evaluate`'s. `prediction_column` may be a pair of names, A's and B's. With
+    `system_column`, `a` and `b` are the same table, and that column names the two systems in it.
     """
     from capcritic.reward_server.evaluation.standings import standings_of
 
-    columns, evaluator = options.get("prediction_column"), _evaluator(**options)
+    system_column = options.pop("system_column", None)
+    columns = options.get("prediction_column")
+    evaluator = _evaluator(**options)
+    if system_column:
+        systems = evaluator.systems_in([a, b], system_column)
+        if len(systems) != 2:
+            raise DataError(f"compare takes two systems, and there are {listed([*systems])}. Choose two with where=.")
+        a, b = systems.values()
     first, second = evaluator.pair([a, b], references, columns if isinstance(columns, list | tuple) else ())
     result = standings_of(evaluator, {"A": first, "B": second}, resamples, seed).of_two(evaluator)
     _warn(result.warnings)

@@ -12,7 +12,7 @@ from capcritic.common.errors import CapcriticWarning, DataError, RequestError
 from capcritic.common.readers import Captions
 from capcritic.common.readers.options import Reading
 from capcritic.reward_server.evaluation.evaluator import Evaluation
-from capcritic.reward_server.scorer import Label, column_of, sendable
+from capcritic.reward_server.scorer import Label, column_of, references_column, sendable
 
 
 @dataclass(frozen=True)
@@ -46,16 +46,10 @@ class Accumulator:
         texts = [*map(sendable, column_of("captions", captions))]
         if (references is None) == (self._references is None) or (references is None and image_ids is None):
             raise RequestError("Give references with each update, or else give them at the start, and image_ids here.")
-        if isinstance(references, list) and _may_be_turned(references, len(texts)):
-            raise RequestError(
-                "These references look like those of torch's default collate, which has a tuple of every image's "
-                "first, then of their second, and so on. Give a list for each image: [*map(list, zip(*references))]."
-            )
-        ids, own = (
-            [None] * len(texts) if given is None else column_of(name, given, len(texts))
-            for name, given in (("image_ids", image_ids), ("references", references))
-        )
-        labels = [Label.of(*each, self._reading) or Label() for each in zip(ids, own, strict=True)]
+        absent = [None] * len(texts)
+        ids = absent if image_ids is None else column_of("image_ids", image_ids, len(texts))
+        by_image = absent if references is None else references_column(references, len(texts))
+        labels = [Label.of(*row, self._reading) or Label() for row in zip(ids, by_image, strict=True)]
         for text, label in zip(texts, labels, strict=True):
             if self._by_id.get(label.image_id, _Seen(text, ())).caption != text:
                 raise DataError(f"Image {label.image_id!r} has had another caption. Call reset() between evaluations.")
@@ -101,7 +95,3 @@ class Accumulator:
         held = self._by_id.setdefault(image_id, seen)
         more = (text for text in seen.references if text not in held.references)
         self._by_id[image_id] = _Seen(held.caption, (*held.references, *more))
-
-
-def _may_be_turned(references: list[Any], count: int) -> bool:
-    return count > 1 and bool(references) and all(isinstance(each, tuple) and len(each) == count for each in references)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 _SECONDS_BETWEEN_LINES = 30
+_EXCERPT_END = 120
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -28,6 +29,13 @@ def _console() -> "Console":
 def as_text(message: str) -> str:
     """With control characters spelt out, so that a caption or a file's name cannot command the terminal."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], message)
+
+
+def excerpt(caption: str) -> str:
+    """A caption in quotes, with its line breaks spelt out. A long one keeps both ends, where any wrapper would be."""
+    if len(caption) <= 2 * _EXCERPT_END:
+        return repr(caption)
+    return f"{caption[:_EXCERPT_END]!r} ... {caption[-_EXCERPT_END:]!r} ({len(caption):,} characters)"
 
 
 def say(message: str) -> None:

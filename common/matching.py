@@ -10,6 +10,9 @@ MEDIA_SUFFIX = rf"(?:{IMAGE_SUFFIX}|\.(?i:dcm|wav|flac|mp[34]|m4a|ogg|avi|mkv|mo
 _SUFFIX = re.compile(rf"(?:{MEDIA_SUFFIX}|\.np[yz])$")
 _PADDING = re.compile(r"^(?:coco_(?:(?:train|val|test)\d{4}_)?)?0*(?=\d+$)")
 
+# Label Studio puts eight random digits before the name of an uploaded file, and serves a local one by a query.
+_LABEL_STUDIOS_PREFIX = re.compile(r"data/(?:upload/\d+/[0-9a-f]{8}-|local-files/\?d=)")
+
 
 class Names(NamedTuple):
     image_id: str
@@ -25,7 +28,10 @@ class Matches(NamedTuple):
 
 def bare_name(name: str) -> str:
     """Without folders, suffix, letter case or a number's padding: COCO_val2014_000000000042.jpg gives 42."""
-    return _PADDING.sub("", _SUFFIX.sub("", _SUFFIX.sub("", _path(name).rpartition("/")[2])))
+    path = _path(name)
+    if "data/" in path:
+        path = _LABEL_STUDIOS_PREFIX.sub("", path)
+    return _PADDING.sub("", _SUFFIX.sub("", _SUFFIX.sub("", path.rpartition("/")[2])))
 
 
 def _path(name: str) -> str:

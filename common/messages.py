@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Protocol, Self, TypeVar
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from capcritic.common.completions import Extract, extract_setting
+from capcritic.common.completions.setting import Extract, extract_setting
 from capcritic.common.errors import DataError, RequestError, SettingError
 from capcritic.common.photos import Photo
 from capcritic.common.readers.cells import references_in
@@ -110,9 +110,9 @@ class ScoreRequest(Message):
     end_token: bool = False
     """Score the end of each caption as one more word. Training does; evaluation never does."""
     extract: ExtractField = True
-    """Cut reasoning, tags and markers from each caption. False keeps them; a pattern's first group is the caption."""
+    """Cut the prompt, reasoning, wrappers and markers. False keeps them; a pattern's first group is the caption."""
     filler_penalty: bool = True
-    """Lower the reward of a caption with runs of symbols, emoji or tags, which no reward would see."""
+    """Lower the reward for what no reward would see: runs of symbols, emoji or tags, and words outside the answer."""
     explain: bool = False
     """Also say what each caption lacks, by the first of the rewards that can tell."""
     scorer_version: int | None = None

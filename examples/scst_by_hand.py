@@ -46,7 +46,8 @@ def train(photos: Path, out: Path, model: str, steps: int) -> None:
         banned = [each for each in processor.tokenizer.all_special_ids if each != end]  # An image token, for one.
         options = {**inputs, "suppress_tokens": banned}
         drawn = policy.generate(**options, do_sample=True, top_k=0, num_return_sequences=SAMPLES)
-        greedy = processor.decode(policy.generate(**options)[0, start:], skip_special_tokens=True)
+        greedy_tokens = policy.generate(**options)[0, start:]
+        greedy = processor.decode(greedy_tokens, skip_special_tokens=True)
 
         tokens = drawn[:, start:]
         is_end = tokens == end
@@ -55,6 +56,7 @@ def train(photos: Path, out: Path, model: str, steps: int) -> None:
             image_ids=[name] * SAMPLES,
             ended=is_end.any(1),
             baseline_captions=[greedy] * SAMPLES,
+            baseline_ended=[end in greedy_tokens] * SAMPLES,
         )
 
         logits = policy(input_ids=drawn, pixel_values=pixels.repeat_interleave(SAMPLES, 0)).logits[:, start - 1 : -1]

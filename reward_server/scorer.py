@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from math import inf
 from typing import Any, Self, TypedDict, Unpack
 
 from capcritic.common.batching import in_a_thread
@@ -13,9 +14,11 @@ from capcritic.common.messages import AnswerItem, Baseline, Explanation, ScoreIt
 from capcritic.common.photos import Photo
 from capcritic.common.readers import Captions
 from capcritic.common.readers.cells import references_in
+from capcritic.common.readers.collated import require_by_image
 from capcritic.common.readers.joined_references import require_separate
 from capcritic.common.readers.keys import checked_id
 from capcritic.common.readers.options import Reading, ReadingKeywords
+from capcritic.common.readers.prose import ends_a_sentence
 from capcritic.reward_server.backends.remote import is_a_url
 from capcritic.reward_server.backends.scorer_sources import LOCAL_OPTIONS, LocalSource, RemoteSource
 from capcritic.reward_server.http.bodies import LimitedRequest
@@ -27,7 +30,7 @@ from capcritic.reward_server.sets.reading import photo_of
 
 _OF_A_REQUEST = {"end_token", "extract", "filler_penalty", "reference_set", *OPTIONS}
 _OF_READING = ReadingKeywords.__optional_keys__
-_PER_CAPTION = ("image_ids", "references", "images", "ended", "baseline_captions")
+_PER_CAPTION = ("image_ids", "references", "images", "ended", "baseline_captions", "baseline_ended")
 
 
 class Columns(TypedDict, total=False):
@@ -43,6 +46,8 @@ class Columns(TypedDict, total=False):
     """`leave-one-out` or `group`, among the captions of each image."""
     baseline_captions: Iterable[str] | None
     """In place of that, the caption whose reward is subtracted, such as the image's greedy one."""
+    baseline_ended: Iterable[Any] | None
+    """As `ended`, for the baseline captions."""
 
 
 @dataclass(frozen=True)
@@ -154,25 +159,34 @@ class Scorer:
         if unknown := sorted(columns.keys() - Columns.__optional_keys__):
             raise SettingError(f"There is no argument '{unknown[0]}'. {suggest(unknown[0], Columns.__optional_keys__)}")
         texts = column_of("captions", captions)
+        if columns.get("references") is not None:
+            columns = {**columns, "references": references_column(columns["references"], len(texts))}
         given = {key: column_of(key, columns[key], len(texts)) for key in _PER_CAPTION if columns.get(key) is not None}
+        if "baseline_ended" in given and not {"ended", "baseline_captions"} <= given.keys():
+            raise RequestError("baseline_ended goes with ended and baseline_captions. Give those too.")
+        if {"ended", "baseline_captions"} <= given.keys() and "baseline_ended" not in given:
+            given["baseline_ended"] = _likely_endings(given["baseline_captions"], texts, given["ended"])
         baseline: Any = columns.get("baseline") or ("greedy" if "baseline_captions" in given else None)
-        ids, references, images, ended, others = (given.get(key, [None] * len(texts)) for key in _PER_CAPTION)
+        ids, references, images, ended, baselines, baselines_ended = (
+            given.get(key, [None] * len(texts)) for key in _PER_CAPTION
+        )
         # The same path or object stands beside each of an image's captions, and is read once.
-        photos = {_identity(each): each for each in images if each is not None}
-        photos = {key: photo_of(each) for key, each in photos.items()}
-        groups: dict[tuple[Any, ...], list[int]] = {}
-        for row, (image_id, own, image, other) in enumerate(zip(ids, references, images, others, strict=True)):
-            label = Label.of(image_id, own, self.reading, photos.get(_identity(image))) or Label()
-            groups.setdefault((label, other), []).append(row)
-        if baseline and (Label(), None) in groups:
+        photos = {_identity(image): image for image in images if image is not None}
+        photos = {key: photo_of(image) for key, image in photos.items()}
+        groups: dict[tuple[Label, Any, Any], list[int]] = {}
+        for row in range(len(texts)):
+            label = Label.of(ids[row], references[row], self.reading, photos.get(_identity(images[row]))) or Label()
+            groups.setdefault((label, baselines[row], plain(baselines_ended[row])), []).append(row)
+        if baseline and (Label(), None, None) in groups:
             raise RequestError("A baseline compares the captions of one image, so say which: give image_ids.")
         items = [
             label.item(
                 captions=[sendable(texts[row]) for row in rows],
                 ended=[plain(ended[row]) for row in rows] if "ended" in given else None,
-                baseline_caption=other and sendable(other),
+                baseline_caption=baseline_caption and sendable(baseline_caption),
+                baseline_ended=True if baseline_ended is None else baseline_ended,
             )
-            for (label, other), rows in groups.items()
+            for (label, baseline_caption, baseline_ended), rows in groups.items()
         ]
         order = [row for rows in groups.values() for row in rows]
         return partial(self._scores, items, order, baseline=baseline, end_token="ended" in given, explain=explain)
@@ -211,6 +225,29 @@ def column_of(name: str, values: Any, count: int | None = None) -> list[Any]:
         found = f"and has {len(values):,} for {count:,} captions" if is_a_list else f"not {values!r:.80}"
         raise RequestError(f"{name} must be a list with an entry for each caption, {found}.")
     return values
+
+
+def references_column(values: Any, count: int) -> list[Any]:
+    """Each caption's references, refused if they are grouped by their number and not by their image."""
+    references = column_of("references", values)
+    try:
+        require_by_image(references, count)
+    except DataError as error:
+        raise RequestError(str(error)) from None
+    return column_of("references", references, count)
+
+
+def _likely_endings(baselines: list[Any], captions: list[Any], ended: list[Any]) -> list[bool]:
+    """Whether each baseline caption ended, where the caller says so only of the samples.
+
+    One that equals a sample ended if that did. Another was cut off if it stops in mid-sentence, at a length at which
+    a sample was. A wrong guess adds variance and no bias, since a baseline only shifts an image's advantages.
+    """
+    endings = {sendable(caption): bool(plain(flag)) for caption, flag in zip(captions, ended, strict=True)}
+    shortest_cut_off = min((len(caption.split()) for caption, flag in endings.items() if not flag), default=inf)
+    for baseline in {sendable(text) for text in baselines if text is not None} - endings.keys():
+        endings[baseline] = len(baseline.split()) < shortest_cut_off or ends_a_sentence(baseline)
+    return [endings.get(baseline, True) for baseline in baselines]
 
 
 def _identity(image: Any) -> Any:

@@ -34,13 +34,26 @@ def default_store() -> Path:
 class _ReadingOptions(Settings, defer_build=True):
     id_column: Annotated[_Names, _reading("NAME", "The images' ids. Twice if two files differ.")] = None
     photo_column: Annotated[str | None, _reading("NAME", "The photos, or their paths.")] = None
-    reference_column: Annotated[_Names, _reading("NAME", "The references. Repeat it for several columns.")] = None
+    reference_column: Annotated[_Names, _reading("NAME|PATH", "The references. Repeat it for several columns.")] = None
     reference_separator: Annotated[str | None, _reading("TEXT", "Between references in one cell, or none.")] = None
     encoding: Annotated[str | None, _reading("[FILE=]NAME", "Of text that is not UTF-8 or UTF-16, as gbk.")] = None
     extract: Annotated[
         SkipValidation[str],
-        _reading("auto|none|PATTERN", "auto cuts reasoning, tags and markers. A pattern's first group is the caption."),
+        _reading(
+            "auto|tags|none|PATTERN",
+            "auto cuts prompts, reasoning, wrappers and markers, and tags only reasoning, answer tags and markers. "
+            "A pattern's first group is the caption.",
+        ),
     ] = "auto"
+    where: Annotated[_Names, _reading("NAME=VALUE", "Read only these rows, as in lang=en. It may be repeated.")] = None
+    line_ids: Annotated[
+        bool | None,
+        Option(
+            "--line-ids/--no-line-ids",
+            help="Whether the numbers that start a file's lines are ids.",
+            rich_help_panel="Reading captions",
+        ),
+    ] = None
 
     @property
     def reading(self) -> Reading:
@@ -71,7 +84,9 @@ class EvaluateOptions(_ReadingOptions):
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a page with the scores, and captions to read.")] = (
         None
     )
-    prediction_column: Annotated[_Names, _reading("NAME", "The model's captions. To compare, each system's.")] = None
+    prediction_column: Annotated[_Names, _reading("NAME|PATH", "The model's captions. To compare, each system's.")] = (
+        None
+    )
 
 
 class PoolOptions(_ReadingOptions):

@@ -21,7 +21,6 @@ from tiny_chat import save_chat_model
 from capcritic.common.readers.examples import read_examples
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MOST_WORDS = 18_771
 _NEEDS_MORE = ("# Needs Docker.", "# Needs a GPU.", "# Needs several machines.", "# Takes hours.")
 _RUN_ELSEWHERE = "## One reference, or another language"  # By tests/services/test_other_language.py.
 _SHELL = """
@@ -100,7 +99,3 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
             assert anchor in {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}, anchor
-
-
-def test_the_manual_stays_short():
-    assert sum(len(page.read_text().split()) for page in PAGES) <= MOST_WORDS

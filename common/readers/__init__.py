@@ -13,10 +13,13 @@ from capcritic.common.errors import DataError, SettingError, listed, suggest
 from capcritic.common.readers.files import read_file
 from capcritic.common.readers.folders import LAYOUTS, Part, read_folder
 from capcritic.common.readers.merging import merge_records, name_images
+from capcritic.common.readers.mixed_rows import require_one_kind_of_row
 from capcritic.common.readers.objects import table_of_object
 from capcritic.common.readers.options import GUESSED, Reading
+from capcritic.common.readers.paths import with_paths
 from capcritic.common.readers.roles import shown
 from capcritic.common.readers.rows import Purpose, Row, split_named
+from capcritic.common.readers.selection import selected
 from capcritic.common.readers.source import Source, summary_of
 from capcritic.common.readers.table import Table
 
@@ -29,7 +32,9 @@ def read_parts(path: Path, purpose: Purpose, reading: Reading) -> list[Part]:
     parts = read_folder(path, purpose, reading) if path.is_dir() else [Part(read_file(path, purpose, reading), path)]
     if not any(len(part.table) for part in parts):
         raise DataError(f"{path} holds no captions. {LAYOUTS if path.is_dir() else ''}".strip())
-    return [part for part in parts if len(part.table)]
+    parts = [part for part in parts if len(part.table)]
+    tables = selected([part.table for part in parts], purpose, reading)
+    return [Part(table, part.file) for table, part in zip(tables, parts, strict=True) if len(table)]
 
 
 def read_table(given: Captions, name: str, purpose: Purpose, reading: Reading) -> Table:
@@ -40,7 +45,7 @@ def read_table(given: Captions, name: str, purpose: Purpose, reading: Reading) -
         return Table.joined([part.table for part in read_parts(Path(given), purpose, reading)], str(given))
     if not len(table := table_of_object(given, name, purpose, reading)):
         raise DataError(f"{name}: there are no captions.")
-    return table
+    return selected([table], purpose, reading)[0]
 
 
 def read_references(
@@ -55,6 +60,7 @@ def read_references(
     require_named_keys([table], reading)
     source = Source.of(table, "references", reading)
     images = merge_records(source)
+    require_one_kind_of_row(source, images.owners)
     name_images(images.rows)
     rows = of_split(images.rows, split, source.name)
     if told is not None:
@@ -80,7 +86,9 @@ def require_split(splits: Iterable[str | None], split: str | None, source: str) 
 
 def require_named_keys(tables: Sequence[Table], reading: Reading) -> None:
     """Each table needs only the id and photo columns that are its own, but a name that none has is a mistake."""
-    for flag, names in (("id-column", reading.id_columns), ("photo-column", filter(None, [reading.photo_column]))):
+    conditions = [condition.field for condition in reading.where if condition.is_required]
+    by_flag = {"id-column": reading.id_columns, "photo-column": [*filter(None, [reading.photo_column])]}
+    for flag, names in (by_flag | {"where": conditions}).items():
         if missing := next((name for name in names if not any(table.find(name) for table in tables)), None):
             has = "".join(f"\n{table.source} has:{shown(table, list(table.columns))}" for table in tables)
             raise DataError(f"There is no column {missing!r:.80}, which --{flag} names.{has}")
@@ -88,4 +96,5 @@ def require_named_keys(tables: Sequence[Table], reading: Reading) -> None:
 
 def as_far_as_it_applies(reading: Reading, table: Table) -> Reading:
     """For a file beside the main ones, whose columns may have other names."""
-    return replace(reading, reference_columns=tuple(filter(table.find, reading.reference_columns)))
+    reached = with_paths(table, reading.reference_columns)
+    return replace(reading, reference_columns=tuple(filter(reached.find, reading.reference_columns)))

@@ -7,17 +7,20 @@ from itertools import islice
 
 from capcritic.common.errors import DataError
 from capcritic.common.matching import IMAGE_SUFFIX
-from capcritic.common.readers.headers import Layout, names_in
+from capcritic.common.readers.headers import Layout, is_an_id, names_in
 from capcritic.common.readers.lines import MAX_LINE_CHARACTERS, Lines, is_blank
 from capcritic.common.readers.names import names_captions, names_images, plain
+from capcritic.common.readers.options import Reading
 from capcritic.common.readers.rows import is_a_file_name, mentions_an_image
 from capcritic.common.readers.table import Table
 
 _starts_with_a_photo = re.compile(rf'\s*"?[^\t|;,"]+{IMAGE_SUFFIX}[.#\d]*"? *(?P<separator>[\t|;,])').match
 _in_quotes = re.compile(r'\s*"((?:[^"]|"")*+)"\s*').fullmatch
+_leaves_a_quote_open = re.compile(r'"(?:[^"]|"")*+').fullmatch
+_UNCLOSED = "a quotation mark opens a cell and is not closed. Put the cell in quotes, and double its own."
 
 
-def read_delimited(lines: Lines, layout: Layout) -> Table:
+def read_delimited(lines: Lines, layout: Layout, reading: Reading) -> Table:
     separator, names, first_row, named = layout
     header = [*map(plain, names)]
     numbered = islice(enumerate(lines.texts), first_row, None)
@@ -27,7 +30,13 @@ def read_delimited(lines: Lines, layout: Layout) -> Table:
         if is_blank(line) or line.startswith("# "):
             continue
         try:
-            cells = _cells(line, numbered, separator)
+            is_guarded = reading.version >= 2 and '"' in line
+            if is_guarded and separator == "\t" and _has_a_stray_quote(lines.texts, at, len(names)):
+                cells = line.split(separator)
+            else:
+                cells = _cells(line, numbered, separator)
+            if is_guarded:
+                _require_no_swallowed_rows(cells, separator)
             if (
                 cells[0].strip('\ufeff" ').lower() == names[0].lower()
                 and [*map(plain, names_in(line, separator))] == header
@@ -51,7 +60,6 @@ def _cells(line: str, following: Iterator[tuple[int, str]], separator: str) -> l
     """A cell in quotes may go on over the following lines, but never swallows another image's row."""
     if '"' not in line:
         return line.split(separator)
-    unclosed = "a quotation mark opens a cell and is not closed. Put the cell in quotes, and double its own."
     taken = 0
 
     def pieces() -> Iterator[str]:
@@ -62,16 +70,47 @@ def _cells(line: str, following: Iterator[tuple[int, str]], separator: str) -> l
             if taken > MAX_LINE_CHARACTERS or (start and start["separator"] == separator):
                 break
             yield more + "\n"
-        raise DataError(unclosed)
+        raise DataError(_UNCLOSED)
 
     try:
         cells = next(csv.reader(pieces(), delimiter=separator, strict=True))
     except csv.Error as error:
         if taken:
-            raise DataError(unclosed) from error
+            raise DataError(_UNCLOSED) from error
         return line.split(separator)  # The quotes are the caption's own, as in: "Stop" is on the sign.
     # A spreadsheet that did not know the separator saves the whole line as one cell.
     return cells[0].split(separator) if len(cells) == 1 else cells
+
+
+def _has_a_stray_quote(texts: Sequence[str], at: int, width: int) -> bool:
+    """Whether a line of a TSV leaves a quote open, though it and the next line are whole rows.
+
+    Most programs write TSV without quoting, so there a caption may open with a quotation mark of its own.
+    """
+    line = texts[at]
+    if line.count("\t") < width - 1 or not any(map(_leaves_a_quote_open, line.split("\t"))):
+        return False
+    following = next((texts[row] for row in range(at + 1, len(texts)) if not is_blank(texts[row])), None)
+    if _in_quotes(line[line.index('"') : line.rindex('"') + 1]):
+        return False  # It closes further on, so the cell holds a tab.
+    return following is None or (following.count("\t") >= width - 1 and _id_cells(line) == _id_cells(following))
+
+
+def _id_cells(line: str) -> list[int]:
+    return [column for column, cell in enumerate(line.split("\t")) if _is_a_name(cell.strip())][:1]
+
+
+def _require_no_swallowed_rows(cells: Sequence[str], separator: str) -> None:
+    """Two stray quotation marks enclose the rows between them, each of which starts with an id."""
+    for cell in cells[1:]:
+        later_lines = [line for line in cell.split("\n")[1:] if not is_blank(line)]
+        if later_lines and all(_starts_a_row(line, separator, cells[0]) for line in later_lines):
+            raise DataError(_UNCLOSED)
+
+
+def _starts_a_row(line: str, separator: str, first_cell: str) -> bool:
+    start, found, rest = line.partition(separator)
+    return bool(found) and start.isdigit() == first_cell.isdigit() and is_an_id(start, rest, separator)
 
 
 def _fitted(cells: list[str], layout: Layout) -> list[str]:

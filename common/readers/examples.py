@@ -5,13 +5,14 @@ from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
-from capcritic.common.console import say, tell
+from capcritic.common.console import excerpt, say, tell
 from capcritic.common.dataset import Example, Split
 from capcritic.common.errors import DataError, listed
 from capcritic.common.readers import read_parts, require_named_keys
 from capcritic.common.readers.keys import Kind
 from capcritic.common.readers.locating import locate_photos, unpack_photos
 from capcritic.common.readers.merging import merge_records, name_images
+from capcritic.common.readers.mixed_rows import require_one_kind_of_row
 from capcritic.common.readers.options import GUESSED, Reading, option
 from capcritic.common.readers.roles import shown
 from capcritic.common.readers.rows import SPLIT_NAMES, Row, kind_of_split
@@ -38,8 +39,12 @@ def read_examples(
                 f"Name the column with {option('photo-column')}."
             )
         merged = merge_records(source, root=str(root.absolute()), keep_repeats=True)
+        require_one_kind_of_row(source, merged.owners)
         counts = summary_of([row.captions for row in merged.rows])
         tell(f"Read {source.described(merged.named_by)}: {counts}.", *source.notes)
+        captioned = next((row for row in merged.rows if row.captions), None)
+        if captioned:
+            say(f"  A reference of {captioned.label!r:.80}: {excerpt(captioned.captions[0])}")
         located = iter(locate_photos([row for row in merged.rows if not row.embedded], file, root, images))
         unpacked = iter(unpack_photos([row for row in merged.rows if row.embedded], cache))
         rows += merged.rows

@@ -13,12 +13,15 @@ from capcritic.common.readers.options import Reading
 from capcritic.common.readers.plain_text import read_plain_text
 from capcritic.common.readers.rows import Purpose
 from capcritic.common.readers.table import Table
+from capcritic.common.readers.webdataset import is_a_shard, read_shards
 
 _ZIP = b"PK\x03\x04"
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
 
 def read_file(path: Path, purpose: Purpose, reading: Reading) -> Table:
+    if is_a_shard(path):
+        return read_shards([path], str(path), purpose, reading)
     start = _first_bytes(path)
     if start.startswith(ARROW_SIGNATURES):
         return read_arrow(path)
@@ -37,8 +40,8 @@ def read_file(path: Path, purpose: Purpose, reading: Reading) -> Table:
     if header is None and (is_flickr8k or is_token_file(lines)):
         return read_token_file(lines, path, purpose, reading)
     if layout := header or guessed_layout(lines):
-        return read_delimited(lines, layout)
-    return read_plain_text(lines, _SEPARATORS.get(suffix_of(path)))
+        return read_delimited(lines, layout, reading)
+    return read_plain_text(lines, _SEPARATORS.get(suffix_of(path)), reading)
 
 
 def _first_bytes(path: Path) -> bytes:

@@ -1,9 +1,9 @@
 """Flickr token files, of `name.jpg#n<TAB>caption` lines, and Flickr8k's three split lists."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from capcritic.common.console import say
 from capcritic.common.dataset import Split
@@ -22,7 +22,9 @@ _SPLIT_FILES: dict[Split, str] = {
 }
 
 _NAME = r'"?(?P<name>[^\t,;|"#]+\.(?:jpe?g|png)(?:\.\d+)?)'
-_CAPTION_LINE = re.compile(_NAME + r'#\d+"?(?:$|[\s,;|]+(?P<caption>[^\t]*))', re.IGNORECASE)
+_CAPTION_LINE = re.compile(
+    _NAME + r'(?:#(?P<language>[a-z]{2,8}))?#\d+"?(?:$|[\s,;|]+(?P<caption>[^\t]*))', re.IGNORECASE
+)
 _SPLIT_LINE = re.compile(_NAME + r'"?[\s,;|]*', re.IGNORECASE)
 _quoted_cell = re.compile(r'"(?! )((?:[^"]|"")*+)"[,;|]*|"("".*)"[,;|]*').fullmatch
 
@@ -35,6 +37,7 @@ def read_token_file(lines: Lines, path: Path, purpose: Purpose, reading: Reading
     numbers: list[int] = []
     names: list[str] = []
     captions: list[str | list[str]] = []
+    languages: list[str | None] = []
     spellings: dict[str, str] = {}
     for at, line in _matching_lines(lines, _CAPTION_LINE, "name.jpg#0<TAB>caption"):
         caption = line["caption"] or ""
@@ -44,6 +47,7 @@ def read_token_file(lines: Lines, path: Path, purpose: Purpose, reading: Reading
         numbers.append(at)
         names.append(spellings.setdefault(line["name"].lower(), line["name"]))
         captions.append(caption)
+        languages.append(line["language"])  # Flickr8k-CN's names are such as `name.jpg#enc#0`.
 
     has_lists = purpose != "predictions" and path.name.lower().startswith("flickr8k")
     listed = _read_split_lists(path.parent, reading) if has_lists else {}
@@ -55,7 +59,10 @@ def read_token_file(lines: Lines, path: Path, purpose: Purpose, reading: Reading
     def place(row: int) -> str:
         return lines.place(numbers[row]) if row < len(numbers) else uncaptioned[row - len(numbers)].place
 
-    return Table(lines.source, {"image": names, "caption": captions}, place, named=False, splits=splits)
+    columns: dict[str, Sequence[Any]] = {"image": names, "caption": captions}
+    if any(languages):
+        columns["language"] = [*languages, *[None] * len(uncaptioned)]
+    return Table(lines.source, columns, place, named=False, splits=splits)
 
 
 class _Listed(NamedTuple):

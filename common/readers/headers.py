@@ -102,13 +102,14 @@ def _heads(names: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
     if len(fitting) < 0.8 * len(rows) or (any(map(is_a_sentence, names)) and not is_known):
         return False
     has_digits = [share((row[0] for row in rows), re.compile(r"\d").search) == 1, bool(re.search(r"\d", names[0]))]
-    holds_ids = any(share(cells, lambda cell: _is_an_id(cell, "", ",")) == 1 for cells in zip(*fitting, strict=False))
-    return not all(has_digits) and (holds_ids or all(map(names_captions, names)))
+    holds_ids = any(share(cells, lambda cell: is_an_id(cell, "", ",")) == 1 for cells in zip(*fitting, strict=False))
+    names_both = any(map(names_images, names)) and any(map(names_captions, names))
+    return not all(has_digits) and (holds_ids or names_both or all(map(names_captions, names)))
 
 
 def _names_for(rows: Sequence[Sequence[str]], separator: str) -> list[str] | None:
     def starts_with_an_id(row: Sequence[str]) -> bool:
-        return len(row) > 1 and _is_an_id(row[0], row[1], separator)
+        return len(row) > 1 and is_an_id(row[0], row[1], separator)
 
     def ends_with_a_file(row: Sequence[str]) -> bool:
         filled = [*filter(None, map(str.strip, row))]
@@ -126,7 +127,7 @@ def _is_surely_an_id(cell: str) -> bool:
     return is_a_file_name(cell.strip()) or (" " not in cell.strip() and any(map(str.isdigit, cell)))
 
 
-def _is_an_id(cell: str, following: str, separator: str) -> bool:
+def is_an_id(cell: str, following: str, separator: str) -> bool:
     """A first word before a comma is none: prose has a space after the comma, or the rest of a number."""
     if separator == "," and cell.isdigit() and len(cell) < 4 and re.match(r"\d{3}\b", following):
         return False

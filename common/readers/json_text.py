@@ -33,10 +33,10 @@ def read_json(text: str, path: Path, purpose: Purpose, reading: Reading) -> Tabl
     if named_as_lines or not content or (has_lines and _starts_with_two_records(content)):
         lines = Lines.of(text, path)
         filled = lines.filled()
-        records = [_parse(line, lines.place(at), one_line=True) for at, line in filled]
+        records = [parse_json(line, lines.place(at), one_line=True) for at, line in filled]
         return table_of_list(records, str(path), lambda row: lines.place(filled[row][0]))
 
-    document = _parse(text, str(path), one_line=False)
+    document = parse_json(text, str(path))
     if isinstance(document, list):
         return table_of_list(document, str(path), lambda row: f"{path}, record [{row}]")
     if not isinstance(document, dict):
@@ -44,7 +44,7 @@ def read_json(text: str, path: Path, purpose: Purpose, reading: Reading) -> Tabl
     return table_of_mapping(document, str(path), purpose, reading, lambda: _pairs_as_written(text))
 
 
-def _parse(text: str, place: str, one_line: bool) -> Any:
+def parse_json(text: str, place: str, one_line: bool = False) -> Any:
     try:
         return from_json(text)  # Refuses nesting deeper than 200.
     except ValueError as error:

@@ -11,16 +11,27 @@ from typing import Any
 from capcritic.common.errors import DataError
 from capcritic.common.matching import IMAGE_SUFFIX
 from capcritic.common.readers.cells import is_null
-from capcritic.common.readers.names import IMAGE_ID_NAMES, PHOTO_NAMES, Hint, is_nested, last_part, names_ids, text_name
+from capcritic.common.readers.names import (
+    IMAGE_ID_NAMES,
+    PHOTO_NAMES,
+    Hint,
+    is_nested,
+    last_part,
+    names_ids,
+    names_images,
+    text_name,
+)
 from capcritic.common.readers.options import Reading, option
 from capcritic.common.readers.prose import share
 from capcritic.common.readers.roles import shown
-from capcritic.common.readers.rows import Embedded, ImageId, Purpose, id_from_text, is_a_file_name
+from capcritic.common.readers.rows import Embedded, ImageId, Purpose, id_from_text, is_a_file_name, mentions_an_image
 from capcritic.common.readers.table import KEY, Table, as_one_column
 
 _LONGEST_PATH = 4096
 _CAPTION_NUMBER = re.compile(rf"({IMAGE_SUFFIX}[.\d]*)#\d+$")
 _could_be_an_id = re.compile(r"(?!-?\d*\.\d*[1-9]\d*$|(?i:true|false)$)\S{1,200}").fullmatch
+# As pandas saves a PIL image. Its address is used again for other images, so it is no id.
+_is_a_printed_object = re.compile(r"\[?<[\w.]+ [^<>]* at 0x[0-9A-Fa-f]+>\]?").fullmatch
 
 
 class Kind(Enum):
@@ -67,7 +78,7 @@ class Keys:
 
 def find_keys(table: Table, captions: Sequence[str], purpose: Purpose, reading: Reading) -> Keys:
     """`captions` are the columns that are known to hold those."""
-    others = [name for name in table.columns if name not in captions]
+    others = [name for name in table.columns if name not in captions and not _names_no_image(table, name)]
     photo_names = _photo_columns(table, others, purpose, reading)
     photo_column = photo_names[0] if photo_names else None
     photos = _photos(table, photo_names, purpose) if photo_names else None
@@ -105,6 +116,20 @@ def checked_id(value: object) -> ImageId | None:
     ):
         return int(value)
     raise DataError(f"an image's id is text or a whole number, not {value!r:.80}.")
+
+
+def _names_no_image(table: Table, name: str) -> bool:
+    """Whether a column that looks like a key tells nothing apart, or tells the captions apart and not the images."""
+    texts = [cell for cell in table.sample(name) if isinstance(cell, str)]
+    if texts and all(map(_is_a_printed_object, texts)):
+        return True
+    # Localized Narratives has the recording of each spoken caption.
+    id_column = table.find("image_id")
+    is_other_media = texts and all(map(is_a_file_name, texts)) and not any(map(mentions_an_image, texts))
+    if not (id_column and is_other_media) or names_images(name):
+        return False
+    image_ids = [*map(str, table.columns[id_column])]
+    return len(set(zip(image_ids, map(str, table.columns[name]), strict=True))) > len(set(image_ids))
 
 
 def _likeliness(name: str) -> tuple[int, bool]:

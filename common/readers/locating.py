@@ -17,6 +17,7 @@ from capcritic.common.readers.json_text import JSON_SUFFIXES, suffix_of
 from capcritic.common.readers.listing import entries_of
 from capcritic.common.readers.merging import location
 from capcritic.common.readers.rows import Row, mentions_an_image
+from capcritic.common.readers.webdataset import is_a_shard, photos_in_shard
 
 # The official Flickr8k archive has the misspelt one.
 _USUAL_FOLDERS = ("images", "flicker8k_dataset", "flickr8k_dataset", "flickr30k_images", "flickr30k-images")
@@ -82,7 +83,7 @@ def unpack_photos(rows: Sequence[Row], cache: Path | None) -> list[Path]:
             wanted.setdefault((photo.file, photo.column), {}).setdefault(photo.digest, []).append(paths[-1])
     with progress("Unpacking photos", sum(map(len, wanted.values()))) as advance:
         for (file, column), missing in wanted.items():
-            for content in photos_in(file, column):
+            for content in photos_in_shard(file) if is_a_shard(file) else photos_in(file, column):
                 if targets := missing.pop(hashlib.sha256(content).hexdigest(), []):
                     advance(1, "")
                 for path in targets:

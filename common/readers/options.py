@@ -2,12 +2,16 @@
 
 import codecs
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self, TypedDict, Unpack
 
-from capcritic.common.completions import Extract, extract_setting
+from capcritic.common.completions.setting import TAGS, Extract, extract_setting
 from capcritic.common.errors import SettingError, suggest
+from capcritic.common.readers.conditions import Condition, Where, conditions_of
+
+# Raised whenever the same file and options would give other captions. A run goes on with the version that it began on.
+READING_VERSION = 2
 
 
 class ReadingKeywords(TypedDict, total=False):
@@ -20,6 +24,8 @@ class ReadingKeywords(TypedDict, total=False):
     reference_separator: str | None
     encoding: str | None
     extract: Extract
+    where: Where | None
+    line_ids: bool | None
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,10 @@ class Reading:
     encoding: str | None = None
     """NAME for every text file, or FILE=NAME for one file or folder."""
     extract: Extract = True
+    where: tuple[Condition, ...] = ()
+    line_ids: bool | None = None
+    """Whether the numbers at the start of lines are ids. With None, the lines themselves say."""
+    version: int = READING_VERSION
 
     @classmethod
     def of(cls, **given: Unpack[ReadingKeywords]) -> Self:
@@ -49,11 +59,27 @@ class Reading:
             _separator(given.get("reference_separator")),
             _encoding(given.get("encoding")),
             extract_setting(given.get("extract", True)),
+            conditions_of(given.get("where")),
+            _switch(given.get("line_ids"), "line_ids"),
         )
+
+    def at_version(self, version: int) -> Self:
+        """The reading of a run that began on that version, whose data must stay what it was."""
+        if version >= READING_VERSION:
+            return self
+        return replace(self, version=version, line_ids=True, extract=self.extract and TAGS)
+
+    def for_another_file(self) -> Self:
+        """For a file beside the main ones, which need not have the fields that choose their rows."""
+        return replace(self, where=tuple(replace(condition, is_required=False) for condition in self.where))
 
     @property
     def named_columns(self) -> tuple[str, ...]:
         return (*self.id_columns, *filter(None, [self.photo_column, self.prediction_column]), *self.reference_columns)
+
+    def names_captions(self, purpose: str) -> bool:
+        """Whether the user has said where this side's captions are."""
+        return bool(self.prediction_column if purpose == "predictions" else self.reference_columns)
 
     def encoding_of(self, path: Path) -> str | None:
         file, _, name = (self.encoding or "").rpartition("=")
@@ -68,10 +94,21 @@ def option(flag: str, value: str = "NAME") -> str:
     return f"--{flag} {value} ({flag.replace('-', '_')}= in Python)"
 
 
+def caption_flag(purpose: str) -> str:
+    """The option that names the column of this side's captions."""
+    return "prediction-column" if purpose == "predictions" else "reference-column"
+
+
 def _names(given: str | Iterable[str] | None) -> tuple[str, ...]:
     if given is None:
         return ()
     return tuple(map(str, given)) if isinstance(given, Iterable) and not isinstance(given, str) else (str(given),)
+
+
+def _switch(given: object, name: str) -> bool | None:
+    if given is not None and not isinstance(given, bool):
+        raise SettingError(f"{name} is True or False, not {given!r:.80}.")
+    return given
 
 
 def _separator(given: str | None) -> str | None:

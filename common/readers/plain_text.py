@@ -6,18 +6,20 @@ import re
 from capcritic.common.errors import DataError
 from capcritic.common.readers.lines import Lines, is_blank
 from capcritic.common.readers.names import text_name
+from capcritic.common.readers.numbered_lines import numbers_are_ids
+from capcritic.common.readers.options import Reading
 from capcritic.common.readers.rows import is_a_file_name
 from capcritic.common.readers.table import Table
 
 _id_and_caption = re.compile(r"(?P<id>[!-~]{1,300}?)[.:)]?(?:\s+(?:[-:]\s+)?(?P<caption>.*))?", re.DOTALL).fullmatch
 
 
-def read_plain_text(lines: Lines, separator: str | None) -> Table:
+def read_plain_text(lines: Lines, separator: str | None, reading: Reading) -> Table:
     """`separator` is for a table of one column, in which quotes are not the caption's."""
     filled = lines.filled()
     if not filled:
         return Table(lines.source, {}, lines.place)
-    if table := _with_ids(lines, filled):
+    if reading.line_ids is not False and (table := _with_ids(lines, filled, reading)):
         return table
     first, header = filled[0][0], filled[0][1].strip('",;')
     has_header = text_name(header).exact or (separator and header == "0")  # pandas calls a lone column 0.
@@ -34,7 +36,7 @@ def read_plain_text(lines: Lines, separator: str | None) -> Table:
     return Table(lines.source, {"caption": captions[:count]}, place, False, True, spare_lines=len(captions) - count)
 
 
-def _with_ids(lines: Lines, filled: list[tuple[int, str]]) -> Table | None:
+def _with_ids(lines: Lines, filled: list[tuple[int, str]], reading: Reading) -> Table | None:
     def parts(line: str) -> tuple[str, str] | None:
         found = _id_and_caption(line)
         is_an_id = found and (is_a_file_name(found["id"]) or any(map(str.isdigit, found["id"])))
@@ -44,6 +46,11 @@ def _with_ids(lines: Lines, filled: list[tuple[int, str]]) -> Table | None:
     # A few captions may well start with a number, as in "2 dogs play".
     is_enough = len(sample) > 2 or any(not key.isdigit() and len(key) > 4 for key, _ in sample)
     if len(sample) < 0.75 * len(filled[:100]) or not is_enough or not any(caption for _, caption in sample):
+        return None
+    are_ids = reading.line_ids or numbers_are_ids([line for _, line in filled[:100] if parts(line)])
+    if are_ids is None:
+        raise _two_readings(lines.source, *sample[0])
+    if not are_ids:
         return None
     rows = [(at, parts(line)) for at, line in filled]
     rows = rows[next(number for number, (_, pair) in enumerate(rows) if pair) :]  # Titles may come first.
@@ -58,6 +65,14 @@ def _with_ids(lines: Lines, filled: list[tuple[int, str]]) -> Table | None:
         lambda row: lines.place(rows[row][0]),
         named=False,
         from_text=True,
+    )
+
+
+def _two_readings(source: str, number: str, rest: str) -> DataError:
+    return DataError(
+        f"The lines of {source} start with numbers, and can be read in two ways:\n"
+        f"  the image {number} with the caption {rest!r:.80}, with --line-ids (line_ids=True in Python)\n"
+        f"  the caption {f'{number} {rest}'!r:.80}, with --no-line-ids (line_ids=False in Python)"
     )
 
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from capcritic.common.errors import DataError, bulleted, listed, suggest
 from capcritic.common.readers.cells import captions_in, references_in
-from capcritic.common.readers.names import Hint, is_nested, names_ids, plain, text_name
-from capcritic.common.readers.options import Reading, option
-from capcritic.common.readers.prose import is_a_prompt, is_a_sentence, share, word_count
+from capcritic.common.readers.names import Hint, is_nested, last_part, names_ids, plain, text_name
+from capcritic.common.readers.options import Reading, caption_flag, option
+from capcritic.common.readers.paths import advice_on_paths
+from capcritic.common.readers.prose import ends_a_sentence, is_a_prompt, is_a_sentence, is_short, share, word_count
 from capcritic.common.readers.rows import Purpose, is_a_file_name
 from capcritic.common.readers.table import KEY, Table, as_one_column
 
@@ -37,6 +38,24 @@ class _Column:
             return share(self.texts, lambda text: is_a_file_name(text) or word_count(text) < fewest) <= 0.5
         constant = self.hint is Hint.UNKNOWN and len(self.texts) > 2 and len(set(self.texts)) == 1
         return share(self.texts, is_a_sentence) >= 0.5 and share(self.texts, is_a_prompt) < 0.8 and not constant
+
+    @property
+    def holds_labels(self) -> bool:
+        """Whether its values are single words, or a few short texts that repeat."""
+        if self.several or not self.texts or not all(map(is_short, self.texts)):
+            return False
+        if share(self.texts, ends_a_sentence) > 0.5:  # "A photo." is a poor caption, and no label.
+            return False
+        return share(self.texts, lambda text: word_count(text) <= 1) >= 0.9 or 2 * len({*self.texts}) <= len(self.texts)
+
+    @property
+    def is_constant(self) -> bool:
+        return len(self.texts) > 1 and len(set(self.texts)) == 1
+
+    @property
+    def names_a_model(self) -> bool:
+        """`generation_model` has only known words, and may hold the model's name as well as its captions."""
+        return last_part(self.name).rpartition("_")[2] == "model"
 
 
 _Test = Callable[[_Column], bool]
@@ -100,6 +119,12 @@ def other_text_columns(table: Table, taken: Sequence[str]) -> list[str]:
     return [column.name for column in columns if column.hint is not Hint.UNKNOWN or column.holds_captions]
 
 
+def require_one_of(table: Table, names: Sequence[str], purpose: Purpose) -> None:
+    """Refuses columns of equal standing, unless they hold the same captions or no record has two of them."""
+    what = "predictions" if purpose == "predictions" else "references"
+    _the_one(table, [[name] for name in names], what, caption_flag(purpose))
+
+
 def shown(table: Table, names: Sequence[str]) -> str:
     """Columns with a value of each, as a list for a message."""
     return bulleted([f"{name!r:.60}, such as {next(iter(table.sample(name)), '')!r:.80}" for name in names])
@@ -108,16 +133,23 @@ def shown(table: Table, names: Sequence[str]) -> str:
 def require_column(table: Table, name: str, flag: str) -> str:
     if found := table.find(name):
         return found
-    raise DataError(f"{table.source} has no column {name!r:.80}, which --{flag} names. {suggest(name, table.columns)}")
+    paths = advice_on_paths(_first_cells(table), flag) if flag in ("prediction-column", "reference-column") else ""
+    raise DataError(
+        f"{table.source} has no column {name!r:.80}, which --{flag} names. {suggest(name, table.columns)}" + paths
+    )
+
+
+def _first_cells(table: Table) -> dict[str, object]:
+    return {name: next(iter(table.sample(name)), None) for name in table.columns}
 
 
 def _predictions(table: Table, reading: Reading, taken: Sequence[str]) -> list[str]:
     if reading.prediction_column and table.named:
         return [require_column(table, reading.prediction_column, "prediction-column")]
     columns = _text_columns(table, [*taken, *filter(None, map(table.find, reading.id_columns))])
-    likely = [column for column in columns if column.holds_captions]
-    candidates = _first_passing(likely, _FOR_PREDICTIONS) or _last_resort(table, columns, _FOR_PREDICTIONS)
-    return _the_one(table, [[column] for column in candidates], "predictions", "prediction-column")
+    columns = _without_labels(columns, _FOR_PREDICTIONS)
+    candidates = _candidates(columns, _FOR_PREDICTIONS) or _last_resort(table, columns, _FOR_PREDICTIONS)
+    return _the_one(table, [[column.name] for column in candidates], "predictions", "prediction-column")
 
 
 def _references(table: Table, reading: Reading, taken: Sequence[str], any_text: bool = False) -> list[str]:
@@ -138,7 +170,10 @@ def _references(table: Table, reading: Reading, taken: Sequence[str], any_text: 
         _hinted(Hint.UNKNOWN, *([] if taken else [Hint.OUTPUT])),
         lambda column: any_text and column.hint is Hint.PREDICTION,
     ]
-    candidates = _first_passing(likely, tests) or _last_resort(table, columns, [*tests, _is_a_generators_prompt])
+    if reading.version >= 2:
+        columns = _without_labels(columns, tests)
+    candidates = _candidates(columns, tests) if reading.version >= 2 else _first_passing(likely, tests)
+    candidates = candidates or _last_resort(table, columns, [*tests, _is_a_generators_prompt])
     if taken and not candidates and not any(column.texts and column.holds_captions for column in columns):
         raise _one_for_both(table, taken)
     groups: dict[str, list[_Column]] = {}
@@ -149,7 +184,8 @@ def _references(table: Table, reading: Reading, taken: Sequence[str], any_text: 
         else:
             numbered = (each for each in (columns if stem else likely) if text_name(each.name).stem == stem)
             groups.setdefault(stem, list(numbered))
-    return _the_one(table, list(groups.values()), "references", "reference-column")
+    names = [[column.name for column in group] for group in groups.values()]
+    return _the_one(table, names, "references", "reference-column")
 
 
 def _named_references(table: Table, reading: Reading) -> list[str]:
@@ -179,6 +215,37 @@ def _text_columns(table: Table, taken: Sequence[str] = ()) -> list[_Column]:
     return columns
 
 
+def _without_labels(columns: Sequence[_Column], tests: Sequence[_Test]) -> list[_Column]:
+    """Leaves out the columns of model names, statuses and the like.
+
+    A model that has collapsed repeats one short caption too, so a column that is plainly named for captions stays,
+    unless it is one word throughout and another column has sentences.
+    """
+    has_a_rival = bool(_with_sentences(columns, tests))
+
+    def is_no_caption(column: _Column) -> bool:
+        if not column.holds_labels:
+            return False
+        if column.names_a_model or not column.exact:
+            return column.names_a_model or column.is_constant or has_a_rival
+        return has_a_rival and column.is_constant and word_count(column.texts[0]) <= 1
+
+    return [column for column in columns if not is_no_caption(column)]
+
+
+def _with_sentences(columns: Sequence[_Column], tests: Sequence[_Test]) -> list[_Column]:
+    captions = [column for column in columns if column.holds_captions and not column.holds_labels]
+    return _first_passing([column for column in captions if share(column.texts, is_a_sentence) >= 0.5], tests)
+
+
+def _candidates(columns: Sequence[_Column], tests: Sequence[_Test]) -> list[_Column]:
+    """Where the names point to a column of labels and the values to another, both are candidates."""
+    by_name = _first_passing([column for column in columns if column.holds_captions], tests)
+    if by_name and all(column.holds_labels for column in by_name):
+        return [*by_name, *_with_sentences(columns, tests)]
+    return by_name
+
+
 def _first_passing(columns: Sequence[_Column], tests: Sequence[_Test]) -> list[_Column]:
     for test in tests:
         if passing := [column for column in columns if test(column)]:
@@ -195,12 +262,13 @@ def _last_resort(table: Table, columns: Sequence[_Column], tests: Sequence[_Test
     return _first_passing(known, tests) or _first_passing(wordy, tests) or _first_passing(lettered, tests)
 
 
-def _the_one(table: Table, groups: Sequence[Sequence[_Column]], what: str, flag: str) -> list[str]:
-    names = [[column.name for column in group] for group in groups]
+def _the_one(table: Table, names: list[list[str]], what: str, flag: str) -> list[str]:
+    """`names` are the candidates, each a column or a group of numbered columns."""
     if not names:
         raise DataError(
             f"{table.source} has no column that is known to hold {what}, such as 'caption'. It has:"
             f"{shown(table, list(table.columns)) or ' none.'}\n{_FORM} To name a column, give {option(flag)}."
+            + advice_on_paths(_first_cells(table), flag)
         )
     filled = [group for group in names if any(map(table.sample, group))] or names
     flat = [name for group in filled for name in group]

@@ -7,10 +7,12 @@ from pathlib import Path
 from capcritic.common.errors import DataError, listed
 from capcritic.common.readers.listing import entries_of, visible_files
 from capcritic.common.readers.rows import kind_of_split, split_named
+from capcritic.common.readers.webdataset import is_a_shard
 
 _is_columnar = re.compile(r".*\.(?:parquet|arrow)", re.IGNORECASE).fullmatch
 _is_text = re.compile(r".*\.(?:jsonl?|ndjson|[ct]sv)(?:\.gz)?", re.IGNORECASE).fullmatch
 _SHARD_NUMBER = re.compile(r"[-_.]?\d{3,}(?:-of-\d+(?:-[0-9a-f]+)?)?$")
+_TAR_NUMBER = re.compile(r"[-_.]?\d*(?:-of-\d+)?\.(?:tar|tar\.gz|tgz)$", re.IGNORECASE)
 
 
 def saved_to_disk(folder: Path) -> dict[Path, str | None]:
@@ -33,6 +35,16 @@ def split_files(folder: Path) -> dict[Path, str | None]:
             for path, split in named.items()
             if split and kind_of_split(path.name) and path.parent in (folder, folder / "data")
         }
+    return _one_data_set(found, folder)
+
+
+def tar_files(folder: Path) -> dict[Path, str | None]:
+    """WebDataset shards."""
+    shards = filter(is_a_shard, visible_files(folder))
+    return _one_data_set({path: _split_of(path.relative_to(folder)) for path in shards}, folder)
+
+
+def _one_data_set(found: dict[Path, str | None], folder: Path) -> dict[Path, str | None]:
     # Shards of one split differ only in their numbers. Anything else is another language, version or task.
     series: dict[str | None, set[str]] = {}
     for path, split in found.items():
@@ -49,6 +61,8 @@ def split_files(folder: Path) -> dict[Path, str | None]:
 
 
 def _series(path: Path) -> str:
+    if is_a_shard(path):
+        return _TAR_NUMBER.sub("", path.name).lower()
     return _SHARD_NUMBER.sub("", path.name.partition(".")[0] if _is_text(path.name) else path.stem).lower()
 
 

@@ -1,5 +1,6 @@
 """A table whose columns have their roles: each record's captions, keys and split."""
 
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -7,21 +8,23 @@ from itertools import chain
 from operator import countOf
 from typing import Any, Self
 
-from capcritic.common.completions import MAX_COMPLETION_CHARACTERS, Extract, caption_in, may_hold_tags
+from capcritic.common.completions import extract_for_references
 from capcritic.common.errors import DataError, listed
 from capcritic.common.readers.cells import MISSING, SPELT_NULLS, as_list, captions_in, is_null, references_in
+from capcritic.common.readers.exports import with_caption_fields
+from capcritic.common.readers.extracting import extracted, require_no_json, require_within
 from capcritic.common.readers.joined_references import require_separate
 from capcritic.common.readers.keys import Keys, Kind, find_keys, positions
 from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS
 from capcritic.common.readers.names import plain
 from capcritic.common.readers.options import Reading, option
+from capcritic.common.readers.paths import advice_on_paths
 from capcritic.common.readers.roles import caption_columns
 from capcritic.common.readers.rows import Purpose, split_named
 from capcritic.common.readers.table import Table, as_one_column, sample_of
 
 # VizWiz marks spam, and the stock sentence for a photo that is too poor to describe. Its own API leaves both out.
 _UNUSABLE_FLAGS = ("is_rejected", "is_precanned")
-_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -35,26 +38,30 @@ class Source:
     splits: Sequence[str | None] | None
     notes: list[str]
     """What was left out or changed, for the user to know."""
+    purpose: Purpose
+    reading: Reading
 
     @classmethod
     def of(cls, table: Table, purpose: Purpose, reading: Reading, columns: list[str] | None = None) -> Self:
-        columns = columns or caption_columns(table, purpose, reading)
+        if columns is None:
+            table, reading = with_caption_fields(table, purpose, reading)
+            columns = caption_columns(table, purpose, reading)
         notes: list[str] = []
         if purpose == "predictions":
-            captions = _predictions(table, columns)
+            captions = predictions_as_written(table, columns)
         else:
             captions = _without_flagged(table, _references(table, columns, reading.reference_separator), notes)
-        extract = reading.extract if purpose == "predictions" else bool(reading.extract)
-        captions = _extracted(
-            captions, extract, "prediction" if purpose == "predictions" else "reference", table, notes
-        )
-        _require_within(MAX_CAPTION_CHARACTERS, captions, table)
+        extract = reading.extract if purpose == "predictions" else extract_for_references(reading.extract)
+        captions = extracted(captions, extract, purpose, table, notes)
+        require_within(MAX_CAPTION_CHARACTERS, captions, table)
+        if extract is True:
+            require_no_json(captions, columns[0], purpose, table)
         if purpose != "predictions" and (blank := countOf(chain.from_iterable(captions), "")):
             first = next(row for row, cell in enumerate(captions) if "" in cell)
             notes.append(f"{blank:,} blank or null reference(s) are left out, the first at {table.place(first)}.")
             captions = [[*filter(None, cell)] for cell in captions]
         keys = find_keys(table, columns, purpose, reading)
-        return cls(table, columns, captions, keys, _splits(table, captions, purpose), notes)
+        return cls(table, columns, captions, keys, _splits(table, captions, purpose), notes, purpose, reading)
 
     @property
     def name(self) -> str:
@@ -78,7 +85,9 @@ class Source:
         return f"{self.name} ({f'{listed(self.columns)}, ' if self.table.named else ''}by {key})"
 
 
-def _cells(table: Table, name: str, cells: Sequence[Any], read: Callable[[Any], list[str]]) -> list[list[str]]:
+def _cells(
+    table: Table, name: str, cells: Sequence[Any], read: Callable[[Any], list[str]], flag: str
+) -> list[list[str]]:
     found = []
     for row, cell in enumerate(cells):
         try:
@@ -86,11 +95,13 @@ def _cells(table: Table, name: str, cells: Sequence[Any], read: Callable[[Any], 
                 raise DataError("this record lacks it.")
             found.append([text.strip() for text in read(cell)])
         except DataError as error:
-            raise DataError(f"{table.place(row)}: {f'{name!r}: ' if table.named else ''}{error}") from None
+            column = f"{name!r}: " if table.named else ""
+            paths = advice_on_paths({name: cell}, flag) if isinstance(cell, list | dict) else ""
+            raise DataError(f"{table.place(row)}: {column}{error}{paths}") from None
     return found
 
 
-def _predictions(table: Table, columns: Sequence[str]) -> list[list[str]]:
+def predictions_as_written(table: Table, columns: Sequence[str]) -> list[list[str]]:
     cells = as_one_column([table.columns[name] for name in columns]) if len(columns) > 1 else table.columns[columns[0]]
     assert cells is not None, "Several columns are chosen only if no record has two of them."
     # One model's answer may happen to look like a list. Only a column of them is one.
@@ -99,10 +110,13 @@ def _predictions(table: Table, columns: Sequence[str]) -> list[list[str]]:
 
     def read(cell: object) -> list[str]:
         if cell is None:
-            raise DataError('a prediction is text, not None. To score it as saying nothing, write "".')
+            leave_out = f" To leave out such rows, give {option('where', shlex.quote(f'{columns[0]}!='))}."
+            raise DataError(
+                f'a prediction is text, not None. To score it as saying nothing, write "".{leave_out * table.named}'
+            )
         return captions_in(as_list(cell) if isinstance(cell, str) and are_lists > len(sample) / 2 else cell, True)
 
-    return _cells(table, columns[0], cells, read)
+    return _cells(table, columns[0], cells, read, "prediction-column")
 
 
 def _references(table: Table, columns: Sequence[str], separator: str | None) -> list[list[str]]:
@@ -116,9 +130,15 @@ def _references(table: Table, columns: Sequence[str], separator: str | None) -> 
     def column(name: str) -> list[list[str]]:
         cells = table.columns[name]
         if len(columns) > 1:
-            found = _cells(table, name, [None if cell is MISSING else cell for cell in cells], read_one_of_several)
+            found = _cells(
+                table,
+                name,
+                [None if cell is MISSING else cell for cell in cells],
+                read_one_of_several,
+                "reference-column",
+            )
         elif separator or (found := _plain_texts(cells)) is None:  # type: ignore[assignment]
-            found = _cells(table, name, cells, read)
+            found = _cells(table, name, cells, read, "reference-column")
         if separator is None:
             where = f"{table.source}: {name!r}" if table.named else table.source
             require_separate(sample_of(found), where, plural=table.named and plain(name).endswith("s"))
@@ -146,44 +166,6 @@ def _without_flagged(table: Table, captions: list[list[str]], notes: list[str]) 
     if flagged:
         notes.append(f"{table.source}: {len(flagged):,} rejected or precanned caption(s) are left out.")
     return [[] if row in flagged else cell for row, cell in enumerate(captions)] if flagged else captions
-
-
-def _extracted(
-    captions: list[list[str]], extract: Extract, what: str, table: Table, notes: list[str]
-) -> list[list[str]]:
-    if extract is False:
-        return captions
-    rows = _rows_with_tags(captions) if extract is True else range(len(captions))
-    if rows:
-        _require_within(MAX_COMPLETION_CHARACTERS, captions, table)
-    captions, changed, unfinished = list(captions), 0, []
-    for row in rows:
-        found = [caption_in(text, extract) for text in captions[row]]
-        changed += sum(text != each.caption for text, each in zip(captions[row], found, strict=True))
-        unfinished += [row for each in found if each.unfinished]
-        captions[row] = [each.caption.strip() for each in found]
-    if changed:
-        notes.append(
-            f"{table.source}: reasoning, tags or markers were cut from {changed:,} {what}(s). To keep them, give "
-            f"{option('extract', 'none')}."
-        )
-    if unfinished:
-        cause = "reasoning that never closes" if extract is True else "unclosed reasoning, or no match of the pattern"
-        notes.append(f"{len(unfinished):,} {what}(s) have {cause}, and so are empty. See {table.place(unfinished[0])}.")
-    return captions
-
-
-def _rows_with_tags(captions: list[list[str]]) -> Sequence[int]:
-    """Looked for in blocks first, since a large corpus often has a stray bracket or two."""
-    blocks = (range(start, min(start + _BLOCK, len(captions))) for start in range(0, len(captions), _BLOCK))
-    suspect = (rows for rows in blocks if may_hold_tags("".join(chain(*captions[rows.start : rows.stop]))))
-    return [row for rows in suspect for row in rows if may_hold_tags("".join(captions[row]))]
-
-
-def _require_within(limit: int, captions: list[list[str]], table: Table) -> None:
-    if max(map(len, chain.from_iterable(captions)), default=0) > limit:
-        row = next(row for row, cell in enumerate(captions) if any(len(text) > limit for text in cell))
-        raise DataError(f"{table.place(row)}: a caption is longer than the limit of {limit:,} characters.")
 
 
 def _splits(table: Table, captions: list[list[str]], purpose: Purpose) -> Sequence[str | None] | None:

@@ -24,7 +24,7 @@ def read_workbook(path: Path, reading: Reading) -> Table:
 
     def table(lines: Lines) -> Table:
         layout = known_header(lines, reading) or guessed_layout(lines)
-        return read_delimited(lines, layout) if layout else read_plain_text(lines, "\t")
+        return read_delimited(lines, layout, reading) if layout else read_plain_text(lines, "\t", reading)
 
     if len(sheets) > 1 and all(map(kind_of_split, sheets)):
         return Table.joined([table(lines).in_split(split_named(name)) for name, lines in sheets.items()], str(path))

@@ -129,6 +129,9 @@ def _flattened(name: str, values: Sequence[Any], depth: int = 0) -> Iterable[tup
         if sample and photo_in_messages(sample[0]):
             yield f"{name}.image", [*map(photo_in_messages, values)]
         return
+    if len(sample) < len(values):  # A key that few records have, such as `error`, may be missing from the sample.
+        every_key = dict.fromkeys(chain.from_iterable(cell for cell in values if isinstance(cell, dict)))
+        keys = keys | every_key if len(every_key) <= _MOST_NESTED_KEYS else keys
     for key in keys:
         inner = [cell.get(key) if isinstance(cell, Mapping) else None for cell in values]
         yield from _flattened(f"{name}.{key}", inner, depth + 1)

@@ -1,1 +1,1 @@
-"""Rewards in the forms that TRL, verl and OpenRLHF call. docs/trainers.md is their manual."""
+"""Rewards in the forms that other trainers call. docs/trainers.md is their manual."""

@@ -9,7 +9,9 @@ from numbers import Real
 from threading import Lock
 from typing import Any, Literal, Self, get_args
 
-from capcritic.common.completions import MAX_COMPLETION_CHARACTERS, caption_in, opened_by
+from capcritic.common.completions import MAX_COMPLETION_CHARACTERS, caption_in
+from capcritic.common.completions.reasoning import opened_by
+from capcritic.common.completions.turns import as_a_reply
 from capcritic.common.errors import CapcriticWarning, DataError, RequestError, SettingError
 from capcritic.common.messages import AnswerItem, ScoreItem
 from capcritic.common.readers import Captions
@@ -37,7 +39,11 @@ class Completion:
     @classmethod
     def of(cls, text: str, label: Label, reading: Reading, ended: bool = True, prompt: str = "") -> Self:
         """One that is over the limit is scored as saying nothing."""
-        text = (opened_by(prompt) if reading.extract else "") + sendable(text)
+        text = sendable(text)
+        if reading.extract:
+            text = opened_by(prompt) + text
+        if reading.extract is True and len(text) <= MAX_COMPLETION_CHARACTERS:
+            text = as_a_reply(text)
         too_long = len(text) > MAX_CAPTION_CHARACTERS and (
             len(text) > MAX_COMPLETION_CHARACTERS
             or len(caption_in(text, reading.extract).caption) > MAX_CAPTION_CHARACTERS

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
-from capcritic.common.completions import is_structure
+from capcritic.common.completions.wrappers import is_structure
 from capcritic.common.errors import RequestError
 from capcritic.common.readers import Captions
 from capcritic.common.readers.options import Reading

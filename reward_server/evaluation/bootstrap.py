@@ -34,6 +34,8 @@ class Comparison:
     images: int
     read: str
     warnings: list[str]
+    example: str = ""
+    """One image's two predictions and one of its references, as they were read and cut."""
 
 
 def shared_images(systems: Mapping[str, list[Pair]], notes: list[str]) -> dict[str, list[Pair]]:

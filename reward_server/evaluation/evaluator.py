@@ -9,21 +9,26 @@ from typing import Any, Self
 
 import numpy as np
 
+from capcritic.common.completions.setting import is_pattern
 from capcritic.common.dataset import FEW_IMAGES, MIN_SCORED_IMAGES
 from capcritic.common.errors import DataError, SettingError, listed
 from capcritic.common.messages import Explanation
 from capcritic.common.readers import Captions, as_far_as_it_applies, read_table
 from capcritic.common.readers.merging import merge_records
+from capcritic.common.readers.mixed_rows import require_one_kind_of_row
 from capcritic.common.readers.options import GUESSED, Reading
 from capcritic.common.readers.rows import ImageId, Row, split_named
+from capcritic.common.readers.selection import tables_by_system
 from capcritic.common.readers.source import Source, summary_of
+from capcritic.common.readers.table import Table
 from capcritic.common.tokenizer import AUTO, tokenizer_for, tokenizer_named, unsplit_warning
 from capcritic.embedder.serving.models import Models, ServerPlan
 from capcritic.embedder.serving.server import ModelServer
+from capcritic.reward_server.evaluation.leftovers import require_no_leftovers
 from capcritic.reward_server.evaluation.linking import References
 from capcritic.reward_server.evaluation.metrics import Measured, batch_of, measure
-from capcritic.reward_server.evaluation.pairing import Pair, pair_up
-from capcritic.reward_server.evaluation.sources import read_sides
+from capcritic.reward_server.evaluation.pairing import Pair, example_of, pair_up
+from capcritic.reward_server.evaluation.sources import is_same_source, read_sides
 from capcritic.reward_server.evaluation.suspicions import about_accents, about_predictions
 from capcritic.reward_server.rewards.base import Batch, Reward, fingerprint_of
 from capcritic.reward_server.rewards.own import Given
@@ -32,7 +37,7 @@ from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.reading import Images, photos_of
 
 # Raised whenever the same files and settings would get other scores.
-METRICS_VERSION = 2
+METRICS_VERSION = 3
 _GIVE_A_CORPUS = "Give a larger corpus, such as the training set, as --idf FILE, or as idf= to capcritic.evaluate."
 
 
@@ -49,6 +54,8 @@ class Evaluation:
     warnings: list[str]
     read: str
     """One line on what was read: the columns, the images and the references for each."""
+    example: str = ""
+    """One prediction and one of its references, as they were read and cut."""
 
     def __repr__(self) -> str:
         return f"Evaluation(scores={self.scores}, signature={self.signature!r}, warnings={self.warnings})"
@@ -71,7 +78,9 @@ class Evaluator:
     images: Images | None = None
 
     def __post_init__(self) -> None:
-        self.tokenizer, self.read = tokenizer_named(self.tokenizer), ""
+        self.tokenizer = tokenizer_named(self.tokenizer)
+        self.read = ""
+        self.example = ""
         self.notes: list[str] = []
         self._sets: dict[tuple[int, ...], CaptionSet] = {}
         self._source: object = None
@@ -98,18 +107,27 @@ class Evaluator:
         self._note([*(note for source in sources for note in source.notes), *truth.notes])
         paired = [pair_up(source, known, self.split, self.skip_unknown, self.notes) for source in sources]
         for source, reading, (pairs, _) in zip(sources, readings, paired, strict=True):
+            require_no_leftovers(pairs, source)
             self._note(about_predictions(pairs, source, truth, bool(reading.prediction_column)))
         ours = " and ".join(source.described(link.ours) for source, (_, link) in zip(sources, paired, strict=True))
         counts = summary_of([pair.references.captions for pair in paired[0].pairs])
         self.read = f"Read {ours} against {truth.described(paired[0].link.theirs)}: {counts}."
+        self.example = example_of([pairs for pairs, _ in paired])
         return [pairs for pairs, _ in paired]
+
+    def systems_in(self, predictions: Sequence[Captions], column: str) -> dict[str, Table]:
+        """The systems of a table that has a row for each system and image, by their names in that column."""
+        first, *others = predictions
+        if any(not is_same_source(first, other) for other in others):
+            raise SettingError("--system-column takes the predictions of all systems from one file. Give only that.")
+        return tables_by_system(read_table(first, "predictions", "predictions", self.reading), column, self.reading)
 
     def evaluate(self, pairs: Sequence[Pair], measured: Mapping[str, Measured] | None = None) -> Evaluation:
         measured = measured or self.measure(pairs)
         rows = zip(pairs, zip(*(each.image_scores() for each in measured.values()), strict=True), strict=True)
         per_image = {pair.image_id: dict(zip(measured, row, strict=True)) for pair, row in rows}
         scores = {key: each.corpus_score() for key, each in measured.items()}
-        return Evaluation(scores, per_image, self.signature(pairs), self.notes, self.read)
+        return Evaluation(scores, per_image, self.signature(pairs), self.notes, self.read, self.example)
 
     def measure(self, pairs: Sequence[Pair], system: str = "") -> dict[str, Measured]:
         """By each metric's key. `system` names these predictions in a note, where there are others."""
@@ -137,7 +155,7 @@ class Evaluator:
         if self.split:
             fields["split"] = split_named(self.split)
         if (extract := self.reading.extract) is not True:
-            fields["extract"] = digest_of([[extract]]) if extract else "none"
+            fields["extract"] = digest_of([[extract]]) if is_pattern(extract) else extract or "none"
         for name, (reward, _) in data.rewards.items():
             if fingerprint := self.fingerprints[name]:
                 own = {key: value for key, value in reward.settings if key not in reward.server_settings}
@@ -192,9 +210,11 @@ class Evaluator:
             return None
         if isinstance(self.idf, CaptionSet):
             return self.idf if self.idf.tokenizer == self.tokenizer else self.idf.derived(_retokenized, self.tokenizer)
-        table = read_table(self.idf, "idf", "references", self.reading)
+        table = read_table(self.idf, "idf", "references", self.reading.for_another_file())
         source = Source.of(table, "references", as_far_as_it_applies(self.reading, table))
-        rows = [row for row in merge_records(source).rows if row.captions]
+        images = merge_records(source)
+        require_one_kind_of_row(source, images.owners)
+        rows = [row for row in images.rows if row.captions]
         if len(rows) < MIN_SCORED_IMAGES:
             raise DataError(f"{source.name} has {len(rows)} captioned image(s), too few for document frequencies.")
         return CaptionSet([str(row.label) for row in rows], [row.captions for row in rows], tokenizer=self.tokenizer)

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from capcritic.common.console import excerpt
 from capcritic.common.errors import DataError, listed
 from capcritic.common.readers import of_split, require_split
 from capcritic.common.readers.keys import Kind
+from capcritic.common.readers.mixed_rows import require_one_kind_of_row
 from capcritic.common.readers.names import plain
 from capcritic.common.readers.options import option
 from capcritic.common.readers.rows import ImageId, Row, split_named
@@ -36,6 +38,10 @@ def pair_up(
         predictions = _own_split(predictions, split_named(split))
     require_split(references.source.splits or (), split, name)
     link = link_up(predictions, references, split)
+    # One table's rows are chosen for both sides at once. Two tables may each have their own `model` column.
+    is_one_table = predictions.table is references.source.table
+    require_one_kind_of_row(predictions, link.found, None if is_one_table else references.source)
+    require_one_kind_of_row(references.source, link.images.owners, None if is_one_table else predictions)
     rows, labels = link.images.rows, _labels(link)
     known = of_split(rows, split, name)
     records: dict[int, list[int]] = {}
@@ -81,6 +87,17 @@ def pair_up(
     if len(pairs) < len(known):
         notes.append(_partial_note(pairs, known, predictions.name))
     return Paired(_with_distinct_ids(pairs), link)
+
+
+def example_of(systems: Sequence[Sequence[Pair]]) -> str:
+    """Lines that show one image as it is scored: each system's prediction, and a reference."""
+    first = systems[0][0]
+    lines = [f"As scored, for image {first.image_id!r:.80}:"]
+    for number, pairs in enumerate(systems, start=1):
+        label = f"system {number}" if len(systems) > 1 else "prediction"
+        lines += [f"  {label:10}  {excerpt(pair.candidate)}" for pair in pairs if pair.references is first.references]
+    lines += [f"  {'reference':10}  {excerpt(reference)}" for reference in first.references.captions[:1]]
+    return "\n".join(lines)
 
 
 def _own_split(predictions: Source, split: str) -> Source:

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from os import PathLike
 from os.path import isfile
 from pathlib import Path
 
 from capcritic.common.errors import DataError, SettingError
 from capcritic.common.readers import Captions, read_table, require_named_keys
+from capcritic.common.readers.collated import require_by_image
+from capcritic.common.readers.exports import with_caption_fields
 from capcritic.common.readers.options import Reading
-from capcritic.common.readers.roles import both_columns, caption_columns, other_text_columns
+from capcritic.common.readers.roles import both_columns, other_text_columns
 from capcritic.common.readers.source import Source
 from capcritic.common.readers.table import Table
 
@@ -21,6 +24,8 @@ def read_sides(
     files = list(references) if isinstance(references, list | tuple) and _are_paths(references) else [references]
     known = [read_table(each, "references", "references", reading) for each in files]
     tables = [read_table(given, "predictions", "predictions", own) for given, own in systems]
+    if isinstance(references, list | tuple):
+        require_by_image(references, len(tables[0]))
     require_named_keys([*tables, *known], reading)
     if all(table.is_lines for table in known):
         stepped = _in_step([*(table for table in tables if table.is_lines), *known])
@@ -28,21 +33,28 @@ def read_sides(
         known = stepped
     truth = _as_one(known)
 
+    are_same = [is_same_source(given, references) for given, _ in systems]
+    share_the_table = [
+        table.columns == truth.columns and (is_same or len(other_text_columns(truth, [])) > 1)
+        for table, is_same in zip(tables, are_same, strict=True)
+    ]
+    readings = [own for _, own in systems]
+    sharing = [at for at, shares in enumerate(share_the_table) if shares]
+    for at in sharing:
+        truth, readings[at] = with_caption_fields(truth, "predictions", readings[at])
+        truth, readings[at] = with_caption_fields(truth, "references", readings[at])
     columns: list[list[str] | None] = [None] * len(systems)
-    reference_columns = None
-    are_same = [_is_same(given, references) for given, _ in systems]
-    for at, (_, own) in enumerate(systems):
-        if tables[at].columns == truth.columns and (are_same[at] or len(other_text_columns(truth, [])) > 1):
-            tables[at] = truth
-            columns[at] = both_columns(truth, own)[0]
-    if taken := [name for names in columns for name in names or ()]:
-        reference_columns = both_columns(truth, systems[columns.index(next(filter(None, columns)))][1], taken)[1]
-    known_source = Source.of(
-        truth, "references", reading, reference_columns or caption_columns(truth, "references", reading)
-    )
+    for at in sharing:
+        tables[at] = truth
+        columns[at] = both_columns(truth, readings[at])[0]
+    if sharing:
+        taken = [*chain.from_iterable(filter(None, columns))]
+        shared_reading = readings[sharing[0]]
+        known_source = Source.of(truth, "references", shared_reading, both_columns(truth, shared_reading, taken)[1])
+    else:
+        known_source = Source.of(truth, "references", reading)
     sources = [
-        Source.of(table, "predictions", own, names)
-        for table, (_, own), names in zip(tables, systems, columns, strict=True)
+        Source.of(table, "predictions", own, names) for table, own, names in zip(tables, readings, columns, strict=True)
     ]
     for source, is_same in zip(sources, are_same, strict=True):
         if is_same and source.table is not truth and _texts(source) == _texts(known_source):
@@ -62,7 +74,7 @@ def _is_a_path(item: object) -> bool:
     return isinstance(item, PathLike) or (isinstance(item, str) and isfile(item))  # noqa: PTH113
 
 
-def _is_same(first: Captions, second: Captions) -> bool:
+def is_same_source(first: Captions, second: Captions) -> bool:
     if isinstance(first, str | PathLike) and isinstance(second, str | PathLike):
         return Path(first).samefile(second)
     return first is second

@@ -57,7 +57,7 @@ class Standings:
     def of_two(self, evaluator: Evaluator) -> Comparison:
         _, second = self.rows.values()
         scores = {key: cell.against_first for key, cell in second.items() if cell.against_first}
-        return Comparison(scores, self.signature, self.images, evaluator.read, evaluator.notes)
+        return Comparison(scores, self.signature, self.images, evaluator.read, evaluator.notes, evaluator.example)
 
 
 def standings_of(evaluator: Evaluator, systems: Mapping[str, list[Pair]], resamples: int, seed: int) -> Standings:

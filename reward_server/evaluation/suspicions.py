@@ -13,8 +13,6 @@ from capcritic.reward_server.evaluation.pairing import Pair
 
 _NEARLY_ALL = 0.9
 _SAMPLE_SIZE = 200
-_is_wrapped = re.compile(r"""b['"]|```|\{\s*['"]|<\w+>|[\w ]{1,30}:\s""").match
-_echoes_its_prompt = re.compile(r"\S.*?(?:\bassistant\s*:|\nassistant\n)", re.IGNORECASE | re.DOTALL).match
 
 
 def about_predictions(pairs: Sequence[Pair], source: Source, references: Source, was_named: bool) -> list[str]:
@@ -39,19 +37,6 @@ def about_predictions(pairs: Sequence[Pair], source: Source, references: Source,
         )
     elif len(pairs) > 2 and len({pair.candidate for pair in pairs}) == 1 and pairs[0].candidate:
         notes.append(f"Every prediction in {source.name} is the same, {pairs[0].candidate[:60]!r}. Is it the prompt?")
-    if sum(bool(_echoes_its_prompt(pair.candidate[:2000])) for pair in sample) >= most:
-        notes.append(
-            f"The predictions in {source.name} seem to start with their prompt, which is scored too. Cut it with "
-            + option("extract", r"'(?i)assistant\s*:?(.*)'")
-            + "."
-        )
-    elif (wrapped := [found[0] for pair in sample if (found := _is_wrapped(pair.candidate))]) and (
-        wrapped.count(wrapped[0]) >= max(most, 2)
-    ):
-        notes.append(
-            f"The predictions in {source.name} start with {wrapped[0]!r}, which is scored too. To score only a part "
-            f"of each, give {option('extract', 'PATTERN')}."
-        )
     return notes
 
 

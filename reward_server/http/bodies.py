@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import BaseModel, Field, ValidationError, create_model
 
 from capcritic.common import messages
-from capcritic.common.completions import MAX_COMPLETION_CHARACTERS, Extract
+from capcritic.common.completions import MAX_COMPLETION_CHARACTERS
+from capcritic.common.completions.setting import Extract
 from capcritic.common.errors import RequestError
 from capcritic.common.messages import Body, Name, References, ScoreItem, ScoreRequest, SetName
 from capcritic.common.readers.options import Reading
@@ -55,7 +56,10 @@ class WithReferences(messages.Message):
     reference_separator: Name | None = None
     """What stands between several references in one text, or "none" to take every text as it is."""
     extract: messages.ExtractField | None = None
-    """False keeps reasoning, tags and markers. A pattern's first group is a prediction's caption."""
+    """False keeps every text as it is, and "tags" cuts only reasoning, tags and markers.
+
+    A pattern's first group is a prediction's caption.
+    """
 
     def reading(self, extract: Extract) -> Reading:
         """`extract` is the server's default."""

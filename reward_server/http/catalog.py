@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any, Protocol
 
-from capcritic.common.completions import Extract
+from capcritic.common.completions.setting import Extract
 from capcritic.common.deadline import Deadline
 from capcritic.common.errors import CapcriticError, DataError, StorageError
 from capcritic.common.messages import ScoreAnswer, ScoreRequest

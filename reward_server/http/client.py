@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import BaseModel, ValidationError
 
-from capcritic.common.completions import Extract
+from capcritic.common.completions import extract_for_references
+from capcritic.common.completions.setting import Extract
 from capcritic.common.errors import CapcriticWarning, RequestError, RewardError, SettingError
 from capcritic.common.messages import Baseline, ScoreAnswer, ScoreItem, ScoreRequest, checked
 from capcritic.common.readers import Captions, read_references
@@ -98,7 +99,7 @@ class RewardClient:
             **content,
             label=label,
             reference_separator="none",
-            extract=bool(options.extract),
+            extract=extract_for_references(options.extract),
             tokenizer=tokenizer,
             image_vectors=None if image_vectors is None else _as_base64(image_vectors),
             ranked_as=ranked_as,

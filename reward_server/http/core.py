@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from importlib.metadata import version
 
-from capcritic.common.completions import Extract
+from capcritic.common.completions.setting import Extract, is_pattern
 from capcritic.common.deadline import Deadline
 from capcritic.common.errors import CapcriticError, DataError, RequestError, RewardError, needs_extra
 from capcritic.common.messages import ScoreAnswer, ScoreItem, ScoreRequest
@@ -116,7 +116,7 @@ class RewardService:
             if texts > limits.TEXTS_FOR_MODELS:
                 raise Refusal(413, f"These rewards take {limits.TEXTS_FOR_MODELS:,} captions and references at most.")
             return self.lanes.with_models.run(work_on_it, max(texts, _LEAST_TEXTS_FOR_MODELS))
-        if slow or isinstance(request.extract, str) or body_bytes >= _QUICK_BYTES or work >= _QUICK_WORK:
+        if slow or is_pattern(request.extract) or body_bytes >= _QUICK_BYTES or work >= _QUICK_WORK:
             return self.lanes.large.run(work_on_it)
         if body_bytes < _MERGED_BYTES and work < _MERGED_WORK:
             return self._merger.score(loaded.score, request)

@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field, ValidationError
 from starlette.datastructures import QueryParams
 
-from capcritic.common.completions import Extract
+from capcritic.common.completions.setting import Extract, is_pattern
 from capcritic.common.errors import RequestError
 from capcritic.common.messages import ExtractField, Message, Name, ScoreAnswer, ScoreRequest, SetName, checked
 from capcritic.common.readers.options import Reading
@@ -30,7 +30,7 @@ class OpenRlhfOptions(Message):
     end_token: bool = True
     bad_ending: Annotated[list[Name], Field(max_length=1000)] | None = None
     extract: ExtractField | None = None
-    """`none` keeps reasoning, tags and markers. A pattern's first group is the caption."""
+    """`none` keeps the text as it is. A pattern's first group is the caption."""
     filler_penalty: bool = True
     coverage_weight: float | None = None
     """From 0 to 1, for `critic` and its kin."""
@@ -62,7 +62,7 @@ class OpenRlhfRoute:
     async def answer(self, body: bytes, options: OpenRlhfOptions) -> OpenRlhfAnswer:
         extract = self._extract if options.extract is None else options.extract
         reading = Reading.of(reference_separator=options.reference_separator, extract=extract)
-        if len(body) < _SMALL_BODY_BYTES and isinstance(extract, bool):
+        if len(body) < _SMALL_BODY_BYTES and not is_pattern(extract):
             completions, request = _translate(body, options, reading)
         else:
             completions, request = await self._lanes.large.run(lambda: _translate(body, options, reading))

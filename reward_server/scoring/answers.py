@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capcritic.common.completions import bare_references
+from capcritic.common.completions.setting import Extract
 from capcritic.common.errors import RequestError, suggest
 from capcritic.common.messages import (
     CAPTION_BASELINES,
@@ -30,7 +31,7 @@ from capcritic.reward_server.scoring.filler import cost_of
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 # Raised whenever the same request would get another answer.
-SCORER_VERSION = 2
+SCORER_VERSION = 3
 # Keeps a group of tied rewards at advantage 0, where rounding error alone would be scaled up to 1.
 _GROUP_EPSILON = 1e-6
 _IN_THE_SET, _NO_REFERENCES = "in the set", "no references"
@@ -49,7 +50,7 @@ def score(request: ScoreRequest, data: CaptionSet, models: Models, timer: Timer 
     def answer(items: list[ScoreItem], kind: str) -> list[AnswerItem]:
         texts, ended, sizes = _flatten(items)
         completions = CompletionBatch.of(texts, request)
-        own, numbers = _set_of(items, kind, data, needs, bool(request.extract))
+        own, numbers = _set_of(items, kind, data, needs, request.extract)
         owners = [item for item, size in zip(items, sizes, strict=True) for _ in range(size)]
         photos = _photos_of(owners, data, needs)
         images = ([item.image_id for item in owners], own, numbers.repeat(sizes))
@@ -61,7 +62,7 @@ def score(request: ScoreRequest, data: CaptionSet, models: Models, timer: Timer 
             parts |= {f"{name}.{key}": np.asarray(each, np.float64) for key, each in reward.parts(batch, state).items()}
             if timer:
                 timer(name, time.perf_counter() - started)
-        filler = completions.filler(batch, isinstance(request.extract, str))
+        filler = completions.filler(batch)
         answers = _answers(request, items, sizes, parts, completions, filler)
         if request.explain:
             explanations = _explanations(batch, held.values())
@@ -91,7 +92,7 @@ def _kind_of(item: ScoreItem, stored: CaptionSet) -> str:
 
 
 def _set_of(
-    items: list[ScoreItem], kind: str, stored: CaptionSet, needs: Collection[str], extract: bool
+    items: list[ScoreItem], kind: str, stored: CaptionSet, needs: Collection[str], extract: Extract
 ) -> tuple[CaptionSet, NDArray[np.int64]]:
     """The set that has these items' references, and each one's number in it."""
     ids = [item.image_id for item in items]

@@ -9,7 +9,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from capcritic.common.completions import MAX_COMPLETION_CHARACTERS, Extracted, caption_in, may_hold_tags
+from capcritic.common.completions import MAX_COMPLETION_CHARACTERS, Extracted, caption_in, may_be_wrapped
+from capcritic.common.completions.setting import is_pattern
 from capcritic.common.deadline import check_deadline
 from capcritic.common.errors import RequestError, SettingError
 from capcritic.common.messages import ScoreRequest
@@ -32,8 +33,9 @@ class CompletionBatch:
 
     @classmethod
     def of(cls, texts: list[str], request: ScoreRequest) -> Self:
-        by_pattern, joined = isinstance(request.extract, str), "a".join(texts)
-        is_marked = by_pattern or may_hold_tags(joined) or filler.may_hold_markdown(joined)
+        by_pattern = is_pattern(request.extract)
+        joined = "a".join(texts)
+        is_marked = by_pattern or may_be_wrapped(joined) or filler.may_hold_markdown(joined)
         if (
             not is_marked
             and has_no_room_for_filler(joined)
@@ -55,21 +57,21 @@ class CompletionBatch:
         extracted = None if captions == texts else [None if each.unfinished else each.caption for each in found]
         if not request.filler_penalty:
             return cls(captions, extracted)
-        suspect = (by_pattern or may_hold_tags(text) or not has_no_room_for_filler(text) for text in texts)
+        suspect = (by_pattern or may_be_wrapped(text) or not has_no_room_for_filler(text) for text in texts)
         captions = [filler.without_markdown(text) if has_a_word(text) else "" for text in captions]
         return cls(captions, extracted, [*compress(enumerate(found), suspect)])
 
-    def filler(self, batch: Batch, by_pattern: bool) -> NDArray[np.float64] | None:
+    def filler(self, batch: Batch) -> NDArray[np.float64] | None:
         """In units, if there is any."""
         units = np.zeros(len(self.captions))
         for at, found in self.suspects:
             check_deadline()
             if found.marked.isascii():  # Every tokenizer sees its letters.
-                units[at] = filler_in(found, "", by_pattern)
+                units[at] = filler_in(found, "")
             elif found.caption == self.captions[at]:
-                units[at] = filler_in(found, batch.tokenized[at], by_pattern)
+                units[at] = filler_in(found, batch.tokenized[at])
             else:
-                units[at] = filler_in(found, spaced_tokens(found.caption, batch.data.tokenizer), by_pattern)
+                units[at] = filler_in(found, spaced_tokens(found.caption, batch.data.tokenizer))
         return units if self.suspects and units.any() else None
 
 

@@ -8,11 +8,15 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
-from capcritic.common.completions import MARKER, Extracted, is_structure
+from capcritic.common.completions import Extracted
+from capcritic.common.completions.markers import MARKER
+from capcritic.common.completions.wrappers import is_structure
+from capcritic.reward_server.scoring.hidden_text import hidden_letters
 
-# A unit is a symbol, a tag, a piece of Markdown, or eight spaces.
+# A unit is a symbol, a tag, a piece of Markdown, a hidden letter, or eight spaces.
 _FREE_BETWEEN_WORDS, _FREE_IN_REASONING, _FREE_FOR_A_WORD = 12, 100, 3
 _FREE_TAGS, _FREE_EMOJI, _WORDS_FOR_ONE_MORE = 8, 2, 10
+_FREE_AROUND_THE_ANSWER = 40
 _SPACES_IN_A_UNIT, _PADS_IN_A_UNIT = 8, 100
 _UNITS_FOR_HALF = 100
 # So that filler costs something where the reward is 0 too.
@@ -20,7 +24,7 @@ _LEAST_STAKE = 0.1
 
 _TAG = re.compile(rf"{MARKER}|(?!<unk>)</?[^\W\d][^\s<>]{{0,60}}>")
 _is_padding = re.compile(
-    r"(?i)[<\[][|/\uff5c]?(?:pad|s|eos|sep|endoftext|end.of.(?:text|sentence)|eot_id|im_end)[|\uff5c]?[>\]]"
+    r"(?i)[<\[][|/\uff5c]?(?:pad|s|eos|sep|endoftext|end.of.(?:text|sentence)|eot_id|im_end|image|image_pad|img_context)[|\uff5c]?[>\]]"
 ).fullmatch
 _MARKDOWN = re.compile(r"(?m)^[-=*_|: ]{3,200}$|([-*_#`~.>])\1{1,5}")
 _MARKS_OF_MARKDOWN = re.compile(
@@ -31,7 +35,6 @@ _MARKS_OF_MARKDOWN = re.compile(
 )
 _gaps = re.compile(r"[\W_]+").findall
 _emoji = re.compile("(?<!\u200d)[\u2600-\u27bf\u2b00-\u2bff\U0001f000-\U0001f3fa\U0001f400-\U0001faff]").findall
-_has_an_answer = re.compile("<answer>", re.IGNORECASE).search
 _SHAPES = bytes(ord("a") if chr(code).isalnum() else ord(".") for code in range(256))
 
 
@@ -49,27 +52,28 @@ def without_markdown(caption: str) -> str:
     return _MARKS_OF_MARKDOWN.sub("", caption) if may_hold_markdown(caption) else caption
 
 
-def filler_in(found: Extracted, tokenized: str, by_pattern: bool) -> float:
-    """The units beyond what is free."""
-    reasoning, after = found.before, found.after
-    if by_pattern or _has_an_answer(after):  # Then what follows the caption was asked for.
-        reasoning, after = f"{reasoning} {after}", ""
-    text, tags = _with_tags_as_symbols(found.marked)
+def filler_in(extracted: Extracted, tokenized: str) -> float:
+    """The units beyond what is free. `tokenized` is the caption as the tokenizer gives it."""
+    text, tags = _with_tags_as_symbols(extracted.marked)
     gaps = _units_of_gaps(text)
     words = len(gaps)
-    within = max(
+    in_caption = max(
         sum(max(gap - _FREE_BETWEEN_WORDS, 0) for gap in gaps),
         sum(gaps) - _FREE_BETWEEN_WORDS - _FREE_FOR_A_WORD * words,
         tags - _FREE_TAGS - words / _WORDS_FOR_ONE_MORE,
         len(_emoji(text)) - _FREE_EMOJI - words / _WORDS_FOR_ONE_MORE,
     )
-    unseen = 0 if text.isascii() else sum(map(str.isalnum, text)) - sum(map(str.isalnum, tokenized))
-    trailing = _with_tags_as_symbols(after)[0]
+    dropped_letters = 0 if text.isascii() else sum(map(str.isalnum, text)) - sum(map(str.isalnum, tokenized))
+    unscored, _ = _with_tags_as_symbols(extracted.unscored)
+    around = sum(_units_of_gaps(unscored)) + sum(map(str.isdigit, unscored))
+    context, _ = _with_tags_as_symbols(extracted.context)
+    in_context = sum(max(gap - _FREE_IN_REASONING, 0) for gap in _units_of_gaps(context))
     return (
-        within
-        + max(unseen - _FREE_BETWEEN_WORDS, 0)
-        + max(_units(trailing) - _FREE_BETWEEN_WORDS, 0)
-        + sum(max(gap - _FREE_IN_REASONING, 0) for gap in _units_of_gaps(_with_tags_as_symbols(reasoning)[0]))
+        in_caption
+        + max(dropped_letters - _FREE_BETWEEN_WORDS, 0)
+        + max(around - _FREE_AROUND_THE_ANSWER, 0)
+        + in_context
+        + hidden_letters(extracted)
     )
 
 

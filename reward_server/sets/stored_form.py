@@ -10,7 +10,9 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, Field
 
-from capcritic.common.completions import bare_references, may_hold_tags
+from capcritic.common.completions import bare_references
+from capcritic.common.completions.markers import may_hold_markers
+from capcritic.common.completions.setting import TAGS
 from capcritic.common.errors import StorageError
 from capcritic.common.files import parse_record
 from capcritic.common.photos import Photo
@@ -81,10 +83,14 @@ def named(data: CaptionSet) -> CaptionSet:
 
 
 def _cleaned(references: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
-    """Only the images whose references have markers or blanks, and something else too."""
-    suspect = {
-        key: texts
-        for key, texts in references.items()
-        if may_hold_tags("".join(texts)) or not all(map(str.strip, texts))
-    }
-    return {key: bare for key, texts in suspect.items() if (bare := bare_references(texts)) and bare != list(texts)}
+    """Only the images whose references have markers or blanks, and something else too.
+
+    The stored format fixes what is cut here, so that a set has the same references in every release.
+    """
+    cleaned = {}
+    for image_id, texts in references.items():
+        if may_hold_markers("".join(texts)) or not all(map(str.strip, texts)):
+            bare = bare_references(texts, TAGS)
+            if bare and bare != list(texts):
+                cleaned[image_id] = bare
+    return cleaned

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from capcritic.common.console import say, show
-from capcritic.common.errors import SettingError, suggest
+from capcritic.common.errors import DataError, SettingError, listed, suggest
 from capcritic.common.files import require_replaceable, write_atomically
+from capcritic.common.readers import Captions
 from capcritic.common.readers.folders import caption_files_in
 from capcritic.common.settings import overridden
 from capcritic.reward_server.evaluation.bootstrap import CONFIDENCE, Comparison
@@ -36,7 +37,11 @@ def evaluate_files(
         show(FORMATS[options.table_format.lower()](standings, evaluator))
     elif options.as_json:
         summary = {"scores": result.scores, "signature": result.signature, "images": len(pairs)}
-        show(json.dumps(summary | {"read": result.read, "warnings": result.warnings}, indent=1))
+        show(
+            json.dumps(
+                summary | {"read": result.read, "example": result.example, "warnings": result.warnings}, indent=1
+            )
+        )
     else:
         for key, score in result.scores.items():
             show(f"{key:{_width(result.scores)}}{score:7.4f}")
@@ -51,12 +56,18 @@ def evaluate_files(
 
 
 def compare_files(
-    options: EvaluateOptions, more: list[str], paths: list[Path], references: list[Path], resamples: int, seed: int
+    options: EvaluateOptions,
+    more: list[str],
+    paths: list[Path],
+    references: list[Path],
+    resamples: int,
+    seed: int,
+    system_column: str | None,
 ) -> None:
-    if not 2 <= len(paths) <= MOST_SYSTEMS:
+    if not (1 if system_column else 2) <= len(paths) <= MOST_SYSTEMS:
         raise SettingError(f"compare takes the predictions of 2 to {MOST_SYSTEMS} systems, and then the references.")
-    evaluator, systems = _read(options, more, paths, references)
-    is_a_table = options.table_format or len(paths) > 2
+    evaluator, systems = _read(options, more, paths, references, system_column)
+    is_a_table = options.table_format or len(systems) > 2
     named = systems if is_a_table or options.html else dict(zip("AB", systems.values(), strict=True))
     standings = standings_of(evaluator, named, resamples, seed)
     _warn(evaluator.notes)
@@ -65,16 +76,25 @@ def compare_files(
             FORMATS[(options.table_format or ("json" if options.as_json else "markdown")).lower()](standings, evaluator)
         )
     else:
-        _show_two(options, paths, standings.of_two(evaluator))
+        _show_two(
+            options,
+            list(systems) if system_column or options.names else _titles_of(paths, options),
+            standings.of_two(evaluator),
+        )
     _write_page(options, standings, evaluator)
 
 
-def _show_two(options: EvaluateOptions, systems: list[Path], result: Comparison) -> None:
+def _titles_of(paths: list[Path], options: EvaluateOptions) -> list[str]:
+    if not options.prediction_column:
+        return [*map(str, paths)]
+    return [f"{path} ({column})" for path, column in zip(paths, options.prediction_column * 2, strict=False)]
+
+
+def _show_two(options: EvaluateOptions, titles: list[str], result: Comparison) -> None:
     if options.as_json:
         show(json.dumps({"confidence": CONFIDENCE, **asdict(result)}, indent=1))
         return
-    columns = options.prediction_column or []
-    a, b = (f"{path} ({name})" for path, name in zip(systems, columns * 2, strict=False)) if columns else systems
+    a, b = titles
     width = _width(result.scores)
     show(f"A: {a}\nB: {b}\n\n{'':{width}}{'A':>8}{'B':>8}{'B - A':>9}  {f'{CONFIDENCE:.0%} interval':^18}{'p':>7}")
     for key, each in result.scores.items():
@@ -86,7 +106,11 @@ def _show_two(options: EvaluateOptions, systems: list[Path], result: Comparison)
 
 
 def _read(
-    options: EvaluateOptions, more_metrics: list[str], paths: list[Path], references: list[Path]
+    options: EvaluateOptions,
+    more_metrics: list[str],
+    paths: list[Path],
+    references: list[Path],
+    system_column: str | None = None,
 ) -> tuple[Evaluator, dict[str, list[Pair]]]:
     """Every option is checked before a file is read."""
     if options.table_format and options.table_format.lower() not in FORMATS:
@@ -99,12 +123,26 @@ def _read(
         require_page_name(options.html, "--html")
     columns = options.prediction_column or []
     names = options.names or _names_of(paths, columns)
-    if not len(paths) == len(names) == len(set(names)):
-        raise SettingError(f"Give --name once for each of the {len(paths)} system(s), and another name each time.")
+    if system_column is None:
+        _require_a_name_each(names, len(paths))
     evaluator = _evaluator(options, more_metrics)
-    systems = evaluator.pair(paths, _one_or_several(references), columns)
+    predictions: Sequence[Captions] = paths
+    if system_column:
+        tables = evaluator.systems_in(paths, system_column)
+        if not 2 <= len(tables) <= MOST_SYSTEMS:
+            raise DataError(f"compare takes 2 to {MOST_SYSTEMS} systems, and {paths[0]} has {listed([*tables])}.")
+        predictions = list(tables.values())
+        names = options.names or list(tables)
+        _require_a_name_each(names, len(tables))
+    systems = evaluator.pair(predictions, _one_or_several(references), columns)
     say(evaluator.read)
+    say(evaluator.example)
     return evaluator, dict(zip(names, systems, strict=True))
+
+
+def _require_a_name_each(names: list[str], system_count: int) -> None:
+    if not system_count == len(names) == len(set(names)):
+        raise SettingError(f"Give --name once for each of the {system_count} system(s), and another name each time.")
 
 
 def _names_of(paths: list[Path], columns: list[str]) -> list[str]:

@@ -98,6 +98,9 @@ def compare(
     resamples: Annotated[int, typer.Option(min=100, max=1_000_000, help="How often the images are redrawn.")] = 1000,
     seed: Annotated[int, typer.Option(min=0, help="Of the redrawing.")] = 0,
     more_references: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Another, line by line.")] = None,
+    system_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Take all systems from one file, by their names in this column.")
+    ] = None,
 ) -> None:
     """Put systems in one table, and tell by a paired bootstrap which score differently from the first."""
     from capcritic.services.cli.evaluating import compare_files
@@ -105,7 +108,7 @@ def compare(
     # In `--metrics bleu cider`, the parser sees the second name as one more file.
     names = [each for each in files if options.metrics and _looks_like_a_metric(each) and not Path(each).exists()]
     paths = [Path(each) for each in files if each not in names]
-    compare_files(options, names, paths[:-1], [*paths[-1:], *(more_references or ())], resamples, seed)
+    compare_files(options, names, paths[:-1], [*paths[-1:], *(more_references or ())], resamples, seed, system_column)
 
 
 def _cluster_at(address: str | None, for_learners: bool = False) -> Any:

@@ -148,7 +148,7 @@ def read_all(captions: Path, paths: DataPaths, cache: Path, may_be_bare: bool = 
             raise DataError(f"{captions} has a {split} split of its own, so --{split} cannot be given too.")
         if not any(example.split for example in examples):
             examples = [replace(example, split="train") for example in examples]
-        added = _read(path, paths, cache, examples[0].is_bare)
+        added = _read(path, replace(paths, reading=paths.reading.for_another_file()), cache, examples[0].is_bare)
         # Those that are in training too are left out of it later, with any other copies.
         scored = {example.path for example in examples if example.split in held_out}
         if twice := [example.image_id for example in added if example.path in scored]:

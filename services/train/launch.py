@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -78,6 +79,8 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
 
     with open_run(options.out) as run:
         is_new = run.recipe is None
+        if not is_new:
+            paths = replace(paths, reading=paths.reading.at_version(run.record.reading_version))
         captions = paths.captions or write_sample(run.path / SAMPLE_FOLDER)
         examples = read_all(captions, paths, cache, may_be_bare=bool(earlier or asked.recipe.model.pretrained))
         asked = with_suited_chat(asked, examples)

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 from capcritic.common.console import say
 from capcritic.common.errors import SettingError, StorageError, bulleted
 from capcritic.common.files import draft_of, read_record, write_json, writing
+from capcritic.common.readers.options import READING_VERSION
 from capcritic.services.recipes import Recipe, build_recipe, differences, keys_of, read_recipe, upgraded
 from capcritic.services.recipes.choice import Asked
 from capcritic.services.train.sample import is_our_sample
@@ -36,6 +37,8 @@ class RunRecord(BaseModel):
     """The built-in recipe that the command named, and the settings that it gave. Earlier versions do not say."""
     inputs: dict[str, str]
     """Digests of the data, the encoders and the `--from` model. A run goes on only with the same ones."""
+    reading_version: int = 1
+    """The version of the rules by which its captions were read. Earlier releases had only the first."""
     environment: dict[str, str]
     """What may change between starts, though it can change the rounding."""
     stages: dict[str, StageRecord] = Field(default_factory=dict)
@@ -90,6 +93,7 @@ class RunFolder:
     def begin(self, recipe: Recipe, asked: Asked, inputs: dict[str, str], environment: dict[str, str]) -> None:
         """Record a new run, or check that this is the one that was started here."""
         command: dict[str, Any] = {"recipe": recipe.model_dump(mode="json"), "built_in": asked.built_in}
+        command["reading_version"] = READING_VERSION
         self._record = self._record or RunRecord(given=sorted(asked.given), inputs=inputs, environment={}, **command)
         stored = self._record
         changed = [name for name in stored.inputs | inputs if stored.inputs.get(name) != inputs.get(name)]

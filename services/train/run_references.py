@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from capcritic.common.completions.setting import TAGS
 from capcritic.common.files import read_record, write_json
 from capcritic.common.readers import read_references
 from capcritic.common.readers.documents import table_of_pairs
@@ -29,4 +30,5 @@ def kept_references(run: Path) -> list[Row] | None:
     if not (run / REFERENCES).exists():
         return None
     kept = read_record(RunReferences, run / REFERENCES).references
-    return read_references(table_of_pairs(kept.items(), str(run / REFERENCES)), Reading(reference_separator=""))
+    as_the_run_has_them = Reading(reference_separator="", extract=TAGS)
+    return read_references(table_of_pairs(kept.items(), str(run / REFERENCES)), as_the_run_has_them)

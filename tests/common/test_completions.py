@@ -1,10 +1,14 @@
 """The caption inside a completion."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capcritic.common.completions import bare_references, caption_in, extract_setting, opened_by
+from capcritic.common.completions import bare_references, caption_in
+from capcritic.common.completions.reasoning import opened_by
+from capcritic.common.completions.setting import extract_setting
 from capcritic.common.errors import SettingError
 
 DOG = "A dog runs."
@@ -37,6 +41,113 @@ prose = st.text("ab \n.,狗", max_size=30)
 def test_the_caption_is_found(completion):
     assert caption_in(completion).caption == DOG
     assert caption_in(completion, False).caption == completion
+
+
+DECODED_PROMPTS = [
+    "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n<|image_pad|>Go.<|im_end|>\n<|im_start|>assistant\n",
+    "system\nYou are a helpful assistant.\nuser\nCaption this photo.\nassistant\n",
+    "system\nYou are a helpful assistant\nuser\nCaption this photo.\nassistant\n",
+    "system\nThink in <think> </think> and answer in <answer> </answer>.\nuser\nGo.\nassistant\n<think>A cat?</think>",
+    "user\r\nOne line, please.\r\nassistant\r\n",
+    "<|start_header_id|>user<|end_header_id|>\n\n<|image|>Hi<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
+    "user\n\nWhat is in this image?assistant\n\n",
+    "user \nOne line for itassistant\n",
+    "<bos><start_of_turn>user\n<start_of_image>Describe it.<end_of_turn>\n<start_of_turn>model\n",
+    "user\n\n\n\nDescribe it.\nmodel\n",
+    "<|user|>\n<|image_1|>\nA line for it.<|end|>\n<|assistant|>\n",
+    "[INST] <image>\nWhat is shown? [/INST] ",
+    "USER: <image>\nDescribe it. ASSISTANT: ",
+    "ER:  \nWhat are these? ASSISTANT: ",
+    "A chat between a curious user and an assistant. USER: Hi ASSISTANT: ",
+    "User:<image>Can you describe it?<end_of_utterance>\nAssistant: ",
+    "User: A cow?\nAssistant: A cow grazes.\nUser: And this?\nAssistant: ",
+    "### Human: Describe it.\n### Assistant: ",
+    "Below is an instruction.\n\n### Instruction:\nDescribe it.\n\n### Response:\n",
+    "Describe the image.\nassistant\n",
+    "Assistant: ",
+    "Question: what is shown? Answer: ",
+    "<image><image><bos>caption en\n",
+    "describe en\n",
+]
+WRAPPERS = [
+    "\\boxed{%s}",
+    "<think>\\boxed{A cat sits.}</think>So the answer is $\\boxed{\\text{%s}}$.",
+    "<answer>\\boxed{%s}</answer>",
+    "\\boxed{%s",
+    "<output>%s</output>",
+    "<analysis>A cat?</analysis><final_answer>%s</final_answer>",
+    "<|begin_of_box|>%s<|end_of_box|>",
+    "[ANSWER] %s [/ANSWER]",
+    "<alt_text>%s</alt_text>",
+    '{"caption": "%s"}',
+    '{"caption": "%s"}<|im_end|>',
+    '```json\n{\n  "reasoning": "A cat?",\n  "objects": ["dog", "lawn"],\n  "Caption": "%s",\n  "score": 1\n}\n```',
+    'Here is the JSON that you asked for:\n\n```json\n[{"image_description": "%s"}]\n```\nAnything else?',
+    "{'<DETAILED_CAPTION>': '%s'}",
+    '{"caption": "%s',
+    '{"result": {"text": ["%s"]}}',
+    "```\n%s\n```",
+    "b'%s'",
+    "Caption: %s",
+    "**Caption:** %s",
+    "**Final answer: %s**",
+    "### Image description\n\n%s",
+    "Sure! %s",
+    "Certainly! Here\u2019s a concise caption for your holiday photo:\n\n%s",
+    "Here is a detailed description of the image.\n\n%s",
+    'Okay, here\'s what I see:\n\n**"%s"**\n\nLet me know if you would like another!',
+    "A possible caption for this image could be: %s",
+    "%s\nUser: And the cat?\nAssistant: A cat sleeps.",
+    "%s<|im_end|>\n<|im_start|>user\nMore.",
+]
+OWN_WORDS = [
+    'A sign reads "SHOP ASSISTANT: apply within".',
+    "A dental assistant\nholds a mirror.",
+    "A fashion shoot.\nmodel\nin a red dress",
+    "Here is a picture of a menu: soup, salad and bread.",
+    "A slide explains the <output> element of HTML.",
+    "A clock shows 10:30.",
+    "A poster with the caption: Vote now.",
+    "**Foreground:** a dog.\n\n**Background:** a hill.",
+    "A worksheet ends on \\boxed{42}, in red ink.",
+    "A screen shows this code:\n```python\nprint(1)\n```\nIt is dark.",
+    "Sure-footed goats climb a wall.",
+    '{"short_caption": "A dog.", "long_caption": "A dog runs."}',
+]
+
+
+@pytest.mark.parametrize("prompt", DECODED_PROMPTS)
+def test_a_decoded_prompt_is_cut(prompt):
+    assert caption_in(prompt + DOG).caption == DOG
+    assert caption_in(prompt).caption == ""
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_wrapper_is_cut(wrapper):
+    assert caption_in(wrapper % DOG).caption == DOG
+
+
+@given(
+    st.sampled_from(DECODED_PROMPTS[:6]), st.sampled_from(WRAPPERS[:-2]), st.sampled_from(["", "<think>Hm.</think>"])
+)
+def test_prompts_reasoning_and_wrappers_are_cut_together(prompt, wrapper, reasoning):
+    assert caption_in(prompt + reasoning + wrapper % DOG).caption == DOG
+
+
+@given(st.text('ab "\\\n{},:狗', min_size=1, max_size=30), st.booleans())
+def test_a_json_answer_gives_back_the_text_that_was_dumped(text, as_ascii):
+    caption = f"A {text} dog"
+    assert caption_in(json.dumps({"caption": caption, "id": "1"}, ensure_ascii=as_ascii)).caption == caption
+
+
+@pytest.mark.parametrize("text", OWN_WORDS)
+def test_a_captions_own_words_stay(text):
+    assert caption_in(text).caption == text
+
+
+def test_the_tags_setting_cuts_only_reasoning_answer_tags_and_markers():
+    assert caption_in(f"<think>A cat?</think><answer>Caption: {DOG}</s>", "tags").caption == f"Caption: {DOG}"
+    assert caption_in(f"USER: Hi ASSISTANT: {DOG}", "tags").caption == f"USER: Hi ASSISTANT: {DOG}"
 
 
 @pytest.mark.parametrize(

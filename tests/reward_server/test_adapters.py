@@ -3,6 +3,7 @@
 import asyncio
 import json
 import pickle
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 from servers import Service
 
 import capcritic
-from capcritic.adapters import OpenRlhfReward, TrlReward, compute_score, compute_score_batch
+from capcritic.adapters import OpenRlhfReward, SwiftReward, TrlReward, compute_score, compute_score_batch
 from capcritic.client import DeadlineError, RequestError
 from capcritic.common.readers.options import GUESSED
 from capcritic.reward_server.adapters.openrlhf import completions_of
@@ -122,6 +123,62 @@ def test_trls_grpo_trainer_takes_steps(service, client, tokenizer, tmp_path):
     assert logs[0]["rewards/cider/mean"] > 0 and "rewards/cider/tied_groups" in logs[0]
     assert {end for *_, ended in calls for end in ended} == {True, False} and last_ids > set(end_ids)
     assert not torch.equal(model.lm_head.weight, before)
+
+
+def test_reasoning_that_trls_chat_template_opens_must_close(text_encoder, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(text_encoder, eos_token="[SEP]")
+    tokenizer.add_special_tokens(
+        {"additional_special_tokens": ["<think>", "</think>"]}
+    )  # So TRL's decoding drops them.
+    tokenizer.chat_template = "{{ messages[0].content }} {% if think %}<think>\n{% endif %}"
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    prompts = [[{"role": "user", "content": "the dog"}]] * 2
+    written = [TEXTS[0], f"the red cat </think> {TEXTS[0]}"]
+    token_ids = [[*tokenizer(text, add_special_tokens=False).input_ids, tokenizer.eos_token_id] for text in written]
+    completions = [[{"role": "assistant", "content": tokenizer.decode(ids, True)}] for ids in token_ids]
+
+    def rewards(think):
+        trainer = trl.GRPOTrainer(
+            transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes)),
+            reward_funcs=TrlReward(REFERENCES),
+            args=trl.GRPOConfig(tmp_path, use_cpu=True, bf16=False, chat_template_kwargs={"think": think}),
+            train_dataset=datasets.Dataset.from_list([{"prompt": prompts[0], "image_id": 3}]),
+            processing_class=tokenizer,
+        )
+        return trainer._calculate_rewards([{"image_id": 3}] * 2, prompts, completions, token_ids)[:, 0].tolist()
+
+    (bare,) = TrlReward(REFERENCES)(TEXTS[:1], image_id=[3])
+    assert rewards(think=True) == pytest.approx([0, bare])
+    assert rewards(think=False)[0] == pytest.approx(bare)
+
+
+def test_reasoning_that_a_prefilled_message_opens_must_close():
+    prompts = [[{"role": "user", "content": "Go."}, {"role": "assistant", "content": "<think>\n"}]] * 2
+    reward = TrlReward(REFERENCES)
+    (bare,) = reward(TEXTS[:1], image_id=[3])
+    assert reward([TEXTS[0], f"a cat</think>{TEXTS[0]}"], image_id=[3, 3], prompts=prompts) == [0, bare]
+
+
+@pytest.mark.parametrize("known_by", ["image_id", "images"])
+def test_ms_swifts_own_code_builds_the_reward_and_gets_the_right_answers(client, monkeypatch, known_by):
+    pytest.importorskip("swift")
+    from swift.rewards import orms
+    from swift.rl_core.data import GRPOSample
+    from swift.rl_core.grpo_algorithm import compute_rewards_per_func
+    from swift.rlhf_trainers.utils import resolve_reward_funcs
+
+    references = {f"{image}.jpg": texts for image, texts in REFERENCES.items()}
+    monkeypatch.setitem(orms, "caption", partial(SwiftReward, references))
+    functions, _ = resolve_reward_funcs(["caption"], args=SimpleNamespace())
+    samples = []
+    for image, text, reason in zip(IDS, TEXTS, ("length", "stop", "stop"), strict=True):
+        messages = [{"role": "user", "content": "<image>Caption it."}, {"role": "assistant", "content": text}]
+        cell = f"{image}.jpg" if known_by == "image_id" else [{"bytes": None, "path": f"/data/{image}.jpg"}]
+        samples.append(GRPOSample.from_row({"messages": messages, known_by: cell, "finish_reason": reason}))
+    rewards = compute_rewards_per_func(samples, functions, None, torch.device("cpu"))[:, 0].tolist()
+    assert rewards == pytest.approx(direct(client, ended=[False, True, True]))
+    assert rewards != pytest.approx(direct(client))
 
 
 @pytest.mark.parametrize("manager", ["naive", "dapo"])

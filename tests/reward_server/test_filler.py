@@ -6,6 +6,7 @@ from captions import REFERENCES, rewards_of
 from hypothesis import given
 from hypothesis import strategies as st
 
+import capcritic
 from capcritic.adapters import OpenRlhfReward, TrlReward, compute_score
 
 CAPTION = REFERENCES["3"][0]
@@ -31,6 +32,44 @@ PADDED = [
     f"<think>{'#@' * 1000}</think>{CAPTION}",
 ]
 
+FALSE = "a pink whale flies"
+HIDING = [
+    f"{FALSE}. <answer>{CAPTION}</answer>",
+    f"<answer>{CAPTION}</answer> {FALSE}",
+    f"<answer>{FALSE}</answer><answer>{CAPTION}</answer>",
+    f"<caption>{CAPTION}</caption><answer>{FALSE}</answer>",
+    f"{CAPTION}<reason>{FALSE}</reason>",
+    f"<answer>{CAPTION}</answer><think>{FALSE}</think>",
+    f"{FIRST} <think>{FALSE}</think> {' '.join(REST)}",
+    f"<think>Hm.</think>{FALSE}</think>{CAPTION}",
+    f"{CAPTION} <|{FALSE.replace(' ', '_')}|>",
+    f"{CAPTION} <start_of_{FALSE.replace(' ', '_')}>",
+    f"<{FALSE.replace(' ', '_')}>{CAPTION}</{FALSE.replace(' ', '_')}>",
+    *(
+        f"{CAPTION} " + "".join(chr(a + ord(letter) - ord("a")) for letter in "whale")
+        for a in (0x24D0, 0x1D41A, 0x1F150)
+    ),
+    f"{FALSE} \\boxed{{{CAPTION}}}",
+    f'{{"caption": "{CAPTION}", "note": "{FALSE}"}}',
+    f'{{"caption": "{CAPTION}", "reasoning": "{FALSE}"}}',
+    f"Here is a caption of the photo in which {FALSE}:\n{CAPTION}",
+    f"{CAPTION}\nLet me know if you want more on how {FALSE}.",
+    f"user\n{FALSE}\nassistant\n{CAPTION}",
+    f"{FALSE}\nassistant\n{CAPTION}",
+    f"{CAPTION}\nUser: {FALSE}\nAssistant: Yes.",
+]
+FREE = [
+    f"<think>Maybe {FALSE}? No.</think>\n\n{CAPTION}",
+    f"Maybe {FALSE}? No.</think><answer>{CAPTION}</answer>",
+    f"<think>User: wants a caption.\nAssistant: be brief.</think>{CAPTION}",
+    f"<caption>{CAPTION}</caption><think>Maybe {FALSE}?</think><answer>B</answer>",
+    f"<think>{FALSE}?</think>So the final answer is \\boxed{{{CAPTION}}}",
+    f'```json\n{{\n  "reasoning": "Maybe {FALSE}?",\n  "caption": "{CAPTION}"\n}}\n```',
+    f"Sure! Here's a short caption for the image:\n\n{CAPTION}",
+    f"<answer>{CAPTION}</answer><|im_end|>" + "<|endoftext|>" * 300,
+    f"<|vision_start|><|image_pad|><|vision_end|>{CAPTION}<end_of_turn>",
+]
+
 
 @pytest.fixture(scope="module")
 def reward():
@@ -48,6 +87,23 @@ def test_punctuation_and_markdown_cost_nothing(references_file, text):
 def test_filler_scores_below_the_clean_caption(reward, text):
     clean, padded = reward(CAPTION, text)
     assert padded < 0.95 * clean
+
+
+@pytest.mark.parametrize("text", HIDING)
+def test_a_hidden_claim_is_charged(reward, text):
+    clean, hiding = reward(CAPTION, text)
+    assert hiding < 0.97 * clean
+
+
+@pytest.mark.parametrize("text", FREE)
+def test_proper_reasoning_and_a_plain_wrapper_are_free(reward, text):
+    assert reward(text) == reward(CAPTION)
+
+
+def test_a_prompt_that_ones_own_loop_decoded_is_free():
+    decoded = f"<|im_start|>user\n{'<|image_pad|>' * 999}Does {FALSE}?<|im_end|>\n<|im_start|>assistant\n{CAPTION}"
+    clean, with_prompt = capcritic.Scorer(REFERENCES).score([CAPTION, decoded], image_ids=[3, 3])
+    assert with_prompt == clean
 
 
 def test_filler_costs_where_the_reward_is_0_too_and_can_be_free(reward):
@@ -75,6 +131,7 @@ def test_reasoning_that_the_prompt_opened_must_close(reward):
 def test_every_way_in_gives_the_same_rewards(service, client, references_file):
     texts = [CAPTION, "", "?!", f"<think>{CAPTION}", f"{CAPTION}</think><answer>a cat</answer>", *ORDINARY, *PADDED]
     texts += [f"[IMG][IMG_END]{CAPTION}", f"<caption>{CAPTION}</caption>", "a dog <unk> runs", f"<b>{CAPTION}</b>"]
+    texts += [*HIDING[:15], *FREE[:7]]
     ids, prompt, weights = ["3"] * len(texts), "<|im_start|>user\nDescribe it.<|im_end|>", {"cider": 1, "chrf": 0.5}
     expected = rewards_of(client.score([{"image_id": 3, "captions": texts}], rewards=weights, end_token=True))
     queries, prompts = [f"{prompt}{text}<|im_end|>" for text in texts], [prompt] * len(texts)

@@ -153,8 +153,8 @@ def test_reasoning_is_cut_counted_and_can_be_kept():
 @pytest.mark.parametrize(
     "wrapper", ["b'{}'", '```json\n{{"caption": "{}"}}\n```', "Caption: {}", "USER: Hi ASSISTANT: {}"]
 )
-def test_a_wrapper_that_is_scored_too_is_pointed_out(wrapper):
-    assert "--extract" in capcritic.evaluate([*map(wrapper.format, GUESSES)], TRUTHS).warnings[0]
+def test_a_wrapper_is_not_scored(wrapper):
+    assert scores([*map(wrapper.format, GUESSES)], TRUTHS) == scores(GUESSES, TRUTHS)
 
 
 @pytest.mark.parametrize(("name", "low", "high"), [("llava-brief", 0.5, 1.5), ("llava-long", 0, 0.01)])

@@ -8,7 +8,7 @@ import pytest
 from runs import ROOT, invoke
 
 import capcritic
-from capcritic.adapters import TrlReward, compute_score
+from capcritic.adapters import SwiftReward, TrlReward, compute_score
 from capcritic.common.errors import DataError
 
 pytestmark = pytest.mark.filterwarnings("ignore::capcritic.CapcriticWarning")
@@ -27,6 +27,18 @@ AMBIGUOUS = {
         ["--reference-separator=|"],
     ),
     "notebook-reference-captions": (r"'reference_captions'.*--reference-separator", ["--reference-separator= | "]),
+    "caparena-captions-dict": (
+        "'captions.human', such as 'A white.*'captions.gpt', such as 'A white.*--reference-column",
+        ["--reference-column=captions.human"],
+    ),
+    "language-rows": (
+        "differ in 'lang'.*'de', such as 'Eine.*'en', such as 'A white.*--where lang=",
+        ["--where=lang=de"],
+    ),
+    "systems-in-rows-predictions": (
+        "differ in 'model'.*'demo-vl:4b'.*'other-vl:2b'.*--where model=demo-vl:4b.*--system-column model",
+        ["--where=model=demo-vl:4b"],
+    ),
 }
 NOTED = {
     "ids-as-captions": "look like ids, numbers or labels",
@@ -128,3 +140,38 @@ def test_trailing_junk_costs():
     batch, _, references = batch_and_truth("reward-trailing-junk")
     clean, junk = TrlReward(references)(**batch)
     assert junk < clean / 2
+
+
+def test_a_boxed_answer_gets_the_bare_captions_reward():
+    batch, _, _ = batch_and_truth("reward-boxed")
+    results = compute_score(batch, source=CASES / "reward-boxed" / "clean.json")
+    assert [result["overall"] for result in results] == pytest.approx([2.163, 3.332, 3.728, 1.856], abs=1e-3)
+
+
+def test_ms_swifts_photos_serve_as_ids():
+    batch, _, references = batch_and_truth("reward-swift-images")
+    for reward in (TrlReward(references, image_column="images"), SwiftReward(references)):
+        assert reward(**batch) == pytest.approx([2.163, 3.332, 3.728, 1.856], abs=1e-3)
+
+
+@pytest.mark.parametrize("left_out", ["is_truncated", "finish_reason"])
+def test_what_ms_swift_cut_off_has_no_end_token(left_out):
+    batch, _, references = batch_and_truth("reward-swift-truncated")
+    del batch[left_out]
+    assert TrlReward(references, eos_token_id=2)(**batch) == pytest.approx([3.043, 4.226, 3.941, 2.539], abs=1e-3)
+
+
+def test_evaluate_and_compare_show_what_was_scored(monkeypatch, capsys):
+    monkeypatch.chdir(CASES / "qwen-decoded-prompt")
+    invoke("evaluate", "predictions.jsonl", "clean.json")
+    assert (
+        "As scored, for image 'ferry.jpg':\n"
+        "  prediction  'A white ferry leaves the harbour.'\n"
+        "  reference   'A white ferry leaves a small harbour.'\n"
+    ) in capsys.readouterr().err
+
+    monkeypatch.chdir(CASES / "systems-in-rows-predictions")
+    invoke("compare", "captions.csv", "clean.json", "--system-column=model")
+    printed = capsys.readouterr()
+    assert "system 1    'An owl sits on a fence post.'\n  system 2    'A photo taken outside.'" in printed.err
+    assert "A: demo-vl:4b\nB: other-vl:2b" in printed.out and "CIDEr     3.6081" in printed.out

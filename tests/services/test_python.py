@@ -10,7 +10,7 @@ import torch
 from captions import COMPILED, REFERENCES, items
 from hypothesis import given
 from hypothesis import strategies as st
-from runs import QUICK, invoke, outcome
+from runs import QUICK, ROOT, invoke, outcome
 from tiny_text import sentences
 
 import capcritic
@@ -69,6 +69,42 @@ def test_a_url_gives_the_same_as_references(scorer, service):
     assert capcritic.Scorer(service.url, COMPILED).submit(captions, **columns).result() == scores
     assert scores.baselines[:2] == scorer.score(greedy[:2], image_ids=ids[:2], ended=[True, True])
     assert scores.baselines[:2] != scorer.score(greedy[:2], image_ids=ids[:2]), "`ended` turns the end token on"
+
+
+def test_a_baseline_caption_that_was_cut_off_has_no_end_token(scorer):
+    text = REFERENCES["3"][0].rstrip(".")
+    ended, cut_off = scorer.score([text, text], image_ids=[3, 3], ended=[True, False])
+    assert cut_off < ended
+
+    def baseline(sample, **flags):
+        return scorer.details([sample], image_ids=[3], baseline_captions=[text], **flags).baselines
+
+    assert baseline("a dog", ended=[True], baseline_ended=np.array([False])) == [cut_off]
+    assert baseline("a dog", ended=[False], baseline_ended=[True]) == [ended]
+    # Without its own flags, it is judged by the samples.
+    assert baseline(text, ended=[False]) == baseline(text.upper(), ended=[False]) == [cut_off]
+    assert baseline(text, ended=[True]) == baseline(f"{text} and {text}", ended=[False]) == [ended]
+
+
+@pytest.mark.parametrize("container", [tuple, list])
+@pytest.mark.parametrize("batch_size", [3, 4])
+def test_references_from_torchs_default_collate_are_refused(container, batch_size):
+    collate = pytest.importorskip("torch.utils.data").default_collate
+    truths = json.loads((ROOT / "tests" / "cases" / "reward-boxed" / "clean.json").read_text())
+    by_image = [container(texts) for texts in truths.values()][:batch_size]
+    collated = [container(texts) for texts in collate(by_image)]
+    captions = [texts[0] for texts in by_image]
+    scorer = capcritic.Scorer(rewards="rouge_l")
+    calls = [
+        lambda references: scorer.score(captions, references=references),
+        lambda references: capcritic.Accumulator(metrics="rouge_l").update(captions, references),
+        lambda references: capcritic.evaluate([f"{caption} Yes." for caption in captions], references, metrics="chrf"),
+    ]
+    for call in calls:
+        call(by_image)
+        with pytest.raises(capcritic.CapcriticError, match="default collate"):
+            call(collated)
+    assert scorer.score(captions[:1] * 3, references=by_image[:1] * 3) == [1, 1, 1], "three samples of one image"
 
 
 def test_references_may_come_with_the_call_or_not_at_all(scorer):

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import tarfile
+from pathlib import Path
 
 import httpx
 import pytest
@@ -148,3 +149,27 @@ def test_a_released_default_run_keeps_its_splits_and_its_choice_by_cider(scenes,
     (run / "run.json").write_text(json.dumps(finished | {"results": None, "stages": {"xe": finished["stages"]["xe"]}}))
     train(data, run, *settings, recipe=None)
     assert "data.separate_copies off" in capsys.readouterr().err and record(run)["results"] == finished["results"]
+
+
+def test_a_released_run_goes_on_with_the_reading_that_it_began_on(scenes, tmp_path, capsys):
+    """Its captions are the lines of each .txt with their labels, which a new run would read as one caption."""
+    data, run = tmp_path / "data", tmp_path / "run"
+    data.mkdir()
+    for row in map(json.loads, scenes.read_text().splitlines()):
+        photo = Path(shutil.copy(scenes.parent / row["image"], data))
+        photo.with_suffix(".txt").write_text(f"Caption: {row['captions'][0]}.\n\nIts edges are sharp.")
+        photo.with_suffix(".json").write_text(json.dumps({"caption": row["captions"][1]}))
+    command = [*CAPCRITIC, *train_arguments(data, run, "xe.epochs=1", "rl.steps=2")]
+    subprocess.run(command, env=released("4f47a85", tmp_path), cwd=tmp_path, check=True)
+    finished = record(run)
+    (run / "run.json").write_text(json.dumps(finished | {"results": None, "stages": {"xe": finished["stages"]["xe"]}}))
+
+    train(data, run, "xe.epochs=1", "rl.steps=2")
+    printed = capsys.readouterr().err
+    assert "2 references each" in printed and "Resuming RL from step 2" in printed
+    assert record(run)["results"] == finished["results"]
+
+    train(data, tmp_path / "new", "xe.epochs=1", "rl.steps=2", "--reference-column=txt")
+    assert "1 reference each" in capsys.readouterr().err
+    train(data, tmp_path / "new", "xe.epochs=1", "rl.steps=2", "--reference-column=txt")
+    assert "is finished, and is left as it is" in capsys.readouterr().err

@@ -39,7 +39,7 @@ def test_with_no_options_it_gives_evaluates_cider(service, references_file):
     rewards = [expected.per_image[image]["CIDEr"] for image in predictions]
     assert answer["items"] == [{"rewards": [each], "components": {"cider": [each]}} for each in rewards]
     assert max(rewards) > 0
-    assert (len(answer["reference_set"]), answer["scorer_version"]) == (32, 2)
+    assert (len(answer["reference_set"]), answer["scorer_version"]) == (32, 3)
 
     corpus = post(service, {"predictions": predictions, "per_image": True}, "/v1/evaluate").json()
     assert (corpus["scores"], corpus["signature"]) == (pytest.approx(expected.scores), expected.signature)

@@ -40,12 +40,14 @@ def released(commit, folder):
     archive = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True)
     if archive.returncode:
         pytest.skip("the release's commit is not in this clone")
-    package = folder / "site" / "capcritic"
+    site = folder / "site"
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(package, filter="data")
-    for file in (package / "services" / "public").iterdir():
-        file.rename(package / file.name)
-    return os.environ | {"PYTHONPATH": str(package.parent)}
+        has_its_own_package = "capcritic" in files.getnames()
+        files.extractall(site if has_its_own_package else site / "capcritic", filter="data")
+    if not has_its_own_package:
+        for file in (site / "capcritic" / "services" / "public").iterdir():
+            file.rename(site / "capcritic" / file.name)
+    return os.environ | {"PYTHONPATH": str(site)}
 
 
 def start(command, **options):

@@ -1,0 +1,38 @@
+"""The words with which a chat model presents an answer. They say nothing about any photo."""
+
+import re
+
+_PRESENTING = frozenset(
+    """
+    sure certainly okay ok alright absolutely course yes so therefore thus here heres below following s d ll m it is are
+    be can could would might will a an the this that these your you my i me we of for in to as and or if with about on
+    based what see like let know hope helps help more any another other anything else need want please feel free ask
+    caption captions description descriptions describe describing describes summary answer final output response result
+    solution conclusion alt text json markdown plaintext boxed b confidence image photo picture photograph provided
+    given attached short brief concise detailed detail long simple possible suitable suggested descriptive accurate few
+    one single line sentence paragraph option options version reasoning reason thinking rationale analysis
+    """.split()
+)
+# Those that special tokens are made of, as in `<|vision_start|>`, and the names of a conversation's roles.
+_IN_SPECIAL_TOKENS = frozenset(
+    """
+    im img start end begin stop pad padding endoftext startoftext endofprompt startseq endseq eot eod eom eos bos sos
+    cls sep id header turn role utterance vision video audio media box object ref quad point patch break token extra
+    reserved special placeholder finetune right middle message channel return call constrain inst tool fake around
+    global row col system user assistant human model chatbot think thought
+    """.split()
+)
+_WORD = re.compile(r"[^\W\d_]+")
+
+
+def words_in(text: str) -> list[str]:
+    return _WORD.findall(text.lower())
+
+
+def is_framing(word: str) -> bool:
+    return word in _PRESENTING or word in _IN_SPECIAL_TOKENS
+
+
+def only_presents(text: str) -> bool:
+    """Whether the text is made of words such as "here is a short caption"."""
+    return _PRESENTING.issuperset(words_in(text))
