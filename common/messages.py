@@ -9,6 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from capcritic.common.completions.setting import Extract, extract_setting
 from capcritic.common.errors import DataError, RequestError, SettingError
+from capcritic.common.explanations import Explanation
+from capcritic.common.message_base import Message
 from capcritic.common.photos import Photo
 from capcritic.common.readers.cells import references_in
 from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS, MAX_CAPTIONS_PER_IMAGE, MAX_LINE_CHARACTERS
@@ -71,10 +73,6 @@ EncodedPhoto = Annotated[
 ]
 
 
-class Message(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
-
-
 class ScoreItem(Message):
     """The captions to score for one image."""
 
@@ -130,29 +128,6 @@ class ScoreRequest(Message):
             if self.baseline and not takes_caption and len(item.captions) < 2:
                 raise ValueError(f"image {item.image_id}: baseline {self.baseline} needs two captions or more")
         return self
-
-
-class Excerpt(Message):
-    text: str
-    start: int
-    end: int
-    """In characters of the explanation's `caption`."""
-    support: float
-    """From 0 to 1."""
-
-    @classmethod
-    def of(cls, caption: str, span: tuple[int, int], support: float) -> Self:
-        return cls(text=caption[span[0] : span[1]], start=span[0], end=span[1], support=float(support))
-
-
-class Explanation(Message):
-    caption: str
-    """As it was scored, without reasoning, tags and Markdown."""
-    unsupported_words: list[Excerpt] = []
-    unsupported_sentences: list[Excerpt] = []
-    missing_words: list[str] = []
-    """Of the references, the weightiest first."""
-    missing_sentences: list[str] = []
 
 
 class AnswerItem(Message):

@@ -10,7 +10,8 @@ from typing import Any, Self, TypedDict, Unpack
 
 from capcritic.common.batching import in_a_thread
 from capcritic.common.errors import DataError, RequestError, SettingError, suggest
-from capcritic.common.messages import AnswerItem, Baseline, Explanation, ScoreItem, ScoreRequest, checked
+from capcritic.common.explanations import Explanation
+from capcritic.common.messages import AnswerItem, Baseline, ScoreItem, ScoreRequest, checked
 from capcritic.common.photos import Photo
 from capcritic.common.readers import Captions
 from capcritic.common.readers.cells import references_in

@@ -34,7 +34,7 @@ class Extracted(NamedTuple):
 
 def may_be_wrapped(text: str) -> bool:
     """Whether anything could be cut. This is quick enough to ask of a whole corpus, joined."""
-    return any(sign in text for sign in _SIGNS)
+    return any(map(text.__contains__, _SIGNS))
 
 
 def caption_in(completion: str, extract: Extract = True) -> Extracted:

@@ -101,7 +101,7 @@ def as_a_reply(completion: str) -> str:
 
 def _headers_in(text: str) -> list[re.Match[str]]:
     """Plain words count as headers only in a text that is laid out as a conversation."""
-    if not any(sign in text for sign in _SIGNS_OF_A_HEADER):
+    if not any(map(text.__contains__, _SIGNS_OF_A_HEADER)):
         return []
     candidates = list(_HEADER.finditer(text))
     if not candidates:

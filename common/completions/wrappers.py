@@ -107,7 +107,7 @@ def _in_last_tag(text: str, kinds: list[re.Pattern[str]]) -> Cut | None:
 
 
 def _in_a_box(text: str) -> Cut | None:
-    box = _BOX.match(text, max(text.rfind("\\boxed"), 0))
+    box = _BOX.match(text, text.rfind("\\boxed")) if "\\" in text else None
     if box is None:
         return None
     end = len(text)

@@ -23,6 +23,8 @@ _UNCLOSED = "a quotation mark opens a cell and is not closed. Put the cell in qu
 def read_delimited(lines: Lines, layout: Layout, reading: Reading) -> Table:
     separator, names, first_row, named = layout
     header = [*map(plain, names)]
+    first_name = names[0].lower()
+    width = len(names)
     numbered = islice(enumerate(lines.texts), first_row, None)
     rows: list[list[str]] = []
     starts: list[int] = []
@@ -30,19 +32,16 @@ def read_delimited(lines: Lines, layout: Layout, reading: Reading) -> Table:
         if is_blank(line) or line.startswith("# "):
             continue
         try:
-            is_guarded = reading.version >= 2 and '"' in line
-            if is_guarded and separator == "\t" and _has_a_stray_quote(lines.texts, at, len(names)):
-                cells = line.split(separator)
+            has_quotes = '"' in line
+            if has_quotes and reading.version >= 2:
+                cells = _cells_of_a_quoted_row(lines.texts, at, numbered, layout)
             else:
-                cells = _cells(line, numbered, separator)
-            if is_guarded:
-                _require_no_swallowed_rows(cells, separator)
-            if (
-                cells[0].strip('\ufeff" ').lower() == names[0].lower()
-                and [*map(plain, names_in(line, separator))] == header
-            ):
+                cells = _cells(line, numbered, separator) if has_quotes else line.split(separator)
+            may_be_a_header = cells[0].strip('\ufeff" ').lower() == first_name
+            if may_be_a_header and [*map(plain, names_in(line, separator))] == header:
                 continue  # Files were joined, each with its header.
-            rows.append([*map(_unquoted, cells if len(cells) == len(names) else _fitted(cells, layout))])
+            cells = cells if len(cells) == width else _fitted(cells, layout)
+            rows.append([*map(_unquoted if has_quotes else str.strip, cells)])
         except DataError as error:
             raise DataError(f"{lines.place(at)}: {error}") from None
         starts.append(at)
@@ -56,10 +55,18 @@ def read_delimited(lines: Lines, layout: Layout, reading: Reading) -> Table:
     return table
 
 
+def _cells_of_a_quoted_row(
+    texts: Sequence[str], at: int, following: Iterator[tuple[int, str]], layout: Layout
+) -> list[str]:
+    if layout.separator == "\t" and _has_a_stray_quote(texts, at, len(layout.names)):
+        return texts[at].split("\t")
+    cells = _cells(texts[at], following, layout.separator)
+    _require_no_swallowed_rows(cells, layout.separator)
+    return cells
+
+
 def _cells(line: str, following: Iterator[tuple[int, str]], separator: str) -> list[str]:
     """A cell in quotes may go on over the following lines, but never swallows another image's row."""
-    if '"' not in line:
-        return line.split(separator)
     taken = 0
 
     def pieces() -> Iterator[str]:
@@ -102,7 +109,7 @@ def _id_cells(line: str) -> list[int]:
 
 def _require_no_swallowed_rows(cells: Sequence[str], separator: str) -> None:
     """Two stray quotation marks enclose the rows between them, each of which starts with an id."""
-    for cell in cells[1:]:
+    for cell in (cell for cell in cells[1:] if "\n" in cell):
         later_lines = [line for line in cell.split("\n")[1:] if not is_blank(line)]
         if later_lines and all(_starts_a_row(line, separator, cells[0]) for line in later_lines):
             raise DataError(_UNCLOSED)

@@ -50,7 +50,8 @@ class Sample(NamedTuple):
 def read_sidecar_folder(folder: Path, purpose: Purpose, reading: Reading) -> tuple[Table, bool]:
     """The sidecars in the folder and those below it, and whether the photos are there too."""
     suffixes = SUFFIXES if reading.version >= 2 else ("txt",)
-    paths = {path.relative_to(folder).as_posix(): path for path in visible_files(folder)}
+    depth = len(folder.parts)  # Path.relative_to would take as long as reading the files.
+    paths = {"/".join(path.parts[depth:]): path for path in visible_files(folder)}
     by_stem: dict[str, dict[str, Sidecar]] = {}
     spellings: dict[str, str] = {}
     for name, path in paths.items():

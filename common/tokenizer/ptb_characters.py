@@ -4,6 +4,8 @@ Its rules treat all members of a class alike. So they are matched against a text
 for each class, and they need no long lists of characters.
 """
 
+from functools import lru_cache
+
 LETTER = "\xe9"
 MARK = "\u0301"
 """Part of a word, but not of a hyphenated one or of one that starts with a digit."""
@@ -50,6 +52,7 @@ def shape_of(text: str) -> str:
     return text if text.isascii() else "".join(map(_stand_in, text))
 
 
+@lru_cache(4096)
 def _stand_in(character: str) -> str:
     code = ord(character)
     if code in _NAMED_BY_A_RULE:

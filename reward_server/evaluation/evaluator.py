@@ -12,7 +12,7 @@ import numpy as np
 from capcritic.common.completions.setting import is_pattern
 from capcritic.common.dataset import FEW_IMAGES, MIN_SCORED_IMAGES
 from capcritic.common.errors import DataError, SettingError, listed
-from capcritic.common.messages import Explanation
+from capcritic.common.explanations import Explanation
 from capcritic.common.readers import Captions, as_far_as_it_applies, read_table
 from capcritic.common.readers.merging import merge_records
 from capcritic.common.readers.mixed_rows import require_one_kind_of_row

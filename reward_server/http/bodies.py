@@ -10,6 +10,7 @@ from capcritic.common import messages
 from capcritic.common.completions import MAX_COMPLETION_CHARACTERS
 from capcritic.common.completions.setting import Extract
 from capcritic.common.errors import RequestError
+from capcritic.common.message_base import Message
 from capcritic.common.messages import Body, Name, References, ScoreItem, ScoreRequest, SetName
 from capcritic.common.readers.options import Reading
 from capcritic.reward_server.http import limits
@@ -52,7 +53,7 @@ class LimitedRequest(_WithOptions, extra="forbid", title="ScoreRequest"):
     """Weights by reward name. Left out: `cider`; `critic` for long references; `image_match` for a set with none."""
 
 
-class WithReferences(messages.Message):
+class WithReferences(Message):
     reference_separator: Name | None = None
     """What stands between several references in one text, or "none" to take every text as it is."""
     extract: messages.ExtractField | None = None

@@ -9,7 +9,8 @@ from starlette.datastructures import QueryParams
 
 from capcritic.common.completions.setting import Extract, is_pattern
 from capcritic.common.errors import RequestError
-from capcritic.common.messages import ExtractField, Message, Name, ScoreAnswer, ScoreRequest, SetName, checked
+from capcritic.common.message_base import Message
+from capcritic.common.messages import ExtractField, Name, ScoreAnswer, ScoreRequest, SetName, checked
 from capcritic.common.readers.options import Reading
 from capcritic.reward_server.adapters.completions import Completion, Labels, SignalMonitor, scored
 from capcritic.reward_server.adapters.openrlhf import completions_of, reply_of

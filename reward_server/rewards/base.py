@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from capcritic.common.batching import batches_by_weight
 from capcritic.common.errors import RequestError
-from capcritic.common.messages import Explanation
+from capcritic.common.explanations import Explanation
 from capcritic.common.photos import Photo
 from capcritic.common.settings import Settings, validated
 from capcritic.common.tokenizer import spaced_tokens_of_all

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import Field
 
-from capcritic.common.messages import Excerpt, Explanation
+from capcritic.common.explanations import Excerpt, Explanation
 from capcritic.common.photos import Photo
 from capcritic.common.sentences import Sentence, repeats_in, sentences_in
 from capcritic.common.settings import Settings

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from capcritic.common.completions import bare_references
 from capcritic.common.completions.setting import Extract
 from capcritic.common.errors import RequestError, suggest
+from capcritic.common.explanations import Explanation
 from capcritic.common.messages import (
     CAPTION_BASELINES,
     AnswerItem,
     Baseline,
-    Explanation,
     ScoreAnswer,
     ScoreItem,
     ScoreRequest,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from capcritic.common.messages import Explanation
+from capcritic.common.explanations import Explanation
 from capcritic.common.tokenizer import tokenize
 from capcritic.reward_server.evaluation.evaluator import Evaluator
 from capcritic.reward_server.evaluation.standings import Standings

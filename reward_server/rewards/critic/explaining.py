@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from capcritic.common.messages import Excerpt, Explanation
+from capcritic.common.explanations import Excerpt, Explanation
 from capcritic.reward_server.rewards.critic.evidence import Evidence
 from capcritic.reward_server.rewards.critic.matching import Numbers, Passage
 

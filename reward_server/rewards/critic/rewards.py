@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field
 
-from capcritic.common.messages import Explanation
+from capcritic.common.explanations import Explanation
 from capcritic.common.sentences import sentences_in
 from capcritic.common.settings import Settings
 from capcritic.embedder.judges import InferenceModel, WordModel
