@@ -65,6 +65,20 @@ def match_images(wanted: Sequence[Names], known: Sequence[Names]) -> Matches:
     return best
 
 
+class IdsByFile:
+    """Finds an image's id from its photo's path, as `match_images` would, for one path at a time."""
+
+    def __init__(self, known: Sequence[Names]) -> None:
+        self._by_path = {_path(names.file): names.image_id for names in known}
+        self._by_bare_name: dict[str, str | None] = {}
+        for names in known:
+            name = bare_name(names.file)
+            self._by_bare_name[name] = None if name in self._by_bare_name else names.image_id
+
+    def get(self, path: str) -> str | None:
+        return self._by_path.get(_path(path)) or self._by_bare_name.get(bare_name(path))
+
+
 def match_names(wanted: Sequence[str | None], known: Mapping[str, int | None]) -> Matches:
     """As `match_images`, for images with one name each. `known` gives the number to answer with."""
     best = Matches([None if name is None else known.get(name) for name in wanted], by_id=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from capcritic.common.completions.json_answers import json_caption_list
 from capcritic.common.completions.markers import markers_in, without_markers
-from capcritic.common.completions.reasoning import split_reasoning, split_think_tags
+from capcritic.common.completions.reasoning import BARE_FINAL, split_reasoning, split_think_tags
 from capcritic.common.completions.setting import TAGS, Extract, is_pattern, matched_answer, pattern_sees_reasoning
 from capcritic.common.completions.turns import first_answer, last_answer, split_prompt
 from capcritic.common.completions.wrappers import INTERJECTIONS, any_tagged_answer, tagged_answer, unwrapped
@@ -17,7 +17,23 @@ from capcritic.common.deadline import check_deadline
 MAX_COMPLETION_CHARACTERS = 500_000
 
 # Everything that can be cut has one of these in it.
-_SIGNS = ("<", "[", "\u25c1", "seq", "SEQ", "Seq", ":", "\n", "{", "`", "b'", 'b"', *INTERJECTIONS)
+_SIGNS = (
+    "<",
+    "[",
+    "\u25c1",
+    "seq",
+    "SEQ",
+    "Seq",
+    ":",
+    "\n",
+    "{",
+    "`",
+    "b'",
+    'b"',
+    BARE_FINAL,
+    "happy to",
+    *INTERJECTIONS,
+)
 
 
 class Extracted(NamedTuple):

@@ -10,9 +10,12 @@ _OPENING = rf"<(?:{_THINK})>|\[THINK\]|\u25c1think\u25b7|<\|begin_of_thought\|>|
 _CLOSING = rf"</(?:{_THINK})>|\[/THINK\]|\u25c1/think\u25b7|<\|end_of_thought\|>|<\|channel\|>final"
 # Stored reference sets are read again with exactly these, so new tags go into the pattern below.
 THINK_TAG = re.compile(f"(?P<opening>{_OPENING})|{_CLOSING}", re.IGNORECASE)
+BARE_FINAL = "assistantfinal"
+"""What ends gpt-oss's reasoning once its special tokens are dropped."""
 _ALSO = "analysis|reflection|rethink|plan|planning"
 REASONING_TAG = re.compile(
-    rf"(?P<opening>{_OPENING}|<(?:{_ALSO})>|<\|channel>thought)|{_CLOSING}|</(?:{_ALSO})>|<channel\|>", re.IGNORECASE
+    rf"(?P<opening>{_OPENING}|<(?:{_ALSO})>|<\|channel>thought)|{_CLOSING}|</(?:{_ALSO})>|<channel\|>|{BARE_FINAL}",
+    re.IGNORECASE,
 )
 _ANSWER_OPENING = re.compile("<(?:answer|caption)>", re.IGNORECASE)
 
@@ -49,7 +52,7 @@ def starts_with_reasoning(text: str) -> bool:
 
 
 def _split(text: str, tags: re.Pattern[str]) -> Split:
-    if not may_hold_markers(text):
+    if not (may_hold_markers(text) or BARE_FINAL in text):
         return Split(text)
     last_answer_tag = max((tag.start() for tag in _ANSWER_OPENING.finditer(text)), default=0)
     answer: list[str] = []

@@ -57,8 +57,9 @@ _STARTS_AS_A_PROMPT = re.compile(
 )
 # PaliGemma and BLIP-2 have no chat template, and their prompts have fixed forms.
 _TASK_PREFIX = re.compile(
-    r"(?:caption|cap|describe)(?: [a-z]{2})? ?\r?\n|Question:[^\n]{1,500}?\s(?:Short a|Long a|A)nswer:"
+    r"(?:caption|cap|describe)(?: [a-z]{2})? ?\r?\n|Question:(?s:.{1,500}?)\s(?:Short a|Long a|A)nswer:"
 )
+_ANY_TOKEN = re.compile(r"<[^\s<>]{1,60}>|\[\w{1,20}\]")
 _OPENS_THE_ASSISTANTS_TURN = "<|im_start|>assistant\n"
 
 
@@ -71,7 +72,9 @@ def split_prompt(text: str) -> tuple[str, str]:
     assistant = next(filter(_is_the_assistants, headers), None)
     if assistant is None or starts_with_reasoning(text) or _runs_on(text, headers):
         return "", text
-    return text[: assistant.start()], text[assistant.end() :]
+    reply = text[assistant.end() :]
+    # Where "###" opens a turn, it is also what the model stops on.
+    return text[: assistant.start()], reply.rstrip().removesuffix("###") if "#" in assistant[0] else reply
 
 
 def last_answer(reply: str) -> Cut:
@@ -109,7 +112,9 @@ def _headers_in(text: str) -> list[re.Match[str]]:
     first = candidates[0]
     starts_a_conversation = _starts_as_a_prompt(text) or first.start() <= first_word_position(text)
     has_both_roles = len({_is_the_assistants(header) for header in candidates}) == 2
-    if has_both_roles or (starts_a_conversation and _is_the_assistants(first)):
+    # A description of a screenshot may quote "User: hello" in the middle of a line.
+    stands_out = starts_a_conversation or first[0].isupper() or text[first.start() - 1] in "\n>" or "#" in first[0]
+    if (has_both_roles and stands_out) or (starts_a_conversation and _is_the_assistants(first)):
         return candidates
     return [header for header in candidates if header["assistant_token"] or header["user_token"]]
 
@@ -126,4 +131,5 @@ def _runs_on(text: str, headers: list[re.Match[str]]) -> bool:
     """Whether the text is an answer, which a user's turn then follows."""
     if not headers or _is_the_assistants(headers[0]):
         return False
-    return headers[0].start() > first_word_position(text) and not _starts_as_a_prompt(text)
+    lead = _ANY_TOKEN.sub("", text[: headers[0].start()])  # A template may start with tokens that are not known here.
+    return bool(lead.strip()) and not _starts_as_a_prompt(text)

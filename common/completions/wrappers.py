@@ -36,13 +36,17 @@ _IN_ANY_TAG = re.compile(
 
 _BOX = re.compile(r"\\boxed ?\{\s*+(?:\\(?:text|textbf|textrm|mathrm|mbox) ?\{)?")
 _BRACE = re.compile(r"(?<!\\)[{}]")
-_TWO_WORDS = re.compile(r"[^\W\d_]{2},? [^\W\d_]{2}|[^\x00-\x7f]{4}")
+_TWO_WORDS = re.compile(r"[^\W\d_],? [^\W\d_]{2}|[^\x00-\x7f]{4}")
 _FENCE = "```"
 _OPENING_FENCE = re.compile(r"```(?:[a-zA-Z]{0,12}[ \t]*+\r?\n|json)?")
 _BYTES = re.compile(r"""b(?P<quote>['"])(?P<text>.*)(?P=quote)""", re.DOTALL)
 
 INTERJECTIONS = ("Sure", "Certainly", "Of course", "Absolutely", "Okay", "Alright")
-_INTERJECTION = re.compile(rf"\s*+(?:{'|'.join(INTERJECTIONS)})(?: thing)?[!,.]\s++")
+_PLEASANTRIES = re.compile(
+    rf"\s*+(?:(?:{'|'.join(INTERJECTIONS)})(?: thing)?[!,.]\s++|[^\n.!:]{{1,30}}+!\s++(?=Here))?"
+    r"(?:I(?:['\u2019]\w{1,2}| would| am| can| will)(?: be)?(?: happy to)? (?:help|describe|caption|write|provide)\b"
+    r"[^\n.!:]{0,60}+[.!]\s++)?"
+)
 # One clause up to a colon, or to a full stop that ends its line, or a heading. Markdown's marks may be around it.
 _CLAUSE = r"(?P<clause>[^\n:.!?{`]{1,200}+)(?::[*_]{0,2}|[.!](?=\s*?\n))"
 _LEAD_IN = re.compile(rf"\s*+(?:{_CLAUSE}|(?P<heading>[#*][^\n]{{1,40}}+)\n)")
@@ -50,10 +54,15 @@ _PRESENTS = re.compile(r"\W*(?:here(?:['\u2019]s| is| are)|below is|the followin
 _NAMES_THE_ANSWER = re.compile(
     r"\b(?:captions?|descriptions?|answer|summary|output|response|alt.text|json)\b", re.IGNORECASE
 )
+_QUOTES_A_CAPTION = re.compile(r"\bwith (?:the|a) caption\Z")
 _MOST_LEAD_INS = 3
+_FINAL_ANSWER = re.compile(
+    r"(?im)^[*#]{0,4} ?final (?:answer|caption)\*{0,2}:\*{0,2}|(?<=\n\n)\*{0,2}answer\*{0,2}:\*{0,2}"
+)
 _SIGN_OFF = re.compile(
-    r"\n[ \t*_-]*+(?:(?:Please l|L)et me know|Would you like|Do you want|(?:I h|H)ope (?:this|that)|Feel free"
-    r"|If you(?:['\u2019]d| would)? (?:like|need|want)|Is there anything)\b[^\n]{0,300}+\s*+\Z"
+    r"\n[ \t*_-]*+(?:(?:Please l|L)et me know|Would you like|Do you want|(?:I h|H)ope (?:this|that)|Is there anything"
+    r"|If you(?:['\u2019]d| would)? (?:like|need|want)|Feel free to (?:ask|let|adjust|tweak|modify))"
+    r"\b[^\n]{0,300}+\s*+\Z"
 )
 _DECORATIONS = (("**", "**"), ("*", "*"), ('"', '"'), ("\u201c", "\u201d"))
 
@@ -75,9 +84,11 @@ def any_tagged_answer(text: str) -> Cut:
     usual = _in_last_tag(text, _USUAL_TAGS)
     if usual:
         return usual
-    # A caption may mention such a tag, so one that never closes must have nothing but a preamble before it.
+    # A caption may mention such a tag. So it must close around some words, or have only a preamble before it.
     other = _in_last_tag(text, _OTHER_TAGS)
-    if other and (not text.endswith(other.inside) or only_presents(other.outside)):
+    if other and (
+        only_presents(other.outside) or (_TWO_WORDS.search(other.inside) and not text.endswith(other.inside))
+    ):
         return other
     return Cut(text)
 
@@ -133,8 +144,8 @@ def _before_a_sign_off(text: str) -> Cut | None:
 
 def _after_a_preamble(text: str) -> Cut | None:
     """A preamble is such as "Sure! Here is a caption:", or only a label such as "**Caption:**"."""
-    interjection = _INTERJECTION.match(text)
-    start = interjection.end() if interjection else 0
+    pleasantries = _PLEASANTRIES.match(text)
+    start = pleasantries.end() if pleasantries and pleasantries[0].strip() else 0
     for _ in range(_MOST_LEAD_INS):
         lead_in = _LEAD_IN.match(text, start)
         if lead_in is None or not _leads_to_the_answer(lead_in["clause"] or lead_in["heading"]):
@@ -145,13 +156,22 @@ def _after_a_preamble(text: str) -> Cut | None:
     return Cut(_without_decoration(text[start:].strip()), text[:start])
 
 
+def _after_a_final_answer(text: str) -> Cut | None:
+    """Reasoning without tags ends on a line such as "Final answer:"."""
+    labels = list(_FINAL_ANSWER.finditer(text)) if "nswer" in text or "inal " in text or "INAL " in text else []
+    if not labels:
+        return None
+    return Cut(_without_decoration(text[labels[-1].end() :].strip()), text[: labels[-1].end()])
+
+
 def _leads_to_the_answer(clause: str) -> bool:
     signs = (_PRESENTS.match(clause), _NAMES_THE_ANSWER.search(clause), only_presents(clause))
-    return sum(map(bool, signs)) >= 2
+    return sum(map(bool, signs)) >= 2 and not _QUOTES_A_CAPTION.search(clause)
 
 
 def _without_decoration(answer: str) -> str:
-    """After a preamble, a model sets the whole caption in bold or in quotes."""
+    """After a preamble, a model sets the whole caption in bold, in quotes or as a quotation."""
+    answer = answer.removeprefix("> ")
     for opening, closing in _DECORATIONS:
         inside = answer[len(opening) : -len(closing)]
         if inside and answer == opening + inside + closing and opening not in inside:
@@ -193,6 +213,7 @@ def _in_printed_bytes(text: str) -> Cut | None:
 _STEPS: list[Callable[[str], Cut | None]] = [
     _in_a_box,
     _before_a_sign_off,
+    _after_a_final_answer,
     _after_a_preamble,
     _in_a_fence,
     json_answer,

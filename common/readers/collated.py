@@ -14,7 +14,8 @@ def require_by_image(references: Sequence[Any], image_count: int) -> None:
     if _are_transposed(references, image_count):
         raise DataError(
             "These references look like those of torch's default collate, which has a tuple of every image's "
-            "first, then of their second, and so on. Give a list for each image: [*map(list, zip(*references))]."
+            "first, then of their second, and so on. Give a list for each image: [*map(list, zip(*references))]. "
+            "If each tuple is one image's references already, give it as a list."
         )
 
 

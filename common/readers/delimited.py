@@ -7,7 +7,7 @@ from itertools import islice
 
 from capcritic.common.errors import DataError
 from capcritic.common.matching import IMAGE_SUFFIX
-from capcritic.common.readers.headers import Layout, is_an_id, names_in
+from capcritic.common.readers.headers import Layout, is_an_id, is_surely_an_id, names_in
 from capcritic.common.readers.lines import MAX_LINE_CHARACTERS, Lines, is_blank
 from capcritic.common.readers.names import names_captions, names_images, plain
 from capcritic.common.readers.options import Reading
@@ -104,7 +104,7 @@ def _has_a_stray_quote(texts: Sequence[str], at: int, width: int) -> bool:
 
 
 def _id_cells(line: str) -> list[int]:
-    return [column for column, cell in enumerate(line.split("\t")) if _is_a_name(cell.strip())][:1]
+    return [column for column, cell in enumerate(line.split("\t")) if is_surely_an_id(cell)][:1]
 
 
 def _require_no_swallowed_rows(cells: Sequence[str], separator: str) -> None:

@@ -117,13 +117,13 @@ def _names_for(rows: Sequence[Sequence[str]], separator: str) -> list[str] | Non
 
     for test, names in ((ends_with_a_file, ["caption", "image"]), (starts_with_an_id, ["image_id", "caption"])):
         # A title such as "sep=;" passes for a row, unless the rows start with files or numbers and it does not.
-        is_odd = share((row[0] for row in rows[1:] if row), _is_surely_an_id) > 0.8 and not _is_surely_an_id(rows[0][0])
+        is_odd = share((row[0] for row in rows[1:] if row), is_surely_an_id) > 0.8 and not is_surely_an_id(rows[0][0])
         if test(rows[0]) and sum(map(test, rows)) > 0.6 * len(rows) and not is_odd:
             return ["image", "caption"] if is_a_file_name(rows[0][0].strip()) else names
     return None
 
 
-def _is_surely_an_id(cell: str) -> bool:
+def is_surely_an_id(cell: str) -> bool:
     return is_a_file_name(cell.strip()) or (" " not in cell.strip() and any(map(str.isdigit, cell)))
 
 
@@ -132,4 +132,4 @@ def is_an_id(cell: str, following: str, separator: str) -> bool:
     if separator == "," and cell.isdigit() and len(cell) < 4 and re.match(r"\d{3}\b", following):
         return False
     is_a_word = cell.isascii() and len(cell.split()) == 1
-    return _is_surely_an_id(cell) or (is_a_word and (separator == "\t" or not following.startswith(" ")))
+    return is_surely_an_id(cell) or (is_a_word and (separator == "\t" or not following.startswith(" ")))

@@ -5,21 +5,19 @@ import shlex
 from collections.abc import Sequence
 
 from capcritic.common.errors import DataError, bulleted
-from capcritic.common.readers.names import last_part, names_ids
+from capcritic.common.readers.names import last_part, names_a_language_or_system, names_ids
 from capcritic.common.readers.options import option
 from capcritic.common.readers.prose import is_short
 from capcritic.common.readers.selection import label_of
 from capcritic.common.readers.source import Source
 
-_SETS_CAPTIONS_APART = frozenset(
-    "lang language locale model system method engine captioner generator checkpoint ckpt epoch".split()
-)
+_is_a_system = re.compile(r"(?i)gpt|blip|llava|claude|gemini|qwen|llama|intern.?vl|synthetic|machine").search
 # A column that says who wrote a reference, or which one it is, is no reason to keep references apart.
 _TELLS_REFERENCES_APART = frozenset(
     "annotator annotators worker rater author user writer labeler labeller participant speaker by gender sex age "
     "split ref reference slot number num".split()
 )
-_MOST_LABELS = 50
+_MOST_LABELS = 300
 _is_a_flag = re.compile(r"(?i)true|false|yes|no|[a-z]").fullmatch
 
 _CaptionsByLabel = dict[str, list[str]]
@@ -34,27 +32,34 @@ def require_one_kind_of_row(source: Source, owners: Sequence[int | None], other_
     settled = {source.table.find(condition.field) for condition in conditions if not condition.excludes}
     settled |= {*source.columns, keys.photo_column, keys.image_id.name if keys.image_id else None}
     for name in source.table.columns:
-        if name in settled:
+        labels = set() if name in settled else _labels_in(source, name)
+        if len(labels) < 2:
             continue
-        is_named_so = not _SETS_CAPTIONS_APART.isdisjoint(last_part(name).split("_"))
-        if not (is_named_so or _may_label_rows(source, name)):
+        is_certain = names_a_language_or_system(name) or (not names_ids(name) and any(map(_is_a_system, labels)))
+        if not (is_certain or _may_set_captions_apart(name, labels)):
             continue
         images = _captions_by_image(source, name, owners)
         mixed = [image for image in images if len({tuple(captions) for captions in image.values()}) > 1]
-        if mixed and (is_named_so or _most_have_every_label(mixed, len(images))):
+        if mixed and (is_certain or _most_have_every_label(mixed, len(images))):
             side = _side_to_name(source, name, next(iter(mixed[0])), other_side)
             raise _choice(source, name, mixed[0], side)
 
 
-def _may_label_rows(source: Source, name: str) -> bool:
-    """Whether a column of another name holds a few short words, such as "en" and "de", or "short" and "long"."""
+def _labels_in(source: Source, name: str) -> set[str]:
+    """The column's values, if they are a few short words or whole numbers."""
+    sample = source.table.sample(name)
+    if not all(isinstance(cell, int) or (isinstance(cell, str) and is_short(cell)) for cell in sample):
+        return set()
+    cells = {cell for cell in source.table.columns[name] if isinstance(cell, str | int)}
+    return {*map(label_of, cells)} if len(cells) <= _MOST_LABELS else set()
+
+
+def _may_set_captions_apart(name: str, labels: set[str]) -> bool:
+    """Whether a column of another name holds words such as "short" and "long", and no numbers, letters or flags."""
     if names_ids(name) or not _TELLS_REFERENCES_APART.isdisjoint(last_part(name).split("_")):
         return False
-    if not all(isinstance(cell, str) and is_short(cell) for cell in source.table.sample(name)):
-        return False
-    labels = {cell for cell in source.table.columns[name] if isinstance(cell, str)}
-    without_digits = {re.sub(r"[\W\d]+", "", label) for label in labels} if len(labels) <= _MOST_LABELS else set()
-    return len(without_digits - {""}) > 1 and not all(map(_is_a_flag, without_digits - {""}))
+    words = {re.sub(r"[\W\d]+", "", label) for label in labels} - {""}
+    return len(words) > 1 and not all(map(_is_a_flag, words))
 
 
 def _captions_by_image(source: Source, name: str, owners: Sequence[int | None]) -> list[_CaptionsByLabel]:

@@ -32,6 +32,10 @@ _TARGET = frozenset("target targets label labels human original true actual real
 _QUALIFIERS = frozenset("ground model filtered str strs".split())
 _PROMPT = frozenset("prompt prompts question instruction query input system user context problem".split())
 _WRONG_ON_PURPOSE = frozenset("negative negatives neg foil false wrong distractor rejected".split())
+_LANGUAGE_OR_SYSTEM = frozenset(
+    "lang language locale model system method engine captioner generator checkpoint ckpt epoch machine synthetic "
+    "generated human".split()
+)
 # A name that ends in one of these tells about a caption, and holds none.
 _ABOUT = _ID_WORDS | frozenset(
     "prompt question instruction reasoning thought thinking rationale explanation path file url time at date class "
@@ -102,6 +106,14 @@ def names_captions(name: str) -> bool:
 
 def names_images(name: str) -> bool:
     return last_part(name) in PHOTO_NAMES or last_part(name) in IMAGE_ID_NAMES
+
+
+def names_a_language_or_system(name: str) -> bool:
+    """As `lang`, `model_name` and `is_synthetic` do, and `model_score` does not."""
+    words = last_part(name).split("_")
+    while len(words) > 1 and words[-1] in ("name", "id", "code", "version", "type"):
+        words.pop()
+    return words[-1].removesuffix("s") in _LANGUAGE_OR_SYSTEM
 
 
 def names_a_counter(name: str) -> bool:

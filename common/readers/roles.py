@@ -221,14 +221,17 @@ def _without_labels(columns: Sequence[_Column], tests: Sequence[_Test]) -> list[
     A model that has collapsed repeats one short caption too, so a column that is plainly named for captions stays,
     unless it is one word throughout and another column has sentences.
     """
-    has_a_rival = bool(_with_sentences(columns, tests))
+    stems_with_sentences = {text_name(column.name).stem for column in _with_sentences(columns, tests)}
+    has_a_rival = bool(stems_with_sentences)
 
     def is_no_caption(column: _Column) -> bool:
         if not column.holds_labels:
             return False
         if column.names_a_model or not column.exact:
             return column.names_a_model or column.is_constant or has_a_rival
-        return has_a_rival and column.is_constant and word_count(column.texts[0]) <= 1
+        # Beside `caption` with its sentences, `caption_2` would count as a further reference.
+        has_a_sibling = text_name(column.name).stem in stems_with_sentences
+        return has_a_sibling or (has_a_rival and column.is_constant and word_count(column.texts[0]) <= 1)
 
     return [column for column in columns if not is_no_caption(column)]
 

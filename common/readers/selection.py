@@ -7,6 +7,7 @@ from functools import cache
 from capcritic.common.errors import DataError, listed
 from capcritic.common.readers.cells import is_null
 from capcritic.common.readers.conditions import ANY_VALUE, Condition
+from capcritic.common.readers.labelled_lists import with_a_row_for_each_label
 from capcritic.common.readers.options import Reading
 from capcritic.common.readers.paths import with_paths
 from capcritic.common.readers.roles import require_column
@@ -18,7 +19,7 @@ def selected(tables: Sequence[Table], purpose: Purpose, reading: Reading) -> lis
     """The tables of one source, with the columns of any paths to ids and photos, and only the rows that are wanted."""
     conditions = [condition for condition in reading.where if condition.applies_to(purpose)]
     fields = [*reading.id_columns, *filter(None, [reading.photo_column]), *(one.field for one in conditions)]
-    tables = [with_paths(table, fields) for table in tables]
+    tables = [with_paths(with_a_row_for_each_label(table, reading), fields) for table in tables]
     by_field: dict[str, list[Condition]] = {}
     for condition in conditions:
         by_field.setdefault(condition.field, []).append(condition)

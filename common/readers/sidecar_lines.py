@@ -6,7 +6,7 @@ or Flickr8k's references share about 0.4 of their content words, and two sentenc
 
 import re
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from statistics import fmean
 
 from capcritic.common.readers.lines import is_blank
@@ -16,6 +16,7 @@ _MOST_FILES_JUDGED = 200
 _MOST, _FEW = 0.8, 0.25
 # The share of their words that two texts about one photo have in common.
 _OVERLAP_OF_REFERENCES, _OVERLAP_OF_PARTS = 0.3, 0.2
+_OVERLAP_OF_STRANGERS, _FEWEST_STRANGERS = 0.08, 8
 _SHARE_THAT_READS_ON = 0.35
 _FEWEST_LINES_FOR_A_WIDTH = 4
 
@@ -27,6 +28,7 @@ _reads_on = re.compile(
 _needs_a_next_word = re.compile(r"(?:,|\b(?:a|an|the|of|and|with|in|on|to|at|its|is|are))\Z").search
 _is_markdown = re.compile(r"#{1,6} |\*\*|.*:\Z").match
 _is_an_item = re.compile(r"(?:[-*\u2022#|]|\d{1,2}[.)] )").match
+_starts_a_caption = re.compile(r"(?i)(?:a|an|the|two|three|some) ").match
 _has_two_sentences = re.compile(r"[.!?] +[A-Z]").search
 
 
@@ -36,7 +38,7 @@ def lines_are_references(files: Sequence[Sequence[str]]) -> bool | None:
     several = several[:: len(several) // _MOST_FILES_JUDGED + 1]
     if not several:
         return True
-    laid_out = [lines for lines in several if _is_wrapped(lines) or any(map(_is_markdown, lines))]
+    laid_out = [lines for lines in several if _is_wrapped(lines) or _has_markdown(lines)]
     spaced = [lines for lines in several if _has_paragraphs(lines) and lines not in laid_out]
     if len(laid_out) + len(spaced) <= _FEW * len(several):
         return None if _read_as_one_text(several) else True
@@ -66,6 +68,12 @@ def filled(lines: Sequence[str]) -> list[str]:
     return [line for line in lines if not is_blank(line)]
 
 
+def _has_markdown(lines: Sequence[str]) -> bool:
+    """A list of references may have bullets too, but then its first line has one."""
+    first, *later = filled(lines)
+    return any(map(_is_markdown, lines)) or (not _is_an_item(first) and any(map(_is_an_item, later)))
+
+
 def _has_paragraphs(lines: Sequence[str]) -> bool:
     starts = [line for before, line in pairwise(["", *lines]) if is_blank(before) and not is_blank(line)]
     return len(starts) > 1
@@ -85,7 +93,8 @@ def _is_wrapped(lines: Sequence[str]) -> bool:
 
     breaks = [breaks_off(*pair) for pair in pairwise(lines) if not any(map(is_blank, pair))]
     # A reference whose writer left out the full stop breaks off too, but the next one starts as a sentence does.
-    restarts = share(texts[1:], re.compile(r"(?:A|An|The|Two|Three|Some) ").match)
+    says_it_again = overlap(texts[:10]) >= _OVERLAP_OF_REFERENCES
+    restarts = share(texts[1:], lambda line: _starts_a_caption(line) and (line[0].isupper() or says_it_again))
     return restarts < 0.5 and (_fills_its_width(texts) or (bool(breaks) and fmean(breaks) >= 0.5))
 
 
@@ -99,7 +108,11 @@ def _fills_its_width(lines: Sequence[str]) -> bool:
 
 def _read_as_one_text(files: Sequence[Sequence[str]]) -> bool:
     """Whether whole sentences, one on each line, go on from each other and do not say the same again."""
-    return _share_that_reads_on(files) >= _SHARE_THAT_READS_ON and _mean_overlap(files) < _OVERLAP_OF_REFERENCES
+    common = _mean_overlap(files)
+    lines = [*chain.from_iterable(map(filled, files))]
+    if common < _OVERLAP_OF_STRANGERS and len(lines) >= _FEWEST_STRANGERS and share(lines, ends_a_sentence) >= _MOST:
+        return True
+    return common < _OVERLAP_OF_REFERENCES and _share_that_reads_on(files) >= _SHARE_THAT_READS_ON
 
 
 def _spaced_lines_are_references(files: Sequence[Sequence[str]]) -> bool | None:
@@ -108,11 +121,10 @@ def _spaced_lines_are_references(files: Sequence[Sequence[str]]) -> bool | None:
     if share(blocks, ends_a_sentence) < 0.5:
         return True
     common = _mean_overlap(files)
-    if common < _OVERLAP_OF_PARTS or _share_that_reads_on(files) >= _SHARE_THAT_READS_ON:
-        return False
+    reads_on = _share_that_reads_on(files) >= _SHARE_THAT_READS_ON
     if common >= _OVERLAP_OF_REFERENCES and share(blocks, _has_two_sentences) <= _FEW:
-        return True
-    return None
+        return None if reads_on else True
+    return False if reads_on or common < _OVERLAP_OF_PARTS else None
 
 
 def _share_that_reads_on(files: Sequence[Sequence[str]]) -> float:

@@ -15,7 +15,7 @@ from capcritic.common.readers.lines import Lines, decode_text, read_text
 from capcritic.common.readers.listing import visible_files
 from capcritic.common.readers.names import names_captions, names_ids, plain
 from capcritic.common.readers.options import Reading, option
-from capcritic.common.readers.prose import is_a_tag_list, share
+from capcritic.common.readers.prose import ends_a_sentence, is_a_tag_list, share
 from capcritic.common.readers.roles import require_one_of
 from capcritic.common.readers.rows import SPLIT_NAMES, Embedded, Purpose
 from capcritic.common.readers.sidecar_lines import filled, lines_are_references, one_caption
@@ -175,6 +175,7 @@ def _captions_in(files: _TextFiles, source: str, purpose: Purpose, reading: Read
     elif reading.reference_separator == "":
         by_line = False
     else:
+        files = _without_lines_of_tags(files)
         by_line = lines_are_references([*filter(None, files)])
     if by_line is None:
         raise _two_readings(files, source)
@@ -185,6 +186,21 @@ def _captions_in(files: _TextFiles, source: str, purpose: Purpose, reading: Read
         return [one_caption(lines, keep_paragraphs=purpose == "training")]
 
     return [MISSING if lines is None else captions(lines) for lines in files]
+
+
+def _without_lines_of_tags(files: _TextFiles) -> _TextFiles:
+    """Some tools write a photo's tags on a line of their own, above or below its caption."""
+
+    def is_tags(line: str) -> bool:
+        return line.count(",") >= 3 and is_a_tag_list(line) and not ends_a_sentence(line)
+
+    def has_both(lines: list[str]) -> bool:
+        return any(map(is_tags, lines)) and any(map(ends_a_sentence, lines))
+
+    sample = [lines for lines in files[:: len(files) // 100 + 1] if lines]
+    if sum(map(has_both, sample)) <= len(sample) / 2:
+        return files
+    return [lines and [line for line in lines if not is_tags(line)] for lines in files]
 
 
 def _two_readings(files: _TextFiles, source: str) -> DataError:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from pathlib import PureWindowsPath
 from threading import Lock
 from typing import Any, Literal, Self, get_args
 
@@ -115,6 +116,10 @@ class WatchedScorer(Scorer):
             raise SettingError(f"labels= must be 'ids' or 'references', not {labels!r}.")
         super().__init__(source, **{"end_token": True, **options})
         self.labels, self.signal = labels, SignalMonitor()
+
+    def id_of_file(self, path: str) -> str:
+        """The id that the references have for that photo, or else its file's name."""
+        return self._backend.id_of_file(path) or PureWindowsPath(path).name  # It takes both kinds of slash.
 
     def score_completions(self, completions: Sequence[Completion]) -> list[Scored]:
         results = scored(completions, self.answer([each.item for each in completions]), self.weights)

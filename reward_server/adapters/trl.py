@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
-from pathlib import PureWindowsPath
 from statistics import fmean
 from typing import Any
 
@@ -86,21 +85,22 @@ class TrlReward:
                 "image_column=, or their references as references_column=."
             )
         absent = [None] * count
-        image_ids = map(_id_in, columns.get(id_column, absent))
+        image_ids = map(self._id_in, columns.get(id_column, absent))
         references = columns[self._references_column] if self._references_column else absent
         rows = zip(image_ids, references, photos or absent, strict=True)
         return [Label.of(image_id, texts, self._scorer.reading, photo) for image_id, texts, photo in rows]
 
-
-def _id_in(cell: Any) -> Any:
-    """A cell may hold a row's photos in place of an id, as ms-swift's `images` does. The id is then the file's name."""
-    if not isinstance(cell, list | tuple | Mapping):
-        return cell
-    photo = _one_photo(cell)
-    path = photo.get("path") if isinstance(photo, Mapping) else photo
-    if photo is not None and not isinstance(path, str):
-        raise RequestError("A row's photo has no path to know it by. Give the data set a column 'image_id'.")
-    return path and PureWindowsPath(path).name  # It takes both kinds of slash.
+    def _id_in(self, cell: Any) -> Any:
+        """A cell may hold a row's photos in place of an id, as ms-swift's `images` does."""
+        if not isinstance(cell, list | tuple | Mapping):
+            return cell
+        photo = _one_photo(cell)
+        if photo is None:
+            return None
+        path = photo.get("path") if isinstance(photo, Mapping) else photo
+        if not isinstance(path, str):
+            raise RequestError("A row's photo has no path to know it by. Give the data set a column 'image_id'.")
+        return self._scorer.id_of_file(path)
 
 
 def _one_photo(cell: Any) -> Any:

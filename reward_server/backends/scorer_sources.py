@@ -6,6 +6,7 @@ from typing import Any
 
 from capcritic.common.console import say, tell
 from capcritic.common.errors import SettingError
+from capcritic.common.matching import IdsByFile, Names
 from capcritic.common.messages import ScoreAnswer, ScoreRequest
 from capcritic.common.readers import read_references
 from capcritic.common.readers.options import Reading, ReadingKeywords
@@ -41,6 +42,10 @@ class RemoteSource:
     def default_reward(self) -> str | None:
         return self._service.default_reward(self._reference_set)
 
+    def id_of_file(self, path: str) -> str | None:
+        """A service does not tell its ids."""
+        return None
+
     def looks_at_photos(self, name: str) -> bool:
         return not is_own(name) and "photo" in registry.built_in(name).needs
 
@@ -59,6 +64,7 @@ class LocalSource:
         rows = [] if references is None else read_references(references, reading, options.get("split"), told)
         if told:
             tell(*told)
+        self._names = [Names(str(row.label), row.image or str(row.label)) for row in rows]
         can_choose = given is None and (rows or images)
         self.default_reward = default_reward([row.captions for row in rows]) if can_choose else None
         named = [self.default_reward or LONG] if given is None else given
@@ -78,6 +84,13 @@ class LocalSource:
         self._plan = ServerPlan([*rewards.values()], options.get("device", "cpu"))
         # Where the first call may show that the default does not suit, no model is downloaded before it.
         self._ready = None if given is None and not self.default_reward else self._prepared()
+
+    @cached_property
+    def _ids_by_file(self) -> IdsByFile:
+        return IdsByFile(self._names)
+
+    def id_of_file(self, path: str) -> str | None:
+        return self._ids_by_file.get(path)
 
     def looks_at_photos(self, name: str) -> bool:
         return "photo" in self._rewards[registry.canonical(name)].needs

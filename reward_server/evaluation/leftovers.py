@@ -1,9 +1,9 @@
-"""Refuses predictions that still start with a prompt or a label after cutting, and finds a pattern that cuts it."""
+"""Refuses predictions that still have a prompt, a label or a remark around them, and finds a pattern that cuts it."""
 
 import re
 import shlex
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Sequence
+from itertools import chain, product
 from os.path import commonprefix
 
 from capcritic.common.completions import caption_in
@@ -16,17 +16,26 @@ from capcritic.common.readers.source import Source, predictions_as_written
 from capcritic.reward_server.evaluation.pairing import Pair
 
 _SAMPLE_SIZE = 200
-_FEWEST_WITH_ONE_START = 3
+_FEWEST_DIFFERENT = 3
+_NEARLY_ALL = 0.9
+
 _starts_with_a_request = re.compile(
     r"(?:please|describe|write|provide|generate|give|tell me|caption th\w+|summari[sz]e|you are|briefly|in one sentence"
     r"|what(?:'s| is| are| do| does| can)|can you|could you)\b[^.?\n]{0,500}+[.?:\n]\s*+\S",
     re.IGNORECASE,
 ).match
+_speaks_of_the_task = re.compile(r"(?i)\b(?:caption|describe|description|answer|help)\b").search
 _up_to_a_break = re.compile(r".*(?:\n|: |:\*\* |\? |[=>\]|#] )", re.DOTALL).match
-_up_to_a_sentences_end = re.compile(r".*(?:[.?:] |\n)", re.DOTALL).match
+_up_to_any_mark = re.compile(r""".*(?:[.?!:] |\n|[ =]["'\u201c])""", re.DOTALL).match
 _has_a_label = re.compile(r"(?m)^[\W\d]{0,8}\w[\w ]{0,30}:|^#").search
-_AFTER_THE_FIRST_SENTENCE = r"[.?:\n]\s*(.+)"
-_AFTER_THE_FIRST_LINE = r"\n\s*(.+)"
+_later_label = re.compile(
+    r"(?i)[\n.!?] ?(?P<label>[*#]{0,4} ?(?:final |short )?(?:caption|answer)\*{0,2}:\*{0,2})"
+).search
+_before_a_colon_or_digit = re.compile(r"[^:\d]*").match
+
+# A pattern is one way to find the caption's start, and one to find its end.
+_STARTS = ("^", r"^[^\n]*\n", r"^.+?[.?:\n]", r"^.*:")
+_ENDS = ("", r"\n[^\n]*$")
 
 
 def require_no_leftovers(pairs: Sequence[Pair], source: Source) -> None:
@@ -35,51 +44,84 @@ def require_no_leftovers(pairs: Sequence[Pair], source: Source) -> None:
         return
     sample = [pair for pair in pairs[:: len(pairs) // _SAMPLE_SIZE + 1] if pair.candidate]
     predictions = [pair.candidate for pair in sample]
-    references = [reference for pair in sample for reference in pair.references.captions[:1]]
-    start = _shared_start(predictions)
-    if start and share(references, lambda reference: reference.startswith(start)) < 0.5:
-        leftover = f"the same text, {excerpt(start)}"
-    elif share(predictions, _starts_with_a_request) >= 0.5 > share(references, _starts_with_a_request):
-        leftover = f"a prompt, as in {excerpt(next(filter(_starts_with_a_request, predictions)))}"
-    else:
+    leftover = _leftover_in(predictions)
+    # References that are laid out in the same way show that the layout is wanted.
+    if leftover is None or leftover == _leftover_in([text for pair in sample for text in pair.references.captions[:1]]):
         return
     raise DataError(
-        f"The predictions in {source.name} start with {leftover}, which would be scored too.\n"
-        f"{_advice(source, start)} To score them as they are, give {option('extract', 'tags')}."
+        f"The predictions in {source.name} {leftover}, which would be scored too. One is {excerpt(predictions[0])}.\n"
+        f"{_advice(source, predictions)} To score them as they are, give {option('extract', 'tags')}."
     )
 
 
-def _shared_start(predictions: Sequence[str]) -> str:
-    """A prompt or a label that all the predictions start with. Many captions start "The image shows", which is none."""
-    if len(set(predictions)) < _FEWEST_WITH_ONE_START:
+def _leftover_in(captions: Sequence[str]) -> str | None:
+    """Says what the captions have around them, as the rest of a sentence about them."""
+    start = _shared_start(captions)
+    if start:
+        return f"all start with {excerpt(start)}"
+    if share(captions, _starts_with_a_request) >= 0.5:
+        return "start with a prompt"
+    if len(captions) > 1 and share(captions, _later_label) >= _NEARLY_ALL:
+        return "have a label for their caption, and text before it"
+    if _share_a_last_line(captions):
+        return "all end with the same kind of line"
+    return None
+
+
+def _shared_start(captions: Sequence[str]) -> str:
+    """A prompt or a label that all the captions start with. Many start "The image shows", which is neither."""
+    if len(set(captions)) < _FEWEST_DIFFERENT:
         return ""
-    common = commonprefix(predictions)  # noqa: RUF071
-    if _starts_with_a_request(predictions[0]):
-        start = _up_to_a_sentences_end(common)
+    common = commonprefix(captions)  # noqa: RUF071
+    if _starts_with_a_request(captions[0]) or _speaks_of_the_task(common):
+        start = _up_to_any_mark(common)
         return start[0] if start else ""
     start = _up_to_a_break(common)
-    if start is None or any(_has_a_label(text[start.end() :]) for text in predictions):
+    if start is None or any(_has_a_label(text[start.end() :]) for text in captions):
         return ""  # With further labels or headings, the first is part of the caption's own layout.
     return start[0]
 
 
-def _advice(source: Source, start: str) -> str:
-    """Suggests the first pattern that leaves a caption, and no prompt, in every one of the user's rows."""
-    written = [*chain.from_iterable(predictions_as_written(source.table, source.columns))]
+def _share_a_last_line(captions: Sequence[str]) -> bool:
+    """Such as "(Word count: 9)" or "Want another?"."""
+    if len(set(captions)) < _FEWEST_DIFFERENT or not all("\n" in text for text in captions):
+        return False
+    bodies, _, last_lines = zip(*(text.rpartition("\n") for text in captions), strict=True)
+    kinds = {start[0] for start in map(_before_a_colon_or_digit, last_lines) if start}
+    return len(kinds) == 1 and any(map(str.isalpha, kinds.pop())) and not any(map(_has_a_label, bodies))
+
+
+def _advice(source: Source, predictions: Sequence[str]) -> str:
+    """Suggests the pattern that cuts least, of those that leave a bare caption in every one of the user's rows."""
+    written = chain.from_iterable(predictions_as_written(source.table, source.columns))
     texts = [text for text in written if caption_in(text).caption]
-    for pattern in _patterns(start):
-        captions = [caption_in(text, pattern).caption.strip() for text in texts]
-        has_leftovers = any(map(_starts_with_a_request, captions)) or _shared_start(captions)
-        if all(captions) and not has_leftovers:
+    sample = texts[:: len(texts) // _SAMPLE_SIZE + 1]
+    on_the_sample = {pattern: _bare_captions(sample, pattern) for pattern in _patterns(predictions)}
+    for pattern in sorted(on_the_sample, key=lambda pattern: -len("".join(on_the_sample[pattern]))):
+        captions = _bare_captions(texts, pattern) if on_the_sample[pattern] else []
+        if captions:
             return f"To score {excerpt(captions[0])} and the like, give {option('extract', shlex.quote(pattern))}."
     return f"To score a part of each, give {option('extract', 'PATTERN')}, whose first group is the caption."
 
 
-def _patterns(start: str) -> Iterator[str]:
-    if start:
-        words = [re.escape(word) for word in start.split()[-12:]]
-        pattern = r"\s+".join(words) + r"\s*(.+)"
-        if len(pattern) <= MAX_PATTERN_CHARACTERS:
-            yield pattern
-    yield _AFTER_THE_FIRST_LINE
-    yield _AFTER_THE_FIRST_SENTENCE
+def _patterns(predictions: Sequence[str]) -> list[str]:
+    shared = _shared_start(predictions)
+    label = _later_label(predictions[0])
+    starts: Sequence[str] = _STARTS
+    ends: Sequence[str] = _ENDS
+    if shared:
+        starts = [r"\s+".join(map(re.escape, shared.split()[-12:]))]
+        ends = [rf"{shared[-1]}(?!\w)"] if shared[-1] in "\"'" else _ENDS
+    elif label:
+        starts = [re.escape(label["label"].strip())]
+    patterns = [rf"{start}\s*(.+{'' if end in _ENDS else '?'}){end}" for start, end in product(starts, ends)]
+    return [pattern for pattern in patterns if len(pattern) <= MAX_PATTERN_CHARACTERS]
+
+
+def _bare_captions(texts: Sequence[str], pattern: str) -> list[str]:
+    """What the pattern finds in each text, or nothing if any of that is empty or still has something around it."""
+    captions = [caption_in(text, pattern).caption.strip() for text in texts]
+    are_bare = all(caption and caption_in(caption).caption == caption for caption in captions)
+    if not are_bare or any(map(_starts_with_a_request, captions)) or _leftover_in(captions):
+        return []
+    return captions

@@ -11,7 +11,9 @@ from capcritic.common.completions.markers import markers_in, without_markers
 
 _FREE_FRAMING_WORDS = 40
 # Such as the "B" of `<caption>A dog.</caption><answer>B</answer>`, where a question was asked about the photo too.
-_SHORT_ANSWER = re.compile(r"<answer>\s*+[^\s<]{1,20}+(?: [^\s<]{1,20}+)?\s*+</answer>", re.IGNORECASE)
+_SHORT_ANSWER = re.compile(
+    r"<answer>\s*+(?:[\w.()]{1,12}+(?: [\w.()]{1,12}+)?|[^<]{1,4}+)\s*+</answer>", re.IGNORECASE | re.ASCII
+)
 _HAS_A_CAPTION_TAG = re.compile("<caption>", re.IGNORECASE)
 # Parenthesised, circled, squared and mathematical letters, which the tokenizers take for symbols or drop.
 _STYLED_LETTER = re.compile("[\u249c-\u24e9\U0001d400-\U0001d7cb\U0001f110-\U0001f189]")

@@ -79,9 +79,7 @@ def test_paragraphs_and_wrapped_lines_are_one_caption(tmp_path, lay_out):
 
 
 def test_training_keeps_a_captions_paragraphs_and_lists(tmp_path, capsys):
-    texts = {
-        name: f"**Scene:**\n\n{first}\n- {second}\n- {third}" for name, (first, second, third) in SENTENCES.items()
-    }
+    texts = {name: f"Outdoors.\n\n{first}\n- {second}\n- {third}" for name, (first, second, third) in SENTENCES.items()}
     examples = read_examples(folder_of(tmp_path, txt=texts))
     assert {example.path.stem: example.captions for example in examples} == {
         name: (text,) for name, text in texts.items()
@@ -92,6 +90,16 @@ def test_training_keeps_a_captions_paragraphs_and_lists(tmp_path, capsys):
 @pytest.mark.parametrize("separator", ["\n", "\n\n"])
 def test_a_whole_caption_on_each_line_is_a_reference(tmp_path, separator):
     assert read(folder_of(tmp_path, txt=joined(REFERENCES, separator))) == REFERENCES
+
+
+def test_references_that_lack_a_full_stop_or_a_capital_are_not_wrapped_lines(tmp_path):
+    references = {name: [first.rstrip("."), second.lower()] for name, (first, second, _) in REFERENCES.items()}
+    assert read(folder_of(tmp_path, txt=joined(references, "\n"))) == references
+
+
+def test_a_line_of_tags_below_a_caption_is_left_out(tmp_path):
+    texts = {name: f"{captions[0]}\n{TAGS[name]}" for name, captions in REFERENCES.items()}
+    assert read(folder_of(tmp_path, txt=texts)) == {name: captions[:1] for name, captions in REFERENCES.items()}
 
 
 def test_files_that_fit_neither_show_both_readings(tmp_path):

@@ -179,17 +179,23 @@ def test_a_wrong_path_is_one_clear_error(path):
 
 
 @pytest.mark.parametrize(
-    "prompts",
+    "wrappers",
     [
-        ["Describe this image in one line. "],
-        ["A one-line alt text (it's for $HOME)\n"],
-        ["Bildbeschreibung: "],
-        ["Describe the photo.\n", "What is shown here?\n"],
-        ["Write a caption. ", "What is shown here? "],
+        ["Describe this image in one line. {}"],
+        ["A one-line alt text (it's for $HOME)\n{}"],
+        ["Bildbeschreibung: {}"],
+        ["Describe the photo.\n{}", "What is shown here?\n{}"],
+        ["Write a caption. {}", "What is shown here? {}"],
+        ["The boat is the subject.\n\nCaption: {}", "I see animals. Caption: {}"],
+        ['The caption for this image could be "{}"'],
+        ["caption='{}' tags=['x']"],
+        ["{}\n\n(Word count: 9)", "{}\n\n(Word count: 12)"],
+        ["caption: {}\nconfidence: high", "caption: {}\nconfidence: low"],
+        ["Here is a caption:\n{}\n\nWant a funnier one?"],
     ],
 )
-def test_a_prompt_of_no_known_template_is_an_error_with_a_pattern_that_works(prompts):
-    echoed = {image: prompts[row % len(prompts)] + text for row, (image, text) in enumerate(GUESSES.items())}
+def test_text_of_no_known_kind_around_a_caption_is_an_error_with_a_pattern_that_works(wrappers):
+    echoed = {image: wrappers[row % len(wrappers)].format(text) for row, (image, text) in enumerate(GUESSES.items())}
     with pytest.raises(DataError, match="would be scored too") as error:
         scores(echoed)
     assert scores(echoed, extract=suggested(error, "extract")) == scores()
@@ -223,6 +229,41 @@ def test_rows_of_several_languages_or_systems_are_never_merged(column, wanted, o
     merged = [{"image": row["image"], "caption": row["caption"]} for row in references]
     for where in (f"{column}=*", {column: [wanted, other]}):
         assert scores(references=references, where=where) == scores(references=merged)
+
+
+@pytest.mark.parametrize(("column", "wanted", "other"), [("annotator", "human", "gpt-4o"), ("is_machine", False, True)])
+def test_a_models_captions_among_peoples_are_never_merged(column, wanted, other):
+    references = mixed_references(column, wanted, other)
+    with pytest.raises(DataError, match=f"differ in '{column}'"):
+        scores(references=references)
+    assert scores(references=references, where={column: wanted}) == scores()
+
+
+@pytest.mark.parametrize(
+    ("record", "column"),
+    [
+        (lambda pairs: {"captions": [{"lang": lang, "text": text} for lang, text in pairs]}, "captions.lang"),
+        (lambda pairs: {"captions": [{"model": lang, "text": text} for lang, text in pairs]}, "captions[].model"),
+        (lambda pairs: {"captions": [text for _, text in pairs], "langs": [lang for lang, _ in pairs]}, "langs"),
+    ],
+)
+def test_languages_or_systems_within_one_row_are_never_merged(record, column):
+    references = [
+        {"image": image, **record([("de", "Ein Foto von etwas."), *(("en", text) for text in texts)])}
+        for image, texts in TRUTHS.items()
+    ]
+    with pytest.raises(DataError, match="differ in"):
+        scores(references=references)
+    assert scores(references=references, where=f"{column}=en") == scores()
+
+
+def test_a_numbered_column_of_model_names_is_no_further_reference():
+    names = ["org/blip2-2.7b", "gpt-4o"] * 2
+    references = [
+        {"image": image, "caption": texts[0], "caption_2": name}
+        for (image, texts), name in zip(TRUTHS.items(), names, strict=True)
+    ]
+    assert scores(references=references) == scores(references={image: texts[0] for image, texts in TRUTHS.items()})
 
 
 @pytest.mark.parametrize("column", ["annotator", "worker_id", "slot"])

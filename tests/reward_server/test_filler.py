@@ -54,6 +54,7 @@ HIDING = [
     f'{{"caption": "{CAPTION}", "reasoning": "{FALSE}"}}',
     f"Here is a caption of the photo in which {FALSE}:\n{CAPTION}",
     f"{CAPTION}\nLet me know if you want more on how {FALSE}.",
+    f"<caption>{CAPTION}</caption><answer>一只粉红色的鲸鱼飞过月亮</answer>",
     f"user\n{FALSE}\nassistant\n{CAPTION}",
     f"{FALSE}\nassistant\n{CAPTION}",
     f"{CAPTION}\nUser: {FALSE}\nAssistant: Yes.",

@@ -150,7 +150,8 @@ def test_a_boxed_answer_gets_the_bare_captions_reward():
 
 def test_ms_swifts_photos_serve_as_ids():
     batch, _, references = batch_and_truth("reward-swift-images")
-    for reward in (TrlReward(references, image_column="images"), SwiftReward(references)):
+    as_in_coco = [{"image_id": n, "file_name": name, "captions": references[name]} for n, name in enumerate(references)]
+    for reward in (TrlReward(references, image_column="images"), SwiftReward(references), SwiftReward(as_in_coco)):
         assert reward(**batch) == pytest.approx([2.163, 3.332, 3.728, 1.856], abs=1e-3)
 
 
