@@ -15,7 +15,7 @@ DATA =
 OUT = runs/$(if $(DATA),$(shell basename "$(DATA)" .jsonl),sample)
 ARGS =
 
-.PHONY: train serve cluster test test-slow test-lowest test-pins redis compose lint bench bench-train bench-small-data bench-hacking bench-distinctive bench-sc-rank bench-fine-tuning bench-grpo comparisons soak gpu-check gpu-bench
+.PHONY: train serve cluster test test-system test-slow test-lowest test-pins redis compose lint bench bench-train bench-small-data bench-hacking bench-distinctive bench-sc-rank bench-fine-tuning bench-grpo comparisons soak gpu-check gpu-bench
 
 train: $(READY)
 	$(BIN)/capcritic train $(if $(DATA),"$(DATA)") --out "$(OUT)" $(ARGS)
@@ -28,8 +28,14 @@ cluster: redis
 	$(BIN)/python tests/support/local_stack.py docker-compose.yml runs/cluster
 
 # One thread in each worker, since torch's threads spin while they wait for a core.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
 test: $(READY)-dev redis compose
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not system" $(ARGS)
+
+# Whole systems: the manual's examples, earlier releases, training over Ray, and the larger real models.
+test-system: $(READY)-dev redis compose
+	$(PYTEST) -m "system and not slow" $(ARGS)
 
 # Whole clusters, and their faults. docs/architecture.md says what these need.
 test-slow: $(READY)-dev redis

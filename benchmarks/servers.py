@@ -33,6 +33,8 @@ def wait_until(condition: Callable[[], object], seconds: float = _START_SECONDS)
 class Program:
     """Can be killed and started again, on the same port and folder."""
 
+    start_seconds: float = _START_SECONDS
+
     def __init__(self, command: list[str], folder: Path, ready: str, environment: Mapping[str, str]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         inherited = {name: value for name, value in os.environ.items() if not re.match("CAPCRITIC_(?!CACHE)", name)}
@@ -45,9 +47,13 @@ class Program:
             self.process = subprocess.Popen(
                 self.command, stdout=log, stderr=log, cwd=self._folder, env=self._environment
             )
-        wait_until(lambda: self._ready in self.log or self.process.poll() is not None)
-        if self._ready not in self.log:
-            raise RuntimeError(f"{self.command[0]} did not start:\n{self.log}")
+        try:
+            wait_until(lambda: self._ready in self.log or self.process.poll() is not None, self.start_seconds)
+            if self._ready not in self.log:
+                raise RuntimeError(f"{self.command[0]} did not start:\n{self.log}")
+        except BaseException:
+            self.stop()  # No `with` block has been entered, so nothing else would.
+            raise
 
     @property
     def log(self) -> str:
@@ -56,6 +62,13 @@ class Program:
     def kill(self) -> None:
         self.process.kill()
         self.process.wait()
+
+    def stop(self) -> None:
+        """It is asked first, so that it ends its own children."""
+        self.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(60)
+        self.kill()
 
     def actors(self, kind: str) -> list[psutil.Process]:
         """Among its descendants, the Ray actors of that class."""
@@ -69,10 +82,7 @@ class Program:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(60)
-        self.kill()
+        self.stop()
 
 
 class Service(Program):

@@ -1,5 +1,6 @@
 """Messages and progress bars. They go to stderr, which leaves stdout to results."""
 
+import math
 import re
 import sys
 import time
@@ -74,14 +75,21 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int, s
     )
     bar.add_task(label, total=total, completed=done, note="")
     (task,) = bar.tasks
-    last_line = time.monotonic()
+    started = last_line = time.monotonic()
+
+    def time_left() -> timedelta:
+        """rich knows no speed until it has two recent steps, so the first estimate is from the start."""
+        if task.time_remaining is not None:
+            return timedelta(seconds=task.time_remaining)
+        seconds_each = (time.monotonic() - started) / max(task.completed - done, 1)
+        return timedelta(seconds=math.ceil(seconds_each * (total - task.completed)))
 
     def advance(count: int, note: str) -> None:
         nonlocal last_line
         bar.update(task.id, advance=count, note=note)
         if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
-            say(f"{label} {task.completed:,.0f}/{total:,}, {timedelta(seconds=task.time_remaining or 0)} left  {note}")
+            say(f"{label} {task.completed:,.0f}/{total:,}, {time_left()} left  {note}")
 
     with bar:
         yield advance

@@ -21,6 +21,10 @@ class StorageError(CapcriticError):
     """A run, model or cache cannot be read or written."""
 
 
+class DamagedError(StorageError):
+    """A stored file is not what was written."""
+
+
 class RewardError(CapcriticError):
     """A reward could not be computed."""
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from capcritic.common.errors import StorageError
+from capcritic.common.errors import DamagedError, StorageError
 
 Record = TypeVar("Record", bound=BaseModel)
 _BYTES_TO_RECOGNISE = 1 << 18
@@ -114,7 +114,7 @@ def parse_record(kind: type[Record], text: str | bytes, path: Path) -> Record:
             raise StorageError(f"{path} has format version {found}; this capcritic reads up to {newest}. Upgrade it.")
         return kind.model_validate(fields | {"format_version": newest})
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise StorageError(f"{path} is damaged, or was not written by capcritic: {error}") from error
+        raise DamagedError(f"{path} is damaged, or was not written by capcritic: {error}") from error
 
 
 def read_record(kind: type[Record], path: Path) -> Record:

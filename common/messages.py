@@ -113,6 +113,8 @@ class ScoreRequest(Message):
     """Lower the reward for what no reward would see: runs of symbols, emoji or tags, and words outside the answer."""
     explain: bool = False
     """Also say what each caption lacks, by the first of the rewards that can tell."""
+    check_language: bool = True
+    """Refuse the items' own references if the rewards' models cannot read them. A trainer needs it only at first."""
     scorer_version: int | None = None
     """A server with another version refuses the request."""
     encoder: Name | None = None
@@ -142,6 +144,8 @@ class AnswerItem(Message):
     """If anything was cut: the captions that were scored, with null where reasoning never closed."""
     filler: list[float] | None = None
     """If any caption has filler: what was taken off each reward for it."""
+    too_long: list[bool] | None = None
+    """If any caption has more sentences than the rewards' models read: which were scored as empty for it."""
     explanations: list[Explanation] | None = None
 
 

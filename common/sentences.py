@@ -13,6 +13,8 @@ from capcritic.common.tokenizer.any_script import UNSPACED
 
 # Past this, a sentence is read in equal parts, since one vector or verdict cannot hold all that it says.
 MOST_WORDS = 60
+# Each costs a model's pass, however short it is. Long descriptions, such as those of ImageInWords, have under 30.
+MOST_SENTENCES = 100
 _LETTERS = rf"[[\p{{L}}\p{{N}}\p{{M}}]--{UNSPACED}]{{1,40}}"
 _words = regex.compile(
     rf"(?V1){UNSPACED}\p{{M}}{{0,8}}|{_LETTERS}(?:(?:['\u2019]|(?<=\d)[.,](?=\d)){_LETTERS})?"
@@ -48,6 +50,17 @@ class Sentence(NamedTuple):
 def sentences_in(text: str) -> list[Sentence]:
     """Every word of the text is in exactly one of them."""
     return [_sentence(text, part) for spans in _by_punctuation(text) for part in _in_equal_parts(spans)]
+
+
+def has_too_many_sentences(caption: str) -> bool:
+    may_have = len(caption) > 2 * MOST_SENTENCES
+    return may_have and len(sentences_in(caption)) > MOST_SENTENCES
+
+
+def sentences_to_judge(caption: str) -> list[Sentence]:
+    """A caption past the limit has none, and so scores as saying nothing."""
+    sentences = sentences_in(caption)
+    return sentences if len(sentences) <= MOST_SENTENCES else []
 
 
 def repeats_in(caption: Sequence[Sentence], references: Sequence[Sequence[Sentence]] = ()) -> int:

@@ -6,15 +6,20 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from capcritic.common.errors import needs_extra
-from capcritic.embedder.serving.models import Model, Precision
+from capcritic.embedder.serving.models import MULTILINGUAL_ENCODER, Model, Precision, TextReader
 
 
 class _Judge(Model):
     role: ClassVar[str]
+    multilingual: ClassVar[str]
     name: str
     precision: Precision = "float32"
     setting: str = Field(default="", repr=False)
     """The one that names it, for messages."""
+
+    @property
+    def reads_text_as(self) -> TextReader:
+        return TextReader(self.name, self.setting, self.multilingual)
 
     def load(self, device: str) -> Any:
         with needs_extra("models"):
@@ -39,6 +44,8 @@ class WordModel(_Judge):
 
     title, role = "word encoder", "a text encoder"
     is_ragged, cache_share = True, 8
+    multilingual = MULTILINGUAL_ENCODER
+    own_pooling: bool = True
 
     def encode(self, loaded: Any, inputs: list[Any]) -> Any:
         return loaded.encode_words(inputs)
@@ -46,7 +53,7 @@ class WordModel(_Judge):
     def _kind(self) -> Any:
         from capcritic.embedder.text.word_vectors import WordVectors
 
-        return WordVectors
+        return partial(WordVectors, own_pooling=self.own_pooling)
 
 
 class InferenceModel(_Judge):
@@ -54,6 +61,7 @@ class InferenceModel(_Judge):
 
     title, role = "entailment model", "a classifier of entailment"
     characters_per_slice = 8000
+    multilingual = "MoritzLaurer/multilingual-MiniLMv2-L6-mnli-xnli"
 
     def _kind(self) -> Any:
         from capcritic.embedder.text.inference import InferenceClassifier
@@ -66,6 +74,7 @@ class PhotoTextModel(_Judge):
 
     title, role = "image-text model", "a model that matches photos with text"
     cache_share, characters_per_slice = 2, 1000
+    multilingual = "google/siglip2-base-patch16-224"
 
     def _kind(self) -> Any:
         from capcritic.embedder.images.two_towers import TwoTowers
@@ -87,6 +96,7 @@ class TokenModel(_Judge):
 
     title, role = "token encoder", "a text encoder"
     is_ragged, cache_share, characters_per_slice = True, 8, 4000
+    multilingual = "google-bert/bert-base-multilingual-cased"
     layer: int
 
     def _kind(self) -> Any:

@@ -1,5 +1,6 @@
 """A model folder: the captioner, its vocabulary, its image encoder and its detector, as safetensors and JSON."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,7 @@ import torch
 from pydantic import BaseModel, Field
 from safetensors import SafetensorError
 
-from capcritic.common.errors import StorageError
+from capcritic.common.errors import DamagedError, StorageError
 from capcritic.common.files import read_record, replacing_folder, write_json
 from capcritic.embedder.images.backbone import EncoderDescription, ImageEncoder
 from capcritic.embedder.images.detector import Detector
@@ -32,7 +33,7 @@ _ENCODER_FOLDERS: dict[Source, str] = {"image": "encoder", "objects": "detector"
 
 
 class ModelCard(BaseModel):
-    format_version: int = 5
+    format_version: int = 6
     stage: str
     val_cider: float | None = None
     val_gain: float | None = None
@@ -53,6 +54,8 @@ class ModelCard(BaseModel):
     """For `decoding.unseen_cost`."""
     base_digest: str | None = None
     """Of the weights that its LoRA adapter was trained on, which are not in the folder."""
+    digests: dict[str, str] = Field(default_factory=dict)
+    """The SHA-256 of each file of weights, by its path in the folder. Earlier versions have none."""
 
     @property
     def precomputed(self) -> dict[Source, int]:
@@ -76,6 +79,8 @@ class SavedModel:
                 self._save_weights(draft)
             except SafetensorError as error:  # How its writer reports a full disk.
                 raise OSError(str(error)) from error
+            files = sorted(draft.rglob("*.safetensors"))
+            self.card.digests = {file.relative_to(draft).as_posix(): _digest_of(file) for file in files}
             write_json(draft / _CARD, self.card.model_dump(mode="json"))
 
     def _save_weights(self, folder: Path) -> None:
@@ -100,7 +105,7 @@ class SavedModel:
 
     @staticmethod
     def load(folder: Path) -> "SavedModel":
-        card = read_card(folder)
+        card = _checked_card(folder)
         if card.model.lora_rank:
             return _SavedChat.of(card, load_adapted(folder.resolve(), card.model, card.base_digest))
         if card.model.pretrained:
@@ -174,8 +179,9 @@ class _SavedChat(SavedModel):
     def as_saved(self, folder: Path) -> SavedModel:
         if not self.halves.lora:
             return super().as_saved(folder)
+        card = _checked_card(folder)
         self.halves.read_adapter(folder)  # A device may have no room for the base model twice.
-        return self.of(read_card(folder), self.halves)
+        return self.of(card, self.halves)
 
     def whole(self) -> SavedModel:
         if not self.halves.lora:
@@ -211,6 +217,27 @@ def export_whole(path: Path, out: Path) -> None:
 
 def read_card(folder: Path) -> ModelCard:
     return read_record(ModelCard, folder / _CARD)
+
+
+def _checked_card(folder: Path) -> ModelCard:
+    """The card, once the weights beside it are known to be those that were saved."""
+    card = read_card(folder)
+    for file in sorted(folder.rglob("*.safetensors")):
+        expected = card.digests.get(file.relative_to(folder).as_posix())
+        if expected is not None and _digest_of(file) != expected:
+            raise DamagedError(
+                f"{file} is damaged: its content is not what was saved. Restore it from a copy. If you changed it on "
+                f"purpose, remove 'digests' from {folder / _CARD}."
+            )
+    return card
+
+
+def _digest_of(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def find_model(path: Path) -> Path:

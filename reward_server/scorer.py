@@ -137,11 +137,15 @@ class Scorer:
 
     def answer(self, items: list[ScoreItem], **fields: Any) -> list[AnswerItem]:
         """`fields` are those of the request that this call sets."""
-        if items and not self._has_scored:  # Only at the start, so that one odd row does not stop a run under way.
+        # The references are judged only at the start, so that one odd row does not stop a run under way.
+        if self._has_scored:
+            fields["check_language"] = False
+        elif items:
             self._look_over([*{tuple(item.references) for item in items if item.references}])
-            self._has_scored = True
         fields |= {name: getattr(self._request, name) for name in self._request.model_fields_set}
-        return self._backend.answer(checked(ScoreRequest, **fields | {"items": items, "rewards": self.weights})).items
+        answer = self._backend.answer(checked(ScoreRequest, **fields | {"items": items, "rewards": self.weights}))
+        self._has_scored = self._has_scored or bool(items)
+        return answer.items
 
     def _look_over(self, references: list[tuple[str, ...]]) -> None:
         if self.reading.reference_separator is None:
@@ -173,7 +177,7 @@ class Scorer:
         )
         # The same path or object stands beside each of an image's captions, and is read once.
         photos = {_identity(image): image for image in images if image is not None}
-        photos = {key: photo_of(image) for key, image in photos.items()}
+        photos = {key: photo_of(image, keep_bytes=True) for key, image in photos.items()}
         groups: dict[tuple[Label, Any, Any], list[int]] = {}
         for row in range(len(texts)):
             label = Label.of(ids[row], references[row], self.reading, photos.get(_identity(images[row]))) or Label()

@@ -59,6 +59,7 @@ def readers_files(scenes, tmp_path_factory):
     return folder
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, readers_files, tmp_path):
     for name in ("photos", "others"):

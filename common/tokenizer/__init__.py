@@ -2,8 +2,9 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from itertools import islice
 
@@ -16,6 +17,9 @@ AUTO = "auto"
 # Below this share, such captions are quoted signs in a corpus of another language.
 _NOTABLE_SHARE = 0.01
 _ascii_letters = re.compile("[A-Za-z]").findall
+
+with_accents_joined = partial(unicodedata.normalize, "NFC")
+"""Some programs store an accent apart from its letter. The word looks the same, and must match."""
 
 
 def tokenizer_named(name: str) -> str:
@@ -52,10 +56,11 @@ def tokenizer_function(tokenizer: str) -> Callable[[str], str]:
 
 
 def spaced_tokens(text: str, tokenizer: str = TRAINING_TOKENIZER) -> str:
-    return tokenizer_function(tokenizer)(text)
+    return tokenizer_function(tokenizer)(with_accents_joined(text))
 
 
 def spaced_tokens_of_all(texts: Sequence[str], tokenizer: str) -> list[str]:
+    texts = [*map(with_accents_joined, texts)]
     if tokenizer == "ptb":
         return import_module(f"{__name__}.ptb").spaced_tokens_of_all(texts)
     return [*map(tokenizer_function(tokenizer), texts)]

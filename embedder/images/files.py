@@ -13,7 +13,7 @@ import pi_heif
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from capcritic.common.errors import DataError
-from capcritic.common.photos import Photo, read_photo
+from capcritic.common.photos import STRETCHED, Photo, read_photo
 from capcritic.common.readers.listing import visible_files
 
 pi_heif.register_heif_opener()
@@ -30,10 +30,15 @@ _PICTURE_SUFFIXES = frozenset(
 def upright_rgb(image: Image.Image) -> Image.Image:
     """The picture as a viewer shows it: turned by its EXIF tag, in RGB, with white behind any transparency."""
     image = in_eight_bits(image).picture
-    image = ImageOps.exif_transpose(image)
+    image = ImageOps.exif_transpose(image)  # It gives a copy, so the caller's picture is never the one returned.
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), _in_mode(image, "RGBA"))
+    return _in_mode(image, "RGB")
+
+
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    """Pillow copies a picture that has the mode already, which for a large one is hundreds of megabytes."""
+    return image if image.mode == mode else image.convert(mode)
 
 
 def open_image(file: Path | Photo) -> Image.Image:
@@ -56,7 +61,7 @@ def check_image(path: Path) -> bytes:
         picture, stretched = in_eight_bits(image)
         upright_rgb(picture)
     # Features are cached by this digest, and those of the unstretched picture, which is black, must not be found.
-    return hashlib.sha256(content + b"stretched" * stretched).digest()
+    return hashlib.sha256(content + STRETCHED * stretched).digest()
 
 
 def images_in(folder: Path) -> list[Path]:

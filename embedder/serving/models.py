@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -20,6 +20,15 @@ Vectors = NDArray[np.float32]
 """A row for each input. All rows of one model have one shape, unless it `is_ragged`."""
 Precision = Literal["float32", "float16", "int8"]
 _PHOTOS_PER_SLICE = 8
+MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+
+
+class TextReader(NamedTuple):
+    name: str
+    setting: str
+    """The setting that names the model."""
+    multilingual: str
+    """A model that could take its place for other languages."""
 
 
 class Model(Settings):
@@ -44,6 +53,11 @@ class Model(Settings):
     def fingerprint(self, loaded: Any) -> str:
         """A hash of the weights. Cached rows are used only while it stays the same."""
         raise NotImplementedError
+
+    @property
+    def reads_text_as(self) -> TextReader | None:
+        """For a transformers model, whose tokenizer shows which languages it reads."""
+        return None
 
     @property
     def key(self) -> str:

@@ -7,13 +7,14 @@ from pydantic import Field, model_validator
 
 from capcritic.common.errors import needs_extra
 from capcritic.common.settings import Settings
-from capcritic.embedder.serving.models import Model, Precision, Vectors
+from capcritic.embedder.serving.models import MULTILINGUAL_ENCODER, Model, Precision, TextReader, Vectors
 
 
 class SentenceSettings(Settings):
     encoder: str = Field(default="sentence-transformers/all-MiniLM-L6-v2", min_length=1)
     layers: int = Field(default=1, ge=1, le=128)
     precision: Precision = "float32"
+    own_pooling: bool = True
     word_vectors: str | None = Field(default=None, min_length=1)
     infersent_version: Literal[1, 2] | None = None
 
@@ -37,6 +38,11 @@ class SentenceModel(SentenceSettings, Model):
     table: str = Field(default="", repr=False)
     """Where its settings stand, for messages."""
 
+    @property
+    def reads_text_as(self) -> TextReader | None:
+        """InferSent reads the language of whichever word vectors it is given."""
+        return None if self.word_vectors else TextReader(self.encoder, f"{self.table}.encoder", MULTILINGUAL_ENCODER)
+
     def load(self, device: str) -> Any:
         with needs_extra("models"):
             from capcritic.embedder.pretrained import loading
@@ -47,7 +53,7 @@ class SentenceModel(SentenceSettings, Model):
             if self.word_vectors and self.infersent_version:
                 infersent = InferSent(Path(self.encoder), Path(self.word_vectors), self.infersent_version)
                 return infersent.placed(device, self.precision)
-            return TransformerLayers(self.encoder, self.layers).placed(device, self.precision)
+            return TransformerLayers(self.encoder, self.layers, self.own_pooling).placed(device, self.precision)
 
     def encode(self, loaded: Any, inputs: list[str]) -> Vectors:
         return loaded.encode(inputs)

@@ -1,4 +1,4 @@
-"""Any transformers text encoder, with each of its last layers averaged over a sentence's tokens."""
+"""Any transformers text encoder, with each of its last layers pooled over a sentence's tokens."""
 
 import json
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 
 from capcritic.embedder.pretrained import fingerprint_of, load_part, load_weights, vocabulary_digest
+from capcritic.embedder.text.pooling import MEAN, pooling_of
 from capcritic.embedder.text.sentence_encoder import SentenceEncoder
 
 MAX_TOKENS = 512
@@ -22,7 +23,7 @@ def longest_input(config: Any, tokenizer: Any) -> int:
 
 
 class TransformerLayers(SentenceEncoder):
-    def __init__(self, name: str, layers: int) -> None:
+    def __init__(self, name: str, layers: int, own_pooling: bool = True) -> None:
         super().__init__()
         config = load_part(transformers.AutoConfig, name)
         model = load_weights(transformers.AutoModel, name, config)
@@ -37,6 +38,7 @@ class TransformerLayers(SentenceEncoder):
         self._tokenizer.truncation_side = "right"
         self.max_tokens = longest_input(config, self._tokenizer)
         self._layers = layers
+        self.pooling = pooling_of(name) if own_pooling else MEAN
         self.eval()
         with torch.no_grad():
             states = self._hidden_states(self.tokenize(["a dog"]))
@@ -47,16 +49,17 @@ class TransformerLayers(SentenceEncoder):
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
         # A caption that spells "[SEP]" is words, not a separator.
         options = {"return_attention_mask": False, "return_token_type_ids": False, "split_special_tokens": True}
-        return self._tokenizer(list(texts), truncation=True, max_length=self.max_tokens, **options)["input_ids"]
+        prompted = [self.pooling.prompt + text for text in texts]
+        return self._tokenizer(prompted, truncation=True, max_length=self.max_tokens, **options)["input_ids"]
 
     def forward(self, sentences: Sequence[list[int]]) -> Tensor:
         states, lengths = self._hidden_states(sentences), torch.tensor([*map(len, sentences)], device=self.device)
-        return torch.stack([torch.segment_reduce(each, "mean", lengths=lengths) for each in states[-self._layers :]], 1)
+        return torch.stack([self.pooling.pooled(layer, lengths) for layer in states[-self._layers :]], 1)
 
     def digest(self) -> str:
-        return fingerprint_of(
-            self.model, json.dumps([self._layers, self.max_tokens, vocabulary_digest(self._tokenizer)])
-        )
+        usage = [self._layers, self.max_tokens, vocabulary_digest(self._tokenizer)]
+        # The plain mean adds nothing, so that the vectors and runs which were stored with it still match.
+        return fingerprint_of(self.model, json.dumps(usage if self.pooling == MEAN else [*usage, *self.pooling]))
 
     def _hidden_states(self, sentences: Sequence[list[int]]) -> list[Tensor]:
         """Each layer's output, [tokens, size], with one sentence's tokens after another's."""

@@ -14,26 +14,33 @@ Pieces = tuple[str, ...]
 
 
 class WordVectors(TransformerLayers):
-    def __init__(self, name: str) -> None:
-        super().__init__(name, layers=1)
+    def __init__(self, name: str, own_pooling: bool = True) -> None:
+        super().__init__(name, layers=1, own_pooling=own_pooling)
+        if len(self.tokenize([""])[0]) > self.max_tokens / 2 and self.pooling.prompt:
+            raise ValueError("its prompt leaves no room for a sentence")
         if not self._tokenizer.is_fast:
             raise ValueError("its tokenizer does not say where its tokens are in the text")
 
     @torch.inference_mode()
     def encode_words(self, sentences: Sequence[Pieces]) -> list[NDArray[np.float16]]:
-        """For each sentence: the mean of all its tokens, and then a vector for each word."""
+        """For each sentence: its pooled vector, and then a vector for each word."""
         options = {"return_offsets_mapping": True, "split_special_tokens": True, "verbose": False}
-        tokens = self._tokenizer([*map("".join, sentences)], **options)
+        prompt = self.pooling.prompt
+        tokens = self._tokenizer([prompt + "".join(pieces) for pieces in sentences], **options)
         lengths = [*map(len, tokens["input_ids"])]
         found = {row: self._in_halves(sentences[row]) for row, length in enumerate(lengths) if length > self.max_tokens}
         for rows in self.passes([0 if row in found else each for row, each in enumerate(lengths)]):
             states = self._hidden_states([tokens["input_ids"][row] for row in rows])[-1].cpu().numpy()
             for row, state in zip(rows, np.split(states, np.cumsum([lengths[row] for row in rows])), strict=False):
-                offsets, text = np.array(tokens["offset_mapping"][row]), "".join(sentences[row])
+                offsets = (np.array(tokens["offset_mapping"][row]) - len(prompt)).clip(min=0)
+                text = "".join(sentences[row])
                 for at in np.flatnonzero(np.array(tokens["input_ids"][row]) == self._tokenizer.unk_token_id):
                     state[at] = np.linalg.norm(state[at]) * _direction_for(text[slice(*offsets[at])], state.shape[1])
                 shares = _shares(sentences[row], offsets)
-                found[row] = (shares @ state).astype(np.float16)  # Half the room in the caches.
+                vectors = shares @ state
+                if self.pooling.mode != "mean":
+                    vectors[0] = self.pooling.pooled(torch.from_numpy(state), torch.tensor([len(state)]))[0].numpy()
+                found[row] = vectors.astype(np.float16)  # Half the room in the caches.
         unread = (np.zeros((len(each[::2]) + 1, self.shape[1]), np.float16) for each in sentences)
         return [found.get(row, zeros) for row, zeros in enumerate(unread)]
 

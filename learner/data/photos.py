@@ -30,6 +30,7 @@ def usable_photos(
     settings: DataSettings,
     checks: Sequence[Callable[[Example], bytes]] = (check_photo,),
     tokenizer: str = TRAINING_TOKENIZER,
+    separate_val_and_test: bool = True,
 ) -> dict[Split, list[CaptionedPhoto]]:
     """By split. Images that are missing, unreadable or uncaptioned are named, and left out if they are few."""
     outcomes = _checked(examples, settings.max_skipped, checks, tokenizer)
@@ -42,7 +43,9 @@ def usable_photos(
     ]
     splits = {split: [photo for photo in photos if photo.example.split == split] for split in SPLITS}
     unused = len(photos) - sum(map(len, splits.values()))
-    splits["train"] = _without_held_out(splits, settings.separate_copies)
+    held_out = {photo.digest for photo in [*splits["val"], *splits["test"]]}
+    splits["train"] = _without_copies(splits["train"], held_out, settings.separate_copies)
+    splits |= _val_and_test_apart(splits["val"], splits["test"], separate_val_and_test and settings.separate_copies)
     sizes = ", ".join(f"{len(members):,} {split}" for split, members in splits.items())
     say(f"Images: {sizes}" + (f"; {unused:,} are in no split and are not used." if unused else "."))
     for split, members in splits.items():
@@ -53,15 +56,44 @@ def usable_photos(
     return {split: members for split, members in splits.items() if members}
 
 
-def _without_held_out(splits: dict[Split, list[CaptionedPhoto]], separate: bool) -> list[CaptionedPhoto]:
-    val, test = ({photo.digest for photo in members} for members in (splits["val"], splits["test"]))
-    if shared := len(val & test):
-        say(f"Warning: {shared:,} photo(s) are in both val and test. Models are chosen on val, so test errs high.")
-    held_out = val | test
-    if copies := [photo.example.image_id for photo in splits["train"] if photo.digest in held_out]:
+def further_training_photos(
+    examples: list[Example],
+    splits: dict[Split, list[CaptionedPhoto]],
+    settings: DataSettings,
+    checks: Sequence[Callable[[Example], bytes]],
+) -> list[CaptionedPhoto]:
+    """The usable ones of some images without captions, less any copies of the validation and test photos."""
+    if not examples:
+        return []
+    outcomes = _checked(examples, settings.max_skipped, checks, TRAINING_TOKENIZER)
+    photos = [photo for photo in outcomes if isinstance(photo, CaptionedPhoto)]
+    held_out = {photo.digest for split in splits.keys() - {"train"} for photo in splits[split]}
+    return _without_copies(photos, held_out, settings.separate_copies)
+
+
+def _val_and_test_apart(
+    val: list[CaptionedPhoto], test: list[CaptionedPhoto], separate: bool
+) -> dict[Split, list[CaptionedPhoto]]:
+    """Models are chosen on val, so a photo in both makes test err high. Test stays whole if val can spare them."""
+    shared = {photo.digest for photo in val} & {photo.digest for photo in test}
+    splits: dict[Split, list[CaptionedPhoto]] = {"val": val, "test": test}
+    if not shared:
+        return splits
+    outcome = "Models are chosen on val, so test errs high"
+    if separate:
+        val_can_spare_them = sum(photo.digest not in shared for photo in val) >= MIN_SCORED_IMAGES
+        giver: Split = "val" if val_can_spare_them else "test"
+        splits[giver] = [photo for photo in splits[giver] if photo.digest not in shared]
+        outcome = f"They are left out of {giver}"
+    say(f"Warning: {len(shared):,} photo(s) are in both val and test. {outcome}.")
+    return splits
+
+
+def _without_copies(photos: list[CaptionedPhoto], held_out: set[bytes], separate: bool) -> list[CaptionedPhoto]:
+    if copies := [photo.example.image_id for photo in photos if photo.digest in held_out]:
         outcome = "They are left out of training" if separate else "With data.separate_copies off, scores err high"
         say(f"Warning: {len(copies):,} training photo(s) are in val or test too: {listed(copies)}. {outcome}.")
-    return [photo for photo in splits["train"] if not (separate and photo.digest in held_out)]
+    return [photo for photo in photos if not (separate and photo.digest in held_out)]
 
 
 def _checked(

@@ -89,7 +89,10 @@ class Reinforce:
         # Before the gradients are summed, so that one learner's failed reward leaves no other waiting.
         by_learner = team.each(work)
         team.finish(last_loss[0])
-        merged = {name: [value for seen in by_learner for value in seen[name]] for name in by_learner[0]}
+        merged: Seen = defaultdict(list)
+        for seen in by_learner:
+            for name, values in seen.items():
+                merged[name] += values
         metrics = {name: (sum if name in _SUMMED else fmean)(values) for name, values in merged.items()}
         return {name: value / team.size if name == "reward_wait" else value for name, value in metrics.items()}
 
@@ -127,6 +130,7 @@ class Reinforce:
         with autocast(model.device), torch.set_grad_enabled(not model.parallel_forward):
             samples = self._sample(state, part.uniforms, settings.samples)
         texts, ended = samples.spell(model.vocabulary)
+        seen["cut_off"] += [float(not has_ended) for has_ended in ended]
         items = items_of(self._images, part.rows, texts, ended)
         if settings.baseline in CAPTION_BASELINES:
             for item, text, did_end in zip(items, *self._baseline_captions(state, part), strict=True):
@@ -184,6 +188,7 @@ class Reinforce:
         for item in items:
             seen["reward"] += item.rewards
             seen["baseline"] += item.baselines or ()
+            seen["too_long"] += map(float, item.too_long or [False] * len(item.rewards))
             for name, values in item.components.items():
                 seen[f"reward_{name}"] += values
         return loss

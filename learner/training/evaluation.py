@@ -25,8 +25,13 @@ class Evaluation:
     scores: dict[str, float]
 
 
-@torch.no_grad()
 def describe(model: Captioner, features: Features, decoding: DecodingSettings) -> list[str]:
+    return _search(model, features, decoding)[0]
+
+
+@torch.no_grad()
+def _search(model: Captioner, features: Features, decoding: DecodingSettings) -> tuple[list[str], list[bool]]:
+    """Each image's caption, and whether the length limit cut it off."""
     model.eval()
     with autocast(model.device):
         state = model.encode(features)
@@ -35,7 +40,10 @@ def describe(model: Captioner, features: Features, decoding: DecodingSettings) -
             captions = greedy(model, state, decoding.max_length)
         else:
             captions = beam_search(model, state, decoding.max_length, decoding.beam, rules)
-    return captions.spell(model.vocabulary)[0]
+    texts, ended = captions.spell(model.vocabulary)
+    if decoding.never_last:  # That rule forces an end in the last place, which is the limit's doing too.
+        return texts, captions.mask[:, -1].tolist()
+    return texts, [not has_ended for has_ended in ended]
 
 
 @torch.no_grad()
@@ -54,12 +62,14 @@ def evaluate(
     own = np.arange(len(images.examples))[team.share(len(images.examples))]
     batch_size = max(1, model.beams_at_once // decoding.beam)
 
-    def score_own() -> list[tuple[str, dict[str, list[float]]]]:
-        captions, answers = [], []
+    def score_own() -> list[tuple[str, bool, dict[str, list[float]]]]:
+        captions: list[str] = []
+        cut_off: list[bool] = []
+        answers = []
         for rows in (own[start : start + batch_size] for start in range(0, len(own), batch_size)):
             with autocast(model.device):
                 features = images.features(rows)
-            texts = describe(model, features, decoding)
+            texts, were_cut_off = _search(model, features, decoding)
             items = [
                 ScoreItem(image_id=str(images.examples[row].image_id), captions=[text])
                 for row, text in zip(rows, texts, strict=True)
@@ -74,9 +84,12 @@ def evaluate(
             )
             answers.append(rewards.submit(request))
             captions += texts
-        return [*zip(captions, (item.components for answer in answers for item in answer.result().items), strict=True)]
+            cut_off += were_cut_off
+        components = [item.components for answer in answers for item in answer.result().items]
+        return [*zip(captions, cut_off, components, strict=True)]
 
-    scored = [pair for share in team.each(score_own) for pair in share]
-    captions = [caption for caption, _ in scored]
-    means = {name: fmean(components[name][0] for _, components in scored) for name in names}
-    return Evaluation(captions, means | caption_stats(captions, model.vocabulary.tokenizer))
+    scored = [row for share in team.each(score_own) for row in share]
+    captions, cut_off, components = map(list, zip(*scored, strict=True))
+    means = {name: fmean(by_reward[name][0] for by_reward in components) for name in names}
+    style = caption_stats(captions, model.vocabulary.tokenizer) | {"cut_off": fmean(cut_off)}
+    return Evaluation(captions, means | style)

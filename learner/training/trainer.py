@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 
@@ -161,7 +162,9 @@ class Trainer:
 
     def _write_log(self) -> None:
         steps, self._unlogged = self._unlogged, []
-        self._write({key: fmean(each[key] for each in steps) for key in steps[0]})
+        # A step whose photos all lack captions has none of the rewards that need references.
+        names = dict.fromkeys(chain.from_iterable(steps))
+        self._write({name: fmean(step[name] for step in steps if name in step) for name in names})
 
     def _write(self, metrics: dict[str, float]) -> None:
         self._team.once(lambda: self._log.write(self._name, self._progress.step, metrics))
@@ -178,6 +181,8 @@ class Trainer:
         improved = state.best_score is None or score > state.best_score
         shown = {"CIDEr": scores.get("cider"), "reward": None if self._stage.judged_by == BY_CIDER else score}
         figures = ", ".join(f"{title} {value:.3f}" for title, value in shown.items() if value is not None)
+        if scores.get("cut_off"):
+            figures += f", {scores['cut_off']:.0%} cut off at the length limit"
         say(f"{self._name.upper()} step {state.step:,}: validation {figures}{' (best)' if improved else ''}")
         if warning := drift_warning(
             self._log.records(self._name), self._stage.start_cider, self._stage.validation_images
@@ -207,6 +212,7 @@ class Trainer:
         self._last_checkpoint = time.monotonic()
 
     def _resume(self) -> None:
+        self._team.once(self._checkpoints.set_aside_damaged)
         if checkpoint := self._checkpoints.load_newest():
             self._progress, self._best_weights = checkpoint.progress, checkpoint.best_weights
             if self._progress.best_score is None:

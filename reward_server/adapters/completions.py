@@ -19,6 +19,7 @@ from capcritic.common.readers import Captions
 from capcritic.common.readers.cells import as_list
 from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS
 from capcritic.common.readers.options import Reading
+from capcritic.reward_server.rewards.critic.formula import COVERAGE_IN_TRAINING
 from capcritic.reward_server.scorer import Label, Scorer, plain, sendable
 from capcritic.reward_server.scoring.completion_batch import has_a_word
 
@@ -93,7 +94,7 @@ def scored(
         flags = {
             "zero_reward": abs(reward + filler) <= least,
             "empty": not has_a_word(caption or "") and not completion.too_long,
-            "too_long": completion.too_long,
+            "too_long": completion.too_long or bool(answer.too_long),
             "extracted": answer.extracted is not None,
             "unfinished": caption is None,
         }
@@ -114,7 +115,7 @@ class WatchedScorer(Scorer):
     def __init__(self, source: Captions | None, labels: Labels = "ids", **options: Any) -> None:
         if labels not in get_args(Labels):
             raise SettingError(f"labels= must be 'ids' or 'references', not {labels!r}.")
-        super().__init__(source, **{"end_token": True, **options})
+        super().__init__(source, **{"end_token": True, "coverage_weight": COVERAGE_IN_TRAINING, **options})
         self.labels, self.signal = labels, SignalMonitor()
 
     def id_of_file(self, path: str) -> str:

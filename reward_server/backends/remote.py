@@ -71,12 +71,14 @@ class RemoteRewards:
         return name
 
     def _with_photos(self, request: ScoreRequest) -> ScoreRequest:
-        photos = self._photos.get(request.reference_set or "")
-        if not (photos and any("photo" in built_in(name).needs for name in request.rewards)):
-            return request
+        photos = self._photos.get(request.reference_set or "") or {}
+        sends_photos = bool(photos) and any("photo" in built_in(name).needs for name in request.rewards)
         is_stored = request.reference_set not in self._only_photos
+        if is_stored and not sends_photos:
+            return request
         changes = [
-            {"image": photos[item.image_id], "image_id": item.image_id if is_stored else ""} for item in request.items
+            {"image": photos[item.image_id] if sends_photos else None, "image_id": item.image_id if is_stored else ""}
+            for item in request.items
         ]
         items = [item.model_copy(update=each) for item, each in zip(request.items, changes, strict=True)]
         return request.model_copy(

@@ -16,6 +16,7 @@ from capcritic.embedder.serving.server import ModelServer
 from capcritic.reward_server.backends.remote import RemoteRewards
 from capcritic.reward_server.rewards import registry
 from capcritic.reward_server.rewards.default import LONG, default_reward
+from capcritic.reward_server.rewards.language_check import require_readable
 from capcritic.reward_server.rewards.own import Given, is_own
 from capcritic.reward_server.scoring.answers import score
 from capcritic.reward_server.sets.caption_set import CaptionSet
@@ -69,6 +70,7 @@ class LocalSource:
         self.default_reward = default_reward([row.captions for row in rows]) if can_choose else None
         named = [self.default_reward or LONG] if given is None else given
         self._rewards = rewards = registry.find_rewards(named, registry.tables_among(options))
+        require_readable(rewards.values(), [row.captions for row in rows])
         needs = {need for reward in rewards.values() for need in reward.needs}
         if references is None:
             for name, reward in ((name, each) for name, each in rewards.items() if "corpus" in each.needs):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from capcritic.reward_server.evaluation.pairing import Pair
 from capcritic.reward_server.rewards.base import Table
 
 CONFIDENCE = 0.95
+_RESAMPLES_AT_ONCE = 50
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,9 @@ def resampled(measured: Sequence[Measured], resamples: int, seed: int) -> list[T
     together = np.hstack([each.statistics for each in measured])
     draws = (np.bincount(generator.integers(images, size=images), minlength=images) for _ in range(resamples))
     ends = np.cumsum([each.statistics.shape[1] for each in measured])
-    sums = np.hsplit(np.array([counts @ together for counts in draws]), ends[:-1])
+    # In blocks, since the statistics of many systems do not fit in a processor's cache.
+    blocks = iter(lambda: list(islice(draws, _RESAMPLES_AT_ONCE)), [])
+    sums = np.hsplit(np.vstack([np.array(block, np.float64) @ together for block in blocks]), ends[:-1])
     return [each.score(np.ascontiguousarray(own)) for each, own in zip(measured, sums, strict=True)]
 
 

@@ -21,6 +21,7 @@ from capcritic.common.readers.rows import ImageId, Row, split_named
 from capcritic.common.readers.selection import tables_by_system
 from capcritic.common.readers.source import Source, summary_of
 from capcritic.common.readers.table import Table
+from capcritic.common.sentences import MOST_SENTENCES, has_too_many_sentences
 from capcritic.common.tokenizer import AUTO, tokenizer_for, tokenizer_named, unsplit_warning
 from capcritic.embedder.serving.models import Models, ServerPlan
 from capcritic.embedder.serving.server import ModelServer
@@ -29,8 +30,9 @@ from capcritic.reward_server.evaluation.linking import References
 from capcritic.reward_server.evaluation.metrics import Measured, batch_of, measure
 from capcritic.reward_server.evaluation.pairing import Pair, example_of, pair_up
 from capcritic.reward_server.evaluation.sources import is_same_source, read_sides
-from capcritic.reward_server.evaluation.suspicions import about_accents, about_predictions
+from capcritic.reward_server.evaluation.suspicions import about_predictions
 from capcritic.reward_server.rewards.base import Batch, Reward, fingerprint_of
+from capcritic.reward_server.rewards.language_check import require_readable
 from capcritic.reward_server.rewards.own import Given
 from capcritic.reward_server.rewards.registry import Tables, find_rewards, metric_names
 from capcritic.reward_server.sets.caption_set import CaptionSet
@@ -182,6 +184,7 @@ class Evaluator:
         self.tokenizer = tokenizer_for(chain.from_iterable(references), self.tokenizer)
         if self.idf is None and all(sorted(texts) == sorted(references[0]) for texts in references):
             self._leave_out("one image" if len(rows) == 1 else "images that all have the same references")
+        require_readable(self.rewards.values(), references)
         photos = photos_of(rows, self._source, self.images) if self.images or self._needing("photo") else ()
         data = CaptionSet([str(row.label) for row in rows], references, photos, self.tokenizer)
         with_words = np.add.reduceat(data.ngrams.lengths > 1, data.image_starts[:-1], dtype=np.int64)
@@ -224,13 +227,15 @@ class Evaluator:
 
     def _look_over(self, batch: Batch, pairs: Sequence[Pair], system: str) -> None:
         captions = [*batch.captions, *chain.from_iterable(batch.data.references)]
-        reads_tokens = [reward.reads_tokens for reward in self.rewards.values()]
-        notes = [unsplit] if any(reads_tokens) and (unsplit := self._unsplit(captions)) else []
-        if self.tokenizer not in ("unicode", "simple") or not all(reads_tokens):
-            notes += about_accents(captions)
+        reads_tokens = any(reward.reads_tokens for reward in self.rewards.values())
+        notes = [unsplit] if reads_tokens and (unsplit := self._unsplit(captions)) else []
         own = [note for reward, state in batch.data.rewards.values() for note in reward.warnings(batch, state)]
         if empty := [pair.image_id for pair, text in zip(pairs, batch.tokenized, strict=True) if not text]:
             own.insert(0, f"{len(empty):,} prediction(s) have no word, and score as saying nothing: {listed(empty)}.")
+        by_sentence = [self._key_of(name) for name, reward in self.rewards.items() if reward.reads_sentences]
+        if too_long := [pair.image_id for pair in pairs if by_sentence and has_too_many_sentences(pair.candidate)]:
+            limit = f"have over {MOST_SENTENCES} sentences, and are empty for {', '.join(by_sentence)}"
+            own.append(f"{len(too_long):,} prediction(s) {limit}: {listed(too_long)}.")
         notes += [f"{system}: {note}" if system else note for note in own]
         if (images := len((self._corpus or batch.data).ids)) < FEW_IMAGES:
             needing = self._needing("corpus").items()

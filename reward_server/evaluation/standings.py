@@ -22,6 +22,7 @@ from capcritic.reward_server.evaluation.pairing import Pair
 from capcritic.reward_server.rewards.base import Table
 
 MOST_SYSTEMS = 100
+USUAL_RESAMPLES, _RESAMPLES_FOR_A_SYSTEM = 1000, 100
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,15 @@ class Standings:
         return Comparison(scores, self.signature, self.images, evaluator.read, evaluator.notes, evaluator.example)
 
 
-def standings_of(evaluator: Evaluator, systems: Mapping[str, list[Pair]], resamples: int, seed: int) -> Standings:
+def standings_of(
+    evaluator: Evaluator, systems: Mapping[str, list[Pair]], resamples: int | None, seed: int
+) -> Standings:
+    """Without `resamples`, there are enough of them for a result to be significant after Holm's correction."""
+    if resamples is None:
+        is_enough = _can_be_significant(len(systems), USUAL_RESAMPLES)
+        resamples = USUAL_RESAMPLES if is_enough else _RESAMPLES_FOR_A_SYSTEM * len(systems)
     require_resamples(resamples, seed)
-    if 2 * (len(systems) - 1) / (resamples + 1) >= 1 - CONFIDENCE:
+    if not _can_be_significant(len(systems), resamples):
         raise SettingError(
             f"With {len(systems)} systems, no result of {resamples:,} resamples is significant. Take more."
         )
@@ -77,6 +84,10 @@ def standings_of(evaluator: Evaluator, systems: Mapping[str, list[Pair]], resamp
             row[key] = cell
     tests = f"|resamples:{resamples}|seed:{seed}" if len(pairs) > 1 else ""
     return Standings(rows, evaluator.signature(pairs[first]) + tests, pairs, measured)
+
+
+def _can_be_significant(systems: int, resamples: int) -> bool:
+    return 2 * (systems - 1) / (resamples + 1) < 1 - CONFIDENCE
 
 
 def _column(systems: Sequence[Measured], draws: Sequence[Table]) -> list[Cell]:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from unicodedata import is_normalized
 
 from capcritic.common.errors import DataError, listed
 from capcritic.common.readers.options import option
@@ -38,16 +37,6 @@ def about_predictions(pairs: Sequence[Pair], source: Source, references: Source,
     elif len(pairs) > 2 and len({pair.candidate for pair in pairs}) == 1 and pairs[0].candidate:
         notes.append(f"Every prediction in {source.name} is the same, {pairs[0].candidate[:60]!r}. Is it the prompt?")
     return notes
-
-
-def about_accents(captions: Sequence[str]) -> list[str]:
-    if not (decomposed := [text for text in captions if not is_normalized("NFC", text)]):
-        return []
-    return [
-        f"{len(decomposed):,} caption(s) store an accent apart from its letter (they are not in Unicode's NFC "
-        f"form), such as {decomposed[0][:40]!r}. As in pycocoevalcap and sacrebleu, such a word does not match "
-        "its usual spelling. Save the text as NFC."
-    ]
 
 
 def _letters(text: str) -> str:

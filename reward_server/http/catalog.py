@@ -21,6 +21,7 @@ from capcritic.reward_server.http.lanes import Lanes
 from capcritic.reward_server.http.limits import Refusal
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.default import default_reward
+from capcritic.reward_server.rewards.language_check import require_readable
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.store import SetStore
@@ -183,6 +184,7 @@ class Catalog:
             like = (await self.get(data.ranked_as, slow)).data
 
         def prepare() -> Loaded:
+            require_readable(rewards.values(), data.references)
             ready = data.prepared(rewards, self._pool.models, like)
             nbytes = plain.nbytes + ready.nbytes - plain.data.nbytes
             return Loaded(ready, plain.references, self._pool.scorer_for(ready), nbytes)

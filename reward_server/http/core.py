@@ -196,7 +196,10 @@ def _require_few_pixels(request: ScoreRequest) -> None:
         with needs_extra("models"):
             from capcritic.embedder.images.files import count_pixels
 
-        if sum(map(count_pixels, photos)) > limits.PIXELS_PER_REQUEST:
+        pixels = [*map(count_pixels, photos)]
+        if max(pixels) > limits.PIXELS_PER_PHOTO:
+            raise Refusal(413, f"A photo has over {limits.PIXELS_PER_PHOTO:,} pixels. Scale it down.")
+        if sum(pixels) > limits.PIXELS_PER_REQUEST:
             raise Refusal(413, f"The photos have over {limits.PIXELS_PER_REQUEST:,} pixels in all. Send fewer.")
 
 

@@ -58,8 +58,8 @@ def _checked_photos(photos: Mapping[str, Photo], image_ids: Collection[str]) -> 
 
         check_deadline()
         try:
-            if count_pixels(photo) > limits.PIXELS_PER_STORED_PHOTO:
-                raise limits.Refusal(413, f"images.{image_id:.80} has over {limits.PIXELS_PER_STORED_PHOTO:,} pixels.")
+            if count_pixels(photo) > limits.PIXELS_PER_PHOTO:
+                raise limits.Refusal(413, f"images.{image_id:.80} has over {limits.PIXELS_PER_PHOTO:,} pixels.")
             open_image(photo)
         except DataError as error:
             raise DataError(f"images.{image_id:.80}{str(error).removeprefix('A photo')}.") from None

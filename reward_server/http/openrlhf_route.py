@@ -16,10 +16,12 @@ from capcritic.reward_server.adapters.completions import Completion, Labels, Sig
 from capcritic.reward_server.adapters.openrlhf import completions_of, reply_of
 from capcritic.reward_server.http.bodies import LimitedRequest, OpenRlhfAnswer, OpenRlhfRequest, parse
 from capcritic.reward_server.http.lanes import Lanes
+from capcritic.reward_server.rewards.critic.formula import COVERAGE_IN_TRAINING
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import BUILT_IN
 
 _SMALL_BODY_BYTES = 64 * 1024
+_MOST_TRAINERS = 256
 
 
 class OpenRlhfOptions(Message):
@@ -33,7 +35,7 @@ class OpenRlhfOptions(Message):
     extract: ExtractField | None = None
     """`none` keeps the text as it is. A pattern's first group is the caption."""
     filler_penalty: bool = True
-    coverage_weight: float | None = None
+    coverage_weight: float = COVERAGE_IN_TRAINING
     """From 0 to 1, for `critic` and its kin."""
     reference_separator: Name | None = None
     """What stands between several references in one label."""
@@ -58,6 +60,7 @@ class OpenRlhfRoute:
         self, score: Callable[[ScoreRequest, int], Awaitable[ScoreAnswer]], lanes: Lanes, extract: Extract
     ) -> None:
         self._extract = extract
+        self._under_way: set[tuple[str | None, ...]] = set()
         self._score, self._lanes, self._signal = score, lanes, SignalMonitor()
 
     async def answer(self, body: bytes, options: OpenRlhfOptions) -> OpenRlhfAnswer:
@@ -67,7 +70,12 @@ class OpenRlhfRoute:
             completions, request = _translate(body, options, reading)
         else:
             completions, request = await self._lanes.large.run(lambda: _translate(body, options, reading))
+        # OpenRLHF sends one sample at a time, and one odd row must not lose its reward in a run that is under way.
+        trainer = (options.reference_set, *options.reward)
+        request.check_language = trainer not in self._under_way
         answer = await self._score(request, len(body))
+        if completions and len(self._under_way) < _MOST_TRAINERS:
+            self._under_way.add(trainer)
         results = scored(completions, answer.items, answer.rewards or request.rewards)
         self._signal.see(completions, results)
         return OpenRlhfAnswer(**reply_of(results, self._signal))

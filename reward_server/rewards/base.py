@@ -100,6 +100,8 @@ class Reward:
     shares_state = False
     """A validation split is scored with the training split's state, and not with one of its own."""
     reads_tokens = True
+    reads_sentences = False
+    """Its models read each sentence apart, so a caption of too many scores as an empty one."""
     is_only_a_metric = False
     is_free = True
     """It needs no extra package, so unless it has models, a service offers it without being asked to."""

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from capcritic.common.settings import Settings
+from capcritic.common.tokenizer import with_accents_joined
 from capcritic.embedder.judges import TokenModel
 from capcritic.embedder.serving.models import Model, Vectors
 from capcritic.reward_server.rewards.base import Batch, Reward, Table, combined
@@ -55,7 +56,8 @@ class BertScore(Reward):
         return combined([*of_models, "bertscore 1"])
 
     def recurring(self, data: CaptionSet) -> list[tuple[Model, Iterator[str]]]:
-        return [(self.models[0], chain.from_iterable(data.as_written or data.references))]
+        references = chain.from_iterable(data.as_written or data.references)
+        return [(self.models[0], map(with_accents_joined, references))]
 
     def score(self, batch: Batch, state: None) -> Table:
         return batch.derived(_best_scores, self.models[0])[:, 2]
@@ -70,7 +72,8 @@ def _best_scores(batch: Batch, model: TokenModel) -> Table:
     scores = np.zeros((len(batch.captions), 3))
     for rows in batch.slices():
         references = [*dict.fromkeys(text for row in rows for text in batch.references[row])]
-        vectors = batch.models.encode(model, [batch.captions[row] for row in rows], references)
+        captions = [with_accents_joined(batch.captions[row]) for row in rows]
+        vectors = batch.models.encode(model, captions, [*map(with_accents_joined, references)])
         by_text = dict(zip(references, vectors[len(rows) :], strict=True))
         for row, own in zip(rows, vectors, strict=False):
             scores[row] = np.max([_scores(own, by_text[text]) for text in batch.references[row]], axis=0)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capcritic.common.compiler import helper, kernel
+from capcritic.common.tokenizer import with_accents_joined
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.kernels.ngrams import HASH_START, Sequences, empty_slots, extend_hash, find_entry
 from capcritic.reward_server.rewards.base import Batch, SummedReward, Table
@@ -46,6 +47,7 @@ class Chrf(SummedReward):
 
 def _characters_of(captions: Sequence[str], ended: NDArray[np.bool_]) -> Sequences:
     """Code points, without white space."""
+    captions = [*map(with_accents_joined, captions)]
     # The space is the only white space that is printable, and replacing it is far quicker than splitting.
     packed = [text.replace(" ", "") if text.isprintable() else "".join(text.split()) for text in captions]
     texts = [text + _END_CHARACTER if end else text for text, end in zip(packed, ended.tolist(), strict=True)]

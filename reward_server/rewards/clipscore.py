@@ -7,6 +7,7 @@ from pydantic import Field
 
 from capcritic.common.photos import Photo
 from capcritic.common.settings import Settings
+from capcritic.common.tokenizer import with_accents_joined
 from capcritic.embedder.judges import CuttingPhotoTextModel
 from capcritic.embedder.serving.models import Input, Model
 from capcritic.reward_server.rewards.base import Batch, Reward, Table, combined
@@ -14,6 +15,11 @@ from capcritic.reward_server.sets.caption_set import CaptionSet
 
 _PREFIX, _SCALE = "A photo depicts ", 2.5
 _WORDS_THAT_FIT = 55  # About as many as CLIP's 77 tokens hold after the prefix.
+
+
+def _as_read(caption: str) -> str:
+    """CLIP's tokenizer lowers the case itself. SigLIP 2 was trained on lower case too, but its tokenizer keeps it."""
+    return with_accents_joined(_PREFIX + caption).lower()
 
 
 class _Settings(Settings):
@@ -51,9 +57,10 @@ class ClipScore(Reward):
     def _best_cosines(self, batch: Batch, others: Sequence[Sequence[Input]]) -> Table:
         """Of each caption with any of its `others`, and no less than 0. One that says nothing has 0."""
         best = np.zeros(len(batch.captions))
+        texts = [*map(_as_read, batch.captions)]
         for rows in batch.slices():
             distinct = [*dict.fromkeys(each for row in rows for each in others[row])]
-            vectors = batch.models.encode(self.models[0], [_PREFIX + batch.captions[row] for row in rows], distinct)
+            vectors = batch.models.encode(self.models[0], [texts[row] for row in rows], distinct)
             vectors = vectors[:, :-1] / np.linalg.norm(vectors[:, :-1], axis=1, keepdims=True)
             by_input = dict(zip(distinct, vectors[len(rows) :], strict=True))
             for row, own in zip(rows, vectors, strict=False):
@@ -69,5 +76,5 @@ class RefClipScore(ClipScore):
 
     def score(self, batch: Batch, state: None) -> Table:
         with_photo = super().score(batch, state)
-        with_text = self._best_cosines(batch, [[_PREFIX + text for text in own] for own in batch.references])
+        with_text = self._best_cosines(batch, [[*map(_as_read, texts)] for texts in batch.references])
         return 2 * with_photo * with_text / np.maximum(with_photo + with_text, np.finfo(float).tiny)

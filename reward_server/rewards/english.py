@@ -1,4 +1,4 @@
-"""What METEOR and SPICE share: their files in pycocoevalcap, and that they take plain English alone."""
+"""Telling English from other languages, and what METEOR and SPICE share: their files, and plain English input."""
 
 import re
 from collections.abc import Sequence
@@ -39,19 +39,27 @@ def require_english(captions: Sequence[str], what: str, metric: str) -> None:
 
 
 def why_not_english(captions: Sequence[str], what: str, metric: str) -> str | None:
-    """By the distinct words of a sample, so that a model that repeats itself is not taken for a foreign one."""
-    sample = captions[:: len(captions) // _CAPTIONS_SAMPLED + 1]
-    words = [word for text in sample for word in text.lower().split()[:100]]
-    if sum(word in _ONLY_ENGLISH for word in words) > _PLAINLY_ENGLISH * len(words):
-        return None
-    ranking = _language_identifier().rank(" ".join(dict.fromkeys(words)))
-    (language, likeliest), english = ranking[0], dict(ranking)["en"]
-    if likeliest <= _ODDS_AGAINST_ENGLISH * english:
+    language = foreign_language(captions)
+    if language is None:
         return None
     return (
         f"{metric} is for English only, and the {what} seem to be in another language ('{language}'). "
         "Use chrF, or CIDEr with the unicode tokenizer."
     )
+
+
+def foreign_language(captions: Sequence[str]) -> str | None:
+    """The language's code, or None for English.
+
+    It goes by the distinct words of a sample, so that a model that repeats itself is not taken for a foreign one.
+    """
+    sample = captions[:: len(captions) // _CAPTIONS_SAMPLED + 1]
+    words = [word for text in sample for word in text.lower().split()[:100]]
+    if sum(word in _ONLY_ENGLISH for word in words) > _PLAINLY_ENGLISH * len(words):
+        return None
+    ranking = _language_identifier().rank(" ".join(dict.fromkeys(words)))
+    language, likeliest = ranking[0]
+    return language if likeliest > _ODDS_AGAINST_ENGLISH * dict(ranking)["en"] else None
 
 
 @cache

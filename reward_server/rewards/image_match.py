@@ -8,7 +8,7 @@ from pydantic import Field
 
 from capcritic.common.explanations import Excerpt, Explanation
 from capcritic.common.photos import Photo
-from capcritic.common.sentences import Sentence, repeats_in, sentences_in
+from capcritic.common.sentences import Sentence, repeats_in, sentences_to_judge
 from capcritic.common.settings import Settings
 from capcritic.embedder.judges import PhotoTextModel
 from capcritic.embedder.serving.models import Model, Precision
@@ -39,6 +39,7 @@ class ImageMatch(Reward):
 
     needs = ("photo",)
     reads_tokens = False
+    reads_sentences = True
 
     @property
     def models(self) -> list[PhotoTextModel]:
@@ -71,7 +72,7 @@ class ImageMatch(Reward):
 
     def _seen(self, batch: Batch) -> Iterator[_Seen]:
         for rows in batch.slices():
-            captions = [sentences_in(batch.captions[row]) for row in rows]
+            captions = [sentences_to_judge(batch.captions[row]) for row in rows]
             texts = [sentence.text for sentences in captions for sentence in sentences]
             photos = {batch.photos[row].digest: batch.photos[row] for row in rows}
             vectors = batch.models.encode(self.models[0], texts, [*photos.values()]).astype(np.float64)

@@ -160,7 +160,7 @@ class _Function(Reward):
             "captions": lambda: list(batch.completions),  # It may judge the tags.
             "references": lambda: batch.data.references and [*map(list, batch.references)],
             "image_ids": lambda: list(batch.image_ids),
-            "images": lambda: [*map(cache(lambda photo: photo.path or opened(photo)), batch.photos)],
+            "images": lambda: [*map(cache(lambda photo: photo.current_path or opened(photo)), batch.photos)],
         }
         return self._function(**{name: value for name in self._wanted if (value := given[name]())})
 

@@ -25,6 +25,7 @@ from capcritic.common.photos import Photo
 from capcritic.common.tokenizer import tokenizer_for
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.rewards.base import Batch, Reward
+from capcritic.reward_server.rewards.language_check import require_readable
 from capcritic.reward_server.rewards.registry import canonical
 from capcritic.reward_server.scoring.completion_batch import CompletionBatch
 from capcritic.reward_server.scoring.filler import cost_of
@@ -45,11 +46,16 @@ def score(request: ScoreRequest, data: CaptionSet, models: Models, timer: Timer 
     if unknown := [name for name in request.rewards if canonical(name) not in data.rewards]:
         raise RequestError(f"There is no reward {unknown[0]!r:.80} here. {suggest(unknown[0], data.rewards)}")
     held = {name: data.rewards[canonical(name)] for name in request.rewards}
-    needs = {need for reward, _ in held.values() for need in reward.needs}
+    rewards = [reward for reward, _ in held.values()]
+    needs = {need for reward in rewards for need in reward.needs}
+    if request.check_language:
+        require_readable(rewards, [item.references for item in request.items if item.references])
 
     def answer(items: list[ScoreItem], kind: str) -> list[AnswerItem]:
         texts, ended, sizes = _flatten(items)
         completions = CompletionBatch.of(texts, request)
+        if any(reward.reads_sentences for reward in rewards):
+            completions = completions.within_the_sentence_limit()
         own, numbers = _set_of(items, kind, data, needs, request.extract)
         owners = [item for item, size in zip(items, sizes, strict=True) for _ in range(size)]
         photos = _photos_of(owners, data, needs)
@@ -152,6 +158,8 @@ def _answers(
         answer = AnswerItem(rewards=totals[own], components={name: part[own] for name, part in components.items()})
         if completions.extracted and completions.extracted[own] != item.captions:
             answer.extracted = list(completions.extracted[own])
+        if completions.too_long and any(completions.too_long[own]):
+            answer.too_long = list(completions.too_long[own])
         if costs is not None and costs[own].any():
             answer.filler = costs[own].tolist()
         if request.baseline:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Self
 
@@ -15,6 +15,7 @@ from capcritic.common.deadline import check_deadline
 from capcritic.common.errors import RequestError, SettingError
 from capcritic.common.messages import ScoreRequest
 from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS
+from capcritic.common.sentences import has_too_many_sentences
 from capcritic.common.tokenizer import spaced_tokens
 from capcritic.reward_server.rewards.base import Batch
 from capcritic.reward_server.scoring import filler
@@ -30,6 +31,8 @@ class CompletionBatch:
     """If any completion was more than its caption: each one's, or None where its reasoning never closed."""
     suspects: Sequence[tuple[int, Extracted]] = ()
     """Those that may have filler, with their places."""
+    too_long: Sequence[bool] | None = None
+    """If any caption had too many sentences: which did."""
 
     @classmethod
     def of(cls, texts: list[str], request: ScoreRequest) -> Self:
@@ -60,6 +63,13 @@ class CompletionBatch:
         suspect = (by_pattern or may_be_wrapped(text) or not has_no_room_for_filler(text) for text in texts)
         captions = [filler.without_markdown(text) if has_a_word(text) else "" for text in captions]
         return cls(captions, extracted, [*compress(enumerate(found), suspect)])
+
+    def within_the_sentence_limit(self) -> Self:
+        too_long = [*map(has_too_many_sentences, self.captions)]
+        if not any(too_long):
+            return self
+        captions = ["" if is_too_long else text for text, is_too_long in zip(self.captions, too_long, strict=True)]
+        return replace(self, captions=captions, too_long=too_long)
 
     def filler(self, batch: Batch) -> NDArray[np.float64] | None:
         """In units, if there is any."""

@@ -74,14 +74,14 @@ def photos_if_wanted(rows: Sequence[Row], source: object, images: Images | None,
     return []
 
 
-def photo_of(given: Any) -> Photo:
-    """From a path, a file's bytes or a PIL image."""
+def photo_of(given: Any, keep_bytes: bool = False) -> Photo:
+    """From a path, a file's bytes or a PIL image. With `keep_bytes`, the caller may write over the file afterwards."""
     if isinstance(given, Photo):
         return given
     if isinstance(given, Mapping) and given.keys() == {"bytes", "path"}:  # As `datasets` holds one, undecoded.
         given = given["bytes"] or given["path"]
     if isinstance(given, str | PathLike | bytes):
-        return Photo.of(given if isinstance(given, bytes) else Path(given))
+        return Photo.of(given if isinstance(given, bytes) else Path(given), keep_bytes)
     if not hasattr(given, "getexif"):
         raise DataError(f"A photo is a path, a file's bytes or a PIL image, not {given!r:.80}.")
     with needs_extra("models"):

@@ -20,8 +20,6 @@ from capcritic.reward_server.rewards.registry import BUILT_IN
 from capcritic.services.options import EvaluateOptions
 from capcritic.services.report.tables import FORMATS, spreadsheet
 
-_RESAMPLES = 1000
-
 
 def evaluate_files(
     options: EvaluateOptions, more_metrics: list[str], predictions: Path, references: list[Path], per_image: Path | None
@@ -30,7 +28,7 @@ def evaluate_files(
         require_writable(per_image, (predictions, *references, options.idf))
     evaluator, systems = _read(options, more_metrics, [predictions], references)
     ((name, pairs),) = systems.items()
-    standings = standings_of(evaluator, systems, _RESAMPLES, 0) if options.table_format or options.html else None
+    standings = standings_of(evaluator, systems, None, 0) if options.table_format or options.html else None
     result = evaluator.evaluate(pairs, standings.measured[name] if standings else None)
     _warn(result.warnings)
     if standings and options.table_format:
@@ -60,7 +58,7 @@ def compare_files(
     more: list[str],
     paths: list[Path],
     references: list[Path],
-    resamples: int,
+    resamples: int | None,
     seed: int,
     system_column: str | None,
 ) -> None:

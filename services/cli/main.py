@@ -95,7 +95,12 @@ def compare(
     files: Annotated[
         list[str], typer.Argument(metavar="A B [C...] REFERENCES", help="Systems' predictions, the baseline's first.")
     ],
-    resamples: Annotated[int, typer.Option(min=100, max=1_000_000, help="How often the images are redrawn.")] = 1000,
+    resamples: Annotated[
+        int | None,
+        typer.Option(
+            min=100, max=1_000_000, help="How often the images are redrawn. Default: 1,000, or more for many systems."
+        ),
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, help="Of the redrawing.")] = 0,
     more_references: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Another, line by line.")] = None,
     system_column: Annotated[

@@ -20,6 +20,7 @@ from capcritic.reward_server.rewards.registry import BUILT_IN, OPTIONS, built_in
 _MAX_RECIPE_BYTES = 100_000
 _LEAST_DISCOUNT = 1e-4  # Below about this, Adam no longer makes up for the smallness of a gradient.
 _EARLIER_HINGE = {"margin": 0.2, "unpaired": "mean", "bank": 128}
+_WITH_A_SENTENCE_ENCODER = [name for name, reward in BUILT_IN.items() if "own_pooling" in reward.Settings.model_fields]
 
 if TYPE_CHECKING:
     _RewardTables = Settings
@@ -124,7 +125,13 @@ def upgraded(stored: Layer, resumed: bool) -> Layer:
     if not uses_hinge and stored.get("hinge", {}).items() >= _EARLIER_HINGE.items():
         # They were its release's defaults, and nobody chose them.
         stored = stored | {"hinge": {key: each for key, each in stored["hinge"].items() if key not in _EARLIER_HINGE}}
-    return layered({"data": {"separate_copies": False}, "rl": rl}, stored)
+    earlier: Layer = {"data": {"separate_copies": False}, "rl": rl}
+    for name in _WITH_A_SENTENCE_ENCODER if resumed else ():
+        table = stored.get(name, {})
+        # Every encoder was mean-pooled, which is also the default one's own way.
+        if table.get("encoder", BUILT_IN[name].settings.encoder) != BUILT_IN[name].settings.encoder:
+            earlier[name] = {"own_pooling": False}
+    return layered(earlier, stored)
 
 
 def keys_of(layer: Layer) -> set[str]:

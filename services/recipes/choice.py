@@ -9,6 +9,7 @@ from capcritic.common.dataset import Example
 from capcritic.common.errors import SettingError, bulleted
 from capcritic.common.settings import Layer, Override
 from capcritic.common.tokenizer import tokenizer_for
+from capcritic.embedder.serving.models import MULTILINGUAL_ENCODER
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.default import FOR_PHOTOS_ALONE, LONG, SHORT, default_reward, seem_english
 from capcritic.reward_server.rewards.own import is_own
@@ -23,7 +24,6 @@ _Changes = Sequence[Override]
 _FIXED_BY_A_MODEL = ("encoder", "objects", "model", "xe")
 # These only change some defaults, so they go with any captioner and any data.
 _CHANGES_TO_THE_DEFAULTS = ("distinctive",)
-_MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
 class Asked(NamedTuple):
@@ -36,6 +36,8 @@ class Asked(NamedTuple):
     """The settings that the command leaves to be chosen from the data."""
     is_trained: bool = False
     """It goes on from an earlier run's model."""
+    added: Mapping[str, float] | None = None
+    """The rewards of `--reward`, if the user chose none in any other way."""
 
 
 def resolve_recipe(
@@ -67,16 +69,18 @@ def resolve_recipe(
     recipe = _going_on_from(trained, base, source, overrides) if trained else build_recipe(base, source, overrides)
 
     given = keys_of(recipes.with_overrides({} if built_in else written, overrides))
+    only_added = None
     if added:
         spelt = {canonical(each): each for each in recipe.rl.rewards}
         weights = {spelt.get(canonical(each), each): weight for each, weight in map(_weighted, added)}
         rewards = recipe.rl.rewards | weights
+        only_added = None if "rl.rewards" in given else weights
         recipe, given = build_recipe(recipe.model_dump(), "--reward", [("rl.rewards", rewards)]), given | {"rl.rewards"}
     is_as_it_is = of_the_sample or (built_in and whole)
     fittable = frozenset([TOKENIZER]) if is_as_it_is else fittable_for(recipe.model)
     inherited = (_fixed_sections(trained) if whole else base) if trained else {}
     left_open = _left_open(fittable, given | keys_of(written) | keys_of(inherited))
-    return Asked(recipe, built_in or ("sample" if of_the_sample else ""), given, left_open, bool(trained))
+    return Asked(recipe, built_in or ("sample" if of_the_sample else ""), given, left_open, bool(trained), only_added)
 
 
 def overrides_of(options: TrainOptions) -> list[Override]:
@@ -120,15 +124,39 @@ def with_suited_rewards(asked: Asked, examples: Sequence[Example]) -> Recipe:
     if examples[0].is_bare:
         usual: Layer = {"rl.rewards": {FOR_PHOTOS_ALONE: 1.0}, "rl.xe_weight": 0, "rl.best_by": "reward"}
         usual |= {} if asked.is_trained else {"xe.epochs": 0}
-        return recipes.with_values(recipe, {key: each for key, each in usual.items() if key not in asked.given})
+        values = {key: value for key, value in usual.items() if key not in asked.given}
+        if "rl.rewards" in asked.given:
+            values["rl.rewards"] = _rewards_for_photos_alone(recipe.rl.rewards, asked.added)
+        return recipes.with_values(recipe, values)
     references = _training_references(examples)
     if asked.built_in in _CHANGES_TO_THE_DEFAULTS and references and not seem_english(references):
         return _for_another_language(recipe, asked.given)
-    is_usual = asked.built_in in _CHANGES_TO_THE_DEFAULTS or (not asked.built_in and recipe.rl.rewards == {SHORT: 1.0})
-    if not is_usual or "rl.rewards" in asked.given or not references or default_reward(references) != LONG:
+    added = asked.added or {}
+    defaults = {name: weight for name, weight in recipe.rl.rewards.items() if name not in added}
+    is_usual = asked.built_in in _CHANGES_TO_THE_DEFAULTS or (not asked.built_in and defaults == {SHORT: 1.0})
+    # `--reward` adds to the default, unless it names either of the two rewards that can be the default.
+    is_chosen = bool({SHORT, LONG} & {*map(canonical, added)}) if added else "rl.rewards" in asked.given
+    if not is_usual or is_chosen or not references or default_reward(references) != LONG:
         return recipe
     rewards = {LONG if name == SHORT else name: weight for name, weight in recipe.rl.rewards.items()}
     return recipes.with_values(recipe, {"rl.rewards": rewards})
+
+
+def _rewards_for_photos_alone(rewards: Mapping[str, float], added: Mapping[str, float] | None) -> dict[str, float]:
+    """The default for photos takes the place of a default that needs references, and `--reward` adds to that."""
+
+    def needs_references(name: str) -> bool:
+        return not is_own(name) and "references" in built_in(name).needs
+
+    kept = dict(rewards)
+    if added is not None:
+        defaults = [name for name in rewards if name not in added and needs_references(name)]
+        kept = {name: weight for name, weight in rewards.items() if name not in defaults}
+        if defaults and FOR_PHOTOS_ALONE not in map(canonical, kept):
+            kept = {FOR_PHOTOS_ALONE: 1.0} | kept
+    # A weight of 0 only logs a reward, and there is nothing to log without references.
+    kept = {name: weight for name, weight in kept.items() if weight or not needs_references(name)}
+    return kept or {FOR_PHOTOS_ALONE: 1.0}
 
 
 def with_suited_chat(asked: Asked, examples: Sequence[Example]) -> Asked:
@@ -154,7 +182,7 @@ def _training_references(examples: Sequence[Example]) -> list[tuple[str, ...]]:
 def _for_another_language(recipe: Recipe, given: set[str]) -> Recipe:
     """Balanced, an English encoder's noise would have as much say as CIDEr-D. SigLIP reads English too."""
     values: Layer = {} if "image_match.model" in given else {"report.judge": False}
-    values |= {"hinge.encoder": _MULTILINGUAL_ENCODER} if "hinge" in recipe.rl.rewards else {}
+    values |= {"hinge.encoder": MULTILINGUAL_ENCODER} if "hinge" in recipe.rl.rewards else {}
     if values := {key: each for key, each in values.items() if key not in given}:
         say(f"The captions do not seem to be English, so {', '.join(f'{key}={each}' for key, each in values.items())}.")
     return recipes.with_values(recipe, values)

@@ -13,7 +13,9 @@ from capcritic.common.tokenizer import tokenize
 from capcritic.embedder.images.backbone import EncoderSettings
 from capcritic.embedder.precision import has_int8
 from capcritic.learner.policies.captioner import Captioner
+from capcritic.learner.saved_model import SavedModel
 from capcritic.learner.settings import MAX_LENGTH, ModelSettings
+from capcritic.learner.training.length_probe import room_for_its_captions
 from capcritic.services.recipes import Recipe, with_values
 from capcritic.services.train.data import TrainingData
 
@@ -73,7 +75,7 @@ def fitted(
     recipe = choose({"model.min_word_count": _word_count(words, recipe.model.min_word_count)})
     recipe = choose({"model.dropout": _dropout(len(captions), recipe.model.dropout)})
     recipe = choose(_batches(recipe, len(captions), len(data.photos["train"]), learners))
-    recipe = choose(_lengths_of_stages(recipe, len(captions), len(data.photos["train"])))
+    recipe = choose(_lengths_of_stages(recipe, len(captions), len(data.photos["train"]) + len(data.uncaptioned)))
     recipe = choose(_validations(recipe, len(captions), len(data.photos["val"])))
     recipe = choose({"encoder.precision": "int8"} if has_int8(device) and _suits_int8(recipe, data) else {})
     if chosen:
@@ -81,6 +83,17 @@ def fitted(
         shown = ", ".join(f"{key}={value}" for key, value in sorted(brief.items()))
         say(f"Chosen for {len(captions):,} training captions: {shown}. --set changes any of these.")
     return recipe
+
+
+def with_room_for_the_model(recipe: Recipe, model: SavedModel, data: TrainingData) -> Recipe:
+    """For a pretrained model that goes straight to RL, whose prompt decides how much it writes."""
+    say("Sampling some captions, to fit the length limit to them.")
+    examples = [photo.example for photo in data.photos["train"]]
+    usual = recipe.decoding.max_length
+    limit = room_for_its_captions(model, examples, usual, recipe.rl.temperature, recipe.seed)
+    if limit != usual:
+        say(f"The model writes more than {usual} tokens, so decoding.max_length is {limit}. --set changes it.")
+    return with_values(recipe, {"decoding.max_length": limit})
 
 
 def _suits_int8(recipe: Recipe, data: TrainingData) -> bool:

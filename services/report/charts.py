@@ -17,6 +17,8 @@ _TITLES = {
     ("rl", "entropy"): "Entropy per token, in nats",
     ("rl", "val_length"): "Words per validation caption",
     ("rl", "val_bad_endings"): "Bad endings in validation",
+    ("rl", "cut_off"): "Samples cut off at the length limit",
+    ("rl", "val_cut_off"): "Validation captions cut off",
 }
 
 

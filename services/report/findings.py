@@ -17,11 +17,12 @@ from capcritic.common.tokenizer import tokenize
 from capcritic.embedder.serving.server import NO_MODELS
 from capcritic.reward_server.evaluation.bootstrap import interval_of, resampled
 from capcritic.reward_server.evaluation.metrics import Measured, batch_of, mean_of, measure
-from capcritic.reward_server.rewards.registry import find_rewards
+from capcritic.reward_server.rewards.registry import canonical, find_rewards
 from capcritic.services.report.exhibits import IMAGES_IN_A_GROUP, MOST_REFERENCES, Exhibit, style_of, thumbnail
 from capcritic.services.report.judge import JUDGE, Judge, judged_groups
 from capcritic.services.report.other_rewards import OtherRewards
 from capcritic.services.train.data import TrainingData
+from capcritic.services.train.image_rewards import ImageRewards
 from capcritic.services.train.pipeline import predictions_path
 from capcritic.services.train.run_folder import RunFolder
 
@@ -33,6 +34,7 @@ REWARD_OF = _METRICS | {FINDS: JUDGE, REPEATS: "repetition_penalty"}
 """A run that trained on a measure's reward is no longer judged fairly by it."""
 _FLAWS = {"bad_endings": "bad endings", "repetition": "repetition"}
 _JUMP, _FAR_ABOVE_PEOPLE = 0.05, 0.15
+_MOST_CUT_OFF = 0.1
 
 
 class Estimate(BaseModel):
@@ -59,6 +61,12 @@ class SplitFindings(BaseModel):
     """By model, and for "references", of each image's first."""
 
     @property
+    def is_cut_off(self) -> bool:
+        """Whether many of the last model's captions are. It is a flaw even if the model before it had it too."""
+        last = [style for author, style in self.style.items() if author != "references"][-1]
+        return last.get("cut_off", 0) > _MOST_CUT_OFF
+
+    @property
     def flaws(self) -> list[str]:
         """What is wrong with the last model's captions, whatever their scores."""
         models = [style for author, style in self.style.items() if author != "references"]
@@ -67,6 +75,8 @@ class SplitFindings(BaseModel):
             usual = self.style.get("references", {}).get(name, 0)
             if name in last and last[name] > min(max(first[name], usual) + _JUMP, usual + _FAR_ABOVE_PEOPLE):
                 found.append(title)
+        if self.is_cut_off:
+            found.append("being cut off at decoding.max_length")
         return found
 
 
@@ -80,6 +90,7 @@ class Findings(BaseModel):
 def find(run: RunFolder, data: TrainingData, judge: Judge | None, others: OtherRewards) -> Findings:
     assert run.recipe and run.record.results
     tokenizer, findings = run.recipe.model.tokenizer, Findings(splits={}, gallery={})
+    trained_on = ImageRewards.read(run.path)
     for split in (split for split in data.photos if split != "train"):
         examples = [photo.example for photo in data.photos[split]]
         captions = {model: _captions(run.path, split, model, len(examples)) for model in run.record.results}
@@ -97,6 +108,13 @@ def find(run: RunFolder, data: TrainingData, judge: Judge | None, others: OtherR
         if others.rewards:
             also = others.measured(captions, data.caption_set(split, run.recipe.model, whole=True))
             measured |= {name: each for name, each in also.items() if name not in _METRICS.values()}
+        for name, scores in trained_on.splits.get(split, {}).items():
+            if canonical(name) not in (*_METRICS.values(), *measured):
+                measured[name] = {model: mean_of(scores[model]) for model in captions}
+        style = {author: style_of(texts, tokenizer) for author, texts in written.items()}
+        for model, by_split in run.record.results.items():
+            if "cut_off" in by_split[split]:
+                style[model]["cut_off"] = by_split[split]["cut_off"]
         shares = {REPEATS: _scored({model: repetition_of(texts, tokenizer) for model, texts in captions.items()})}
         if judge:
             photos = data.caption_set(split, run.recipe.model, whole=True).photos
@@ -107,7 +125,7 @@ def find(run: RunFolder, data: TrainingData, judge: Judge | None, others: OtherR
             metrics={title: _scored(each) for title, each in measured.items()},
             shares=shares,
             among=len(judged_groups(len(examples))[0]) if judge else None,
-            style={author: style_of(texts, tokenizer) for author, texts in written.items()},
+            style=style,
         )
         if split == "val":
             cider = {model: each.image_scores() for model, each in measured.get("CIDEr", {}).items()}

@@ -27,6 +27,13 @@ class History:
             canonical, self.recipe.rl.trained_rewards
         )
 
+    def rewards_without_findings(self, split: str) -> list[str]:
+        """The trained rewards for which the run has a mean on this split, and no interval."""
+        assert self.findings and self.record.results
+        shown = {canonical(REWARD_OF.get(title, title)) for title in self.findings.splits[split].metrics}
+        last = [*self.record.results.values()][-1][split]
+        return [name for name in self.recipe.rl.rewards if name in last and canonical(name) not in shown]
+
     def names(self, stage: str) -> list[str]:
         return [*dict.fromkeys(name for line in self._logged[stage] for name in line)]
 
@@ -34,7 +41,8 @@ class History:
         points = [(line["step"], line[name]) for line in self._logged[stage] if name in line]
         if stage == "rl" and points and name.startswith("val_") and self.record.results:
             before = [*self.record.results.values()][-2]["val"]
-            return [(0, before[name.removeprefix("val_")]), *points]
+            at_start = before.get(name.removeprefix("val_"))
+            return points if at_start is None else [(0, at_start), *points]
         return points
 
     @property

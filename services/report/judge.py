@@ -26,9 +26,9 @@ _AT_ONCE = 32
 class Judge:
     def __init__(self, table: Mapping[str, Any], device: str, cache: Path) -> None:
         """A wrong model fails here, before training, but it takes no memory until it is asked."""
-        reward = BUILT_IN[JUDGE].with_settings(table, JUDGE)
-        self._model = reward.models[0]
-        self._plan = with_fingerprints(ServerPlan([reward], device, shared=cache.absolute()))
+        self.reward = BUILT_IN[JUDGE].with_settings(table, JUDGE)
+        self._model = self.reward.models[0]
+        self._plan = with_fingerprints(ServerPlan([self.reward], device, shared=cache.absolute()))
 
     @cached_property
     def _server(self) -> ModelServer:

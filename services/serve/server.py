@@ -28,6 +28,7 @@ from capcritic.reward_server.http.gate import Access
 from capcritic.reward_server.http.limits import HEADER_SECONDS
 from capcritic.reward_server.rewards.base import fingerprint_of
 from capcritic.reward_server.rewards.default import LONG, announce, default_reward
+from capcritic.reward_server.rewards.language_check import require_readable
 from capcritic.reward_server.rewards.registry import set_tables
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.reading import photos_if_wanted, set_of
@@ -55,6 +56,7 @@ def serve(options: ServeOptions) -> None:
         store = _opened(place := redis or folder / "reference-sets")  # A wrong one fails before any long work.
         rows = _read_references(options)
         rewards = served_rewards(options.rewards or _unnamed_rewards(rows), options.overrides or ())
+        require_readable(rewards.values(), [row.captions for row in rows or ()])
         needs_photos = any("photo" in reward.needs for reward in rewards.values())
         photos = photos_if_wanted(rows, options.references, options.images, needs_photos) if rows else []
         default = set_of(rows, tokenizer, photos=photos, settings=set_tables(rewards)) if rows else None

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from capcritic.common.readers.rows import kind_of_split
 from capcritic.common.tokenizer import join_tokens, tokenize, unsplit_warning
 from capcritic.embedder.images.files import images_in
 from capcritic.learner.data.given_features import FLAGS, GivenFeatures
-from capcritic.learner.data.photos import CaptionedPhoto, check_photo, usable_photos
+from capcritic.learner.data.photos import CaptionedPhoto, check_photo, further_training_photos, usable_photos
 from capcritic.learner.policies.captioner import Source
 from capcritic.learner.settings import ModelSettings
 from capcritic.reward_server.sets.caption_set import CaptionSet
@@ -65,6 +65,8 @@ class DataPaths:
 class TrainingData:
     photos: dict[Split, list[CaptionedPhoto]]
     precomputed: dict[Source, GivenFeatures]
+    uncaptioned: Sequence[CaptionedPhoto] = ()
+    """Further training photos, for the rewards that need no references."""
 
     def references(self, split: Split) -> dict[str, tuple[str, ...]]:
         return {str(photo.example.image_id): photo.example.captions for photo in self.photos[split]}
@@ -78,32 +80,55 @@ class TrainingData:
         if split == "train" and not model.pretrained:
             # chrF reads raw text, and must not reward capitals and punctuation that the captioner cannot write.
             spelt = {key: tuple(_as_tokens(text, model.tokenizer) for text in texts) for key, texts in written.items()}
-        photos = [Photo(each.digest.hex(), str(each.example.path.absolute())) for each in self.photos[split] if whole]
         if not self.is_captioned(split):
-            return CaptionSet([*written], (), photos, model.tokenizer)
+            return _set_of_photos(self.photos[split], model)
+        photos = [*map(_photo_for_rewards, self.photos[split])] if whole else []
         return CaptionSet.of(spelt, model.tokenizer, photos=photos, as_written=[*written.values()] if whole else ())
+
+    def uncaptioned_set(self, model: ModelSettings) -> CaptionSet:
+        return _set_of_photos(self.uncaptioned, model)
 
     def digest(self) -> str:
         """Of the content alone, so that the data can be moved between starts."""
         digest = hashlib.sha256()
-        for split, members in self.photos.items():
+        for split, members in [*self.photos.items(), ("uncaptioned", self.uncaptioned)]:
             for photo in members:
                 text = json.dumps([split, photo.example.image_id, photo.example.captions])
                 digest.update(text.encode() + photo.digest + photo.objects_digest)
         return digest.hexdigest()
 
 
+def _photo_for_rewards(photo: CaptionedPhoto) -> Photo:
+    return Photo(photo.digest.hex(), str(photo.example.path.absolute()))
+
+
+def _set_of_photos(photos: Sequence[CaptionedPhoto], model: ModelSettings) -> CaptionSet:
+    """It has the photos whether or not a reward looks at them, since without references they are all that names it."""
+    ids = [str(photo.example.image_id) for photo in photos]
+    return CaptionSet(ids, (), [*map(_photo_for_rewards, photos)], model.tokenizer)
+
+
 def _as_tokens(text: str, tokenizer: str) -> str:
     return join_tokens(tokenize(text, tokenizer), tokenizer)
 
 
-def load_data(examples: list[Example], captions: Path, paths: DataPaths, recipe: Recipe) -> TrainingData:
+def load_data(
+    examples: list[Example], captions: Path, paths: DataPaths, recipe: Recipe, uses_uncaptioned: bool = False
+) -> TrainingData:
+    """With `uses_uncaptioned`, RL has a reward for the training photos that have no captions."""
     feature_paths = paths.precomputed(recipe.model)
+    uncaptioned: list[Example] = []
+    # A run must go on with the photos that it began on. Those of version 1 skipped the uncaptioned as damaged.
+    is_current = paths.reading.version >= 2
+    if is_current:
+        examples, uncaptioned = _without_uncaptioned(examples, uses_uncaptioned)
     tokenizer = recipe.model.tokenizer
     texts = [caption for example in examples for caption in example.captions]
     if warning := unsplit_warning(texts, tokenizer, "--set model.tokenizer=unicode"):
         say(f"Warning: {warning}")
-    precomputed = {source: GivenFeatures(path, examples, source) for source, path in feature_paths.items()}
+    precomputed = {
+        source: GivenFeatures(path, examples + uncaptioned, source) for source, path in feature_paths.items()
+    }
     checks: list[Callable[[Example], bytes]] = [features.check for features in precomputed.values()]
     if from_photos := [FLAGS[source] for source in recipe.model.sources if source not in precomputed]:
         if not any(example.path.exists() for example in examples):
@@ -112,7 +137,25 @@ def load_data(examples: list[Example], captions: Path, paths: DataPaths, recipe:
                 f"Give their folder as --images DIR, or precomputed features as {' PATH '.join(from_photos)} PATH."
             )
         checks.insert(0, check_photo)
-    return TrainingData(usable_photos(examples, recipe.data, checks, tokenizer), precomputed)
+    photos = usable_photos(examples, recipe.data, checks, tokenizer, separate_val_and_test=is_current)
+    return TrainingData(photos, precomputed, further_training_photos(uncaptioned, photos, recipe.data, checks))
+
+
+def _without_uncaptioned(examples: list[Example], uses_them: bool) -> tuple[list[Example], list[Example]]:
+    """The images with captions, and those without that RL trains on. Validation and test images need captions."""
+    captioned = [example for example in examples if example.captions or example.is_bare]
+    uncaptioned = [example for example in examples if not (example.captions or example.is_bare)]
+    if not (captioned and uncaptioned):
+        return examples, []
+    training_split = "train" if any(example.split for example in captioned) else None
+    used = [replace(example, is_bare=True) for example in uncaptioned if uses_them and example.split == training_split]
+    names = listed([example.image_id for example in uncaptioned])
+    if uses_them:
+        outcome = f"RL trains on {len(used):,} of them, by the rewards that need no references."
+    else:
+        outcome = "They are left out. RL would use them with a reward that needs no references, such as image_match."
+    say(f"{len(uncaptioned):,} of {len(examples):,} images have no caption: {names}. {outcome}")
+    return captioned, used
 
 
 def _read(path: Path, paths: DataPaths, cache: Path, may_be_bare: bool) -> list[Example]:

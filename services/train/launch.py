@@ -21,6 +21,7 @@ from capcritic.learner.training.team import Team
 from capcritic.reward_server.backends.remote import is_a_url
 from capcritic.reward_server.rewards.base import Reward, combined, fingerprint_of
 from capcritic.reward_server.rewards.default import announce
+from capcritic.reward_server.rewards.language_check import require_readable
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import canonical, find_rewards, name_of, weights_of
 from capcritic.services.cluster.guarded_ray import Cluster
@@ -36,13 +37,14 @@ from capcritic.services.recipes.choice import (
     with_suited_tokenizer,
     with_training_options,
 )
-from capcritic.services.recipes.fitting import TOKENIZER, fitted
+from capcritic.services.recipes.fitting import TOKENIZER, fitted, with_room_for_the_model
 from capcritic.services.report.judge import JUDGE, Judge
 from capcritic.services.report.other_rewards import OtherRewards
 from capcritic.services.report.writing import ensure_report, lacks_a_judgment, lacks_findings
 from capcritic.services.train.advice import advice_for_few_photos
 from capcritic.services.train.backends import BackendPlan, backend_named, require_service
 from capcritic.services.train.data import DataPaths, TrainingData, load_data, read_all
+from capcritic.services.train.partly_captioned import needs_references, rewards_without_references
 from capcritic.services.train.pipeline import Pipeline
 from capcritic.services.train.ray_needs import Learners, ray_for, shared_bytes_for
 from capcritic.services.train.run import Run
@@ -81,14 +83,17 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
         is_new = run.recipe is None
         if not is_new:
             paths = replace(paths, reading=paths.reading.at_version(run.record.reading_version))
+        if paths.reading.version < 2:  # When such a run began, `--reward` added to cider whatever the data.
+            asked = asked._replace(added=None)
         captions = paths.captions or write_sample(run.path / SAMPLE_FOLDER)
         examples = read_all(captions, paths, cache, may_be_bare=bool(earlier or asked.recipe.model.pretrained))
         asked = with_suited_chat(asked, examples)
         recipe = with_training_options(with_suited_rewards(asked, examples))
         if not is_new:
             recipe = run.resumed(asked._replace(recipe=recipe))
-        elif recipe.rl.rewards != asked.recipe.rl.rewards:
-            announce(next(iter(recipe.rl.rewards)))
+        else:
+            for default in recipe.rl.rewards.keys() - asked.recipe.rl.rewards.keys():
+                announce(default)
         if learners:
             learners.require_fitting(recipe, asked.left_open if is_new else ())
         plan = _plan_rewards(options, backend, _rewards_of(recipe, options), cluster, str(device), cache)
@@ -99,10 +104,17 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
         if is_new and TOKENIZER in asked.left_open:
             recipe = with_suited_tokenizer(recipe, examples)
         model = earlier or (pretrained_model(recipe, name) if (name := recipe.model.pretrained) else None)
-        data = load_data(examples, captions, paths, recipe)
+        if is_new:
+            judges = [*(others.rewards.values() if others else ()), *([judge.reward] if judge else ())]
+            require_readable([*plan.rewards.values(), *judges], [one.captions for one in examples if one.captions])
+        uses_uncaptioned = bool(rewards_without_references(plan.rewards, recipe.rl.rewards))
+        data = load_data(examples, captions, paths, recipe, uses_uncaptioned)
         if is_new and data.is_captioned("train"):
             captioner = model.captioner if model else None
             recipe = fitted(recipe, asked.left_open, data, captioner, options.learners or 1, device)
+        # After XE, a model writes captions as long as the references. Without it, only the model can tell.
+        if is_new and model and not earlier and not recipe.xe.epochs and "decoding.max_length" in asked.left_open:
+            recipe = with_room_for_the_model(recipe, model.to(device), data)
         if is_new and not earlier and (advice := advice_for_few_photos(recipe, data, paths, options.out)):
             say(advice)
         if earlier:
@@ -187,7 +199,7 @@ def _plan_rewards(
 
 
 def _require_no_captions_needed(recipe: Recipe, plan: BackendPlan, folder: Path, with_xe: bool) -> None:
-    needing = [f"the reward {name}" for name, each in plan.rewards.items() if {"references", "corpus"} & {*each.needs}]
+    needing = [f"the reward {name}" for name, reward in plan.rewards.items() if needs_references(reward)]
     needing += ["xe.epochs"] * bool(with_xe and recipe.xe.epochs)
     needing += ["rl.xe_weight"] * bool(recipe.rl.xe_weight) + ["rl.best_by=cider"] * (recipe.rl.judged_by == BY_CIDER)
     if needing:

@@ -1,5 +1,7 @@
 """The stages of a run, in order: features, XE, RL, predictions. Each is skipped or resumed if it was begun before."""
 
+import json
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -9,11 +11,13 @@ from torch import nn
 
 from capcritic.common.console import say
 from capcritic.common.dataset import Split
+from capcritic.common.errors import OwnCodeError, RequestError
 from capcritic.common.files import write_json
 from capcritic.common.messages import RewardBackend, ScoreItem, ScoreRequest
 from capcritic.embedder.devices import keeping_freed_memory, uses_bf16
 from capcritic.learner.data import features
 from capcritic.learner.data.features import ImageSet, image_vectors, joined, live_images
+from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.objectives import Objective
 from capcritic.learner.objectives.balance import balanced_weights
 from capcritic.learner.objectives.rl import Reinforce
@@ -24,6 +28,7 @@ from capcritic.learner.settings import BY_CIDER, RlSettings, StageSettings
 from capcritic.learner.training.evaluation import Evaluation, evaluate
 from capcritic.learner.training.team import ALONE, Team
 from capcritic.learner.training.trainer import Stage, Trainer, weighted
+from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import BUILT_IN, canonical, set_tables
 from capcritic.reward_server.sets.stored_form import named
@@ -31,6 +36,8 @@ from capcritic.services.recipes import Recipe
 from capcritic.services.train.ahead import reading_ahead
 from capcritic.services.train.backends import BackendPlan, Publisher, reward_backend
 from capcritic.services.train.data import TrainingData
+from capcritic.services.train.image_rewards import ByModel, ImageRewards, scores_of
+from capcritic.services.train.partly_captioned import PartlyCaptionedRewards, rewards_without_references
 from capcritic.services.train.run_folder import RunFolder, Scores, StageRecord
 
 _NOTABLE_SHARE = 0.1
@@ -87,12 +94,41 @@ class Pipeline:
                 self._publish(backend, publish, with_vectors=True)
             self._validated_rewards = tuple(recipe.rl.rewards) if recipe.rl.steps else ()
             if recipe.rl.steps and "rl" not in self._run.record.stages:
-                self._train_rl(backend)
+                self._train_rl(backend, publish)
             with self._run.timing("predictions"):
                 results = {name: self._predict_saved(name) for name in [first, "rl"][: 2 if recipe.rl.steps else 1]}
-        as_it_came = self._run.record.as_it_came
-        self._run.record.results = ({"start": as_it_came} if as_it_came else {}) | results
+                if self._run.record.as_it_came:
+                    results = {"start": self._run.record.as_it_came} | results
+                self._keep_image_rewards(backend, publish, list(results))
+        self._run.record.results = results
         team.once(self._run.save)
+
+    def _keep_image_rewards(self, plan: BackendPlan, publish: Publisher, models: list[str]) -> None:
+        """Scores each model's predictions by the trained rewards, so that the report can give gains and intervals."""
+        names = [name for name in self._recipe.rl.trained_rewards if canonical(name) not in BY_CIDER]
+        if not (names and self._recipe.rl.steps):
+            return
+        kept = ImageRewards()
+        for split in (split for split in self._images if split != "train"):
+            try:
+                with_vectors = any("image_vectors" in reward.needs for reward in plan.rewards.values())
+                is_ready = self._is_rewarded(split) and (split == "val" or not with_vectors)
+                name = (
+                    self._sets[split] if is_ready else self._published(plan, publish, split, plan.rewards, with_vectors)
+                )
+                kept.splits[split] = self._team.once(partial(self._image_rewards, split, name, names, models))
+            except (OwnCodeError, RequestError) as error:  # A user's reward may know only the images that it trains on.
+                say(f"Warning: the report has no trained rewards for the {split} split. {error}")
+        self._team.once(partial(kept.write, self._run.path))
+
+    def _image_rewards(self, split: Split, set_name: str, names: list[str], models: list[str]) -> dict[str, ByModel]:
+        by_reward: dict[str, ByModel] = {name: {} for name in names}
+        for model in models:
+            predictions = json.loads(predictions_path(self._run.path, split, model).read_bytes())
+            scores = scores_of(predictions, self._rewards, set_name, names, self._recipe.rl.reward_options)
+            for name in names:
+                by_reward[name][model] = scores[name]
+        return by_reward
 
     def _publish(self, plan: BackendPlan, publish: Publisher, with_vectors: bool) -> None:
         """One set per split: the reward knows only training captions, and a score has its own split's frequencies.
@@ -101,21 +137,28 @@ class Pipeline:
         """
         ready = {name: each for name, each in plan.rewards.items() if with_vectors or "image_vectors" not in each.needs}
         for split in (split for split in self._data.photos if not (with_vectors and split == "test")):
-            metrics = {name: BUILT_IN[name] for name in BY_CIDER if self._data.is_captioned(split)}
-            rewards = metrics | (ready if self._is_rewarded(split) else {})
-            shares = split == "val" and any(reward.shares_state for reward in rewards.values())
-            data = replace(
-                self._data.caption_set(split, self._recipe.model, plan.needs_whole_sets),
-                settings=set_tables(rewards),
-                image_vectors=image_vectors(self._model.captioner, self._images[split]) if with_vectors else None,
-                ranked_as=self._sets["train"] if shares else None,
-            )
-            self._sets[split] = publish(named(data), rewards, f"capcritic train: {split}")
+            rewards = ready if self._is_rewarded(split) else {}
+            self._sets[split] = self._published(plan, publish, split, rewards, with_vectors)
             if split == "train" and (own := dict.fromkeys(filter(is_own, rewards), 1.0)):
                 say(f"Trying {', '.join(own)} on a reference, and on an empty caption, which a sample can be.")
+                data = self._data.caption_set(split, self._recipe.model)
                 item = ScoreItem(image_id=data.ids[0], captions=data.trial_captions)
                 trial = ScoreRequest(items=[item], reference_set=self._sets[split], rewards=own)
                 self._team.each(self._rewards.submit(trial).result)
+
+    def _published(
+        self, plan: BackendPlan, publish: Publisher, split: Split, rewards: Mapping[str, Reward], with_vectors: bool
+    ) -> str:
+        """Makes the split's set ready for these rewards and for CIDEr-D, and gives its name."""
+        rewards = {name: BUILT_IN[name] for name in BY_CIDER if self._data.is_captioned(split)} | dict(rewards)
+        shares = split != "train" and any(reward.shares_state for reward in rewards.values())
+        data = replace(
+            self._data.caption_set(split, self._recipe.model, plan.needs_whole_sets),
+            settings=set_tables(rewards),
+            image_vectors=image_vectors(self._model.captioner, self._images[split]) if with_vectors else None,
+            ranked_as=self._sets["train"] if shares else None,
+        )
+        return publish(named(data), rewards, f"capcritic train: {split}")
 
     def _is_rewarded(self, split: Split) -> bool:
         """The test split has the metrics alone, unless it has no references for them."""
@@ -125,11 +168,12 @@ class Pipeline:
         sources = self._recipe.model.sources
         with self._run.timing("features"):
             for split in self._data.photos:
-                self._images[split] = joined([self._open(split, source, live) for source in sources])
+                self._images[split] = joined(
+                    [self._open(self._data.photos[split], split, source, live) for source in sources]
+                )
         self._team.once(self._run.save)
 
-    def _open(self, split: Split, source: Source, live: bool) -> ImageSet:
-        photos = self._data.photos[split]
+    def _open(self, photos: list[CaptionedPhoto], split: Split, source: Source, live: bool) -> ImageSet:
         if source in self._data.precomputed:
             return self._data.precomputed[source].images(photos, self._model.captioner.device)
         finetuned = self._finetunes and source == "image"
@@ -162,7 +206,7 @@ class Pipeline:
             )
         self._train(objective, recipe.xe, trained)
 
-    def _train_rl(self, backend: BackendPlan) -> None:
+    def _train_rl(self, backend: BackendPlan, publish: Publisher) -> None:
         recipe, captioner = self._recipe, self._model.captioner
         trained = (backend.rewards[canonical(name)] for name, weight in recipe.rl.rewards.items() if weight)
         settings = recipe.rl.anchored(by_a_reward=any(reward.holds_the_text for reward in trained))
@@ -173,9 +217,22 @@ class Pipeline:
         if settings.balance and settings.rl_weight:
             weights = self._team.once(lambda: balanced_weights(captioner, images, settings, *scoring))
             settings = settings.model_copy(update={"rewards": weights})
+        if self._data.uncaptioned:
+            images, rewards = self._with_uncaptioned(backend, publish)
+            scoring = (recipe.decoding.max_length, recipe.seed, rewards, self._sets["train"])
         # torch's threads spin while they wait for each other, so two sets on the same cores are far slower.
         objective = Reinforce(captioner, images, settings, *scoring, backend.runs_models_on_our_cores, self._team)
         self._train(objective, settings, [(captioner, recipe.rl.lr)])
+
+    def _with_uncaptioned(self, plan: BackendPlan, publish: Publisher) -> tuple[ImageSet, RewardBackend]:
+        """All the training photos, and a back end that scores the uncaptioned ones by the rewards that can."""
+        photos = [*self._data.photos["train"], *self._data.uncaptioned]
+        with self._run.timing("features"):
+            images = joined([self._open(photos, "train", source, live=False) for source in self._recipe.model.sources])
+        rewards = rewards_without_references(plan.rewards, self._recipe.rl.rewards)
+        data = named(self._data.uncaptioned_set(self._recipe.model))
+        set_name = publish(data, rewards, "capcritic train: uncaptioned")
+        return images, PartlyCaptionedRewards(self._rewards, frozenset(data.ids), set_name, rewards.keys())
 
     def _train(self, objective: Objective, settings: StageSettings, trained: list[tuple[nn.Module, float]]) -> None:
         self._model.card.stage = objective.name

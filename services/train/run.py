@@ -47,13 +47,14 @@ def _summary(run: RunFolder, beam: int, validation: Sequence[CaptionedPhoto]) ->
 
     rewards = [name for name in run.record.recipe["rl"]["rewards"] if name != "cider" and "rl" in results]
     titles = "".join(f" {name:>8}" for name in rewards)
-    yield f"\n{f'Beam {beam}':18} {'CIDEr':>6} {'words':>6} {'bad endings':>12}{titles}"
+    yield f"\n{f'Beam {beam}':18} {'CIDEr':>6} {'words':>6} {'bad endings':>12} {'cut off':>8}{titles}"
     for split, title in _SPLIT_TITLES.items():
         for name, by_split in results.items():
             if scores := by_split.get(split):
                 label = f"{title} {name.upper()}"
                 cider = f"{scores['cider']:6.3f}" if "cider" in scores else f"{'-':>6}"
-                usual = f"{cider} {scores['length']:6.1f} {scores['bad_endings']:12.1%}"
+                cut_off = f"{scores['cut_off']:8.1%}" if "cut_off" in scores else f"{'-':>8}"
+                usual = f"{cider} {scores['length']:6.1f} {scores['bad_endings']:12.1%} {cut_off}"
                 others = (f" {scores[each]:{max(8, len(each))}.4f}" for each in rewards if each in scores)
                 yield f"{label:18} {usual}{''.join(others)}"
     if not any("test" in by_split for by_split in results.values()):

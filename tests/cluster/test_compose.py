@@ -96,6 +96,7 @@ def test_hadolint_accepts_the_dockerfile():
     assert (done.returncode, done.stdout) == (0, b"")
 
 
+@pytest.mark.system
 def test_the_services_train_and_serve(scenes, finished_run, client, start_redis, tmp_path):
     with running_stack(tmp_path, scenes, SCORERS="1", SERVE_ARGS="") as stack:
         assert stack.processes["learner-1"].wait(600) == 0, stack.log("learner-1").read_text()

@@ -18,6 +18,7 @@ assert {name: os.environ.get(name) for name in before} == before and "RAY_AUTH_T
 """
 
 
+@pytest.mark.system
 def test_training_over_ray_stays_on_loopback_and_equals_inline(traced, scenes, finished_run, tmp_path):
     assert traced(CAPCRITIC + train_arguments(scenes, tmp_path / "run", "--reward-actors=2", rewards="ray")) == set()
     assert outcome(tmp_path / "run") == outcome(finished_run)

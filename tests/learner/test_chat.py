@@ -253,6 +253,7 @@ def test_a_damaged_record_is_never_read(tmp_path):
             cache.get(b"photo")
 
 
+@pytest.mark.system
 def test_smolvlms_sampled_and_rescored_log_probabilities_agree():
     halves = load_chat(name := "HuggingFaceTB/SmolVLM-256M-Instruct", settings())
     halves.move(CPU)

@@ -28,6 +28,7 @@ def test_on_a_cpu_the_check_says_that_it_checked_nothing():
     assert done.returncode == 1 and "Nothing was checked" in done.stderr and "ok" not in done.stdout
 
 
+@pytest.mark.system
 def test_the_benchmark_needs_only_torch():
     done = bare("benchmarks.gpu", "cuda" if torch.cuda.is_available() else "cpu")
     assert done.returncode == 0, done.stdout + done.stderr

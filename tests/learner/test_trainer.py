@@ -134,7 +134,7 @@ def test_a_damaged_checkpoint_is_named(tmp_path):
     path.write_bytes(content[:-3])
     with pytest.raises(StorageError, match=f"{path.name} is damaged"):
         Descent(tmp_path).trainer.run()
-    version = json.dumps('"format_version":3')[1:-1].encode()
+    version = json.dumps('"format_version":4')[1:-1].encode()
     path.write_bytes(content.replace(version, version[:-1] + b"9"))
     with pytest.raises(StorageError, match="format version 9"):
         Descent(tmp_path).trainer.run()

@@ -91,7 +91,7 @@ def test_case_spacing_and_the_order_of_references_change_nothing(scorer):
 
 
 def test_the_end_of_a_long_text_counts(scorer):
-    start = " ".join(f"Shelf {number} holds {number} jars." for number in range(2, 120))
+    start = " ".join(f"Shelf {number} holds {number} jars." for number in range(2, 100))
     right, wrong = (f"{start} The door is {colour}." for colour in ("blue", "yellow"))
     light = loaded("soft_match")
     assert light.score([right], references=[[right]]) == pytest.approx([1], abs=1e-4)
@@ -109,6 +109,14 @@ def test_an_explanation_names_what_is_invented_and_what_is_left_out(scorer):
     assert found.missing_sentences == ["A red tractor is parked by the barn"]
 
 
+def test_a_word_that_the_references_have_is_never_unsupported(scorer):
+    references = ["A man is standing beside a train while it is stopped."]
+    caption = "A man is near a train while a man is on the train, and a giraffe is there while the man is waiting."
+    (found,) = scorer.explain([caption], references=[references])
+    doubted = {excerpt.text for excerpt in found.unsupported_words}
+    assert "giraffe" in doubted and not doubted & {"man", "train", "is", "while"}
+
+
 @pytest.mark.slow
 def test_other_languages_with_a_multilingual_encoder():
     scorer = loaded("soft_match", soft_match={"encoder": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"})
@@ -124,6 +132,7 @@ def test_every_pair_of_the_long_probe(scorer):
     assert wrong_among(rows_of("long-probe.jsonl"), scorer) == []
 
 
+@pytest.mark.system
 def test_spoiled_descriptions_score_lower(scorer):
     rng = random.Random(1)
     pairs = spoiled(rng.sample(rows_of("docci-iiw.jsonl"), 3), rng, SPOILERS | PADDERS)

@@ -129,6 +129,7 @@ def test_reasoning_that_the_prompt_opened_must_close(reward):
     assert function([CAPTION, f"a cat</think>{CAPTION}"], image_id=[3, 3], prompts=prompts) == [0, *reward(CAPTION)]
 
 
+@pytest.mark.system
 def test_every_way_in_gives_the_same_rewards(service, client, references_file):
     texts = [CAPTION, "", "?!", f"<think>{CAPTION}", f"{CAPTION}</think><answer>a cat</answer>", *ORDINARY, *PADDED]
     texts += [f"[IMG][IMG_END]{CAPTION}", f"<caption>{CAPTION}</caption>", "a dog <unk> runs", f"<b>{CAPTION}</b>"]

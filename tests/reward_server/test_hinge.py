@@ -141,6 +141,7 @@ def test_no_unpaired_sample_is_an_error_and_no_number(text_encoder):
         inline_backend(prepared_set(TRAINING)).submit(world.request({"1": ["a"]})).result()
 
 
+@pytest.mark.system
 def test_replicas_over_ray_give_the_inline_answer_even_after_actors_are_killed(text_encoder):
     world, rng = World(text_encoder, variant="similarity"), random.Random(3)
     captions = {image_id: sentences(rng, 3) for image_id in TRAINING}

@@ -38,6 +38,7 @@ def assert_equal_to_the_jars(jar, captions, references):
     return images
 
 
+@pytest.mark.system
 @needs_java
 def test_on_text_as_models_write_it(jar):
     texts = spaced_tokens_of_all([text.replace("|", "") for text in vlm_captions(90)], "ptb")

@@ -15,6 +15,7 @@ CAPTIONS = ["A big red dog runs.", "a cat sits on a blue square " * 3, "green tr
 REFERENCES = [["a red dog sits", "A large dog."], ["the cat is on a square"], ["a purple circle", "a cross"], ["Kids."]]
 
 
+@pytest.mark.system
 def test_bertscore_equals_the_packages():
     from bert_score import BERTScorer
 
@@ -61,3 +62,17 @@ def test_clipscore_follows_the_paper(tmp_path, family):
     result = capcritic.evaluate(CAPTIONS, REFERENCES, metrics="clipscore,refclipscore", images=photos, **settings)
     np.testing.assert_allclose([[*each.values()] for each in result.per_image.values()], expected, atol=1e-5)
     assert np.any(expected) and f"|clipscore:{name}@" in result.signature
+
+
+def test_letter_case_does_not_change_clipscore_where_the_tokenizer_keeps_it(tmp_path):
+    name = save_two_towers(tmp_path, "Siglip")
+    vocabulary = transformers.AutoTokenizer.from_pretrained(name).get_vocab()
+    transformers.BertTokenizer(vocab=vocabulary, do_lower_case=False).save_pretrained(name)
+    scorer = capcritic.Scorer(None, "refclipscore", refclipscore={"model": name})
+    photos = [Image.new("RGB", (40, 40), colour) for colour in ("red", "green", "blue", "white", "black")]
+
+    def scores(cased):
+        return scorer.score([cased("a big red dog")] * 5, references=[[cased("a red cat")]] * 5, images=photos)
+
+    assert any(scores(str.lower))
+    assert scores(str.title) == scores(str.upper) == scores(str.lower)

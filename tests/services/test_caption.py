@@ -58,12 +58,28 @@ def test_an_unreadable_photo_is_named_and_the_others_are_captioned(finished_run,
     [
         ("model.json", '{"format_version": 99}', "format version 99"),
         ("model.json", "{", r"model\.json is damaged"),
-        ("captioner.safetensors", "", r"Cannot load .*captioner\.safetensors"),
-        ("encoder/model.safetensors", "", "Cannot use .*encoder"),
+        ("captioner.safetensors", "", r"captioner\.safetensors is damaged"),
+        ("encoder/model.safetensors", "", r"encoder/model\.safetensors is damaged"),
     ],
 )
 def test_a_damaged_or_newer_model_is_an_error(model, name, content, message):
     (model / name).write_text(content)
+    with pytest.raises(capcritic.CapcriticError, match=message):
+        capcritic.load_captioner(model)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("captioner.safetensors", r"Cannot load .*captioner\.safetensors"),
+        ("encoder/model.safetensors", "Cannot use .*encoder"),
+    ],
+)
+def test_an_emptied_file_is_named_in_a_model_that_has_no_digests(model, name, message):
+    card = json.loads((model / "model.json").read_text())
+    del card["digests"]
+    (model / "model.json").write_text(json.dumps(card))
+    (model / name).write_text("")
     with pytest.raises(capcritic.CapcriticError, match=message):
         capcritic.load_captioner(model)
 

@@ -99,6 +99,7 @@ def test_two_learners_train_an_adapter_on_meteor_over_ray(scenes, model, tmp_pat
     assert any(line.get("reward_meteor", 0) > 0 for line in metrics(tmp_path / "run"))
 
 
+@pytest.mark.system
 def test_a_killed_run_resumes_to_the_same_weights(scenes, model, tmp_path, capsys):
     settings = (f"--model={model}", *SHORT, "rl.steps=16", "rl.kl_weight=0.1", "checkpoint.every_seconds=0")
     train(scenes, tmp_path / "unbroken", *settings, recipe=None)
@@ -129,6 +130,7 @@ def test_a_small_data_set_is_told_of_a_pretrained_model(scenes, tmp_path, capsys
     assert f"--model HuggingFaceTB/SmolVLM-256M-Instruct --out '{tmp_path}/my run-smolvlm'" in capsys.readouterr().err
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("script", ["grpo_with_trl.py", "scst_by_hand.py"])
 def test_an_example_trains_an_adapter(scenes, tmp_path, script):
     (photos := tmp_path / "photos").mkdir()

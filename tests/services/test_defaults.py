@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,11 +11,12 @@ from runs import invoke, metrics, record, train
 
 import capcritic
 from capcritic.common.caption_stats import repeated_share
+from capcritic.common.dataset import Example
 from capcritic.common.errors import SettingError
 from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.saved_model import find_model
 from capcritic.services.recipes import differences
-from capcritic.services.recipes.choice import resolve_recipe
+from capcritic.services.recipes.choice import resolve_recipe, with_suited_rewards
 from capcritic.services.recipes.fitting import fitted
 from capcritic.services.train.data import DataPaths, TrainingData, read_all
 
@@ -59,6 +61,27 @@ def test_a_users_held_out_photos_are_not_trained_on(scenes, tmp_path, capsys, he
     assert ("Images: 40 train, 10 val, 10 test." if "val" in held_out else "Images: 36 train, 4 val, 20 test.") in said
 
 
+@pytest.mark.parametrize(
+    ("copies", "sizes"), [(3, "left out of val.\nImages: 40 train, 7 val, 13 test."), (10, "10 val, 10 test.")]
+)
+def test_a_photo_is_never_in_both_val_and_test(scenes, tmp_path, capsys, copies, sizes):
+    splits = ["val"] * 10 + ["test"] * 10 + ["train"] * 40
+    rows = [row | {"split": split} for row, split in zip(rows_of(scenes), splits, strict=True)]
+    rows += [copied(row, tmp_path, f"{n}.png", split="test") for n, row in enumerate(rows[:copies])]
+    train(saved(tmp_path, rows), tmp_path / "run", *BRIEF)
+    assert sizes in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("added", "rewards"),
+    [(["chrf=2"], {"critic": 1, "chrf": 2}), (["cider=2"], {"cider": 2}), (["critic=2"], {"cider": 1, "critic": 2})],
+)
+def test_on_long_references_a_reward_adds_to_the_critic(added, rewards):
+    examples = [Example("1", Path("1.png"), ("the dog is on the grass with a ball " * 5,), "train")]
+    asked = resolve_recipe(None, True, (), added=added)
+    assert with_suited_rewards(asked, examples).rl.rewards == rewards
+
+
 def test_a_small_set_gets_enough_steps_whole_sentences_and_an_early_end(scenes, tmp_path, capsys):
     data, run = saved(tmp_path, [row | {"captions": row["captions"][:1]} for row in rows_of(scenes)]), tmp_path / "run"
     train(data, run, *TINY, recipe=None)
@@ -91,7 +114,8 @@ def test_long_captions_are_learnt_and_written_whole(scenes, tmp_path):
 
 def test_flickr8k_keeps_its_recipe(flickr8k, tmp_path):
     examples = [each for each in read_all(flickr8k, DataPaths(flickr8k), tmp_path) if each.split == "train"]
-    recipe, _, _, left_open, _ = resolve_recipe(None, True, ())
+    asked = resolve_recipe(None, True, ())
+    recipe, left_open = asked.recipe, asked.left_open
     data = TrainingData({"train": [CaptionedPhoto(each, b"") for each in examples], "val": []}, {})
     chosen, on_a_gpu = (fitted(recipe, left_open, data, None, 1, torch.device(each)) for each in ("cpu", "cuda"))
     assert differences(recipe, on_a_gpu).keys() == {"xe.patience", "rl.patience", "xe.validate_every"}

@@ -110,7 +110,7 @@ def test_a_finished_run_can_be_judged_and_what_it_trained_on_is_marked(scenes, j
 
     page = tmp_path / "other" / "report.html"
     train(scenes, page.parent, f"--from={run}", model, "rl.rewards={image_match=1}", "report.judge=true", "rl.steps=1")
-    assert marked() == ["Finds its photo"] * 2
+    assert marked() == ["image_match", "Finds its photo"] * 2
 
 
 def test_a_caption_finds_the_photo_that_image_match_rewards_it_most_for(scenes, judges, tmp_path):

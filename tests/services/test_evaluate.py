@@ -185,12 +185,14 @@ def test_a_tokenizer_that_was_asked_for_is_kept_with_a_warning():
     assert capcritic.evaluate(*captions).scores["CIDEr"] > 1
 
 
-def test_decomposed_accents_get_a_warning_where_they_matter():
-    given = (["un cafe\u0301"], [["un caf\xe9"]])
-    with pytest.warns(capcritic.CapcriticWarning, match="NFC"):
-        assert capcritic.evaluate(*given, metrics="rouge_l").scores["ROUGE_L"] == pytest.approx(0.5)
-    result = capcritic.evaluate(*given, metrics="rouge_l", tokenizer="unicode")
-    assert (result.scores["ROUGE_L"], result.warnings) == (1, [])
+@pytest.mark.parametrize("tokenizer", ["ptb", "unicode", "simple", "whitespace"])
+def test_an_accent_matches_whether_it_is_stored_with_its_letter_or_apart(tokenizer):
+    joined, apart = "un caf\xe9 tr\xe8s chaud", "un cafe\u0301 tre\u0300s chaud"
+    for caption, reference in ((joined, apart), (apart, joined)):
+        result = capcritic.evaluate([caption], [[reference]], metrics="rouge_l,chrf", tokenizer=tokenizer)
+        assert (result.scores, result.warnings) == ({"ROUGE_L": 1, "chrF": 1}, [])
+        scorer = capcritic.Scorer(None, ["rouge_l", "chrf"], tokenizer=tokenizer)
+        assert scorer.score([caption], references=[[reference]]) == [2]
 
 
 def test_captions_stay_text_in_a_spreadsheet(saved, tmp_path):

@@ -34,6 +34,7 @@ def source_tree(folder, links):
     return folder
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("origin", "links", "rewards"),
     [
@@ -88,6 +89,7 @@ def test_a_missing_extra_gives_the_line_that_installs_it(tmp_path, missing):
     assert command[:2] == ["pip", "install"] and missing in [Requirement(each).name for each in command[2:]]
 
 
+@pytest.mark.system
 def test_the_rewards_with_models_need_no_ray_and_name_their_extra(judges):
     def outcome(hidden, call):
         program = f"import sys, capcritic; sys.modules.update(dict.fromkeys({hidden})); print({call})"

@@ -22,6 +22,7 @@ GERMAN = {
 }
 
 
+@pytest.mark.system
 def test_chrf_with_a_multilingual_hinge_ranks_what_cider_ties(tmp_path):
     section = (ROOT / "docs/trainers.md").read_text().partition("## One reference")[2]
     command, code = re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)[:2]

@@ -123,6 +123,7 @@ def test_in_serve_once_the_operator_names_it(palette, scenes, expected, tmp_path
         client.score([item], rewards={NAME: 1})
 
 
+@pytest.mark.system
 def test_in_train_inline_and_over_ray_by_name_and_as_an_object(palette, scenes, finished_run, tmp_path):
     start, settings = finished_run / "models" / "xe", {"rl.steps": 10, "rl.lr": 0.01}
     flags = [f"--from={start}", *(f"{key}={value}" for key, value in settings.items())]

@@ -37,6 +37,16 @@ DEFAULT_RECIPE = (*SMALL, "rl.steps=60", "rl.log_every=1", "rl.validate_every=30
 UNFITTED = ("model.kind=guided", "xe.batch_size=128", "xe.lr=1.5e-3", "model.dropout=0.2")
 
 
+def without_later_measures(scores):
+    """No release so far has logged these."""
+    later = ("cut_off", "val_cut_off", "too_long")
+    return {
+        name: without_later_measures(value) if isinstance(value, dict) else value
+        for name, value in scores.items()
+        if name not in later
+    }
+
+
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
     """Enters a folder of what 8e2dabc stored, which tests/released/make.py wrote. Gives the commands that it ran."""
@@ -54,7 +64,7 @@ def test_an_archived_run_goes_on_from_its_cache_to_the_same_numbers(stored, tmp_
         invoke(*stored["train"], "--out", ours)
     assert "Resuming RL from step" in capsys.readouterr().err
     for new, old in zip(outcome(ours)["metrics"], outcome(theirs)["metrics"], strict=True):
-        assert new == pytest.approx(old, abs=1e-3)
+        assert without_later_measures(new) == pytest.approx(old, abs=1e-3)
     assert outcome(ours)["predictions"] == outcome(theirs)["predictions"]
 
     rows = json.loads((theirs / "predictions" / "test-rl.json").read_text())
@@ -82,6 +92,7 @@ def test_archived_sets_and_vectors_give_the_same_numbers(stored, tmp_path):
         assert again.reference_set == stored["scores"][0][1]["reference_set"]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("commit", "version", "recipe", "settings"),
     [("feaa8f3", 1, QUICK, ()), ("2dbf4af", 2, None, DEFAULT_RECIPE), ("8e2dabc", 4, QUICK, ())],
@@ -112,6 +123,7 @@ def test_a_released_run_resumes_and_captions(scenes, tmp_path, capsys, commit, v
     assert old.caption(scenes.parent / "scene-0000.png") == new.caption(scenes.parent / "scene-0000.png")
 
 
+@pytest.mark.system
 def test_a_released_run_of_a_pretrained_model_is_whole(scenes, tmp_path, capsys):
     run, model = tmp_path / "run", save_captioner(tmp_path / "model", "vit-gpt2")
     settings = (f"--model={model}", "--reward=chrf", "xe.epochs=1", "decoding.max_length=8", "rl.steps=2")
@@ -130,9 +142,11 @@ def test_a_released_run_of_a_pretrained_model_is_whole(scenes, tmp_path, capsys)
     unfinished = finished | {"results": None, "stages": {"xe": finished["stages"]["xe"]}}
     (run / "run.json").write_text(json.dumps(unfinished))
     train(scenes, run, *settings, recipe=None)
-    assert "Resuming RL from step 2" in capsys.readouterr().err and record(run)["results"] == finished["results"]
+    assert "Resuming RL from step 2" in capsys.readouterr().err
+    assert without_later_measures(record(run)["results"]) == finished["results"]
 
 
+@pytest.mark.system
 def test_a_released_default_run_keeps_its_splits_and_its_choice_by_cider(scenes, tmp_path, capsys):
     rows = [json.loads(line) for line in scenes.read_text().splitlines()]
     copies = [row | {"image": f"{copy}-{row['image']}", "of": row["image"]} for row in rows[:20] for copy in "ab"]
@@ -148,9 +162,11 @@ def test_a_released_default_run_keeps_its_splits_and_its_choice_by_cider(scenes,
 
     (run / "run.json").write_text(json.dumps(finished | {"results": None, "stages": {"xe": finished["stages"]["xe"]}}))
     train(data, run, *settings, recipe=None)
-    assert "data.separate_copies off" in capsys.readouterr().err and record(run)["results"] == finished["results"]
+    assert "data.separate_copies off" in capsys.readouterr().err
+    assert without_later_measures(record(run)["results"]) == finished["results"]
 
 
+@pytest.mark.system
 def test_a_released_run_goes_on_with_the_reading_that_it_began_on(scenes, tmp_path, capsys):
     """Its captions are the lines of each .txt with their labels, which a new run would read as one caption."""
     data, run = tmp_path / "data", tmp_path / "run"
@@ -167,9 +183,29 @@ def test_a_released_run_goes_on_with_the_reading_that_it_began_on(scenes, tmp_pa
     train(data, run, "xe.epochs=1", "rl.steps=2")
     printed = capsys.readouterr().err
     assert "2 references each" in printed and "Resuming RL from step 2" in printed
-    assert record(run)["results"] == finished["results"]
+    assert without_later_measures(record(run)["results"]) == finished["results"]
 
     train(data, tmp_path / "new", "xe.epochs=1", "rl.steps=2", "--reference-column=txt")
     assert "1 reference each" in capsys.readouterr().err
     train(data, tmp_path / "new", "xe.epochs=1", "rl.steps=2", "--reference-column=txt")
     assert "is finished, and is left as it is" in capsys.readouterr().err
+
+
+@pytest.mark.system
+def test_a_released_run_on_long_references_keeps_cider_beside_its_added_reward(scenes, tmp_path, capsys):
+    rows = [json.loads(line) for line in scenes.read_text().splitlines()]
+    long = [
+        {"image": str(scenes.parent / row["image"]), "caption": f"{row['captions'][0]} on the wall and " * 6}
+        for row in rows
+    ]
+    data, run = tmp_path / "data.json", tmp_path / "run"
+    data.write_text(json.dumps(long))
+    settings = (*SMALL, "rl.steps=2", "--reward=chrf")
+    command = [*CAPCRITIC, *train_arguments(data, run, *settings, recipe=None)]
+    subprocess.run(command, env=released("4f47a85", tmp_path), cwd=tmp_path, check=True)
+    finished = record(run)
+    (run / "run.json").write_text(json.dumps(finished | {"results": None, "stages": {"xe": finished["stages"]["xe"]}}))
+
+    train(data, run, *settings, recipe=None)
+    assert "Resuming RL from step 2" in capsys.readouterr().err
+    assert record(run)["recipe"]["rl"]["rewards"] == {"cider": 1, "chrf": 1}

@@ -59,6 +59,29 @@ def test_the_findings_are_the_runs_own_scores(finished_run):
 
 
 @pytest.mark.filterwarnings("ignore::capcritic.CapcriticWarning")
+def test_every_reward_that_was_trained_on_has_a_gain_and_an_interval(finished_run, scenes, judges, tmp_path):
+    def brevity(captions):
+        return [1 / (1 + len(caption)) for caption in captions]
+
+    rewards = {"cider": 1, "chrf": 1, "image_match": 1, brevity: 1}
+    settings = {"rl.steps": 2, "image_match.model": judges["image_match"]["model"]}
+    start = finished_run / "models" / "xe"
+    run = capcritic.train(
+        scenes, out=tmp_path / "run", start=start, rewards=rewards, backend="inline", settings=settings
+    )
+    page = Page(run.report).text
+    splits = json.loads((run.path / "findings.json").read_text())["splits"]
+    assert splits.keys() == {"val", "test"}
+    for name in ("chrf", "image_match", "brevity"):
+        for split in splits.values():
+            (scored,) = (scored for title, scored in split["metrics"].items() if title.endswith(name))
+            assert scored["gain"]["low"] <= scored["gain"]["value"] <= scored["gain"]["high"]
+        (logged,) = (score for title, score in run.scores["rl"]["val"].items() if title.endswith(name))
+        (found,) = (scored for title, scored in splits["val"]["metrics"].items() if title.endswith(name))
+        assert found["by_model"]["rl"]["value"] == pytest.approx(logged, abs=1e-5)
+        assert f"{name} trained on" in page
+
+
 def test_the_gallery_has_the_largest_changes(finished_run, scenes, tmp_path):
     run, rows = shutil.copytree(finished_run, tmp_path / "run"), map(json.loads, scenes.read_text().splitlines())
     truth, path = {row["image"]: row["captions"][0] for row in rows}, run / "predictions" / "val-rl.json"

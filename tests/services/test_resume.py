@@ -42,6 +42,7 @@ def test_kill_9_in_each_stage_changes_nothing(scenes, finished_run, tmp_path, ca
     assert outcome(run) == outcome(finished_run)
 
 
+@pytest.mark.system
 def test_a_reward_actor_that_is_killed_in_mid_run_changes_nothing(scenes, finished_run, tmp_path):
     with start(CAPCRITIC + train_arguments(scenes, tmp_path / "run", rewards="ray")) as process:
         wait_for_step(process, tmp_path / "run", "rl", 2)
@@ -54,6 +55,7 @@ def test_a_reward_actor_that_is_killed_in_mid_run_changes_nothing(scenes, finish
     assert outcome(tmp_path / "run") == outcome(finished_run)
 
 
+@pytest.mark.system
 def test_ctrl_c_and_sigterm_save_the_step_and_change_nothing(scenes, finished_run, tmp_path, capsys):
     run = tmp_path / "run"
     for stage, how, rewards in [("xe", signal.SIGTERM, "inline"), ("rl", signal.SIGINT, "ray")]:

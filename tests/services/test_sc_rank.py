@@ -46,6 +46,7 @@ def predictions(run):
     return {row["image_id"]: row["caption"] for row in json.loads((run / "predictions/val-rl.json").read_text())}
 
 
+@pytest.mark.system
 def test_each_part_is_logged_and_ray_agrees_with_inline(sc_rank, fused_run, tmp_path, capsys):
     sc_rank(tmp_path / "run", "rl.rewards.cider=0.5")
     assert "hinge" in capsys.readouterr().out

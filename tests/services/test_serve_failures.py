@@ -21,8 +21,8 @@ from capcritic.reward_server.rewards.registry import find_rewards
 from capcritic.reward_server.scoring.answers import score
 from capcritic.services.cluster.guarded_ray import local_ray
 
-# The PTB tokenizer's worst case: each takes seconds.
-SLOW_CAPTIONS = ["a-" * 10_000] * 300
+# The PTB tokenizer's worst case: together they take half a minute.
+SLOW_CAPTIONS = ["a'" * 10_000] * 300
 
 
 def status_of(service, path):
@@ -36,6 +36,7 @@ def on_ray(references_file, hinge_flags, tmp_path_factory):
         yield running
 
 
+@pytest.mark.system
 def test_rewards_are_the_same_alone_batched_inline_through_ray_and_over_http(service, on_ray, text_encoder):
     hinge = find_rewards(["hinge"], {"hinge": {"encoder": text_encoder, "layers": 2}})
     embedder = ModelServer(ServerPlan([*hinge.values()]))
@@ -97,7 +98,9 @@ def test_it_scores_on_a_cluster_that_it_is_pointed_at(references_file, client, t
         wait_until(lambda: ray.available_resources().get("CPU") == 1)
 
 
-@pytest.mark.parametrize("store", ["disk", "snapshot", "append-only"])
+@pytest.mark.parametrize(
+    "store", ["disk", *(pytest.param(kind, marks=pytest.mark.system) for kind in ("snapshot", "append-only"))]
+)
 def test_an_acknowledged_set_survives_kill_9(request, tmp_path, store):
     many = {f"{copy}-{image}": texts for copy in range(334) for image, texts in REFERENCES.items()}
     with ExitStack() as running:

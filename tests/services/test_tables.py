@@ -51,6 +51,18 @@ def test_each_system_has_its_own_scores_and_is_tested_against_the_first(files, p
     assert f"**{100 * cells['good']['score']:.1f}**† |" in printed("compare", *files)
 
 
+def test_many_systems_get_enough_resamples_for_a_result_to_be_significant(files, printed, tmp_path):
+    poor, _, _, good, references = files
+    copies = [shutil.copy(poor, tmp_path / f"copy{number}.json") for number in range(28)]
+    systems = json.loads(printed("compare", poor, good, *copies, references, "--json", "--metrics=cider"))["systems"]
+    assert len(systems) == 30 and systems["good"]["CIDEr"]["corrected_p"] < 0.05
+
+
+def test_two_systems_go_by_their_names(files, printed):
+    shown = printed("compare", files[0], files[3], files[4], "--name=before", "--name=after")
+    assert shown.startswith("A: before\nB: after\n")
+
+
 def test_names_stay_text_in_markdown_csv_and_json(files, printed):
     page = MarkdownIt().enable("table").render(printed("compare", *files, *NAMED, "--format=Markdown"))
     expected = [MarkdownIt().utils.escapeHtml(" ".join(name.split())) for name in NAMES]

@@ -139,13 +139,19 @@ def test_long_references_get_the_critic(judges, served, client, tmp_path, capsys
     assert "so the reward is critic" not in capsys.readouterr().err
     assert capcritic.Scorer(LONG, **table).score(CAPTIONS, image_ids=IDS) == expected
     assert "so the reward is critic" in capsys.readouterr().err
+    for_training = capcritic.Scorer(LONG, coverage_weight=0.65, **table).score(CAPTIONS, image_ids=IDS)
+    in_a_trainer = pytest.approx(for_training, abs=1e-5)
+    assert values != in_a_trainer
     trl = TrlReward(None, references_column="truth", **table)
-    assert (trl.__name__, trl(CAPTIONS, truth=references)) == ("critic", expected)
+    assert (trl.__name__, trl(CAPTIONS, truth=references)) == ("critic", in_a_trainer)
+    assert (
+        TrlReward(None, references_column="truth", coverage_weight=0.5, **table)(CAPTIONS, truth=references) == expected
+    )
     assert [
         compute_score("", *pair, source=file, **table)["score"] for pair in zip(CAPTIONS, IDS, strict=True)
-    ] == expected
+    ] == in_a_trainer
     queries = [f"Look. {caption}</s>" for caption in CAPTIONS]
-    assert OpenRlhfReward(file, **table)(queries, ["Look."] * 6, IDS)["rewards"] == expected
+    assert OpenRlhfReward(file, **table)(queries, ["Look."] * 6, IDS)["rewards"] == in_a_trainer
     with pytest.raises(SettingError, match="only where they are long"):
         capcritic.Scorer().score(["a dog"], references=[["a cat"]])
 
@@ -157,7 +163,7 @@ def test_long_references_get_the_critic(judges, served, client, tmp_path, capsys
         )
         assert answer.json()["rewards"] == {"critic": 1}
         body = {"query": queries, "prompts": ["Look."] * 6, "labels": IDS}
-        assert httpx.post(f"{service.url}/v1/openrlhf", json=body).json()["rewards"] == expected
+        assert httpx.post(f"{service.url}/v1/openrlhf", json=body).json()["rewards"] == in_a_trainer
     assert capcritic.Scorer(served.url).weights == {"cider": 1}
     with pytest.raises(RequestError, match="Start the server with --rewards critic"):
         client.score([{"image_id": IDS[0], "captions": ["a"]}], reference_set=client.create_set(LONG).reference_set)
@@ -228,6 +234,7 @@ def test_train_on_photos_with_no_captions(bare, judges, finished_run, served, tm
         train(bare, tmp_path / "unread", *flags)
 
 
+@pytest.mark.system
 def test_a_pretrained_model_goes_straight_to_rl_on_photos_alone_over_ray(bare, scenes, judges, tmp_path):
     save_captioner(model := tmp_path / "model", "vit-gpt2")
     settings = {"rl.steps": 2, "rl.batch_size": 2, "decoding.max_length": 6, "image_match": judges["image_match"]}

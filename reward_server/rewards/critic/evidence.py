@@ -9,7 +9,7 @@ import numpy as np
 
 from capcritic.common.deadline import check_deadline
 from capcritic.common.errors import RequestError
-from capcritic.common.sentences import Sentence, sentences_in
+from capcritic.common.sentences import Sentence, sentences_in, sentences_to_judge
 from capcritic.embedder.judges import InferenceModel, WordModel
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.rewards.base import Batch
@@ -51,7 +51,7 @@ class Amounts(NamedTuple):
 def gather(batch: Batch, rows: range, encoder: WordModel, classifier: InferenceModel | None) -> list[Evidence | None]:
     """For these captions of the batch. One without a word has none."""
     split, numbers = cache(sentences_in), batch.numbers[rows].tolist()
-    captions = [split(batch.captions[row]) for row in rows]
+    captions = [sentences_to_judge(batch.captions[row]) for row in rows]
     # Not as they are written, where that differs: a service has only these, and must give the same numbers.
     references = {number: [*filter(split, batch.data.references[number])] for number in dict.fromkeys(numbers)}
     if wordless := [batch.data.ids[number] for number, texts in references.items() if not texts]:

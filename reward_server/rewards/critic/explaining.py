@@ -6,7 +6,7 @@ import numpy as np
 
 from capcritic.common.explanations import Excerpt, Explanation
 from capcritic.reward_server.rewards.critic.evidence import Evidence
-from capcritic.reward_server.rewards.critic.matching import Numbers, Passage
+from capcritic.reward_server.rewards.critic.matching import Numbers, Passage, References
 
 _ENOUGH_FOR_A_WORD, _ENOUGH_FOR_A_SENTENCE, _ENTAILED = 0.5, 0.45, 0.75
 _MOST_MISSING_WORDS = 20
@@ -19,7 +19,8 @@ def explanation_of(text: str, evidence: Evidence | None, references: list[str]) 
     caption, found = evidence.caption, evidence.match
     spans = [span for sentence in caption.sentences for span in sentence.spans]
     by_sentence = found.sentence_support
-    doubted = _lacking(caption, found.word_support)
+    word_support = _support_of_words(caption, evidence.references)
+    doubted = _lacking(caption, word_support)
     if evidence.verdicts is not None:
         verdicts = evidence.verdicts @ [1, 0.5, 0]
         by_sentence = np.minimum(by_sentence, verdicts)
@@ -40,7 +41,7 @@ def explanation_of(text: str, evidence: Evidence | None, references: list[str]) 
         missing_sentences += [written[slice(*sentence.span)] for sentence in lacking]
     return Explanation(
         caption=text,
-        unsupported_words=[Excerpt.of(text, spans[at], found.word_support[at]) for at in doubted],
+        unsupported_words=[Excerpt.of(text, spans[at], word_support[at]) for at in doubted],
         unsupported_sentences=[
             Excerpt.of(text, caption.sentences[at].span, by_sentence[at])
             for at in np.flatnonzero(by_sentence < _ENOUGH_FOR_A_SENTENCE).tolist()
@@ -48,6 +49,16 @@ def explanation_of(text: str, evidence: Evidence | None, references: list[str]) 
         missing_words=[word for word, _ in missing.most_common() if word not in said][:_MOST_MISSING_WORDS],
         missing_sentences=[*dict.fromkeys(missing_sentences)],
     )
+
+
+def _support_of_words(caption: Passage, references: References) -> Numbers:
+    """Each word's best match. The score lowers that for a word which is used again, but a repeat is no invention."""
+    vectors = caption.vectors[caption.is_word]
+    support = np.zeros(len(vectors))
+    for reference in references.passages:
+        support = np.maximum(support, (vectors @ reference.vectors.T).max(axis=1))
+        support[np.isin(caption.hashes[caption.is_word], reference.hashes)] = 1
+    return support.clip(max=1)
 
 
 def _lacking(passage: Passage, matched: Numbers) -> list[int]:

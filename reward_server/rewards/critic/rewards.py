@@ -14,11 +14,8 @@ from capcritic.embedder.serving.models import Model, Precision
 from capcritic.reward_server.rewards.base import Batch, Reward, Table, combined
 from capcritic.reward_server.rewards.critic.evidence import Amounts, Evidence, amounts_of, gather
 from capcritic.reward_server.rewards.critic.explaining import explanation_of
-from capcritic.reward_server.rewards.critic.formula import EVEN, Constants, Judgment, support
-from capcritic.reward_server.rewards.default import seem_english
+from capcritic.reward_server.rewards.critic.formula import COVERAGE_IN_TRAINING, EVEN, Constants, Judgment, support
 from capcritic.reward_server.sets.caption_set import CaptionSet
-
-_FOR_OTHERS = "Use soft_match with a multilingual encoder, as docs/rewards.md shows."
 
 
 class _Balance(Settings):
@@ -35,12 +32,13 @@ class SoftMatch(Reward):
     class Settings(Settings):
         encoder: str = Field(default="sentence-transformers/all-MiniLM-L6-v2", min_length=1)
         precision: Precision = "float32"
+        own_pooling: bool = True
 
     Options = _Balance
-    # At an even balance, a captioner that is unsure drops true details with the false. Above this, filler can pay.
-    options_in_training: ClassVar = {"coverage_weight": 0.65}
+    options_in_training: ClassVar = {"coverage_weight": COVERAGE_IN_TRAINING}
     needs = ("references",)
     reads_tokens = False
+    reads_sentences = True
     holds_the_text = False  # A weak captioner learns that it is safest to say little, and its grammar slips.
     _table, _constants = "soft_match", Constants()
 
@@ -51,7 +49,10 @@ class SoftMatch(Reward):
     @property
     def _encoder(self) -> WordModel:
         return WordModel(
-            name=self.settings.encoder, precision=self.settings.precision, setting=f"{self._table}.encoder"
+            name=self.settings.encoder,
+            precision=self.settings.precision,
+            own_pooling=self.settings.own_pooling,
+            setting=f"{self._table}.encoder",
         )
 
     @property
@@ -76,13 +77,6 @@ class SoftMatch(Reward):
     def explain(self, batch: Batch, state: None) -> list[Explanation]:
         references = ([*filter(sentences_in, batch.data.references[number])] for number in batch.numbers.tolist())
         return [*map(explanation_of, batch.captions, _evidence(batch, self._encoder, self._classifier), references)]
-
-    def warnings(self, batch: Batch, state: None) -> list[str]:
-        names = ((key, value) for key, value in self.settings if key != "precision")
-        reads_english = any(value == self.Settings.model_fields[key].default for key, value in names)
-        if reads_english and not seem_english(batch.data.references):
-            return [f"{self._table}'s default models read English, and the references do not seem to be. {_FOR_OTHERS}"]
-        return []
 
     def amounts(self, batch: Batch) -> Amounts:
         return batch.derived(_amounts, self._encoder, self._classifier)

@@ -1,0 +1,60 @@
+"""Scores a batch in which only some photos have references."""
+
+from collections.abc import Collection, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from capcritic.common.batching import in_a_thread
+from capcritic.common.messages import RewardBackend, ScoreAnswer, ScoreRequest
+from capcritic.reward_server.rewards.base import Reward
+from capcritic.reward_server.rewards.own import is_own
+from capcritic.reward_server.rewards.registry import canonical
+
+
+def needs_references(reward: Reward) -> bool:
+    return "references" in reward.needs or "corpus" in reward.needs
+
+
+def rewards_without_references(rewards: Mapping[str, Reward], weights: Mapping[str, float]) -> dict[str, Reward]:
+    """Those that an uncaptioned photo is trained on.
+
+    There are none if only the built-in penalties are left of a mix, since by themselves those pay for saying little.
+    """
+    trained = {canonical(name) for name, weight in weights.items() if weight}
+    free = {name: reward for name, reward in rewards.items() if name in trained and not needs_references(reward)}
+    free = {name: reward for name, reward in free.items() if "image_vectors" not in reward.needs}
+    judges_content = any(is_own(name) or "photo" in reward.needs for name, reward in free.items())
+    return free if judges_content or free.keys() == trained else {}
+
+
+@dataclass(frozen=True)
+class PartlyCaptionedRewards:
+    """Sends the uncaptioned photos' items to their own set, with the rewards that need no references.
+
+    An advantage compares the captions of one photo, so it does not matter that the two kinds have different rewards.
+    """
+
+    backend: RewardBackend
+    uncaptioned_ids: Collection[str]
+    uncaptioned_set: str
+    reward_names: Collection[str]
+
+    def submit(self, request: ScoreRequest) -> Future[ScoreAnswer]:
+        captioned = [item for item in request.items if item.image_id not in self.uncaptioned_ids]
+        uncaptioned = [item for item in request.items if item.image_id in self.uncaptioned_ids]
+        if not uncaptioned:
+            return self.backend.submit(request)
+        weights = {name: weight for name, weight in request.rewards.items() if canonical(name) in self.reward_names}
+        changes = {"items": uncaptioned, "reference_set": self.uncaptioned_set, "rewards": weights}
+        without_references = self.backend.submit(request.model_copy(update=changes))
+        if not captioned:
+            return without_references
+        with_references = self.backend.submit(request.model_copy(update={"items": captioned}))
+
+        def in_the_requests_order() -> ScoreAnswer:
+            answer = with_references.result()
+            by_kind = {False: iter(answer.items), True: iter(without_references.result().items)}
+            items = [next(by_kind[item.image_id in self.uncaptioned_ids]) for item in request.items]
+            return answer.model_copy(update={"items": items})
+
+        return in_a_thread(in_the_requests_order)
