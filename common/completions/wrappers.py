@@ -78,7 +78,7 @@ def tagged_answer(text: str) -> Cut:
 
 
 def any_tagged_answer(text: str) -> Cut:
-    """As `tagged_answer`, with the other tags that prompts ask for, such as `<output>`."""
+    """Finds the answer as `tagged_answer` does, with the other tags that prompts ask for, such as `<output>`."""
     if _HAS_A_TAG_FOR_A_KEY.match(text):
         return Cut(text)
     usual = _in_last_tag(text, _USUAL_TAGS)

@@ -18,7 +18,7 @@ _BLOCK = 128
 def extracted(
     captions: list[list[str]], extract: Extract, purpose: Purpose, table: Table, notes: list[str]
 ) -> list[list[str]]:
-    """Each record's captions. `notes` is told how many were changed."""
+    """Returns each record's captions. `notes` is told how many were changed."""
     if extract is False:
         return captions
     rows = range(len(captions)) if is_pattern(extract) else _rows_that_may_be_wrapped(captions)

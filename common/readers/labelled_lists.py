@@ -31,7 +31,7 @@ def _are_lists(cells: Sequence[Any]) -> bool:
 
 
 def _labels_of_items(table: Table, name: str) -> dict[str, Sequence[Any]]:
-    """By the label's column, a list for each row. The labels are fields of the items, or a list beside them."""
+    """Returns each label's column, with a list for each row. Labels are fields of the items, or a list beside them."""
     first_items = [cell[0] for cell in table.sample(name) if isinstance(cell[0], Mapping)]
     keys = dict.fromkeys(key for item in first_items for key in item if names_a_language_or_system(str(key)))
     others = [other for other in table.columns if other != name and names_a_language_or_system(other)]

@@ -71,7 +71,7 @@ def _captions_by_image(source: Source, name: str, owners: Sequence[int | None]) 
 
 
 def _most_have_every_label(mixed: Sequence[_CaptionsByLabel], image_count: int) -> bool:
-    """Each system or language covers the images, where a remark on a caption is scattered over them."""
+    """A system or a language covers the images, whereas a remark on a caption is scattered over them."""
     labels = set().union(*mixed)
     complete = sum(len(image) == len(labels) for image in mixed)
     return complete > 1 and complete > image_count / 2

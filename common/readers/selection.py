@@ -36,7 +36,7 @@ def selected(tables: Sequence[Table], purpose: Purpose, reading: Reading) -> lis
 
 
 def tables_by_system(table: Table, column: str, reading: Reading) -> dict[str, Table]:
-    """Each system's rows, in the order in which `--where` names the systems, or else in that of their first rows."""
+    """Returns each system's rows, in the order that `--where` names the systems, or else that of the file."""
     table = with_paths(table, [column])
     name = require_column(table, column, "system-column")
     rows: dict[str, list[int]] = {}

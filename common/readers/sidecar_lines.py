@@ -13,10 +13,13 @@ from capcritic.common.readers.lines import is_blank
 from capcritic.common.readers.prose import ends_a_sentence, overlap, share
 
 _MOST_FILES_JUDGED = 200
-_MOST, _FEW = 0.8, 0.25
+_MOST = 0.8
+_FEW = 0.25
 # The share of their words that two texts about one photo have in common.
-_OVERLAP_OF_REFERENCES, _OVERLAP_OF_PARTS = 0.3, 0.2
-_OVERLAP_OF_STRANGERS, _FEWEST_STRANGERS = 0.08, 8
+_OVERLAP_OF_REFERENCES = 0.3
+_OVERLAP_OF_PARTS = 0.2
+_OVERLAP_OF_STRANGERS = 0.08
+_FEWEST_STRANGERS = 8
 _SHARE_THAT_READS_ON = 0.35
 _FEWEST_LINES_FOR_A_WIDTH = 4
 
@@ -33,7 +36,7 @@ _has_two_sentences = re.compile(r"[.!?] +[A-Z]").search
 
 
 def lines_are_references(files: Sequence[Sequence[str]]) -> bool | None:
-    """Each file is its stripped lines. False means that each is one caption, and None that they fit neither."""
+    """Takes the stripped lines of each file. False means that a file is one caption, and None that neither fits."""
     several = [lines for lines in files if len(filled(lines)) > 1]
     several = several[:: len(several) // _MOST_FILES_JUDGED + 1]
     if not several:

@@ -33,7 +33,7 @@ _TextFiles = list[list[str] | None]
 class Sidecar(NamedTuple):
     path: Path
     content: bytes | None = None
-    """Its bytes, if it is a member of an archive."""
+    """The file's bytes, if it is a member of an archive."""
 
     def text(self, reading: Reading) -> str:
         return read_text(self.path, reading) if self.content is None else decode_text(self.content, self.path, reading)
@@ -42,7 +42,7 @@ class Sidecar(NamedTuple):
 class Sample(NamedTuple):
     photo: str | Embedded
     sidecars: Mapping[str, Sidecar]
-    """By suffix."""
+    """The sidecar files, by suffix."""
     path: Path
     """The photo's, for messages about a sample that has no sidecar."""
 
@@ -117,7 +117,7 @@ def table_of_samples(samples: Sequence[Sample], source: str, purpose: Purpose, r
 
 
 def _text_files(samples: Sequence[Sample], reading: Reading) -> dict[str, _TextFiles]:
-    """By suffix, leaving out a kind of which no file has any text."""
+    """Returns the lines by suffix, leaving out a kind of which no file has any text."""
 
     def lines_of(sidecar: Sidecar | None) -> list[str] | None:
         if sidecar is None:

@@ -11,7 +11,8 @@ from capcritic.embedder.pretrained import load_part, loading
 # A vocabulary has whole tokens for the common words of the languages that it was made from, and for no others.
 _ENGLISH_WORDS = "woman children standing kitchen building beautiful yellow mountain several behind"
 _FOREIGN_WORDS = "zwischen Menschen während también personas después toujours pendant между человек"
-_MOST_TOKENS_FOR_A_KNOWN_WORD, _FEWEST_FOR_A_FOREIGN_WORD = 1.2, 1.4  # DeBERTa-v3 takes 1.7, and multilingual ones 1.
+_MOST_TOKENS_FOR_A_KNOWN_WORD = 1.2
+_FEWEST_FOR_A_FOREIGN_WORD = 1.4  # DeBERTa-v3 takes 1.7, and multilingual ones 1.
 _MOST_UNKNOWN = 0.1
 
 

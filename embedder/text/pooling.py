@@ -24,7 +24,7 @@ class Pooling(NamedTuple):
     prompt: str = ""
 
     def pooled(self, states: Tensor, lengths: Tensor) -> Tensor:
-        """From [tokens, size], with one sentence's tokens after another's, to [sentences, size]."""
+        """Pools [tokens, size], with one sentence's tokens after another's, to [sentences, size]."""
         if self.mode in ("mean", "max"):
             return torch.segment_reduce(states, self.mode, lengths=lengths)
         ends = lengths.cumsum(0)

@@ -12,7 +12,8 @@ from capcritic.learner.policies.decoding import sample
 from capcritic.learner.saved_model import SavedModel
 
 LONGEST_FITTED = 512
-_PHOTOS, _SAMPLES = 6, 3
+_PHOTOS = 6
+_SAMPLES = 3
 # A few samples show the usual length, and thousands have a longer tail.
 _HEADROOM = 1.25
 

@@ -1,4 +1,4 @@
-"""Each held-out image's score by the rewards that a run trained on, kept for the report's gains and intervals."""
+"""Keeps each held-out image's score by the rewards that a run trained on, for the report's gains and intervals."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,7 +18,7 @@ ByModel = dict[str, list[float]]
 class ImageRewards(BaseModel):
     format_version: int = 1
     splits: dict[str, dict[str, ByModel]] = {}
-    """By split, then by reward. A model's scores are in the order of its predictions."""
+    """The scores by split, then by reward. A model's scores are in the order of its predictions."""
 
     @classmethod
     def read(cls, run: Path) -> "ImageRewards":
@@ -36,7 +36,7 @@ def scores_of(
     names: Sequence[str],
     options: Mapping[str, Any],
 ) -> dict[str, list[float]]:
-    """By reward, as validation scores captions: whole, and without the end token."""
+    """Scores the captions by each reward, as validation does: whole, and without the end token."""
     scores: dict[str, list[float]] = {name: [] for name in names}
     for start in range(0, len(predictions), _IMAGES_AT_ONCE):
         rows = predictions[start : start + _IMAGES_AT_ONCE]

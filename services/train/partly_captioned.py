@@ -16,7 +16,7 @@ def needs_references(reward: Reward) -> bool:
 
 
 def rewards_without_references(rewards: Mapping[str, Reward], weights: Mapping[str, float]) -> dict[str, Reward]:
-    """Those that an uncaptioned photo is trained on.
+    """Returns the rewards that an uncaptioned photo is trained on.
 
     There are none if only the built-in penalties are left of a mix, since by themselves those pay for saying little.
     """
