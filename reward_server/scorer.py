@@ -137,10 +137,7 @@ class Scorer:
 
     def answer(self, items: list[ScoreItem], **fields: Any) -> list[AnswerItem]:
         """`fields` are those of the request that this call sets."""
-        # The references are judged only at the start, so that one odd row does not stop a run under way.
-        if self._has_scored:
-            fields["check_language"] = False
-        elif items:
+        if items and not self._has_scored:  # Only at the start, so that one odd row does not stop a run under way.
             self._look_over([*{tuple(item.references) for item in items if item.references}])
         fields |= {name: getattr(self._request, name) for name in self._request.model_fields_set}
         answer = self._backend.answer(checked(ScoreRequest, **fields | {"items": items, "rewards": self.weights}))

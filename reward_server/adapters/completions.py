@@ -117,13 +117,18 @@ class WatchedScorer(Scorer):
             raise SettingError(f"labels= must be 'ids' or 'references', not {labels!r}.")
         super().__init__(source, **{"end_token": True, "coverage_weight": COVERAGE_IN_TRAINING, **options})
         self.labels, self.signal = labels, SignalMonitor()
+        self._is_under_way = False
 
     def id_of_file(self, path: str) -> str:
         """The id that the references have for that photo, or else its file's name."""
         return self._backend.id_of_file(path) or PureWindowsPath(path).name  # It takes both kinds of slash.
 
     def score_completions(self, completions: Sequence[Completion]) -> list[Scored]:
-        results = scored(completions, self.answer([each.item for each in completions]), self.weights)
+        # One row with references in another language must not stop a run that is under way.
+        items = [completion.item for completion in completions]
+        answers = self.answer(items, check_language=not self._is_under_way)
+        self._is_under_way = self._is_under_way or bool(items)
+        results = scored(completions, answers, self.weights)
         self.signal.see(completions, results)
         return results
 

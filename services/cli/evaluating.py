@@ -74,11 +74,8 @@ def compare_files(
             FORMATS[(options.table_format or ("json" if options.as_json else "markdown")).lower()](standings, evaluator)
         )
     else:
-        _show_two(
-            options,
-            list(systems) if system_column or options.names else _titles_of(paths, options),
-            standings.of_two(evaluator),
-        )
+        names = list(systems) if system_column or options.names else None
+        _show_two(options, names, names or _titles_of(paths, options), standings.of_two(evaluator))
     _write_page(options, standings, evaluator)
 
 
@@ -88,16 +85,19 @@ def _titles_of(paths: list[Path], options: EvaluateOptions) -> list[str]:
     return [f"{path} ({column})" for path, column in zip(paths, options.prediction_column * 2, strict=False)]
 
 
-def _show_two(options: EvaluateOptions, titles: list[str], result: Comparison) -> None:
+def _show_two(options: EvaluateOptions, names: list[str] | None, titles: list[str], result: Comparison) -> None:
+    """`names` are those that the user gave the systems, and `titles` say what A and B are in any case."""
     if options.as_json:
-        show(json.dumps({"confidence": CONFIDENCE, **asdict(result)}, indent=1))
+        named = {"names": dict(zip("ab", names, strict=True))} if names else {}
+        show(json.dumps({"confidence": CONFIDENCE, **named, **asdict(result)}, indent=1))
         return
     a, b = titles
+    first, second = names or ("A", "B")
     width = _width(result.scores)
     show(f"A: {a}\nB: {b}\n\n{'':{width}}{'A':>8}{'B':>8}{'B - A':>9}  {f'{CONFIDENCE:.0%} interval':^18}{'p':>7}")
     for key, each in result.scores.items():
         low, high = each.interval
-        verdict = "B is better" if low > 0 else "A is better" if high < 0 else "within noise"
+        verdict = f"{second} is better" if low > 0 else f"{first} is better" if high < 0 else "within noise"
         numbers = f"{each.a:8.4f}{each.b:8.4f}{each.difference:+9.4f}  {low:+.4f} to {high:+.4f}{each.p_value:7.3f}"
         show(f"{key:{width}}{numbers}  {verdict}")
     show(result.signature)

@@ -91,9 +91,6 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
         recipe = with_training_options(with_suited_rewards(asked, examples))
         if not is_new:
             recipe = run.resumed(asked._replace(recipe=recipe))
-        else:
-            for default in recipe.rl.rewards.keys() - asked.recipe.rl.rewards.keys():
-                announce(default)
         if learners:
             learners.require_fitting(recipe, asked.left_open if is_new else ())
         plan = _plan_rewards(options, backend, _rewards_of(recipe, options), cluster, str(device), cache)
@@ -101,6 +98,9 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
         others = OtherRewards(recipe, str(device)) if judge or lacks_findings(run) else None
         if examples[0].is_bare:
             _require_no_captions_needed(recipe, plan, captions, with_xe=not earlier)
+        if is_new:
+            for default in recipe.rl.rewards.keys() - asked.recipe.rl.rewards.keys():
+                announce(default)
         if is_new and TOKENIZER in asked.left_open:
             recipe = with_suited_tokenizer(recipe, examples)
         model = earlier or (pretrained_model(recipe, name) if (name := recipe.model.pretrained) else None)
@@ -201,7 +201,9 @@ def _plan_rewards(
 def _require_no_captions_needed(recipe: Recipe, plan: BackendPlan, folder: Path, with_xe: bool) -> None:
     needing = [f"the reward {name}" for name, reward in plan.rewards.items() if needs_references(reward)]
     needing += ["xe.epochs"] * bool(with_xe and recipe.xe.epochs)
-    needing += ["rl.xe_weight"] * bool(recipe.rl.xe_weight) + ["rl.best_by=cider"] * (recipe.rl.judged_by == BY_CIDER)
+    needing += ["rl.xe_weight"] * bool(recipe.rl.xe_weight)
+    if recipe.rl.judged_by == BY_CIDER and "cider" not in plan.rewards:
+        needing.append("rl.best_by=cider")
     if needing:
         raise SettingError(f"{folder} has no captions, and these need some: {', '.join(needing)}.")
 

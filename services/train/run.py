@@ -4,12 +4,14 @@ import json
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 
 import capcritic
 from capcritic.common.console import as_text
 from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.inference import PhotoCaptioner
 from capcritic.learner.saved_model import MODELS_FOLDER
+from capcritic.services.train.image_rewards import ImageRewards
 from capcritic.services.train.pipeline import predictions_path
 from capcritic.services.train.run_folder import REPORT, RunFolder, Scores
 
@@ -46,11 +48,14 @@ def _summary(run: RunFolder, beam: int, validation: Sequence[CaptionedPhoto]) ->
             yield f"  {name.upper():6} {rows[row]['caption']}"
 
     rewards = [name for name in run.record.recipe["rl"]["rewards"] if name != "cider" and "rl" in results]
+    by_image = ImageRewards.read(run.path).splits
     titles = "".join(f" {name:>8}" for name in rewards)
     yield f"\n{f'Beam {beam}':18} {'CIDEr':>6} {'words':>6} {'bad endings':>12} {'cut off':>8}{titles}"
     for split, title in _SPLIT_TITLES.items():
         for name, by_split in results.items():
             if scores := by_split.get(split):
+                means = {reward: fmean(by_model[name]) for reward, by_model in by_image.get(split, {}).items()}
+                scores = means | scores
                 label = f"{title} {name.upper()}"
                 cider = f"{scores['cider']:6.3f}" if "cider" in scores else f"{'-':>6}"
                 cut_off = f"{scores['cut_off']:8.1%}" if "cut_off" in scores else f"{'-':>8}"

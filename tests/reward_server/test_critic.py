@@ -115,6 +115,8 @@ def test_a_word_that_the_references_have_is_never_unsupported(scorer):
     (found,) = scorer.explain([caption], references=[references])
     doubted = {excerpt.text for excerpt in found.unsupported_words}
     assert "giraffe" in doubted and not doubted & {"man", "train", "is", "while"}
+    (found,) = scorer.explain(["A giraffe giraffe giraffe is standing."], references=[references])
+    assert [excerpt.text for excerpt in found.unsupported_words] == ["giraffe"] * 3
 
 
 @pytest.mark.slow

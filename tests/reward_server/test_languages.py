@@ -19,6 +19,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::capcritic.CapcriticWarning")
 GERMAN = {"1": ["Ein Hund läuft über die grüne Wiese."], "2": ["Zwei Kinder spielen im Garten Fußball."]}
 THAI = {"1": ["สุนัขวิ่งบนสนามหญ้า"], "2": ["เด็กสองคนเล่นฟุตบอล"]}
 ENGLISH = REFERENCES["3"]
+SPECIES = (
+    "Quercus robur,Passer domesticus,Vulpes vulpes,Canis lupus,Acer pseudoplatanus,Turdus merula,Parus major,"
+    "Bellis perennis,Apis mellifera,Sciurus vulgaris,Fagus sylvatica,Corvus corax"
+).split(",")
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +47,38 @@ def test_scorer_and_evaluate_refuse_and_name_the_setting(tables, name, reference
         capcritic.evaluate({"1": "a", "2": "b"}, references, metrics=name, **{name: tables[name]})
 
 
-def test_references_that_come_with_a_call_are_judged_at_the_start_alone(judges):
+def test_a_scorer_judges_the_references_of_every_call(judges):
+    scorer = capcritic.Scorer(None, "soft_match", soft_match=judges["soft_match"])
+    assert len(scorer.score(GERMAN["1"], references=[ENGLISH])) == 1
+    with pytest.raises(RequestError, match="'th'"):
+        scorer.score(["a dog"], references=[THAI["1"]])
+
+
+@pytest.mark.parametrize("foreign", [GERMAN, THAI], ids=["German", "Thai"])
+def test_english_references_beside_them_do_not_hide_foreign_ones(judges, foreign):
+    references = [*foreign.values(), ["A man sits next to the dog."], ["The cat is on the sofa with a ball."]]
+    scorer = capcritic.Scorer(None, "soft_match", soft_match=judges["soft_match"])
+    with pytest.raises(RequestError, match="another language"):
+        scorer.score(["a dog"] * 4, references=references)
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        [f"A close-up photo of a {name} in a forest." for name in SPECIES],
+        ["A Russian street sign reads Улица Ленина."],
+        ["A sign reads 北京市朝阳区人民政府欢迎您的到来"],
+        ["1girl, solo, long_hair, hatsune_miku, kimono, sakura, obi", "1boy, katana, hakama, uzumaki_naruto"],
+        ["Gerhard Schröder", "Wolfgang Schäuble", "Jürgen Klopp", "Karl Theodor Zu Guttenberg"],
+        ["spaghetti alla carbonara", "chili con carne", "Playa del Carmen at sunset"],
+    ],
+)
+def test_names_tags_and_quoted_signs_are_not_another_language(judges, texts):
+    scorer = capcritic.Scorer(None, "soft_match", soft_match=judges["soft_match"])
+    assert len(scorer.score(texts, references=[[text] for text in texts])) == len(texts)
+
+
+def test_a_trainers_references_are_judged_at_the_start_alone(judges):
     reward = TrlReward(None, references_column="truth", rewards="critic", critic=judges["critic"])
     for _ in range(2):
         with pytest.raises(RequestError, match="'de'"):

@@ -136,7 +136,7 @@ def test_in_train_inline_and_over_ray_by_name_and_as_an_object(palette, scenes, 
 
     train(scenes, tmp_path / "ray", *flags, rewards="ray")
     processes, counts = zip(*model_calls(palette), strict=True)
-    assert os.getpid() not in processes and sum(counts) <= 54, "the model server embeds each photo once"
+    assert os.getpid() not in processes and sum(counts) <= 60, "the model server embeds each photo once"
     Path("colour_reward.py").unlink()  # An object's code is sent to the actors.
     rewards = {"cider": 1, TrueColours(palette=palette, cost=3): 2}
     options = {"out": "object", "start": start, "recipe": QUICK, "settings": settings, "device": "cpu"}

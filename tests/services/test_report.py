@@ -80,6 +80,8 @@ def test_every_reward_that_was_trained_on_has_a_gain_and_an_interval(finished_ru
         (found,) = (scored for title, scored in splits["val"]["metrics"].items() if title.endswith(name))
         assert found["by_model"]["rl"]["value"] == pytest.approx(logged, abs=1e-5)
         assert f"{name} trained on" in page
+    (on_test,) = (line for line in repr(run).splitlines() if line.startswith("test RL"))
+    assert f"{splits['test']['metrics']['chrf']['by_model']['rl']['value']:.4f}" in on_test
 
 
 def test_the_gallery_has_the_largest_changes(finished_run, scenes, tmp_path):

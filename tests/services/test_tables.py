@@ -60,7 +60,9 @@ def test_many_systems_get_enough_resamples_for_a_result_to_be_significant(files,
 
 def test_two_systems_go_by_their_names(files, printed):
     shown = printed("compare", files[0], files[3], files[4], "--name=before", "--name=after")
-    assert shown.startswith("A: before\nB: after\n")
+    assert shown.startswith("A: before\nB: after\n") and "after is better" in shown
+    as_json = printed("compare", files[0], files[3], files[4], "--name=before", "--name=after", "--json")
+    assert json.loads(as_json)["names"] == {"a": "before", "b": "after"}
 
 
 def test_names_stay_text_in_markdown_csv_and_json(files, printed):

@@ -64,4 +64,8 @@ def _support_of_words(caption: Passage, references: References) -> Numbers:
 def _lacking(passage: Passage, matched: Numbers) -> list[int]:
     """Words that carry little, such as articles, are passed over."""
     typical = (passage.sentence_weights / np.bincount(passage.sentence_of))[passage.sentence_of]
-    return np.flatnonzero((matched < _ENOUGH_FOR_A_WORD) & (passage.weights >= 0.9 * typical)).tolist()
+    # A word that is said several times in a row shares its weight among them, so each such run is added up again.
+    hashes = passage.hashes[passage.is_word]
+    run_of = np.cumsum(np.diff(hashes, prepend=hashes[:1]) != 0)
+    weights = np.bincount(run_of, passage.weights)[run_of]
+    return np.flatnonzero((matched < _ENOUGH_FOR_A_WORD) & (weights >= 0.9 * typical)).tolist()
