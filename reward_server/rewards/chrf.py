@@ -25,6 +25,7 @@ _SLOT, _COUNT, _UNMATCHED = range(3)
 class Chrf(SummedReward):
     title = "chrF"
     reads_tokens = False
+    holds_the_text = False  # It favours recall, so by itself it teaches a captioner to repeat phrases.
 
     def prepare(self, data: CaptionSet, models: Models) -> Sequences:
         return data.derived(_characters)

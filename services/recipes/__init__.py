@@ -20,6 +20,7 @@ from capcritic.reward_server.rewards.registry import BUILT_IN, OPTIONS, built_in
 _MAX_RECIPE_BYTES = 100_000
 _LEAST_DISCOUNT = 1e-4  # Below about this, Adam no longer makes up for the smallness of a gradient.
 _EARLIER_HINGE = {"margin": 0.2, "unpaired": "mean", "bank": 128}
+_EARLIER_WITHOUT_KL = frozenset(["chrf", "hinge"])
 _WITH_A_SENTENCE_ENCODER = [name for name, reward in BUILT_IN.items() if "own_pooling" in reward.Settings.model_fields]
 
 if TYPE_CHECKING:
@@ -125,6 +126,8 @@ def upgraded(stored: Layer, resumed: bool) -> Layer:
     if not uses_hinge and stored.get("hinge", {}).items() >= _EARLIER_HINGE.items():
         # They were its release's defaults, and nobody chose them.
         stored = stored | {"hinge": {key: each for key, each in stored["hinge"].items() if key not in _EARLIER_HINGE}}
+    if resumed and _began_without_a_kl_term(stored):
+        stored = layered(stored, {"rl": {"kl_weight": 0.0}})
     earlier: Layer = {"data": {"separate_copies": False}, "rl": rl}
     for name in _WITH_A_SENTENCE_ENCODER if resumed else ():
         table = stored.get(name, {})
@@ -132,6 +135,15 @@ def upgraded(stored: Layer, resumed: bool) -> Layer:
         if table.get("encoder", BUILT_IN[name].settings.encoder) != BUILT_IN[name].settings.encoder:
             earlier[name] = {"own_pooling": False}
     return layered(earlier, stored)
+
+
+def _began_without_a_kl_term(stored: Layer) -> bool:
+    """Whether it left the term to its release, which gave none for rewards that now get one."""
+    rl = stored["rl"]
+    is_from_such_a_release = "own_pooling" not in stored.get("hinge", {})
+    trained = {canonical(name) for name, weight in rl.get("rewards", {}).items() if weight}
+    would_get_one = bool(trained & _EARLIER_WITHOUT_KL) and "cider" not in trained and not rl.get("xe_weight")
+    return is_from_such_a_release and would_get_one and rl.get("kl_weight") is None
 
 
 def keys_of(layer: Layer) -> set[str]:

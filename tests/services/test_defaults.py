@@ -15,7 +15,7 @@ from capcritic.common.dataset import Example
 from capcritic.common.errors import SettingError
 from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.saved_model import find_model
-from capcritic.services.recipes import differences
+from capcritic.services.recipes import Recipe, differences, upgraded
 from capcritic.services.recipes.choice import resolve_recipe, with_suited_rewards
 from capcritic.services.recipes.fitting import fitted
 from capcritic.services.train.data import DataPaths, TrainingData, read_all
@@ -80,6 +80,22 @@ def test_on_long_references_a_reward_adds_to_the_critic(added, rewards):
     examples = [Example("1", Path("1.png"), ("the dog is on the grass with a ball " * 5,), "train")]
     asked = resolve_recipe(None, True, (), added=added)
     assert with_suited_rewards(asked, examples).rl.rewards == rewards
+
+
+@pytest.mark.parametrize(("rewards", "has_kl"), [("chrf=1", True), ("hinge=1", True), ("chrf=1,cider=1", False)])
+def test_a_reward_that_teaches_loops_gets_a_kl_term(scenes, finished_run, text_encoder, tmp_path, rewards, has_kl):
+    settings = (f"--from={finished_run}", f"rl.rewards={{{rewards}}}", f"hinge.encoder={text_encoder}", "rl.steps=1")
+    train(scenes, tmp_path / "run", *settings)
+    assert ("kl" in metrics(tmp_path / "run")[0]) == has_kl
+
+
+def test_a_run_that_began_without_that_kl_term_goes_on_without_it():
+    stored = Recipe().model_dump(mode="json")
+    stored["rl"]["rewards"] = {"chrf": 1.0}
+    assert upgraded(stored, resumed=True)["rl"]["kl_weight"] is None
+    del stored["hinge"]["own_pooling"]  # As 4f47a85 stored it.
+    assert upgraded(stored, resumed=True)["rl"]["kl_weight"] == 0
+    assert upgraded(stored, resumed=False)["rl"]["kl_weight"] is None
 
 
 def test_a_small_set_gets_enough_steps_whole_sentences_and_an_early_end(scenes, tmp_path, capsys):

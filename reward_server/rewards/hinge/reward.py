@@ -30,6 +30,7 @@ class Hinge(Reward):
     SetSettings = RankingSettings
     why_a_corpus = "it ranks a caption against other images' captions"
     shares_state = True
+    holds_the_text = False  # It hardly sees word order, so by itself it teaches a captioner to loop.
 
     @property
     def needs(self) -> Collection[str]:
