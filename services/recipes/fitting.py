@@ -20,7 +20,9 @@ from capcritic.services.recipes import Recipe, with_values
 from capcritic.services.train.data import TrainingData
 
 TOKENIZER = "model.tokenizer"
-_FOR_ANY_MODEL = frozenset({TOKENIZER, "decoding.max_length", "decoding.min_length", "xe.patience", "rl.patience"})
+_FOR_ANY_MODEL = frozenset(
+    {TOKENIZER, "decoding.max_length", "decoding.min_length", "xe.patience", "rl.patience", "rl.micro_batches"}
+)
 _FOR_AN_ADAPTER = _FOR_ANY_MODEL | {"rl.steps", "xe.validate_every", "rl.validate_every"}
 _FOR_A_NEW_MODEL = _FOR_ANY_MODEL | {
     *("model.dropout", "model.min_word_count", "decoding.no_repeat", "decoding.never_last", "decoding.unseen_cost"),
@@ -85,15 +87,23 @@ def fitted(
     return recipe
 
 
-def with_room_for_the_model(recipe: Recipe, model: SavedModel, data: TrainingData) -> Recipe:
+def with_room_for_the_model(
+    recipe: Recipe, left_open: Collection[str], model: SavedModel, data: TrainingData, learners: int
+) -> Recipe:
     """For a pretrained model that goes straight to RL, whose prompt decides how much it writes."""
     say("Sampling some captions, to fit the length limit to them.")
     examples = [photo.example for photo in data.photos["train"]]
     usual = recipe.decoding.max_length
     limit = room_for_its_captions(model, examples, usual, recipe.rl.temperature, recipe.seed)
-    if limit != usual:
-        say(f"The model writes more than {usual} tokens, so decoding.max_length is {limit}. --set changes it.")
-    return with_values(recipe, {"decoding.max_length": limit})
+    if limit == usual:
+        return recipe
+    chosen = {"decoding.max_length": limit}
+    if "rl.micro_batches" in left_open:
+        # A step's memory grows with its tokens, so the batch is split as many times as its captions are longer.
+        chosen["rl.micro_batches"] = min(math.ceil(limit / usual), recipe.rl.batch_size // learners)
+    shown = ", ".join(f"{key}={value}" for key, value in chosen.items())
+    say(f"The model writes more than {usual} tokens, so {shown}. --set changes these.")
+    return with_values(recipe, chosen)
 
 
 def _suits_int8(recipe: Recipe, data: TrainingData) -> bool:

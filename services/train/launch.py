@@ -114,7 +114,7 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
             recipe = fitted(recipe, asked.left_open, data, captioner, options.learners or 1, device)
         # After XE, a model writes captions as long as the references. Without it, only the model can tell.
         if is_new and model and not earlier and not recipe.xe.epochs and "decoding.max_length" in asked.left_open:
-            recipe = with_room_for_the_model(recipe, model.to(device), data)
+            recipe = with_room_for_the_model(recipe, asked.left_open, model.to(device), data, options.learners or 1)
         if is_new and not earlier and (advice := advice_for_few_photos(recipe, data, paths, options.out)):
             say(advice)
         if earlier:
