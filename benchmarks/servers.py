@@ -1,6 +1,7 @@
 """Real servers in processes of their own, for the benchmarks and the tests."""
 
 import os
+import random
 import re
 import socket
 import subprocess
@@ -15,11 +16,15 @@ import psutil
 import redis
 
 _START_SECONDS = 300
+_PORTS = range(20_000, 32_768)  # Above those of Ray's workers, and below Linux's ephemeral ports.
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Returns one that the system does not hand out by itself, or Ray could take it before its server starts."""
+    while True:
+        port = random.SystemRandom().choice(_PORTS)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def wait_until(condition: Callable[[], object], seconds: float = _START_SECONDS) -> None:

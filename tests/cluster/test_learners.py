@@ -23,7 +23,7 @@ def test_a_killed_learner_and_ctrl_c_change_nothing(scenes, tmp_path):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     assert finish(start(command(scenes, whole)))[0] == 0
 
-    with start(command(scenes, broken, "checkpoint.every_seconds=1")) as process:
+    with start(command(scenes, broken, "checkpoint.every_seconds=0")) as process:
         wait_for_step(process, broken, "xe", 30)
         children = psutil.Process(process.pid).children(recursive=True)
         learners = [child for child in children if "".join(child.cmdline()).startswith("ray::RayTrainWorker")]
@@ -35,7 +35,7 @@ def test_a_killed_learner_and_ctrl_c_change_nothing(scenes, tmp_path):
     assert (status, output.count("2 learner(s) have started")) == (130, 2), output
     assert "Resuming XE from step" in output
 
-    status, output = finish(start(command(scenes, broken, "checkpoint.every_seconds=1")))
+    status, output = finish(start(command(scenes, broken, "checkpoint.every_seconds=0")))
     assert status == 0 and "Resuming RL from step" in output, output
     assert outcome(broken) == outcome(whole)
     assert not (broken / ".learners").exists()
