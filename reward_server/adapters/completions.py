@@ -19,7 +19,7 @@ from capcritic.common.readers import Captions
 from capcritic.common.readers.cells import as_list
 from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS
 from capcritic.common.readers.options import Reading
-from capcritic.reward_server.rewards.critic.formula import COVERAGE_IN_TRAINING
+from capcritic.reward_server.rewards.registry import BUILT_IN
 from capcritic.reward_server.scorer import Label, Scorer, plain, sendable
 from capcritic.reward_server.scoring.completion_batch import has_a_word
 
@@ -115,7 +115,8 @@ class WatchedScorer(Scorer):
     def __init__(self, source: Captions | None, labels: Labels = "ids", **options: Any) -> None:
         if labels not in get_args(Labels):
             raise SettingError(f"labels= must be 'ids' or 'references', not {labels!r}.")
-        super().__init__(source, **{"end_token": True, "coverage_weight": COVERAGE_IN_TRAINING, **options})
+        for_training = {"end_token": True, **BUILT_IN["critic"].options_in_training}
+        super().__init__(source, **(for_training | options))
         self.labels, self.signal = labels, SignalMonitor()
         self._is_under_way = False
 

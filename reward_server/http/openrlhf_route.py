@@ -16,7 +16,6 @@ from capcritic.reward_server.adapters.completions import Completion, Labels, Sig
 from capcritic.reward_server.adapters.openrlhf import completions_of, reply_of
 from capcritic.reward_server.http.bodies import LimitedRequest, OpenRlhfAnswer, OpenRlhfRequest, parse
 from capcritic.reward_server.http.lanes import Lanes
-from capcritic.reward_server.rewards.critic.formula import COVERAGE_IN_TRAINING
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import BUILT_IN
 
@@ -35,7 +34,7 @@ class OpenRlhfOptions(Message):
     extract: ExtractField | None = None
     """`none` keeps the text as it is. A pattern's first group is the caption."""
     filler_penalty: bool = True
-    coverage_weight: float = COVERAGE_IN_TRAINING
+    coverage_weight: float = BUILT_IN["critic"].options_in_training["coverage_weight"]
     """From 0 to 1, for `critic` and its kin."""
     reference_separator: Name | None = None
     """What stands between several references in one label."""

@@ -29,8 +29,6 @@ class Constants(NamedTuple):
 
 
 EVEN = 0.5
-# At an even balance, a captioner that is unsure drops true details with the false. Above this, filler can pay.
-COVERAGE_IN_TRAINING = 0.65
 # No judged caption loops, so this is not fitted.
 _REPEAT_COST = 2
 # Of the coverage of text without any order. At 0, a policy that writes only such text would have nothing to learn from.

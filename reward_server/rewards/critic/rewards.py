@@ -14,7 +14,7 @@ from capcritic.embedder.serving.models import Model, Precision
 from capcritic.reward_server.rewards.base import Batch, Reward, Table, combined
 from capcritic.reward_server.rewards.critic.evidence import Amounts, Evidence, amounts_of, gather
 from capcritic.reward_server.rewards.critic.explaining import explanation_of
-from capcritic.reward_server.rewards.critic.formula import COVERAGE_IN_TRAINING, EVEN, Constants, Judgment, support
+from capcritic.reward_server.rewards.critic.formula import EVEN, Constants, Judgment, support
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 
@@ -35,7 +35,8 @@ class SoftMatch(Reward):
         own_pooling: bool = True
 
     Options = _Balance
-    options_in_training: ClassVar = {"coverage_weight": COVERAGE_IN_TRAINING}
+    # At an even balance, a captioner that is unsure drops true details with the false. Above this, filler can pay.
+    options_in_training: ClassVar = {"coverage_weight": 0.65}
     needs = ("references",)
     reads_tokens = False
     reads_sentences = True
