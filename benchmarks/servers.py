@@ -69,7 +69,7 @@ class Program:
         self.process.wait()
 
     def stop(self) -> None:
-        """It is asked first, so that it ends its own children."""
+        """Asks the process to end before killing it, so that it can end its own children."""
         self.process.terminate()
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(60)

@@ -36,7 +36,7 @@ class Photo(NamedTuple):
 
     @property
     def current_path(self) -> str | None:
-        """Its path, unless its bytes were kept and the file no longer has them."""
+        """The photo's path, unless its bytes were kept and the file no longer has them."""
         if self.path is None or self.content is None:
             return self.path
         with suppress(DataError):

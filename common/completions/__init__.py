@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from capcritic.common.completions.json_answers import json_caption_list
-from capcritic.common.completions.markers import markers_in, without_markers
+from capcritic.common.completions.markers import markers_in, may_hold_markers, without_markers
 from capcritic.common.completions.reasoning import BARE_FINAL, split_reasoning, split_think_tags
 from capcritic.common.completions.setting import TAGS, Extract, is_pattern, matched_answer, pattern_sees_reasoning
 from capcritic.common.completions.turns import first_answer, last_answer, split_prompt
@@ -16,24 +16,8 @@ from capcritic.common.deadline import check_deadline
 
 MAX_COMPLETION_CHARACTERS = 500_000
 
-# Everything that can be cut has one of these in it.
-_SIGNS = (
-    "<",
-    "[",
-    "\u25c1",
-    "seq",
-    "SEQ",
-    "Seq",
-    ":",
-    "\n",
-    "{",
-    "`",
-    "b'",
-    'b"',
-    BARE_FINAL,
-    "happy to",
-    *INTERJECTIONS,
-)
+# Everything that can be cut has a marker's sign or one of these in it.
+_SIGNS = (":", "\n", "{", "`", "b'", 'b"', BARE_FINAL, "happy to", *INTERJECTIONS)
 
 
 class Extracted(NamedTuple):
@@ -50,7 +34,7 @@ class Extracted(NamedTuple):
 
 def may_be_wrapped(text: str) -> bool:
     """Whether anything could be cut. This is quick enough to ask of a whole corpus, joined."""
-    return any(map(text.__contains__, _SIGNS))
+    return may_hold_markers(text) or any(map(text.__contains__, _SIGNS))
 
 
 def caption_in(completion: str, extract: Extract = True) -> Extracted:

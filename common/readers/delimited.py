@@ -116,8 +116,8 @@ def _require_no_swallowed_rows(cells: Sequence[str], separator: str) -> None:
 
 
 def _starts_a_row(line: str, separator: str, first_cell: str) -> bool:
-    start, found, rest = line.partition(separator)
-    return bool(found) and start.isdigit() == first_cell.isdigit() and is_an_id(start, rest, separator)
+    start, has_a_separator, rest = line.partition(separator)
+    return bool(has_a_separator) and start.isdigit() == first_cell.isdigit() and is_an_id(start, rest, separator)
 
 
 def _fitted(cells: list[str], layout: Layout) -> list[str]:

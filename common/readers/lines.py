@@ -18,7 +18,7 @@ MAX_CAPTIONS_PER_IMAGE = 1_000
 MAX_RECORDS = 20_000_000
 
 _GZIP = b"\x1f\x8b"
-MOST_COMPRESSION = 250  # Captions pack to a fifth, and the most repetitive logs to a fiftieth.
+_MOST_COMPRESSION = 250  # Captions pack to a fifth, and the most repetitive logs to a fiftieth.
 _NOT_TEXT = {
     (b"\xd0\xcf\x11\xe0",): "an old or encrypted Office file. Save it as .xlsx, or as CSV UTF-8",
     (b"PK\x03\x04", b"PAR1", b"ARROW1", _GZIP): "packed twice. Unpack it",
@@ -60,7 +60,12 @@ def is_blank(line: str) -> bool:
 
 
 def unpacked_limit(packed_bytes: int) -> int:
-    return min(MAX_FILE_BYTES, (1 << 24) + MOST_COMPRESSION * packed_bytes)
+    return min(MAX_FILE_BYTES, most_that_packs_into(packed_bytes))
+
+
+def most_that_packs_into(packed_bytes: int) -> int:
+    """Returns the bytes past which an archive of that size holds no real data."""
+    return (1 << 24) + _MOST_COMPRESSION * packed_bytes
 
 
 def read_text(path: Path, reading: Reading) -> str:

@@ -70,7 +70,7 @@ class Reading:
         return replace(self, version=version, line_ids=True, extract=self.extract and TAGS)
 
     def for_another_file(self) -> Self:
-        """For a file beside the main ones, which need not have the fields that choose their rows."""
+        """Returns the reading for a file beside the main ones, which may lack the fields that choose their rows."""
         return replace(self, where=tuple(replace(condition, is_required=False) for condition in self.where))
 
     @property

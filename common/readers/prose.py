@@ -14,7 +14,8 @@ _asks = re.compile(
     r"\s*+(?:<image>\s*+\S|(?:please|describe|write|provide|generate|give|caption th\w+|summari[sz]e)\b)|.*\?\s*$",
     re.IGNORECASE | re.DOTALL,
 ).match
-_LONGEST_LABEL, _MOST_WORDS_IN_A_LABEL = 80, 4
+_LONGEST_LABEL = 80
+_MOST_WORDS_IN_A_LABEL = 4
 _FULL_STOPS = (".", "!", "?", "\u2026", "\u3002", "\uff01", "\uff1f", "\u0964", "\u061f")
 _FUNCTION_WORDS = frozenset(
     "a an the of in on at with and is are to for by from its it his her their there this that some has have while as "

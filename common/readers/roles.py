@@ -172,7 +172,9 @@ def _references(table: Table, reading: Reading, taken: Sequence[str], any_text: 
     ]
     if reading.version >= 2:
         columns = _without_labels(columns, tests)
-    candidates = _candidates(columns, tests) if reading.version >= 2 else _first_passing(likely, tests)
+        candidates = _candidates(columns, tests)
+    else:
+        candidates = _first_passing(likely, tests)
     candidates = candidates or _last_resort(table, columns, [*tests, _is_a_generators_prompt])
     if taken and not candidates and not any(column.texts and column.holds_captions for column in columns):
         raise _one_for_both(table, taken)

@@ -12,7 +12,7 @@ from pathlib import Path
 from capcritic.common import photos
 from capcritic.common.errors import DataError
 from capcritic.common.matching import IMAGE_SUFFIX
-from capcritic.common.readers.lines import MAX_FILE_BYTES, MAX_RECORDS, MOST_COMPRESSION
+from capcritic.common.readers.lines import MAX_FILE_BYTES, MAX_RECORDS, most_that_packs_into
 from capcritic.common.readers.options import Reading
 from capcritic.common.readers.rows import Embedded, Purpose
 from capcritic.common.readers.sidecars import SUFFIXES, Sample, Sidecar, table_of_samples
@@ -66,7 +66,7 @@ def _samples_in(shard: Path, with_digests: bool) -> list[Sample]:
 def _members(shard: Path, with_photos: bool) -> Iterator[tuple[str, bytes]]:
     """The names and the bytes of the photos and sidecars. Without `with_photos`, a photo's bytes are empty."""
     try:
-        most_unpacked = (1 << 24) + MOST_COMPRESSION * shard.stat().st_size
+        most_unpacked = most_that_packs_into(shard.stat().st_size)
         unpacked = 0
         text_bytes = 0
         with tarfile.open(shard) as archive:

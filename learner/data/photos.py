@@ -43,8 +43,7 @@ def usable_photos(
     ]
     splits = {split: [photo for photo in photos if photo.example.split == split] for split in SPLITS}
     unused = len(photos) - sum(map(len, splits.values()))
-    held_out = {photo.digest for photo in [*splits["val"], *splits["test"]]}
-    splits["train"] = _without_copies(splits["train"], held_out, settings.separate_copies)
+    splits["train"] = _without_held_out(splits["train"], splits, settings.separate_copies)
     splits |= _val_and_test_apart(splits["val"], splits["test"], separate_val_and_test and settings.separate_copies)
     sizes = ", ".join(f"{len(members):,} {split}" for split, members in splits.items())
     say(f"Images: {sizes}" + (f"; {unused:,} are in no split and are not used." if unused else "."))
@@ -67,8 +66,7 @@ def further_training_photos(
         return []
     outcomes = _checked(examples, settings.max_skipped, checks, TRAINING_TOKENIZER)
     photos = [photo for photo in outcomes if isinstance(photo, CaptionedPhoto)]
-    held_out = {photo.digest for split in splits.keys() - {"train"} for photo in splits[split]}
-    return _without_copies(photos, held_out, settings.separate_copies)
+    return _without_held_out(photos, splits, settings.separate_copies)
 
 
 def _val_and_test_apart(
@@ -89,8 +87,12 @@ def _val_and_test_apart(
     return splits
 
 
-def _without_copies(photos: list[CaptionedPhoto], held_out: set[bytes], separate: bool) -> list[CaptionedPhoto]:
-    if copies := [photo.example.image_id for photo in photos if photo.digest in held_out]:
+def _without_held_out(
+    photos: list[CaptionedPhoto], splits: dict[Split, list[CaptionedPhoto]], separate: bool
+) -> list[CaptionedPhoto]:
+    held_out = {photo.digest for photo in [*splits["val"], *splits.get("test", ())]}
+    copies = [photo.example.image_id for photo in photos if photo.digest in held_out]
+    if copies:
         outcome = "They are left out of training" if separate else "With data.separate_copies off, scores err high"
         say(f"Warning: {len(copies):,} training photo(s) are in val or test too: {listed(copies)}. {outcome}.")
     return [photo for photo in photos if not (separate and photo.digest in held_out)]

@@ -29,7 +29,7 @@ class Progress(BaseModel):
     owes_validation: bool = False
     """This step's validation could not get its rewards."""
     digest: str | None = None
-    """Of the other fields and of every tensor. Earlier versions have none."""
+    """The SHA-256 of the other fields and of every tensor. Earlier versions have none."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ class Checkpoints:
         groups |= {f"optimizer{index}": state for index, state in checkpoint.optimizer.items()}
         tensors = {
             f"{group}/{name}": tensor.cpu().contiguous()
-            for group, each in groups.items()
-            for name, tensor in each.items()
+            for group, members in groups.items()
+            for name, tensor in members.items()
         }
         # safetensors refuses two names for one tensor, which is what a tied embedding has.
         last_names = {tensor.data_ptr(): name for name, tensor in tensors.items()}
@@ -121,7 +121,7 @@ def _load(path: Path) -> Checkpoint:
 
 
 def _digest_of(progress_json: str, tensors: Mapping[str, Tensor]) -> str:
-    """It takes the fields as they are stored, so it stays the same where a later version reads them otherwise."""
+    """Hashes the fields as they are stored, so the digest holds even if a later version reads them otherwise."""
     fields = json.loads(progress_json) | {"digest": None}
     digest = hashlib.sha256(json.dumps(fields, sort_keys=True).encode())
     for name, tensor in sorted(tensors.items()):

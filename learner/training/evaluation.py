@@ -31,7 +31,7 @@ def describe(model: Captioner, features: Features, decoding: DecodingSettings) -
 
 @torch.no_grad()
 def _search(model: Captioner, features: Features, decoding: DecodingSettings) -> tuple[list[str], list[bool]]:
-    """Each image's caption, and whether the length limit cut it off."""
+    """Returns each image's caption, and whether the length limit cut it off."""
     model.eval()
     with autocast(model.device):
         state = model.encode(features)

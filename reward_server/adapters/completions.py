@@ -118,7 +118,6 @@ class WatchedScorer(Scorer):
         for_training = {"end_token": True, **BUILT_IN["critic"].options_in_training}
         super().__init__(source, **(for_training | options))
         self.labels, self.signal = labels, SignalMonitor()
-        self._is_under_way = False
 
     def id_of_file(self, path: str) -> str:
         """The id that the references have for that photo, or else its file's name."""
@@ -127,8 +126,7 @@ class WatchedScorer(Scorer):
     def score_completions(self, completions: Sequence[Completion]) -> list[Scored]:
         # One row with references in another language must not stop a run that is under way.
         items = [completion.item for completion in completions]
-        answers = self.answer(items, check_language=not self._is_under_way)
-        self._is_under_way = self._is_under_way or bool(items)
+        answers = self.answer(items, check_language=not self._has_scored)
         results = scored(completions, answers, self.weights)
         self.signal.see(completions, results)
         return results

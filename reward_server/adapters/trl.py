@@ -125,12 +125,16 @@ def _photos_in(columns: Mapping[str, Any]) -> list[Photo | None] | None:
 def _endings(count: int, columns: Mapping[str, Any], end_ids: set[int]) -> list[bool]:
     """Whether each completion ended, or was cut off. ms-swift says so itself, and TRL gives the tokens."""
     if end_ids and "completion_ids" in columns:
-        return [len(token_ids) > 0 and int(token_ids[-1]) in end_ids for token_ids in columns["completion_ids"]]
+        return [_did_end(token_ids, end_ids) for token_ids in columns["completion_ids"]]
     if "is_truncated" in columns:
         return [not is_truncated for is_truncated in columns["is_truncated"]]
     if "finish_reason" in columns:
         return [reason != "length" for reason in columns["finish_reason"]]
     return [True] * count
+
+
+def _did_end(token_ids: Sequence[int], end_ids: set[int]) -> bool:
+    return len(token_ids) > 0 and int(token_ids[-1]) in end_ids
 
 
 def _as_the_model_read_it(prompt: Any, trainer: Any) -> str:
@@ -161,8 +165,8 @@ def _with_its_reasoning(completion: Any, token_ids: Sequence[int] | None, end_id
     processor = getattr(trainer, "processing_class", None)
     if processor is None or token_ids is None:
         return _text_of(completion)
-    has_ended = len(token_ids) > 0 and int(token_ids[-1]) in end_ids
-    return processor.decode(token_ids[:-1] if has_ended else token_ids, skip_special_tokens=False)
+    without_the_end = token_ids[:-1] if _did_end(token_ids, end_ids) else token_ids
+    return processor.decode(without_the_end, skip_special_tokens=False)
 
 
 def _text_of(completion: Any) -> str:

@@ -228,12 +228,14 @@ class Evaluator:
     def _look_over(self, batch: Batch, pairs: Sequence[Pair], system: str) -> None:
         captions = [*batch.captions, *chain.from_iterable(batch.data.references)]
         reads_tokens = any(reward.reads_tokens for reward in self.rewards.values())
-        notes = [unsplit] if reads_tokens and (unsplit := self._unsplit(captions)) else []
+        unsplit = self._unsplit(captions) if reads_tokens else None
+        notes = [unsplit] if unsplit else []
         own = [note for reward, state in batch.data.rewards.values() for note in reward.warnings(batch, state)]
         if empty := [pair.image_id for pair, text in zip(pairs, batch.tokenized, strict=True) if not text]:
             own.insert(0, f"{len(empty):,} prediction(s) have no word, and score as saying nothing: {listed(empty)}.")
         by_sentence = [self._key_of(name) for name, reward in self.rewards.items() if reward.reads_sentences]
-        if too_long := [pair.image_id for pair in pairs if by_sentence and has_too_many_sentences(pair.candidate)]:
+        too_long = [pair.image_id for pair in pairs if has_too_many_sentences(pair.candidate)] if by_sentence else []
+        if too_long:
             limit = f"have over {MOST_SENTENCES} sentences, and are empty for {', '.join(by_sentence)}"
             own.append(f"{len(too_long):,} prediction(s) {limit}: {listed(too_long)}.")
         notes += [f"{system}: {note}" if system else note for note in own]

@@ -45,8 +45,11 @@ def require_no_leftovers(pairs: Sequence[Pair], source: Source) -> None:
     sample = [pair for pair in pairs[:: len(pairs) // _SAMPLE_SIZE + 1] if pair.candidate]
     predictions = [pair.candidate for pair in sample]
     leftover = _leftover_in(predictions)
+    if leftover is None:
+        return
     # References that are laid out in the same way show that the layout is wanted.
-    if leftover is None or leftover == _leftover_in([text for pair in sample for text in pair.references.captions[:1]]):
+    first_references = [pair.references.captions[0] for pair in sample if pair.references.captions]
+    if leftover == _leftover_in(first_references):
         return
     raise DataError(
         f"The predictions in {source.name} {leftover}, which would be scored too. One is {excerpt(predictions[0])}.\n"

@@ -22,7 +22,8 @@ from capcritic.reward_server.evaluation.pairing import Pair
 from capcritic.reward_server.rewards.base import Table
 
 MOST_SYSTEMS = 100
-USUAL_RESAMPLES, _RESAMPLES_FOR_A_SYSTEM = 1000, 100
+_USUAL_RESAMPLES = 1000
+_RESAMPLES_FOR_A_SYSTEM = 100
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,8 @@ def standings_of(
 ) -> Standings:
     """Without `resamples`, there are enough of them for a result to be significant after Holm's correction."""
     if resamples is None:
-        is_enough = _can_be_significant(len(systems), USUAL_RESAMPLES)
-        resamples = USUAL_RESAMPLES if is_enough else _RESAMPLES_FOR_A_SYSTEM * len(systems)
+        is_enough = _can_be_significant(len(systems), _USUAL_RESAMPLES)
+        resamples = _USUAL_RESAMPLES if is_enough else _RESAMPLES_FOR_A_SYSTEM * len(systems)
     require_resamples(resamples, seed)
     if not _can_be_significant(len(systems), resamples):
         raise SettingError(

@@ -101,7 +101,7 @@ class Reward:
     """A validation split is scored with the training split's state, and not with one of its own."""
     reads_tokens = True
     reads_sentences = False
-    """Its models read each sentence apart, so a caption of too many scores as an empty one."""
+    """Whether its models read each sentence apart, so a caption of too many scores as an empty one."""
     is_only_a_metric = False
     is_free = True
     """It needs no extra package, so unless it has models, a service offers it without being asked to."""
@@ -200,6 +200,10 @@ def combined(fingerprints: Iterable[str]) -> str:
     parts = sorted(set(filter(None, fingerprints)))
     is_a_hash = len(parts) == 1 and parts[0].isalnum()
     return parts[0] if is_a_hash else hashlib.sha256(repr(parts).encode()).hexdigest() if parts else ""
+
+
+def needs_references(reward: Reward) -> bool:
+    return "references" in reward.needs or "corpus" in reward.needs
 
 
 def fingerprint_of(reward: Reward, by_model: Mapping[str, str]) -> str:

@@ -75,7 +75,7 @@ def photos_if_wanted(rows: Sequence[Row], source: object, images: Images | None,
 
 
 def photo_of(given: Any, keep_bytes: bool = False) -> Photo:
-    """From a path, a file's bytes or a PIL image. With `keep_bytes`, the caller may write over the file afterwards."""
+    """Takes a path, a file's bytes or a PIL image. With `keep_bytes`, the caller may then write over the file."""
     if isinstance(given, Photo):
         return given
     if isinstance(given, Mapping) and given.keys() == {"bytes", "path"}:  # As `datasets` holds one, undecoded.

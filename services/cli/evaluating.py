@@ -97,7 +97,12 @@ def _show_two(options: EvaluateOptions, names: list[str] | None, titles: list[st
     show(f"A: {a}\nB: {b}\n\n{'':{width}}{'A':>8}{'B':>8}{'B - A':>9}  {f'{CONFIDENCE:.0%} interval':^18}{'p':>7}")
     for key, each in result.scores.items():
         low, high = each.interval
-        verdict = f"{second} is better" if low > 0 else f"{first} is better" if high < 0 else "within noise"
+        if low > 0:
+            verdict = f"{second} is better"
+        elif high < 0:
+            verdict = f"{first} is better"
+        else:
+            verdict = "within noise"
         numbers = f"{each.a:8.4f}{each.b:8.4f}{each.difference:+9.4f}  {low:+.4f} to {high:+.4f}{each.p_value:7.3f}"
         show(f"{key:{width}}{numbers}  {verdict}")
     show(result.signature)

@@ -10,7 +10,7 @@ from capcritic.common.errors import SettingError, bulleted
 from capcritic.common.settings import Layer, Override
 from capcritic.common.tokenizer import tokenizer_for
 from capcritic.embedder.serving.models import MULTILINGUAL_ENCODER
-from capcritic.reward_server.rewards.base import Reward
+from capcritic.reward_server.rewards.base import Reward, needs_references
 from capcritic.reward_server.rewards.default import FOR_PHOTOS_ALONE, LONG, SHORT, default_reward, seem_english
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import built_in, canonical, name_of, weights_of
@@ -145,17 +145,15 @@ def with_suited_rewards(asked: Asked, examples: Sequence[Example]) -> Recipe:
 def _rewards_for_photos_alone(rewards: Mapping[str, float], added: Mapping[str, float] | None) -> dict[str, float]:
     """The default for photos takes the place of a default that needs references, and `--reward` adds to that."""
 
-    def needs_references(name: str) -> bool:
-        return not is_own(name) and "references" in built_in(name).needs
-
+    with_references = {name for name in rewards if not is_own(name) and needs_references(built_in(name))}
     kept = dict(rewards)
     if added is not None:
-        defaults = [name for name in rewards if name not in added and needs_references(name)]
+        defaults = [name for name in rewards if name not in added and name in with_references]
         kept = {name: weight for name, weight in rewards.items() if name not in defaults}
         if defaults and FOR_PHOTOS_ALONE not in map(canonical, kept):
             kept = {FOR_PHOTOS_ALONE: 1.0} | kept
     # A weight of 0 only logs a reward, and there is nothing to log without references.
-    kept = {name: weight for name, weight in kept.items() if weight or not needs_references(name)}
+    kept = {name: weight for name, weight in kept.items() if weight or name not in with_references}
     return kept or {FOR_PHOTOS_ALONE: 1.0}
 
 

@@ -90,7 +90,7 @@ def fitted(
 def with_room_for_the_model(
     recipe: Recipe, left_open: Collection[str], model: SavedModel, data: TrainingData, learners: int
 ) -> Recipe:
-    """For a pretrained model that goes straight to RL, whose prompt decides how much it writes."""
+    """Fits the length limit to a pretrained model that goes straight to RL, whose prompt decides how much it writes."""
     say("Sampling some captions, to fit the length limit to them.")
     examples = [photo.example for photo in data.photos["train"]]
     usual = recipe.decoding.max_length

@@ -103,7 +103,7 @@ def _photo_for_rewards(photo: CaptionedPhoto) -> Photo:
 
 
 def _set_of_photos(photos: Sequence[CaptionedPhoto], model: ModelSettings) -> CaptionSet:
-    """It has the photos whether or not a reward looks at them, since without references they are all that names it."""
+    """The set keeps its photos even if no reward looks at them, since without references only they name it."""
     ids = [str(photo.example.image_id) for photo in photos]
     return CaptionSet(ids, (), [*map(_photo_for_rewards, photos)], model.tokenizer)
 

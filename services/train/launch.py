@@ -19,7 +19,7 @@ from capcritic.learner.saved_model import SavedModel, find_model
 from capcritic.learner.settings import BY_CIDER
 from capcritic.learner.training.team import Team
 from capcritic.reward_server.backends.remote import is_a_url
-from capcritic.reward_server.rewards.base import Reward, combined, fingerprint_of
+from capcritic.reward_server.rewards.base import Reward, combined, fingerprint_of, needs_references
 from capcritic.reward_server.rewards.default import announce
 from capcritic.reward_server.rewards.language_check import require_readable
 from capcritic.reward_server.rewards.own import is_own
@@ -44,7 +44,7 @@ from capcritic.services.report.writing import ensure_report, lacks_a_judgment, l
 from capcritic.services.train.advice import advice_for_few_photos
 from capcritic.services.train.backends import BackendPlan, backend_named, require_service
 from capcritic.services.train.data import DataPaths, TrainingData, load_data, read_all
-from capcritic.services.train.partly_captioned import needs_references, rewards_without_references
+from capcritic.services.train.partly_captioned import rewards_without_references
 from capcritic.services.train.pipeline import Pipeline
 from capcritic.services.train.ray_needs import Learners, ray_for, shared_bytes_for
 from capcritic.services.train.run import Run

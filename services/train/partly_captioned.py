@@ -6,13 +6,9 @@ from dataclasses import dataclass
 
 from capcritic.common.batching import in_a_thread
 from capcritic.common.messages import RewardBackend, ScoreAnswer, ScoreRequest
-from capcritic.reward_server.rewards.base import Reward
+from capcritic.reward_server.rewards.base import Reward, needs_references
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import canonical
-
-
-def needs_references(reward: Reward) -> bool:
-    return "references" in reward.needs or "corpus" in reward.needs
 
 
 def rewards_without_references(rewards: Mapping[str, Reward], weights: Mapping[str, float]) -> dict[str, Reward]:

@@ -51,7 +51,8 @@ class Amounts(NamedTuple):
 def gather(batch: Batch, rows: range, encoder: WordModel, classifier: InferenceModel | None) -> list[Evidence | None]:
     """For these captions of the batch. One without a word has none."""
     split, numbers = cache(sentences_in), batch.numbers[rows].tolist()
-    captions = [sentences_to_judge(batch.captions[row]) for row in rows]
+    split_caption = cache(sentences_to_judge)  # An image's samples are often the same.
+    captions = [split_caption(batch.captions[row]) for row in rows]
     # Not as they are written, where that differs: a service has only these, and must give the same numbers.
     references = {number: [*filter(split, batch.data.references[number])] for number in dict.fromkeys(numbers)}
     if wordless := [batch.data.ids[number] for number, texts in references.items() if not texts]:
