@@ -120,3 +120,12 @@ def set_tables(rewards: Mapping[str, Reward]) -> dict[str, dict[str, Any]]:
     """What a set that is stored for these rewards records. It records the defaults of the others."""
     held = {name: rewards.get(name, each) for name, each in BUILT_IN.items() if name in SetTables.model_fields}
     return {name: each.settings.model_dump(include={*each.SetSettings.model_fields}) for name, each in held.items()}
+
+
+def training_options(names: Iterable[str]) -> dict[str, Any]:
+    """Returns the request options that these built-in rewards take in training, in place of their defaults."""
+    options: dict[str, Any] = {}
+    for name in names:
+        if not is_own(name):
+            options.update(built_in(name).options_in_training)
+    return options

@@ -17,6 +17,7 @@ from capcritic.reward_server.evaluation.evaluator import Evaluator
 from capcritic.reward_server.evaluation.pairing import Pair
 from capcritic.reward_server.evaluation.standings import MOST_SYSTEMS, Standings, standings_of
 from capcritic.reward_server.rewards.registry import BUILT_IN
+from capcritic.reward_server.rewards.traits import title_of
 from capcritic.services.options import EvaluateOptions
 from capcritic.services.report.tables import FORMATS, spreadsheet
 
@@ -189,7 +190,7 @@ _SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
 _WRITTEN_HERE = (
     rb'(?s)\A(?:\xef\xbb\xbf"image_id"[,\t]"caption"[,\t]'
     rb'|(?:\[\n )?\{\s*"image_id": [^\n]*?,\s+"caption": "(?:[^"\\]|\\.)*+",\s+)'
-    rb'"(?:%b|[\w.]+:\w+)"' % "|".join(reward.title or name for name, reward in BUILT_IN.items()).encode()
+    rb'"(?:%b|[\w.]+:\w+)"' % "|".join(title_of(reward, name) for name, reward in BUILT_IN.items()).encode()
 )
 
 

@@ -13,7 +13,7 @@ from capcritic.embedder.serving.models import MULTILINGUAL_ENCODER
 from capcritic.reward_server.rewards.base import Reward, needs_references
 from capcritic.reward_server.rewards.default import FOR_PHOTOS_ALONE, LONG, SHORT, default_reward, seem_english
 from capcritic.reward_server.rewards.own import is_own
-from capcritic.reward_server.rewards.registry import built_in, canonical, name_of, weights_of
+from capcritic.reward_server.rewards.registry import built_in, canonical, name_of, training_options, weights_of
 from capcritic.services import recipes
 from capcritic.services.options import TrainOptions
 from capcritic.services.recipes import Recipe, build_recipe, differences, keys_of, read_recipe
@@ -188,8 +188,7 @@ def _for_another_language(recipe: Recipe, given: set[str]) -> Recipe:
 
 def with_training_options(recipe: Recipe) -> Recipe:
     """The options that its rewards ask of training, unless the user has chosen."""
-    rewards = [built_in(name) for name in recipe.rl.rewards if not is_own(name)]
-    asked = {key: value for reward in rewards for key, value in reward.options_in_training.items()}
+    asked = training_options(recipe.rl.rewards)
     return recipes.with_values(recipe, {f"rl.{key}": asked[key] for key in asked.keys() - recipe.rl.reward_options})
 
 

@@ -1,6 +1,5 @@
 """`capcritic.train`, from its options to a finished run."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -12,18 +11,11 @@ from capcritic.common.errors import SettingError, needs_extra, suggest
 from capcritic.common.files import default_cache
 from capcritic.embedder.devices import choose_device
 from capcritic.embedder.pretrained import weights_digest
-from capcritic.embedder.serving.models import ServerPlan
-from capcritic.embedder.serving.server import with_fingerprints
 from capcritic.learner.policies.pretrained.families import is_chat_model
 from capcritic.learner.saved_model import SavedModel, find_model
-from capcritic.learner.settings import BY_CIDER
 from capcritic.learner.training.team import Team
-from capcritic.reward_server.backends.remote import is_a_url
-from capcritic.reward_server.rewards.base import Reward, combined, fingerprint_of, needs_references
 from capcritic.reward_server.rewards.default import announce
 from capcritic.reward_server.rewards.language_check import require_readable
-from capcritic.reward_server.rewards.own import is_own
-from capcritic.reward_server.rewards.registry import canonical, find_rewards, name_of, weights_of
 from capcritic.services.cluster.guarded_ray import Cluster
 from capcritic.services.cluster.secret_files import use_secrets
 from capcritic.services.cluster.supervisor import node_in_cluster
@@ -42,11 +34,19 @@ from capcritic.services.report.judge import JUDGE, Judge
 from capcritic.services.report.other_rewards import OtherRewards
 from capcritic.services.report.writing import ensure_report, lacks_a_judgment, lacks_findings
 from capcritic.services.train.advice import advice_for_few_photos
-from capcritic.services.train.backends import BackendPlan, backend_named, require_service
+from capcritic.services.train.backends import BackendPlan, backend_named
 from capcritic.services.train.data import DataPaths, TrainingData, load_data, read_all
 from capcritic.services.train.partly_captioned import rewards_without_references
 from capcritic.services.train.pipeline import Pipeline
 from capcritic.services.train.ray_needs import Learners, ray_for, shared_bytes_for
+from capcritic.services.train.reward_plan import (
+    check_rewards,
+    plan_rewards,
+    require_no_captions_needed,
+    reward_model_digests,
+    rewards_of,
+    user_code_versions,
+)
 from capcritic.services.train.run import Run
 from capcritic.services.train.run_folder import SAMPLE_FOLDER, RunFolder, open_run
 from capcritic.services.train.run_references import keep_references
@@ -93,11 +93,11 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
             recipe = run.resumed(asked._replace(recipe=recipe))
         if learners:
             learners.require_fitting(recipe, asked.left_open if is_new else ())
-        plan = _plan_rewards(options, backend, _rewards_of(recipe, options), cluster, str(device), cache)
+        plan = plan_rewards(options, backend, rewards_of(recipe, options), cluster, str(device), cache)
         judge = _judge_of(recipe, paths, str(device), cache) if lacks_a_judgment(run, recipe) else None
         others = OtherRewards(recipe, str(device)) if judge or lacks_findings(run) else None
         if examples[0].is_bare:
-            _require_no_captions_needed(recipe, plan, captions, with_xe=not earlier)
+            require_no_captions_needed(recipe, plan, captions, with_xe=not earlier)
         if is_new:
             for default in recipe.rl.rewards.keys() - asked.recipe.rl.rewards.keys():
                 announce(default)
@@ -120,7 +120,7 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
         if earlier:
             require_fitting_data(earlier, data)
         if not run.is_finished:
-            _check_rewards(plan, others, recipe, data)
+            check_rewards(plan, others, recipe, data)
         model = model or new_model(recipe, data)
         if recipe.decoding.max_length > (longest := model.captioner.longest_caption):
             raise SettingError(f"The model has room for {longest} tokens after its prompt. Lower decoding.max_length.")
@@ -130,7 +130,7 @@ def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
 
         environment = {"device": str(device), "threads": str(torch.get_num_threads()), "rewards": backend}
         # Not an input, so that a run can go on once a fault in the user's code is mended.
-        environment |= {f"{each.name} at version": each.digest for each in plan.own_rewards}
+        environment |= user_code_versions(plan)
         inputs = _inputs_of(recipe, data, model, plan, is_from_earlier=earlier is not None)
         if not (run.is_finished or learners):
             model.check(device)
@@ -169,70 +169,14 @@ def _judge_of(recipe: Recipe, paths: DataPaths, device: str, cache: Path) -> Jud
     return Judge(recipe.reward_tables.get(JUDGE, {}), device, cache)
 
 
-def _rewards_of(recipe: Recipe, options: TrainOptions) -> dict[str, Reward]:
-    tables, names = recipe.reward_tables, [*map(canonical, recipe.rl.rewards)]
-    for name in tables.keys() - {*names, *map(canonical, recipe.report.rewards), *[JUDGE] * recipe.report.judge}:
-        say(f"rl.rewards has no {name}, so the recipe's {name} settings do not apply.")
-    objects = [each for each in weights_of(options.rewards or ()) if not isinstance(each, str)]
-    given = [*objects, *(name for name in names if name not in map(name_of, objects))]
-    return find_rewards(given, {name: tables[name] for name in tables.keys() & names}) if recipe.rl.steps else {}
-
-
-def _plan_rewards(
-    options: TrainOptions,
-    backend: str,
-    rewards: Mapping[str, Reward],
-    cluster: Cluster | None,
-    device: str,
-    cache: Path,
-) -> BackendPlan:
-    if is_a_url(backend):
-        return BackendPlan(backend, rewards, ServerPlan(()), require_service(backend, rewards), cluster)
-    if cluster and backend == "ray":
-        device = "cpu" if options.device.lower() == "cpu" else "auto"
-    with_models = [reward for reward in rewards.values() if reward.models]
-    # A cluster's nodes do not have this folder, and a user's model may be changed between runs with no new fingerprint.
-    is_kept = not cluster and not any(is_own(name) for name, reward in rewards.items() if reward.models)
-    shared = cache.absolute() if is_kept else None
-    server = ServerPlan(with_models, device, options.embedding_cache_mib, options.embedding_replicas, shared)
-    return BackendPlan(backend, rewards, with_fingerprints(server), None, cluster)
-
-
-def _require_no_captions_needed(recipe: Recipe, plan: BackendPlan, folder: Path, with_xe: bool) -> None:
-    needing = [f"the reward {name}" for name, reward in plan.rewards.items() if needs_references(reward)]
-    needing += ["xe.epochs"] * bool(with_xe and recipe.xe.epochs)
-    needing += ["rl.xe_weight"] * bool(recipe.rl.xe_weight)
-    if recipe.rl.judged_by == BY_CIDER and "cider" not in plan.rewards:
-        needing.append("rl.best_by=cider")
-    if needing:
-        raise SettingError(f"{folder} has no captions, and these need some: {', '.join(needing)}.")
-
-
-def _check_rewards(plan: BackendPlan, others: OtherRewards | None, recipe: Recipe, data: TrainingData) -> None:
-    corpus, val = (data.caption_set(split, recipe.model, plan.needs_whole_sets) for split in ("train", "val"))
-    for reward in plan.rewards.values():
-        reward.check(corpus, corpus)
-        reward.check(val, corpus if reward.shares_state else val)
-    for name, reward in others.rewards.items() if others else ():
-        if "image_vectors" in reward.needs:
-            raise SettingError(f"report.rewards cannot have {name} in a form that reads the captioner's features.")
-        if data.is_captioned("val"):
-            reward.check(val, val)
-
-
 def _inputs_of(
     recipe: Recipe, data: TrainingData, model: SavedModel, plan: BackendPlan, is_from_earlier: bool
 ) -> dict[str, str]:
     """Digests of all that a run must have again to go on."""
-    inputs, by_model = {"data (captions, splits or photos)": data.digest()}, plan.server.fingerprints
+    inputs = {"data (captions, splits or photos)": data.digest()}
     for source, fingerprint in model.fingerprints.items():
         inputs["image encoder" if source == "image" else "object detector"] = fingerprint
-    for reward in (each for each in plan.own_rewards if each.models):
-        inputs[f"models of {reward.name}"] = combined(by_model[each.key] for each in reward.models)
-    for name, each in plan.rewards.items():
-        if not is_own(name) and (title := " and ".join(model.title for model in each.models)):
-            found = plan.service.fingerprints[name] if plan.service else fingerprint_of(each, by_model)
-            inputs[title] = combined([inputs.get(title, ""), found])
+    inputs |= reward_model_digests(plan)
     if is_from_earlier or recipe.model.pretrained:
         inputs["--from model" if is_from_earlier else "pretrained model"] = weights_digest(model.captioner)
     return inputs

@@ -31,6 +31,7 @@ from capcritic.learner.training.trainer import Stage, Trainer, weighted
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import BUILT_IN, canonical, set_tables
+from capcritic.reward_server.rewards.traits import needs_kl_penalty, shares_state
 from capcritic.reward_server.sets.stored_form import named
 from capcritic.services.recipes import Recipe
 from capcritic.services.train.ahead import reading_ahead
@@ -151,7 +152,7 @@ class Pipeline:
     ) -> str:
         """Makes the split's set ready for these rewards and for CIDEr-D, and gives its name."""
         rewards = {name: BUILT_IN[name] for name in BY_CIDER if self._data.is_captioned(split)} | dict(rewards)
-        shares = split != "train" and any(reward.shares_state for reward in rewards.values())
+        shares = split != "train" and any(shares_state(reward) for reward in rewards.values())
         data = replace(
             self._data.caption_set(split, self._recipe.model, plan.needs_whole_sets),
             settings=set_tables(rewards),
@@ -209,7 +210,7 @@ class Pipeline:
     def _train_rl(self, backend: BackendPlan, publish: Publisher) -> None:
         recipe, captioner = self._recipe, self._model.captioner
         trained = (backend.rewards[canonical(name)] for name, weight in recipe.rl.rewards.items() if weight)
-        settings = recipe.rl.anchored(by_a_reward=any(reward.holds_the_text for reward in trained))
+        settings = recipe.rl.anchored(by_a_reward=not all(map(needs_kl_penalty, trained)))
         if settings.kl_weight and recipe.rl.kl_weight is None:
             say(f"These rewards hardly see grammar, so rl.kl_weight={settings.kl_weight} holds the text in place.")
         images = self._images["train"]
