@@ -1,10 +1,10 @@
 """Captioned images, and their division into training, validation and test splits."""
 
 import hashlib
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
@@ -23,6 +23,8 @@ class Example:
     split: Split | None
     is_bare: bool = False
     """It is from a folder of photos alone, so it is not meant to have captions."""
+    columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """The image's values of the columns that rewards ask for. They play no part in equality or hashing."""
 
 
 def fill_splits(examples: list[Example], seed: int, contents: Sequence[Hashable] | None = None) -> list[Example]:

@@ -12,6 +12,7 @@ from typing import Any
 from capcritic.common.errors import DataError, SettingError, listed, suggest
 from capcritic.common.readers.files import read_file
 from capcritic.common.readers.folders import LAYOUTS, Part, read_folder
+from capcritic.common.readers.kept_columns import attach_kept_columns
 from capcritic.common.readers.merging import merge_records, name_images
 from capcritic.common.readers.mixed_rows import require_one_kind_of_row
 from capcritic.common.readers.objects import table_of_object
@@ -62,6 +63,7 @@ def read_references(
     images = merge_records(source)
     require_one_kind_of_row(source, images.owners)
     name_images(images.rows)
+    attach_kept_columns([(source, images)], reading.kept_columns)
     rows = of_split(images.rows, split, source.name)
     if told is not None:
         told += [

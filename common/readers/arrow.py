@@ -2,11 +2,14 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from capcritic.common.errors import DataError, needs_extra
 from capcritic.common.readers.lines import MAX_FILE_BYTES, MAX_RECORDS
+from capcritic.common.readers.names import plain
+from capcritic.common.readers.options import Reading
 from capcritic.common.readers.rows import Embedded
 from capcritic.common.readers.table import Table
 
@@ -18,31 +21,52 @@ ARROW_SIGNATURES = (_PARQUET, _ARROW_FILE, _ARROW_STREAM)
 _ROWS_AT_ONCE = 128
 
 
-def read_arrow(path: Path) -> Table:
-    return table_of_batches(_batches(path), str(path), path)
+def read_arrow(path: Path, reading: Reading) -> Table:
+    """Reads a Parquet file, an Arrow file or an Arrow stream."""
+    return table_of_batches(_batches(path), str(path), reading, path)
 
 
-def table_of_batches(batches: Iterable["pyarrow.RecordBatch"], source: str, file: Path | None = None) -> Table:
-    names: list[str] = []
-    columns: list[list[Any]] = []
-    rows = text_bytes = 0
+def table_of_batches(
+    batches: Iterable["pyarrow.RecordBatch"], source: str, reading: Reading, file: Path | None = None
+) -> Table:
+    """Returns the batches' rows as a table. `file` is where embedded photos can be read again later."""
+    fields: list[pyarrow.Field] = []
+    cells_by_position: dict[int, list[Any]] = {}
+    row_count = 0
+    text_bytes = 0
     for batch in batches:
-        wanted = [at for at, field in enumerate(batch.schema) if _may_matter(field.type)]
-        names, columns = [batch.schema.names[at] for at in wanted], columns or [[] for _ in wanted]
-        rows += batch.num_rows
-        for name, cells, array in zip(names, columns, map(batch.column, wanted), strict=True):
+        fields = list(batch.schema)
+        row_count += batch.num_rows
+        for position, field in enumerate(fields):
+            if _is_numeric_list(field.type) and not _may_be_kept(field.name, reading):
+                continue
+            array = batch.column(position)
             has_bytes = _holds_bytes(array.type)
-            text_bytes += 0 if has_bytes else array.nbytes
-            if rows > MAX_RECORDS or text_bytes > MAX_FILE_BYTES:
+            if not has_bytes:
+                text_bytes += array.nbytes
+            if row_count > MAX_RECORDS or text_bytes > MAX_FILE_BYTES:
                 raise DataError(
                     f"{source} is past the limit of {MAX_RECORDS:,} rows or {MAX_FILE_BYTES >> 30} GiB of text."
                 )
+
             try:
-                values = array.to_pylist()
+                cells = array.to_pylist()
             except (ValueError, OverflowError) as error:
-                raise DataError(f"{source}: the column {name!r} is damaged ({error}).") from error
-            cells += [without_bytes(cell, file, name) for cell in values] if has_bytes else values
-    return Table.of_columns(zip(names, columns, strict=True), source, lambda row: f"{source}, row {row}")
+                raise DataError(f"{source}: the column {field.name!r} is damaged ({error}).") from error
+            if has_bytes:
+                cells = [without_bytes(cell, file, field.name) for cell in cells]
+            cells_by_position.setdefault(position, []).extend(cells)
+
+    columns = []
+    numeric_lists: dict[str, Sequence[Any]] = {}
+    for position, field in enumerate(fields):
+        if not _is_numeric_list(field.type):
+            columns.append((field.name, cells_by_position[position]))
+        elif reading.kept_columns:
+            # A column that nobody asks for stays unread. It is here so that an error can list its name.
+            numeric_lists[field.name] = cells_by_position.get(position) or [None] * row_count
+    table = Table.of_columns(columns, source, lambda row: f"{source}, row {row}")
+    return replace(table, hidden_columns=table.hidden_columns | numeric_lists)
 
 
 def without_bytes(cell: Any, file: Path | None, column: str) -> Any:
@@ -110,8 +134,16 @@ def _holds_bytes(kind: "pyarrow.DataType") -> bool:
     return any("binary" in leaf for leaf in _leaves(kind))
 
 
-def _may_matter(kind: "pyarrow.DataType") -> bool:
-    """Embeddings and token ids would take far more memory as Python's numbers than all the captions do."""
-    return "list" not in str(getattr(kind, "storage_type", kind)) or any(
-        "string" in leaf or "binary" in leaf or leaf == "null" for leaf in _leaves(kind)
-    )
+def _is_numeric_list(data_type: "pyarrow.DataType") -> bool:
+    """Returns whether a column holds lists without any text, such as embeddings or token ids.
+
+    These are skipped unless a reward asks for them: as Python numbers they take far more memory than all the captions.
+    """
+    if "list" not in str(getattr(data_type, "storage_type", data_type)):
+        return False
+    return not any("string" in leaf or "binary" in leaf or leaf == "null" for leaf in _leaves(data_type))
+
+
+def _may_be_kept(column: str, reading: Reading) -> bool:
+    """Returns whether a kept column is this column, or may be a path into it."""
+    return any(plain(column) in plain(name) for name in reading.kept_columns)

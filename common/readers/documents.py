@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import Any
 
 from capcritic.common.errors import DataError
-from capcritic.common.readers.cells import is_one_caption
+from capcritic.common.readers.cells import is_null, is_one_caption
 from capcritic.common.readers.keys import checked_id
 from capcritic.common.readers.names import Hint, names_captions, names_ids, names_images, plain, text_name
 from capcritic.common.readers.options import Reading
@@ -79,7 +79,7 @@ def table_of_mapping(
     listings = {name: key for name, key in keys.items() if _is_records(document[key])}
 
     if "annotations" in listings and "images" in listings and purpose != "predictions":
-        return _coco(document[keys["annotations"]], document[keys["images"]], source)
+        return _coco(document[keys["annotations"]], document[keys["images"]], source, reading)
     if {"columns", "data"} <= keys.keys() and isinstance(document[keys["columns"]], list):
         return _pandas_split(document[keys["columns"]], document[keys["data"]], source)
     if splits := _splits_of(document, collections):
@@ -202,7 +202,7 @@ def _pandas_split(names: Sequence[Any], rows: object, source: str) -> Table:
     )
 
 
-def _coco(annotations: Sequence[Any], images: Sequence[Any], source: str) -> Table:
+def _coco(annotations: Sequence[Any], images: Sequence[Any], source: str, reading: Reading) -> Table:
     """COCO lists its files apart. Each gets a record first, so that none is lost and the order is theirs."""
     captions = table_of_list(annotations, f"{source}, annotations")
     id_column = captions.find("image_id")
@@ -236,4 +236,31 @@ def _coco(annotations: Sequence[Any], images: Sequence[Any], source: str) -> Tab
     def place(row: int) -> str:
         return f"{source}, images[{row}]" if row < len(files) else captions.place(row - len(files))
 
-    return Table(source, columns, place)
+    hidden_columns = _all_coco_fields(captions, images, ids, source) if reading.kept_columns else {}
+    return Table(source, columns, place, hidden_columns=hidden_columns)
+
+
+def _all_coco_fields(
+    annotations: Table, images: Sequence[Any], image_ids: Sequence[Any], source: str
+) -> dict[str, Sequence[Any]]:
+    """Returns every field of the images and the annotations, with a cell for each record of the joined table.
+
+    Each annotation gets its image's fields, so that they survive `--where`. If both have a field, the image's counts.
+    """
+    image_table = Table.of_records(images, source, lambda row: f"{source}, images[{row}]")
+    row_by_id: dict[str, int] = {}
+    for row, image_id in enumerate(image_table.columns.get(image_table.find("id") or "id", ())):
+        row_by_id.setdefault(str(checked_id(image_id)), row)
+    image_rows = [row_by_id.get(str(image_id)) for image_id in image_ids]
+
+    padding = [None] * (len(image_ids) - len(annotations))
+    fields: dict[str, Sequence[Any]] = {}
+    for name, cells in annotations.unflattened_columns().items():
+        fields[name] = [*padding, *cells]
+    for name, cells in image_table.unflattened_columns().items():
+        merged = list(fields.get(name) or [None] * len(image_ids))
+        for record, image_row in enumerate(image_rows):
+            if image_row is not None and not is_null(cells[image_row]):
+                merged[record] = cells[image_row]
+        fields[name] = merged
+    return fields

@@ -9,9 +9,10 @@ from capcritic.common.console import excerpt, say, tell
 from capcritic.common.dataset import Example, Split
 from capcritic.common.errors import DataError, listed
 from capcritic.common.readers import read_parts, require_named_keys
+from capcritic.common.readers.kept_columns import attach_kept_columns
 from capcritic.common.readers.keys import Kind
 from capcritic.common.readers.locating import locate_photos, unpack_photos
-from capcritic.common.readers.merging import merge_records, name_images
+from capcritic.common.readers.merging import Images, merge_records, name_images
 from capcritic.common.readers.mixed_rows import require_one_kind_of_row
 from capcritic.common.readers.options import GUESSED, Reading, option
 from capcritic.common.readers.roles import shown
@@ -26,6 +27,7 @@ def read_examples(
     root = path if path.is_dir() else path.parent
     rows: list[Row] = []
     paths: list[Path] = []
+    merged_parts: list[tuple[Source, Images]] = []
     parts = read_parts(path, "training", reading)
     require_named_keys([part.table for part in parts], reading)
     for table, file in parts:
@@ -48,13 +50,17 @@ def read_examples(
         located = iter(locate_photos([row for row in merged.rows if not row.embedded], file, root, images))
         unpacked = iter(unpack_photos([row for row in merged.rows if row.embedded], cache))
         rows += merged.rows
+        if reading.kept_columns:
+            merged_parts.append((source, merged))
         paths += [next(unpacked if row.embedded else located) for row in merged.rows]
     if not rows:
         raise DataError(f"{path} has no split that is named as train, val or test. Name the files to read.")
     name_images(rows, [photo.name for photo in paths])
+    attach_kept_columns(merged_parts, reading.kept_columns)
     kinds = _kinds_of_splits(rows, path)
     examples = [
-        Example(row.label, photo, tuple(row.captions), kinds[row.split]) for row, photo in zip(rows, paths, strict=True)
+        Example(row.label, photo, tuple(row.captions), kinds[row.split], columns=row.columns)
+        for row, photo in zip(rows, paths, strict=True)
     ]
     return _with_distinct_ids(examples, rows) if len(kinds) > len({*kinds.values()}) else examples
 

@@ -24,7 +24,7 @@ def read_file(path: Path, purpose: Purpose, reading: Reading) -> Table:
         return read_shards([path], str(path), purpose, reading)
     start = _first_bytes(path)
     if start.startswith(ARROW_SIGNATURES):
-        return read_arrow(path)
+        return read_arrow(path, reading)
     if start.startswith(_ZIP):
         from capcritic.common.readers.spreadsheet import read_workbook
 

@@ -21,9 +21,9 @@ def table_of_object(given: Any, name: str, purpose: Purpose, reading: Reading) -
         return _of_frame(given, name) if hasattr(given, "columns") else _of_series(given, name)
     if _is_a_data_set(given):
         slices = given.with_format("arrow").iter(_ROWS_AT_ONCE)
-        return table_of_batches((batch for each in slices for batch in each.to_batches()), name)
+        return table_of_batches((batch for each in slices for batch in each.to_batches()), name, reading)
     if hasattr(given, "to_batches"):
-        return table_of_batches(given.to_batches(_ROWS_AT_ONCE), name)
+        return table_of_batches(given.to_batches(_ROWS_AT_ONCE), name, reading)
     if hasattr(given, "to_dicts"):  # polars.
         return table_of_list(given.to_dicts(), name)
     if hasattr(given, "dataset") and hasattr(given, "imgToAnns"):  # pycocotools.

@@ -44,6 +44,8 @@ class Reading:
     line_ids: bool | None = None
     """Whether the numbers at the start of lines are ids. With None, the lines themselves say."""
     version: int = READING_VERSION
+    kept_columns: tuple[str, ...] = ()
+    """The columns or paths that rewards ask for, whose values go to `Row.columns`. Code sets this, and users do not."""
 
     @classmethod
     def of(cls, **given: Unpack[ReadingKeywords]) -> Self:

@@ -1,9 +1,10 @@
 """An image with its captions, which is what reading ends in, and the names of files and splits."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from capcritic.common.dataset import Split
 from capcritic.common.matching import IMAGE_SUFFIX, MEDIA_SUFFIX
@@ -40,6 +41,8 @@ class Row:
     captions: list[str]
     split: str | None = None
     embedded: Embedded | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """The image's values of `Reading.kept_columns`, as plain JSON values."""
 
     @property
     def label(self) -> ImageId:

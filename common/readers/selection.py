@@ -17,6 +17,8 @@ from capcritic.common.readers.table import Table
 
 def selected(tables: Sequence[Table], purpose: Purpose, reading: Reading) -> list[Table]:
     """The tables of one source, with the columns of any paths to ids and photos, and only the rows that are wanted."""
+    if not reading.kept_columns:
+        tables = [replace(table, hidden_columns={}) for table in tables]
     conditions = [condition for condition in reading.where if condition.applies_to(purpose)]
     fields = [*reading.id_columns, *filter(None, [reading.photo_column]), *(one.field for one in conditions)]
     tables = [with_paths(with_a_row_for_each_label(table, reading), fields) for table in tables]

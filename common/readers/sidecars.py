@@ -104,6 +104,8 @@ def table_of_samples(samples: Sequence[Sample], source: str, purpose: Purpose, r
 
     table = Table.of_columns([("image", [sample.photo for sample in samples]), *columns.items()], source, place)
     table = replace(table, named=not is_one_column)
+    if reading.kept_columns:
+        table = replace(table, hidden_columns=_json_fields(samples, source, reading).unflattened_columns())
     if not columns:
         return table.only([])
     rivals = [name for name in table.columns if name in (*kept, "caption", "captions", "json.caption")]
@@ -154,12 +156,16 @@ def _record_in(sidecar: Sidecar, reading: Reading) -> dict[str, Any]:
     return document if isinstance(document, dict) else {"caption": document}
 
 
+def _json_fields(samples: Sequence[Sample], source: str, reading: Reading) -> Table:
+    records = [_record_in(sample.sidecars["json"], reading) if "json" in sample.sidecars else {} for sample in samples]
+    return Table.of_records(records, source, lambda row: str(samples[row].path))
+
+
 def _json_columns(
     samples: Sequence[Sample], texts: Mapping[str, Any], source: str, reading: Reading
 ) -> dict[str, list[Any]]:
     """A field that could be taken for the photo's own name, or for a text file, is named as in `json.url`."""
-    records = [_record_in(sample.sidecars["json"], reading) if "json" in sample.sidecars else {} for sample in samples]
-    fields = Table.of_records(records, source, lambda row: str(samples[row].path))
+    fields = _json_fields(samples, source, reading)
     columns = {}
     for name, cells in fields.columns.items():
         is_taken = names_ids(name) or plain(name) in texts

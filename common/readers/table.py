@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain
 from typing import Any, Self
 
@@ -32,6 +32,11 @@ class Table:
     """Each record's, where the layout gives them and no column does."""
     spare_lines: int = 0
     """Blank lines at the end of a text file. They may be empty captions, or nothing."""
+    hidden_columns: dict[str, Sequence[Any]] = field(default_factory=dict)
+    """Fields that only `Reading.kept_columns` can reach, and that are never given a role.
+
+    They are nested records as they were before flattening, and fields that a format's reader leaves out of `columns`.
+    """
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -55,13 +60,21 @@ class Table:
         """A record within a record gives columns such as `doc.image_id`."""
         columns: dict[str, Sequence[Any]] = {}
         spellings: dict[str, str] = {}
-        for name, values in chain.from_iterable(_flattened(str(key).strip(), values) for key, values in given):
+        flat_columns: list[tuple[str, Sequence[Any]]] = []
+        nested_columns: dict[str, Sequence[Any]] = {}
+        for key, values in given:
+            name = str(key).strip()
+            flattened = list(_flattened(name, values))
+            flat_columns += flattened
+            if flattened[0][0] != name:
+                nested_columns[name] = values
+        for name, values in flat_columns:
             first = spellings.setdefault(plain(name), name)
             if first in columns and (joined := as_one_column([columns[first], values])):
                 columns[first] = joined  # Records that spell one key in two ways.
             else:
                 columns[f"{name} {len(columns) + 1}" if name in columns else name] = values
-        return cls(source, columns, place)
+        return cls(source, columns, place, hidden_columns=nested_columns)
 
     @classmethod
     def joined(cls, parts: Sequence[Self], source: str) -> Self:
@@ -81,7 +94,12 @@ class Table:
         splits = [split for part in parts for split in part.splits or [None] * len(part)]
         named, from_text = any(part.named for part in parts), all(part.from_text for part in parts)
         columns: dict[str, Sequence[Any]] = {name: stacked(name) for name in names.values()}
-        return cls(source, columns, place, named, from_text, splits if any(splits) else None)
+        return cls(source, columns, place, named, from_text, splits if any(splits) else None, 0, _stack_hidden(parts))
+
+    def unflattened_columns(self) -> dict[str, Sequence[Any]]:
+        """Returns every field as the data has it, with nested records whole."""
+        hidden = self.hidden_columns
+        return {name: cells for name, cells in self.columns.items() if name.partition(".")[0] not in hidden} | hidden
 
     def in_split(self, split: str | None) -> Self:
         return replace(self, splits=[split] * len(self)) if split else self
@@ -89,7 +107,12 @@ class Table:
     def only(self, rows: Sequence[int]) -> Self:
         columns: dict[str, Sequence[Any]] = {name: [cells[row] for row in rows] for name, cells in self.columns.items()}
         splits = self.splits and [self.splits[row] for row in rows]
-        return replace(self, columns=columns, place=lambda row: self.place(rows[row]), splits=splits)
+        hidden: dict[str, Sequence[Any]] = {}
+        for name, cells in self.hidden_columns.items():
+            hidden[name] = [cells[row] for row in rows]
+        return replace(
+            self, columns=columns, place=lambda row: self.place(rows[row]), splits=splits, hidden_columns=hidden
+        )
 
     def find(self, name: str) -> str | None:
         """The column that a user means, whatever its letter case and spacing."""
@@ -97,6 +120,17 @@ class Table:
 
     def sample(self, name: str) -> list[Any]:
         return sample_of(self.columns[name])
+
+
+def _stack_hidden(parts: Sequence[Table]) -> dict[str, Sequence[Any]]:
+    stacked: dict[str, Sequence[Any]] = {}
+    for name in dict.fromkeys(chain.from_iterable(part.hidden_columns for part in parts)):
+        cells: list[Any] = []
+        for part in parts:
+            # A field that is flattened in one part may be an ordinary column in another.
+            cells += part.hidden_columns.get(name) or part.columns.get(name) or [None] * len(part)
+        stacked[name] = cells
+    return stacked
 
 
 def sample_of(values: Sequence[Any]) -> list[Any]:
