@@ -1,11 +1,10 @@
-"""`capcritic serve`, from its arguments to a server that stops cleanly."""
+"""The work of `capcritic serve`: checks the options, loads the references, and runs the server until it is stopped."""
 
 import asyncio
 import gc
 import signal
 import socket
 import sys
-from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,7 +25,7 @@ from capcritic.reward_server.http.client import key_from
 from capcritic.reward_server.http.core import RewardService
 from capcritic.reward_server.http.gate import Access
 from capcritic.reward_server.http.limits import HEADER_SECONDS
-from capcritic.reward_server.rewards.base import fingerprint_of
+from capcritic.reward_server.rewards.base import Reward, fingerprint_of
 from capcritic.reward_server.rewards.default import LONG, announce, default_reward
 from capcritic.reward_server.rewards.language_check import require_readable
 from capcritic.reward_server.rewards.registry import set_tables
@@ -36,118 +35,178 @@ from capcritic.reward_server.sets.store import DiskStore, RedisStore, SetStore
 from capcritic.reward_server.sets.summary import SetSummary
 from capcritic.services.cluster.secret_files import with_redis_password
 from capcritic.services.options import ServeOptions, default_store
-from capcritic.services.serve.connection import protocol_with_header_deadline
+from capcritic.services.serve.connection import protocol_with_header_timeout
 from capcritic.services.serve.pool import plan_server, served_rewards, serving_pool
-from capcritic.services.serve.workers import run_workers
+from capcritic.services.serve.workers import OnReady, run_workers
 from capcritic.services.train.run_references import kept_references
 
-# Longer than clients keep an idle connection, so that it is they who close it, and never in mid-request.
-_KEEP_ALIVE_SECONDS = 75
-_SECONDS_BETWEEN_LOOKS = 1
+# This is longer than clients keep an idle connection. So the client closes it, and never in the middle of a request.
+KEEP_ALIVE_SECONDS = 75
+# While a thread is scoring, the event loop waits this long for the GIL after each system call. The default is 5 ms.
+GIL_SWITCH_SECONDS = 0.0005
+# How often to check whether the run of `--run` has written its references.
+RUN_POLL_SECONDS = 1
 
 
 def serve(options: ServeOptions) -> None:
+    """Runs the reward service until it gets SIGINT or SIGTERM."""
     if options.ray and options.workers > 1:
-        raise SettingError("--workers is for a server without --ray. Give Ray more with --reward-actors.")
+        raise SettingError("--workers is for a server without --ray. To scale on Ray, raise --reward-actors.")
     tokenizer = tokenizer_named(options.tokenizer)
-    redis, folder = with_redis_password(options.redis), options.store or default_store()
-    with closing(_bound_socket(options.host, options.port)) as listener:
-        access = _access(listener.getsockname()[0], options.no_auth)
-        store = _opened(place := redis or folder / "reference-sets")  # A wrong one fails before any long work.
+    redis_url = with_redis_password(options.redis)
+    store_folder = options.store or default_store()
+
+    # The port, the keys and the store are checked first, so that a mistake in them fails before any long work.
+    with closing(_bind_socket(options.host, options.port)) as listener:
+        bound_address = listener.getsockname()[0]
+        access = _check_access(bound_address, options.no_auth)
+        store_location = redis_url or store_folder / "reference-sets"
+        store = _open_store(store_location)
+
         rows = _read_references(options)
-        rewards = served_rewards(options.rewards or _unnamed_rewards(rows), options.overrides or ())
-        require_readable(rewards.values(), [row.captions for row in rows or ()])
-        needs_photos = any("photo" in reward.needs for reward in rewards.values())
-        photos = photos_if_wanted(rows, options.references, options.images, needs_photos) if rows else []
-        default = set_of(rows, tokenizer, photos=photos, settings=set_tables(rewards)) if rows else None
-        plan = plan_server(rewards, options, redis or folder.absolute())
+        rewards = _load_rewards(options, rows)
+        photos = []
+        default_set = None
+        if rows:
+            needs_photos = any("photo" in reward.needs for reward in rewards.values())
+            photos = photos_if_wanted(rows, options.references, options.images, needs_photos)
+            default_set = set_of(rows, tokenizer, photos=photos, settings=set_tables(rewards))
+
+        plan = plan_server(rewards, options, redis_url or store_folder.absolute())
         fingerprints = {name: fingerprint_of(reward, plan.fingerprints) for name, reward in rewards.items()}
-        extract, by_digest = options.reading.extract, {photo.digest: photo for photo in photos}
-        settings = ServiceSettings(rewards, fingerprints, tokenizer, options.max_sets, extract, by_digest)
-        server = _Server(options, settings, access, plan, default, place)
+        photos_by_digest = {photo.digest: photo for photo in photos}
+        settings = ServiceSettings(
+            rewards, fingerprints, tokenizer, options.max_sets, options.reading.extract, photos_by_digest
+        )
+        server = _Server(
+            options=options,
+            settings=settings,
+            access=access,
+            plan=plan,
+            default_set=default_set,
+            store_location=store_location,
+        )
+
         with suppress(KeyboardInterrupt):
             if options.workers == 1:
-                server.run(listener, say, store)
+                server.run(listener, on_ready=say, store=store)
             else:
-                signal.signal(signal.SIGTERM, signal.default_int_handler)
+                _treat_sigterm_as_interrupt()
                 run_workers(server.run, listener, options.workers)
     say("Stopped.")
 
 
 @dataclass(frozen=True)
 class _Server:
-    """All that a worker needs, so that one which starts later has the same references, code and models."""
+    """Everything that one server process needs.
+
+    It is pickled for each worker, so a replacement that starts later has the same references, code and models.
+    """
 
     options: ServeOptions
     settings: ServiceSettings
     access: Access
     plan: ServerPlan
-    default: CaptionSet | None
-    store_place: Path | str = field(repr=False)
+    default_set: CaptionSet | None
+    store_location: Path | str = field(repr=False)
+    """A folder, or a Redis URL. It is left out of the repr, because the URL may hold a password."""
 
-    def run(self, listener: socket.socket, on_ready: Callable[[str], None], store: SetStore | None = None) -> None:
+    def run(self, listener: socket.socket, on_ready: OnReady, store: SetStore | None = None) -> None:
+        """Answers requests until the process is told to stop. Without `store`, it opens the store itself."""
         with serving_pool(self.options, self.plan) as (pool, check_models):
-            # uvicorn drains, then raises the signal again. This lets the pool close after that.
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
-            service = RewardService(self.settings, store or _opened(self.store_place), pool, check_models)
-            uvloop.run(self._answer(service, listener, on_ready))
+            # On SIGTERM, uvicorn finishes the requests in flight and raises the signal again. As an exception,
+            # that signal lets the pool close.
+            _treat_sigterm_as_interrupt()
+            service = RewardService(self.settings, store or _open_store(self.store_location), pool, check_models)
+            uvloop.run(self._serve_http(service, listener, on_ready))
 
-    async def _answer(self, service: RewardService, listener: socket.socket, on_ready: Callable[[str], None]) -> None:
-        options = self.options
-        deadline, file = options.deadline, options.references.absolute().name if options.references else None
+    async def _serve_http(self, service: RewardService, listener: socket.socket, on_ready: OnReady) -> None:
         with closing(service.lanes):
-            await service.start(self.default, f"{file}, {options.split}" if options.split else file)
-            # The event loop waits this long for the GIL after each system call, while a thread is scoring.
-            sys.setswitchinterval(0.0005)
-            config = uvicorn.Config(
-                create_app(service, self.access, deadline),
-                http=protocol_with_header_deadline(min(deadline, HEADER_SECONDS)),
-                ws="none",
-                proxy_headers=False,
-                log_level="warning",
-                access_log=False,
-                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-                timeout_graceful_shutdown=int(deadline) + 2,
-            )
-            gc.freeze()  # Or a collection would walk every reference and module, and hold up all requests meanwhile.
+            await service.start(self.default_set, self._default_set_label())
+            sys.setswitchinterval(GIL_SWITCH_SECONDS)
+            config = self._uvicorn_config(service)
+            # Otherwise a garbage collection would walk every reference and module, and stall all requests meanwhile.
+            gc.freeze()
+
             listener.listen()
-            host, port = listener.getsockname()[:2]
-            place = f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}, with its manual at /docs."
-            is_waiting = options.run and not self.default
-            waiting = [f"The default reference set will be the training captions of {options.run}."]
-            on_ready("\n".join([*(waiting if is_waiting else _described(service.catalog.default)), place]))
-            following = asyncio.create_task(self._take_the_runs_references(service))
+            on_ready(self._ready_message(service, listener))
+            run_watcher = asyncio.create_task(self._wait_for_run_references(service))
             await uvicorn.Server(config).serve([listener])
-            following.cancel()
+            run_watcher.cancel()
 
-    async def _take_the_runs_references(self, service: RewardService) -> None:
-        """The server does not wait for them, since it is of use without them, and the run may never begin."""
-        run, settings, last_problem = self.options.run, self.settings, ""
+    def _default_set_label(self) -> str | None:
+        if self.options.references is None:
+            return None
+        file_name = self.options.references.absolute().name
+        return f"{file_name}, {self.options.split}" if self.options.split else file_name
 
-        def read(run: Path) -> CaptionSet | None:
-            rows = kept_references(run)
-            return set_of(rows, settings.tokenizer, settings=set_tables(settings.rewards)) if rows else None
+    def _uvicorn_config(self, service: RewardService) -> uvicorn.Config:
+        deadline = self.options.deadline
+        return uvicorn.Config(
+            create_app(service, self.access, deadline),
+            http=protocol_with_header_timeout(min(deadline, HEADER_SECONDS)),
+            ws="none",
+            proxy_headers=False,
+            log_level="warning",
+            access_log=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=int(deadline) + 2,
+        )
 
-        while run and not service.catalog.default:
+    def _ready_message(self, service: RewardService, listener: socket.socket) -> str:
+        if self.options.run and not self.default_set:
+            about_default_set = f"The default reference set will be the training captions of {self.options.run}."
+        else:
+            about_default_set = _describe_default_set(service.catalog.default)
+
+        host, port = listener.getsockname()[:2]
+        if ":" in host:
+            host = f"[{host}]"  # A URL puts an IPv6 address in brackets.
+        return f"{about_default_set}\nServing on http://{host}:{port}, with its manual at /docs."
+
+    async def _wait_for_run_references(self, service: RewardService) -> None:
+        """Makes the training captions of `--run` the default set, once that run has written them.
+
+        This runs beside the server, because the server is useful without them, and the run may never begin.
+        """
+        run = self.options.run
+        if run is None:
+            return
+
+        last_problem = ""
+        while not service.catalog.default:
             try:
-                if data := await asyncio.to_thread(read, run):
-                    summary = await service.catalog.create(data, run.absolute().name, as_default=True)
-                    say("\n".join(_described(summary)))
+                caption_set = await asyncio.to_thread(self._read_run_references, run)
+                if caption_set:
+                    summary = await service.catalog.create(caption_set, run.absolute().name, as_default=True)
+                    say(_describe_default_set(summary))
             except CapcriticError as error:
-                if last_problem != (last_problem := str(error)):
+                if str(error) != last_problem:
+                    last_problem = str(error)
                     say(f"Warning: there is no default reference set yet. {error}")
-            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+            await asyncio.sleep(RUN_POLL_SECONDS)
+
+    def _read_run_references(self, run: Path) -> CaptionSet | None:
+        rows = kept_references(run)
+        if not rows:
+            return None
+        return set_of(rows, self.settings.tokenizer, settings=set_tables(self.settings.rewards))
 
 
-def _opened(store: Path | str) -> SetStore:
-    return DiskStore(store) if isinstance(store, Path) else RedisStore(store)
+def _treat_sigterm_as_interrupt() -> None:
+    """Makes SIGTERM raise `KeyboardInterrupt`, as Ctrl-C does, so that clean-up code runs."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
-def _bound_socket(host: str, port: int) -> socket.socket:
-    """Bound first, so that a port in use fails before any long work. It refuses connections until all is ready."""
+def _open_store(location: Path | str) -> SetStore:
+    return DiskStore(location) if isinstance(location, Path) else RedisStore(location)
+
+
+def _bind_socket(host: str, port: int) -> socket.socket:
+    """Returns a socket that is bound but not yet listening, so that it refuses connections until all is ready."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind, protocol)
+        family, socket_type, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, socket_type, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
@@ -155,7 +214,8 @@ def _bound_socket(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _access(address: str, no_auth: bool) -> Access:
+def _check_access(address: str, no_auth: bool) -> Access:
+    """Returns who may use the server. Raises `SettingError` if it would be open to other machines by accident."""
     access = Access(is_loopback(address), key_from("CAPCRITIC_API_KEY"), key_from("CAPCRITIC_ADMIN_KEY"))
     if not (access.on_loopback or access.api_key or no_auth):
         raise SettingError(
@@ -168,31 +228,44 @@ def _access(address: str, no_auth: bool) -> Access:
 
 
 def _read_references(options: ServeOptions) -> list[Row] | None:
+    """Returns the rows of `--references`, or None if that flag is not given."""
     if options.references is None:
         if options.split or options.images:
             raise SettingError("--split and --images are for the images of --references, which is not given.")
         return None
-    told: list[str] = []
-    rows = read_references(options.references, options.reading, options.split, told)
-    if len(splits := sorted({row.split for row in rows if row.split})) > 1:
-        told.append(f"the set has the splits {listed(splits)}. To train on it, give --split train.")
-    tell(*told)
+
+    # The reader adds a line about what it read, and then any warnings.
+    messages: list[str] = []
+    rows = read_references(options.references, options.reading, options.split, messages)
+    splits = sorted({row.split for row in rows if row.split})
+    if len(splits) > 1:
+        messages.append(f"the set has the splits {listed(splits)}. To train on it, give --split train.")
+    tell(*messages)
     return rows
 
 
-def _unnamed_rewards(rows: list[Row] | None) -> list[str]:
-    if not rows or default_reward([row.captions for row in rows]) != LONG:
-        return []
-    announce(LONG)
-    return [LONG]
+def _load_rewards(options: ServeOptions, rows: list[Row] | None) -> dict[str, Reward]:
+    """Returns the rewards to serve by name, after checking that they can read the references' language."""
+    references = [row.captions for row in rows or ()]
+    names = options.rewards or []
+    if not names and references and default_reward(references) == LONG:
+        # The default reward for long references is not among those that are always served.
+        announce(LONG)
+        names = [LONG]
+
+    rewards = served_rewards(names, options.overrides or ())
+    require_readable(rewards.values(), references)
+    return rewards
 
 
-def _described(default: SetSummary | None) -> list[str]:
-    if default is None:
-        return ["There is no default reference set. POST one to /v1/reference-sets, or start with --references FILE."]
-    summary = (
-        f"Reference set {default.reference_set}: {default.images:,} images with ids such as "
-        f"{default.example_ids[0]!r}, {default.references_per_image.mean:.1f} references an image, and "
-        f"{default.words_per_reference.mean:.1f} words a reference by the {default.tokenizer} tokenizer."
+def _describe_default_set(summary: SetSummary | None) -> str:
+    if summary is None:
+        return "There is no default reference set. POST one to /v1/reference-sets, or start with --references FILE."
+
+    description = (
+        f"Reference set {summary.reference_set}: {summary.images:,} images with ids such as "
+        f"{summary.example_ids[0]!r}, {summary.references_per_image.mean:.1f} references an image, and "
+        f"{summary.words_per_reference.mean:.1f} words a reference by the {summary.tokenizer} tokenizer."
     )
-    return [summary, *(f"Warning: {warning}" for warning in default.warnings)]
+    warnings = [f"Warning: {warning}" for warning in summary.warnings]
+    return "\n".join([description, *warnings])

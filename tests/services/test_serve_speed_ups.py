@@ -6,6 +6,8 @@ import random
 import re
 import signal
 import socket
+import subprocess
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -14,7 +16,7 @@ import httpx
 import psutil
 import pytest
 from captions import COMPILED, REFERENCES, items, rewards_of
-from servers import Service, wait_until
+from servers import Service, free_port, wait_until
 
 from benchmarks.corpus import prepared_set
 from capcritic.client import RequestError, RewardClient
@@ -28,6 +30,16 @@ from capcritic.reward_server.scoring.answers import score
 
 ODD_CAPTIONS = ["", "?", "<think>a cat</think> a dog", "<think>never", "**a dog** runs", "a dog !!!!!!!! 😀😀", "狗"]
 BODY = json.dumps({"items": items(1)}).encode()
+# A reward whose import kills a worker, as the kernel does when a model does not fit in memory.
+KILLED_IN_A_WORKER = """
+import os, signal, sys
+
+if "--multiprocessing-fork" in sys.orig_argv:
+    os.kill(os.getpid(), signal.SIGKILL)
+
+def reward(captions):
+    return [0.0] * len(captions)
+"""
 
 
 def odd_requests(count):
@@ -159,3 +171,25 @@ def test_workers_end_with_a_parent_that_is_killed(tmp_path):
         workers = workers_of(service)
         service.kill()
         wait_until(lambda: all(map(has_ended, workers)), 60)
+
+
+def test_a_worker_that_cannot_start_gives_one_message_and_a_failing_status(start_redis, references_file, tmp_path):
+    with start_redis("--maxmemory", "1") as full_redis:
+        result = serve_until_it_fails(tmp_path, "--redis", full_redis.url, "--references", references_file)
+    assert result.returncode == 1
+    assert result.stderr.count("Error: ") == 1
+    assert "Traceback" not in result.stderr
+
+
+def test_a_worker_that_is_killed_while_it_starts_stops_the_server(references_file, tmp_path):
+    (tmp_path / "too_large.py").write_text(KILLED_IN_A_WORKER)
+    result = serve_until_it_fails(tmp_path, "--rewards", "too_large:reward", "--references", references_file)
+    assert result.returncode == 1
+    assert "Error: A worker ended with status -9 while it started." in result.stderr
+
+
+def serve_until_it_fails(folder, *flags):
+    """Runs a server with two workers that is expected to exit by itself, and returns the finished process."""
+    arguments = ["serve", "--workers", 2, "--port", free_port(), "--store", folder, *flags]
+    command = [sys.executable, "-m", "capcritic", *map(str, arguments)]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
