@@ -59,4 +59,4 @@ def _at_every_position(model: Captioner, state: State, inputs: Tensor) -> Tensor
 
 
 def _spelt(model: Captioner, captions: Captions) -> list[str]:
-    return Captions(captions.tokens.masked_fill(~captions.mask, END)).spell(model.vocabulary)[0]
+    return Captions(captions.tokens.masked_fill(~captions.mask, END)).decode(model.vocabulary)[0]

@@ -1,4 +1,4 @@
-"""Each captioner's decoding and training, checked on a device. This file and all it imports need only torch."""
+"""Checks each captioner's decoding and training on a GPU. This module, and all that it imports, needs only torch."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
@@ -8,90 +8,129 @@ from torch import Tensor
 
 from capcritic.common.errors import SettingError
 from capcritic.embedder.devices import autocast, choose_device, uses_bf16
-from capcritic.learner.objectives.losses import cross_entropy_loss, reinforce_loss, rescored, teacher_forced
+from capcritic.learner.objectives.losses import cross_entropy_loss, reinforce_loss
 from capcritic.learner.policies import CAPTIONERS
 from capcritic.learner.policies.beam_search import beam_search
 from capcritic.learner.policies.captioner import Captioner, Features, Source, repeat_rows
 from capcritic.learner.policies.decoding import Captions, greedy, sample
+from capcritic.learner.policies.teacher_forcing import rescore, teacher_forced_logits
 from capcritic.learner.policies.vocabulary import END, Vocabulary
+from capcritic.learner.rollouts.credit import discount
+from capcritic.learner.rollouts.rollout import Rollout
 
-_IMAGES, _SAMPLES, _REGIONS, _FEATURES, _WORDS, _LENGTH = 16, 8, 9, 32, 30, 10
+_IMAGES = 16
+_SAMPLES_PER_IMAGE = 8
+_REGIONS = 9
+_FEATURE_SIZE = 32
+_WORDS = 30
+_MAX_LENGTH = 10
 _STEPS = 60
 
 Finding = tuple[str, float, float]
-"""What was measured, its value, and the most that passes."""
+"""The result of one check: its description, the measured value, and the highest value that passes."""
 
 
 def check_device(name: str) -> bool:
-    """Print a line for each check, and say whether all passed."""
-    if (device := choose_device(name)).type == "cpu":
-        raise SettingError("Nothing was checked. The check holds a GPU against the CPU, so it needs a GPU.")
+    """Runs the checks on the named GPU, prints a line for each, and returns whether all passed."""
+    device = choose_device(name)
+    if device.type == "cpu":
+        raise SettingError("Nothing was checked. The check compares a GPU with the CPU, so it needs a GPU.")
     precision = "bf16 autocast" if uses_bf16(device) else "float32"
     print(f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}, {precision}")
-    return report(captioners_findings(device))
+    return report(check_captioners(device))
 
 
 def report(findings: Iterable[Finding]) -> bool:
-    passed = []
-    for what, value, most in findings:
-        passed.append(value <= most)
-        print(f"{'ok' if passed[-1] else 'FAILED':6} {what}: {value:.2g} (at most {most:g})", flush=True)
-    print(f"{sum(passed)} passed, {len(passed) - sum(passed)} failed")
-    return all(passed)
+    """Prints each finding as it arrives, and returns whether all passed."""
+    passes = 0
+    failures = 0
+    for description, value, limit in findings:
+        if value <= limit:
+            passes += 1
+            verdict = "ok"
+        else:
+            failures += 1
+            verdict = "FAILED"
+        print(f"{verdict:6} {description}: {value:.2g} (at most {limit:g})", flush=True)
+    print(f"{passes} passed, {failures} failed")
+    return failures == 0
 
 
-def captioners_findings(device: torch.device) -> Iterator[Finding]:
+def check_captioners(device: torch.device) -> Iterator[Finding]:
+    """Yields the findings for a small model of each kind of captioner."""
     for kind, captioner_class in CAPTIONERS.items():
         torch.manual_seed(0)
         vocabulary = Vocabulary([f"w{number}" for number in range(_WORDS)])
-        sizes: dict[Source, int] = {"image": _FEATURES, "objects": _FEATURES}
+        sizes: dict[Source, int] = {"image": _FEATURE_SIZE, "objects": _FEATURE_SIZE}
         model = captioner_class(vocabulary, sizes, hidden_size=64, embedding_size=32, dropout=0.0).eval()
-        yield from ((f"{kind:9} {what}", value, most) for what, value, most in _findings(model.to(device)))
+        for description, value, limit in _check_captioner(model.to(device)):
+            yield f"{kind:9} {description}", value, limit
 
 
-def _findings(model: Captioner) -> Iterator[Finding]:
-    grid = torch.randn(_IMAGES, 1, _FEATURES) + 0.1 * torch.randn(_IMAGES, _REGIONS, _FEATURES)
-    mask = torch.ones(_IMAGES, _REGIONS, dtype=torch.bool)
-    on_cpu = {"pooled": grid.mean(1), "grid": grid, "grid_mask": mask, "objects": grid.flip(2), "objects_mask": mask}
-    features = {name: tensor.to(model.device) for name, tensor in on_cpu.items()}
-    lengths = torch.randint(2, _LENGTH, (_IMAGES, 1))
-    tokens = torch.randint(END + 1, _WORDS, (_IMAGES, _LENGTH)).masked_fill(torch.arange(_LENGTH) >= lengths, END)
-    targets = Captions(tokens.to(model.device))
+def _check_captioner(model: Captioner) -> Iterator[Finding]:
+    cpu_features = _random_features()
+    cpu_targets = _random_captions()
+    features = {name: tensor.to(model.device) for name, tensor in cpu_features.items()}
+    targets = Captions(cpu_targets.tokens.to(model.device))
     tolerance = 0.1 if uses_bf16(model.device) else 1e-3
 
-    with torch.no_grad(), autocast(model.device):
-        state = model.encode(features)
-        logits = teacher_forced(model, state, targets).cpu()
-        samples = sample(model, state, _LENGTH, copies=_SAMPLES)
-        policy = model.policy(teacher_forced(model, repeat_rows(model, state, _SAMPLES), samples))
     with torch.no_grad():
-        twin = copy.deepcopy(model).cpu()
-        expected = teacher_forced(twin, twin.encode(on_cpu), Captions(tokens))
-    again = policy.gather(1, samples.tokens[samples.mask][:, None])[:, 0]
-    yield "logits against float32 on the CPU", _largest_gap(logits, expected), tolerance
-    yield (
-        "sampled against re-scored log-probabilities",
-        _largest_gap(samples.log_probs[samples.mask], again),
-        tolerance,
-    )
+        cpu_model = copy.deepcopy(model).cpu()
+        cpu_logits = teacher_forced_logits(cpu_model, cpu_model.encode(cpu_features), cpu_targets)
+    with torch.no_grad(), autocast(model.device):
+        logits = teacher_forced_logits(model, model.encode(features), targets).cpu()
+    yield "logits against float32 on the CPU", _max_difference(logits, cpu_logits), tolerance
+    yield "sampled against re-scored log-probabilities", _rescoring_error(model, features), tolerance
 
-    learner = copy.deepcopy(model)
-    before = _miss_rate(learner, features)
-    _fit(learner, lambda: _reinforce(learner, features))
-    yield "misses after REINFORCE, as a share of those before", _miss_rate(learner, features) / before, 0.5
-    untouched = sum(weight.grad is None for weight in learner.parameters())
-    yield "weights that REINFORCE gave no gradient", untouched, 0
+    yield from _check_reinforce(copy.deepcopy(model), features)
+    yield from _check_xe_and_search(model, features, targets)
 
+
+def _random_features() -> Features:
+    grid = torch.randn(_IMAGES, 1, _FEATURE_SIZE) + 0.1 * torch.randn(_IMAGES, _REGIONS, _FEATURE_SIZE)
+    mask = torch.ones(_IMAGES, _REGIONS, dtype=torch.bool)
+    return {"pooled": grid.mean(1), "grid": grid, "grid_mask": mask, "objects": grid.flip(2), "objects_mask": mask}
+
+
+def _random_captions() -> Captions:
+    lengths = torch.randint(2, _MAX_LENGTH, (_IMAGES, 1))
+    words = torch.randint(END + 1, _WORDS, (_IMAGES, _MAX_LENGTH))
+    return Captions(words.masked_fill(torch.arange(_MAX_LENGTH) >= lengths, END))
+
+
+@torch.no_grad()
+def _rescoring_error(model: Captioner, features: Features) -> float:
+    """Returns the largest difference between sampled and teacher-forced log-probabilities of the same tokens."""
+    with autocast(model.device):
+        state = model.encode(features)
+        samples = sample(model, state, _MAX_LENGTH, copies=_SAMPLES_PER_IMAGE)
+        logits = teacher_forced_logits(model, repeat_rows(model, state, _SAMPLES_PER_IMAGE), samples)
+        all_log_probs = model.policy(logits)
+    token_log_probs = all_log_probs.gather(1, samples.tokens[samples.mask][:, None])[:, 0]
+    return _max_difference(samples.log_probs[samples.mask], token_log_probs)
+
+
+def _check_reinforce(model: Captioner, features: Features) -> Iterator[Finding]:
+    """Trains the model on a toy reward, which it must learn."""
+    misses_before = _miss_rate(model, features)
+    _fit(model, lambda: _toy_reinforce_loss(model, features))
+    yield "misses after REINFORCE, as a share of those before", _miss_rate(model, features) / misses_before, 0.5
+
+    without_gradient = sum(weight.grad is None for weight in model.parameters())
+    yield "weights that REINFORCE gave no gradient", without_gradient, 0
+
+
+def _check_xe_and_search(model: Captioner, features: Features, targets: Captions) -> Iterator[Finding]:
+    """Trains the model to memorise `targets`, which every search must then find."""
     _fit(model, lambda: cross_entropy_loss(model, model.encode(features), targets))
     with torch.no_grad(), autocast(model.device):
         state = model.encode(features)
-        likeliest, narrow, wide = (
-            greedy(model, state, _LENGTH),
-            *(beam_search(model, state, _LENGTH, n) for n in (1, 3)),
-        )
-    yield "captions that greedy search gets wrong after XE", _rows_differing(likeliest, targets), 0
-    yield "captions that beam 3 gets wrong after XE", _rows_differing(wide, targets), 0
-    yield "captions where beam 1 is not greedy", _rows_differing(narrow, likeliest), 0
+        by_greedy = greedy(model, state, _MAX_LENGTH)
+        by_one_beam = beam_search(model, state, _MAX_LENGTH, width=1)
+        by_three_beams = beam_search(model, state, _MAX_LENGTH, width=3)
+    yield "captions that greedy search gets wrong after XE", _count_differing(by_greedy, targets), 0
+    yield "captions that beam 3 gets wrong after XE", _count_differing(by_three_beams, targets), 0
+    yield "captions where beam 1 is not greedy", _count_differing(by_one_beam, by_greedy), 0
 
 
 def _fit(model: Captioner, compute_loss: Callable[[], Tensor]) -> None:
@@ -105,28 +144,33 @@ def _fit(model: Captioner, compute_loss: Callable[[], Tensor]) -> None:
 
 
 def _toy_rewards(captions: Captions) -> Tensor:
-    """The share of a full-length caption that is the vocabulary's first word."""
+    """Returns, for each caption, the fraction of all its positions that hold the vocabulary's first word."""
     return (captions.tokens == END + 1).float().mean(1)
 
 
-def _reinforce(model: Captioner, features: Features) -> Tensor:
+def _toy_reinforce_loss(model: Captioner, features: Features) -> Tensor:
     state = model.encode(features)
-    samples = sample(model, state, _LENGTH, copies=_SAMPLES)
+    samples = sample(model, state, _MAX_LENGTH, copies=_SAMPLES_PER_IMAGE)
     if model.parallel_forward:
-        samples = rescored(model, state, samples)
+        samples = rescore(model, state, samples)
+    rollout = Rollout.from_samples(samples, samples.decode(model.vocabulary).texts, model.vocabulary)
+
     rewards = _toy_rewards(samples)
-    return reinforce_loss(samples, rewards - rewards.mean(), gamma=0.9, captions_in_update=len(rewards))
+    advantages = discount(rewards - rewards.mean(), rollout.mask, gamma=0.9)
+    return reinforce_loss(rollout.with_advantages(advantages), captions_in_update=len(rewards))
 
 
 @torch.no_grad()
 def _miss_rate(model: Captioner, features: Features) -> float:
+    """Returns how far the mean toy reward of the model's samples is below 1."""
     with autocast(model.device):
-        return 1 - _toy_rewards(sample(model, model.encode(features), _LENGTH)).mean().item()
+        samples = sample(model, model.encode(features), _MAX_LENGTH)
+    return 1 - _toy_rewards(samples).mean().item()
 
 
-def _largest_gap(left: Tensor, right: Tensor) -> float:
+def _max_difference(left: Tensor, right: Tensor) -> float:
     return (left.float() - right.float()).abs().max().item()
 
 
-def _rows_differing(left: Captions, right: Captions) -> int:
+def _count_differing(left: Captions, right: Captions) -> int:
     return int((left.tokens != right.tokens).any(1).sum())

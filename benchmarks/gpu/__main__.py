@@ -9,7 +9,7 @@ import torch
 from benchmarks.gpu.steps import step_findings
 from capcritic.common.errors import CapcriticError
 from capcritic.embedder.devices import choose_device
-from capcritic.learner.device_check import Finding, captioners_findings, report
+from capcritic.learner.device_check import Finding, check_captioners, report
 
 _WITH_MORE_PACKAGES = [
     ("models", ["pretrained_findings", "server_findings"], "the pretrained captioners and the model server"),
@@ -18,7 +18,7 @@ _WITH_MORE_PACKAGES = [
 
 
 def findings(device: torch.device, left_out: list[str]) -> Iterator[Finding]:
-    yield from captioners_findings(device)
+    yield from check_captioners(device)
     for module, checks, title in _WITH_MORE_PACKAGES:
         try:
             found = import_module(f"benchmarks.gpu.{module}")

@@ -11,10 +11,10 @@ from benchmarks.gpu.tiny import tiny_chat
 from capcritic.embedder.devices import autocast, uses_bf16
 from capcritic.embedder.pretrained import quiet
 from capcritic.learner.device_check import Finding
-from capcritic.learner.objectives.losses import rescored
 from capcritic.learner.policies.captioner import State
 from capcritic.learner.policies.decoding import sample
 from capcritic.learner.policies.pretrained.chat_storage import ChatHalves, load_chat
+from capcritic.learner.policies.teacher_forcing import rescore
 from capcritic.learner.settings import ModelSettings
 
 import_module("peft")  # Loading imports it late, but that it is missing must be known before any check starts.
@@ -40,7 +40,7 @@ def _findings(halves: ChatHalves, device: torch.device) -> Iterator[Finding]:
     with autocast(device):
         with torch.no_grad():
             samples = sample(model, state, 20, copies=5)
-        log_probs = rescored(model, state, samples).log_probs
+        log_probs = rescore(model, state, samples).log_probs
     gaps = (log_probs.detach() - samples.log_probs)[samples.mask].abs()
     yield "sampled against re-scored log-probabilities", float(gaps.max()), most
 

@@ -21,9 +21,9 @@ from capcritic.embedder.serving.models import Input, Model, ServerPlan, Vectors
 from capcritic.embedder.serving.server import ModelServer
 from capcritic.embedder.text.sentences import SentenceModel
 from capcritic.learner.device_check import Finding
-from capcritic.learner.objectives.losses import rescored
 from capcritic.learner.policies.decoding import sample
 from capcritic.learner.policies.pretrained.storage import load_halves
+from capcritic.learner.policies.teacher_forcing import rescore
 from capcritic.learner.settings import ModelSettings
 
 MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
@@ -38,7 +38,7 @@ def pretrained_findings(device: torch.device) -> Iterator[Finding]:
         with autocast(device):
             state = model.to(device).encode({"grid": torch.randn(8, *tower.feature_shape, device=device)})
             samples = sample(model, state, 20, copies=5)
-            gaps = (rescored(model, state, samples).log_probs - samples.log_probs)[samples.mask].abs()
+            gaps = (rescore(model, state, samples).log_probs - samples.log_probs)[samples.mask].abs()
             loops = {"fewest rows": False, "static shapes": True}
             ways = {title: partial(sample, model, state, 20, static, copies=5) for title, static in loops.items()}
             print_times(f"{family:9} sampling", ways, device)

@@ -15,11 +15,14 @@ from benchmarks.gpu.timing import print_times
 from benchmarks.textbook import textbook_loss
 from capcritic.embedder.devices import autocast
 from capcritic.learner.device_check import Finding
-from capcritic.learner.objectives.losses import reinforce_loss, rescored
+from capcritic.learner.objectives.losses import reinforce_loss
 from capcritic.learner.policies import CAPTIONERS
 from capcritic.learner.policies.captioner import Captioner, Features
-from capcritic.learner.policies.decoding import Captions, Samples, draw_uniforms, sample
+from capcritic.learner.policies.decoding import Samples, draw_uniforms, sample
+from capcritic.learner.policies.teacher_forcing import rescore
 from capcritic.learner.policies.vocabulary import END, Vocabulary
+from capcritic.learner.rollouts.credit import discount
+from capcritic.learner.rollouts.rollout import Rollout
 
 SAMPLES, MAX_LENGTH, USUAL_LENGTH = 5, 20, 12
 # Images a step, words, and the sizes of the features, the hidden state and a word. A GPU's are the default recipe's.
@@ -53,11 +56,14 @@ def lengths(captions: list[str], _: object = None) -> list[float]:
 def our_loss(model: Captioner, sampler: Sampler, regions: Tensor, uniforms: Tensor | None = None) -> Tensor:
     uniforms = draw_uniforms(model, len(regions) * SAMPLES, MAX_LENGTH) if uniforms is None else uniforms
     samples = Samples(*sampler(regions, uniforms))
-    rewards = regions.new_tensor(lengths(Captions(samples.tokens).spell(model.vocabulary)[0])).view(-1, SAMPLES)
+    texts = samples.decode(model.vocabulary).texts
+    rewards = regions.new_tensor(lengths(texts)).view(-1, SAMPLES)
     if model.parallel_forward:
         with autocast(model.device):
-            samples = rescored(model, model.encode(features_of(regions)), samples)
-    return reinforce_loss(samples, (rewards - rewards.mean(1, keepdim=True)).flatten(), 1.0, rewards.numel())
+            samples = rescore(model, model.encode(features_of(regions)), samples)
+    rollout = Rollout.from_samples(samples, texts, model.vocabulary)
+    advantages = discount((rewards - rewards.mean(1, keepdim=True)).flatten(), rollout.mask, gamma=1.0)
+    return reinforce_loss(rollout.with_advantages(advantages), rewards.numel())
 
 
 def gradient_of(model: Captioner, loss: Callable[[], Tensor]) -> Tensor:

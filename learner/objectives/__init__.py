@@ -1,14 +1,17 @@
-"""What the training loop needs from a stage."""
+"""The losses, and the XE and RL objectives that compute their gradients for the training loop."""
 
 from typing import Protocol
 
 
 class Objective(Protocol):
+    """The interface between a stage of training and the training loop."""
+
     name: str
+    """The stage's name in logs, checkpoints and settings: `xe` or `rl`."""
     total_steps: int
     steps_per_epoch: int
-    headline: str
-    """The metric that the progress bar shows."""
+    progress_metric: str
+    """The name of the metric that the progress bar shows."""
 
     def backward(self, step: int) -> dict[str, float]:
-        """Compute the gradient of update number `step`, counted from 0. Gives its metrics, `loss` among them."""
+        """Computes the gradient of update number `step`, counted from 0. Returns its metrics, including `loss`."""

@@ -1,57 +1,43 @@
-"""The training losses."""
+"""The training losses. The RL losses are functions of a `Rollout`."""
 
-from dataclasses import replace
-
-import torch
 from torch import Tensor
 from torch.nn import functional
 
 from capcritic.learner.policies.captioner import Captioner, State
-from capcritic.learner.policies.decoding import Captions, Samples
-from capcritic.learner.policies.vocabulary import END
-
-
-def _inputs(captions: Captions) -> Tensor:
-    return functional.pad(captions.tokens[:, :-1], (1, 0), value=END)
-
-
-def teacher_forced(model: Captioner, state: State, captions: Captions) -> Tensor:
-    """The logits for each of `captions.tokens[captions.mask]`, given the tokens before it."""
-    return model(state, _inputs(captions), captions.mask)
+from capcritic.learner.policies.decoding import Captions
+from capcritic.learner.policies.teacher_forcing import teacher_forced_logits
+from capcritic.learner.rollouts.rollout import Rollout
 
 
 def cross_entropy_loss(model: Captioner, state: State, captions: Captions) -> Tensor:
-    """The mean negative log-likelihood per token."""
-    return functional.cross_entropy(teacher_forced(model, state, captions), captions.tokens[captions.mask])
+    """Returns the mean negative log-likelihood per token of `captions`."""
+    logits = teacher_forced_logits(model, state, captions)
+    return functional.cross_entropy(logits, captions.tokens[captions.mask])
 
 
-def rescored(model: Captioner, state: State, samples: Samples, temperature: float = 1.0) -> Samples:
-    """Samples that were drawn from `state` without a gradient, with one from a single teacher-forced pass."""
-    mask = samples.mask
-    logits, rows = model.forward_samples(state, _inputs(samples), mask, samples.prefixes)
-    policy = model.policy(logits, temperature)
-    log_probs = policy.flatten().index_select(0, rows * logits.shape[1] + samples.tokens[mask])
-    return replace(samples, log_probs=log_probs.new_zeros(mask.shape).masked_scatter(mask, log_probs))
+def reinforce_loss(rollout: Rollout, captions_in_update: int) -> Tensor:
+    """Returns the policy-gradient loss, -1/N sum_i sum_t A_it log p(w_it).
 
-
-def reinforce_loss(
-    samples: Samples, advantages: Tensor, gamma: float, captions_in_update: int, limit: int | None = None
-) -> Tensor:
-    """-1/N sum_i sum_t A_i gamma^(T - t) log p(w_it), where T is the `limit`, or else the caption's own length.
-
-    N counts captions, not tokens. Dividing by a sampled length would bias the gradient.
+    N is the number of captions in the whole update, over all micro-batches and learners. It does not count tokens,
+    because dividing by a sampled length would bias the gradient.
     """
-    mask = samples.mask
-    tokens_after = (limit or mask.sum(1, keepdim=True)) - mask.cumsum(1)
-    weights = advantages[:, None] * torch.pow(gamma, tokens_after.to(advantages.dtype)) * mask
-    return -(weights * samples.log_probs).sum() / captions_in_update
+    assert rollout.advantages is not None, "The rollout has not been scored."
+    return -(rollout.advantages * rollout.log_probs).sum() / captions_in_update
 
 
-def kl_loss(samples: Samples, at_start: Samples, captions_in_update: int) -> tuple[Tensor, Tensor]:
-    """A term with the gradient of KL(policy || starting model), and each caption's estimate of that divergence.
+def kl_loss(rollout: Rollout, captions_in_update: int) -> Tensor:
+    """Returns a surrogate loss whose gradient is that of KL(policy || reference model), averaged over captions.
 
-    A token answers for the divergence of those that follow it too, as it would for their rewards.
+    The KL penalty is applied as a reward-to-go: a token's weight is the sum of the log-ratios from it to the end.
     """
-    drift = (samples.log_probs - at_start.log_probs).detach() * samples.mask
-    from_here_on = drift.flip(1).cumsum(1).flip(1)
-    return (from_here_on * samples.log_probs).sum() / captions_in_update, drift.sum(1)
+    penalty_to_go = log_ratios(rollout).flip(1).cumsum(1).flip(1)
+    return (penalty_to_go * rollout.log_probs).sum() / captions_in_update
+
+
+def log_ratios(rollout: Rollout) -> Tensor:
+    """Returns log(policy / reference model) for each token, without a gradient, and 0 for padding.
+
+    The sum over a caption is that caption's estimate of the KL divergence.
+    """
+    assert rollout.reference_log_probs is not None, "The rollout was sampled without a reference model."
+    return (rollout.log_probs - rollout.reference_log_probs).detach() * rollout.mask

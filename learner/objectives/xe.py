@@ -1,4 +1,4 @@
-"""The cross-entropy stage: predict each word of a reference from the words before it."""
+"""The cross-entropy (XE) stage: predict each token of a reference caption from the tokens before it."""
 
 import math
 from typing import NamedTuple
@@ -16,76 +16,107 @@ from capcritic.learner.policies.decoding import Captions
 from capcritic.learner.policies.vocabulary import END
 from capcritic.learner.randomness import batch_rows, derive_seed
 from capcritic.learner.settings import StageSettings, XeSettings
-from capcritic.learner.training.team import ALONE, Team
+from capcritic.learner.training.team import SINGLE_LEARNER, Team
 
 
 class CrossEntropy:
+    """The XE objective, whose loss is the mean negative log-likelihood per token of a batch of references."""
+
     name = "xe"
-    headline = "loss"
+    progress_metric = "loss"
 
     def __init__(
-        self, model: Captioner, images: ImageSet, settings: XeSettings, max_length: int, seed: int, team: Team = ALONE
+        self,
+        model: Captioner,
+        images: ImageSet,
+        settings: XeSettings,
+        max_length: int,
+        seed: int,
+        learners: Team = SINGLE_LEARNER,
     ) -> None:
-        self._team, seed = team, derive_seed(seed, self.name)
-        self._batches = ReferenceBatches(model, images, settings, max_length, seed, team)
+        self._learners = learners
+        self._batches = ReferenceBatches(
+            model, images, settings, max_length=max_length, seed=derive_seed(seed, self.name), learners=learners
+        )
+        self.truncated_fraction = self._batches.truncated_fraction
         self.steps_per_epoch = math.ceil(len(self._batches) / settings.batch_size)
-        self.share_cut_off = self._batches.share_cut_off
         self.total_steps = math.ceil(settings.epochs * self.steps_per_epoch)
 
     def backward(self, step: int) -> dict[str, float]:
-        last_term, loss = self._batches.last_term(step)
-        self._team.finish(last_term)
-        return {"loss": sum(self._team.each(lambda: loss.per_token))}
+        """Computes the gradient of update number `step`, and returns its loss."""
+        loss = self._batches.backward_all_but_last(step)
+        self._learners.backward_and_sync(loss.last_term)
+        loss_by_learner = self._learners.each(lambda: loss.per_token)
+        return {"loss": sum(loss_by_learner)}
 
 
-class Loss(NamedTuple):
-    """One learner's share of a batch's loss."""
+class XeLoss(NamedTuple):
+    """One learner's share of a batch's cross-entropy loss."""
 
+    last_term: Tensor
+    """The weighted loss of the last micro-batch, whose backward pass is left to the caller."""
     per_token: float
+    """This learner's share of the mean loss per token, over all of its micro-batches."""
     weighted: float
+    """The same share, with the weight that it has in the gradient."""
 
 
 class ReferenceBatches:
-    """An endless stream of batches of the training captions."""
+    """An endless stream of batches of the training captions, with their cross-entropy loss."""
 
     def __init__(
-        self, model: Captioner, images: ImageSet, settings: StageSettings, max_length: int, seed: int, team: Team
+        self, model: Captioner, images: ImageSet, settings: StageSettings, *, max_length: int, seed: int, learners: Team
     ) -> None:
-        self._model, self._images, self._settings, self._seed, self._team = model, images, settings, seed, team
-        captions = [caption for example in images.examples for caption in example.captions]
-        self._image_rows = np.arange(len(images.examples)).repeat([len(each.captions) for each in images.examples])
+        self._model = model
+        self._images = images
+        self._settings = settings
+        self._seed = seed
+        self._learners = learners
+
+        captions: list[str] = []
+        for example in images.examples:
+            captions.extend(example.captions)
+        captions_per_image = [len(example.captions) for example in images.examples]
+        self._image_rows = np.arange(len(images.examples)).repeat(captions_per_image)
+
         self._tokens = np.full((len(captions), max_length), END, np.int32)
         for row, caption in enumerate(captions):
-            # A caption that is cut short loses its end token, so the model is never taught to stop mid-sentence.
+            # A truncated caption loses its end token, so the model is never taught to stop mid-sentence.
             tokens = model.vocabulary.encode(caption)[:max_length]
             self._tokens[row, : len(tokens)] = tokens
-        self.share_cut_off = float((self._tokens[:, -1] != END).mean())
+        self.truncated_fraction = float((self._tokens[:, -1] != END).mean())
 
     def __len__(self) -> int:
         return len(self._tokens)
 
-    def last_term(self, step: int, caption_weight: float | None = None) -> tuple[Tensor, Loss]:
-        """The loss of this learner's last micro-batch at `step`, for `Team.finish`. Earlier ones add their gradients.
+    def backward_all_but_last(self, step: int, caption_weight: float | None = None) -> XeLoss:
+        """Computes this learner's loss at `step`, and accumulates the gradients of all micro-batches but the last.
 
-        The loss is a mean over the batch's tokens; or with `caption_weight`, that times a mean over its captions.
+        The loss is a mean over the batch's tokens. If `caption_weight` is given, it is that weight times the mean over
+        the batch's captions of each caption's summed loss.
         """
-        model, team = self._model.train(), self._team
-        team.diverge()
+        model = self._model.train()
+        self._learners.reseed_by_rank()
+
         rows = batch_rows(self._seed, len(self._tokens), self._settings.batch_size, step)
         batch = Captions(torch.from_numpy(self._tokens[rows]).to(model.device, torch.long))
-        tokens = batch.mask.sum(1)
-        weight = 1.0 if caption_weight is None else caption_weight * int(tokens.sum()) / len(rows)
-        per_token: list[float] = []
+        lengths = batch.mask.sum(1)
+        weight = 1.0 if caption_weight is None else caption_weight * int(lengths.sum()) / len(rows)
+        loss_shares: list[float] = []
 
-        def term(own: NDArray[np.int64]) -> Tensor:
+        def weighted_loss(indices: NDArray[np.int64]) -> Tensor:
             with autocast(model.device):
-                state = model.encode(self._images.features(self._image_rows[rows[own]]))
-                loss = cross_entropy_loss(model, state, Captions(batch.tokens[own]))
-            loss = loss * (tokens[own].sum() / tokens.sum())
-            per_token.append(loss.item())
-            return weight * loss
+                features = self._images.features(self._image_rows[rows[indices]])
+                mean_loss = cross_entropy_loss(model, model.encode(features), Captions(batch.tokens[indices]))
+            loss_share = mean_loss * (lengths[indices].sum() / lengths.sum())
+            loss_shares.append(loss_share.item())
+            return weight * loss_share
 
-        *earlier, last = np.array_split(np.arange(len(rows))[team.share(len(rows))], self._settings.micro_batches)
-        for own in earlier:
-            team.accumulate(term(own))
-        return term(last), Loss(sum(per_token), weight * sum(per_token))
+        local_indices = np.arange(len(rows))[self._learners.shard(len(rows))]
+        *earlier_batches, last_batch = np.array_split(local_indices, self._settings.micro_batches)
+        for indices in earlier_batches:
+            self._learners.backward(weighted_loss(indices))
+        last_term = weighted_loss(last_batch)
+
+        per_token = sum(loss_shares)
+        return XeLoss(last_term=last_term, per_token=per_token, weighted=weight * per_token)

@@ -9,8 +9,8 @@ from torch.nn import functional
 from torch.nn.utils import parametrize
 
 from capcritic.learner.policies.captioner import Captioner, State, row_count
-from capcritic.learner.policies.decoding import Captions, never_empty
-from capcritic.learner.policies.vocabulary import END, Vocabulary, trigram_number
+from capcritic.learner.policies.decoding import Captions, forbid_empty_caption
+from capcritic.learner.policies.vocabulary import END, Vocabulary, pack_trigram
 
 # Not minus infinity, so that a model with nothing else to say still gives a caption.
 _RULED_OUT = -1e4
@@ -32,7 +32,7 @@ NO_RULES = SearchRules()
 class Referee:
     def __init__(self, rules: SearchRules, vocabulary: Vocabulary, max_length: int, device: torch.device) -> None:
         self._rules, self._max_length = rules, max_length
-        self._unfinished = torch.tensor(vocabulary.numbers_of(rules.never_last), dtype=torch.long, device=device)
+        self._unfinished = torch.tensor(vocabulary.known_tokens(rules.never_last), dtype=torch.long, device=device)
         self._seen = torch.tensor(vocabulary.trigrams if rules.unseen_cost else [], dtype=torch.long, device=device)
 
     def adjust(self, scores: Tensor, written: Tensor) -> None:
@@ -48,7 +48,7 @@ class Referee:
         if len(self._seen):
             first, second = functional.pad(written, (1, 0), value=END)[:, :, -2:].split(1, dim=2)
             tokens = torch.arange(scores.shape[2], device=scores.device)
-            trigrams = trigram_number(first, second, tokens)
+            trigrams = pack_trigram(first, second, tokens)
             nearest = torch.searchsorted(self._seen, trigrams).clamp(max=len(self._seen) - 1)
             scores -= self._rules.unseen_cost * (self._seen[nearest] != trigrams)
 
@@ -87,7 +87,7 @@ def beam_search(model: Captioner, state: State, max_length: int, width: int, rul
     for position in range(max_length):
         logits, state = model.step(state, tokens)
         searched, held, words = len(images), scores.shape[1], logits.shape[1]
-        log_probs = never_empty(model.policy(logits), position)
+        log_probs = forbid_empty_caption(model.policy(logits), position)
         extended = scores[:, :, None] + log_probs.view(searched, held, words)
         referee.adjust(extended, beams[:, :, :position])
         scores, choices = extended.flatten(1).topk(min(width, held * words), dim=1)

@@ -54,7 +54,7 @@ class Captioner(nn.Module, ABC):
         self.register_buffer("feature_mean", torch.zeros(sum(inputs.values())))
         self.register_buffer("feature_std", torch.ones(sum(inputs.values())))
         bias = torch.zeros(len(vocabulary))
-        bias[vocabulary.never_written] = _IMPOSSIBLE
+        bias[vocabulary.banned_tokens] = _IMPOSSIBLE
         self.register_buffer("_policy_bias", bias, persistent=False)
 
     @abstractmethod

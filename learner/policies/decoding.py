@@ -1,7 +1,8 @@
-"""Multinomial and greedy decoding, for any captioner."""
+"""Sampling and greedy decoding, for any captioner."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,48 +10,68 @@ from torch.nn.functional import pad
 from torch.nn.utils import parametrize
 
 from capcritic.learner.policies.captioner import Captioner, State, row_count
-from capcritic.learner.policies.step_gradients import summed_in_place
+from capcritic.learner.policies.step_gradients import accumulate_gradients_in_place
 from capcritic.learner.policies.vocabulary import END, Vocabulary
 
-Choose = Callable[[Tensor, int, Tensor, Tensor], tuple[Tensor, Tensor]]
-"""From the log-probabilities, the position, some captions' numbers and each one's row: their tokens and entropies."""
-_TOKENS_BETWEEN_LOOKS = 4
+ChooseTokens = Callable[[Tensor, int, Tensor, Tensor], tuple[Tensor, Tensor]]
+"""A function `(log_probs, position, captions, model_rows)` that returns the next token and entropy of some captions.
+
+`log_probs` is [rows, vocabulary]. `captions` has the indices of the captions to extend, and `model_rows` has the row of
+`log_probs` that each of them continues from.
+"""
+
+# The number of tokens between two checks, on a GPU, of whether every caption has ended.
+_FINISH_CHECK_INTERVAL = 4
+
+
+class DecodedCaptions(NamedTuple):
+    """A batch of captions as text."""
+
+    texts: list[str]
+    ended: list[bool]
+    """False for a caption that was cut off at the length limit."""
 
 
 @dataclass(frozen=True)
 class Captions:
-    """Tokens [rows, length], padded with the end token. A row without one was cut off at the length limit."""
+    """A batch of captions as tokens."""
 
     tokens: Tensor
+    """The tokens as [captions, length], padded with `END`. A row without `END` was cut off at the length limit."""
 
     @property
     def mask(self) -> Tensor:
-        """True for each caption's own tokens, its end token included."""
+        """True for each caption's tokens, including its end token, and False for padding."""
         is_end = (self.tokens == END).long()
-        return is_end.cumsum(1) - is_end == 0
+        earlier_ends = is_end.cumsum(1) - is_end
+        return earlier_ends == 0
 
-    def spell(self, vocabulary: Vocabulary) -> tuple[list[str], list[bool]]:
-        """Each caption's text, and whether it ended."""
+    def decode(self, vocabulary: Vocabulary) -> DecodedCaptions:
+        """Returns each caption's text, and whether it ended."""
         rows = self.tokens.tolist()
-        return [vocabulary.decode(row) for row in rows], [row[-1] == END for row in rows]
+        return DecodedCaptions(texts=[vocabulary.decode(row) for row in rows], ended=[row[-1] == END for row in rows])
 
 
 @dataclass(frozen=True)
 class Samples(Captions):
-    """These tensors are shaped like the tokens, and mean nothing outside `mask`."""
+    """Sampled captions. The added tensors have the shape of `tokens`, and mean nothing outside `mask`."""
 
     log_probs: Tensor
-    """Carries the gradient, so an LSTM's update needs no second pass over the captions."""
+    """The log-probability of each token. It can carry a gradient, so an LSTM's update needs no second pass."""
     entropies: Tensor
+    """The entropy of the distribution that each token was drawn from."""
     prefixes: Tensor
-    """Equal for tokens that were drawn from one distribution, after the same words about the same image.
+    """An id of each token's context. Tokens with the same id follow the same words about the same image.
 
-    A first token has the number of its image, and later ones have higher numbers.
+    The id for a first token is the index of its image, and later tokens have higher ids.
     """
 
 
 def draw_uniforms(model: Captioner, rows: int, max_length: int) -> Tensor:
-    """One uniform number per token, drawn up front, so that a caption does not depend on which rows are beside it."""
+    """Draws a uniform random number for each token of `rows` captions, as [max_length, rows, 1].
+
+    They are drawn up front, so that a caption does not depend on which other captions share its batch.
+    """
     return torch.rand(max_length, rows, 1, device=model.device)
 
 
@@ -63,33 +84,47 @@ def sample(
     copies: int = 1,
     temperature: float = 1.0,
 ) -> Samples:
-    """`copies` captions for each of the state's rows, one row's after another's."""
-    # Inverting the cumulative distribution is far cheaper than torch.multinomial's draw per vocabulary word.
-    uniform = draw_uniforms(model, row_count(state) * copies, max_length) if uniforms is None else uniforms
+    """Samples `copies` captions for each row of `state`. The captions of one row are adjacent in the result.
 
-    def draw(log_probs: Tensor, position: int, rows: Tensor, prefixes: Tensor) -> tuple[Tensor, Tensor]:
+    `uniforms` are from `draw_uniforms`, and are drawn here if they are not given. `static` selects the loop with static
+    shapes, which is the default on any device but the CPU.
+    """
+    if uniforms is None:
+        uniforms = draw_uniforms(model, row_count(state) * copies, max_length)
+
+    def draw(log_probs: Tensor, position: int, captions: Tensor, model_rows: Tensor) -> tuple[Tensor, Tensor]:
+        # Inverting the cumulative distribution is far cheaper than torch.multinomial, which draws once for each word.
         probs = log_probs.exp()
-        cumulative = probs.cumsum(1).index_select(0, prefixes)
-        tokens = torch.searchsorted(cumulative, uniform[position, rows] * cumulative[:, -1:], right=True)
-        return tokens.squeeze(1).clamp_(max=probs.shape[1] - 1), -probs.mul_(log_probs).sum(1)[prefixes]
+        cumulative = probs.cumsum(1).index_select(0, model_rows)
+        thresholds = uniforms[position, captions] * cumulative[:, -1:]
+        tokens = torch.searchsorted(cumulative, thresholds, right=True).squeeze(1).clamp_(max=probs.shape[1] - 1)
+        entropies = -probs.mul_(log_probs).sum(1)[model_rows]
+        return tokens, entropies
 
-    with summed_in_place(model):
-        return _decode(model, state, max_length, draw, static, copies, temperature)
+    with accumulate_gradients_in_place(model):
+        return _decode(model, state, max_length, draw, static=static, copies=copies, temperature=temperature)
 
 
 @torch.no_grad()
 def greedy(model: Captioner, state: State, max_length: int, static: bool | None = None) -> Captions:
-    def likeliest(log_probs: Tensor, position: int, rows: Tensor, prefixes: Tensor) -> tuple[Tensor, Tensor]:
-        return never_empty(log_probs, position).argmax(1)[prefixes], log_probs.new_zeros(len(rows))
+    """Decodes one caption for each row of `state`, by always taking the likeliest token."""
 
-    return Captions(_decode(model, state, max_length, likeliest, static).tokens)
+    def likeliest(log_probs: Tensor, position: int, captions: Tensor, model_rows: Tensor) -> tuple[Tensor, Tensor]:
+        tokens = forbid_empty_caption(log_probs, position).argmax(1)[model_rows]
+        return tokens, log_probs.new_zeros(len(captions))
+
+    return Captions(_decode(model, state, max_length, likeliest, static=static).tokens)
 
 
-def never_empty(log_probs: Tensor, position: int) -> Tensor:
-    """For searches: to a weak model, saying nothing is likelier than any one sentence."""
-    if position:
+def forbid_empty_caption(log_probs: Tensor, position: int) -> Tensor:
+    """Returns `log_probs` with `END` ruled out as the first token.
+
+    Greedy and beam search need this, because to a weak model an empty caption is likelier than any one sentence.
+    """
+    if position > 0:
         return log_probs
-    return log_probs.masked_fill(torch.arange(log_probs.shape[1], device=log_probs.device) == END, -torch.inf)
+    is_end = torch.arange(log_probs.shape[1], device=log_probs.device) == END
+    return log_probs.masked_fill(is_end, -torch.inf)
 
 
 @parametrize.cached()  # Normalised weights are computed once, and not for each token.
@@ -97,88 +132,135 @@ def _decode(
     model: Captioner,
     state: State,
     max_length: int,
-    choose: Choose,
+    choose: ChooseTokens,
+    *,
     static: bool | None,
     copies: int = 1,
     temperature: float = 1.0,
 ) -> Samples:
-    """A CPU's time goes into arithmetic, and a GPU's into waiting for the host, so each has its own loop."""
-    is_static = model.device.type != "cpu" if static is None else static
-    return (_with_static_shapes if is_static else _with_fewest_rows)(
-        model, state, max_length, choose, copies, temperature
+    """Runs the decoding loop that suits the device. A CPU is limited by arithmetic, and a GPU by waits for the host."""
+    if static is None:
+        static = model.device.type != "cpu"
+    loop = _decode_with_static_shapes if static else _decode_distinct_prefixes
+    return loop(model, state, max_length, choose, copies=copies, temperature=temperature)
+
+
+class _Step(NamedTuple):
+    """The values of the fields of `Samples` at one position."""
+
+    tokens: Tensor
+    log_probs: Tensor
+    entropies: Tensor
+    prefixes: Tensor
+
+
+def _join_steps(steps: list[_Step], join: Callable[[list[Tensor], int], Tensor]) -> Samples:
+    """Builds `Samples` by calling `join(values_by_position, padding)` for each field."""
+    return Samples(
+        tokens=join([step.tokens for step in steps], END),
+        log_probs=join([step.log_probs for step in steps], 0),
+        entropies=join([step.entropies for step in steps], 0),
+        prefixes=join([step.prefixes for step in steps], 0),
     )
 
 
-def _with_static_shapes(
-    model: Captioner, state: State, max_length: int, choose: Choose, copies: int, temperature: float
+def _decode_with_static_shapes(
+    model: Captioner, state: State, max_length: int, choose: ChooseTokens, *, copies: int, temperature: float
 ) -> Samples:
-    """Every caption keeps its row to the end, so the host never waits for the device, and a graph can be captured."""
-    total, words = row_count(state) * copies, len(model.vocabulary)
-    rows = torch.arange(total, device=model.device)
-    prefixes, tokens = rows // copies, rows.new_full((row_count(state),), END)
-    finished, lookout, steps = torch.zeros_like(rows, dtype=torch.bool), _Lookout(), []
+    """Decodes with one row for each caption throughout, so the host never waits and a CUDA graph can be captured."""
+    caption_count = row_count(state) * copies
+    vocabulary_size = len(model.vocabulary)
+    captions = torch.arange(caption_count, device=model.device)
+    model_rows = captions // copies
+    tokens = captions.new_full((row_count(state),), END)
+    finished = torch.zeros_like(captions, dtype=torch.bool)
+    finish_check = _AsyncFinishCheck()
+
+    steps = []
     for position in range(max_length):
         logits, state = model.step(state, tokens)
         log_probs = model.policy(logits, temperature)
-        tokens, entropies = choose(log_probs.detach(), position, rows, prefixes)
+        tokens, entropies = choose(log_probs.detach(), position, captions, model_rows)
         tokens = tokens.masked_fill(finished, END)
-        finished, chosen = tokens == END, log_probs.flatten().index_select(0, prefixes * words + tokens)
-        steps.append((tokens, chosen, entropies, position * total + prefixes))
-        if position == 0:  # An image's captions share the first step, which for a pretrained model has the prompt.
-            state, prefixes = model.select(state, prefixes), rows
-        elif position % _TOKENS_BETWEEN_LOOKS == 0 and lookout.has_seen_all(finished):
+        finished = tokens == END
+
+        token_log_probs = log_probs.flatten().index_select(0, model_rows * vocabulary_size + tokens)
+        steps.append(_Step(tokens, token_log_probs, entropies, prefixes=position * caption_count + model_rows))
+
+        if position == 0:  # An image's captions share the first step, in which a pretrained model reads its prompt.
+            state = model.select(state, model_rows)
+            model_rows = captions
+        elif position % _FINISH_CHECK_INTERVAL == 0 and finish_check.all_finished(finished):
             break
-    columns = zip(zip(*steps, strict=True), (END, 0, 0, 0), strict=True)
-    return Samples(*(pad(torch.stack(each, 1), (0, max_length - len(steps)), value=value) for each, value in columns))
+
+    def stack_and_pad(columns: list[Tensor], padding: int) -> Tensor:
+        return pad(torch.stack(columns, dim=1), (0, max_length - len(steps)), value=padding)
+
+    return _join_steps(steps, stack_and_pad)
 
 
-class _Lookout:
-    """Learns that every caption has ended some tokens late, since it reads only what the GPU has sent already."""
+class _AsyncFinishCheck:
+    """Finds out that every caption has ended without waiting for the GPU, and therefore a few tokens late."""
 
     def __init__(self) -> None:
-        self._asked: tuple[Tensor, torch.cuda.Event] | None = None
+        self._pending_copy: tuple[Tensor, torch.cuda.Event] | None = None
 
-    def has_seen_all(self, finished: Tensor) -> bool:
+    def all_finished(self, finished: Tensor) -> bool:
+        """Returns True if an earlier call's flags have reached the host and are all set. Otherwise it sends these."""
         if not finished.is_cuda or torch.cuda.is_current_stream_capturing():
             return False
-        if self._asked:
-            answer, arrival = self._asked
-            if not arrival.query():
+
+        if self._pending_copy:
+            earlier_flag, copy_done = self._pending_copy
+            if not copy_done.query():
                 return False
-            if answer.item():
+            if earlier_flag.item():
                 return True
-        answer = finished.all().to("cpu", non_blocking=True)
-        self._asked = answer, torch.cuda.current_stream(finished.device).record_event()
+
+        flag = finished.all().to("cpu", non_blocking=True)
+        self._pending_copy = (flag, torch.cuda.current_stream(finished.device).record_event())
         return False
 
 
-def _with_fewest_rows(
-    model: Captioner, state: State, max_length: int, choose: Choose, copies: int, temperature: float
+def _decode_distinct_prefixes(
+    model: Captioner, state: State, max_length: int, choose: ChooseTokens, *, copies: int, temperature: float
 ) -> Samples:
-    """The model has one row for each distinct prefix that has not ended, and `prefixes` says which is each caption's.
+    """Decodes with one row for each distinct prefix that has not ended, which takes the least arithmetic.
 
-    An image's samples often begin alike, and the more so the longer it is trained.
+    An image's samples often begin alike, and more so the longer the model is trained.
     """
-    total, words = row_count(state) * copies, len(model.vocabulary)
-    rows = torch.arange(total, device=model.device)
-    prefixes, inputs = rows // copies, rows.new_full((row_count(state),), END)
+    caption_count = row_count(state) * copies
+    vocabulary_size = len(model.vocabulary)
+    captions = torch.arange(caption_count, device=model.device)  # Only those that have not ended stay in it.
+    model_rows = captions // copies
+    inputs = captions.new_full((row_count(state),), END)
+
     steps = []
+    output_indices = []
     for position in range(max_length):
         logits, state = model.step(state, inputs)
         log_probs = model.policy(logits, temperature)
-        tokens, entropies = choose(log_probs.detach(), position, rows, prefixes)
-        extended = prefixes * words + tokens
-        chosen = log_probs.flatten().index_select(0, extended)
-        steps.append((rows * max_length + position, tokens, chosen, entropies, position * total + prefixes))
-        going = (tokens != END).nonzero()[:, 0]
-        if len(going) == 0:
+        tokens, entropies = choose(log_probs.detach(), position, captions, model_rows)
+
+        # A row and a token, packed into one number. Captions with the same number share a row in the next step.
+        continuations = model_rows * vocabulary_size + tokens
+        token_log_probs = log_probs.flatten().index_select(0, continuations)
+        steps.append(_Step(tokens, token_log_probs, entropies, prefixes=position * caption_count + model_rows))
+        output_indices.append(captions * max_length + position)
+
+        unfinished = (tokens != END).nonzero()[:, 0]
+        if len(unfinished) == 0:
             break
-        rows, (extended, prefixes) = rows[going], extended[going].unique(return_inverse=True)
-        state, inputs = model.select(state, extended // words), extended % words
+        captions = captions[unfinished]
+        distinct_continuations, model_rows = continuations[unfinished].unique(return_inverse=True)
+        state = model.select(state, distinct_continuations // vocabulary_size)
+        inputs = distinct_continuations % vocabulary_size
 
-    places, tokens, log_probs, entropies, prefixes = map(torch.cat, zip(*steps, strict=True))
+    flat_indices = torch.cat(output_indices)
 
-    def padded(values: Tensor, padding: int) -> Tensor:
-        return values.new_full((total * max_length,), padding).index_copy(0, places, values).view(total, max_length)
+    def scatter(values_by_position: list[Tensor], padding: int) -> Tensor:
+        values = torch.cat(values_by_position)
+        padded = values.new_full((caption_count * max_length,), padding)
+        return padded.index_copy(0, flat_indices, values).view(caption_count, max_length)
 
-    return Samples(padded(tokens, END), padded(log_probs, 0), padded(entropies, 0), padded(prefixes, 0))
+    return _join_steps(steps, scatter)

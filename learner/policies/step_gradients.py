@@ -15,7 +15,7 @@ from torch.nn import functional
 
 
 @contextmanager
-def summed_in_place(model: nn.Module) -> Iterator[None]:
+def accumulate_gradients_in_place(model: nn.Module) -> Iterator[None]:
     """For the calls made within. Their backward pass may come later."""
     layers = [layer for layer in model.modules() if _is_plain(layer)] if torch.is_grad_enabled() else []
     for layer in layers:

@@ -1,4 +1,4 @@
-"""Words to token numbers and back."""
+"""A vocabulary of whole words, which turns captions into token ids and back."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -7,43 +7,81 @@ from typing import Any, Self
 from capcritic.common.tokenizer import TRAINING_TOKENIZER, join_tokens, tokenize
 
 UNKNOWN = 0
-END = 1  # Also the first input, where it stands for the start.
-_RESERVED = ("<unk>", "<end>")
+END = 1  # It is also the decoder's first input, where it stands for the start of the caption.
+_RESERVED_TOKENS = ("<unk>", "<end>")
 
-_MOST_TOKENS = 2**21
+# Three ids below this fit in one 64-bit integer.
+_MAX_VOCABULARY_SIZE = 2**21
+
+Span = tuple[int, int]
+"""The start and end of a token in a text, so that the token is `text[start:end]`."""
 
 
-def trigram_number(first: Any, second: Any, third: Any) -> Any:
-    """One number for three tokens, which may be whole numbers or tensors of them."""
-    return (first * _MOST_TOKENS + second) * _MOST_TOKENS + third
+def pack_trigram(first: Any, second: Any, third: Any) -> Any:
+    """Packs three token ids into one integer. The ids may be integers or tensors."""
+    return (first * _MAX_VOCABULARY_SIZE + second) * _MAX_VOCABULARY_SIZE + third
 
 
 class Vocabulary:
+    """The tokens that a captioner reads and writes: `UNKNOWN`, `END`, and then `words` in their order."""
+
     def __init__(self, words: Sequence[str], tokenizer: str = TRAINING_TOKENIZER, trigrams: Sequence[int] = ()) -> None:
-        """`trigrams` are those of the training captions, where a search is to favour them."""
-        self.words, self.tokenizer, self.trigrams = list(words), tokenizer, sorted(trigrams)
-        self.never_written = [UNKNOWN]
-        self._spellings = [*_RESERVED, *words]
-        self._numbers = {word: number for number, word in enumerate(words, start=len(_RESERVED))}
+        """`trigrams` are the packed trigrams of the training captions, if beam search is to favour them."""
+        self.words = list(words)
+        self.tokenizer = tokenizer
+        self.trigrams = sorted(trigrams)
+        self.banned_tokens = [UNKNOWN]
+        """The tokens that decoding never produces."""
+        self._token_texts = [*_RESERVED_TOKENS, *words]
+        self._token_by_word = {word: token for token, word in enumerate(words, start=len(_RESERVED_TOKENS))}
 
     @classmethod
     def count(cls, captions: Iterable[str], min_count: int, tokenizer: str = TRAINING_TOKENIZER) -> Self:
-        counts = Counter(word for caption in captions for word in tokenize(caption, tokenizer))
-        return cls(sorted(word for word, count in counts.items() if count >= min_count), tokenizer)
+        """Builds the vocabulary of the words that occur at least `min_count` times in `captions`."""
+        counts: Counter[str] = Counter()
+        for caption in captions:
+            counts.update(tokenize(caption, tokenizer))
+        frequent_words = sorted(word for word, count in counts.items() if count >= min_count)
+        return cls(frequent_words, tokenizer)
 
     def __len__(self) -> int:
-        return len(self._spellings)
+        return len(self._token_texts)
 
-    def numbers_of(self, words: Iterable[str]) -> list[int]:
-        """Of those that are in it."""
-        return sorted(self._numbers[word] for word in words if word in self._numbers)
+    def known_tokens(self, words: Iterable[str]) -> list[int]:
+        """Returns the sorted ids of those `words` that are in the vocabulary."""
+        return sorted(self._token_by_word[word] for word in words if word in self._token_by_word)
 
     def trigrams_of(self, captions: Iterable[str]) -> list[int]:
-        encoded = ([END, *self.encode(caption)] for caption in captions)
-        return sorted({number for each in encoded for number in map(trigram_number, each, each[1:], each[2:])})
+        """Returns the distinct trigrams of `captions`, packed and sorted. A caption's start and end count as tokens."""
+        trigrams: set[int] = set()
+        for caption in captions:
+            tokens = [END, *self.encode(caption)]
+            trigrams.update(map(pack_trigram, tokens, tokens[1:], tokens[2:]))
+        return sorted(trigrams)
 
     def encode(self, caption: str) -> list[int]:
-        return [*(self._numbers.get(word, UNKNOWN) for word in tokenize(caption, self.tokenizer)), END]
+        """Returns the caption's token ids, followed by `END`."""
+        tokens = [self._token_by_word.get(word, UNKNOWN) for word in tokenize(caption, self.tokenizer)]
+        return [*tokens, END]
 
     def decode(self, tokens: Iterable[int]) -> str:
-        return join_tokens([self._spellings[token] for token in tokens if token != END], self.tokenizer)
+        """Returns the text of `tokens`, leaving out every `END`."""
+        words = [self._token_texts[token] for token in tokens if token != END]
+        return join_tokens(words, self.tokenizer)
+
+    def offsets(self, tokens: Sequence[int]) -> list[Span]:
+        """Returns the span of each token in `decode(tokens)`, in characters.
+
+        A span never starts or ends with whitespace. A token that adds no visible text, such as `END`, has an empty span
+        at the end of the span before it. In a subword vocabulary, a character may be split over several tokens, and
+        the span of each of them then includes the whole character.
+        """
+        text = self.decode(tokens)
+        spans = []
+        end = 0
+        for token in tokens:
+            word = "" if token == END else self._token_texts[token]
+            start = text.index(word, end)  # This skips the space before the word, if its script has one.
+            end = start + len(word)
+            spans.append((start, end))
+        return spans

@@ -1,4 +1,7 @@
-"""Several learners that sum their gradients. It imports Ray, so only a process that is in one may import it."""
+"""Data-parallel training: several learners that sum their gradients.
+
+This module imports Ray, so only a process that already runs in Ray may import it.
+"""
 
 import pickle
 from collections.abc import Callable
@@ -15,12 +18,16 @@ from capcritic.common.errors import CapcriticError
 from capcritic.learner.randomness import derive_seed
 from capcritic.learner.training.team import Result, Team
 
-# A learner may wait for as long as another extracts features. One that dies breaks the connection at once.
-_LONGEST_WAIT = timedelta(days=7)
+# A learner may wait for as long as another extracts features. A learner that dies breaks the connection at once.
+_COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
-class _Loss(nn.Module):
-    """DDP sums the gradients of whatever its module returns. Decoding is many calls, so it is handed their loss."""
+class _LossPassThrough(nn.Module):
+    """A module for DDP to wrap, which returns the loss that it is given.
+
+    DDP syncs the gradients of whatever its module returns. Decoding is many calls and not one `forward`, so the loss is
+    computed outside DDP and then passed through it.
+    """
 
     def __init__(self, trained: nn.Module) -> None:
         super().__init__()
@@ -31,41 +38,47 @@ class _Loss(nn.Module):
 
 
 class DataParallel(Team):
+    """One of several learners, joined by torch's default process group, which must be set up already."""
+
     def __init__(self, stop: Event) -> None:
-        """torch's default process group must be set up."""
-        self.rank, self.size, self._stop = distributed.get_rank(), distributed.get_world_size(), stop
-        self._messages = distributed.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+        self.rank = distributed.get_rank()
+        self.size = distributed.get_world_size()
+        self._stop = stop
+        self._object_group = distributed.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
 
     def each(self, work: Callable[[], Result]) -> list[Result]:
         try:
-            outcome: Any = work()
+            local_outcome: Any = work()
         except (CapcriticError, torch.OutOfMemoryError) as error:
-            outcome = error
-        # Ray's pickler, since a result may refer to Ray's object store.
-        packed: list[Any] = [None] * self.size
-        distributed.all_gather_object(packed, cloudpickle.dumps(outcome), self._messages)
-        outcomes = [outcome if rank == self.rank else pickle.loads(each) for rank, each in enumerate(packed)]
-        for each in outcomes:
-            if isinstance(each, Exception):
-                raise each
+            local_outcome = error
+
+        # Ray's pickler is needed, since a result may refer to Ray's object store.
+        pickles: list[Any] = [None] * self.size
+        distributed.all_gather_object(pickles, cloudpickle.dumps(local_outcome), self._object_group)
+        outcomes = [local_outcome if rank == self.rank else pickle.loads(data) for rank, data in enumerate(pickles)]
+
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
         return outcomes
 
     def once(self, work: Callable[[], Result]) -> Result:
-        return cast(Result, self.each(lambda: None if self.rank else work())[0])
+        results = self.each(lambda: work() if self.rank == 0 else None)
+        return cast(Result, results[0])
 
-    def train(self, modules: nn.Module) -> None:
-        # An image encoder's pooler, for one, gets no gradient.
-        self._ddp = DistributedDataParallel(_Loss(modules), find_unused_parameters=True)
+    def register(self, modules: nn.Module) -> None:
+        # Some parameters get no gradient, such as those of an image encoder's pooler.
+        self._ddp = DistributedDataParallel(_LossPassThrough(modules), find_unused_parameters=True)
 
-    def accumulate(self, loss: Tensor) -> None:
-        (loss * self.size).backward()  # DDP takes the learners' mean.
+    def backward(self, loss: Tensor) -> None:
+        (loss * self.size).backward()  # DDP takes the mean over the learners, and we need the sum.
 
-    def finish(self, loss: Tensor) -> None:
-        self.accumulate(self._ddp(loss))
+    def backward_and_sync(self, loss: Tensor) -> None:
+        self.backward(self._ddp(loss))
 
-    def diverge(self) -> None:
-        if self.rank:
+    def reseed_by_rank(self) -> None:
+        if self.rank != 0:
             torch.manual_seed(derive_seed(torch.initial_seed(), self.rank))
 
-    def asked_to_stop(self) -> bool:
+    def stop_requested(self) -> bool:
         return self._stop.is_set()

@@ -16,7 +16,7 @@ from capcritic.learner.policies.beam_search import NO_RULES, SearchRules, beam_s
 from capcritic.learner.policies.captioner import Captioner, Features
 from capcritic.learner.policies.decoding import greedy
 from capcritic.learner.settings import DecodingSettings
-from capcritic.learner.training.team import ALONE, Team
+from capcritic.learner.training.team import SINGLE_LEARNER, Team
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def _search(model: Captioner, features: Features, decoding: DecodingSettings) ->
             captions = greedy(model, state, decoding.max_length)
         else:
             captions = beam_search(model, state, decoding.max_length, decoding.beam, rules)
-    texts, ended = captions.spell(model.vocabulary)
+    texts, ended = captions.decode(model.vocabulary)
     if decoding.never_last:  # That rule forces an end in the last place, which is the limit's doing too.
         return texts, captions.mask[:, -1].tolist()
     return texts, [not has_ended for has_ended in ended]
@@ -55,11 +55,11 @@ def evaluate(
     reference_set: str,
     also: Iterable[str] = (),
     options: Mapping[str, Any] | None = None,
-    team: Team = ALONE,
+    learners: Team = SINGLE_LEARNER,
 ) -> Evaluation:
     """The rewards `also`, and CIDEr-D if there are references, without the end token. The set is this split's own."""
     names = dict.fromkeys([*(["cider"] if images.examples[0].captions else []), *also], 1.0)
-    own = np.arange(len(images.examples))[team.share(len(images.examples))]
+    own = np.arange(len(images.examples))[learners.shard(len(images.examples))]
     batch_size = max(1, model.beams_at_once // decoding.beam)
 
     def score_own() -> list[tuple[str, bool, dict[str, list[float]]]]:
@@ -88,7 +88,7 @@ def evaluate(
         components = [item.components for answer in answers for item in answer.result().items]
         return [*zip(captions, cut_off, components, strict=True)]
 
-    scored = [row for share in team.each(score_own) for row in share]
+    scored = [row for share in learners.each(score_own) for row in share]
     captions, cut_off, components = map(list, zip(*scored, strict=True))
     means = {name: fmean(by_reward[name][0] for by_reward in components) for name in names}
     style = caption_stats(captions, model.vocabulary.tokenizer) | {"cut_off": fmean(cut_off)}

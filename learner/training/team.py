@@ -1,4 +1,4 @@
-"""What the learners of a run do together. This is the team of one."""
+"""The collective operations of a run's learners, and their trivial form for a single learner."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -9,38 +9,45 @@ Result = TypeVar("Result")
 
 
 class Team:
-    """Every learner runs the same code, and makes these calls in the same order."""
+    """The learners that train one model together. This class is a single learner, and `DataParallel` is several.
 
-    rank, size = 0, 1
+    Every learner runs the same code, and must make these calls in the same order.
+    """
 
-    def share(self, count: int) -> slice:
-        """This learner's part of a batch."""
-        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+    rank = 0
+    size = 1
+
+    def shard(self, count: int) -> slice:
+        """Returns this learner's part of a batch of `count` rows."""
+        start = count * self.rank // self.size
+        stop = count * (self.rank + 1) // self.size
+        return slice(start, stop)
 
     def each(self, work: Callable[[], Result]) -> list[Result]:
-        """Every learner's result. If one of them fails, all raise its error."""
+        """Runs `work` on every learner, and all-gathers the results by rank. If one fails, all raise its error."""
         return [work()]
 
     def once(self, work: Callable[[], Result]) -> Result:
-        """The first learner alone does the work. All get its result or its error."""
+        """Runs `work` on rank 0 only, and broadcasts its result or its error to every learner."""
         return work()
 
-    def train(self, modules: nn.Module) -> None:
-        """Name the modules whose gradients `finish` sums."""
+    def register(self, modules: nn.Module) -> None:
+        """Names the modules whose gradients `backward_and_sync` sums over the learners."""
 
-    def accumulate(self, loss: Tensor) -> None:
-        """Add the gradient of one of this learner's terms of the loss."""
+    def backward(self, loss: Tensor) -> None:
+        """Accumulates the gradient of one of this learner's loss terms, without communicating."""
         loss.backward()
 
-    def finish(self, loss: Tensor) -> None:
-        """Add the gradient of this learner's last term. Each learner then has the gradient of all learners' terms."""
+    def backward_and_sync(self, loss: Tensor) -> None:
+        """Accumulates the gradient of this learner's last loss term, and then sums the gradients of all learners."""
         loss.backward()
 
-    def diverge(self) -> None:
-        """Until the next step, draw other random numbers than the other learners."""
+    def reseed_by_rank(self) -> None:
+        """Gives this learner other random numbers than the rest, such as dropout masks, until the next step."""
 
-    def asked_to_stop(self) -> bool:
+    def stop_requested(self) -> bool:
+        """Returns whether the command that started the learners has asked them to stop."""
         return False
 
 
-ALONE = Team()
+SINGLE_LEARNER = Team()

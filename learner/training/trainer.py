@@ -22,7 +22,7 @@ from capcritic.learner.training.checkpoints import Checkpoint, Checkpoints, Prog
 from capcritic.learner.training.interrupts import deferred_interrupts
 from capcritic.learner.training.reward_drift import drift_warning
 from capcritic.learner.training.run_log import Observer, RunLog
-from capcritic.learner.training.team import ALONE, Team
+from capcritic.learner.training.team import SINGLE_LEARNER, Team
 
 # Unless a recipe asks for more. On a small data set, an epoch can be a single step.
 _MOST_VALIDATIONS = 50
@@ -56,11 +56,11 @@ class Trainer:
         run: Path,
         checkpointing: CheckpointSettings,
         seed: int,
-        team: Team = ALONE,
+        learners: Team = SINGLE_LEARNER,
         observer: Observer | None = None,
     ) -> None:
-        """Of a team, only the first learner writes, or calls `on_best` and `observer`."""
-        self._stage, self._name, self._seed, self._team = stage, stage.objective.name, seed, team
+        """Of a learners, only the first learner writes, or calls `on_best` and `observer`."""
+        self._stage, self._name, self._seed, self._learners = stage, stage.objective.name, seed, learners
         self._modules = nn.ModuleList(module for module, _ in stage.trained)
         weights = self._modules.named_parameters(remove_duplicate=False)
         self._frozen = {name for name, weight in weights if not weight.requires_grad}
@@ -78,7 +78,7 @@ class Trainer:
     def run(self) -> Progress:
         """Train on from the newest checkpoint, and leave the best weights in the modules."""
         self._resume()
-        self._team.train(self._modules)
+        self._learners.register(self._modules)
         objective, settings = self._stage.objective, self._stage.settings
         usual_interval = max(objective.steps_per_epoch, math.ceil(objective.total_steps / _MOST_VALIDATIONS))
         validate_every = settings.validate_every or usual_interval
@@ -93,15 +93,15 @@ class Trainer:
                 self._save()
             while not self._finished() and not stopping:
                 metrics = self._update()
-                advance(1, f"{objective.headline} {metrics[objective.headline]:.3f}")
+                advance(1, f"{objective.progress_metric} {metrics[objective.progress_metric]:.3f}")
                 step = self._progress.step
                 validating = step % validate_every == 0 or step == objective.total_steps
                 if validating or step % settings.log_every == 0:
                     self._write_log()
                 if validating:
                     self._validate()
-                stopping, due = self._team.once(
-                    lambda: (interrupted.is_set() or self._team.asked_to_stop(), self._checkpoint_is_due())
+                stopping, due = self._learners.once(
+                    lambda: (interrupted.is_set() or self._learners.stop_requested(), self._checkpoint_is_due())
                 )
                 if stopping or due or self._finished():
                     self._save()
@@ -109,7 +109,7 @@ class Trainer:
                 raise KeyboardInterrupt
         if self._progress.step < objective.total_steps:
             say(f"{self._name.upper()} stops early, since {settings.patience} validations have brought no new best.")
-        self._team.once(lambda: self._checkpoints.prune(keep=1))
+        self._learners.once(lambda: self._checkpoints.prune(keep=1))
         self._restore(self._best_weights)
         # Once more, since a start that was killed may have saved a model from beyond its last checkpoint.
         self._keep_best()
@@ -127,7 +127,7 @@ class Trainer:
     def _keep_best(self) -> None:
         cider, score = self._progress.best_cider, self._progress.best_score
         assert score is not None
-        self._team.once(partial(self._stage.on_best, cider, score))
+        self._learners.once(partial(self._stage.on_best, cider, score))
 
     def _checkpoint_is_due(self) -> bool:
         return time.monotonic() - self._last_checkpoint >= self._seconds_between_checkpoints
@@ -167,7 +167,7 @@ class Trainer:
         self._write({name: fmean(step[name] for step in steps if name in step) for name in names})
 
     def _write(self, metrics: dict[str, float]) -> None:
-        self._team.once(lambda: self._log.write(self._name, self._progress.step, metrics))
+        self._learners.once(lambda: self._log.write(self._name, self._progress.step, metrics))
 
     def _validate(self) -> None:
         self._require_finite_weights()
@@ -208,11 +208,11 @@ class Trainer:
         self._require_finite_weights()
         optimizer = self._optimizer.state_dict()["state"]
         checkpoint = Checkpoint(self._progress, self._weights(), self._best_weights, optimizer)
-        self._team.once(lambda: self._checkpoints.save(checkpoint))
+        self._learners.once(lambda: self._checkpoints.save(checkpoint))
         self._last_checkpoint = time.monotonic()
 
     def _resume(self) -> None:
-        self._team.once(self._checkpoints.set_aside_damaged)
+        self._learners.once(self._checkpoints.set_aside_damaged)
         if checkpoint := self._checkpoints.load_newest():
             self._progress, self._best_weights = checkpoint.progress, checkpoint.best_weights
             if self._progress.best_score is None:
@@ -220,7 +220,7 @@ class Trainer:
             self._restore(checkpoint.weights)
             self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": checkpoint.optimizer})
             say(f"Resuming {self._name.upper()} from step {self._progress.step:,}.")
-        self._team.once(lambda: self._log.rewind(self._name, self._progress.step))
+        self._learners.once(lambda: self._log.rewind(self._name, self._progress.step))
 
     def _require_finite_weights(self) -> None:
         if not all(weight.isfinite().all() for weight in self._modules.parameters() if weight.requires_grad):

@@ -26,7 +26,7 @@ from capcritic.learner.policies.captioner import Source
 from capcritic.learner.saved_model import MODELS_FOLDER, SavedModel
 from capcritic.learner.settings import BY_CIDER, RlSettings, StageSettings
 from capcritic.learner.training.evaluation import Evaluation, evaluate
-from capcritic.learner.training.team import ALONE, Team
+from capcritic.learner.training.team import SINGLE_LEARNER, Team
 from capcritic.learner.training.trainer import Stage, Trainer, weighted
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.own import is_own
@@ -52,9 +52,15 @@ class Pipeline:
     _rewards: RewardBackend
 
     def __init__(
-        self, run: RunFolder, recipe: Recipe, data: TrainingData, model: SavedModel, cache: Path, team: Team = ALONE
+        self,
+        run: RunFolder,
+        recipe: Recipe,
+        data: TrainingData,
+        model: SavedModel,
+        cache: Path,
+        learners: Team = SINGLE_LEARNER,
     ) -> None:
-        self._run, self._recipe, self._data, self._model, self._team = run, recipe, data, model, team
+        self._run, self._recipe, self._data, self._model, self._learners = run, recipe, data, model, learners
         self._finetunes = recipe.xe.finetune_encoder and recipe.xe.epochs > 0 and "image" in model.encoders
         self._cache = cache
         self._validated_rewards: tuple[str, ...] = ()
@@ -62,7 +68,7 @@ class Pipeline:
         self._sets: dict[Split, str] = {}
 
     def run(self, backend: BackendPlan, is_from_earlier: bool) -> None:
-        recipe, team, model = self._recipe, self._team, self._model
+        recipe, learners, model = self._recipe, self._learners, self._model
         size = f"{len(model.card.words):,} words" if model.card.words else f"{len(model.captioner.vocabulary):,} tokens"
         precision = "bf16" if uses_bf16(model.captioner.device) else "float32"
         say(f"Training on {model.captioner.device} in {precision}, with a vocabulary of {size}.")
@@ -72,7 +78,7 @@ class Pipeline:
         if with_xe and not needs_xe:
             self._load("xe")
         finetuning = needs_xe and self._finetunes
-        with reward_backend(backend, team) as (self._rewards, publish):
+        with reward_backend(backend, learners) as (self._rewards, publish):
             self._publish(backend, publish, with_vectors=False)
             self._open_images(live=finetuning)
             first = "xe" if with_xe or self._model.card.stage == "xe" else "start"
@@ -82,7 +88,7 @@ class Pipeline:
                     self._train_xe()
                 self._load("xe")  # As a resumed run does, so that the two go on alike.
             elif not with_xe:
-                team.once(
+                learners.once(
                     partial(
                         self._save,
                         first,
@@ -102,7 +108,7 @@ class Pipeline:
                     results = {"start": self._run.record.as_it_came} | results
                 self._keep_image_rewards(backend, publish, list(results))
         self._run.record.results = results
-        team.once(self._run.save)
+        learners.once(self._run.save)
 
     def _keep_image_rewards(self, plan: BackendPlan, publish: Publisher, models: list[str]) -> None:
         """Scores each model's predictions by the trained rewards, so that the report can give gains and intervals."""
@@ -117,10 +123,10 @@ class Pipeline:
                 name = (
                     self._sets[split] if is_ready else self._published(plan, publish, split, plan.rewards, with_vectors)
                 )
-                kept.splits[split] = self._team.once(partial(self._image_rewards, split, name, names, models))
+                kept.splits[split] = self._learners.once(partial(self._image_rewards, split, name, names, models))
             except (OwnCodeError, RequestError) as error:  # A user's reward may know only the images that it trains on.
                 say(f"Warning: the report has no trained rewards for the {split} split. {error}")
-        self._team.once(partial(kept.write, self._run.path))
+        self._learners.once(partial(kept.write, self._run.path))
 
     def _image_rewards(self, split: Split, set_name: str, names: list[str], models: list[str]) -> dict[str, ByModel]:
         by_reward: dict[str, ByModel] = {name: {} for name in names}
@@ -145,7 +151,7 @@ class Pipeline:
                 data = self._data.caption_set(split, self._recipe.model)
                 item = ScoreItem(image_id=data.ids[0], captions=data.trial_captions)
                 trial = ScoreRequest(items=[item], reference_set=self._sets[split], rewards=own)
-                self._team.each(self._rewards.submit(trial).result)
+                self._learners.each(self._rewards.submit(trial).result)
 
     def _published(
         self, plan: BackendPlan, publish: Publisher, split: Split, rewards: Mapping[str, Reward], with_vectors: bool
@@ -172,7 +178,7 @@ class Pipeline:
                 self._images[split] = joined(
                     [self._open(self._data.photos[split], split, source, live) for source in sources]
                 )
-        self._team.once(self._run.save)
+        self._learners.once(self._run.save)
 
     def _open(self, photos: list[CaptionedPhoto], split: Split, source: Source, live: bool) -> ImageSet:
         if source in self._data.precomputed:
@@ -187,7 +193,11 @@ class Pipeline:
     def _reading_ahead(self, plan: BackendPlan) -> AbstractContextManager[None]:
         """Not where the models would only take the learner's cores."""
         models, shares_cores = getattr(self._rewards, "models", None), self._model.captioner.device.type == "cpu"
-        if not (models and plan.server.rewards) or self._team.rank or (shares_cores and plan.runs_models_on_our_cores):
+        if (
+            not (models and plan.server.rewards)
+            or self._learners.rank
+            or (shares_cores and plan.runs_models_on_our_cores)
+        ):
             return nullcontext()
         data = self._data.caption_set("train", self._recipe.model, plan.needs_whole_sets)
         return reading_ahead(models, plan.server.rewards, data)
@@ -199,10 +209,10 @@ class Pipeline:
         trained: list[tuple[nn.Module, float]] = [(captioner, recipe.xe.lr)]
         if self._finetunes:
             trained.append((self._model.encoders["image"], recipe.xe.encoder_lr))
-        objective = CrossEntropy(captioner, images, recipe.xe, recipe.decoding.max_length, recipe.seed, self._team)
-        if objective.share_cut_off > _NOTABLE_SHARE:
+        objective = CrossEntropy(captioner, images, recipe.xe, recipe.decoding.max_length, recipe.seed, self._learners)
+        if objective.truncated_fraction > _NOTABLE_SHARE:
             say(
-                f"Warning: {objective.share_cut_off:.0%} of the training captions are cut off at "
+                f"Warning: {objective.truncated_fraction:.0%} of the training captions are cut off at "
                 f"{recipe.decoding.max_length} tokens. For longer ones, start a run with a higher decoding.max_length."
             )
         self._train(objective, recipe.xe, trained)
@@ -216,13 +226,14 @@ class Pipeline:
         images = self._images["train"]
         scoring = (recipe.decoding.max_length, recipe.seed, self._rewards, self._sets["train"])
         if settings.balance and settings.rl_weight:
-            weights = self._team.once(lambda: balanced_weights(captioner, images, settings, *scoring))
+            weights = self._learners.once(lambda: balanced_weights(captioner, images, settings, *scoring))
             settings = settings.model_copy(update={"rewards": weights})
         if self._data.uncaptioned:
             images, rewards = self._with_uncaptioned(backend, publish)
             scoring = (recipe.decoding.max_length, recipe.seed, rewards, self._sets["train"])
         # torch's threads spin while they wait for each other, so two sets on the same cores are far slower.
-        objective = Reinforce(captioner, images, settings, *scoring, backend.runs_models_on_our_cores, self._team)
+        overlap = not backend.runs_models_on_our_cores
+        objective = Reinforce(captioner, images, settings, *scoring, overlap_scoring=overlap, learners=self._learners)
         self._train(objective, settings, [(captioner, recipe.rl.lr)])
 
     def _with_uncaptioned(self, plan: BackendPlan, publish: Publisher) -> tuple[ImageSet, RewardBackend]:
@@ -251,16 +262,18 @@ class Pipeline:
         )
         recipe = self._recipe
         with keeping_freed_memory(self._model.captioner.device):
-            progress = Trainer(stage, self._run.path, recipe.checkpoint, recipe.seed, self._team, self._observer).run()
+            progress = Trainer(
+                stage, self._run.path, recipe.checkpoint, recipe.seed, self._learners, self._observer
+            ).run()
         self._run.record.stages[objective.name] = StageRecord(steps=progress.step, best_step=progress.best_step)
-        self._team.once(self._run.save)
+        self._learners.once(self._run.save)
 
     def _score_as_it_came(self) -> None:
         """A pretrained model is not saved before XE, so its captions are written now."""
         if self._model.card.stage == "start" and not self._run.record.as_it_came:
             with self._run.timing("predictions"):
                 self._run.record.as_it_came = self._predict("start")
-            self._team.once(self._run.save)
+            self._learners.once(self._run.save)
             say(f"As it came, the model's validation CIDEr is {self._run.record.as_it_came['val']['cider']:.3f}.")
 
     def _predict_saved(self, name: str) -> dict[str, Scores]:
@@ -274,7 +287,7 @@ class Pipeline:
             evaluation = self._evaluate(split)
             pairs = zip(self._images[split].examples, evaluation.captions, strict=True)
             rows = [{"image_id": example.image_id, "caption": caption} for example, caption in pairs]
-            self._team.once(partial(write_json, predictions_path(self._run.path, split, name), rows))
+            self._learners.once(partial(write_json, predictions_path(self._run.path, split, name), rows))
             scores[split] = evaluation.scores
         return scores
 
@@ -282,7 +295,7 @@ class Pipeline:
         recipe, images, references = self._recipe, self._images[split], self._sets[split]
         also = self._validated_rewards if self._is_rewarded(split) else ()
         scoring = (self._rewards, references, also, recipe.rl.reward_options)
-        return evaluate(self._model.captioner, images, recipe.decoding, *scoring, self._team)
+        return evaluate(self._model.captioner, images, recipe.decoding, *scoring, self._learners)
 
     def _save(self, name: str, val_cider: float | None, val_gain: float | None = None) -> None:
         card = self._model.card

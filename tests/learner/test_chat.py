@@ -17,11 +17,12 @@ from capcritic.embedder.images.files import check_image
 from capcritic.embedder.images.record_cache import RecordCache
 from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.data.prompts import cached_prompts, prompt_features
-from capcritic.learner.objectives.losses import cross_entropy_loss, rescored, teacher_forced
+from capcritic.learner.objectives.losses import cross_entropy_loss
 from capcritic.learner.policies.beam_search import SearchRules, beam_search
 from capcritic.learner.policies.decoding import Captions, greedy, sample
 from capcritic.learner.policies.pretrained import chat_storage
 from capcritic.learner.policies.pretrained.chat_storage import load_adapted, load_chat, require_faithful
+from capcritic.learner.policies.teacher_forcing import rescore, teacher_forced_logits
 from capcritic.learner.policies.vocabulary import END
 from capcritic.learner.settings import DecodingSettings, ModelSettings
 
@@ -56,7 +57,7 @@ def features_of(halves, photos=PHOTOS):
 
 def own_log_probs(model, inputs, vocabulary, tokens, temperature):
     """One caption, with no cache and no padding, through the whole model as transformers runs it."""
-    ids, prompt = torch.tensor([[*map(vocabulary.swapped, tokens)]]), inputs["input_ids"]
+    ids, prompt = torch.tensor([[*map(vocabulary.swap_end, tokens)]]), inputs["input_ids"]
     more = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids)}
     more["mm_token_type_ids"] = more["token_type_ids"]
     whole = {key: torch.cat([each, more[key][:, :-1]], 1) if key in more else each for key, each in inputs.items()}
@@ -70,7 +71,7 @@ def test_sampled_rescored_and_the_models_own_log_probabilities_and_gradients_agr
     captioner, state = halves.captioner, halves.captioner.encode(features_of(halves))
     with torch.no_grad():
         samples = sample(captioner, state, 16, static, copies=6, temperature=0.7)
-    again, mask = rescored(captioner, state, samples, 0.7), samples.mask
+    again, mask = rescore(captioner, state, samples, 0.7), samples.mask
     assert len(mask.sum(1).unique()) > 1, "there must be padding"
     torch.testing.assert_close(again.log_probs[mask], samples.log_probs[mask], atol=1e-4, rtol=1e-4)
 
@@ -104,7 +105,7 @@ def test_qwens_positions_and_deeper_features_are_its_own(tmp_path, monkeypatch):
     assert "mask" in state and samples.mask.all() and (state["position"] < state["mask"].sum(1)).all()
     pairs = zip(inputs, samples.tokens.tolist(), strict=True)
     own = torch.stack([own_log_probs(captioner.model, each, captioner.vocabulary, row, 1) for each, row in pairs])
-    for ours in (samples, rescored(captioner, state, samples)):
+    for ours in (samples, rescore(captioner, state, samples)):
         torch.testing.assert_close(ours.log_probs, own, atol=0.005, rtol=0)
 
 
@@ -121,7 +122,7 @@ def test_prompts_of_several_lengths_share_a_batch(tmp_path):
 def test_the_shortest_captions_have_a_gradient(folder, length):
     halves = loaded(folder)
     captions = Captions(torch.tensor([[*[70] * (length - 1), END]] * len(PHOTOS)))
-    logits = teacher_forced(halves.captioner, halves.captioner.encode(features_of(halves)), captions)
+    logits = teacher_forced_logits(halves.captioner, halves.captioner.encode(features_of(halves)), captions)
     logits.square().sum().backward()
     assert len(logits) == length * len(PHOTOS) and any(each.grad is not None for each in halves.captioner.parameters())
 
@@ -133,7 +134,7 @@ def test_a_prompt_is_read_once_for_all_of_its_samples_and_their_gradient(folder)
     state = captioner.encode(features)
     with torch.no_grad():
         samples = sample(captioner, state, 5, copies=8)
-    rescored(captioner, state, samples)
+    rescore(captioner, state, samples)
     assert read[0] == features["0:input_ids"].shape[1] and max(read[1:]) < 5
 
 
@@ -141,7 +142,7 @@ def test_a_prompt_is_read_once_for_all_of_its_samples_and_their_gradient(folder)
 def test_the_adapter_and_the_merged_model_generate_our_captions_without_us(folder, tmp_path):
     halves, decoding = loaded(folder), DecodingSettings(beam=1, max_length=8)
     vocabulary = halves.captioner.vocabulary
-    ours = greedy(halves.captioner, halves.captioner.encode(features_of(halves)), 8).spell(vocabulary)[0]
+    ours = greedy(halves.captioner, halves.captioner.encode(features_of(halves)), 8).decode(vocabulary)[0]
     halves.save(decoding, tmp_path / "adapter")
     halves.merged().save(decoding, tmp_path / "merged")
     for saved in (tmp_path / "adapter", tmp_path / "merged"):
@@ -150,7 +151,7 @@ def test_the_adapter_and_the_merged_model_generate_our_captions_without_us(folde
         for photo, caption in zip(PHOTOS, ours, strict=True):
             inputs = plain_inputs(saved, photo, PROMPT)
             ids = model.generate(**inputs)[0, inputs["input_ids"].shape[1] :]
-            assert " ".join(vocabulary.pieces.decode(ids, skip_special_tokens=True).split()) == caption
+            assert " ".join(vocabulary.hf_tokenizer.decode(ids, skip_special_tokens=True).split()) == caption
 
 
 def test_the_copy_for_the_kl_term_has_only_the_adapter_twice(folder):
@@ -169,9 +170,9 @@ def test_a_caption_has_the_tokens_that_the_template_gives_it_and_stays_text(fold
     halves = loaded(folder)
     vocabulary, tokenizer = halves.captioner.vocabulary, halves.tower.processor.tokenizer
     expected = tokenizer(" a red circle<end>", add_special_tokens=False)["input_ids"]
-    assert [*map(vocabulary.swapped, vocabulary.encode("a red circle\n"))] == expected
+    assert [*map(vocabulary.swap_end, vocabulary.encode("a red circle\n"))] == expected
     tokens = vocabulary.encode("a <image> <end> dog")
-    assert not {*tokens} & {*vocabulary.never_written} and vocabulary.decode(tokens) == "a <image> <end> dog"
+    assert not {*tokens} & {*vocabulary.banned_tokens} and vocabulary.decode(tokens) == "a <image> <end> dog"
 
 
 def test_no_tensor_is_left_on_the_wrong_device(folder):
@@ -181,7 +182,7 @@ def test_no_tensor_is_left_on_the_wrong_device(folder):
         with torch.no_grad():
             samples = sample(captioner, state, 5, uniforms=uniforms.to(captioner.device), copies=2)
             beams = beam_search(captioner, state, 5, 2, SearchRules(min_length=2, no_repeat=2))
-        loss = rescored(captioner, state, samples).log_probs.mean() + cross_entropy_loss(captioner, state, beams)
+        loss = rescore(captioner, state, samples).log_probs.mean() + cross_entropy_loss(captioner, state, beams)
         loss.backward()
         return loss.item()
 
@@ -262,5 +263,5 @@ def test_smolvlms_sampled_and_rescored_log_probabilities_agree():
     with torch.no_grad():
         state = captioner.encode(features_of(halves, PHOTOS[:1]))
         samples = sample(captioner, state, 12, copies=4)
-        again = rescored(captioner, state, samples)
+        again = rescore(captioner, state, samples)
     torch.testing.assert_close(again.log_probs[samples.mask], samples.log_probs[samples.mask], atol=5e-4, rtol=0)

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from tiny import SIZES, random_features
 from torch.nn import functional
 
-from capcritic.learner.objectives.losses import teacher_forced
 from capcritic.learner.policies.conv import KERNEL, LAYERS
 from capcritic.learner.policies.decoding import Captions
+from capcritic.learner.policies.teacher_forcing import teacher_forced_logits
 from capcritic.learner.policies.vocabulary import END, Vocabulary
 from capcritic.learner.settings import ModelSettings
 
@@ -84,7 +84,7 @@ def test_a_model_reads_its_own_streams_and_no_padding(streams, name):
         changed = features | {name: features[name].clone()}
         if region is not None:
             changed[name][0, region] += 5
-        return teacher_forced(model, model.encode(changed), Captions(torch.tensor([[2, 3, END], [4, END, END]])))
+        return teacher_forced_logits(model, model.encode(changed), Captions(torch.tensor([[2, 3, END], [4, END, END]])))
 
     assert torch.equal(logits_after_changing(3), logits_after_changing(None))
     is_read = streams in ("both", {"grid": "global"}.get(name, name))

@@ -19,7 +19,7 @@ from capcritic.learner.objectives.xe import CrossEntropy
 from capcritic.learner.settings import CheckpointSettings, DecodingSettings, RlSettings, XeSettings
 from capcritic.learner.training.checkpoints import Checkpoints
 from capcritic.learner.training.evaluation import evaluate
-from capcritic.learner.training.team import ALONE
+from capcritic.learner.training.team import SINGLE_LEARNER
 from capcritic.learner.training.trainer import Stage, Trainer
 
 REFERENCES = {str(image): ("a b c"[: image % 3 * 2 + 1], "d e f a b"[image % 2 * 4 :]) for image in range(9)}
@@ -33,26 +33,28 @@ CASES = {
 }
 
 
-def world(kind, rl, team):
+def world(kind, rl, learners):
     model, features, references = tiny_captioner(kind), random_features(9), prepared_set(REFERENCES)
     examples = [Example(image, Path(), captions, "train") for image, captions in REFERENCES.items()]
     images = ImageSet(examples, lambda rows: {name: each[rows] for name, each in features.items()})
     rewards = inline_backend(references)
     if rl is None:
-        objective = CrossEntropy(model, images, XeSettings(batch_size=7), 6, 0, team)
+        objective = CrossEntropy(model, images, XeSettings(batch_size=7), 6, 0, learners)
     else:
-        objective = Reinforce(model, images, RlSettings(batch_size=7, **rl), 6, 0, rewards, references.name, team=team)
+        objective = Reinforce(
+            model, images, RlSettings(batch_size=7, **rl), 6, 0, rewards, references.name, learners=learners
+        )
     return (
         model,
         objective,
         rewards,
-        lambda: evaluate(model, images, DecodingSettings(), rewards, references.name, team=team),
+        lambda: evaluate(model, images, DecodingSettings(), rewards, references.name, learners=learners),
     )
 
 
-def update(kind, rl, team):
-    model, objective, _, validate = world(kind, rl, team)
-    team.train(model)
+def update(kind, rl, learners):
+    model, objective, _, validate = world(kind, rl, learners)
+    learners.register(model)
     for step in range(2):  # DDP rearranges itself after its first.
         model.zero_grad()
         torch.manual_seed(step)
@@ -61,20 +63,20 @@ def update(kind, rl, team):
     return torch.cat([weight.grad.flatten() for weight in model.parameters()]), metrics, vars(validate())
 
 
-def train_until_the_second_loses_its_rewards(team, run):
-    model, objective, rewards, validate = world("guided", {"steps": 9}, team)
+def train_until_the_second_loses_its_rewards(learners, run):
+    model, objective, rewards, validate = world("guided", {"steps": 9}, learners)
     scored, submit = [], rewards.submit
 
     def failing(request):
         scored.append(request)
-        if team.rank == 1 and len(scored) > 3:
+        if learners.rank == 1 and len(scored) > 3:
             raise RewardError("the second learner's pool is gone")
         return submit(request)
 
     rewards.submit = failing
     stage = Stage(objective, RlSettings(validate_every=9), [(model, 0.1)], validate, print)
     with pytest.raises(RewardError, match="second learner's pool"):
-        Trainer(stage, run, CheckpointSettings(), 0, team).run()
+        Trainer(stage, run, CheckpointSettings(), 0, learners).run()
     return model.output.weight.detach()
 
 
@@ -83,9 +85,9 @@ def learner(rank, folder):
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.distributed.init_process_group("gloo", init_method=(folder / "meet").as_uri(), rank=rank, world_size=2)
-    team = DataParallel(Event())
-    results = {name: update(*case, team) for name, case in CASES.items()}
-    torch.save(results | {"weights": train_until_the_second_loses_its_rewards(team, folder)}, folder / str(rank))
+    learners = DataParallel(Event())
+    results = {name: update(*case, learners) for name, case in CASES.items()}
+    torch.save(results | {"weights": train_until_the_second_loses_its_rewards(learners, folder)}, folder / str(rank))
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +107,7 @@ def pair(tmp_path_factory):
 
 @pytest.mark.parametrize("name", CASES)
 def test_two_learners_make_the_update_of_one(pair, name):
-    gradient, metrics, evaluation = update(*CASES[name], ALONE)
+    gradient, metrics, evaluation = update(*CASES[name], SINGLE_LEARNER)
     (first, their_metrics, their_evaluation), (second, *_) = (results[name] for results in pair[1])
     assert torch.equal(first, second)
     assert (first - gradient).norm() < 1e-5 * gradient.norm()

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import distributions, every_caption, random_features, tiny_captioner, token_log_probs
 
-from capcritic.learner.objectives.losses import rescored
 from capcritic.learner.policies import CAPTIONERS
 from capcritic.learner.policies.beam_search import SearchRules, beam_search
 from capcritic.learner.policies.captioner import repeat_rows
 from capcritic.learner.policies.decoding import greedy, sample
+from capcritic.learner.policies.teacher_forcing import rescore
 from capcritic.learner.policies.vocabulary import END, UNKNOWN
 
 kinds, seeds = st.sampled_from(sorted(CAPTIONERS)), st.integers(0, 10_000)
@@ -103,7 +103,7 @@ def test_copies_give_the_samples_and_gradient_of_repeated_rows(kind, static):
     torch.testing.assert_close(shared.entropies[shared.mask], apart.entropies[apart.mask])
     weights = torch.randn(15, 6) * shared.mask
     # The last two are teacher forcing, with autograd's own sums: of each shared prefix once, and of every token.
-    ways = shared, rescored(model, model.encode(features), shared), rescored(model, repeated, apart)
+    ways = shared, rescore(model, model.encode(features), shared), rescore(model, repeated, apart)
     *gradients, expected = (torch.autograd.grad((weights * way.log_probs).sum(), [*model.parameters()]) for way in ways)
     torch.testing.assert_close(gradients, [expected] * 2, atol=1e-4, rtol=1e-4)
 
@@ -162,4 +162,4 @@ def test_a_high_cost_for_unseen_trigrams_gives_a_training_caption(kind, seed):
     captions = [" ".join(pair) for pair in pairwise([*vocabulary.words, vocabulary.words[0]])]
     vocabulary.trigrams = vocabulary.trigrams_of(captions)
     found = beam_search(model, model.encode(random_features(3)), 6, 2, SearchRules(unseen_cost=100))
-    assert set(found.spell(vocabulary)[0]) <= set(captions)
+    assert set(found.decode(vocabulary)[0]) <= set(captions)

@@ -44,7 +44,7 @@ def test_the_benchmarks_checks_of_models_pass():
 
 def test_the_check_fails_when_training_cannot_work(monkeypatch, capsys):
     monkeypatch.setattr(device_check, "_STEPS", 0)
-    assert not device_check.report(device_check.captioners_findings(torch.device("cpu")))
+    assert not device_check.report(device_check.check_captioners(torch.device("cpu")))
     assert "FAILED fc        misses after REINFORCE" in capsys.readouterr().out
 
 

@@ -12,10 +12,13 @@ from benchmarks.corpus import inline_backend, prepared_set
 from capcritic.common.dataset import Example
 from capcritic.common.messages import ScoreItem, ScoreRequest
 from capcritic.learner.data.features import ImageSet
-from capcritic.learner.objectives.losses import reinforce_loss, teacher_forced
+from capcritic.learner.objectives.losses import reinforce_loss
 from capcritic.learner.objectives.rl import Reinforce
 from capcritic.learner.policies.decoding import Captions, Samples
-from capcritic.learner.policies.vocabulary import END
+from capcritic.learner.policies.teacher_forcing import teacher_forced_logits
+from capcritic.learner.policies.vocabulary import END, Vocabulary
+from capcritic.learner.rollouts.credit import discount
+from capcritic.learner.rollouts.rollout import Rollout
 from capcritic.learner.settings import RlSettings
 
 REFERENCES = {"0": ("a b", "a"), "1": ("b b a", "b a"), "2": ("c",)}
@@ -146,7 +149,7 @@ def test_the_loss_is_the_weighted_sum_of_xe_and_rl_per_caption():
     likelihood = 0
     for image, tokens in references:
         state = world.model.encode({name: each[image : image + 1] for name, each in world.features.items()})
-        logits = teacher_forced(world.model, state, Captions(torch.tensor([tokens])))
+        logits = teacher_forced_logits(world.model, state, Captions(torch.tensor([tokens])))
         likelihood += logits.log_softmax(1)[range(len(tokens)), tokens].sum() / len(references)
     xe, rl = gradient(xe_weight=1, rl_weight=0), gradient()
     assert distance(xe, world.gradient(likelihood)) < 1e-4
@@ -174,5 +177,7 @@ def test_discounted_from_the_limit_no_baseline_moves_the_mean_gradient():
 @pytest.mark.parametrize("gamma", [0, 0.5, 1])
 def test_each_token_is_discounted_from_the_end_of_its_own_caption(gamma):
     tokens, log_probs = torch.tensor([[2, END, END], [2, 3, 2]]), torch.zeros(2, 3, requires_grad=True)
-    reinforce_loss(Samples(tokens, log_probs, log_probs, tokens), torch.tensor([4.0, -8.0]), gamma, 4).backward()
+    rollout = Rollout.from_samples(Samples(tokens, log_probs, log_probs, tokens), ["a", "a b a"], Vocabulary("ab"))
+    advantages = discount(torch.tensor([4.0, -8.0]), rollout.mask, gamma)
+    reinforce_loss(rollout.with_advantages(advantages), 4).backward()
     assert log_probs.grad.tolist() == [[-gamma, -1, 0], [2 * gamma**2, 2 * gamma, 2]]

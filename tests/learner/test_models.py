@@ -2,9 +2,9 @@ import pytest
 import torch
 from tiny import random_features, tiny_captioner
 
-from capcritic.learner.objectives.losses import teacher_forced
 from capcritic.learner.policies import CAPTIONERS
 from capcritic.learner.policies.decoding import Captions
+from capcritic.learner.policies.teacher_forcing import teacher_forced_logits
 from capcritic.learner.policies.vocabulary import END, UNKNOWN, Vocabulary
 
 TOKENS = torch.tensor([[2, 3, END, END, END], [4, UNKNOWN, 6, 7, 2], [END] * 5, [5, 5, 5, END, END]])
@@ -20,7 +20,7 @@ def test_step_equals_forward(kind):
         stepped.append(logits)
         previous = tokens
     assert captions.mask.sum(1).tolist() == [3, 5, 1, 4]
-    torch.testing.assert_close(teacher_forced(model, first, captions), torch.stack(stepped, 1)[captions.mask])
+    torch.testing.assert_close(teacher_forced_logits(model, first, captions), torch.stack(stepped, 1)[captions.mask])
 
 
 def test_fc_is_an_lstm_that_reads_the_image_before_the_start_token():
@@ -37,7 +37,7 @@ def test_fc_is_an_lstm_that_reads_the_image_before_the_start_token():
     )
     inputs = torch.cat([model.image(features["pooled"]), model.embedding(torch.tensor([END, 2, 3]))])
     expected = model.output(lstm(inputs)[0][1:])
-    torch.testing.assert_close(teacher_forced(model, model.encode(features), Captions(TOKENS[:1])), expected)
+    torch.testing.assert_close(teacher_forced_logits(model, model.encode(features), Captions(TOKENS[:1])), expected)
 
 
 def test_att2in_feeds_the_attended_vector_to_a_maxout_cell_input_only():
@@ -59,7 +59,9 @@ def test_masked_regions_change_nothing(kind):
     model, padded = tiny_captioner(kind), random_features(4, regions=6)
     padded["grid_mask"][:, 4:] = False
     unpadded = {name: padded[name][:, :4] for name in ("grid", "grid_mask")}
-    torch.testing.assert_close(*(teacher_forced(model, model.encode(f), Captions(TOKENS)) for f in (padded, unpadded)))
+    torch.testing.assert_close(
+        *(teacher_forced_logits(model, model.encode(f), Captions(TOKENS)) for f in (padded, unpadded))
+    )
 
 
 def test_vocabulary_drops_rare_words():

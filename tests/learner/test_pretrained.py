@@ -11,11 +11,12 @@ from second_device import second_device
 from tiny_pretrained import FAMILIES, plain_model, save_captioner
 
 from capcritic.common.errors import SettingError
-from capcritic.learner.objectives.losses import cross_entropy_loss, rescored
+from capcritic.learner.objectives.losses import cross_entropy_loss
 from capcritic.learner.policies.beam_search import SearchRules, beam_search
 from capcritic.learner.policies.decoding import Captions, greedy, sample
 from capcritic.learner.policies.pretrained.storage import load_halves, save_whole
-from capcritic.learner.policies.pretrained.subwords import Subwords
+from capcritic.learner.policies.pretrained.subwords import SubwordVocabulary
+from capcritic.learner.policies.teacher_forcing import rescore
 from capcritic.learner.policies.vocabulary import END
 from capcritic.learner.settings import DecodingSettings, ModelSettings
 
@@ -42,7 +43,7 @@ def state_of(captioner, tower):
 
 def own_logits(model, processor, vocabulary, photo, tokens):
     """One caption, with no cache and no padding, through the whole model as transformers runs it."""
-    ids = torch.tensor([[*vocabulary.prompt_ids, *map(vocabulary.swapped, tokens[:-1])]])
+    ids = torch.tensor([[*vocabulary.prompt_ids, *map(vocabulary.swap_end, tokens[:-1])]])
     inputs = {"decoder_input_ids" if model.config.is_encoder_decoder else "input_ids": ids}
     return model(**processor(photo, return_tensors="pt"), **inputs).logits[0, -len(tokens) :]
 
@@ -55,7 +56,7 @@ def test_sampled_rescored_and_the_models_own_log_probabilities_and_gradients_agr
     vocabulary, state = captioner.vocabulary, state_of(captioner, tower)
     with torch.no_grad():
         samples = sample(captioner, state, 12, copies=8, temperature=temperature)
-    again, mask = rescored(captioner, state, samples, temperature), samples.mask
+    again, mask = rescore(captioner, state, samples, temperature), samples.mask
     assert len(mask.sum(1).unique()) > 1, "there must be padding"
     torch.testing.assert_close(again.log_probs[mask], samples.log_probs[mask], atol=1e-4, rtol=1e-4)
 
@@ -64,7 +65,7 @@ def test_sampled_rescored_and_the_models_own_log_probabilities_and_gradients_agr
     for row, tokens in enumerate(each[own].tolist() for each, own in zip(samples.tokens, mask, strict=True)):
         logits = own_logits(model, processor, vocabulary, PHOTOS[row // 8], tokens) / temperature
         log_probs = logits.index_fill(1, torch.tensor(vocabulary.banned_ids).long(), -1e9).log_softmax(1)
-        expected.append(log_probs[range(len(tokens)), [*map(vocabulary.swapped, tokens)]])
+        expected.append(log_probs[range(len(tokens)), [*map(vocabulary.swap_end, tokens)]])
     torch.testing.assert_close(samples.log_probs[mask], torch.cat(expected), atol=1e-4, rtol=1e-4)
 
     # Theirs has a term for each token of a caption, and none for the prompt or for padding.
@@ -83,7 +84,7 @@ def test_linear_layers_read_no_padding_and_each_shared_beginning_once(folder):
     layers = captioner.family.decoder.named_modules()
     widening = next(layer for name, layer in layers if name.endswith(("intermediate.dense", "mlp.c_fc")))
     widening.register_forward_hook(lambda _, inputs, output: tokens_read.append(inputs[0].shape[:-1].numel()))
-    rescored(captioner, state, samples, 0.3)
+    rescore(captioner, state, samples, 0.3)
     lengths = enumerate(zip(samples.tokens.tolist(), samples.mask.sum(1), strict=True))
     beginnings = {(row // 8, *tokens[:end]) for row, (tokens, length) in lengths for end in range(1, length)}
     assert tokens_read[-1] == len(beginnings) < samples.mask[:, 1:].sum()
@@ -96,7 +97,7 @@ def test_first_words_are_drawn_from_the_whole_distribution(folder):
     counts = sample(captioner, state, 1, copies=20_000).tokens[:, 0].bincount(minlength=len(captioner.vocabulary))
     expected = captioner.policy(captioner.step(state, torch.tensor([END]))[0])[0].exp()
     torch.testing.assert_close(counts / 20_000, expected, atol=0.012, rtol=0)
-    assert (counts > 0).sum() > 20 and not counts[captioner.vocabulary.never_written].any()
+    assert (counts > 0).sum() > 20 and not counts[captioner.vocabulary.banned_tokens].any()
 
 
 @torch.no_grad()
@@ -108,7 +109,7 @@ def test_a_saved_model_generates_our_captions_without_us(folder, tmp_path):
     options = {"generation_config": model.generation_config} if model.config.model_type == "blip" else {}
     ids = model.generate(**processor(PHOTOS, return_tensors="pt"), **options)
     theirs = [" ".join(text.split()) for text in tokenizer.batch_decode(ids[:, 1:], skip_special_tokens=True)]
-    assert theirs == greedy(captioner, state_of(captioner, tower), 8).spell(captioner.vocabulary)[0]
+    assert theirs == greedy(captioner, state_of(captioner, tower), 8).decode(captioner.vocabulary)[0]
     assert type(transformers.AutoProcessor.from_pretrained(tmp_path)) is type(
         transformers.AutoProcessor.from_pretrained(folder)
     )
@@ -127,7 +128,7 @@ def test_no_tensor_is_left_on_the_wrong_device(folder):
         with torch.no_grad():
             samples = sample(captioner, state, 5, uniforms=uniforms.to(captioner.device), copies=2)
         beams = beam_search(captioner, state, 5, 2, SearchRules(min_length=2, no_repeat=2))
-        loss = rescored(captioner, state, samples).log_probs.mean() + cross_entropy_loss(captioner, state, beams)
+        loss = rescore(captioner, state, samples).log_probs.mean() + cross_entropy_loss(captioner, state, beams)
         loss.backward()
         return loss.item()
 
@@ -172,5 +173,5 @@ def test_a_model_without_its_tokenizer_is_refused(tmp_path):
 def test_word_pieces_are_joined_as_people_write(caption):
     pieces = ["[PAD]", "[SEP]", "[UNK]", "[CLS]", "[MASK]", *sorted({*re.findall(r"\w+|\S", caption + " t-shirt")})]
     tokenizer = transformers.BertTokenizer(vocab={piece: number for number, piece in enumerate(pieces)})
-    vocabulary = Subwords(tokenizer, len(pieces), 3, 1, "", "ptb")
+    vocabulary = SubwordVocabulary(tokenizer, len(pieces), 3, 1, "", "ptb")
     assert vocabulary.decode(vocabulary.encode(caption)) == caption

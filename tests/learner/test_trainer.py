@@ -21,7 +21,7 @@ from capcritic.learner.training.trainer import Stage, Trainer
 class Descent:
     """Pushes one weight down by the learning rate at each step. `events` are run at the steps that key them."""
 
-    headline, total_steps, steps_per_epoch = "loss", 10, 2
+    progress_metric, total_steps, steps_per_epoch = "loss", 10, 2
 
     def __init__(self, run, events=(), scores=(1, 2, 3, 4, 5), every_seconds=0, name="xe", **settings):
         self.name = name

@@ -14,7 +14,7 @@ from torch import nn
 
 from capcritic.embedder.devices import autocast, uses_bf16
 from capcritic.embedder.pretrained import load_part, load_weights, loading, located, quiet, weights_digest
-from capcritic.learner.policies.pretrained.chat_prompt import Conversation, ReplyTokens
+from capcritic.learner.policies.pretrained.chat_prompt import Conversation, ReplyVocabulary
 from capcritic.learner.policies.pretrained.chat_text import ChatCaptioner
 from capcritic.learner.policies.pretrained.chat_vision import ChatTower, set_image_options
 from capcritic.learner.policies.pretrained.families import first_id
@@ -105,9 +105,9 @@ def _halves(name: str, with_processor: str, settings: ModelSettings, adapter: _A
     # Frozen weights stay as they are stored, mostly in bf16, until their device is known.
     dtype = "auto" if settings.lora_rank else torch.float32
     model = load_weights(transformers.AutoModelForImageTextToText, name, None, dtype=dtype).eval().requires_grad_(False)
-    tower, size = ChatTower(model, processor, conversation.before), len(model.get_output_embeddings().weight)
+    tower, size = ChatTower(model, processor, conversation.prompt_text), len(model.get_output_embeddings().weight)
     end = first_id((model.generation_config, processor.tokenizer), "eos_token_id")
-    vocabulary = ReplyTokens(processor.tokenizer, size, conversation, end, settings.tokenizer)
+    vocabulary = ReplyVocabulary(processor.tokenizer, size, conversation, end, settings.tokenizer)
     if not settings.lora_rank:
         for part in (model.get_decoder(), model.get_output_embeddings()):
             part.requires_grad_(True)
@@ -153,7 +153,7 @@ def require_faithful(halves: ChatHalves, name: str) -> None:
             logits, state = captioner.step(state, token)
             stepped.append(logits[0])
 
-        ids, prompt = torch.tensor([[*map(captioner.vocabulary.swapped, tokens[:-1])]]), inputs["input_ids"]
+        ids, prompt = torch.tensor([[*map(captioner.vocabulary.swap_end, tokens[:-1])]]), inputs["input_ids"]
         for key, each in inputs.items():
             if each.shape == prompt.shape:
                 more = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}.get(key, torch.zeros_like(ids))

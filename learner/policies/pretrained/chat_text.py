@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from capcritic.learner.policies.captioner import Features, State
 from capcritic.learner.policies.pretrained.chat_vision import model_inputs
-from capcritic.learner.policies.pretrained.subwords import Subwords
+from capcritic.learner.policies.pretrained.subwords import SubwordVocabulary
 from capcritic.learner.policies.pretrained.text_half import TextHalf
 
 
@@ -25,7 +25,7 @@ class _Context(State):
 
 
 class ChatCaptioner(TextHalf):
-    def __init__(self, model: Any, vocabulary: Subwords) -> None:
+    def __init__(self, model: Any, vocabulary: SubwordVocabulary) -> None:
         super().__init__(model, vocabulary, {"pooled": model.get_input_embeddings().weight.shape[1]})
 
     @property

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from capcritic.embedder.images.backbone import EncoderDescription, ImageEncoder
 from capcritic.embedder.pretrained import fingerprint_of, load_part, load_weights, loading, quiet
 from capcritic.learner.policies.pretrained.families import GivenOutput, family_of
-from capcritic.learner.policies.pretrained.subwords import Subwords
+from capcritic.learner.policies.pretrained.subwords import SubwordVocabulary
 from capcritic.learner.policies.pretrained.text_half import PretrainedCaptioner
 from capcritic.learner.policies.vocabulary import END
 from capcritic.learner.settings import DecodingSettings, ModelSettings
@@ -53,7 +53,7 @@ def load_halves(name: str, settings: ModelSettings) -> tuple[PretrainedCaptioner
             raise ValueError(f"its tokenizer has ids beyond the model's {size:,}. Call resize_token_embeddings")
         tower = ImageTower(family.model.get_submodule(kind.tower), processor)
         family.model.set_submodule(kind.tower, GivenOutput())
-        vocabulary = Subwords(pieces, size, start, end, settings.prompt, settings.tokenizer)
+        vocabulary = SubwordVocabulary(pieces, size, start, end, settings.prompt, settings.tokenizer)
         captioner = PretrainedCaptioner(family, vocabulary, tower.feature_shape[-1]).eval()
         _require_a_working_cache(captioner, tower)
     return captioner, tower
@@ -70,9 +70,9 @@ def _require_a_working_cache(captioner: PretrainedCaptioner, tower: ImageTower) 
             raise ValueError("its decoder gives other probabilities token by token than for a whole caption")
 
 
-def generation_defaults(vocabulary: Subwords, decoding: DecodingSettings, **more: int) -> Any:
+def generation_defaults(vocabulary: SubwordVocabulary, decoding: DecodingSettings, **more: int) -> Any:
     """The decoding that the model was validated with, for transformers' `generate`."""
-    padding = vocabulary.pieces.pad_token_id
+    padding = vocabulary.hf_tokenizer.pad_token_id
     return transformers.GenerationConfig(
         eos_token_id=vocabulary.end_id,
         pad_token_id=vocabulary.end_id if padding is None else padding,
@@ -95,7 +95,7 @@ def save_whole(captioner: PretrainedCaptioner, tower: ImageTower, decoding: Deco
     model.set_submodule(place, tower.backbone)
     try:
         with quiet():
-            for part in (model, vocabulary.pieces, tower.processor):
+            for part in (model, vocabulary.hf_tokenizer, tower.processor):
                 part.save_pretrained(folder)
     finally:
         model.set_submodule(place, GivenOutput())

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from capcritic.learner.policies.captioner import Captioner, Features, State, repeat_rows, row_count
 from capcritic.learner.policies.pretrained.families import Family
-from capcritic.learner.policies.pretrained.subwords import Subwords
+from capcritic.learner.policies.pretrained.subwords import SubwordVocabulary
 from capcritic.learner.policies.vocabulary import END
 
 
@@ -22,10 +22,10 @@ class TextHalf(Captioner):
     parallel_forward = True
     standardizes = False
     beams_at_once = 48  # Each has its own keys and values for every patch of its image: 42 MB in BLIP.
-    vocabulary: Subwords
+    vocabulary: SubwordVocabulary
     _ends: Tensor
 
-    def __init__(self, model: Any, vocabulary: Subwords, inputs: Mapping[str, int]) -> None:
+    def __init__(self, model: Any, vocabulary: SubwordVocabulary, inputs: Mapping[str, int]) -> None:
         super().__init__(vocabulary, inputs)
         self.model = model
         # Kept on the device, since to send them there with each token would make the host wait.
@@ -84,7 +84,7 @@ class PretrainedCaptioner(TextHalf):
 
     _prompt: Tensor
 
-    def __init__(self, family: Family, vocabulary: Subwords, feature_size: int) -> None:
+    def __init__(self, family: Family, vocabulary: SubwordVocabulary, feature_size: int) -> None:
         super().__init__(family.model, vocabulary, {"grid": feature_size})
         self.family = family
         self.register_buffer("_prompt", torch.tensor(vocabulary.prompt_ids), persistent=False)

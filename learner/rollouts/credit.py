@@ -1,0 +1,36 @@
+"""Credit assignment: pure functions from the rewards' answer to an advantage for each token."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from capcritic.learner.rollouts.rollout import Rollout
+
+if TYPE_CHECKING:  # The device check imports this module where only torch is installed.
+    from capcritic.common.messages import ScoreAnswer
+
+
+def assign_credit(answer: "ScoreAnswer", rollout: Rollout, gamma: float, horizon: int | None = None) -> Tensor:
+    """Returns the advantage of each of the rollout's tokens: its caption's advantage, discounted by `discount`."""
+    advantages = rollout.log_probs.new_tensor(caption_advantages(answer))
+    return discount(advantages, rollout.mask, gamma, horizon)
+
+
+def caption_advantages(answer: "ScoreAnswer") -> list[float]:
+    """Returns the advantage of each caption, in the order in which the captions were sent."""
+    advantages: list[float] = []
+    for item in answer.items:
+        advantages.extend(item.advantages or ())
+    return advantages
+
+
+def discount(advantages: Tensor, mask: Tensor, gamma: float, horizon: int | None = None) -> Tensor:
+    """Spreads `advantages` [captions] over the tokens of `mask` [captions, length], and gives padding 0.
+
+    Token t, counted from 1, gets `advantage * gamma ** (T - t)`. T is `horizon`, or else the length of its caption.
+    """
+    last_position = horizon or mask.sum(1, keepdim=True)
+    tokens_after = last_position - mask.cumsum(1)
+    factors = torch.pow(gamma, tokens_after.to(advantages.dtype))
+    return advantages[:, None] * factors * mask
