@@ -1,4 +1,4 @@
-"""`capcritic caption`: photos in, lines or JSON out."""
+"""The work of `capcritic caption`: captions photos with a trained model, and prints lines of text or JSON."""
 
 import json
 import re
@@ -16,72 +16,101 @@ from capcritic.learner.data.given_features import GivenFeatures
 from capcritic.learner.inference import ImageInput, regions_for, require_fitting_objects
 from capcritic.learner.saved_model import find_model, read_card
 
-_as_coco_names_it = re.compile(r"(?i)(?:COCO_(?:train|val|test)\d{4}_)?(0[0-9]{11})(?:\.\w+){1,2}").fullmatch
+# Matches names such as COCO_val2014_000000391895.jpg and 000000391895.jpg. The group is the image's id.
+COCO_FILE_NAME = re.compile(r"(?:COCO_(?:train|val|test)\d{4}_)?(0[0-9]{11})(?:\.\w+){1,2}", re.IGNORECASE)
 
 
 def caption_photos(
     run: Path, targets: Sequence[Path], objects: Path | None, beam: int | None, as_json: bool, device: str
 ) -> None:
-    """Caption every photo that can be read. The others are named, and are an error at the end."""
+    """Prints a caption for each photo in `targets`, which are files or folders.
+
+    A photo that cannot be read is reported and skipped, and `DataError` is raised after the others are printed.
+    """
     card = read_card(find_model(run))
     require_fitting_objects(card, objects is not None, "--objects")
-    feature_size = card.precomputed.get(card.model.sources[0])
-    paths = [path for target in targets for path in _expand(target, as_features=feature_size is not None)]
-    examples = [Example(path.stem, path, (), None) for path in paths] if objects else []
-    given_objects = GivenFeatures(objects, examples, "objects") if objects else None
-    captioner = capcritic.load_captioner(run, device=device)
-    readable: list[Path] = []
-    objects_read: list[ImageInput] = []
 
-    def photos() -> Iterator[ImageInput]:
+    # A model that was trained on precomputed features takes files of features in place of photos.
+    feature_size = card.precomputed.get(card.model.sources[0])
+    paths = []
+    for target in targets:
+        paths.extend(_list_inputs(target, as_features=feature_size is not None))
+
+    examples = [Example(path.stem, path, (), None) for path in paths] if objects else []
+    object_features = GivenFeatures(objects, examples, "objects") if objects else None
+    captioner = capcritic.load_captioner(run, device=device)
+
+    readable_paths: list[Path] = []
+    pending_objects: list[ImageInput] = []
+
+    def read_images() -> Iterator[ImageInput]:
+        """Yields the readable images one at a time, so that they are never all in memory."""
         with progress("Captioning", len(paths)) as advance:
-            for number, path in enumerate(paths):
+            for index, path in enumerate(paths):
                 try:
                     image = regions_for(path, feature_size) if feature_size else open_image(path)
-                    if given_objects:
-                        objects_read.append(given_objects.read(examples[number], card.object_size))
+                    if object_features:
+                        pending_objects.append(object_features.read(examples[index], card.object_size))
                 except DataError as error:
                     say(str(error))
                 else:
-                    readable.append(path)
+                    readable_paths.append(path)
                     yield image
                 advance(1, "")
 
-    def their_objects() -> Iterator[ImageInput]:
-        """Each is asked for just after its photo."""
-        while objects_read:
-            yield objects_read.pop()
+    def read_objects() -> Iterator[ImageInput]:
+        """Yields the objects of the image that was read last. The captioner asks for them right after that image."""
+        while pending_objects:
+            yield pending_objects.pop()
 
-    captions = captioner.caption(photos(), beam=beam, objects=their_objects() if objects else None)
-    pairs = list(zip(readable, captions, strict=True))
+    captions = captioner.caption(read_images(), beam=beam, objects=read_objects() if objects else None)
     if as_json:
-        rows = [{"image_id": _id_of(path), "image": str(path), "caption": text} for path, text in pairs]
-        print(json.dumps(rows, indent=1))
+        _print_json(readable_paths, captions)
     else:
-        for path, text in pairs:
-            print(f"{path if str(path).isprintable() else repr(str(path))}\t{as_text(text)}")
-    if len(readable) < len(paths):
-        raise DataError(f"{len(paths) - len(readable):,} of {len(paths):,} images could not be read.")
+        _print_lines(readable_paths, captions)
+
+    unreadable_count = len(paths) - len(readable_paths)
+    if unreadable_count:
+        raise DataError(f"{unreadable_count:,} of {len(paths):,} images could not be read.")
 
 
-def _id_of(path: Path) -> int | str:
-    """COCO's server and pycocotools take only its own numbers."""
-    coco = _as_coco_names_it(path.name)
-    return int(coco[1]) if coco else path.name
-
-
-def _expand(target: Path, as_features: bool) -> list[Path]:
+def _list_inputs(target: Path, as_features: bool) -> list[Path]:
+    """Returns the photos or feature files in a folder, or `target` itself if it is a file."""
     if not target.exists():
         raise DataError(f"{target} does not exist.")
     if not target.is_dir():
         return [target]
-    paths = (
-        [path for path in visible_files(target) if path.suffix.lower() in NUMPY_SUFFIXES]
-        if as_features
-        else images_in(target)
-    )
-    if not paths:
-        raise DataError(
-            f"{target} holds no {'.npy or .npz features, which this model takes' if as_features else 'images'}."
-        )
-    return paths
+
+    if as_features:
+        feature_files = [path for path in visible_files(target) if path.suffix.lower() in NUMPY_SUFFIXES]
+        if not feature_files:
+            raise DataError(f"{target} holds no .npy or .npz features, which this model takes.")
+        return feature_files
+
+    photos = images_in(target)
+    if not photos:
+        raise DataError(f"{target} holds no images.")
+    return photos
+
+
+def _print_json(paths: Sequence[Path], captions: Sequence[str]) -> None:
+    """Prints the captions in COCO's results format."""
+    records = []
+    for path, caption in zip(paths, captions, strict=True):
+        records.append({"image_id": _image_id(path), "image": str(path), "caption": caption})
+    print(json.dumps(records, indent=1))
+
+
+def _print_lines(paths: Sequence[Path], captions: Sequence[str]) -> None:
+    """Prints a line for each photo, with a tab between its path and its caption."""
+    for path, caption in zip(paths, captions, strict=True):
+        name = str(path)
+        if not name.isprintable():
+            name = repr(name)
+        print(f"{name}\t{as_text(caption)}")
+
+
+def _image_id(path: Path) -> int | str:
+    """Returns the numeric id of a COCO photo, which COCO's server and pycocotools require, or else the file's name."""
+    match = COCO_FILE_NAME.fullmatch(path.name)
+    return int(match[1]) if match else path.name
