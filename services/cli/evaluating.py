@@ -1,216 +1,237 @@
-"""`capcritic evaluate` and `capcritic compare`: files in; a table, JSON or a file of scores per image out."""
+"""The work of `capcritic evaluate` and `capcritic compare`: reads caption files, scores them and prints the result."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from capcritic.common.console import say, show
 from capcritic.common.errors import DataError, SettingError, listed, suggest
-from capcritic.common.files import require_replaceable, write_atomically
 from capcritic.common.readers import Captions
-from capcritic.common.readers.folders import caption_files_in
 from capcritic.common.settings import overridden
 from capcritic.reward_server.evaluation.bootstrap import CONFIDENCE, Comparison
 from capcritic.reward_server.evaluation.evaluator import Evaluator
 from capcritic.reward_server.evaluation.pairing import Pair
 from capcritic.reward_server.evaluation.standings import MOST_SYSTEMS, Standings, standings_of
-from capcritic.reward_server.rewards.registry import BUILT_IN
-from capcritic.reward_server.rewards.traits import title_of
+from capcritic.services.cli.per_image import check_per_image_path, write_per_image
 from capcritic.services.options import EvaluateOptions
-from capcritic.services.report.tables import FORMATS, spreadsheet
+from capcritic.services.report.tables import TABLE_FORMATS, format_two_systems, metric_column_width
 
 
 def evaluate_files(
     options: EvaluateOptions, more_metrics: list[str], predictions: Path, references: list[Path], per_image: Path | None
 ) -> None:
+    """Scores one system's predictions, prints the scores, and writes any files that the options ask for.
+
+    `more_metrics` are further names after `--metrics`, which the command line's parser took for files.
+    """
     if per_image:
-        require_writable(per_image, (predictions, *references, options.idf))
-    evaluator, systems = _read(options, more_metrics, [predictions], references)
-    ((name, pairs),) = systems.items()
-    standings = standings_of(evaluator, systems, None, 0) if options.table_format or options.html else None
+        inputs = [predictions, *references]
+        if options.idf:
+            inputs.append(options.idf)
+        check_per_image_path(per_image, inputs)
+
+    evaluator, systems = _read_systems(options, more_metrics, [predictions], references)
+    name = next(iter(systems))
+    pairs = systems[name]
+
+    # Only a table or a page needs the bootstrap's intervals. Its measurements are then used for the result too.
+    standings = None
+    if options.table_format or options.html:
+        standings = standings_of(evaluator, systems, resamples=None, seed=0)
     result = evaluator.evaluate(pairs, standings.measured[name] if standings else None)
-    _warn(result.warnings)
+    _print_warnings(result.warnings)
+
     if standings and options.table_format:
-        show(FORMATS[options.table_format.lower()](standings, evaluator))
+        _print_table(options.table_format, standings, evaluator)
     elif options.as_json:
-        summary = {"scores": result.scores, "signature": result.signature, "images": len(pairs)}
-        show(
-            json.dumps(
-                summary | {"read": result.read, "example": result.example, "warnings": result.warnings}, indent=1
-            )
-        )
+        summary = {
+            "scores": result.scores,
+            "signature": result.signature,
+            "images": len(pairs),
+            "read": result.read,
+            "example": result.example,
+            "warnings": result.warnings,
+        }
+        show(json.dumps(summary, indent=1))
     else:
-        for key, score in result.scores.items():
-            show(f"{key:{_width(result.scores)}}{score:7.4f}")
-        show(result.signature)
+        _print_plain_scores(result.scores, result.signature)
+
     if per_image:
-        rows = [
-            {"image_id": pair.image_id, "caption": pair.candidate, **result.per_image[pair.image_id]} for pair in pairs
-        ]
+        rows = []
+        for pair in pairs:
+            rows.append({"image_id": pair.image_id, "caption": pair.candidate, **result.per_image[pair.image_id]})
         write_per_image(per_image, rows)
-    if standings:
-        _write_page(options, standings, evaluator)
+    if standings and options.html:
+        _write_html(options.html, standings, evaluator)
 
 
 def compare_files(
     options: EvaluateOptions,
-    more: list[str],
+    more_metrics: list[str],
     paths: list[Path],
     references: list[Path],
     resamples: int | None,
     seed: int,
     system_column: str | None,
 ) -> None:
-    if not (1 if system_column else 2) <= len(paths) <= MOST_SYSTEMS:
+    """Scores several systems, tests each against the first, and prints the comparison.
+
+    Each of `paths` holds one system's predictions, unless `system_column` names the systems within a file.
+    """
+    min_files = 1 if system_column else 2
+    if not min_files <= len(paths) <= MOST_SYSTEMS:
         raise SettingError(f"compare takes the predictions of 2 to {MOST_SYSTEMS} systems, and then the references.")
-    evaluator, systems = _read(options, more, paths, references, system_column)
-    is_a_table = options.table_format or len(systems) > 2
-    named = systems if is_a_table or options.html else dict(zip("AB", systems.values(), strict=True))
-    standings = standings_of(evaluator, named, resamples, seed)
-    _warn(evaluator.notes)
-    if is_a_table:
-        show(
-            FORMATS[(options.table_format or ("json" if options.as_json else "markdown")).lower()](standings, evaluator)
-        )
+
+    evaluator, systems = _read_systems(options, more_metrics, paths, references, system_column)
+    names = list(systems)
+    has_row_per_system = bool(options.table_format) or len(systems) > 2
+    if not has_row_per_system and not options.html:
+        # The table of two systems calls them A and B, so the warnings should too.
+        systems = dict(zip("AB", systems.values(), strict=True))
+    standings = standings_of(evaluator, systems, resamples, seed)
+    _print_warnings(evaluator.notes)
+
+    if has_row_per_system:
+        default_format = "json" if options.as_json else "markdown"
+        _print_table(options.table_format or default_format, standings, evaluator)
     else:
-        names = list(systems) if system_column or options.names else None
-        _show_two(options, names, names or _titles_of(paths, options), standings.of_two(evaluator))
-    _write_page(options, standings, evaluator)
+        user_names = names if system_column or options.names else None
+        _print_two_systems(standings.of_two(evaluator), options, paths, user_names)
+
+    if options.html:
+        _write_html(options.html, standings, evaluator)
 
 
-def _titles_of(paths: list[Path], options: EvaluateOptions) -> list[str]:
-    if not options.prediction_column:
-        return [*map(str, paths)]
-    return [f"{path} ({column})" for path, column in zip(paths, options.prediction_column * 2, strict=False)]
-
-
-def _show_two(options: EvaluateOptions, names: list[str] | None, titles: list[str], result: Comparison) -> None:
-    """`names` are those that the user gave the systems, and `titles` say what A and B are in any case."""
-    if options.as_json:
-        named = {"names": dict(zip("ab", names, strict=True))} if names else {}
-        show(json.dumps({"confidence": CONFIDENCE, **named, **asdict(result)}, indent=1))
-        return
-    a, b = titles
-    first, second = names or ("A", "B")
-    width = _width(result.scores)
-    show(f"A: {a}\nB: {b}\n\n{'':{width}}{'A':>8}{'B':>8}{'B - A':>9}  {f'{CONFIDENCE:.0%} interval':^18}{'p':>7}")
-    for key, each in result.scores.items():
-        low, high = each.interval
-        if low > 0:
-            verdict = f"{second} is better"
-        elif high < 0:
-            verdict = f"{first} is better"
-        else:
-            verdict = "within noise"
-        numbers = f"{each.a:8.4f}{each.b:8.4f}{each.difference:+9.4f}  {low:+.4f} to {high:+.4f}{each.p_value:7.3f}"
-        show(f"{key:{width}}{numbers}  {verdict}")
-    show(result.signature)
-
-
-def _read(
+def _read_systems(
     options: EvaluateOptions,
     more_metrics: list[str],
     paths: list[Path],
     references: list[Path],
     system_column: str | None = None,
 ) -> tuple[Evaluator, dict[str, list[Pair]]]:
-    """Every option is checked before a file is read."""
-    if options.table_format and options.table_format.lower() not in FORMATS:
-        raise SettingError(f"There is no --format '{options.table_format}'. {suggest(options.table_format, FORMATS)}")
-    if options.as_json and (options.table_format or "json").lower() != "json":
-        raise SettingError("--json and --format each choose what is printed. Give one of them.")
-    if options.html:
-        from capcritic.services.report.rendering import require_page_name
+    """Returns the evaluator, and each system's predictions paired with their references, by the system's name.
 
-        require_page_name(options.html, "--html")
+    Every option is checked before any file is read.
+    """
+    _check_output_options(options)
     columns = options.prediction_column or []
-    names = options.names or _names_of(paths, columns)
+    names = options.names or _default_system_names(paths, columns)
     if system_column is None:
-        _require_a_name_each(names, len(paths))
-    evaluator = _evaluator(options, more_metrics)
+        _check_system_names(names, system_count=len(paths))
+    evaluator = _create_evaluator(options, more_metrics)
+
     predictions: Sequence[Captions] = paths
     if system_column:
         tables = evaluator.systems_in(paths, system_column)
         if not 2 <= len(tables) <= MOST_SYSTEMS:
-            raise DataError(f"compare takes 2 to {MOST_SYSTEMS} systems, and {paths[0]} has {listed([*tables])}.")
+            raise DataError(f"compare takes 2 to {MOST_SYSTEMS} systems, and {paths[0]} has {listed(list(tables))}.")
         predictions = list(tables.values())
         names = options.names or list(tables)
-        _require_a_name_each(names, len(tables))
-    systems = evaluator.pair(predictions, _one_or_several(references), columns)
+        _check_system_names(names, system_count=len(tables))
+
+    reference_files = references[0] if len(references) == 1 else references
+    pairs_by_system = evaluator.pair(predictions, reference_files, columns)
     say(evaluator.read)
     say(evaluator.example)
-    return evaluator, dict(zip(names, systems, strict=True))
+    return evaluator, dict(zip(names, pairs_by_system, strict=True))
 
 
-def _require_a_name_each(names: list[str], system_count: int) -> None:
-    if not system_count == len(names) == len(set(names)):
-        raise SettingError(f"Give --name once for each of the {system_count} system(s), and another name each time.")
+def _check_output_options(options: EvaluateOptions) -> None:
+    table_format = options.table_format
+    if table_format and table_format.lower() not in TABLE_FORMATS:
+        raise SettingError(f"There is no --format '{table_format}'. {suggest(table_format, TABLE_FORMATS)}")
+    if table_format and options.as_json and table_format.lower() != "json":
+        raise SettingError("--json and --format each choose what is printed. Give one of them.")
 
-
-def _names_of(paths: list[Path], columns: list[str]) -> list[str]:
-    """The shortest kind of name that tells them all apart."""
-    whole = [path.absolute() for path in paths]
-    kinds = [columns * (len(columns) > 1), *([getattr(each, part) for each in whole] for part in ("stem", "name"))]
-    kinds += [[each.parent.name for each in whole], [*map(str, paths)]]
-    numbered = [f"{path.stem} ({number})" for number, path in enumerate(whole, start=1)]
-    return next((names for names in kinds if len(names) == len(set(names)) == len(paths)), numbered)
-
-
-def _write_page(options: EvaluateOptions, standings: Standings, evaluator: Evaluator) -> None:
     if options.html:
-        from capcritic.services.report.scores_page import write_scores_page
+        from capcritic.services.report.rendering import check_page_path
 
-        write_scores_page(options.html, standings, evaluator)
-        say(f"The page is {options.html}.")
-
-
-def _evaluator(options: EvaluateOptions, more_metrics: list[str]) -> Evaluator:
-    given = options.model_dump(include={"device", "tokenizer", "split", "idf", "skip_unknown", "images"})
-    metrics, tables = [*(options.metrics or ()), *more_metrics] or None, overridden({}, options.overrides or ())
-    return Evaluator.of(metrics, tables, reading=options.reading, **given)
+        check_page_path(options.html, "--html")
 
 
-def _width(keys: Iterable[str]) -> int:
-    return max(7, *map(len, keys)) + 1
+def _create_evaluator(options: EvaluateOptions, more_metrics: list[str]) -> Evaluator:
+    metrics = [*(options.metrics or ()), *more_metrics]
+    metric_settings = overridden({}, options.overrides or ())
+    arguments = options.model_dump(include={"device", "tokenizer", "split", "idf", "skip_unknown", "images"})
+    return Evaluator.of(metrics or None, metric_settings, reading=options.reading, **arguments)
 
 
-def _one_or_several(paths: list[Path]) -> Path | list[Path]:
-    return paths[0] if len(paths) == 1 else paths
+def _check_system_names(names: list[str], system_count: int) -> None:
+    if not _are_distinct_names(names, system_count):
+        raise SettingError(
+            f"Give --name once for each of the {system_count} system(s), with a different name each time."
+        )
 
 
-def _warn(notes: list[str]) -> None:
-    for note in notes:
-        say(f"Warning: {note}")
+def _are_distinct_names(names: list[str], system_count: int) -> bool:
+    return len(names) == system_count and len(set(names)) == system_count
 
 
-_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
-# An id, a caption and then a metric, as a table's header or as JSON's first record.
-_WRITTEN_HERE = (
-    rb'(?s)\A(?:\xef\xbb\xbf"image_id"[,\t]"caption"[,\t]'
-    rb'|(?:\[\n )?\{\s*"image_id": [^\n]*?,\s+"caption": "(?:[^"\\]|\\.)*+",\s+)'
-    rb'"(?:%b|[\w.]+:\w+)"' % "|".join(title_of(reward, name) for name, reward in BUILT_IN.items()).encode()
-)
+def _default_system_names(paths: list[Path], columns: list[str]) -> list[str]:
+    """Returns a name for each system, of the shortest kind that tells all the systems apart."""
+    if len(columns) > 1 and _are_distinct_names(columns, len(paths)):
+        return list(columns)
+
+    absolute_paths = [path.absolute() for path in paths]
+    stems = [path.stem for path in absolute_paths]
+    file_names = [path.name for path in absolute_paths]
+    folder_names = [path.parent.name for path in absolute_paths]
+    paths_as_typed = [str(path) for path in paths]
+    for names in (stems, file_names, folder_names, paths_as_typed):
+        if _are_distinct_names(names, len(paths)):
+            return names
+    return [f"{stem} ({number})" for number, stem in enumerate(stems, start=1)]
 
 
-def require_writable(path: Path, inputs: Iterable[Path | None]) -> None:
-    if path.suffix.lower() not in _SUFFIXES:
-        raise SettingError(f"--per-image {path}: the name must end in {', '.join(_SUFFIXES)}.")
-    for given in filter(None, inputs) if path.exists() else ():
-        files = caption_files_in(given) if given.is_dir() else [given]
-        if any(file.exists() and path.samefile(file) for file in files):
-            raise SettingError(f"--per-image {path} would overwrite an input. Give another name.")
-    require_replaceable(path, _WRITTEN_HERE)
+def _print_warnings(warnings: list[str]) -> None:
+    for warning in warnings:
+        say(f"Warning: {warning}")
 
 
-def write_per_image(path: Path, rows: Sequence[dict[str, Any]]) -> None:
-    suffix = path.suffix.lower()
-    if suffix == ".json":
-        content = json.dumps(rows, indent=1).encode() + b"\n"
-    elif suffix == ".jsonl":
-        content = "".join(f"{json.dumps(row)}\n" for row in rows).encode()
+def _print_plain_scores(scores: dict[str, float], signature: str) -> None:
+    """Prints one system's scores on pycocoevalcap's scale, one metric a line."""
+    width = metric_column_width(scores)
+    for key, score in scores.items():
+        show(f"{key:{width}}{score:7.4f}")
+    show(signature)
+
+
+def _print_table(table_format: str, standings: Standings, evaluator: Evaluator) -> None:
+    format_table = TABLE_FORMATS[table_format.lower()]
+    show(format_table(standings, evaluator))
+
+
+def _print_two_systems(
+    comparison: Comparison, options: EvaluateOptions, paths: list[Path], user_names: list[str] | None
+) -> None:
+    """Prints the comparison of two systems. `user_names` is None unless the user or the data named the systems."""
+    if options.as_json:
+        document: dict[str, Any] = {"confidence": CONFIDENCE}
+        if user_names:
+            document["names"] = {"a": user_names[0], "b": user_names[1]}
+        document.update(asdict(comparison))
+        show(json.dumps(document, indent=1))
+    elif user_names:
+        show(format_two_systems(comparison, titles=user_names, names=user_names))
     else:
-        table = spreadsheet([rows[0], *(row.values() for row in rows)], "," if suffix == ".csv" else "\t")
-        content = table.encode("utf-8-sig", "replace")  # Excel needs the mark to read it as UTF-8.
-    write_atomically(path, content)
+        titles = _describe_sources(paths, options.prediction_column or [])
+        show(format_two_systems(comparison, titles=titles, names=["A", "B"]))
+
+
+def _describe_sources(paths: list[Path], columns: list[str]) -> list[str]:
+    """Returns each system's file, followed by its `--prediction-column` if there is one."""
+    if not columns:
+        return [str(path) for path in paths]
+    if len(columns) == 1:
+        return [f"{path} ({columns[0]})" for path in paths]
+    return [f"{path} ({column})" for path, column in zip(paths, columns, strict=True)]
+
+
+def _write_html(path: Path, standings: Standings, evaluator: Evaluator) -> None:
+    # Imported here, so that an evaluation without --html does not wait for Jinja to load.
+    from capcritic.services.report.scores_page import write_scores_page
+
+    write_scores_page(path, standings, evaluator)
+    say(f"Wrote the page to {path}.")

@@ -1,1 +1,1 @@
-"""One HTML page of what runs did."""
+"""The HTML reports of training runs and of evaluations, and the tables that compare systems."""

@@ -1,38 +1,72 @@
-"""The curves of runs."""
+"""The training curves in a run's report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from capcritic.services.report.history import History
 from capcritic.services.report.layout import Chart, Points
+from capcritic.services.report.scale import scale_score
 
-_MOST_POINTS = 150
-_TITLES = {
-    ("xe", "loss"): "Loss per token",
-    ("xe", "val_cider"): "Validation CIDEr",
-    ("rl", "reward"): "Reward of the samples",
-    ("rl", "val_cider"): "Validation CIDEr",
-    ("rl", "kl"): "Divergence from the start, in nats a caption",
-    ("rl", "entropy"): "Entropy per token, in nats",
-    ("rl", "val_length"): "Words per validation caption",
-    ("rl", "val_bad_endings"): "Bad endings in validation",
-    ("rl", "cut_off"): "Samples cut off at the length limit",
-    ("rl", "val_cut_off"): "Validation captions cut off",
-}
+# Longer curves are downsampled, so that the page does not grow with the run.
+MAX_POINTS = 150
 
 
-def charts_of(runs: Sequence[History]) -> Iterator[Chart]:
-    titles = dict(_TITLES)
-    for name in (name for run in runs for name in run.names("rl") if name.startswith("val_")):
-        titles.setdefault(("rl", name), f"Validation {name.removeprefix('val_')}")
-    for (stage, name), title in titles.items():
-        curves = {number: _thinned(points) for number, run in enumerate(runs) if (points := run.curve(stage, name))}
+@dataclass(frozen=True)
+class LoggedMetric:
+    """A metric in a run's log that gets a chart."""
+
+    stage: str
+    name: str
+    title: str
+    is_score: bool = False
+    """Whether it is a validation score. Those are scaled as in the tables, and the others are plotted as logged."""
+
+
+STANDARD_METRICS = (
+    LoggedMetric("xe", "loss", "Loss per token"),
+    LoggedMetric("xe", "val_cider", "Validation CIDEr", is_score=True),
+    LoggedMetric("rl", "reward", "Training reward, not scaled"),
+    LoggedMetric("rl", "val_cider", "Validation CIDEr", is_score=True),
+    LoggedMetric("rl", "kl", "KL from the starting model, in nats per caption"),
+    LoggedMetric("rl", "entropy", "Entropy per token, in nats"),
+    LoggedMetric("rl", "val_length", "Words per validation caption"),
+    LoggedMetric("rl", "val_bad_endings", "Fraction of validation captions with a bad ending"),
+    LoggedMetric("rl", "cut_off", "Fraction of samples cut off at the length limit"),
+    LoggedMetric("rl", "val_cut_off", "Fraction of validation captions cut off"),
+)
+
+
+def build_charts(runs: Sequence[History]) -> list[Chart]:
+    """Returns a chart for each metric that any run logged, with one line for each run."""
+    charts = []
+    for metric in _metrics_to_plot(runs):
+        curves = {}
+        for run_index, run in enumerate(runs):
+            points = run.curve(metric.stage, metric.name)
+            if metric.is_score:
+                points = [(step, scale_score(score)) for step, score in points]
+            if points:
+                curves[run_index] = _downsample(points)
+
         if curves:
-            yield Chart.of(title, "step", curves, stage)
+            charts.append(Chart.from_curves(metric.title, "step", curves, metric.stage))
+    return charts
 
 
-def _thinned(points: Points) -> Points:
-    """Neighbours are averaged, so that the page does not grow with the run."""
-    groups = np.array_split(np.array(points, np.float64), min(len(points), _MOST_POINTS))
-    return [tuple(group.mean(0).tolist()) for group in groups]
+def _metrics_to_plot(runs: Sequence[History]) -> list[LoggedMetric]:
+    """Returns the standard metrics, and then the validation score of every other reward that a run logged."""
+    metrics = {(metric.stage, metric.name): metric for metric in STANDARD_METRICS}
+    for run in runs:
+        for name in run.metric_names("rl"):
+            if name.startswith("val_") and ("rl", name) not in metrics:
+                title = f"Validation {name.removeprefix('val_')}"
+                metrics["rl", name] = LoggedMetric("rl", name, title, is_score=True)
+    return list(metrics.values())
+
+
+def _downsample(points: Points) -> Points:
+    """Returns at most `MAX_POINTS` points, by averaging neighbours."""
+    groups = np.array_split(np.array(points, np.float64), min(len(points), MAX_POINTS))
+    return [tuple(group.mean(axis=0).tolist()) for group in groups]

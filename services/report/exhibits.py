@@ -1,4 +1,4 @@
-"""What a page shows of captions beside their scores: their style, and single photos with what was said of them."""
+"""What a report shows beside the scores: statistics of the captions' style, and a gallery of example images."""
 
 import base64
 import io
@@ -13,35 +13,52 @@ from capcritic.common.errors import DataError, needs_extra
 from capcritic.common.photos import Photo
 from capcritic.common.tokenizer import tokenize
 
-IMAGES_IN_A_GROUP, MOST_REFERENCES = 4, 5
-_THUMBNAIL_SIDE = 320
+IMAGES_IN_A_GROUP = 4
+"""The number of images under one heading of the gallery."""
+MOST_REFERENCES = 5
+"""The largest number of references that is shown with one image."""
+THUMBNAIL_PIXELS = 320
+"""The longest side of a photo in the gallery."""
 
 
 class Exhibit(BaseModel):
+    """One image of a report's gallery, with its references and each model's caption."""
+
     name: str
     jpeg: str | None
-    """In base64. None if there is no photo."""
+    """The thumbnail in base64, or None if there is no photo."""
     references: list[str]
+    """Some of the image's references. The list is empty if it has none."""
     captions: dict[str, str]
+    """The caption of each model, by the model's name."""
     cider: dict[str, float]
-    """Or whichever metric the page ranks by. Empty, as the references are, for photos that have no captions."""
+    """The unscaled score of each caption, by the metric that the page ranks by. It is empty without references."""
 
 
 def style_of(captions: Sequence[str], tokenizer: str) -> dict[str, float]:
+    """Returns the captions' mean length, their diversity, and their rates of bad endings and repetition."""
     tokenized = [tuple(tokenize(caption, tokenizer)) for caption in captions]
-    diversity = {"distinct": len({*tokenized}) / len(captions), "words": len(set().union(*tokenized))}
-    return caption_stats(captions, tokenizer) | diversity | {"repetition": fmean(map(repeated_share, tokenized))}
+    vocabulary = set().union(*tokenized)
+    return {
+        **caption_stats(captions, tokenizer),
+        "distinct": len(set(tokenized)) / len(captions),
+        "words": len(vocabulary),
+        "repetition": fmean(repeated_share(words) for words in tokenized),
+    }
 
 
 def thumbnail(photo: Path | Photo) -> str | None:
+    """Returns a small JPEG of the photo in base64, or None if the photo cannot be read."""
     with needs_extra("photos"):
         from capcritic.embedder.images.files import open_image
+
     try:
         image = open_image(photo)
     except DataError:
         return None
-    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-    image.info.clear()  # A page is passed around, and a photo's own notes should not go with it.
-    content = io.BytesIO()
-    image.save(content, "JPEG", quality=85)
-    return base64.b64encode(content.getvalue()).decode()
+
+    image.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
+    image.info.clear()  # Reports get shared, so the photo's metadata is left out.
+    jpeg = io.BytesIO()
+    image.save(jpeg, "JPEG", quality=85)
+    return base64.b64encode(jpeg.getvalue()).decode()

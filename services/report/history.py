@@ -1,4 +1,4 @@
-"""A run as its report shows it: what was logged, where the time went, and its findings."""
+"""Reads a run's folder for its report: the logged metrics, the time that each activity took, and the findings."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -14,49 +14,86 @@ STAGES = ("xe", "rl")
 
 
 class History:
+    """Everything that a report shows about one run, which may be unfinished."""
+
     def __init__(self, path: Path, name: str) -> None:
         run = RunFolder(path)
+        if not path.exists():
+            raise StorageError(f"{path} does not exist.")
         if run.recipe is None:
-            raise StorageError(f"{path} {'is not a run: it has no run.json' if path.exists() else 'does not exist'}.")
-        self.name, self.record, self.recipe = name, run.record, run.recipe
-        self.findings = read_findings(run)
-        self._logged = {stage: RunLog(path).records(stage) for stage in STAGES}
+            raise StorageError(f"{path} is not a run: it has no run.json.")
 
-    def trained_on(self, measure: str) -> bool:
-        return self.recipe.rl.steps > 0 and REWARD_OF.get(measure, measure) in map(
-            canonical, self.recipe.rl.trained_rewards
-        )
+        self.name = name
+        self.record = run.record
+        self.recipe = run.recipe
+        self.findings = read_findings(run)
+        self._log_lines = {stage: RunLog(path).records(stage) for stage in STAGES}
+
+    def trained_on(self, metric_title: str) -> bool:
+        """Returns whether RL optimized the reward behind a metric of the report."""
+        if self.recipe.rl.steps == 0:
+            return False
+        trained_rewards = {canonical(name) for name in self.recipe.rl.trained_rewards}
+        return REWARD_OF.get(metric_title, metric_title) in trained_rewards
 
     def rewards_without_findings(self, split: str) -> list[str]:
-        """The trained rewards for which the run has a mean on this split, and no interval."""
+        """Returns the trained rewards for which the run has a mean on this split, but no confidence interval."""
         assert self.findings and self.record.results
-        shown = {canonical(REWARD_OF.get(title, title)) for title in self.findings.splits[split].metrics}
-        last = [*self.record.results.values()][-1][split]
-        return [name for name in self.recipe.rl.rewards if name in last and canonical(name) not in shown]
+        metric_titles = self.findings.splits[split].metrics
+        with_findings = {canonical(REWARD_OF.get(title, title)) for title in metric_titles}
+        final_scores = list(self.record.results.values())[-1][split]
+        with_a_mean = [name for name in self.recipe.rl.rewards if name in final_scores]
+        return [name for name in with_a_mean if canonical(name) not in with_findings]
 
-    def names(self, stage: str) -> list[str]:
-        return [*dict.fromkeys(name for line in self._logged[stage] for name in line)]
+    def metric_names(self, stage: str) -> list[str]:
+        """Returns every key that a stage logged, in order of first appearance."""
+        names: dict[str, None] = {}
+        for line in self._log_lines[stage]:
+            names.update(dict.fromkeys(line))
+        return list(names)
 
     def curve(self, stage: str, name: str) -> Points:
-        points = [(line["step"], line[name]) for line in self._logged[stage] if name in line]
-        if stage == "rl" and points and name.startswith("val_") and self.record.results:
-            before = [*self.record.results.values()][-2]["val"]
-            at_start = before.get(name.removeprefix("val_"))
-            return points if at_start is None else [(0, at_start), *points]
-        return points
+        """Returns the step and value of each line that logged a metric.
+
+        In a finished run, a validation curve of RL begins at step 0 with the score of the model that RL started from.
+        """
+        points = [(line["step"], line[name]) for line in self._log_lines[stage] if name in line]
+        is_rl_validation = stage == "rl" and name.startswith("val_")
+        if not (points and is_rl_validation and self.record.results):
+            return points
+
+        scores_before_rl = list(self.record.results.values())[-2]["val"]
+        initial_score = scores_before_rl.get(name.removeprefix("val_"))
+        if initial_score is None:
+            return points
+        return [(0, initial_score), *points]
 
     @property
     def seconds(self) -> dict[str, float]:
-        """Of the work that counted. What was lost to a crash, and starting up, are not in it."""
-        spent: dict[str, float] = defaultdict(float)
-        spent["Image features"] = self.record.seconds.get("features", 0)
-        for stage, lines in self._logged.items():
-            step = 0
-            for line in lines:
-                if "step_seconds" in line:  # A mean over the steps since the line before.
-                    steps, step, wait = line["step"] - step, line["step"], line.get("reward_wait", 0)
-                    spent[f"{stage.upper()} steps"] += steps * (line["step_seconds"] - wait)
-                    spent["Waiting for rewards"] += steps * wait
-                spent["Validation"] += line.get("validation_seconds", 0)
-        spent["Final predictions"] = self.record.seconds.get("predictions", 0)
-        return {activity: seconds for activity, seconds in sorted(spent.items(), key=lambda each: -each[1]) if seconds}
+        """The seconds that each activity took, longest first. Start-up and work lost to a crash are not counted."""
+        totals: dict[str, float] = defaultdict(float)
+        totals["Image features"] = self.record.seconds.get("features", 0)
+        for stage in STAGES:
+            self._add_stage_seconds(stage, totals)
+        totals["Final predictions"] = self.record.seconds.get("predictions", 0)
+
+        longest_first = sorted(totals, key=lambda activity: -totals[activity])
+        return {activity: totals[activity] for activity in longest_first if totals[activity]}
+
+    def _add_stage_seconds(self, stage: str, totals: dict[str, float]) -> None:
+        # The inline back end scores within the step itself. It never waits, although its rewards do take time.
+        scores_inline = stage == "rl" and self.record.environment.get("rewards") == "inline"
+
+        previous_step = 0
+        for line in self._log_lines[stage]:
+            if "step_seconds" in line:
+                # The logged times are means over the steps since the previous line.
+                steps = line["step"] - previous_step
+                previous_step = line["step"]
+                if scores_inline:
+                    totals["RL steps, including rewards"] += steps * line["step_seconds"]
+                else:
+                    wait = line.get("reward_wait", 0)
+                    totals[f"{stage.upper()} steps"] += steps * (line["step_seconds"] - wait)
+                    totals["Waiting for rewards"] += steps * wait
+            totals["Validation"] += line.get("validation_seconds", 0)

@@ -1,7 +1,8 @@
-"""The page of `evaluate --html` and `compare --html`."""
+"""Writes the HTML page of `evaluate --html` and `compare --html`."""
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
@@ -11,89 +12,188 @@ from capcritic.common.explanations import Explanation
 from capcritic.common.tokenizer import tokenize
 from capcritic.reward_server.evaluation.evaluator import Evaluator
 from capcritic.reward_server.evaluation.standings import Standings
-from capcritic.reward_server.rewards.base import Table
 from capcritic.services.report.exhibits import IMAGES_IN_A_GROUP, MOST_REFERENCES, Exhibit, style_of, thumbnail
 from capcritic.services.report.layout import Chart
 from capcritic.services.report.rendering import write_page
-from capcritic.services.report.tables import legend, title_of
+from capcritic.services.report.scale import scale_score
+from capcritic.services.report.tables import metric_heading, table_legend
 
-_BINS = 20
-_RANKED_BY = ("critic", "soft_match", "CIDEr")
-Pieces = list[tuple[str, bool]]
-"""A caption's text in order, with whether each piece lacks support."""
+HISTOGRAM_BINS = 20
+# The gallery ranks images by the first of these that was computed.
+PREFERRED_RANKING_METRICS = ("critic", "soft_match", "CIDEr")
+# The folders at the start of a path. Pages get shared, so their warnings name only the file.
+FOLDERS_IN_PATH = re.compile(r"\S*[/\\](?=\S)")
+
+Segments = list[tuple[str, bool]]
+"""A caption cut into consecutive pieces of text, each with whether the references fail to support it."""
+
+
+@dataclass(frozen=True)
+class GalleryEntry:
+    """One image of the gallery, with the unsupported words of its captions."""
+
+    exhibit: Exhibit
+    segments: dict[str, Segments]
+    """The segments of each system's caption. The dict is empty if no metric explains its scores."""
 
 
 def write_scores_page(out: Path, standings: Standings, evaluator: Evaluator) -> None:
-    captions = {name: [pair.candidate for pair in pairs] for name, pairs in standings.pairs.items()}
-    pairs, keys = next(iter(standings.pairs.values())), _main_keys(standings.keys)
-    by_key = {key: np.array([own[key].image_scores() for own in standings.measured.values()]) for key in keys}
-    ranked_by = next((key for key in _RANKED_BY if key in keys), keys[0])
-    groups = _groups(by_key, ranked_by)
-    rows, photos = sorted({row for own in groups.values() for row in own}), evaluator.set_of(pairs).photos
-    explained = {name: evaluator.explain(own, rows) for name, own in standings.pairs.items()}
+    """Writes a page with the table of scores, their histograms, the captions' style, and a gallery of examples."""
+    scores_by_metric = {key: _image_scores(standings, key) for key in _main_metrics(standings.keys)}
+    ranking_metric = _choose_ranking_metric(list(scores_by_metric))
+    groups = _choose_gallery_images(scores_by_metric, ranking_metric)
 
-    def exhibit(row: int) -> tuple[Exhibit, dict[str, Pieces]]:
-        shown = Exhibit(
-            name=str(pairs[row].image_id),
-            jpeg=thumbnail(photos[row]) if photos else None,
-            references=[*pairs[row].references.captions[:MOST_REFERENCES]],
-            captions={name: texts[row] for name, texts in captions.items()},
-            cider=dict(zip(captions, (100 * by_key[ranked_by][:, row]).tolist(), strict=True)),
-        )
-        return shown, {name: _pieces(own[rows.index(row)]) for name, own in explained.items() if own}
+    shown_images = sorted(set().union(*groups.values()))
+    entries = _gallery_entries(standings, evaluator, shown_images, scores_by_metric[ranking_metric])
+    gallery = {}
+    for title, images in groups.items():
+        gallery[title] = [entries[image] for image in images]
 
-    lengths = np.array([[len(tokenize(text, evaluator.tokenizer)) for text in own] for own in captions.values()])
-    charts = [_spread(f"{title_of(key)}, % of images", "score times 100", 100 * each) for key, each in by_key.items()]
-    references = [pair.references.captions[0] for pair in pairs]
-    written = [*captions.items(), ("References", references)]
+    charts = []
+    for key, scores in scores_by_metric.items():
+        charts.append(_histogram(f"{metric_heading(key)}, % of images", "score", scale_score(scores)))
+    charts.append(_histogram("Length, % of captions", "words", _caption_lengths(standings, evaluator.tokenizer)))
+
     write_page(
         out,
         "scores.html",
-        {"title_of": title_of},
         standings=standings,
-        notes=[re.sub(r"\S*[/\\](?=\S)", "", note) for note in evaluator.notes],  # No folders: a page is passed around.
-        legend=legend(standings, "†"),
-        charts=[*charts, _spread("Length, % of captions", "words", lengths)],
-        styles=[(name, style_of(texts, evaluator.tokenizer)) for name, texts in written],
-        gallery={title: [*map(exhibit, own)] for title, own in groups.items()},
-        ranked_by=ranked_by,
-        is_marked=any(explained.values()),
+        headings=[metric_heading(key) for key in standings.keys],
+        legend=table_legend(standings),
+        warnings=[FOLDERS_IN_PATH.sub("", warning) for warning in evaluator.notes],
+        charts=charts,
+        styles=_caption_styles(standings, evaluator.tokenizer),
+        gallery=gallery,
+        ranking_metric=metric_heading(ranking_metric),
+        has_marked_words=any(entry.segments for entry in entries.values()),
     )
 
 
-def _main_keys(keys: Sequence[str]) -> list[str]:
-    """Without the parts of a metric, or BLEU's lower orders."""
-    is_a_part = {key: key.rpartition(".")[0] in keys for key in keys}
-    return [key for key in keys if not is_a_part[key] and not (key.startswith("Bleu_") and key < "Bleu_4" in keys)]
+def _main_metrics(keys: Sequence[str]) -> list[str]:
+    """Returns the keys without the parts of a metric, and without the lower orders of BLEU if BLEU-4 is there."""
+    main_keys = []
+    for key in keys:
+        parent_key, _, _ = key.rpartition(".")
+        is_part = parent_key in keys
+        is_lower_bleu = key in ("Bleu_1", "Bleu_2", "Bleu_3") and "Bleu_4" in keys
+        if not is_part and not is_lower_bleu:
+            main_keys.append(key)
+    return main_keys
 
 
-def _groups(by_key: Mapping[str, Table], ranked_by: str) -> dict[str, list[int]]:
-    """Each table is [systems, images]."""
-    scores = by_key[ranked_by]
-    orders = {"Best": -scores.mean(0), "Worst": scores.mean(0)}
-    if len(scores) > 1:
-        orders["Most disputed between the systems"] = -np.ptp(scores, axis=0)
-    elif len(by_key) > 1:
-        ranks = [np.sort(own[0]).searchsorted(own[0]) for own in by_key.values()]
-        orders["Most disputed between the metrics"] = -np.ptp(ranks, axis=0)
-    count = min(IMAGES_IN_A_GROUP, max(scores.shape[1] // 2, 1))
-    return {title: order.argsort(kind="stable")[:count].tolist() for title, order in orders.items()}
+def _choose_ranking_metric(keys: Sequence[str]) -> str:
+    for key in PREFERRED_RANKING_METRICS:
+        if key in keys:
+            return key
+    return keys[0]
 
 
-def _spread(title: str, unit: str, values: Table) -> Chart:
-    low, high = values.min(), values.max()
-    if values.dtype.kind == "i":  # Each bin has as many whole numbers.
-        width = (high - low) // _BINS + 1
-        edges = np.arange(low, high + width + 1, width) - 0.5
-    else:
-        edges = np.histogram_bin_edges(values, _BINS, (low, high if high - low > 1e-6 else low + 1))
-    middles = ((edges[:-1] + edges[1:]) / 2).tolist()
-    shares = (100 * np.histogram(own, edges)[0] / len(own) for own in values)
-    curves = {number: [*zip(middles, own.tolist(), strict=True)] for number, own in enumerate(shares)}
-    return Chart.of(title, unit, curves)
+def _image_scores(standings: Standings, key: str) -> np.ndarray:
+    """Returns one metric's scores, with shape [systems, images]."""
+    return np.array([metrics[key].image_scores() for metrics in standings.measured.values()])
 
 
-def _pieces(explanation: Explanation) -> Pieces:
-    text, spans = explanation.caption, {(each.start, each.end) for each in explanation.unsupported_words}
-    cuts = sorted({0, len(text), *(place for span in spans for place in span)})
-    return [(text[start:end], (start, end) in spans) for start, end in pairwise(cuts)]
+def _caption_lengths(standings: Standings, tokenizer: str) -> np.ndarray:
+    """Returns the number of words in each caption, with shape [systems, images]."""
+    lengths = []
+    for pairs in standings.pairs.values():
+        lengths.append([len(tokenize(pair.candidate, tokenizer)) for pair in pairs])
+    return np.array(lengths)
+
+
+def _caption_styles(standings: Standings, tokenizer: str) -> list[tuple[str, dict[str, float]]]:
+    """Returns the name and style statistics of each system, and then those of each image's first reference."""
+    styles = []
+    for system, pairs in standings.pairs.items():
+        captions = [pair.candidate for pair in pairs]
+        styles.append((system, style_of(captions, tokenizer)))
+
+    first_pairs = next(iter(standings.pairs.values()))
+    references = [pair.references.captions[0] for pair in first_pairs]
+    styles.append(("References", style_of(references, tokenizer)))
+    return styles
+
+
+def _choose_gallery_images(scores_by_metric: Mapping[str, np.ndarray], ranking_metric: str) -> dict[str, list[int]]:
+    """Returns the indices of the images to show under each heading of the gallery."""
+    scores = scores_by_metric[ranking_metric]
+    system_count, image_count = scores.shape
+
+    # Each group takes the images with the lowest sort keys.
+    mean_scores = scores.mean(axis=0)
+    sort_keys = {"Best": -mean_scores, "Worst": mean_scores}
+    if system_count > 1:
+        sort_keys["Most disputed between the systems"] = -np.ptp(scores, axis=0)
+    elif len(scores_by_metric) > 1:
+        # Metrics have different scales, so they are compared by the rank that they give an image.
+        ranks = [_ranks(metric_scores[0]) for metric_scores in scores_by_metric.values()]
+        sort_keys["Most disputed between the metrics"] = -np.ptp(ranks, axis=0)
+
+    group_size = min(IMAGES_IN_A_GROUP, max(image_count // 2, 1))
+    return {title: keys.argsort(kind="stable")[:group_size].tolist() for title, keys in sort_keys.items()}
+
+
+def _ranks(scores: np.ndarray) -> np.ndarray:
+    """Returns, for each score, the number of scores that are lower."""
+    return np.sort(scores).searchsorted(scores)
+
+
+def _gallery_entries(
+    standings: Standings, evaluator: Evaluator, images: list[int], scores: np.ndarray
+) -> dict[int, GalleryEntry]:
+    """Returns an entry for each index in `images`. `scores` has shape [systems, all images]."""
+    first_pairs = next(iter(standings.pairs.values()))
+    photos = evaluator.set_of(first_pairs).photos
+    explanations_by_system = {system: evaluator.explain(pairs, images) for system, pairs in standings.pairs.items()}
+
+    entries = {}
+    for position, image in enumerate(images):
+        exhibit = Exhibit(
+            name=str(first_pairs[image].image_id),
+            jpeg=thumbnail(photos[image]) if photos else None,
+            references=list(first_pairs[image].references.captions[:MOST_REFERENCES]),
+            captions={system: pairs[image].candidate for system, pairs in standings.pairs.items()},
+            cider=dict(zip(standings.pairs, scores[:, image].tolist(), strict=True)),
+        )
+        segments = {}
+        for system, explanations in explanations_by_system.items():
+            if explanations:
+                segments[system] = _split_at_unsupported_words(explanations[position])
+        entries[image] = GalleryEntry(exhibit, segments)
+    return entries
+
+
+def _split_at_unsupported_words(explanation: Explanation) -> Segments:
+    caption = explanation.caption
+    unsupported_spans = {(word.start, word.end) for word in explanation.unsupported_words}
+
+    boundaries = {0, len(caption)}
+    for span in unsupported_spans:
+        boundaries.update(span)
+    return [(caption[start:end], (start, end) in unsupported_spans) for start, end in pairwise(sorted(boundaries))]
+
+
+def _histogram(title: str, x_label: str, values: np.ndarray) -> Chart:
+    """Returns a chart of the percentage of each system's values in each bin. `values` has shape [systems, images]."""
+    edges = _bin_edges(values)
+    centres = (edges[:-1] + edges[1:]) / 2
+
+    curves = {}
+    for system_index, system_values in enumerate(values):
+        counts, _ = np.histogram(system_values, edges)
+        percentages = 100 * counts / len(system_values)
+        curves[system_index] = list(zip(centres.tolist(), percentages.tolist(), strict=True))
+    return Chart.from_curves(title, x_label, curves)
+
+
+def _bin_edges(values: np.ndarray) -> np.ndarray:
+    low = values.min()
+    high = values.max()
+    if values.dtype.kind == "i":
+        # Every bin holds the same number of integers. Otherwise the curve would have false peaks.
+        width = (high - low) // HISTOGRAM_BINS + 1
+        return np.arange(low, high + width + 1, width) - 0.5
+
+    if high - low <= 1e-6:
+        high = low + 1  # The values are all equal, and the bins still need a width.
+    return np.histogram_bin_edges(values, HISTOGRAM_BINS, (low, high))

@@ -240,6 +240,26 @@ def test_compare_finds_a_real_difference_and_no_other(saved, run_json):
     assert high - low == pytest.approx(2 * 1.96 * np.std(np.subtract(b, a)) / len(a) ** 0.5, rel=0.1)
 
 
+def test_the_table_of_two_systems_shows_scores_times_100_and_says_so(saved, run_json, capsys):
+    files = [saved(dict.fromkeys(PREDICTIONS, "a dog")), saved(PREDICTIONS), saved(REFERENCES)]
+    cider = run_json("compare", *files)["scores"]["CIDEr"]
+    low, high = cider["interval"]
+
+    invoke("compare", *files)
+    words = " ".join(capsys.readouterr().out.split())
+    scores = f"{100 * cider['a']:.2f} {100 * cider['b']:.2f} {100 * cider['difference']:+.2f}"
+    assert f"CIDEr {scores} {100 * low:+.2f} to {100 * high:+.2f} {cider['p_value']:.3f}" in words
+    assert words.count("Scores times 100, on 3 images.") == 1
+
+
+def test_the_page_of_an_evaluation_scales_each_images_score_once(saved, tmp_path):
+    invoke("evaluate", saved(PREDICTIONS), saved(REFERENCES), "--html", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    best = max(scores["CIDEr"] for scores in capcritic.evaluate(PREDICTIONS, REFERENCES).per_image.values())
+    assert f">{100 * best:.1f}</small>" in page
+    assert page.count("times 100") == 1
+
+
 def test_compare_scores_only_the_images_that_both_have(saved, run_json):
     result = run_json("compare", saved(PREDICTIONS), saved({1: "a dog", 2: "a cat"}), saved(REFERENCES))
     assert result["images"] == 2

@@ -13,6 +13,7 @@ from runs import invoke, metrics, record, train
 
 import capcritic
 from capcritic.common.errors import CapcriticError
+from capcritic.services.report.charts import build_charts
 from capcritic.services.report.history import History
 from capcritic.services.report.layout import Axis
 
@@ -55,7 +56,43 @@ def test_the_findings_are_the_runs_own_scores(finished_run):
         for model, scores in record(finished_run)["results"].items():
             found = findings["splits"][split]["metrics"]["CIDEr"]["by_model"][model]
             assert found["low"] < found["value"] == pytest.approx(scores[split]["cider"])
-            assert found["high"] > found["value"] and f"{found['low']:.3f} to {found['high']:.3f}" in text
+            assert found["high"] > found["value"]
+            assert f"{100 * found['low']:.1f} to {100 * found['high']:.1f}" in text
+
+
+def test_the_page_shows_scores_times_100_and_says_so_once(finished_run):
+    findings = json.loads((finished_run / "findings.json").read_text())
+    words = " ".join(Page(finished_run / "report.html").text.split())
+    assert words.count("times 100") == 1
+
+    validation = findings["splits"]["val"]
+    gain = validation["metrics"]["CIDEr"]["gain"]
+    assert f"{100 * gain['value']:+.1f} {100 * gain['low']:+.1f} to {100 * gain['high']:+.1f}" in words
+    exhibit = findings["gallery"]["Drawn at random"][0]
+    assert f"RL {100 * exhibit['cider']['rl']:.1f} {exhibit['captions']['rl']}" in words
+
+    # Percentages and lengths are not scores.
+    repetition = validation["shares"]["Repeated pairs"]["by_model"]["xe"]["value"]
+    assert f"Repeated pairs {repetition:.1%}" in words
+    assert f"Words per caption {validation['style']['xe']['length']:.1f}" in words
+
+
+@pytest.mark.parametrize(
+    ("stage", "name", "title", "factor"),
+    [
+        ("xe", "val_cider", "Validation CIDEr", 100),
+        ("rl", "val_cider", "Validation CIDEr", 100),
+        ("xe", "loss", "Loss per token", 1),
+        ("rl", "reward", "Training reward, not scaled", 1),
+        ("rl", "val_length", "Words per validation caption", 1),
+    ],
+)
+def test_only_the_curves_of_validation_scores_are_scaled(finished_run, stage, name, title, factor):
+    run = History(finished_run, "")
+    charts = {(chart.stage, chart.title): chart for chart in build_charts([run])}
+    chart = charts[stage, title]
+    expected_heights = [chart.y.position(factor * value) for _, value in run.curve(stage, name)]
+    assert [height for _, height in chart.lines[0].points] == expected_heights
 
 
 @pytest.mark.filterwarnings("ignore::capcritic.CapcriticWarning")
@@ -109,8 +146,19 @@ def test_the_gallery_has_the_largest_changes(finished_run, scenes, tmp_path):
 def test_the_time_adds_up(finished_run):
     seconds, lines = History(finished_run, "").seconds, metrics(finished_run)
     assert seconds["XE steps"] == pytest.approx(sum(x.get("step_seconds", 0) for x in lines if x["stage"] == "xe"))
-    assert seconds.keys() >= {"Image features", "RL steps", "Validation", "Final predictions"}
-    assert seconds["XE steps"] + seconds["RL steps"] + seconds["Validation"] < lines[-1]["time"] - lines[0]["time"] + 5
+    assert seconds.keys() >= {"Image features", "RL steps, including rewards", "Validation", "Final predictions"}
+    in_the_stages = seconds["XE steps"] + seconds["RL steps, including rewards"] + seconds["Validation"]
+    assert in_the_stages < lines[-1]["time"] - lines[0]["time"] + 5
+
+
+def test_waiting_for_rewards_is_shown_only_if_they_were_computed_elsewhere(finished_run):
+    run = History(finished_run, "")
+    inline = run.seconds
+    assert "Waiting for rewards" not in inline
+
+    run.record.environment["rewards"] = "ray"
+    on_ray = run.seconds
+    assert on_ray["RL steps"] + on_ray["Waiting for rewards"] == pytest.approx(inline["RL steps, including rewards"])
 
 
 def test_users_text_stays_text_and_nothing_is_fetched(hostile_run, finished_run, tmp_path):
@@ -127,7 +175,9 @@ def test_a_run_without_findings_or_results_says_what_it_lacks(finished_run, scen
     run = shutil.copytree(finished_run, tmp_path / "run")
     (run / "findings.json").unlink()
     invoke("report", run)
-    assert "Repeat its train command" in Page(run / "report.html").text
+    text = Page(run / "report.html").text
+    assert "Repeat its train command" in text
+    assert f"RL {100 * record(run)['results']['rl']['val']['cider']:.1f}." in text
     train(scenes, run)
     assert Page(run / "report.html").text == Page(finished_run / "report.html").text
 
@@ -152,7 +202,7 @@ def test_what_is_not_a_run_or_a_page_is_refused(finished_run, tmp_path):
 @given(st.lists(st.floats(-1e9, 1e9, width=32), min_size=1, max_size=5))
 def test_an_axis_holds_its_values_with_a_few_ticks(values):
     axis = Axis.covering(min(values), max(values), 0, 100)
-    assert 2 <= len(axis.ticks) <= 7 and all(0 <= axis.place(value) <= 100 for value in values)
+    assert 2 <= len(axis.ticks) <= 7 and all(0 <= axis.position(value) <= 100 for value in values)
 
 
 @pytest.mark.slow
@@ -189,4 +239,4 @@ def test_a_gain_beside_bad_endings_or_repetition_is_not_called_better(finished_r
     train(scenes, run)
     page = Page(run / "report.html")
     assert {attributes.get("class") for tag, attributes in page.tags if tag == "td"} & {"better", "flawed"} == {verdict}
-    assert ("are marred by" in page.text) == (verdict == "flawed")
+    assert ("suffer from" in page.text) == (verdict == "flawed")
