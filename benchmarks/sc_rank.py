@@ -1,6 +1,9 @@
-"""SC-RANK against the CIDEr reward and against lambda 0, all from one XE model and for the same number of steps.
+"""Measures what the `sc-rank-cpu` recipe gains, against training on CIDEr-D and against more XE (lambda 0).
 
-Usage: python -m benchmarks.sc_rank DATA FOLDER. The three runs go into FOLDER, and resume if it is run again.
+All three runs start from one XE model and take the same number of steps. Each is scored on the hinge reward, on CIDEr
+and on self-retrieval. A run that was stopped resumes.
+
+Usage: python -m benchmarks.sc_rank DATA FOLDER, or `make bench-sc-rank DATA=path/to/flickr8k`.
 """
 
 import json
@@ -17,75 +20,113 @@ from benchmarks.scoring import RECIPE, Pairs, Scorer, hinge_scorer, hinge_with, 
 from capcritic.common.dataset import Split
 from capcritic.common.tokenizer import spaced_tokens
 from capcritic.reward_server.evaluation.bootstrap import difference, resampled
-from capcritic.reward_server.evaluation.metrics import Measured
+from capcritic.reward_server.evaluation.metrics import mean_of
 from capcritic.services.train.pipeline import predictions_path
 
-SC_RANK, CONTROL = "sc-rank", "lambda-0"
-OTHER_RUNS = {CONTROL: "rl.rl_weight=0", "cider": "rl.rewards={cider=1}"}
-RETRIEVER = "intfloat/e5-small-v2"
+SC_RANK_RUN = "sc-rank"
+CONTROL_RUN = "lambda-0"
+# Maps each baseline run to the one setting in which it differs from the recipe.
+BASELINE_RUNS = {CONTROL_RUN: "rl.rl_weight=0", "cider": "rl.rewards={cider=1}"}
+# No reward uses this encoder, so no run has been trained to please it.
+RETRIEVAL_ENCODER = "intfloat/e5-small-v2"
 RESAMPLES = 10_000
 
 
-def retrieval_scorer(references: Mapping[str, Sequence[str]]) -> Scorer:
-    """1 if a caption is nearest to its own image, which stands as the mean of its references' vectors."""
-    encoder = hinge_with({"encoder": RETRIEVER})
-    server, places = server_for(encoder), {image: at for at, image in enumerate(references)}
+def self_retrieval_scorer(references: Mapping[str, Sequence[str]]) -> Scorer:
+    """Returns a scorer that gives a caption 1 if its own image is the nearest of all, and otherwise 0.
+
+    An image is represented by the mean of its references' vectors.
+    """
+    hinge = hinge_with({"encoder": RETRIEVAL_ENCODER})
+    server = server_for(hinge)
+    image_indices = {image_id: index for index, image_id in enumerate(references)}
 
     def embed(captions: Sequence[str]) -> NDArray[np.float32]:
-        return server.encode(encoder.models[0], [f"query: {spaced_tokens(caption)}" for caption in captions])[:, 0]
+        queries = [f"query: {spaced_tokens(caption)}" for caption in captions]
+        return server.encode(hinge.models[0], queries)[:, 0]
 
-    vectors = embed([caption for captions in references.values() for caption in captions])
-    center, starts = vectors.mean(0), np.cumsum([0, *map(len, references.values())])[:-1]
-    images = unit(np.add.reduceat(unit(vectors - center), starts))
+    all_references: list[str] = []
+    image_starts = []
+    for captions in references.values():
+        image_starts.append(len(all_references))
+        all_references += captions
 
-    def found(pairs: Pairs) -> NDArray[np.float64]:
-        nearest = ((embed([caption for _, caption in pairs]) - center) @ images.T).argmax(1)
-        return (nearest == [places[image] for image, _ in pairs]).astype(np.float64)
+    reference_vectors = embed(all_references)
+    center = reference_vectors.mean(0)
+    image_vectors = normalize(np.add.reduceat(normalize(reference_vectors - center), image_starts))
 
-    return found
+    def score_retrieval(pairs: Pairs) -> NDArray[np.float64]:
+        caption_vectors = embed([caption for _, caption in pairs]) - center
+        nearest_images = (caption_vectors @ image_vectors.T).argmax(1)
+        true_images = [image_indices[image_id] for image_id, _ in pairs]
+        return (nearest_images == true_images).astype(np.float64)
+
+    return score_retrieval
 
 
-def unit(vectors: NDArray[np.float32]) -> NDArray[np.float32]:
+def normalize(vectors: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Returns the vectors scaled to length 1."""
     return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
 
 
-def mean_of(scores: NDArray[np.float64]) -> Measured:
-    return Measured(np.column_stack([scores, np.ones(len(scores))]), lambda rows: rows[:, 0] / rows[:, 1])
+def read_predictions(run: Path, split: Split, stage: str) -> Pairs:
+    """Returns the image ids and captions that one stage of a run wrote for a split."""
+    predictions = json.loads(predictions_path(run, split, stage).read_bytes())
+    return [(str(prediction["image_id"]), prediction["caption"]) for prediction in predictions]
 
 
-def predictions(run: Path, split: Split, model: str) -> Pairs:
-    return [
-        (str(row["image_id"]), row["caption"]) for row in json.loads(predictions_path(run, split, model).read_bytes())
-    ]
+def train_runs(data_path: Path, folder: Path) -> None:
+    """Trains the whole recipe, and then each baseline from the recipe's XE model."""
+    train = [sys.executable, "-m", "capcritic", "train", str(data_path)]
+    subprocess.run([*train, "--out", folder / SC_RANK_RUN, "--recipe", RECIPE], check=True)
+
+    xe_model = folder / SC_RANK_RUN / "models/xe"
+    for name, setting in BASELINE_RUNS.items():
+        subprocess.run([*train, "--out", folder / name, "--from", xe_model, "--set", setting], check=True)
 
 
-def main() -> None:
-    path, folder = map(Path, sys.argv[1:])
-    command = [sys.executable, "-m", "capcritic", "train", str(path), "--out"]
-    subprocess.run([*command, folder / SC_RANK, "--recipe", RECIPE], check=True)
-    for name, setting in OTHER_RUNS.items():
-        subprocess.run(
-            [*command, folder / name, "--from", folder / SC_RANK / "models/xe", "--set", setting], check=True
-        )
+def print_metric(title: str, scorer: Scorer, systems: Mapping[str, Pairs]) -> None:
+    """Prints each system's mean score, with a paired bootstrap interval of its difference from the control."""
+    scores = {name: mean_of(scorer(pairs)) for name, pairs in systems.items()}
+    control = scores[CONTROL_RUN]
+    for name, system in scores.items():
+        control_resamples, system_resamples = resampled([control, system], RESAMPLES, seed=0)
+        gain = difference(control, system, system_resamples - control_resamples)
+        low, high = gain.interval
+        print(f"{title:15}{name:9}{gain.b:8.4f}  [{low:+.4f}, {high:+.4f}]")
 
-    recipe, data = load(path)
-    server = server_for(hinge := hinge_with(recipe.reward_tables.get("hinge", {})))
-    for split in (split for split in data.photos if split != "train"):
+
+def print_results(data_path: Path, folder: Path) -> None:
+    """Scores the XE model and the three runs on every split but the training one, and prints the scores."""
+    recipe, data = load(data_path)
+    hinge = hinge_with(recipe.reward_tables.get("hinge", {}))
+    server = server_for(hinge)
+
+    for split in data.photos:
+        if split == "train":
+            continue
         references = data.references(split)
         scorers = {
             "hinge": hinge_scorer(hinge, server, data, split, {}),
             "CIDEr": reward_scorer("cider", prepared_set(references)),
-            "self-retrieval": retrieval_scorer(references),
+            "self-retrieval": self_retrieval_scorer(references),
         }
-        systems = {"xe": predictions(folder / SC_RANK, split, "xe")}
-        systems |= {name: predictions(folder / name, split, "rl") for name in (*OTHER_RUNS, SC_RANK)}
-        print(f"\n{split}, {len(references):,} images. In brackets: the difference from {CONTROL}, as a 95% interval")
+
+        systems = {"xe": read_predictions(folder / SC_RANK_RUN, split, "xe")}
+        for name in (*BASELINE_RUNS, SC_RANK_RUN):
+            systems[name] = read_predictions(folder / name, split, "rl")
+
+        legend = f"In brackets: the difference from {CONTROL_RUN}, as a 95% interval"
+        print(f"\n{split}, {len(references):,} images. {legend}")
         for title, scorer in scorers.items():
-            scores = {name: mean_of(scorer(pairs)) for name, pairs in systems.items()}
-            for name, measured in scores.items():
-                control, own = resampled([scores[CONTROL], measured], RESAMPLES, seed=0)
-                gap = difference(scores[CONTROL], measured, own - control)
-                print(f"{title:15}{name:9}{gap.b:8.4f}  [{gap.interval[0]:+.4f}, {gap.interval[1]:+.4f}]")
+            print_metric(title, scorer, systems)
+
+
+def main() -> None:
+    data_path = Path(sys.argv[1])
+    folder = Path(sys.argv[2])
+    train_runs(data_path, folder)
+    print_results(data_path, folder)
 
 
 if __name__ == "__main__":

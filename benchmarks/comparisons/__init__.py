@@ -1,1 +1,1 @@
-"""The two papers' comparisons, on one data set: the runs, their scores, and the tables of docs/results.md."""
+"""Repeats the comparisons of the TD paper and the SC-RANK paper on one data set, for the tables of docs/results.md."""

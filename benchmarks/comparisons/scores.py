@@ -1,4 +1,4 @@
-"""Test scores from the runs' saved captions, with a bootstrap over both the images and the seeds."""
+"""Computes test scores from the runs' saved captions, with a bootstrap over both the images and the seeds."""
 
 import json
 from collections.abc import Sequence
@@ -9,57 +9,77 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.comparisons.study import Model
+from benchmarks.comparisons.study import TrainedModel
 from capcritic.reward_server.evaluation.bootstrap import interval_of, resampled
 from capcritic.reward_server.evaluation.evaluator import Evaluator
 from capcritic.reward_server.evaluation.metrics import Measured
 
+# Maps a metric's key in the evaluator's results to its heading in a table.
 METRICS = {"Bleu_4": "BLEU-4", "METEOR": "METEOR", "ROUGE_L": "ROUGE-L", "CIDEr": "CIDEr"}
 RESAMPLES = 2000
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A score that is averaged over training seeds, with its bootstrap distribution."""
+
     by_seed: NDArray[np.float64]
+    """The score of each seed on the whole split."""
     resampled: NDArray[np.float64]
-    """Every system has the same draws of images, so differences are paired."""
+    """The mean score in each resample. Every system gets the same resampled images, so differences are paired."""
 
     @classmethod
-    def over_seeds(cls, columns: Sequence[NDArray[np.float64]], generator: np.random.Generator) -> Self:
-        """Each seed's column has its score, and then that of each resample."""
-        table = np.array(columns)
-        seeds = generator.integers(len(table), size=table[:, 1:].shape)
-        return cls(table[:, 0], np.take_along_axis(table[:, 1:], seeds, axis=0).mean(0))
+    def over_seeds(cls, scores_by_seed: Sequence[NDArray[np.float64]], generator: np.random.Generator) -> Self:
+        """Combines one array from `score_with_resamples` for each seed. Every resample also redraws the seeds."""
+        scores = np.array(scores_by_seed)
+        whole_split = scores[:, 0]
+        resamples = scores[:, 1:]
+
+        drawn_seeds = generator.integers(len(scores), size=resamples.shape)
+        return cls(whole_split, np.take_along_axis(resamples, drawn_seeds, axis=0).mean(0))
 
     @property
     def value(self) -> float:
+        """The mean of the seeds' scores."""
         return float(self.by_seed.mean())
 
     @property
     def interval(self) -> list[float]:
+        """The lower and upper ends of the 95% confidence interval."""
         return list(interval_of(self.resampled))
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         return Estimate(self.by_seed - other.value, self.resampled - other.resampled)
 
 
-class HeldOutScores:
-    """With pycocoevalcap's tokenizer, and times 100, as papers give them."""
+class HeldOutScorer:
+    """Scores models on the test split as papers do, with pycocoevalcap's tokenizer and times 100."""
 
     def __init__(self, data: Path) -> None:
-        self._data, self._generator = data, np.random.default_rng(1)
+        self._data = data
+        self._generator = np.random.default_rng(1)
         self._evaluator = Evaluator.of(METRICS, {}, tokenizer="ptb")
 
-    def of(self, seeds: Sequence[Model]) -> dict[str, Estimate]:
-        columns = [self._columns(model) for model in seeds]
-        return {key: Estimate.over_seeds([each[key] for each in columns], self._generator) for key in METRICS}
+    def score(self, models: Sequence[TrainedModel]) -> dict[str, Estimate]:
+        """Returns an estimate of each metric, from models that differ only in their seed."""
+        scores_by_model = [self._score_model(model) for model in models]
 
-    def _columns(self, model: Model) -> dict[str, NDArray[np.float64]]:
-        predictions = json.loads(model.predictions("test").read_bytes())
+        estimates = {}
+        for metric in METRICS:
+            scores_by_seed = [scores[metric] for scores in scores_by_model]
+            estimates[metric] = Estimate.over_seeds(scores_by_seed, self._generator)
+        return estimates
+
+    def _score_model(self, model: TrainedModel) -> dict[str, NDArray[np.float64]]:
+        predictions = json.loads(model.predictions_file("test").read_bytes())
         (pairs,) = self._evaluator.pair([predictions], self._data)
-        return {key: 100 * with_resamples(each) for key, each in self._evaluator.measure(pairs).items()}
+        measurements = self._evaluator.measure(pairs)
+        return {metric: 100 * score_with_resamples(measured) for metric, measured in measurements.items()}
 
 
-def with_resamples(measured: Measured) -> NDArray[np.float64]:
-    """Its score, then one for each resample. The fixed seed gives every system the same draws."""
+def score_with_resamples(measured: Measured) -> NDArray[np.float64]:
+    """Returns the corpus score, followed by the score of each bootstrap resample of the images.
+
+    The seed is fixed, so that every system gets the same resamples.
+    """
     return np.hstack([measured.corpus_score(), *resampled([measured], RESAMPLES, seed=0)])

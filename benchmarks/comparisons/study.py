@@ -1,4 +1,4 @@
-"""A folder of runs on one data set. What is finished is left as it is, so a study can be stopped and resumed."""
+"""Trains a set of related runs on one data set. Finished runs are skipped, so a study can be stopped and resumed."""
 
 import json
 import sys
@@ -23,66 +23,98 @@ SEEDS = (0, 1, 2)
 
 
 @dataclass(frozen=True)
-class Model:
+class TrainedModel:
+    """The model that one stage of a run saves, which may not have been trained yet."""
+
     run: Path
+    """The run's folder."""
     stage: str
+    """The stage's name, which is "xe" or "rl"."""
 
     @property
     def folder(self) -> Path:
+        """The folder that holds the model's weights."""
         return self.run / MODELS_FOLDER / self.stage
-
-    def predictions(self, split: str) -> Path:
-        return predictions_path(self.run, split, self.stage)
 
     @property
     def is_finished(self) -> bool:
+        """Whether the whole run has finished."""
         return RunFolder(self.run).is_finished
 
     @property
-    def validation(self) -> Scores:
+    def validation_scores(self) -> Scores:
+        """The model's scores on the validation split. The run must have finished."""
         results = RunFolder(self.run).record.results
         assert results is not None
         return results[self.stage]["val"]
 
+    def predictions_file(self, split: str) -> Path:
+        """Returns the path of the JSON file with the model's captions for a split."""
+        return predictions_path(self.run, split, self.stage)
+
 
 @dataclass(frozen=True)
 class Study:
+    """A folder of runs that share a data set and a recipe."""
+
     data: Path
     folder: Path
     recipe: Path | str
     overrides: Sequence[str]
-    """For every run."""
+    """`KEY=VALUE` settings that apply to every run, and that win over a run's own settings."""
 
-    def xe(self, name: str, *settings: str) -> Model:
-        return self._train(Model(self.folder / name, "xe"), settings)
+    def train_xe(self, name: str, *settings: str) -> TrainedModel:
+        """Trains a run that has only the XE stage, unless it has finished already, and returns its model."""
+        model = TrainedModel(self.folder / name, "xe")
+        self._train(model, settings)
+        return model
 
-    def rl(self, name: str, start: Model, *settings: str) -> Model:
-        return self._train(Model(self.folder / name, "rl"), settings, f"--from={start.folder}")
+    def train_rl(self, name: str, start: TrainedModel, *settings: str) -> TrainedModel:
+        """Trains a run with RL from the model `start`, unless it has finished already, and returns its model."""
+        model = TrainedModel(self.folder / name, "rl")
+        self._train(model, settings, f"--from={start.folder}")
+        return model
 
-    def by_beam(self, model: Model, beams: Sequence[int]) -> list[float]:
-        """Validation CIDEr, which is kept in the model's run."""
-        path = model.run / f"beams-{'-'.join(map(str, beams))}.json"
+    def cider_by_beam(self, model: TrainedModel, beams: Sequence[int]) -> list[float]:
+        """Returns the model's validation CIDEr at each beam size. The scores are cached in the run's folder."""
+        sizes = "-".join(str(beam) for beam in beams)
+        path = model.run / f"beams-{sizes}.json"
         if not path.exists():
-            saved = SavedModel.load(model.folder)
-            recipe = build_recipe(saved.card.recipe, str(model.folder))
-            data, cache = data_at(self.data, recipe), default_cache() / "features"
-            images = joined(
-                [cached_images(data.photos["val"], each, cache, "Features") for each in saved.encoders.values()]
-            )
-            references = prepared_set(data.references("val"), recipe.model.tokenizer)
-            scoring = inline_backend(references), references.name
-            decodings = (recipe.decoding.model_copy(update={"beam": beam}) for beam in beams)
-            write_json(path, [evaluate(saved.captioner, images, each, *scoring).scores["cider"] for each in decodings])
+            write_json(path, self._evaluate_beams(model, beams))
         return json.loads(path.read_bytes())
 
-    def _train(self, model: Model, settings: Sequence[str], *options: str) -> Model:
-        if not model.is_finished:
-            say(f"\n== {model.run}")
-            length = ["rl.steps=0"] * (model.stage == "xe")
-            command = ["train", str(self.data), f"--out={model.run}", f"--recipe={self.recipe}", "--rewards=inline"]
-            command += [*options, *(f"--set={each}" for each in (*settings, *self.overrides, *length))]
-            # In this process, which spares importing torch for each. Its summary would show test scores too early.
-            with redirect_stdout(None):
-                if status := app(command, standalone_mode=False):
-                    sys.exit(status)
-        return model
+    def _evaluate_beams(self, model: TrainedModel, beams: Sequence[int]) -> list[float]:
+        saved = SavedModel.load(model.folder)
+        recipe = build_recipe(saved.card.recipe, str(model.folder))
+        data = data_at(self.data, recipe)
+
+        cache = default_cache() / "features"
+        photos = data.photos["val"]
+        images = joined([cached_images(photos, encoder, cache, "Features") for encoder in saved.encoders.values()])
+        references = prepared_set(data.references("val"), recipe.model.tokenizer)
+        backend = inline_backend(references)
+
+        ciders = []
+        for beam in beams:
+            decoding = recipe.decoding.model_copy(update={"beam": beam})
+            evaluation = evaluate(saved.captioner, images, decoding, backend, references.name)
+            ciders.append(evaluation.scores["cider"])
+        return ciders
+
+    def _train(self, model: TrainedModel, settings: Sequence[str], *flags: str) -> None:
+        if model.is_finished:
+            return
+        say(f"\n== {model.run}")
+
+        all_settings = [*settings, *self.overrides]
+        if model.stage == "xe":
+            all_settings.append("rl.steps=0")
+        command = ["train", str(self.data), f"--out={model.run}", f"--recipe={self.recipe}", "--rewards=inline", *flags]
+        command += [f"--set={setting}" for setting in all_settings]
+
+        # The command runs in this process, so that torch is imported only once. Its summary is hidden, since it would
+        # show test scores while settings are still being chosen.
+        with redirect_stdout(None):
+            exit_status = app(command, standalone_mode=False)
+        if exit_status:
+            sys.exit(exit_status)
