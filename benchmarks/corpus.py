@@ -1,8 +1,8 @@
-"""References, and captions like a model's samples, for the benchmarks of speed."""
+"""Provides the speed benchmarks with references, and with made-up captions that resemble a model's samples."""
 
 import random
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate
 from pathlib import Path
 
 from capcritic.common.messages import ScoreItem, ScoreRequest
@@ -16,62 +16,106 @@ from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.stored_form import named
 
 FLICKR8K = Path(__file__).resolve().parents[2] / "shared" / "data" / "flickr8k"
-IMAGES, SAMPLES = 50, 5
+IMAGES = 50
+"""The number of images in one batch of captions."""
+SAMPLES = 5
+"""The number of captions for each image of a batch."""
 IMAGES_IN_A_STEP = 32
+"""The number of images in one RL step of the default recipe."""
 
-Batch = tuple[list[int], list[str]]
-"""Each caption's image number, and the captions."""
+# A generated corpus has about the size of Flickr8k's training split.
+_GENERATED_IMAGES = 6000
+_GENERATED_REFERENCES_PER_IMAGE = 5
+_GENERATED_VOCABULARY_SIZE = 8000
+
+Corpus = list[list[str]]
+"""The references of each image. An image's position in the list serves as its id."""
 
 
 def prepared_set(
     references: Mapping[str, Sequence[str]], tokenizer: str = "simple", rewards: Iterable[str] = ("cider",)
 ) -> CaptionSet:
-    """For rewards that have no model."""
-    return named(CaptionSet.of(references, tokenizer)).prepared(find_rewards(rewards, {}), NO_MODELS)
+    """Returns a named reference set that is prepared for the given rewards, none of which may need a model."""
+    reference_set = named(CaptionSet.of(references, tokenizer))
+    return reference_set.prepared(find_rewards(rewards, {}), NO_MODELS)
 
 
 def inline_backend(data: CaptionSet, models: Models = NO_MODELS) -> InlineRewards:
+    """Returns a back end that scores captions against a reference set in this process."""
     backend = InlineRewards(models)
     backend.add(data)
     return backend
 
 
-def load_corpus(given: Path | None, rng: random.Random) -> tuple[str, list[list[str]]]:
-    """Its name, and each image's tokenized references. Without data, they are generated."""
-    path = given or FLICKR8K
-    if given or path.exists():
-        examples = read_examples(path)
-        training = [each for each in examples if each.split == "train"] or examples
-        return path.name, [[spaced_tokens(text) for text in each.captions] for each in training]
-    words = [f"w{rank}" for rank in range(8000)]
-    zipf = list(accumulate(1 / (rank + 1) ** 1.2 for rank in range(len(words))))
-    corpus = [
-        [" ".join(rng.choices(words, cum_weights=zipf, k=rng.randint(6, 16))) for _ in range(5)] for _ in range(6000)
-    ]
-    return "generated text", corpus
+def load_corpus(path: Path | None, rng: random.Random) -> tuple[str, Corpus]:
+    """Returns a corpus's name, and the tokenized references of its training images.
+
+    If there is no path, the corpus is Flickr8k. If that is not on this machine either, the references are generated.
+    """
+    if path is None:
+        if not FLICKR8K.exists():
+            return "generated text", _generate_corpus(rng)
+        path = FLICKR8K
+
+    examples = read_examples(path)
+    training_examples = [example for example in examples if example.split == "train"]
+
+    corpus = []
+    for example in training_examples or examples:
+        corpus.append([spaced_tokens(caption) for caption in example.captions])
+    return path.name, corpus
 
 
-def spliced(caption: str, corpus: list[list[str]], rng: random.Random) -> str:
-    """Its first half, joined to the second half of any other caption."""
-    head, tail = caption.split(), rng.choice(rng.choice(corpus)).split()
-    return " ".join(head[: len(head) // 2] + tail[len(tail) // 2 :])
+def _generate_corpus(rng: random.Random) -> Corpus:
+    """Returns references of made-up words, whose frequencies follow Zipf's law as those of real words do."""
+    words = [f"w{rank}" for rank in range(_GENERATED_VOCABULARY_SIZE)]
+    cumulative_weights = list(accumulate(1 / (rank + 1) ** 1.2 for rank in range(len(words))))
+
+    def generate_caption() -> str:
+        length = rng.randint(6, 16)
+        return " ".join(rng.choices(words, cum_weights=cumulative_weights, k=length))
+
+    corpus = []
+    for _ in range(_GENERATED_IMAGES):
+        corpus.append([generate_caption() for _ in range(_GENERATED_REFERENCES_PER_IMAGE)])
+    return corpus
 
 
-def unseen_batch(corpus: list[list[str]], seen: set[str], rng: random.Random) -> Batch:
-    """Like a model's samples: references, spliced."""
-    images = [image for image in rng.sample(range(len(corpus)), IMAGES) for _ in range(SAMPLES)]
+def spliced(caption: str, corpus: Corpus, rng: random.Random) -> str:
+    """Returns the first half of a caption, joined to the second half of a random reference from the corpus."""
+    words = caption.split()
+    other_words = rng.choice(rng.choice(corpus)).split()
+    return " ".join(words[: len(words) // 2] + other_words[len(other_words) // 2 :])
+
+
+def unseen_batch(corpus: Corpus, seen: set[str], rng: random.Random) -> tuple[list[int], list[str]]:
+    """Returns `SAMPLES` new captions for each of `IMAGES` random images, as a list of images and a list of captions.
+
+    The captions are spliced references, so they partly match their image as a model's samples do. None of them is in
+    `seen`, and they are all added to it.
+    """
+    images = []
     captions = []
-    for image in images:
-        while True:
-            if (caption := spliced(rng.choice(corpus[image]), corpus, rng)) not in seen:
-                break
-        seen.add(caption)
-        captions.append(caption)
+    for image in rng.sample(range(len(corpus)), IMAGES):
+        for _ in range(SAMPLES):
+            images.append(image)
+            captions.append(_unseen_caption(corpus, image, seen, rng))
     return images, captions
 
 
-def step_request(corpus: list[list[str]], seen: set[str], rng: random.Random, reward: str, name: str) -> ScoreRequest:
-    by_image = groupby(zip(*unseen_batch(corpus, seen, rng), strict=True), lambda pair: pair[0])
-    items = [ScoreItem(image_id=str(image), captions=[text for _, text in pairs]) for image, pairs in by_image]
-    options = {"rewards": {reward: 1}, "baseline": "leave-one-out", "end_token": True}
-    return ScoreRequest.model_validate({"items": items[:IMAGES_IN_A_STEP], "reference_set": name, **options})
+def _unseen_caption(corpus: Corpus, image: int, seen: set[str], rng: random.Random) -> str:
+    while True:
+        caption = spliced(rng.choice(corpus[image]), corpus, rng)
+        if caption not in seen:
+            seen.add(caption)
+            return caption
+
+
+def step_request(corpus: Corpus, seen: set[str], rng: random.Random, reward: str, name: str) -> ScoreRequest:
+    """Returns the request that one RL step would send, with new captions, to the reference set called `name`."""
+    images, captions = unseen_batch(corpus, seen, rng)
+    items = [
+        ScoreItem(image_id=str(images[start]), captions=captions[start : start + SAMPLES])
+        for start in range(0, IMAGES_IN_A_STEP * SAMPLES, SAMPLES)
+    ]
+    return ScoreRequest(items=items, reference_set=name, rewards={reward: 1}, baseline="leave-one-out", end_token=True)

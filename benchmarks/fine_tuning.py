@@ -1,6 +1,14 @@
-"""SmolVLM on 300 photos with one caption each, and on the same photos with none.
+"""Measures what fine-tuning SmolVLM on 300 photos gains, against the zero-shot model and a captioner from scratch.
 
-Usage: python -m benchmarks.fine_tuning FLICKR8K OUT [RUN...]. It goes on from where it was stopped.
+There are four runs:
+
+- `smolvlm` trains with XE and then RL, on one caption for each photo.
+- `control` starts from that run's XE model, and takes more XE steps in place of the RL steps.
+- `scratch` trains our own captioner on the same data.
+- `bare` trains with RL on the same photos without their captions.
+
+Usage: python -m benchmarks.fine_tuning FLICKR8K OUT [RUN...], or `make bench-fine-tuning DATA=path/to/flickr8k`. A run
+that was stopped resumes.
 """
 
 import csv
@@ -11,6 +19,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import capcritic
 from capcritic.common.dataset import Example
@@ -20,72 +29,127 @@ from capcritic.services.train.pipeline import predictions_path
 from capcritic.services.train.run_folder import RunFolder
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-# By folder: the official split that its photos are drawn from, how many, and with how many captions each.
-PARTS = {"photos": ("train", 300, 1), "tuning": ("val", 100, 5), "others": ("test", 200, 5)}
-BARE_STEPS = 40
+RUNS = ("smolvlm", "control", "scratch", "bare")
+BARE_RUN_STEPS = 40
+EXAMPLES_SHOWN = 10
 
 
-def write_data(flickr8k: Path, out: Path) -> None:
+class Subset(NamedTuple):
+    """A random sample of one of Flickr8k's official splits."""
+
+    split: str
+    photos: int
+    captions_per_photo: int
+
+
+# The keys are folder names. No run reads `tuning`, which is for choosing settings without looking at the test photos.
+SUBSETS = {
+    "photos": Subset("train", photos=300, captions_per_photo=1),
+    "tuning": Subset("val", photos=100, captions_per_photo=5),
+    "others": Subset("test", photos=200, captions_per_photo=5),
+}
+
+
+def write_subsets(flickr8k: Path, out: Path) -> None:
+    """Writes each subset into one folder with captions, and into a `bare-` folder without them."""
     examples = read_examples(flickr8k)
-    for name, (split, count, captions) in PARTS.items():
-        drawn = random.Random(0).sample([each for each in examples if each.split == split], count)
-        write_folder(out / name, drawn, captions)
-        write_folder(out / f"bare-{name}", drawn, 0)
+    for name, subset in SUBSETS.items():
+        in_split = [example for example in examples if example.split == subset.split]
+        drawn = random.Random(0).sample(in_split, subset.photos)
+        write_photo_folder(out / name, drawn, captions_per_photo=subset.captions_per_photo)
+        write_photo_folder(out / f"bare-{name}", drawn, captions_per_photo=0)
 
 
-def write_folder(folder: Path, examples: Sequence[Example], captions: int) -> None:
+def write_photo_folder(folder: Path, examples: Sequence[Example], captions_per_photo: int) -> None:
+    """Copies the examples' photos into a folder, and adds a captions.csv unless `captions_per_photo` is 0."""
     folder.mkdir(parents=True, exist_ok=True)
     for example in examples:
         shutil.copy(example.path, folder)
-    if captions:
-        with (folder / "captions.csv").open("w", newline="") as file:
-            rows = ((each.path.name, text) for each in examples for text in each.captions[:captions])
-            csv.writer(file).writerows([("image", "caption"), *rows])
+    if captions_per_photo == 0:
+        return
+
+    with (folder / "captions.csv").open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(("image", "caption"))
+        for example in examples:
+            for caption in example.captions[:captions_per_photo]:
+                writer.writerow((example.path.name, caption))
 
 
-def arguments_of(name: str) -> list[str]:
-    if name == "bare":
-        return ["bare-photos/", "--test", "bare-others/", "--model", MODEL, f"--set=rl.steps={BARE_STEPS}"]
-    more = {"smolvlm": ["--model", MODEL], "scratch": []}.get(name)
-    if more is None:  # The control has RL's steps, batch, learning rate and validations, with the XE term alone.
-        more = ["--from", "runs/smolvlm/models/xe", "--set=rl.rl_weight=0", "--set=rl.xe_weight=1"]
-    return ["photos/", "--test", "others/", *more]
+def train_arguments(run_name: str) -> list[str]:
+    """Returns the arguments of `capcritic train` for one of `RUNS`, with paths relative to the output folder."""
+    if run_name == "bare":
+        return ["bare-photos/", "--test", "bare-others/", "--model", MODEL, f"--set=rl.steps={BARE_RUN_STEPS}"]
+
+    data = ["photos/", "--test", "others/"]
+    if run_name == "smolvlm":
+        return [*data, "--model", MODEL]
+    if run_name == "scratch":
+        return data
+    # The control has the RL stage's steps, batch size, learning rate and validations, but only the XE term in its loss.
+    return [*data, "--from", "runs/smolvlm/models/xe", "--set=rl.rl_weight=0", "--set=rl.xe_weight=1"]
 
 
-def table(systems: Mapping[str, Path], references: Path, metrics: str) -> None:
-    """The last system against each of the others."""
-    *others, last = systems
-    for name in others:
-        for key, each in capcritic.compare(systems[name], systems[last], references, metrics=metrics).scores.items():
-            low, high = each.interval
-            print(
-                f"{key:20} {name} {each.a:.3f}, {last} {each.b:.3f}: {each.difference:+.3f} ({low:+.3f}, {high:+.3f})"
-            )
-    captions = [[row["caption"] for row in json.loads(path.read_bytes())] for path in systems.values()]
-    for row in random.Random(0).sample(range(len(captions[0])), 10):
-        print("|", " | ".join(own[row] for own in captions), "|")
+def print_gains(systems: Mapping[str, Path], references: Path, metrics: str) -> None:
+    """Prints the last system's gain over each of the others. `systems` maps a name to a file of predictions."""
+    *baselines, last = systems
+    for baseline in baselines:
+        comparison = capcritic.compare(systems[baseline], systems[last], references, metrics=metrics)
+        for metric, gain in comparison.scores.items():
+            low, high = gain.interval
+            scores = f"{baseline} {gain.a:.3f}, {last} {gain.b:.3f}"
+            print(f"{metric:20} {scores}: {gain.difference:+.3f} ({low:+.3f}, {high:+.3f})")
+
+
+def print_examples(systems: Mapping[str, Path]) -> None:
+    """Prints every system's caption for a few random photos, as rows of a Markdown table."""
+    captions_by_system = []
+    for path in systems.values():
+        predictions = json.loads(path.read_bytes())
+        captions_by_system.append([prediction["caption"] for prediction in predictions])
+
+    photo_count = len(captions_by_system[0])
+    for photo in random.Random(0).sample(range(photo_count), EXAMPLES_SHOWN):
+        cells = [captions[photo] for captions in captions_by_system]
+        print("|", " | ".join(cells), "|")
+
+
+def print_results(out: Path) -> None:
+    """Prints each comparison whose runs have all finished."""
+    runs = out / "runs"
+    references = out / "others"
+
+    if all(RunFolder(runs / name).is_finished for name in ("smolvlm", "control", "scratch")):
+        best_scratch_stage = find_model(runs / "scratch").name
+        systems = {
+            "from scratch": predictions_path(runs / "scratch", "test", best_scratch_stage),
+            "zero-shot": predictions_path(runs / "smolvlm", "test", "start"),
+            "XE": predictions_path(runs / "smolvlm", "test", "xe"),
+            "more XE": predictions_path(runs / "control", "test", "rl"),
+            "RL": predictions_path(runs / "smolvlm", "test", "rl"),
+        }
+        print_gains(systems, references, metrics="cider,bleu_4,soft_match")
+        print_examples(systems)
+
+    if RunFolder(runs / "bare").is_finished:
+        systems = {
+            "zero-shot": predictions_path(runs / "bare", "test", "start"),
+            "RL": predictions_path(runs / "bare", "test", "rl"),
+        }
+        print_gains(systems, references, metrics="cider,critic")
+        print_examples(systems)
 
 
 def main() -> None:
-    flickr8k, out = map(Path, sys.argv[1:3])
-    write_data(flickr8k, out)
-    for name in sys.argv[3:] or ("smolvlm", "control", "scratch", "bare"):
-        command = [sys.executable, "-m", "capcritic", "train", *arguments_of(name), "--out", f"runs/{name}"]
+    flickr8k = Path(sys.argv[1])
+    out = Path(sys.argv[2])
+    run_names = sys.argv[3:] or RUNS
+
+    write_subsets(flickr8k, out)
+    for name in run_names:
+        command = [sys.executable, "-m", "capcritic", "train", *train_arguments(name), "--out", f"runs/{name}"]
         subprocess.run(command, cwd=out, check=True)
-
-    def finished(*names: str) -> bool:
-        return all(RunFolder(out / "runs" / name).is_finished for name in names)
-
-    def written(name: str, stage: str) -> Path:
-        return predictions_path(out / "runs" / name, "test", stage)
-
-    if finished("smolvlm", "control", "scratch"):
-        systems = {"from scratch": written("scratch", find_model(out / "runs" / "scratch").name)}
-        systems |= {"as it came": written("smolvlm", "start"), "XE": written("smolvlm", "xe")}
-        systems |= {"more XE": written("control", "rl"), "RL": written("smolvlm", "rl")}
-        table(systems, out / "others", "cider,bleu_4,soft_match")
-    if finished("bare"):
-        table({"as it came": written("bare", "start"), "RL": written("bare", "rl")}, out / "others", "cider,critic")
+    print_results(out)
 
 
 if __name__ == "__main__":

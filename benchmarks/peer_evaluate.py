@@ -1,4 +1,9 @@
-"""BLEU, ROUGE-L and CIDEr from raw text by pycocoevalcap, as a process to time. Usage: PREDICTIONS REFERENCES."""
+"""Computes BLEU, ROUGE-L and CIDEr from raw text with pycocoevalcap, and prints the scores as JSON.
+
+This is the process that evaluate_speed.py times `capcritic evaluate` against.
+
+Usage: python benchmarks/peer_evaluate.py PREDICTIONS REFERENCES, with both files in COCO's format.
+"""
 
 import json
 import sys
@@ -13,14 +18,21 @@ from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
 
 def main() -> None:
-    predictions, references = (json.loads(Path(name).read_bytes()) for name in sys.argv[1:])
-    by_image: dict[int, list[Any]] = defaultdict(list)
+    predictions = json.loads(Path(sys.argv[1]).read_bytes())
+    references = json.loads(Path(sys.argv[2]).read_bytes())
+
+    annotations_by_image: dict[int, list[Any]] = defaultdict(list)
     for annotation in references["annotations"]:
-        by_image[annotation["image_id"]].append(annotation)
-    res = PTBTokenizer().tokenize({row["image_id"]: [row] for row in predictions})
-    gts = PTBTokenizer().tokenize({image_id: by_image[image_id] for image_id in res})
-    scores = {f"Bleu_{n}": score for n, score in enumerate(Bleu(4).compute_score(gts, res, verbose=0)[0], start=1)}
-    scores |= {"ROUGE_L": Rouge().compute_score(gts, res)[0], "CIDEr": Cider().compute_score(gts, res)[0]}
+        annotations_by_image[annotation["image_id"]].append(annotation)
+
+    tokenized_predictions = PTBTokenizer().tokenize({row["image_id"]: [row] for row in predictions})
+    scored_annotations = {image_id: annotations_by_image[image_id] for image_id in tokenized_predictions}
+    tokenized_references = PTBTokenizer().tokenize(scored_annotations)
+
+    bleu_scores, _ = Bleu(4).compute_score(tokenized_references, tokenized_predictions, verbose=0)
+    scores = {f"Bleu_{order}": score for order, score in enumerate(bleu_scores, start=1)}
+    scores["ROUGE_L"] = Rouge().compute_score(tokenized_references, tokenized_predictions)[0]
+    scores["CIDEr"] = Cider().compute_score(tokenized_references, tokenized_predictions)[0]
     print(json.dumps({"scores": scores}))
 
 

@@ -1,8 +1,7 @@
-"""Real servers in processes of their own, for the benchmarks and the tests."""
+"""Runs real servers as child processes on the loopback address, for the benchmarks and the tests."""
 
 import os
 import random
-import re
 import socket
 import subprocess
 import sys
@@ -16,11 +15,17 @@ import psutil
 import redis
 
 _START_SECONDS = 300
-_PORTS = range(20_000, 32_768)  # Above those of Ray's workers, and below Linux's ephemeral ports.
+_STOP_SECONDS = 60
+_POLL_SECONDS = 0.05
+# These ports are above those of Ray's workers, and below Linux's ephemeral ports.
+_PORTS = range(20_000, 32_768)
 
 
 def free_port() -> int:
-    """Returns one that the system does not hand out by itself, or Ray could take it before its server starts."""
+    """Returns an unused port.
+
+    The port is not an ephemeral one, since the system could give that to Ray before the server has bound it.
+    """
     while True:
         port = random.SystemRandom().choice(_PORTS)
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
@@ -28,60 +33,83 @@ def free_port() -> int:
 
 
 def wait_until(condition: Callable[[], object], seconds: float = _START_SECONDS) -> None:
-    end = time.monotonic() + seconds
+    """Polls `condition` until it is true. Raises `TimeoutError` if that takes longer than `seconds`."""
+    deadline = time.monotonic() + seconds
     while not condition():
-        if time.monotonic() > end:
-            raise TimeoutError(f"It did not happen in {seconds:g} seconds.")
-        time.sleep(0.05)
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"The condition was not met within {seconds:g} seconds.")
+        time.sleep(_POLL_SECONDS)
+
+
+def _inherited_environment() -> dict[str, str]:
+    """Returns this process's environment without capcritic's variables, except for those that locate its cache."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("CAPCRITIC_") or name.startswith("CAPCRITIC_CACHE")
+    }
 
 
 class Program:
-    """Can be killed and started again, on the same port and folder."""
+    """A server in a child process, which can be killed and started again with the same command and folder."""
 
     start_seconds: float = _START_SECONDS
+    """The longest that `start` waits for the server to be ready."""
 
-    def __init__(self, command: list[str], folder: Path, ready: str, environment: Mapping[str, str]) -> None:
+    def __init__(self, command: list[str], folder: Path, ready_message: str, environment: Mapping[str, str]) -> None:
+        """Starts the command in `folder`, and returns once it has printed `ready_message`."""
         folder.mkdir(parents=True, exist_ok=True)
-        inherited = {name: value for name, value in os.environ.items() if not re.match("CAPCRITIC_(?!CACHE)", name)}
-        self.command, self._folder, self._ready = command, folder, ready
-        self._environment = inherited | dict(environment)
+        self.command = command
+        self._folder = folder
+        self._ready_message = ready_message
+        self._environment = _inherited_environment() | dict(environment)
         self.start()
 
     def start(self) -> None:
+        """Starts the server and waits until it is ready. Raises `RuntimeError` if it exits first."""
         with (self._folder / "log").open("w") as log:
             self.process = subprocess.Popen(
                 self.command, stdout=log, stderr=log, cwd=self._folder, env=self._environment
             )
+
         try:
-            wait_until(lambda: self._ready in self.log or self.process.poll() is not None, self.start_seconds)
-            if self._ready not in self.log:
+            wait_until(lambda: self._is_ready() or self.process.poll() is not None, self.start_seconds)
+            if not self._is_ready():
                 raise RuntimeError(f"{self.command[0]} did not start:\n{self.log}")
         except BaseException:
-            self.stop()  # No `with` block has been entered, so nothing else would.
+            # The caller has not entered its `with` block yet, so nothing else would stop the process.
+            self.stop()
             raise
+
+    def _is_ready(self) -> bool:
+        return self._ready_message in self.log
 
     @property
     def log(self) -> str:
+        """The text that the server has written to standard output and standard error since its last start."""
         return (self._folder / "log").read_text()
 
     def kill(self) -> None:
+        """Ends the server with SIGKILL, as a crash would."""
         self.process.kill()
         self.process.wait()
 
     def stop(self) -> None:
-        """Asks the process to end before killing it, so that it can end its own children."""
+        """Sends SIGTERM so that the server can end its own children, and kills the server if it does not exit."""
         self.process.terminate()
         with suppress(subprocess.TimeoutExpired):
-            self.process.wait(60)
+            self.process.wait(_STOP_SECONDS)
         self.kill()
 
-    def actors(self, kind: str) -> list[psutil.Process]:
-        """Among its descendants, the Ray actors of that class."""
-        found = []
+    def actors(self, class_name: str) -> list[psutil.Process]:
+        """Returns the processes among the server's descendants that are Ray actors of the named class."""
+        actors = []
         for child in psutil.Process(self.process.pid).children(recursive=True):
             with suppress(psutil.Error):
-                found += [child] if "".join(child.cmdline()).startswith(f"ray::{kind}") else []
-        return found
+                process_title = "".join(child.cmdline())
+                if process_title.startswith(f"ray::{class_name}"):
+                    actors.append(child)
+        return actors
 
     def __enter__(self) -> Self:
         return self
@@ -91,16 +119,24 @@ class Program:
 
 
 class Service(Program):
+    """A `capcritic serve` process on a free port, which stores its reference sets in `folder`."""
+
     def __init__(self, folder: Path, *arguments: object, **environment: str) -> None:
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        command = [sys.executable, "-m", "capcritic", "serve", "--port", self.port, "--store", folder, *arguments]
-        super().__init__([*map(str, command)], folder, "Serving on", environment)
+
+        command = [sys.executable, "-m", "capcritic", "serve", "--port", str(self.port), "--store", str(folder)]
+        command += [str(argument) for argument in arguments]
+        super().__init__(command, folder, ready_message="Serving on", environment=environment)
 
 
 class Redis(Program):
+    """A `redis-server` process on a free port, with a client for it."""
+
     def __init__(self, folder: Path, *arguments: str) -> None:
         port = free_port()
-        self.url, self.client = f"redis://127.0.0.1:{port}", redis.Redis("127.0.0.1", port)
+        self.url = f"redis://127.0.0.1:{port}"
+        self.client = redis.Redis("127.0.0.1", port)
+
         command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), *arguments]
-        super().__init__(command, folder, "Ready to accept connections", {})
+        super().__init__(command, folder, ready_message="Ready to accept connections", environment={})

@@ -1,6 +1,8 @@
-"""The wall time and peak memory of `capcritic train`, Ray's processes included. Linux only.
+"""Measures the wall time and peak memory of one `capcritic train` command, with Ray's processes included.
 
-Usage: training_cost.py ARGUMENTS_OF_TRAIN. Features go to an empty cache, so that extracting them is counted.
+It has no baseline. The run gets an empty cache, so the time includes extracting the image features. It needs Linux.
+
+Usage: python benchmarks/training_cost.py ARGUMENTS_OF_TRAIN, or `make bench-train DATA=path/to/flickr8k`.
 """
 
 import subprocess
@@ -14,8 +16,8 @@ import psutil
 SECONDS_BETWEEN_READINGS = 3
 
 
-def summed_pss(root: psutil.Process) -> int:
-    """Proportional set size counts a page that processes share only once."""
+def total_pss_bytes(root: psutil.Process) -> int:
+    """Returns the proportional set size (PSS) of a process and its descendants, which counts a shared page once."""
     total = 0
     with suppress(psutil.NoSuchProcess):
         for process in (root, *root.children(recursive=True)):
@@ -25,14 +27,17 @@ def summed_pss(root: psutil.Process) -> int:
 
 
 def main() -> int:
-    started, peak = time.monotonic(), 0
+    started = time.monotonic()
+    peak_bytes = 0
     with tempfile.TemporaryDirectory() as cache:
         training = subprocess.Popen([sys.executable, "-m", "capcritic", "train", "--cache", cache, *sys.argv[1:]])
         root = psutil.Process(training.pid)
         while training.poll() is None:
-            peak = max(peak, summed_pss(root))
+            peak_bytes = max(peak_bytes, total_pss_bytes(root))
             time.sleep(SECONDS_BETWEEN_READINGS)
-    print(f"\n{(time.monotonic() - started) / 60:.1f} minutes; peak summed PSS {peak / 2**30:.2f} GiB")
+
+    minutes = (time.monotonic() - started) / 60
+    print(f"\n{minutes:.1f} minutes; peak summed PSS {peak_bytes / 2**30:.2f} GiB")
     return training.returncode
 
 

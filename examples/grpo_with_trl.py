@@ -1,7 +1,7 @@
-"""Fine-tune a chat model with TRL's GRPOTrainer, on capcritic's rewards.
+"""Fine-tunes a vision-language chat model with TRL's GRPOTrainer, using capcritic's CIDEr-D as the reward.
 
-Usage: python examples/grpo_with_trl.py PHOTOS OUT [--model ID] [--steps N]. Needs `pip install trl peft`.
-PHOTOS is a folder with a captions.csv, whose columns are `image` and `caption`.
+Usage: python examples/grpo_with_trl.py PHOTOS OUT [--model ID] [--steps N]. It needs `pip install trl peft`.
+PHOTOS is a folder of photos with a captions.csv, whose columns are `image` and `caption`.
 """
 
 import argparse
@@ -16,27 +16,41 @@ from trl import GRPOConfig, GRPOTrainer
 
 from capcritic.adapters import TrlReward
 
-MODEL, PROMPT = "HuggingFaceTB/SmolVLM-256M-Instruct", "Write a short caption for this photo."
-PHOTOS_IN_A_STEP, SAMPLES = 8, 4
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+PROMPT = "Write a short caption for this photo."
+PHOTOS_PER_STEP = 8
+SAMPLES_PER_PHOTO = 4
+MAX_CAPTION_TOKENS = 40
 
 
-def trainer_for(
-    photos: Path, out: Path, model: str, steps: int, photos_in_a_step: int = PHOTOS_IN_A_STEP
-) -> GRPOTrainer:
+def load_dataset(photos: Path) -> Dataset:
+    """Returns one row for each photo. The reward looks up a row's reference captions by its `image_id` column."""
     with (photos / "captions.csv").open(newline="", encoding="utf-8-sig") as file:
-        names = sorted({row["image"] for row in csv.DictReader(file)})
+        file_names = sorted({row["image"] for row in csv.DictReader(file)})
+
     prompt = [{"role": "user", "content": PROMPT}]
-    rows = [{"prompt": prompt, "image": str(photos / name), "image_id": name} for name in names]
+    rows = [{"prompt": prompt, "image": str(photos / name), "image_id": name} for name in file_names]
+    return Dataset.from_list(rows).cast_column("image", Image())
+
+
+def build_trainer(
+    photos: Path, out: Path, model: str, steps: int, photos_per_step: int = PHOTOS_PER_STEP
+) -> GRPOTrainer:
+    """Returns a trainer for a LoRA adapter on the model's language layers, which saves to `out`."""
+    dataset = load_dataset(photos)
+
     processor = AutoProcessor.from_pretrained(model, padding_side="left")
-    processor.image_processor.do_image_splitting = False  # One tile, where SmolVLM would take up to 17.
+    # SmolVLM would otherwise split each photo into as many as 17 tiles, and encode every one of them.
+    processor.image_processor.do_image_splitting = False
+
     has_gpu = torch.cuda.is_available()
     config = GRPOConfig(
-        str(out),
+        output_dir=str(out),
         max_steps=steps,
-        per_device_train_batch_size=SAMPLES,
-        gradient_accumulation_steps=photos_in_a_step,
-        num_generations=SAMPLES,
-        max_completion_length=40,
+        per_device_train_batch_size=SAMPLES_PER_PHOTO,
+        gradient_accumulation_steps=photos_per_step,
+        num_generations=SAMPLES_PER_PHOTO,
+        max_completion_length=MAX_CAPTION_TOKENS,
         learning_rate=5e-5,
         gradient_checkpointing=False,
         use_cpu=not has_gpu,
@@ -48,18 +62,24 @@ def trainer_for(
         model,
         reward_funcs=TrlReward(photos / "captions.csv", rewards="cider"),
         args=config,
-        train_dataset=Dataset.from_list(rows).cast_column("image", Image()),
+        train_dataset=dataset,
         processing_class=processor,
         peft_config=LoraConfig(r=16, lora_alpha=32, target_modules=r".*(text|language)_model\..*_proj"),
     )
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--steps", type=int, default=100)
-    trainer = trainer_for(**vars(parser.parse_args()))
+    parser.add_argument("photos", type=Path, help="a folder of photos with a captions.csv")
+    parser.add_argument("out", type=Path, help="the folder that the adapter is saved to")
+    parser.add_argument("--model", default=MODEL, help="the model's name on the Hugging Face Hub, or its folder")
+    parser.add_argument("--steps", type=int, default=100, help="the number of optimizer steps")
+    options = parser.parse_args()
+
+    trainer = build_trainer(options.photos, options.out, model=options.model, steps=options.steps)
     trainer.train()
     trainer.save_model()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""The servers that fixtures start."""
+"""Tests the helper that starts servers for the fixtures and the benchmarks."""
 
 import sys
 
@@ -9,7 +9,10 @@ from servers import Program
 
 def test_a_server_that_never_becomes_ready_is_not_left_running(tmp_path, monkeypatch):
     monkeypatch.setattr(Program, "start_seconds", 0.2)
-    before = set(psutil.Process().children())
+    silent_command = [sys.executable, "-c", "import time; time.sleep(20)"]
+    children_before = set(psutil.Process().children())
+
     with pytest.raises(TimeoutError):
-        Program([sys.executable, "-c", "import time; time.sleep(20)"], tmp_path, "ready", {})
-    assert set(psutil.Process().children()) <= before
+        Program(silent_command, tmp_path, ready_message="ready", environment={})
+
+    assert set(psutil.Process().children()) <= children_before
