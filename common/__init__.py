@@ -1,1 +1,1 @@
-"""What the other packages agree on: messages, errors, caption files, tokens and Ray's pools. No torch."""
+"""Code that the other packages share: messages, errors, file readers, tokenizers and actor pools. It needs no torch."""

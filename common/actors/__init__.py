@@ -1,12 +1,16 @@
-"""A pool of Ray actors that heals itself. One process keeps it staffed, and any process of the job sends it work.
+"""A fault-tolerant pool of Ray actors. One process supervises the pool, and any process of the job can call it.
 
-An actor holds nothing that it cannot rebuild, and an answer is a pure function of its call, so any call may be sent
-again, or to two actors at once.
+An actor holds no state that it cannot rebuild, and its answer is a pure function of the call. So any call can be
+retried, or hedged by sending it to two actors at once.
 """
 
 from typing import Literal
 
 Role = Literal["head", "scorer", "embedder", "learner"]
+"""The job that a node was started for."""
+
 ROLE_LABEL = "capcritic-role"
-# These have neither the data nor the run's folder, so no learner goes there.
+"""The Ray node label that holds a node's role."""
+
 SERVING_ROLES: tuple[Role, ...] = ("scorer", "embedder")
+"""The roles that only serve rewards. Such nodes have neither the data nor the run's folder, so they get no learner."""

@@ -1,1 +1,1 @@
-"""Running on a Ray cluster: its nodes and secrets, joining it, and the pools and learners on it."""
+"""Running on a Ray cluster: starting and joining nodes, managing secrets, and starting actor pools and learners."""

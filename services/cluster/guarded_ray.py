@@ -1,4 +1,4 @@
-"""Starting a private Ray or joining the user's cluster, so that Ray contacts nothing that the user did not name."""
+"""Starts a private Ray or joins the user's cluster, with guards that keep Ray from contacting any other address."""
 
 import logging
 import os
@@ -13,111 +13,131 @@ from typing import Any
 
 from capcritic.common.errors import RewardError, SettingError, needs_extra
 
-GUARDS = {
+GUARD_VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    # A head that `ray start` starts would still report that reporting is off. This is no URL, so nothing is sent.
+    # A head started by `ray start` would still report that reporting is off. This is not a URL, so nothing is sent.
     "RAY_USAGE_STATS_REPORT_URL": "nowhere",
-    # Otherwise a process that is not told its address finds it by opening a route to a public DNS server.
+    # Without this, a process that is not given its own address finds it by opening a route to a public DNS server.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
-
-
-def require_no_other_ray() -> None:
-    """A process can be in one Ray only, and ending ours would end the caller's."""
-    if (ray := sys.modules.get("ray")) and ray.is_initialized():
-        raise SettingError('This process has started Ray already. Call ray.shutdown() first, or give backend="inline".')
-
-
-def private_home(folder: str) -> dict[str, str]:
-    """The variables that give Ray's processes `folder` as their home."""
-    # Without this file in its home, Ray asks cloud metadata addresses which cloud it is on.
-    (Path(folder) / "ray_bootstrap_config.yaml").write_text("{}\n")
-    # They keep that home, so they are told where the user's caches and packages really are.
-    caches = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
-    return {"HOME": folder, "XDG_CACHE_HOME": caches, "PYTHONUSERBASE": site.getuserbase()}
-
-
-@contextmanager
-def environment(values: Mapping[str, str]) -> Iterator[None]:
-    previous = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            os.environ.pop(name, None)
-        os.environ.update(previous)
-
-
-def _guarded_import() -> Any:
-    """Ray reads some of the guards as it is imported, so they must be in the environment by now."""
-    import ray
-
-    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # A notebook may have imported it without them.
-    return ray
-
+"""The environment variables that stop Ray from contacting addresses that the user did not name."""
 
 # Ray reads its token once per process, so a second local Ray must use the same one.
-_TOKEN = secrets.token_hex(32)
+_LOCAL_AUTH_TOKEN = secrets.token_hex(32)
 _MIN_OBJECT_STORE_BYTES = 128 * 2**20
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """A Ray cluster that has a node on this machine."""
+
+    head: str
+    """The HOST:PORT of the head node."""
+    node_address: str
+    """The IP address of the cluster's node on this machine."""
+    patience_seconds: float = 0
+    """How long to wait for resources. After the head has restarted, the other nodes need time to rejoin."""
 
 
 @contextmanager
 def local_ray(cpus: int, shared_bytes: int, gpus: int = 0) -> Iterator[None]:
-    """A Ray on loopback, behind a token, for the length of the block. Its object store has room for `shared_bytes`."""
-    with needs_extra("train"):
-        from capcritic.services.cluster.ray_janitor import ray_folder
+    """Runs a private Ray for the length of the block. It listens only on loopback, and requires a token.
 
-    require_no_other_ray()
-    guards = GUARDS | {
+    `shared_bytes` is the size of the data that the object store must have room for.
+    """
+    with needs_extra("train"):
+        from capcritic.services.cluster.ray_janitor import temporary_ray_folder
+
+    _require_ray_not_running()
+    variables = GUARD_VARIABLES | {
         "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": _TOKEN,
-        # An embedding server uses the learner's device, under the same number.
+        "RAY_AUTH_TOKEN": _LOCAL_AUTH_TOKEN,
+        # An embedding server shares the learner's GPU, and must see it under the same device number.
         "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
     }
-    with environment(guards), ray_folder() as folder:
-        ray = _guarded_import()
+    with _override_environment(variables), temporary_ray_folder() as folder:
+        ray = _import_guarded_ray()
         try:
-            with environment(private_home(folder)):
-                try:
-                    ray.init(
-                        address="local",
-                        num_cpus=cpus,
-                        num_gpus=gpus,
-                        object_store_memory=_MIN_OBJECT_STORE_BYTES + 2 * shared_bytes,
-                        include_dashboard=False,
-                        log_to_driver=False,
-                        logging_level=logging.ERROR,
-                        _temp_dir=folder,
-                    )
-                except Exception as error:  # Ray raises plain Exception when one of its processes fails to start.
-                    raise RewardError(f"Ray did not start: {error}\n--rewards inline trains without it.") from error
+            with _override_environment(prepare_private_home(folder)):
+                _init_local_ray(ray, folder, cpus=cpus, gpus=gpus, shared_bytes=shared_bytes)
             yield
         finally:
             ray.shutdown(wait_for_processes=True)
 
 
-@dataclass(frozen=True)
-class Cluster:
-    head: str
-    node_address: str
-    """Of the cluster's node on this machine."""
-    patience_seconds: float = 0
-    """How long to wait for room: after the head has restarted, the other nodes are still coming back."""
-
-
 @contextmanager
 def cluster_ray(cluster: Cluster) -> Iterator[None]:
-    """Ray takes the cluster's token from its own environment variables."""
-    require_no_other_ray()
-    with environment(GUARDS):
-        ray = _guarded_import()
+    """Connects to a cluster for the length of the block. Ray reads the token from its usual environment variables."""
+    _require_ray_not_running()
+    with _override_environment(GUARD_VARIABLES):
+        ray = _import_guarded_ray()
         try:
-            try:
-                quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
-                ray.init(cluster.head, _node_ip_address=cluster.node_address, **quiet)
-            except Exception as error:  # Ray raises plain Exception for some failures.
-                raise RewardError(f"Cannot join the Ray cluster at {cluster.head}: {error}") from error
+            _connect_to_cluster(ray, cluster)
             yield
         finally:
             ray.shutdown()
+
+
+def prepare_private_home(folder: str) -> dict[str, str]:
+    """Prepares `folder` as the home folder of Ray's processes, and returns the environment variables that select it."""
+    # Without this file in its home, Ray asks cloud metadata addresses which cloud it is on.
+    (Path(folder) / "ray_bootstrap_config.yaml").write_text("{}\n")
+
+    # Actors inherit that home, so they need the real locations of the user's caches and packages.
+    cache_home = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
+    return {"HOME": folder, "XDG_CACHE_HOME": cache_home, "PYTHONUSERBASE": site.getuserbase()}
+
+
+def _init_local_ray(ray: Any, folder: str, *, cpus: int, gpus: int, shared_bytes: int) -> None:
+    try:
+        ray.init(
+            address="local",
+            num_cpus=cpus,
+            num_gpus=gpus,
+            object_store_memory=_MIN_OBJECT_STORE_BYTES + 2 * shared_bytes,
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            _temp_dir=folder,
+        )
+    except Exception as error:  # Ray raises a plain Exception when one of its processes fails to start.
+        raise RewardError(f"Ray did not start: {error}\n--rewards inline trains without it.") from error
+
+
+def _connect_to_cluster(ray: Any, cluster: Cluster) -> None:
+    try:
+        ray.init(cluster.head, _node_ip_address=cluster.node_address, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:  # Ray raises a plain Exception for some failures.
+        raise RewardError(f"Cannot join the Ray cluster at {cluster.head}: {error}") from error
+
+
+def _require_ray_not_running() -> None:
+    """Raises `SettingError` if this process is connected to Ray already.
+
+    A process can have only one connection, so shutting ours down would also end the caller's.
+    """
+    ray = sys.modules.get("ray")
+    if ray and ray.is_initialized():
+        raise SettingError('This process has started Ray already. Call ray.shutdown() first, or give backend="inline".')
+
+
+@contextmanager
+def _override_environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Sets environment variables for the length of the block, and then restores them."""
+    previous_values = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(previous_values)
+
+
+def _import_guarded_ray() -> Any:
+    """Imports and returns `ray`. Set `GUARD_VARIABLES` first, since Ray reads some of them as it is imported."""
+    import ray
+
+    # A notebook may have imported Ray before the variables were set.
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    return ray

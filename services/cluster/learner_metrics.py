@@ -1,25 +1,33 @@
-"""A run's progress, as Ray metrics."""
+"""Publishes a training run's progress as Ray metrics, which Prometheus collects."""
 
 from ray.util.metrics import Gauge
 
-_SHOWN = {
-    "step": "Updates done.",
-    "step_seconds": "The time of an update.",
-    "reward_wait": "The seconds of an update that a learner waits for rewards.",
-    "reward": "The samples' mean reward.",
+_METRIC_DESCRIPTIONS = {
+    "step": "The number of updates done.",
+    "step_seconds": "The duration of one update, in seconds.",
+    "reward_wait": "The time in one update that a learner waits for rewards, in seconds.",
+    "reward": "The mean reward of the sampled captions.",
     "loss": "The training loss.",
-    "val_cider": "CIDEr on the validation split.",
+    "val_cider": "The CIDEr score on the validation split.",
 }
 
 
 class LearnerMetrics:
+    """A training callback that copies each step's metrics to Ray gauges, tagged with the run's name."""
+
     def __init__(self, run: str) -> None:
         self._run = run
-        self._gauges = {name: Gauge(f"capcritic_learner_{name}", text, ("run",)) for name, text in _SHOWN.items()}
-        self._latest: dict[str, float] = {}
+        self._gauges = {
+            name: Gauge(f"capcritic_learner_{name}", description, tag_keys=("run",))
+            for name, description in _METRIC_DESCRIPTIONS.items()
+        }
+        self._latest_values: dict[str, float] = {}
 
     def __call__(self, stage: str, step: int, metrics: dict[str, float]) -> None:
-        # All are set each time, or one that changes rarely would drop out of Prometheus in between.
-        self._latest |= metrics | {"step": step}
-        for name in self._gauges.keys() & self._latest.keys():
-            self._gauges[name].set(self._latest[name], {"run": self._run})
+        self._latest_values.update(metrics)
+        self._latest_values["step"] = step
+
+        # Every gauge is set at every step. Otherwise one that rarely changes would drop out of Prometheus in between.
+        for name, gauge in self._gauges.items():
+            if name in self._latest_values:
+                gauge.set(self._latest_values[name], {"run": self._run})

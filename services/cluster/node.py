@@ -1,4 +1,4 @@
-"""One node of a cluster, with the guards of a local Ray and an address of its own."""
+"""Runs one node of a Ray cluster at a given IP address, with the same guards as a private local Ray."""
 
 import os
 import signal
@@ -12,83 +12,125 @@ from pathlib import Path
 
 from capcritic.common.actors import ROLE_LABEL, Role
 from capcritic.common.errors import RewardError, SettingError
-from capcritic.services.cluster.guarded_ray import GUARDS, private_home
-from capcritic.services.cluster.ray_janitor import ray_folder
+from capcritic.services.cluster.guarded_ray import GUARD_VARIABLES, prepare_private_home
+from capcritic.services.cluster.ray_janitor import temporary_ray_folder
 
-# Holds a reference set of COCO's size twice, as the hinge reward needs. Only what is used takes memory.
-OBJECT_STORE_MIB = 1536
-_START_SECONDS, _STOP_SECONDS = 180, 10
-_LINES_SHOWN = 12
-_SMALL_LOGS = {"RAY_ROTATION_MAX_BYTES": str(20 * 2**20), "RAY_ROTATION_BACKUP_COUNT": "2"}
+# Enough to hold a reference set of COCO's size twice, as the hinge reward needs. Only the part in use takes memory.
+DEFAULT_OBJECT_STORE_MIB = 1536
+_START_TIMEOUT_SECONDS = 180
+_STOP_TIMEOUT_SECONDS = 10
+_LOG_TAIL_LINES = 12
+_LOG_ROTATION_VARIABLES = {"RAY_ROTATION_MAX_BYTES": str(20 * 2**20), "RAY_ROTATION_BACKUP_COUNT": "2"}
+# Port 0 means any free port, which lets several nodes share a machine.
+_FREE_PORT_FLAGS = ("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0")
 
 
 @dataclass(frozen=True)
 class NodeOptions:
+    """The role of a node, and the resources that it offers to the cluster."""
+
     role: Role
     cpus: int | None = None
+    """The number of CPUs to offer, or None for all that the machine has."""
     gpus: int | None = None
-    """None: all that the machine has."""
-    object_store_mib: int = OBJECT_STORE_MIB
+    """The number of GPUs to offer, or None for all that the machine has."""
+    object_store_mib: int = DEFAULT_OBJECT_STORE_MIB
     ray_flags: Sequence[str] = ()
+    """Further flags for `ray start`."""
 
 
 @dataclass(frozen=True)
 class RunningNode:
-    process: subprocess.Popen[bytes]
-    output: Path
+    """The `ray start` process of a node, and the file that its output goes to."""
 
-    def last_words(self) -> str:
-        return "\n".join(self.output.read_text(errors="replace").strip().splitlines()[-_LINES_SHOWN:])
+    process: subprocess.Popen[bytes]
+    log_path: Path
+
+    def has_exited(self) -> bool:
+        return self.process.poll() is not None
+
+    def log_tail(self) -> str:
+        """Returns the last lines of the node's output, for an error message."""
+        lines = self.log_path.read_text(errors="replace").strip().splitlines()
+        return "\n".join(lines[-_LOG_TAIL_LINES:])
 
 
 @contextmanager
-def ray_node(options: NodeOptions, address: str, flags: Sequence[str]) -> Iterator[RunningNode]:
-    """`flags` say whether it is the head, or which one it joins."""
-    token = token_variables()
-    with ray_folder() as folder:
-        sizes = {"--num-cpus": options.cpus, "--num-gpus": options.gpus}
-        command = [
-            *(sys.executable, "-P", str(Path(__file__).with_name("ray_start.py")), address, *flags),
-            f"--temp-dir={folder}",
-            f"--labels={ROLE_LABEL}={options.role}",
-            f"--object-store-memory={options.object_store_mib * 2**20}",
-            *(f"{flag}={count}" for flag, count in sizes.items() if count is not None),
-            # Any free ports, so that nodes can share a machine.
-            *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
-            *options.ray_flags,
-        ]
-        variables = _SMALL_LOGS | os.environ | GUARDS | token | private_home(folder)
+def run_ray_node(options: NodeOptions, address: str, cluster_flags: Sequence[str]) -> Iterator[RunningNode]:
+    """Runs a node at `address` for the length of the block.
+
+    `cluster_flags` are the flags for `ray start` that make the node a head, or that name the head to join.
+    """
+    auth_variables = _auth_variables()
+    with temporary_ray_folder() as folder:
+        command = _start_command(options, address, cluster_flags, folder)
+        variables = (
+            _LOG_ROTATION_VARIABLES | os.environ | GUARD_VARIABLES | auth_variables | prepare_private_home(folder)
+        )
         variables.pop("RAY_ADDRESS", None)
-        output = Path(folder) / "start.log"
-        with output.open("wb") as log:
+
+        log_path = Path(folder) / "start.log"
+        with log_path.open("wb") as log:
             process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=variables, start_new_session=True
             )
         try:
-            node, end = RunningNode(process, output), time.monotonic() + _START_SECONDS
-            while not (Path(folder) / "ray_current_cluster").exists():
-                if process.poll() is not None or time.monotonic() > end:
-                    raise RewardError(f"The Ray node did not start:\n{node.last_words()}")
-                time.sleep(0.1)
+            node = RunningNode(process, log_path)
+            _wait_until_started(node, folder)
             yield node
         finally:
-            with suppress(subprocess.TimeoutExpired):
-                process.communicate(timeout=_STOP_SECONDS)
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            _stop_node(process)
 
 
-def token_variables() -> dict[str, str]:
-    """Ray's own rules for finding the token, applied before its home is changed."""
-    mode, at_home = os.environ.get("RAY_AUTH_MODE", "token"), Path.home() / ".ray" / "auth_token"
+def _start_command(options: NodeOptions, address: str, cluster_flags: Sequence[str], folder: str) -> list[str]:
+    script = Path(__file__).with_name("ray_start.py")
+    command = [sys.executable, "-P", str(script), address, *cluster_flags]
+    command.append(f"--temp-dir={folder}")
+    command.append(f"--labels={ROLE_LABEL}={options.role}")
+    command.append(f"--object-store-memory={options.object_store_mib * 2**20}")
+    if options.cpus is not None:
+        command.append(f"--num-cpus={options.cpus}")
+    if options.gpus is not None:
+        command.append(f"--num-gpus={options.gpus}")
+    command.extend(_FREE_PORT_FLAGS)
+    command.extend(options.ray_flags)
+    return command
+
+
+def _wait_until_started(node: RunningNode, folder: str) -> None:
+    """Waits for the file that Ray writes once a node is up. Raises `RewardError` if the node exits or is too slow."""
+    ready_file = Path(folder) / "ray_current_cluster"
+    give_up_at = time.monotonic() + _START_TIMEOUT_SECONDS
+    while not ready_file.exists():
+        if node.has_exited() or time.monotonic() > give_up_at:
+            raise RewardError(f"The Ray node did not start:\n{node.log_tail()}")
+        time.sleep(0.1)
+
+
+def _stop_node(process: subprocess.Popen[bytes]) -> None:
+    """Asks the node to shut down by closing its standard input, and then kills what is left of its process group."""
+    with suppress(subprocess.TimeoutExpired):
+        process.communicate(timeout=_STOP_TIMEOUT_SECONDS)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def _auth_variables() -> dict[str, str]:
+    """Returns the environment variables that give a node the cluster's token. Raises `SettingError` if there is none.
+
+    This applies Ray's own rules for finding the token. Ray cannot, because the node gets a different home folder.
+    """
+    mode = os.environ.get("RAY_AUTH_MODE", "token")
+    default_token_path = Path.home() / ".ray" / "auth_token"
     if mode.lower() != "token" or os.environ.get("RAY_AUTH_TOKEN"):
         return {"RAY_AUTH_MODE": mode}
-    path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or at_home)
-    if not path.is_file():
+
+    token_path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or default_token_path)
+    if not token_path.is_file():
         raise SettingError(
-            f"A Ray port runs any code that it is sent, so a cluster needs a token, and {path} holds none. Run "
+            f"A Ray port runs any code that it is sent, so a cluster needs a token, and {token_path} holds none. Run "
             "`capcritic secrets DIR` once, and set CAPCRITIC_SECRETS=DIR on every node. For a cluster that has a "
             "token already, set RAY_AUTH_TOKEN."
         )
-    return {"RAY_AUTH_MODE": mode, "RAY_AUTH_TOKEN_PATH": str(path.absolute())}
+    return {"RAY_AUTH_MODE": mode, "RAY_AUTH_TOKEN_PATH": str(token_path.absolute())}

@@ -1,4 +1,7 @@
-"""Starting the pools of reward actors, on a local Ray or on a cluster. Import it only once Ray's guards are set."""
+"""Starts the pools of reward actors, on a local Ray or on a cluster.
+
+This module imports Ray, so import it only inside `local_ray` or `cluster_ray`, which set Ray's guards.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -15,35 +18,50 @@ from capcritic.services.cluster.guarded_ray import Cluster
 
 @dataclass(frozen=True)
 class Pools:
-    """All that another process of the job needs to use them."""
+    """The handles with which any process of the job can use the scorer pool and the model servers."""
 
     scorers: PoolAddress
     models: Models = NO_MODELS
     check_models: Callable[[], None] = lambda: None
+    """A function that raises `RewardError` unless a model server answers. It does nothing if there are no models."""
 
 
 @contextmanager
 def started_pools(
     cluster: Cluster | None, actors: int | None, server: ServerPlan, calls_at_once: int = 1
 ) -> Iterator[Pools]:
-    """Whatever cannot start fails now, and not when the first reward is needed."""
-    with ExitStack() as started:
-        models, scorers = None, Placement("scorer", actors)
-        if cluster:
-            scorers.require_room(cluster.patience_seconds)
-        if server.rewards:
-            import torch
+    """Runs a pool of `actors` scorers for the length of the block, and model servers if any reward needs them.
 
-            placement = None
-            if cluster:
-                placement = placement_on_a_cluster(server)
-                placement.require_room(cluster.patience_seconds)
-            replicas = started.enter_context(closing(ModelPool(server, torch.get_num_threads(), placement)))
-            replicas.wait_for_start()
-            models = replicas.models
-            if cluster:  # The replicas may have taken the room.
-                scorers.require_room()
-        pool = started.enter_context(closing(ScorerPool(scorers, calls_at_once)))
-        with closing(RayRewards(pool.address, NO_MODELS)) as rewards:
-            rewards.check()
-        yield Pools(pool.address, models, models.check) if models else Pools(pool.address)
+    A pool that cannot start raises here, and not later when the first reward is needed.
+    """
+    with ExitStack() as cleanup:
+        scorer_placement = Placement("scorer", actors)
+        if cluster:
+            scorer_placement.require_room(cluster.patience_seconds)
+
+        models = None
+        if server.rewards:
+            model_pool = cleanup.enter_context(closing(_create_model_pool(cluster, server)))
+            model_pool.wait_for_start()
+            models = model_pool.models
+            if cluster:  # The model servers may have taken the resources that were free before.
+                scorer_placement.require_room()
+
+        scorer_pool = cleanup.enter_context(closing(ScorerPool(scorer_placement, calls_at_once)))
+        with closing(RayRewards(scorer_pool.address, NO_MODELS)) as backend:
+            backend.check()
+
+        if models:
+            yield Pools(scorer_pool.address, models, check_models=models.check)
+        else:
+            yield Pools(scorer_pool.address)
+
+
+def _create_model_pool(cluster: Cluster | None, server: ServerPlan) -> ModelPool:
+    import torch
+
+    placement = None
+    if cluster:
+        placement = placement_on_a_cluster(server)
+        placement.require_room(cluster.patience_seconds)
+    return ModelPool(server, torch.get_num_threads(), placement)

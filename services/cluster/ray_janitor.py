@@ -1,4 +1,4 @@
-"""A small process that clears up after a local Ray, also when the command that started it is killed.
+"""A small process that cleans up after a local Ray, even if the command that started Ray is killed.
 
 Ray's main processes die with their parent, but its agents then spend a minute trying to report that.
 """
@@ -13,22 +13,30 @@ from pathlib import Path
 
 import psutil
 
-# Ray's sockets lie about 70 characters below its folder, and a socket's path can have little over 100.
+# Ray's socket paths are about 70 characters longer than its folder's, and the limit for one is little over 100.
 _MAX_TEMP_FOLDER_CHARACTERS = 16
 
 
 @contextmanager
-def ray_folder() -> Iterator[str]:
-    """A private folder for Ray. It goes, with any agent still using it, when the block or this process ends."""
-    parent = None if len(tempfile.gettempdir()) <= _MAX_TEMP_FOLDER_CHARACTERS else "/tmp"
+def temporary_ray_folder() -> Iterator[str]:
+    """Yields a private temporary folder for Ray.
+
+    When the block or this process ends, the folder is deleted, and any Ray agent that still uses it is killed.
+    """
+    parent = tempfile.gettempdir()
+    if len(parent) > _MAX_TEMP_FOLDER_CHARACTERS:
+        parent = "/tmp"
     folder = tempfile.mkdtemp(prefix="capray-", dir=parent)
-    # In its own session, out of reach of Ctrl-C. It acts when its input closes, as the system does at our death.
+
+    # The janitor cleans up when its standard input closes, which the system also does if this process dies.
+    # It has its own session, so Ctrl-C does not reach it.
     command = [sys.executable, "-P", __file__, folder]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True):
         yield folder
 
 
-def _clear_up(folder: Path) -> None:
+def _clean_up(folder: Path) -> None:
+    """Kills the Ray processes that have a file open in the folder, and deletes the folder."""
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             is_ray = "".join(process.cmdline()).startswith("ray::")
@@ -39,4 +47,4 @@ def _clear_up(folder: Path) -> None:
 
 if __name__ == "__main__":
     sys.stdin.read()
-    _clear_up(Path(sys.argv[1]).resolve())
+    _clean_up(Path(sys.argv[1]).resolve())

@@ -1,4 +1,7 @@
-"""`ray start` at an address that it is told, which ends when its input closes. Usage: ray_start.py ADDRESS FLAGS..."""
+"""Runs `ray start` at a given IP address, until standard input closes.
+
+Usage: ray_start.py ADDRESS FLAGS...
+"""
 
 import os
 import signal
@@ -6,7 +9,7 @@ import sys
 from threading import Thread
 
 
-def _end_with_the_parent() -> None:
+def _terminate_when_stdin_closes() -> None:
     os.read(0, 1)
     os.kill(os.getpid(), signal.SIGTERM)
 
@@ -16,10 +19,15 @@ if __name__ == "__main__":
     from ray.scripts import scripts
 
     _, address, *flags = sys.argv
-    # Its one switch for not looking its address up also forbids joining a cluster. Only this process needs both.
+
+    # Ray's only switch against looking up its own address also forbids joining a cluster. This process alone needs to
+    # join without the look-up, so it allows clusters again and replaces the look-up.
     ray_constants.ENABLE_RAY_CLUSTER = True
     services.node_ip_address_from_perspective = lambda _=None: address
-    # The head's Ray Client server has no flag to turn it off. It would be one more port, and always the same one.
+
+    # No flag turns off the head's Ray Client server, which would open one more port, with a fixed number.
+    # Ray skips the server if it believes that a dependency is missing.
     vars(scripts)["get_ray_client_dependency_error"] = lambda: "not wanted"
-    Thread(target=_end_with_the_parent, daemon=True).start()
+
+    Thread(target=_terminate_when_stdin_closes, daemon=True).start()
     scripts.cli(["start", "--block", f"--node-ip-address={address}", *flags])

@@ -1,4 +1,4 @@
-"""The line between `capcritic train` and its learners. No torch, so that its actor starts at once."""
+"""The channel between `capcritic train` and its learners. It imports no torch, so that its actor starts quickly."""
 
 import io
 from typing import Any
@@ -8,24 +8,31 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 
 class LearnerRelay:
-    """Carries the learners' messages and errors to the command, and its Ctrl-C to them."""
+    """An actor that carries the learners' messages and errors to the command, and the command's Ctrl-C to them."""
 
     def __init__(self) -> None:
-        self._posted: list[str | BaseException] = []
-        self._stop = False
+        self._messages: list[str | BaseException] = []
+        self._stop_requested = False
 
     def post(self, message: str | BaseException) -> None:
-        self._posted.append(message)
+        """Queues a learner's message or error for the command."""
+        self._messages.append(message)
 
     def collect(self, stop: bool) -> list[str | BaseException]:
-        self._stop, posted, self._posted = stop, self._posted, []
-        return posted
+        """Returns and clears the queued messages, and records whether the command wants the learners to stop."""
+        self._stop_requested = stop
+        messages = self._messages
+        self._messages = []
+        return messages
 
     def should_stop(self) -> bool:
-        return self._stop
+        """Returns whether the command has asked the learners to stop."""
+        return self._stop_requested
 
 
 class RelayedText(io.StringIO):
+    """A text stream that posts everything written to it to the relay."""
+
     def __init__(self, relay: Any) -> None:
         super().__init__()
         self._relay = relay
@@ -36,5 +43,8 @@ class RelayedText(io.StringIO):
 
 
 def start_relay() -> Any:
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    return ray.remote(LearnerRelay).options(name="learner-relay", num_cpus=0, scheduling_strategy=here).remote()
+    """Starts a `LearnerRelay` actor on this process's node, and returns its handle."""
+    node_id = ray.get_runtime_context().get_node_id()
+    on_this_node = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    relay_class = ray.remote(LearnerRelay)
+    return relay_class.options(name="learner-relay", num_cpus=0, scheduling_strategy=on_this_node).remote()

@@ -1,4 +1,7 @@
-"""Staying in a cluster. Ray ends every process of a head that is lost, so they are started again from outside it."""
+"""Runs nodes and commands in a cluster, and restarts them after the head node has been lost.
+
+Ray ends every process that was connected to a lost head. So the supervising process never connects to Ray itself.
+"""
 
 import json
 import os
@@ -15,156 +18,220 @@ from types import FrameType
 
 from capcritic.common.console import say
 from capcritic.common.errors import RewardError, SettingError
-from capcritic.services.cluster.addresses import answers, head_named, node_on_this_machine, own_address_towards
+from capcritic.services.cluster.addresses import (
+    find_local_node,
+    is_reachable,
+    local_address_for,
+    require_reachable,
+    resolve_head,
+)
 from capcritic.services.cluster.guarded_ray import Cluster
-from capcritic.services.cluster.health import beat
-from capcritic.services.cluster.node import NodeOptions, RunningNode, ray_node
+from capcritic.services.cluster.health import write_heartbeat
+from capcritic.services.cluster.node import NodeOptions, RunningNode, run_ray_node
 
-_JOINED = "_CAPCRITIC_CLUSTER"
-_SECONDS_BETWEEN_PROBES = 0.5
-_HEAD_RETURN_SECONDS, _NODES_RETURN_SECONDS = 600, 120
-# For a learner to finish its step and write a checkpoint. Its actors outlive the head by about a minute.
-_GRACE_SECONDS = 20
+# The environment variable that tells a command that it is the supervised child, and which cluster it is in.
+_CHILD_VARIABLE = "_CAPCRITIC_CLUSTER"
+_PROBE_INTERVAL_SECONDS = 0.5
+# How long to wait for a lost head to come back, and after that for the other nodes to rejoin it.
+_HEAD_RESTART_TIMEOUT_SECONDS = 600
+_NODE_REJOIN_TIMEOUT_SECONDS = 120
+# The time for a learner to finish its step and write a checkpoint. Its actors outlive the head by about a minute.
+_GRACE_PERIOD_SECONDS = 20
+# By shell convention, a process that is ended by signal N has the exit status 128 + N.
+_SIGNAL_STATUS_OFFSET = 128
 
 
 def run_head(options: NodeOptions, host: str, port: int, dashboard_port: int) -> None:
-    address = _own_address_named(host)
-    flags = [f"--port={port}", f"--dashboard-host={address}", f"--dashboard-port={dashboard_port}"]
-    for each in (port, dashboard_port):
-        _require_free(address, each)
-    with _until_stopped(), ray_node(options, address, ["--head", "--include-dashboard=true", *flags]) as node:
-        say(f"The head is at {address}:{port}, and its dashboard at http://{address}:{dashboard_port}.")
-        _watch(f"{address}:{port}", node, lambda: False)
-        raise RewardError(f"The head has died:\n{node.last_words()}")
+    """Runs a head node until it is interrupted. Raises `RewardError` if the node dies."""
+    address = _resolve_local_host(host)
+    _require_port_free(address, port)
+    _require_port_free(address, dashboard_port)
+
+    head = f"{address}:{port}"
+    flags = [
+        "--head",
+        "--include-dashboard=true",
+        f"--port={port}",
+        f"--dashboard-host={address}",
+        f"--dashboard-port={dashboard_port}",
+    ]
+    with _stop_on_interrupt(), run_ray_node(options, address, flags) as node:
+        say(f"The head is at {head}, and its dashboard at http://{address}:{dashboard_port}.")
+        _monitor_cluster(head, node)
+        raise RewardError(f"The head has died:\n{node.log_tail()}")
 
 
 def run_worker(options: NodeOptions, head: str, host: str | None) -> None:
-    def once(rejoining: bool) -> None:
-        address = _own_address_named(host) if host else own_address_towards(head)
-        with ray_node(options, address, [f"--address={head}"]) as node:
-            say(f"Joined {head} from {address}, with the role {options.role}.")
-            _watch(head, node, lambda: False)
+    """Runs a worker node until it is interrupted, and rejoins the cluster whenever the head restarts."""
 
-    own_address_towards(head)
-    with _until_stopped():
-        _across_restarts(head, once)
+    def run_until_lost(is_rejoining: bool) -> None:
+        address = _resolve_local_host(host) if host else local_address_for(head)
+        with run_ray_node(options, address, [f"--address={head}"]) as node:
+            say(f"Joined {head} from {address}, with the role {options.role}.")
+            _monitor_cluster(head, node)
+
+    require_reachable(head)
+    with _stop_on_interrupt():
+        _run_with_reconnects(head, run_until_lost)
 
 
 @contextmanager
 def node_in_cluster(address: str, for_learners: bool) -> Iterator[tuple[Cluster, RunningNode | None]]:
-    """If this machine has no node of the cluster, it starts one, which offers its cores and GPUs only to learners."""
-    own_address = own_address_towards(head := head_named(address))
-    if existing := node_on_this_machine(head):
-        yield Cluster(head, existing), None
+    """Makes sure that this machine has a node in the cluster, for the length of the block.
+
+    Yields the cluster and the node that was started, or None if a node was running already. A new node offers the
+    machine's CPUs and GPUs only if `for_learners` is true.
+    """
+    head = resolve_head(address)
+    local_address = local_address_for(head)
+    existing_node_address = find_local_node(head)
+    if existing_node_address:
+        yield Cluster(head, existing_node_address), None
         return
-    say(f"Joining {head} as a node, from {own_address}.")
+
+    say(f"Joining {head} as a node, from {local_address}.")
     options = NodeOptions("learner") if for_learners else NodeOptions("learner", cpus=0, gpus=0)
-    with ray_node(options, own_address, [f"--address={head}"]) as node:
-        yield Cluster(head, own_address), node
+    with run_ray_node(options, local_address, [f"--address={head}"]) as node:
+        yield Cluster(head, local_address), node
 
 
 def joined_cluster(address: str, for_learners: bool) -> Cluster:
-    """Returns only in a child process that repeats this command. The parent supervises it, and exits as it does."""
-    if inherited := os.environ.pop(_JOINED, None):
-        lifeline, fields = json.loads(inherited)
-        Thread(target=_exit_when_closed, args=(lifeline,), daemon=True).start()
-        return Cluster(**fields)
+    """Joins the cluster, and runs the current command line again in a supervised child process.
 
-    head = head_named(address)
-    own_address_towards(head)
+    This function returns only in the child. The parent restarts the child whenever the cluster is lost and comes back,
+    and exits with the child's status.
+    """
+    from_parent = os.environ.pop(_CHILD_VARIABLE, None)
+    if from_parent:
+        parent_pipe, cluster_fields = json.loads(from_parent)
+        Thread(target=_exit_when_parent_dies, args=(parent_pipe,), daemon=True).start()
+        return Cluster(**cluster_fields)
+
+    head = resolve_head(address)
+    require_reachable(head)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
-    def once(rejoining: bool) -> None:
+    def run_until_lost(is_rejoining: bool) -> None:
+        patience_seconds = _NODE_REJOIN_TIMEOUT_SECONDS if is_rejoining else 0
         with node_in_cluster(head, for_learners) as (cluster, node):
-            _supervise(replace(cluster, patience_seconds=_NODES_RETURN_SECONDS * rejoining), node)
+            _supervise_child(replace(cluster, patience_seconds=patience_seconds), node)
 
-    _across_restarts(head, once)
-    raise AssertionError("it ends by an exit or an error")
+    _run_with_reconnects(head, run_until_lost)
+    raise AssertionError("The parent process ends only by exiting or by raising.")
 
 
-def _across_restarts(head: str, once: Callable[[bool], None]) -> None:
-    once(False)
+def _run_with_reconnects(head: str, run_until_lost: Callable[[bool], None]) -> None:
+    """Calls `run_until_lost(is_rejoining)`, which returns when the cluster is lost, again and again."""
+    run_until_lost(False)
     while True:
-        say(f"Lost the cluster at {head}. Waiting up to {_HEAD_RETURN_SECONDS // 60} minutes to join it again.")
-        end = time.monotonic() + _HEAD_RETURN_SECONDS
-        while True:
-            try:
-                own_address_towards(head)
-                once(True)
-                break
-            except RewardError:  # The head is down, or not yet ready for nodes.
-                if time.monotonic() > end:
-                    raise
-                time.sleep(1)
+        minutes = _HEAD_RESTART_TIMEOUT_SECONDS // 60
+        say(f"Lost the cluster at {head}. Waiting up to {minutes} minutes to join it again.")
+        _rejoin(head, run_until_lost)
 
 
-def _supervise(cluster: Cluster, node: RunningNode | None) -> None:
-    """Returns if the cluster is lost, and exits if the command has ended."""
-    lifeline, held = os.pipe()
-    variables = os.environ | {_JOINED: json.dumps([lifeline, asdict(cluster)])}
+def _rejoin(head: str, run_until_lost: Callable[[bool], None]) -> None:
+    """Waits for the head to come back, and then runs until it is lost again. Raises `RewardError` on a timeout."""
+    give_up_at = time.monotonic() + _HEAD_RESTART_TIMEOUT_SECONDS
+    while True:
+        try:
+            require_reachable(head)
+            run_until_lost(True)
+            return
+        except RewardError:  # The head is down, or not yet ready for nodes.
+            if time.monotonic() > give_up_at:
+                raise
+            time.sleep(1)
+
+
+def _supervise_child(cluster: Cluster, node: RunningNode | None) -> None:
+    """Runs the command in a child process. Returns if it should be restarted, or else exits with its status."""
+    # Nothing is written to this pipe. The child sees it close if this process dies, even by SIGKILL.
+    read_end, write_end = os.pipe()
+    variables = os.environ | {_CHILD_VARIABLE: json.dumps([read_end, asdict(cluster)])}
     command = [sys.executable, "-P", "-m", "capcritic", *sys.argv[1:]]
-    # In a session of its own, so that it gets each signal once, from here.
-    child = subprocess.Popen(command, env=variables, pass_fds=[lifeline], start_new_session=True)
+    # The child has its own session, so that it gets each signal only once, forwarded from this process.
+    child = subprocess.Popen(command, env=variables, pass_fds=[read_end], start_new_session=True)
+
     try:
-        with _forwarding_signals(child) as forwarded:
-            lost = _watch(cluster.head, node, lambda: child.poll() is not None)
-            by_us = child.poll() is None
-            if by_us:
+        with _forward_signals(child) as forwarded_signals:
+            cluster_is_lost = _monitor_cluster(cluster.head, node, child)
+
+            was_still_running = child.poll() is None
+            if was_still_running:
                 child.terminate()
                 with suppress(subprocess.TimeoutExpired):
-                    child.wait(_GRACE_SECONDS)
-            if forwarded or not (lost and (by_us or child.returncode)):
-                status = 130 if child.returncode is None else child.returncode
-                sys.exit(status if status >= 0 else 128 - status)
+                    child.wait(_GRACE_PERIOD_SECONDS)
+
+            is_unfinished = was_still_running or child.returncode != 0
+            should_restart = cluster_is_lost and is_unfinished and not forwarded_signals
+            if not should_restart:
+                sys.exit(_exit_status(child.returncode))
     finally:
         child.kill()
         child.wait()
-        os.close(lifeline)
-        os.close(held)
+        os.close(read_end)
+        os.close(write_end)
 
 
-def _watch(head: str, node: RunningNode | None, ended: Callable[[], bool]) -> bool:
-    """Until the work has ended or the cluster is lost. Says whether it is lost."""
+def _exit_status(return_code: int | None) -> int:
+    """Converts a child's return code to a shell's exit status. A child that still runs counts as interrupted."""
+    if return_code is None:
+        return _SIGNAL_STATUS_OFFSET + signal.SIGINT
+    if return_code < 0:
+        signal_number = -return_code
+        return _SIGNAL_STATUS_OFFSET + signal_number
+    return return_code
+
+
+def _monitor_cluster(head: str, node: RunningNode | None, child: subprocess.Popen[bytes] | None = None) -> bool:
+    """Writes heartbeats until the cluster is lost or the child exits, and returns whether the cluster is lost."""
     while True:
-        has_ended = ended()
-        if not answers(head) or (node and node.process.poll() is not None):
+        # The child is polled before the head, so that an exit caused by losing the head is not taken for a normal one.
+        child_has_exited = child is not None and child.poll() is not None
+        if not is_reachable(head) or (node is not None and node.has_exited()):
             return True
-        if has_ended:
+        if child_has_exited:
             return False
-        beat()
-        time.sleep(_SECONDS_BETWEEN_PROBES)
+
+        write_heartbeat()
+        time.sleep(_PROBE_INTERVAL_SECONDS)
 
 
-def _exit_when_closed(lifeline: int) -> None:
-    os.read(lifeline, 1)
+def _exit_when_parent_dies(parent_pipe: int) -> None:
+    os.read(parent_pipe, 1)
     os._exit(1)
 
 
 @contextmanager
-def _forwarding_signals(child: subprocess.Popen[bytes]) -> Iterator[list[int]]:
-    forwarded: list[int] = []
+def _forward_signals(child: subprocess.Popen[bytes]) -> Iterator[list[int]]:
+    """Forwards SIGINT and SIGTERM to the child during the block. Yields a list that collects the forwarded signals."""
+    forwarded_signals: list[int] = []
 
-    def forward(number: int, frame: FrameType | None) -> None:
-        forwarded.append(number)
-        child.send_signal(number)
+    def forward(signal_number: int, frame: FrameType | None) -> None:
+        forwarded_signals.append(signal_number)
+        child.send_signal(signal_number)
 
-    previous = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM)}
+    previous_handlers = {}
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        previous_handlers[signal_number] = signal.signal(signal_number, forward)
     try:
-        yield forwarded
+        yield forwarded_signals
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        for signal_number, handler in previous_handlers.items():
+            signal.signal(signal_number, handler)
 
 
 @contextmanager
-def _until_stopped() -> Iterator[None]:
+def _stop_on_interrupt() -> Iterator[None]:
+    """Ends the block without an error on Ctrl-C or SIGTERM."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         yield
     say("Stopped.")
 
 
-def _own_address_named(host: str) -> str:
+def _resolve_local_host(host: str) -> str:
+    """Returns the IPv4 address for a value of `--host`. Raises `SettingError` unless it belongs to this machine."""
     try:
         address = socket.gethostbyname(host)
         if address == "0.0.0.0":
@@ -175,7 +242,7 @@ def _own_address_named(host: str) -> str:
     return address
 
 
-def _require_free(address: str, port: int) -> None:
+def _require_port_free(address: str, port: int) -> None:
     try:
         socket.create_server((address, port)).close()
     except OSError as error:

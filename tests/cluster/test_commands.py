@@ -22,7 +22,7 @@ def test_secrets_are_random_private_and_kept(tmp_path, capsys):
         invoke("token", tmp_path / folder)
     first, other, again = capsys.readouterr().out.split()
     assert first == again != other and len(first) == 64
-    assert len({secret_files.read(name, tmp_path / "a") for name in secret_files.FILES}) == 4
+    assert len({secret_files.read(name, tmp_path / "a") for name in secret_files.FILE_NAMES}) == 4
     assert not any(path.stat().st_mode & 0o007 for path in (tmp_path / "a", *(tmp_path / "a").iterdir()))
     with pytest.raises(SettingError, match=r"Cannot read .*ray-token"):
         invoke("token", tmp_path)

@@ -98,7 +98,7 @@ def test_an_actor_is_frozen_and_then_the_other(cluster):
     wait_until(lambda: cluster.step("frozen") > step + 10)
     os.kill(second, signal.SIGSTOP)
     cluster.require_undisturbed("frozen", process)
-    assert "gave no sign of life in 15 seconds, and is replaced" in cluster.learner.log
+    assert "did not answer a health check in 15 seconds, and is being replaced" in cluster.learner.log
     wait_until(lambda: not {first, second} & {pid for host in cluster.scorers for pid in host.processes()}, 120)
 
 
