@@ -1,38 +1,50 @@
-"""A text as the sentences and words that models read, in any script, each with its place in the text."""
+"""Splits a text in any script into the sentences and words that models read, and keeps each word's offsets."""
 
 import math
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import regex
 
-from capcritic.common.tokenizer.any_script import UNSPACED
+from capcritic.common.tokenizer.any_script import UNSPACED_LETTER
 
-# Past this, a sentence is read in equal parts, since one vector or verdict cannot hold all that it says.
-MOST_WORDS = 60
-# Each costs a model's pass, however short it is. Long descriptions, such as those of ImageInWords, have under 30.
+MAX_SENTENCE_WORDS = 60
+"""A longer sentence is split into equal parts, since one vector or verdict cannot capture all that it says."""
+
 MOST_SENTENCES = 100
-_LETTERS = rf"[[\p{{L}}\p{{N}}\p{{M}}]--{UNSPACED}]{{1,40}}"
-_words = regex.compile(
-    rf"(?V1){UNSPACED}\p{{M}}{{0,8}}|{_LETTERS}(?:(?:['\u2019]|(?<=\d)[.,](?=\d)){_LETTERS})?"
-).finditer
-_ends_a_sentence = regex.compile(r"[\n\u3002\uff01\uff1f]|[\p{Sentence_Terminal};]\S{0,3}\s").search
+"""The limit on a caption's sentences, since each costs a model's forward pass, however short it is.
+
+Long descriptions, such as those of ImageInWords, have fewer than 30.
+"""
+
+_LETTER_RUN = rf"[[\p{{L}}\p{{N}}\p{{M}}]--{UNSPACED_LETTER}]{{1,40}}"
+# A word is one character of a script without spaces, or a run of letters and digits. An apostrophe joins two runs, and
+# so does a full stop or a comma inside a number.
+_WORD = regex.compile(
+    rf"(?V1){UNSPACED_LETTER}\p{{M}}{{0,8}}|{_LETTER_RUN}(?:(?:['\u2019]|(?<=\d)[.,](?=\d)){_LETTER_RUN})?"
+)
+# A sentence ends at a line break, at a CJK full stop, "!" or "?", or at other closing punctuation before white space.
+_SENTENCE_END = regex.compile(r"[\n\u3002\uff01\uff1f]|[\p{Sentence_Terminal};]\S{0,3}\s")
 _ABBREVIATIONS = frozenset("mr mrs ms dr st mt vs approx".split())
-_MOST_IN_A_GAP = 4
-# By its number of words: how many words later a run counts as a repeat.
-_REACH_OF_A_RUN = {1: 1, 2: 6, 3: 12, 6: math.inf}
+_MAX_SEPARATOR_CHARACTERS = 4
+# An n-gram is a repetition if it last occurred at most this many words before. The keys are values of n. Prose repeats
+# "of the" freely, so short n-grams count only when they are close together.
+_REPETITION_WINDOWS = {1: 1, 2: 6, 3: 12, 6: math.inf}
 
 Span = tuple[int, int]
+"""The start and end of a part of a text, as character offsets."""
 
 
 class Sentence(NamedTuple):
+    """One sentence of a text, in normalised form."""
+
     pieces: tuple[str, ...]
-    """Its words in lower case, and between each two of them, what stands there."""
+    """The lower-cased words, alternating with the separators between them: `("a", " ", "dog", ", ", "running")`."""
     spans: tuple[Span, ...]
-    """Where each word is in the text that the sentence came from."""
+    """The offsets of each word in the original text."""
 
     @property
     def words(self) -> tuple[str, ...]:
@@ -44,75 +56,130 @@ class Sentence(NamedTuple):
 
     @property
     def span(self) -> Span:
+        """The offsets of the whole sentence in the original text."""
         return self.spans[0][0], self.spans[-1][1]
 
 
 def sentences_in(text: str) -> list[Sentence]:
-    """Every word of the text is in exactly one of them."""
-    return [_sentence(text, part) for spans in _by_punctuation(text) for part in _in_equal_parts(spans)]
+    """Splits a text into sentences, so that every word is in exactly one of them."""
+    sentences = []
+    for word_spans in _split_at_punctuation(text):
+        for part in _split_if_too_long(word_spans):
+            sentences.append(_build_sentence(text, part))
+    return sentences
 
 
 def has_too_many_sentences(caption: str) -> bool:
-    may_have = len(caption) > 2 * MOST_SENTENCES
-    return may_have and len(sentences_in(caption)) > MOST_SENTENCES
+    """Returns whether a caption is over the limit on the number of sentences."""
+    # A sentence takes at least two characters, so a short caption need not be split.
+    if len(caption) <= 2 * MOST_SENTENCES:
+        return False
+    return len(sentences_in(caption)) > MOST_SENTENCES
 
 
 def sentences_to_judge(caption: str) -> list[Sentence]:
-    """A caption past the limit has none, and so scores as saying nothing."""
+    """Returns a caption's sentences, or none if it has too many, so that it scores as an empty caption."""
     sentences = sentences_in(caption)
-    return sentences if len(sentences) <= MOST_SENTENCES else []
+    if len(sentences) > MOST_SENTENCES:
+        return []
+    return sentences
 
 
 def repeats_in(caption: Sequence[Sentence], references: Sequence[Sequence[Sentence]] = ()) -> int:
-    """How many of its words only say again what it has said, beyond those that any one reference says again."""
-    ours = _echoes(caption)
-    return min([ours.total(), *((ours - _echoes(reference)).total() for reference in references if ours)])
+    """Counts the words of a caption that repeat an earlier part of it.
+
+    Repetitions that a reference also has are not counted. The one reference that excuses the most is used.
+    """
+    repeated_words = _count_repeated_words(caption)
+    if not repeated_words:
+        return 0
+
+    fewest = repeated_words.total()
+    for reference in references:
+        unexcused_words = repeated_words - _count_repeated_words(reference)
+        fewest = min(fewest, unexcused_words.total())
+    return fewest
 
 
-def _echoes(sentences: Sequence[Sentence]) -> Counter[str]:
-    """The words that end a run which came before. Prose repeats "of the" freely, so a short run must be near."""
-    words, last_seen = [word for each in sentences for word in each.words], dict[tuple[str, ...], int]()
-    found: Counter[str] = Counter()
+def _count_repeated_words(sentences: Sequence[Sentence]) -> Counter[str]:
+    """Counts how often each word ends an n-gram that is a repetition, according to `_REPETITION_WINDOWS`."""
+    words: list[str] = []
+    for sentence in sentences:
+        words.extend(sentence.words)
+
+    repeated_words: Counter[str] = Counter()
+    last_end_by_ngram: dict[tuple[str, ...], int] = {}
     for end in range(1, len(words) + 1):
-        runs = {tuple(words[end - size : end]): reach for size, reach in _REACH_OF_A_RUN.items() if size <= end}
-        if any(end - last_seen[run] <= reach for run, reach in runs.items() if run in last_seen):
-            found[words[end - 1]] += 1
-        last_seen |= dict.fromkeys(runs, end)
-    return found
+        is_repetition = False
+        for size, window in _REPETITION_WINDOWS.items():
+            if size > end:
+                continue
+            ngram = tuple(words[end - size : end])
+            last_end = last_end_by_ngram.get(ngram)
+            if last_end is not None and end - last_end <= window:
+                is_repetition = True
+            last_end_by_ngram[ngram] = end
+
+        if is_repetition:
+            repeated_words[words[end - 1]] += 1
+    return repeated_words
 
 
-def _by_punctuation(text: str) -> Iterator[list[Span]]:
-    spans, first = [found.span() for found in _words(text)], 0
-    for at, ((start, end), (following, _)) in enumerate(pairwise(spans), 1):
-        word, gap = text[start:end], text[end:following]
-        is_shortened = gap.strip(" ") == "." and (
-            word.lower() in _ABBREVIATIONS or text[start - 1 : end] == f".{word[0]}"
-        )
-        if gap != " " and _ends_a_sentence(gap) and not is_shortened:
-            yield spans[first:at]
-            first = at
-    if spans:
-        yield spans[first:]
+def _split_at_punctuation(text: str) -> Iterator[list[Span]]:
+    """Yields the spans of the words of each sentence."""
+    word_spans = [match.span() for match in _WORD.finditer(text)]
+    sentence_start = 0
+    for next_index, (span, next_span) in enumerate(pairwise(word_spans), start=1):
+        separator = text[span[1] : next_span[0]]
+        if separator == " " or not _SENTENCE_END.search(separator):
+            continue
+        if separator.strip(" ") == "." and _is_abbreviation(text, span):
+            continue
+        yield word_spans[sentence_start:next_index]
+        sentence_start = next_index
+
+    if word_spans:
+        yield word_spans[sentence_start:]
 
 
-def _in_equal_parts(spans: list[Span]) -> list[list[Span]]:
-    size = math.ceil(len(spans) / math.ceil(len(spans) / MOST_WORDS))
-    return [spans[start : start + size] for start in range(0, len(spans), size)]
+def _is_abbreviation(text: str, word_span: Span) -> bool:
+    """Returns whether a word is a known abbreviation, or a single letter right after a full stop, as in "U.S."."""
+    start, end = word_span
+    word = text[start:end]
+    return word.lower() in _ABBREVIATIONS or text[start - 1 : end] == f".{word[0]}"
 
 
-def _sentence(text: str, spans: list[Span]) -> Sentence:
-    words = [_plain(text[start:end]) for start, end in spans]
-    gaps = [_plain_gap(text[end:start]) for (_, end), (start, _) in pairwise(spans)]
-    return Sentence(tuple(chain(*zip(words, [*gaps, ""], strict=True)))[:-1], tuple(spans))
+def _split_if_too_long(word_spans: list[Span]) -> list[list[Span]]:
+    """Splits a sentence into the fewest nearly equal parts that have at most `MAX_SENTENCE_WORDS` words."""
+    part_count = math.ceil(len(word_spans) / MAX_SENTENCE_WORDS)
+    part_size = math.ceil(len(word_spans) / part_count)
+    return [word_spans[start : start + part_size] for start in range(0, len(word_spans), part_size)]
 
 
-def _plain(word: str) -> str:
+def _build_sentence(text: str, word_spans: list[Span]) -> Sentence:
+    pieces = []
+    previous_end = None
+    for start, end in word_spans:
+        if previous_end is not None:
+            pieces.append(_normalize_separator(text[previous_end:start]))
+        pieces.append(_normalize_word(text[start:end]))
+        previous_end = end
+    return Sentence(tuple(pieces), tuple(word_spans))
+
+
+def _normalize_word(word: str) -> str:
     return unicodedata.normalize("NFC", word.lower()).replace("\u2019", "'")
 
 
-def _plain_gap(gap: str) -> str:
-    """So that "a dog , running" reads as "a dog, running" does, and a run of symbols takes a model no time."""
-    if gap in (" ", ""):
-        return gap
-    marks = "".join(gap.split())[:_MOST_IN_A_GAP]
-    return f"{marks} " if marks in ("", ",", ":") else regex.sub(r"\s+", " ", gap)[:_MOST_IN_A_GAP]
+def _normalize_separator(separator: str) -> str:
+    """Normalises the text between two words.
+
+    "a dog , running" then reads the same as "a dog, running", and a long run of symbols costs a model no time.
+    """
+    if separator in (" ", ""):
+        return separator
+
+    punctuation = "".join(separator.split())[:_MAX_SEPARATOR_CHARACTERS]
+    if punctuation in ("", ",", ":"):
+        return f"{punctuation} "
+    return regex.sub(r"\s+", " ", separator)[:_MAX_SEPARATOR_CHARACTERS]

@@ -1,16 +1,19 @@
-"""The result of one step of cutting a completion."""
+"""The result of one step of extracting a caption from a completion."""
 
 from typing import NamedTuple, Self
 
 
 class Cut(NamedTuple):
+    """A text, divided into the part that is kept and the parts that are removed."""
+
     inside: str
-    """The text that holds the caption."""
+    """The kept text, which holds the caption."""
     outside: str = ""
-    """The text that was around it."""
+    """The removed text that was around it."""
     reasoning: str = ""
-    """Reasoning that the wrapper itself held, such as a JSON member of that name."""
+    """Any removed reasoning that was part of the wrapper itself, such as a JSON member named "reasoning"."""
 
     @classmethod
-    def at(cls, text: str, start: int, end: int) -> Self:
+    def from_span(cls, text: str, start: int, end: int) -> Self:
+        """Returns the cut that keeps `text[start:end]`."""
         return cls(text[start:end], f"{text[:start]} {text[end:]}")

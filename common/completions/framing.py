@@ -1,8 +1,8 @@
-"""The words with which a chat model presents an answer. They say nothing about any photo."""
+"""Recognises the boilerplate words with which a chat model presents an answer. They say nothing about any photo."""
 
 import re
 
-_PRESENTING = frozenset(
+_BOILERPLATE_WORDS = frozenset(
     """
     sure certainly okay ok alright absolutely course yes so therefore thus here heres below following s d ll m it is are
     be can could would might will a an the this that these your you my i me we of for in to as and or if with about on
@@ -13,8 +13,8 @@ _PRESENTING = frozenset(
     one single line sentence paragraph option options version reasoning reason thinking rationale analysis
     """.split()
 )
-# Those that special tokens are made of, as in `<|vision_start|>`, and the names of a conversation's roles.
-_IN_SPECIAL_TOKENS = frozenset(
+# The words in special tokens, such as `<|vision_start|>`, and the names of the roles in a conversation.
+_SPECIAL_TOKEN_WORDS = frozenset(
     """
     im img start end begin stop pad padding endoftext startoftext endofprompt startseq endseq eot eod eom eos bos sos
     cls sep id header turn role utterance vision video audio media box object ref quad point patch break token extra
@@ -26,13 +26,15 @@ _WORD = re.compile(r"[^\W\d_]+")
 
 
 def words_in(text: str) -> list[str]:
+    """Returns the runs of letters in a text, in lower case."""
     return _WORD.findall(text.lower())
 
 
 def is_framing(word: str) -> bool:
-    return word in _PRESENTING or word in _IN_SPECIAL_TOKENS
+    """Returns whether a lower-case word is chat boilerplate or part of a special token."""
+    return word in _BOILERPLATE_WORDS or word in _SPECIAL_TOKEN_WORDS
 
 
-def only_presents(text: str) -> bool:
-    """Whether the text is made of words such as "here is a short caption"."""
-    return _PRESENTING.issuperset(words_in(text))
+def is_only_boilerplate(text: str) -> bool:
+    """Returns whether every word of a text is boilerplate, as in "here is a short caption"."""
+    return _BOILERPLATE_WORDS.issuperset(words_in(text))

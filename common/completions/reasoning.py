@@ -1,45 +1,63 @@
-"""Separates a model's reasoning from its answer, by tags such as `<think>`."""
+"""Separates a model's reasoning from its answer, using tags such as `<think>`."""
 
 import re
 from typing import NamedTuple
 
 from capcritic.common.completions.markers import first_word_position, may_hold_markers, without_markers
 
-_THINK = "(?:seed:)?think|thinking|thoughts?|reason|reasoning|scratchpad"
-_OPENING = rf"<(?:{_THINK})>|\[THINK\]|\u25c1think\u25b7|<\|begin_of_thought\|>|<\|channel\|>analysis"
-_CLOSING = rf"</(?:{_THINK})>|\[/THINK\]|\u25c1/think\u25b7|<\|end_of_thought\|>|<\|channel\|>final"
-# Stored reference sets are read again with exactly these, so new tags go into the pattern below.
+_THINK_NAMES = "(?:seed:)?think|thinking|thoughts?|reason|reasoning|scratchpad"
+_OPENING = rf"<(?:{_THINK_NAMES})>|\[THINK\]|\u25c1think\u25b7|<\|begin_of_thought\|>|<\|channel\|>analysis"
+_CLOSING = rf"</(?:{_THINK_NAMES})>|\[/THINK\]|\u25c1/think\u25b7|<\|end_of_thought\|>|<\|channel\|>final"
+
 THINK_TAG = re.compile(f"(?P<opening>{_OPENING})|{_CLOSING}", re.IGNORECASE)
-BARE_FINAL = "assistantfinal"
-"""What ends gpt-oss's reasoning once its special tokens are dropped."""
-_ALSO = "analysis|reflection|rethink|plan|planning"
+"""The opening and closing reasoning tags that the `tags` setting and users' patterns recognise.
+
+Stored reference sets are read back with exactly these tags, so add new ones to `REASONING_TAG` only.
+"""
+
+GPT_OSS_FINAL_WORD = "assistantfinal"
+"""The text that ends gpt-oss's reasoning when it is decoded without special tokens."""
+
+_FURTHER_NAMES = "analysis|reflection|rethink|plan|planning"
 REASONING_TAG = re.compile(
-    rf"(?P<opening>{_OPENING}|<(?:{_ALSO})>|<\|channel>thought)|{_CLOSING}|</(?:{_ALSO})>|<channel\|>|{BARE_FINAL}",
+    rf"(?P<opening>{_OPENING}|<(?:{_FURTHER_NAMES})>|<\|channel>thought)"
+    rf"|{_CLOSING}|</(?:{_FURTHER_NAMES})>|<channel\|>|{GPT_OSS_FINAL_WORD}",
     re.IGNORECASE,
 )
+"""All known opening and closing reasoning tags."""
+
 _ANSWER_OPENING = re.compile("<(?:answer|caption)>", re.IGNORECASE)
+# This is longer than any opening tag.
+_PROMPT_ENDING_CHARACTERS = 32
 
 
-class Split(NamedTuple):
+class ReasoningSplit(NamedTuple):
+    """A model's reply, divided into its reasoning and its answer."""
+
     answer: str | None
     """The text outside the reasoning, or None if the reasoning never closes."""
     reasoning: str = ""
-    """The reasoning that leads up to the answer."""
+    """The reasoning that comes before the answer."""
     misplaced: str = ""
-    """Reasoning inside or after the answer, and text that only a second closing tag made into reasoning."""
+    """Any reasoning inside or after the answer, and any text that is reasoning only because of an extra closing tag."""
 
 
-def split_reasoning(text: str) -> Split:
-    return _split(text, REASONING_TAG)
+def split_reasoning(text: str) -> ReasoningSplit:
+    """Separates the reasoning from the answer, at any known reasoning tag."""
+    return _split_at_tags(text, REASONING_TAG)
 
 
-def split_think_tags(text: str) -> Split:
-    return _split(text, THINK_TAG)
+def split_think_tags(text: str) -> ReasoningSplit:
+    """Separates the reasoning from the answer, at the tags of `THINK_TAG` only."""
+    return _split_at_tags(text, THINK_TAG)
 
 
 def opened_by(prompt: str) -> str:
-    """The reasoning tag that a prompt ends on, if any. Put before a completion, it shows whether that ever closes."""
-    ending = prompt.rstrip()[-32:]
+    """Returns the opening reasoning tag that a prompt ends with, or an empty string.
+
+    With that tag put in front of a completion, reasoning that never closes can be told from an answer.
+    """
+    ending = prompt.rstrip()[-_PROMPT_ENDING_CHARACTERS:]
     for tag in REASONING_TAG.finditer(ending):
         if tag["opening"] and tag.end() == len(ending):
             return tag[0]
@@ -47,35 +65,55 @@ def opened_by(prompt: str) -> str:
 
 
 def starts_with_reasoning(text: str) -> bool:
-    tag = REASONING_TAG.search(text) if may_hold_markers(text) else None
-    return tag is not None and bool(tag["opening"]) and tag.start() <= first_word_position(text)
+    """Returns whether a text starts with an opening reasoning tag, apart from markers and white space."""
+    if not may_hold_markers(text):
+        return False
+
+    first_tag = REASONING_TAG.search(text)
+    if first_tag is None or not first_tag["opening"]:
+        return False
+    return first_tag.start() <= first_word_position(text)
 
 
-def _split(text: str, tags: re.Pattern[str]) -> Split:
-    if not (may_hold_markers(text) or BARE_FINAL in text):
-        return Split(text)
-    last_answer_tag = max((tag.start() for tag in _ANSWER_OPENING.finditer(text)), default=0)
-    answer: list[str] = []
-    reasoning: list[str] = []
-    misplaced: list[str] = []
+def _split_at_tags(text: str, tag_pattern: re.Pattern[str]) -> ReasoningSplit:
+    if not may_hold_markers(text) and GPT_OSS_FINAL_WORD not in text:
+        return ReasoningSplit(text)
+
+    last_answer_tag_start = max((tag.start() for tag in _ANSWER_OPENING.finditer(text)), default=0)
+    answer_parts: list[str] = []
+    reasoning_parts: list[str] = []
+    misplaced_parts: list[str] = []
     position = 0
-    is_open = False
+    in_reasoning = False
     answer_has_begun = False
-    for tag in tags.finditer(text):
-        piece = text[position : tag.start()]
-        if is_open:
-            leads_up = not answer_has_begun or tag.end() <= last_answer_tag
-            (reasoning if leads_up else misplaced).append(piece)
+
+    for tag in tag_pattern.finditer(text):
+        part = text[position : tag.start()]
+        if in_reasoning:
+            precedes_answer = not answer_has_begun or tag.end() <= last_answer_tag_start
+            if precedes_answer:
+                reasoning_parts.append(part)
+            else:
+                misplaced_parts.append(part)
         elif tag["opening"]:
-            answer.append(piece)
-            answer_has_begun = answer_has_begun or bool(without_markers(piece).strip())
-        elif position == 0:  # The prompt opened the reasoning.
-            reasoning.append(piece)
+            answer_parts.append(part)
+            if not answer_has_begun and without_markers(part).strip():
+                answer_has_begun = True
+        elif position == 0:
+            # The first tag is a closing one, so the prompt opened the reasoning.
+            reasoning_parts.append(part)
         else:
-            misplaced += [*answer, piece]
-            answer = []
+            # An extra closing tag turns all that looked like the answer so far into reasoning.
+            misplaced_parts.extend(answer_parts)
+            misplaced_parts.append(part)
+            answer_parts = []
         position = tag.end()
-        is_open = bool(tag["opening"])
-    if is_open:
-        return Split(None)
-    return Split(" ".join([*answer, text[position:]]), " ".join(reasoning), " ".join(misplaced))
+        in_reasoning = bool(tag["opening"])
+
+    if in_reasoning:
+        return ReasoningSplit(answer=None)
+
+    answer_parts.append(text[position:])
+    return ReasoningSplit(
+        answer=" ".join(answer_parts), reasoning=" ".join(reasoning_parts), misplaced=" ".join(misplaced_parts)
+    )

@@ -1,4 +1,7 @@
-"""Finds the assistant's turn in a decoded conversation, with or without the chat template's special tokens."""
+"""Finds the assistant's turn in a decoded conversation, with or without the chat template's special tokens.
+
+A *header* is the text that opens a turn and names its role, such as `<|im_start|>assistant` or `USER:`.
+"""
 
 import re
 
@@ -6,17 +9,16 @@ from capcritic.common.completions.cut import Cut
 from capcritic.common.completions.markers import first_word_position
 from capcritic.common.completions.reasoning import starts_with_reasoning
 
-# Each of these opens a turn in one family's template: ChatML, Llama and Granite, Gemma, Phi and DeepSeek, Kimi,
-# gpt-oss, Mistral and Cohere.
+# The headers that consist of special tokens, for each family of chat templates.
 _ASSISTANT_TOKENS = (
-    r"<\|im_start\|> ?assistant\b",
-    r"<\|(?:start_header_id|header_start|start_of_role)\|>assistant<\|\w{1,20}\|>",
-    r"<(?:start_of_turn|\|turn)> ?model\b",
-    r"<[|\uff5c][Aa]ssistant[|\uff5c]>:?",
-    r"<\|im_assistant\|>assistant",
-    r"<\|start\|>assistant",
-    r"\[/INST\]",
-    r"<\|CHATBOT_TOKEN\|>",
+    r"<\|im_start\|> ?assistant\b",  # ChatML
+    r"<\|(?:start_header_id|header_start|start_of_role)\|>assistant<\|\w{1,20}\|>",  # Llama and Granite
+    r"<(?:start_of_turn|\|turn)> ?model\b",  # Gemma
+    r"<[|\uff5c][Aa]ssistant[|\uff5c]>:?",  # Phi and DeepSeek
+    r"<\|im_assistant\|>assistant",  # Kimi
+    r"<\|start\|>assistant",  # gpt-oss
+    r"\[/INST\]",  # Mistral
+    r"<\|CHATBOT_TOKEN\|>",  # Cohere
 )
 _USER_TOKENS = (
     r"<\|im_start\|> ?user\b",
@@ -28,7 +30,8 @@ _USER_TOKENS = (
     r"\[INST\]",
     r"<\|USER_TOKEN\|>",
 )
-# Without its special tokens, a header is a word that a caption could have too. Llama's follows the prompt directly.
+# The headers that are plain words, which a caption could contain too. Decoded without special tokens, Llama's
+# "assistant" follows the prompt with no space before it.
 _ASSISTANT_WORDS = (
     r"(?:### ?)?\b(?:ASSISTANT|Assistant|assistant) ?:",
     r"(?<![a-z] )assistant ?\r?\n",
@@ -47,9 +50,11 @@ _HEADER = re.compile(
     ),
     re.MULTILINE,
 )
-_SIGNS_OF_A_HEADER = ("ssistant", "SSISTANT", "model\n", "model\r", "model \n", "Response:", "INST]", "<")
-# "ER:" is what is left of "USER:" by the example on LLaVA's model cards, which drops the first two tokens.
-_STARTS_AS_A_PROMPT = re.compile(
+# A text that contains none of these is not searched for headers.
+_HEADER_HINTS = ("ssistant", "SSISTANT", "model\n", "model\r", "model \n", "Response:", "INST]", "<")
+# The ways in which prompts begin. The example on LLaVA's model cards drops the first two tokens, which turns "USER:"
+# into "ER:".
+_PROMPT_START = re.compile(
     r"(?:### ?|<\|?turn>)?(?:system|user|human|ER|instruction)\b\s{0,9}?(?::|\n|<)"
     r"|(?:a chat|a conversation) between\b|(?:you are|below is an instruction|the following is)\b"
     r"|(?:please|describe|caption th\w+|write|generate|provide|give|what)\b",
@@ -59,77 +64,108 @@ _STARTS_AS_A_PROMPT = re.compile(
 _TASK_PREFIX = re.compile(
     r"(?:caption|cap|describe)(?: [a-z]{2})? ?\r?\n|Question:(?s:.{1,500}?)\s(?:Short a|Long a|A)nswer:"
 )
-_ANY_TOKEN = re.compile(r"<[^\s<>]{1,60}>|\[\w{1,20}\]")
-_OPENS_THE_ASSISTANTS_TURN = "<|im_start|>assistant\n"
+_ANY_SPECIAL_TOKEN = re.compile(r"<[^\s<>]{1,60}>|\[\w{1,20}\]")
+_ASSISTANT_HEADER = "<|im_start|>assistant\n"
 
 
 def split_prompt(text: str) -> tuple[str, str]:
-    """The prompt that was decoded in front of the reply, which may be empty, and the reply."""
-    task = _TASK_PREFIX.match(text, first_word_position(text))
-    if task:
-        return task[0], text[task.end() :]
-    headers = _headers_in(text)
-    assistant = next(filter(_is_the_assistants, headers), None)
-    if assistant is None or starts_with_reasoning(text) or _runs_on(text, headers):
+    """Returns the prompt that was decoded in front of the reply, which may be empty, and the reply."""
+    task_prefix = _TASK_PREFIX.match(text, first_word_position(text))
+    if task_prefix:
+        return task_prefix[0], text[task_prefix.end() :]
+
+    headers = _find_headers(text)
+    assistant_headers = [header for header in headers if _is_assistant_header(header)]
+    if not assistant_headers or starts_with_reasoning(text) or _starts_with_answer(text, headers):
         return "", text
-    reply = text[assistant.end() :]
-    # Where "###" opens a turn, it is also what the model stops on.
-    return text[: assistant.start()], reply.rstrip().removesuffix("###") if "#" in assistant[0] else reply
+
+    header = assistant_headers[0]
+    prompt = text[: header.start()]
+    reply = text[header.end() :]
+    if "#" in header[0]:
+        # In templates whose turns open with "###", that is also the stop sequence.
+        reply = reply.rstrip().removesuffix("###")
+    return prompt, reply
 
 
-def last_answer(reply: str) -> Cut:
-    """The assistant's last turn in a reply that has further turns."""
-    headers = _headers_in(reply)
-    if not headers:
-        return Cut(reply)
-    assistants = [header for header in headers if _is_the_assistants(header)]
-    start = assistants[-1].end() if assistants else 0
-    end = next((header.start() for header in headers if header.start() >= start), len(reply))
-    return Cut.at(reply, start, end)
+def cut_last_answer(reply: str) -> Cut:
+    """Keeps the assistant's last turn of a reply that may contain further turns."""
+    return _cut_last_assistant_turn(reply, _find_headers(reply))
 
 
-def first_answer(reply: str) -> Cut:
-    """The text before the first header, if a model answered and then made up the rest of a conversation."""
-    headers = _headers_in(reply)
-    if _runs_on(reply, headers):
-        return Cut.at(reply, 0, headers[0].start())
-    return last_answer(reply) if headers else Cut(reply)
+def cut_first_answer(reply: str) -> Cut:
+    """Keeps the text before the first header, if a model answered and then made up the rest of a conversation.
+
+    Any other reply is treated as in `cut_last_answer`.
+    """
+    headers = _find_headers(reply)
+    if _starts_with_answer(reply, headers):
+        return Cut.from_span(reply, 0, headers[0].start())
+    return _cut_last_assistant_turn(reply, headers)
 
 
 def as_a_reply(completion: str) -> str:
-    """Marks a trainer's completion as the model's own, so that no turn in it can pass for the prompt."""
+    """Marks a trainer's completion as entirely the model's own, so that no part of it is mistaken for a prompt.
+
+    If the completion looks as if it starts with a prompt, an assistant's header is put in front of it.
+    """
     prompt, _ = split_prompt(completion)
-    return _OPENS_THE_ASSISTANTS_TURN + completion if prompt else completion
+    if prompt:
+        return _ASSISTANT_HEADER + completion
+    return completion
 
 
-def _headers_in(text: str) -> list[re.Match[str]]:
-    """Plain words count as headers only in a text that is laid out as a conversation."""
-    if not any(map(text.__contains__, _SIGNS_OF_A_HEADER)):
+def _cut_last_assistant_turn(reply: str, headers: list[re.Match[str]]) -> Cut:
+    if not headers:
+        return Cut(reply)
+
+    assistant_headers = [header for header in headers if _is_assistant_header(header)]
+    start = assistant_headers[-1].end() if assistant_headers else 0
+    later_headers = [header for header in headers if header.start() >= start]
+    end = later_headers[0].start() if later_headers else len(reply)
+    return Cut.from_span(reply, start, end)
+
+
+def _find_headers(text: str) -> list[re.Match[str]]:
+    """Returns the headers in a text. Plain words count as headers only if the text is laid out as a conversation."""
+    if not any(map(text.__contains__, _HEADER_HINTS)):
         return []
+
     candidates = list(_HEADER.finditer(text))
-    if not candidates:
-        return []
-    first = candidates[0]
-    starts_a_conversation = _starts_as_a_prompt(text) or first.start() <= first_word_position(text)
-    has_both_roles = len({_is_the_assistants(header) for header in candidates}) == 2
-    # A description of a screenshot may quote "User: hello" in the middle of a line.
-    stands_out = starts_a_conversation or first[0].isupper() or text[first.start() - 1] in "\n>" or "#" in first[0]
-    if (has_both_roles and stands_out) or (starts_a_conversation and _is_the_assistants(first)):
+    if not candidates or _is_conversation(text, candidates):
         return candidates
     return [header for header in candidates if header["assistant_token"] or header["user_token"]]
 
 
-def _is_the_assistants(header: re.Match[str]) -> bool:
+def _is_conversation(text: str, candidates: list[re.Match[str]]) -> bool:
+    """Returns whether a text is laid out as a conversation, given everything in it that could be a header."""
+    first = candidates[0]
+    starts_as_conversation = _starts_with_prompt(text) or first.start() <= first_word_position(text)
+    if starts_as_conversation and _is_assistant_header(first):
+        return True
+
+    assistant_count = sum(_is_assistant_header(header) for header in candidates)
+    has_both_roles = 0 < assistant_count < len(candidates)
+    if not has_both_roles:
+        return False
+
+    # The description of a screenshot may quote "User: hello" in the middle of a line. A real header stands out.
+    return starts_as_conversation or first[0].isupper() or text[first.start() - 1] in "\n>" or "#" in first[0]
+
+
+def _is_assistant_header(header: re.Match[str]) -> bool:
     return bool(header["assistant_token"] or header["assistant_word"])
 
 
-def _starts_as_a_prompt(text: str) -> bool:
-    return bool(_STARTS_AS_A_PROMPT.match(text, first_word_position(text)))
+def _starts_with_prompt(text: str) -> bool:
+    return bool(_PROMPT_START.match(text, first_word_position(text)))
 
 
-def _runs_on(text: str, headers: list[re.Match[str]]) -> bool:
-    """Whether the text is an answer, which a user's turn then follows."""
-    if not headers or _is_the_assistants(headers[0]):
+def _starts_with_answer(text: str, headers: list[re.Match[str]]) -> bool:
+    """Returns whether a text starts with an answer that is followed by a user's turn."""
+    if not headers or _is_assistant_header(headers[0]):
         return False
-    lead = _ANY_TOKEN.sub("", text[: headers[0].start()])  # A template may start with tokens that are not known here.
-    return bool(lead.strip()) and not _starts_as_a_prompt(text)
+
+    # A template may start with special tokens that this module does not know. They are not an answer.
+    before_first_header = _ANY_SPECIAL_TOKEN.sub("", text[: headers[0].start()])
+    return bool(before_first_header.strip()) and not _starts_with_prompt(text)

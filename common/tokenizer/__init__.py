@@ -1,96 +1,144 @@
-"""The tokenizers by name. Each turns text into tokens with spaces between them, and is imported when first used."""
+"""Looks up tokenizers by name, and chooses one that suits a corpus.
 
-import math
+A tokenizer turns a text into one string of space-separated tokens. Each tokenizer is imported when it is first used.
+"""
+
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from importlib import import_module
-from itertools import islice
 
 from capcritic.common.errors import SettingError, suggest
 
-_MODULES = {"ptb": "ptb", "unicode": "any_script", "simple": "simple"}
-TOKENIZERS = (*_MODULES, "whitespace")
+_MODULE_BY_TOKENIZER = {"ptb": "ptb", "unicode": "any_script", "simple": "simple"}
+TOKENIZERS = (*_MODULE_BY_TOKENIZER, "whitespace")
 TRAINING_TOKENIZER = "simple"
 AUTO = "auto"
-# Below this share, such captions are quoted signs in a corpus of another language.
-_NOTABLE_SHARE = 0.01
-_ascii_letters = re.compile("[A-Za-z]").findall
+"""The setting that lets the references decide which tokenizer is used."""
+
+# A tokenizer is unsuitable if it cannot split this fraction of the captions. If there are fewer, they probably just
+# quote signs, in a corpus of another language.
+_MIN_UNSPLITTABLE_FRACTION = 0.01
+# An English caption that quotes a sign in another script still has at least this fraction of ASCII letters.
+_MIN_ASCII_LETTER_FRACTION = 0.75
+_ASCII_LETTER = re.compile("[A-Za-z]")
 
 with_accents_joined = partial(unicodedata.normalize, "NFC")
-"""Some programs store an accent apart from its letter. The word looks the same, and must match."""
+"""Returns a text in Unicode normal form C, so that an accent matches whether or not it is stored as a separate mark."""
 
 
 def tokenizer_named(name: str) -> str:
-    """The name as it is listed, whatever its letter case. It may be `AUTO`, which `tokenizer_for` settles."""
-    if name.strip().lower() not in (*TOKENIZERS, AUTO):
-        raise SettingError(f"There is no tokenizer '{name}'. {suggest(name, [*TOKENIZERS, AUTO])}")
-    return name.strip().lower()
+    """Returns the canonical form of a tokenizer's name, which may be `AUTO`. Raises `SettingError` if it is unknown."""
+    choices = [*TOKENIZERS, AUTO]
+    canonical_name = name.strip().lower()
+    if canonical_name not in choices:
+        raise SettingError(f"There is no tokenizer '{name}'. {suggest(name, choices)}")
+    return canonical_name
 
 
-def tokenizer_for(references: Iterable[str], asked: str = AUTO, usual: str = AUTO) -> str:
-    """The one that was asked for. For `AUTO` that is `usual`, or else ptb, unless that cannot split the references."""
-    if (asked := tokenizer_named(asked)) != AUTO:
-        return asked
-    texts, usual = list(references), "ptb" if usual == AUTO else usual
-    enough = max(_NOTABLE_SHARE * len(texts), 1)
-    # An English caption that quotes a sign in another script still has mostly ASCII letters.
-    foreign = [
-        text for text in texts if not text.isascii() and len(_ascii_letters(text)) < 0.75 * sum(map(str.isalpha, text))
-    ]
-    if len(foreign) < enough:
-        return usual
+def tokenizer_for(references: Iterable[str], requested: str = AUTO, usual: str = AUTO) -> str:
+    """Returns the name of the tokenizer to use, which is `requested` unless that is `AUTO`.
+
+    The automatic choice is `usual` (by default `ptb`), or `unicode` if `usual` cannot split the references.
+    """
+    requested = tokenizer_named(requested)
+    if requested != AUTO:
+        return requested
+
+    default = "ptb" if usual == AUTO else usual
+    texts = list(references)
+    threshold = max(_MIN_UNSPLITTABLE_FRACTION * len(texts), 1)
+    non_latin_texts = [text for text in texts if not text.isascii() and _has_few_ascii_letters(text)]
+    if len(non_latin_texts) < threshold:
+        return default
+
     from capcritic.common.tokenizer.any_script import cannot_split
 
-    unsplit = (text for text in foreign if cannot_split(text, usual))
-    return "unicode" if len([*islice(unsplit, math.ceil(enough))]) >= enough else usual
+    unsplittable_count = 0
+    for text in non_latin_texts:
+        if cannot_split(text, default):
+            unsplittable_count += 1
+            if unsplittable_count >= threshold:
+                return "unicode"
+    return default
+
+
+def _has_few_ascii_letters(text: str) -> bool:
+    letter_count = sum(map(str.isalpha, text))
+    ascii_letter_count = len(_ASCII_LETTER.findall(text))
+    return ascii_letter_count < _MIN_ASCII_LETTER_FRACTION * letter_count
 
 
 @cache
 def tokenizer_function(tokenizer: str) -> Callable[[str], str]:
-    """The function that gives a text's tokens, with spaces between them. With no references, `AUTO` is unicode."""
-    if tokenizer == "whitespace":  # For text that is tokenized already. Letter case and punctuation stay.
-        return lambda text: " ".join(text.split())
-    return import_module(f"{__name__}.{_MODULES['unicode' if tokenizer == AUTO else tokenizer]}").spaced_tokens
+    """Returns the function that turns a text into space-separated tokens.
+
+    There are no references to choose by here, so `AUTO` means `unicode`.
+    """
+    if tokenizer == "whitespace":
+        return _normalize_whitespace
+    if tokenizer == AUTO:
+        tokenizer = "unicode"
+    module = import_module(f"{__name__}.{_MODULE_BY_TOKENIZER[tokenizer]}")
+    return module.spaced_tokens
+
+
+def _normalize_whitespace(text: str) -> str:
+    """Implements the `whitespace` tokenizer, for text that is tokenized already. It keeps case and punctuation."""
+    return " ".join(text.split())
 
 
 def spaced_tokens(text: str, tokenizer: str = TRAINING_TOKENIZER) -> str:
+    """Returns the tokens of a text as one space-separated string."""
     return tokenizer_function(tokenizer)(with_accents_joined(text))
 
 
 def spaced_tokens_of_all(texts: Sequence[str], tokenizer: str) -> list[str]:
-    texts = [*map(with_accents_joined, texts)]
+    """Returns `spaced_tokens` of each text, faster than calling that for each."""
+    normalized_texts = list(map(with_accents_joined, texts))
     if tokenizer == "ptb":
-        return import_module(f"{__name__}.ptb").spaced_tokens_of_all(texts)
-    return [*map(tokenizer_function(tokenizer), texts)]
+        from capcritic.common.tokenizer import ptb
+
+        return ptb.tokenize_batch(normalized_texts)
+    return list(map(tokenizer_function(tokenizer), normalized_texts))
 
 
 def tokenize(text: str, tokenizer: str = TRAINING_TOKENIZER) -> list[str]:
+    """Returns the tokens of a text as a list."""
     return [token for token in spaced_tokens(text, tokenizer).split(" ") if token]
 
 
 def join_tokens(tokens: Sequence[str], tokenizer: str) -> str:
-    """Tokens as a caption: with spaces between them, except in scripts that are written without."""
+    """Joins tokens into a caption. It has spaces between them, except in scripts that are written without spaces."""
     text = " ".join(tokens)
     if tokenizer == "unicode":
-        from capcritic.common.tokenizer.any_script import as_written
+        from capcritic.common.tokenizer.any_script import detokenize
 
-        return as_written(text)
+        return detokenize(text)
     return text
 
 
 def unsplit_warning(captions: Sequence[str], tokenizer: str, how_to_choose: str) -> str | None:
-    """What to tell the user if `tokenizer` does not suit the captions. `how_to_choose` selects `unicode`."""
-    foreign = [text for text in captions if not text.isascii()] if tokenizer != "unicode" else []
-    if not foreign or len(foreign) < _NOTABLE_SHARE * len(captions):
+    """Returns a warning if the tokenizer cannot split the captions into words, or else None.
+
+    `how_to_choose` is the flag or argument with which the user can select the `unicode` tokenizer.
+    """
+    if tokenizer == "unicode":
         return None
+
+    threshold = _MIN_UNSPLITTABLE_FRACTION * len(captions)
+    non_ascii_captions = [text for text in captions if not text.isascii()]
+    if not non_ascii_captions or len(non_ascii_captions) < threshold:
+        return None
+
     from capcritic.common.tokenizer.any_script import cannot_split
 
-    unsplit = [text for text in foreign if cannot_split(text, tokenizer)]
-    if len(unsplit) < _NOTABLE_SHARE * len(captions):
+    unsplittable = [text for text in non_ascii_captions if cannot_split(text, tokenizer)]
+    if len(unsplittable) < threshold:
         return None
     return (
-        f"The {tokenizer} tokenizer cannot split {len(unsplit):,} of {len(captions):,} captions into words, such as "
-        f"{unsplit[0][:40]!r}, so their word-based scores will be near 0. Use the unicode tokenizer: {how_to_choose}."
+        f"The {tokenizer} tokenizer cannot split {len(unsplittable):,} of {len(captions):,} captions into words, "
+        f"such as {unsplittable[0][:40]!r}, so their word-based scores will be near 0. "
+        f"Use the unicode tokenizer: {how_to_choose}."
     )

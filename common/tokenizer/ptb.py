@@ -1,100 +1,179 @@
-"""The `ptb` tokenizer: what pycocoevalcap gets from CoreNLP 3.4.1 (lower-cased, less its punctuation), without Java."""
+"""The `ptb` (Penn Treebank) tokenizer, which reproduces pycocoevalcap's tokens without Java.
+
+pycocoevalcap runs CoreNLP 3.4.1 with lower-casing, and then drops punctuation. `_scan` is the complete lexer. The rest
+of this module consists of fast paths that give the same tokens.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 
 from capcritic.common.deadline import check_deadline
-from capcritic.common.tokenizer import ptb_words as words
-from capcritic.common.tokenizer.ptb_characters import shape_of
-from capcritic.common.tokenizer.ptb_rules import RULES, Rule, Spelling
+from capcritic.common.tokenizer import ptb_words
+from capcritic.common.tokenizer.ptb_characters import to_character_classes
+from capcritic.common.tokenizer.ptb_rules import RULES, Normalizer, Rule
 
-# pycocoevalcap also lists -LRB- and its kin, but in capitals, which lower-cased tokens never match.
-_DROPPED = frozenset(["''", "'", "``", "`", ".", "?", "!", ",", ":", "-", "--", "...", ";", ""])
-# Java ends a line at each of these, which hands the rest of a caption to the next image.
+# The tokens that pycocoevalcap drops. It also lists -LRB- and the other brackets, but in capitals, which lower-cased
+# tokens never match.
+_DROPPED_TOKENS = frozenset(["''", "'", "``", "`", ".", "?", "!", ",", ":", "-", "--", "...", ";", ""])
+# Java ends a line at each of these, which would give the rest of a caption to the next image. Here they are spaces.
 _LINE_BREAK = re.compile("[\n\r\x0b\x0c\u2028\u2029]")
-# Java looks past a caption's end into the next one. Ours all end as if before "A ...", the likeliest start.
-_AFTER_THE_END = "\nA "
-# Rules that fail far ahead would make the time grow with the square of a caption's length.
-LONGEST_TOKEN = 500
+# Java looks past the end of a caption into the next one. Here every caption is followed by the likeliest start, "A ".
+_NEXT_CAPTION_START = "\nA "
+# Without a limit, rules that fail far ahead would take time quadratic in a caption's length.
+_MAX_TOKEN_CHARACTERS = 500
 
-# Text is cut into pieces at each space that no rule looks across, and a piece's tokens are remembered. These are the
-# other spaces: in a number, in a spaced ellipsis, and after what may be an abbreviation. A tag holds any.
-_BINDING = r"[\d)] \d|\. \.|\.(?<! \.) "
-_has_binding_space = re.compile(rf"{_BINDING}|<").search
-_PIECE = re.compile(rf"(?:<.{{0,{LONGEST_TOKEN}}}>|(?={_BINDING}). +|[^ ])+")
-_SPECIAL_WORDS = "|".join(["[a-z]", *words.FUSED, *words.TITLES, *words.CLOSING_ABBREVIATIONS, *words.BEFORE_A_NUMBER])
-_plain_word = re.compile(rf"(?!(?i:{_SPECIAL_WORDS})\b)([A-Za-z]+)[.,]?(?![^ \n])").match
-_FUSED = [word.encode() for word in words.FUSED]
-_PLAIN = b"abcdefghijklmnopqrstuvwxyz "
-_is_special = lru_cache(10_000)(re.compile(_SPECIAL_WORDS.replace("(?-i:", "(?:"), re.IGNORECASE).fullmatch)
+# A text is split into chunks at each space that no rule looks across, and each chunk's tokens are cached. Rules do look
+# across a space in a number, in a spaced ellipsis, after a possible abbreviation, and anywhere in an SGML tag.
+_JOINING_SPACE = r"[\d)] \d|\. \.|\.(?<! \.) "
+_may_have_joining_space = re.compile(rf"{_JOINING_SPACE}|<").search
+_CHUNK = re.compile(rf"(?:<.{{0,{_MAX_TOKEN_CHARACTERS}}}>|(?={_JOINING_SPACE}). +|[^ ])+")
+
+# The words that some rule treats specially. A single letter is among them, since it may be an initial.
+_SPECIAL_WORD = "|".join(
+    [
+        "[a-z]",
+        *ptb_words.FUSED_WORDS,
+        *ptb_words.TITLES,
+        *ptb_words.SENTENCE_FINAL_ABBREVIATIONS,
+        *ptb_words.NUMBER_ABBREVIATIONS,
+    ]
+)
+# Matches any other ASCII word, with an optional full stop or comma, if a space or the end follows.
+_match_ordinary_word = re.compile(rf"(?!(?i:{_SPECIAL_WORD})\b)([A-Za-z]+)[.,]?(?![^ \n])").match
+
+# The batch fast path sees lower-cased text, so it must ignore the letter case that some special words require.
+_SPECIAL_WORD_IN_ANY_CASE = re.compile(_SPECIAL_WORD.replace("(?-i:", "(?:"), re.IGNORECASE)
+_is_special_word = lru_cache(10_000)(_SPECIAL_WORD_IN_ANY_CASE.fullmatch)
+# Longer words are kept out of that cache, to bound its memory.
+_MAX_CACHED_WORD_CHARACTERS = 19
+_FUSED_WORD_BYTES = [word.encode() for word in ptb_words.FUSED_WORDS]
+_LETTERS_AND_SPACE = b"abcdefghijklmnopqrstuvwxyz "
+
+_Matcher = Callable[[str, int, int], re.Match[str] | None]
 
 
-class _RememberedPieces(dict[str, str]):
-    """Bounded in both ways, so that new words never grow the memory for long."""
+class _ChunkCache(dict[str, str]):
+    """A map from a chunk of text to its space-separated tokens, which tokenizes the chunk on a cache miss.
 
-    MOST, LONGEST = 100_000, 60
+    The number and the length of its keys are both limited, so that new words cannot keep growing the memory.
+    """
 
-    def __missing__(self, piece: str) -> str:
-        plain = _plain_word(piece)
-        tokens = plain[1].lower() if plain and plain.end() == len(piece) else " ".join(_scan(piece))
-        if len(self) >= self.MOST:
+    MAX_ENTRIES = 100_000
+    MAX_CHUNK_CHARACTERS = 60
+
+    def __missing__(self, chunk: str) -> str:
+        word = _match_ordinary_word(chunk)
+        tokens = word[1].lower() if word and word.end() == len(chunk) else " ".join(_scan(chunk))
+
+        if len(self) >= self.MAX_ENTRIES:
             self.clear()
-        if len(piece) <= self.LONGEST:
-            self[piece] = tokens
+        if len(chunk) <= self.MAX_CHUNK_CHARACTERS:
+            self[chunk] = tokens
         return tokens
 
 
-_tokens_of = _RememberedPieces().__getitem__
+_tokenize_chunk = _ChunkCache().__getitem__
 
 
 def spaced_tokens(text: str) -> str:
-    """A fraction, telephone number or tag is one token, with no-break spaces inside it."""
+    """Returns the tokens of a text as one space-separated string.
+
+    A fraction, a telephone number or an SGML tag is one token, with no-break spaces inside it.
+    """
     if not text.isprintable():
         text = _LINE_BREAK.sub(" ", text)
-        if not text.isprintable():  # Tabs and rarer spaces bind in more ways, and are too rare to hurry over.
+        if not text.isprintable():
+            # Rules look across tabs and unusual spaces in more ways. They are too rare to need a fast path.
             return " ".join(_scan(text)).rstrip()
+
     text = text.strip(" ")
-    pieces = _PIECE.findall(text) if _has_binding_space(text) else text.split(" ")
-    return " ".join(filter(None, map(_tokens_of, pieces)))
+    chunks = _CHUNK.findall(text) if _may_have_joining_space(text) else text.split(" ")
+    # A chunk of only punctuation has no tokens, and `filter` drops its empty string.
+    return " ".join(filter(None, map(_tokenize_chunk, chunks)))
 
 
-def spaced_tokens_of_all(texts: Sequence[str]) -> list[str]:
-    """Nine captions in ten are only words, commas and a full stop. Those are done together, as one text."""
-    whole = "\n".join([*texts, ""]).encode("ascii", "replace").lower().replace(b".\n", b"\n").replace(b",", b" ")
-    if whole.count(b"\n") != len(texts):
-        return [*map(spaced_tokens, texts)]
-    for word in _FUSED:
-        whole = whole.replace(word, b"?")
-    while b"  " in whole:
-        whole = whole.replace(b"  ", b" ")
-    lines, leftovers = map(str.strip, whole.decode().split("\n")), whole.translate(None, _PLAIN).split(b"\n")
-    return [
-        spaced_tokens(text) if leftover or len(last := line.rpartition(" ")[2]) >= 20 or _is_special(last) else line
-        for text, line, leftover in zip(texts, lines, leftovers, strict=False)
-    ]
+def tokenize_batch(texts: Sequence[str]) -> list[str]:
+    """Returns `spaced_tokens` of each text.
+
+    Nine captions in ten have only words, commas and a final full stop. Those are tokenized together, as one string of
+    bytes with a line for each caption. Any other caption falls back to `spaced_tokens`.
+    """
+    corpus = "\n".join([*texts, ""]).encode("ascii", "replace").lower()
+    if corpus.count(b"\n") != len(texts):  # Some caption has a line break of its own.
+        return list(map(spaced_tokens, texts))
+
+    corpus = corpus.replace(b".\n", b"\n").replace(b",", b" ")
+    for word in _FUSED_WORD_BYTES:
+        corpus = corpus.replace(word, b"?")  # The question mark makes the caption fall back.
+    while b"  " in corpus:
+        corpus = corpus.replace(b"  ", b" ")
+
+    lines = map(str.strip, corpus.decode().split("\n"))
+    other_characters_by_line = corpus.translate(None, delete=_LETTERS_AND_SPACE).split(b"\n")
+
+    tokenized_texts = []
+    for text, line, other_characters in zip(texts, lines, other_characters_by_line, strict=False):
+        # The last word may be an abbreviation that should have kept its full stop.
+        last_word = line.rpartition(" ")[2]
+        if other_characters or len(last_word) > _MAX_CACHED_WORD_CHARACTERS or _is_special_word(last_word):
+            tokenized_texts.append(spaced_tokens(text))
+        else:
+            tokenized_texts.append(line)
+    return tokenized_texts
 
 
 def _scan(text: str) -> Iterator[str]:
-    shape = shape_of(text) + _AFTER_THE_END
-    present = set(shape)
-    rules = [_compiled(rule) for rule in RULES if not (rule.needs and present.isdisjoint(rule.needs))]
+    """Yields the tokens of a text, by applying the rule with the longest match at each position."""
+    classes = to_character_classes(text) + _NEXT_CAPTION_START
+    characters_present = set(classes)
+    rules = [
+        _compile_rule(rule) for rule in RULES if not rule.triggers or not characters_present.isdisjoint(rule.triggers)
+    ]
+
     position = 0
     while position < len(text):
-        if plain := _plain_word(shape, position):
-            yield plain[1].lower()
-            position = plain.end(1)
+        word = _match_ordinary_word(classes, position)
+        if word:
+            yield word[1].lower()
+            position = word.end(1)
             continue
-        check_deadline()  # Odd text can take a thousand times as long as words do.
-        reach, end, spell = position, position + 1, None
-        for match, spelling in rules if text[position] != " " else ():
-            if (found := match(shape, position, position + LONGEST_TOKEN)) and found.end() > reach:
-                reach, end, spell = found.end(), found.end(1), spelling
-        if spell and (token := spell(text[position:end]).lower().replace(" ", "\xa0")) not in _DROPPED:
-            yield token
-        position = end
+
+        check_deadline()  # Unusual text can take a thousand times as long as ordinary words do.
+        if text[position] == " ":
+            position += 1
+            continue
+
+        token_end, normalize = _find_longest_match(rules, classes, position)
+        if normalize is not None:
+            token = normalize(text[position:token_end]).lower().replace(" ", "\xa0")
+            if token not in _DROPPED_TOKENS:
+                yield token
+        position = token_end
+
+
+def _find_longest_match(
+    rules: list[tuple[_Matcher, Normalizer]], classes: str, start: int
+) -> tuple[int, Normalizer | None]:
+    """Returns the end of the token at `start`, and the normalizer of the rule that matches it.
+
+    If no rule matches, the token is one character long and has no normalizer, which means that it is dropped.
+    """
+    longest_match_end = start
+    token_end = start + 1
+    best_normalizer = None
+    search_end = start + _MAX_TOKEN_CHARACTERS
+    for match_rule, normalizer in rules:
+        match = match_rule(classes, start, search_end)
+        if match and match.end() > longest_match_end:
+            longest_match_end = match.end()
+            token_end = match.end(1)
+            best_normalizer = normalizer
+    return token_end, best_normalizer
 
 
 @cache
-def _compiled(rule: Rule) -> tuple[Callable[[str, int, int], re.Match[str] | None], Spelling]:
-    return re.compile(f"({rule.token})(?:{rule.before})", re.ASCII).match, rule.spell
+def _compile_rule(rule: Rule) -> tuple[_Matcher, Normalizer]:
+    """Returns a rule's match function, whose group 1 is the token, and the rule's normalizer."""
+    pattern = re.compile(f"({rule.token})(?:{rule.followed_by})", re.ASCII)
+    return pattern.match, rule.normalize

@@ -21,7 +21,7 @@ PIECES = [
 
 
 def differences(captions):
-    both = zip(captions, ptb.spaced_tokens_of_all(captions), java_tokens(captions), strict=True)
+    both = zip(captions, ptb.tokenize_batch(captions), java_tokens(captions), strict=True)
     return [(text, java) for text, ours, java in both if ours != java]
 
 
@@ -52,15 +52,15 @@ def test_the_short_cuts_change_nothing(text):
     st.lists(st.lists(st.sampled_from([*PIECES[:40], *" ,.\n\t\u212a", "Cannot", *" " * 30]), max_size=8).map("".join))
 )
 def test_captions_together_get_the_tokens_that_they_get_alone(texts):
-    assert ptb.spaced_tokens_of_all(texts) == [*map(spaced_tokens, texts)]
+    assert ptb.tokenize_batch(texts) == [*map(spaced_tokens, texts)]
 
 
 def test_remembered_words_are_bounded():
-    pieces = ptb._RememberedPieces()
-    pieces.MOST = 10
-    assert [pieces[f"W{number}"] for number in range(25)] == [f"w{number}" for number in range(25)]
-    assert pieces["a" * 100] == "a" * 100
-    assert len(pieces) == 5
+    cache = ptb._ChunkCache()
+    cache.MAX_ENTRIES = 10
+    assert [cache[f"W{number}"] for number in range(25)] == [f"w{number}" for number in range(25)]
+    assert cache["a" * 100] == "a" * 100
+    assert len(cache) == 5
 
 
 @needs_java
@@ -76,7 +76,12 @@ def test_equals_java_on_random_strings():
 
 @needs_java
 def test_equals_java_on_every_special_word_and_character():
-    lists = (ptb_words.TITLES, ptb_words.CLOSING_ABBREVIATIONS, ptb_words.BEFORE_A_NUMBER, ptb_words.FUSED)
+    lists = (
+        ptb_words.TITLES,
+        ptb_words.SENTENCE_FINAL_ABBREVIATIONS,
+        ptb_words.NUMBER_ABBREVIATIONS,
+        ptb_words.FUSED_WORDS,
+    )
     words = [word for each in lists for word in each if word.isalpha()] + "mass wash figs mfg pty ph.d".split()
     texts = [
         f"{case(word)}.{after}" for word in words for case in (str, str.title, str.upper) for after in ("", " 5", "x y")

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capcritic.common.sentences import MOST_WORDS, repeats_in, sentences_in
+from capcritic.common.sentences import MAX_SENTENCE_WORDS, repeats_in, sentences_in
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ def test_every_letter_is_read_once_in_sentences_of_bounded_length(text):
     sentences = sentences_in(text)
     read = "".join(text[start:end] for sentence in sentences for start, end in sentence.spans)
     assert [*filter(str.isalnum, read)] == [*filter(str.isalnum, text)]
-    assert all(0 < len(sentence.words) == len(sentence.spans) <= MOST_WORDS for sentence in sentences)
+    assert all(0 < len(sentence.words) == len(sentence.spans) <= MAX_SENTENCE_WORDS for sentence in sentences)
 
 
 @pytest.mark.parametrize(
