@@ -1,37 +1,46 @@
-"""Dividing work into batches, and doing it beside other work."""
+"""Splitting work into batches, and running work in a background thread."""
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from threading import Thread
 from typing import TypeVar
 
-Thing = TypeVar("Thing")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
-def batches_by_weight(things: Iterable[Thing], weight: Callable[[Thing], int], limit: int) -> Iterator[list[Thing]]:
-    """In order. A thing that is over the limit by itself is a batch of its own."""
-    batch: list[Thing] = []
-    total = 0
-    for thing in things:
-        if batch and total + weight(thing) > limit:
+def batches_by_weight(items: Iterable[Item], weight: Callable[[Item], int], limit: int) -> Iterator[list[Item]]:
+    """Yields the items in order, in batches whose total weight is at most `limit`.
+
+    An item that is heavier than the limit is a batch by itself.
+    """
+    batch: list[Item] = []
+    batch_weight = 0
+    for item in items:
+        item_weight = weight(item)
+        if batch and batch_weight + item_weight > limit:
             yield batch
-            batch, total = [], 0
-        batch.append(thing)
-        total += weight(thing)
+            batch = []
+            batch_weight = 0
+        batch.append(item)
+        batch_weight += item_weight
     if batch:
         yield batch
 
 
-def in_a_thread(work: Callable[[], Thing]) -> Future[Thing]:
-    """An executor's thread would hold up Ctrl-C and the exit, for as long as the work takes."""
-    done: Future[Thing] = Future()
-    done.set_running_or_notify_cancel()
+def in_a_thread(work: Callable[[], Result]) -> Future[Result]:
+    """Runs a function in a new daemon thread, and returns a future of its result.
+
+    An executor is not used, because its thread would delay Ctrl-C and the process's exit until the work was done.
+    """
+    future: Future[Result] = Future()
+    future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
-            done.set_result(work())
-        except Exception as error:  # Whatever it is, the caller is waiting to hear of it.
-            done.set_exception(error)
+            future.set_result(work())
+        except Exception as error:  # Every error must reach the caller, which is waiting on the future.
+            future.set_exception(error)
 
     Thread(target=run, daemon=True).start()
-    return done
+    return future

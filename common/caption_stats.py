@@ -1,4 +1,4 @@
-"""What captions look like, apart from their score: how long they are, how they end and how much they repeat."""
+"""Statistics that describe captions apart from their score: their length, their last word and their repetition."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -12,22 +12,34 @@ _PREPOSITIONS = (
     "over past through to toward towards under underneath up upon with within without"
 )
 _CONJUNCTIONS = "and or but nor so yet while whilst because although though if that when where"
-# Some of these also end good sentences ("plays outside"), so a count of them errs on the high side.
+
 BAD_ENDINGS = frozenset(f"{_ARTICLES} {_PREPOSITIONS} {_CONJUNCTIONS}".split())
+"""English words that suggest, as the last word, that a caption is unfinished.
+
+Some of them also end good sentences ("plays outside"), so a count of them errs on the high side.
+"""
 
 
 def repeated_share(words: Sequence[str]) -> float:
-    """Of adjacent pairs of words: those that came before, or are one word twice."""
-    if len(words) < 2:
-        return float(not words)
-    new = {(first, second) for first, second in pairwise(words) if first != second}
-    return 1 - len(new) / (len(words) - 1)
+    """Returns the fraction of bigrams that repeat an earlier bigram or are the same word twice.
+
+    An empty caption gives 1, and a single word gives 0.
+    """
+    if not words:
+        return 1.0
+    if len(words) == 1:
+        return 0.0
+
+    distinct_bigrams = {(first, second) for first, second in pairwise(words) if first != second}
+    return 1 - len(distinct_bigrams) / (len(words) - 1)
 
 
 def caption_stats(captions: Sequence[str], tokenizer: str = TRAINING_TOKENIZER) -> dict[str, float]:
-    """Mean words per caption, and the share that end on an English article, preposition or conjunction."""
-    words = [tokenize(caption, tokenizer) for caption in captions]
+    """Returns the mean number of words in a caption, and the fraction of captions that end on one of `BAD_ENDINGS`."""
+    tokenized_captions = [tokenize(caption, tokenizer) for caption in captions]
+    word_count = sum(len(words) for words in tokenized_captions)
+    bad_ending_count = sum(words[-1] in BAD_ENDINGS for words in tokenized_captions if words)
     return {
-        "length": sum(map(len, words)) / len(words),
-        "bad_endings": sum(caption[-1] in BAD_ENDINGS for caption in words if caption) / len(words),
+        "length": word_count / len(tokenized_captions),
+        "bad_endings": bad_ending_count / len(tokenized_captions),
     }

@@ -1,7 +1,11 @@
-"""Kernels: Python functions that numba compiles on first use, to machine code that later processes load without it.
+"""Compiles Python functions to machine code with numba, in a form that later processes can load without numba.
 
-numba's own cache needs numba, and importing that takes longer than scoring 5,000 images. The price of going without is
-that a kernel cannot allocate or raise. It takes whole numbers, arrays and tuples of arrays, and returns a whole number.
+numba's own cache needs numba, and importing that takes longer than scoring 5,000 images. The price of doing without
+it is that a kernel cannot allocate or raise. A kernel takes integers, arrays and tuples of arrays, and returns an
+integer.
+
+Each kernel is wrapped in a C function whose parameters are all addresses or 64-bit integers. An array is passed as
+its address, followed by its shape.
 """
 
 import ctypes
@@ -19,98 +23,157 @@ from capcritic.common import machine_code
 Arguments = ParamSpec("Arguments")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
-_helpers_to_register: list[Callable[..., Any]] = []
-_loading = threading.Lock()
+# Without numba's runtime (NRT) there is no allocation, and with NumPy's error model a division by zero does not raise.
+_NUMBA_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+
+# The placeholders for the C function's parameters in an argument template. See `_argument_template`.
+_ADDRESS = "@"
+_INTEGER = "#"
+_PLACEHOLDER = re.compile(f"[{_ADDRESS}{_INTEGER}]")
+
+_unregistered_helpers: list[Callable[..., Any]] = []
+_load_lock = threading.Lock()
 
 
 def helper(function: Function) -> Function:
-    """Lets kernels call the function."""
-    _helpers_to_register.append(function)
+    """Marks a function as one that kernels may call. Called from Python, it stays an ordinary function."""
+    _unregistered_helpers.append(function)
     return function
 
 
 def kernel(function: Callable[Arguments, int]) -> Callable[Arguments, int]:
-    by_kinds: dict[tuple[object, ...], Any] = {}
+    """Makes a function run as machine code, which is loaded or compiled on the first call with each set of types."""
+    compiled_by_types: dict[tuple[object, ...], Any] = {}
 
     @wraps(function)
     def call(*arguments: Any) -> int:
-        words: list[int] = []
-        kinds: list[object] = []
-        _flatten(arguments, words, kinds)
-        if (compiled := by_kinds.get(key := tuple(kinds))) is None:
-            with _loading:
-                compiled = by_kinds[key] = by_kinds.get(key) or _load(function, _kinds(arguments))
-        return compiled(*words)
+        c_arguments: list[int] = []
+        argument_types: list[object] = []
+        _flatten_arguments(arguments, c_arguments, argument_types)
+
+        cache_key = tuple(argument_types)
+        compiled = compiled_by_types.get(cache_key)
+        if compiled is None:
+            with _load_lock:
+                if cache_key not in compiled_by_types:  # Another thread may have loaded it in the meantime.
+                    compiled_by_types[cache_key] = _load(function, _argument_template(arguments))
+                compiled = compiled_by_types[cache_key]
+        return compiled(*c_arguments)
 
     return call  # type: ignore[return-value]
 
 
-def _kinds(value: Any) -> str:
-    """The arguments as the expression that rebuilds them, with @ for each address and # for each whole number."""
-    if isinstance(value, tuple):
-        return f"({''.join(f'{_kinds(each)}, ' for each in value)})"
-    if isinstance(value, np.ndarray):
-        assert value.dtype.isnative
-        return f"carray(@, ({'#, ' * value.ndim}), np.{value.dtype.type.__name__})"
-    return "#"
+def _flatten_arguments(values: tuple[Any, ...], c_arguments: list[int], argument_types: list[object]) -> None:
+    """Appends the C function's arguments to `c_arguments`, and a description of their types to `argument_types`.
 
-
-def _flatten(values: tuple[Any, ...], words: list[int], kinds: list[object]) -> None:
-    """Adds the words that the machine code takes, and what tells apart the arguments that need other code."""
+    Calls with equal `argument_types` can use the same machine code.
+    """
     for value in values:
         if isinstance(value, np.ndarray):
             assert value.flags.c_contiguous
-            words += (value.ctypes.data, *value.shape)
-            kinds += (value.dtype.str, value.ndim)
+            c_arguments += (value.ctypes.data, *value.shape)
+            argument_types += (value.dtype.str, value.ndim)
         elif isinstance(value, tuple):
-            kinds.append(len(value))
-            _flatten(value, words, kinds)
+            argument_types.append(len(value))
+            _flatten_arguments(value, c_arguments, argument_types)
         else:
-            words.append(int(value))
-            kinds.append(None)
+            c_arguments.append(int(value))
+            argument_types.append(None)
 
 
-def _load(function: Callable[..., int], kinds: str) -> Any:
-    words = re.findall("[@#]", kinds)
-    prototype = ctypes.CFUNCTYPE(
-        ctypes.c_int64, *(ctypes.c_void_p if each == "@" else ctypes.c_int64 for each in words)
+def _argument_template(value: Any) -> str:
+    """Returns a Python expression that rebuilds a value from the C function's parameters, shown as placeholders.
+
+    For a vector of floats and an integer, that is `(carray(@, (#, ), np.float32), #, )`.
+    """
+    if isinstance(value, tuple):
+        elements = "".join(f"{_argument_template(element)}, " for element in value)
+        return f"({elements})"
+    if isinstance(value, np.ndarray):
+        assert value.dtype.isnative
+        shape = f"{_INTEGER}, " * value.ndim
+        return f"carray({_ADDRESS}, ({shape}), np.{value.dtype.type.__name__})"
+    return _INTEGER
+
+
+def _load(function: Callable[..., int], template: str) -> Any:
+    """Returns a ctypes function that runs the kernel, from the disk cache or newly compiled."""
+    parameter_types = [
+        ctypes.c_void_p if placeholder == _ADDRESS else ctypes.c_int64 for placeholder in _PLACEHOLDER.findall(template)
+    ]
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *parameter_types)
+
+    module_name = function.__module__.rpartition(".")[2]
+    address = machine_code.load_kernel(
+        name=f"{module_name}.{function.__name__}",
+        cache_key=template + _fingerprint(function),
+        compile_kernel=lambda: _compile(function, template),
     )
-    name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
-    return prototype(machine_code.load(name, kinds + _described(function), lambda: _compile(function, kinds)))
+    return prototype(address)
 
 
-def _described(value: Any) -> str:
-    """All that numba compiles into a kernel: its code, and the helpers and constants that it names, in any file."""
+def _fingerprint(value: Any) -> str:
+    """Returns a text that changes whenever anything changes that numba would compile from the value.
+
+    For a function, that is its bytecode and all the helpers and constants that it refers to, in any file.
+    """
     if isinstance(value, FunctionType):
-        names, scope = _names_in(value.__code__), value.__globals__
-        modules = [vars(each) for each in map(scope.get, names) if isinstance(each, ModuleType) and each is not np]
-        named = [each.get(name) for each in (scope, *modules) for name in names]
-        enclosed = [cell.cell_contents for cell in value.__closure__ or ()]
-        return repr([*map(_described, (value.__code__, value.__defaults__, *named, *enclosed))])
+        return repr([_fingerprint(dependency) for dependency in _function_dependencies(value)])
     if isinstance(value, CodeType):
-        return repr([value.co_code, value.co_names, *map(_described, value.co_consts)])
+        constants = [_fingerprint(constant) for constant in value.co_consts]
+        return repr([value.co_code, value.co_names, *constants])
     if isinstance(value, np.ndarray):
         return repr(value.tolist())
-    return value.__name__ if isinstance(value, ModuleType) else repr(value)
+    if isinstance(value, ModuleType):
+        return value.__name__
+    return repr(value)
 
 
-def _names_in(code: CodeType) -> list[str]:
-    inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in _names_in(each))
-    return [*code.co_names, *inner]
+def _function_dependencies(function: FunctionType) -> list[Any]:
+    """Returns a function's code and defaults, the globals that it may refer to, and the values of its closure."""
+    names = _referenced_names(function.__code__)
+
+    # Bytecode does not say which names are attributes, so each is also looked up in every module that is referred to.
+    namespaces = [function.__globals__]
+    for name in names:
+        value = function.__globals__.get(name)
+        if isinstance(value, ModuleType) and value is not np:
+            namespaces.append(vars(value))
+
+    dependencies: list[Any] = [function.__code__, function.__defaults__]
+    for namespace in namespaces:
+        dependencies.extend(namespace.get(name) for name in names)
+    if function.__closure__:
+        dependencies.extend(cell.cell_contents for cell in function.__closure__)
+    return dependencies
 
 
-def _compile(function: Callable[..., int], kinds: str) -> tuple[str, str]:
-    """LLVM's text for a C function that calls `function`, and that function's name."""
+def _referenced_names(code: CodeType) -> list[str]:
+    """Returns the global and attribute names in a code object, and in the code objects nested in it."""
+    names = list(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names.extend(_referenced_names(constant))
+    return names
+
+
+def _compile(function: Callable[..., int], template: str) -> machine_code.KernelIR:
+    """Compiles a C function that rebuilds the kernel's arguments according to `template`, and calls the kernel."""
     import numba
     from numba.extending import register_jitable
 
-    while _helpers_to_register:
-        register_jitable(**_OPTIONS)(_helpers_to_register.pop())
-    words = re.findall("[@#]", kinds)
-    names = [f"word{number}" for number in range(len(words))]
-    scope = {"__name__": __name__, "np": np, "carray": numba.carray, "run": numba.njit(**_OPTIONS)(function)}
-    exec(f"def entry({', '.join(names)}): return run{re.sub('[@#]', '{}', kinds).format(*names)}", scope)
-    signature = numba.int64(*(numba.types.voidptr if each == "@" else numba.int64 for each in words))
-    compiled = numba.cfunc(signature)(scope["entry"])
-    return compiled.inspect_llvm(), compiled.native_name
+    while _unregistered_helpers:
+        register_jitable(**_NUMBA_OPTIONS)(_unregistered_helpers.pop())
+
+    placeholders = _PLACEHOLDER.findall(template)
+    parameter_names = [f"parameter{index}" for index in range(len(placeholders))]
+    call_arguments = _PLACEHOLDER.sub("{}", template).format(*parameter_names)
+    source = f"def entry({', '.join(parameter_names)}): return run{call_arguments}"
+
+    namespace = {"__name__": __name__, "np": np, "carray": numba.carray, "run": numba.njit(**_NUMBA_OPTIONS)(function)}
+    exec(source, namespace)
+
+    parameter_types = [numba.types.voidptr if placeholder == _ADDRESS else numba.int64 for placeholder in placeholders]
+    signature = numba.int64(*parameter_types)
+    c_function = numba.cfunc(signature)(namespace["entry"])
+    return machine_code.KernelIR(text=c_function.inspect_llvm(), entry_name=c_function.native_name)

@@ -1,4 +1,4 @@
-"""A time limit for the work in this thread. A thread cannot be stopped from outside, so long work looks at it."""
+"""Cooperative timeouts. A thread cannot be stopped from outside, so long-running work calls `check_deadline`."""
 
 import math
 import time
@@ -10,40 +10,51 @@ from capcritic.common.errors import DeadlineError
 
 
 class Deadline:
+    """The time by which some work must be done, given as a number of seconds from now."""
+
     def __init__(self, seconds: float) -> None:
-        self._seconds, self._end = seconds, time.monotonic() + seconds
+        self._allowed_seconds = seconds
+        self._expires_at = time.monotonic() + seconds
 
     @property
     def seconds_left(self) -> float:
-        return max(self._end - time.monotonic(), 0)
+        """The time until the deadline, or 0 if it has passed."""
+        return max(self._expires_at - time.monotonic(), 0)
 
     def expire(self) -> None:
-        self._end = 0
+        """Makes the deadline pass now, which cancels the work at its next check."""
+        self._expires_at = 0
 
     def error(self) -> DeadlineError:
-        return DeadlineError(f"The deadline of {self._seconds:.3g} seconds passed before the work was done.")
+        """Returns the error to raise when the deadline has passed."""
+        return DeadlineError(f"The deadline of {self._allowed_seconds:.3g} seconds passed before the work was done.")
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        token = _current.set(self)
+        """Makes this the current deadline during the block. Raises `DeadlineError` if it has passed already."""
+        token = _current_deadline.set(self)
         try:
             check_deadline()
             yield
         finally:
-            _current.reset(token)
+            _current_deadline.reset(token)
 
 
-_current: ContextVar[Deadline | None] = ContextVar("deadline", default=None)
+_current_deadline: ContextVar[Deadline | None] = ContextVar("deadline", default=None)
 
 
 def current_deadline() -> Deadline:
-    return _current.get() or Deadline(math.inf)
+    """Returns the deadline of this thread or task, or one that never passes if none is set."""
+    return _current_deadline.get() or Deadline(math.inf)
 
 
 def seconds_left() -> float:
+    """Returns the time until the current deadline, which is infinite if none is set."""
     return current_deadline().seconds_left
 
 
 def check_deadline() -> None:
-    if (deadline := _current.get()) and not deadline.seconds_left:
+    """Raises `DeadlineError` if the current deadline has passed."""
+    deadline = _current_deadline.get()
+    if deadline is not None and not deadline.seconds_left:
         raise deadline.error()

@@ -1,12 +1,14 @@
-"""Errors that a user can act on. The command line prints them without a traceback."""
+"""Errors that a user can act on, and helpers for their messages. The command line prints them without a traceback."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+_MAX_LISTED_NAME_CHARACTERS = 80
+
 
 class CapcriticError(Exception):
-    """The base of every error that capcritic raises on purpose."""
+    """The base class of every error that capcritic raises on purpose."""
 
 
 class DataError(CapcriticError):
@@ -22,7 +24,7 @@ class StorageError(CapcriticError):
 
 
 class DamagedError(StorageError):
-    """A stored file is not what was written."""
+    """A stored file is corrupt."""
 
 
 class RewardError(CapcriticError):
@@ -30,19 +32,19 @@ class RewardError(CapcriticError):
 
 
 class RequestError(RewardError):
-    """The request itself is at fault, so sending it again will not help."""
+    """The request itself is invalid, so retrying it will not help."""
 
 
 class DeadlineError(RewardError):
-    """The time for an answer ran out."""
+    """A deadline passed before the answer was ready."""
 
 
 class OwnCodeError(RewardError):
-    """A user's own reward failed. The first line says which, and the rest is its traceback."""
+    """A user-defined reward failed. The message's first line names the reward, and the rest is its traceback."""
 
 
 class DivergedError(CapcriticError):
-    """Training reached a number that is not finite."""
+    """Training diverged: it reached a NaN or an infinity."""
 
 
 class CapcriticWarning(UserWarning):
@@ -51,38 +53,50 @@ class CapcriticWarning(UserWarning):
 
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
-    """Turn a failed import of an optional dependency into the line that installs it."""
+    """Turns a failed import of an optional dependency into a `CapcriticError` with the command that installs it."""
     try:
         yield
     except ModuleNotFoundError as error:
         raise CapcriticError(
-            f"This needs the '{extra}' extra ({error.name} is not installed). Run: {_install_line(extra)}"
+            f"This needs the '{extra}' extra ({error.name} is not installed). Run: {_install_command(extra)}"
         ) from error
 
 
-def _install_line(extra: str) -> str:
-    """It names the packages themselves, which works however capcritic came: from a clone, a wheel or a git URL."""
+def _install_command(extra: str) -> str:
+    """Returns the pip command that installs an extra.
+
+    It names the extra's packages, because that works whether capcritic came from a clone, a wheel or a git URL.
+    """
     from importlib.metadata import requires
 
-    lines = [line.partition(";") for line in requires("capcritic") or ()]
-    wanted = [name.strip() for name, _, marker in lines if marker.replace("'", '"').strip() == f'extra == "{extra}"']
-    return "pip install " + " ".join(f'"{name}"' for name in wanted)
+    requirements = requires("capcritic") or []
+    quoted_packages = []
+    for requirement in requirements:
+        package, _, marker = requirement.partition(";")
+        if marker.replace("'", '"').strip() == f'extra == "{extra}"':
+            quoted_packages.append(f'"{package.strip()}"')
+    return "pip install " + " ".join(quoted_packages)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The sentence that follows an unknown name: the nearest choice, or else all of them."""
+    """Returns a sentence for an error about an unknown name. It gives the closest choice, or else all the choices."""
     names = sorted(choices)
-    nearest = get_close_matches(word.lower(), names, n=1)
-    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names) or 'nothing'}."
+    close_matches = get_close_matches(word.lower(), names, n=1)
+    if close_matches:
+        return f"Did you mean '{close_matches[0]}'?"
+    return f"Choose from: {', '.join(names) or 'nothing'}."
 
 
 def listed(names: Sequence[object], most: int = 10) -> str:
-    """Names for the middle of a sentence, cut short if they are many."""
-    shown = ", ".join(repr(name)[:80] for name in names[:most])
-    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
+    """Formats names as a comma-separated list for a message. Only the first `most` are shown, and the rest counted."""
+    text = ", ".join(repr(name)[:_MAX_LISTED_NAME_CHARACTERS] for name in names[:most])
+    if len(names) > most:
+        return f"{text} and {len(names) - most:,} more"
+    return text
 
 
 def bulleted(lines: Sequence[str], most: int = 20) -> str:
-    """An indented list for a message, cut short if it is long."""
-    shown = [*lines[:most], f"... and {len(lines) - most:,} more"] if len(lines) > most else lines
-    return "".join(f"\n  {line}" for line in shown)
+    """Formats lines as an indented list for a message. Only the first `most` are shown, and the rest counted."""
+    if len(lines) > most:
+        lines = [*lines[:most], f"... and {len(lines) - most:,} more"]
+    return "".join(f"\n  {line}" for line in lines)

@@ -1,4 +1,4 @@
-"""Writing files so that a crash or a full disk never leaves half of one, and reading them back by version."""
+"""Writes files and folders atomically, so that a crash or a full disk leaves no partial one, and reads records back."""
 
 import json
 import os
@@ -14,112 +14,140 @@ from pydantic import BaseModel
 from capcritic.common.errors import DamagedError, StorageError
 
 Record = TypeVar("Record", bound=BaseModel)
-_BYTES_TO_RECOGNISE = 1 << 18
+
+# How much of a file is searched for the signature that shows that capcritic wrote it.
+_SIGNATURE_SEARCH_BYTES = 256 * 1024
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Name the path in any failure to write: the system's own error for a full disk does not."""
+    """Turns an `OSError` in the block into a `StorageError` that names the path, as a full disk's error does not."""
     try:
         yield
     except OSError as error:
         raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def users_folder(variable: str, usual: str) -> Path:
-    return Path(os.environ.get(variable) or Path.home() / usual) / "capcritic"
+def users_folder(xdg_variable: str, default_in_home: str) -> Path:
+    """Returns capcritic's folder in an XDG base directory, which is `~/default_in_home` if the variable is not set."""
+    base_folder = os.environ.get(xdg_variable) or Path.home() / default_in_home
+    return Path(base_folder) / "capcritic"
 
 
 def default_cache() -> Path:
+    """Returns the cache folder: `CAPCRITIC_CACHE` if that is set, or else one in the user's cache directory."""
     return Path(os.environ.get("CAPCRITIC_CACHE") or users_folder("XDG_CACHE_HOME", ".cache"))
 
 
 def draft_of(path: Path) -> Path:
-    """Where `path` is written before it takes its name."""
+    """Returns the hidden temporary path that is written first, and then renamed to `path`."""
     return path.with_name(f".{path.name}.draft")
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    draft = draft_of(path)
+    """Replaces or creates a file in one step. Missing parent folders are created."""
+    temporary_path = draft_of(path)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            draft.write_bytes(content)
-            _flush_to_disk(draft)
-            draft.replace(path)
+            temporary_path.write_bytes(content)
+            _flush_to_disk(temporary_path)
+            temporary_path.replace(path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary_path.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: object) -> None:
-    # ASCII escapes, because pycocotools opens result files in the locale's encoding.
-    write_atomically(path, json.dumps(value, indent=1).encode() + b"\n")
+    """Writes a value to a JSON file atomically."""
+    # Non-ASCII characters are escaped, because pycocotools opens result files in the locale's encoding.
+    text = json.dumps(value, indent=1)
+    write_atomically(path, text.encode() + b"\n")
 
 
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty folder that takes the place of `path` once it is complete. Whatever else was there stays."""
-    draft, previous = draft_of(path), path.with_name(f".{path.name}.previous")
+    """Yields an empty folder to fill, which replaces `path` if the block ends without an error.
+
+    Files of the old folder that the new one lacks are carried over.
+    """
+    new_folder = draft_of(path)
+    backup = path.with_name(f".{path.name}.previous")
     with writing(path):
-        if previous.exists() and not path.exists():  # A kill came between the two renames below.
-            previous.rename(path)
-        for leftover in (draft, previous):
-            shutil.rmtree(leftover, ignore_errors=True)
-        draft.mkdir(parents=True)
+        # This recovers from an earlier process that was killed between the two renames below.
+        if backup.exists() and not path.exists():
+            backup.rename(path)
+        shutil.rmtree(new_folder, ignore_errors=True)
+        shutil.rmtree(backup, ignore_errors=True)
+
+        new_folder.mkdir(parents=True)
         try:
-            yield draft
-            for file in draft.rglob("*"):
+            yield new_folder
+            for file in new_folder.rglob("*"):
                 if file.is_file():
                     _flush_to_disk(file)
+
             if path.exists():
-                _copy_the_rest(path, draft)
-                path.rename(previous)
-            draft.rename(path)
+                _copy_missing_entries(path, new_folder)
+                path.rename(backup)
+            new_folder.rename(path)
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
-        shutil.rmtree(previous, ignore_errors=True)
+            shutil.rmtree(new_folder, ignore_errors=True)
+        shutil.rmtree(backup, ignore_errors=True)
 
 
-def _copy_the_rest(old: Path, new: Path) -> None:
-    """A user may have put files of their own there, such as notes or an exported model."""
-    for entry in old.iterdir():
-        if (target := new / entry.name).is_dir() and entry.is_dir():
-            _copy_the_rest(entry, target)
-        elif not target.exists():
-            if entry.is_dir() and not entry.is_symlink():
-                shutil.copytree(entry, target, symlinks=True)
-            else:
-                shutil.copy2(entry, target, follow_symlinks=False)
+def _copy_missing_entries(old_folder: Path, new_folder: Path) -> None:
+    """Copies whatever only the old folder has, such as a user's notes or an exported model, into the new folder."""
+    for entry in old_folder.iterdir():
+        target = new_folder / entry.name
+        if target.is_dir() and entry.is_dir():
+            _copy_missing_entries(entry, target)
+        elif target.exists():
+            continue
+        elif entry.is_dir() and not entry.is_symlink():
+            shutil.copytree(entry, target, symlinks=True)
+        else:
+            shutil.copy2(entry, target, follow_symlinks=False)
 
 
-def require_replaceable(path: Path, ours: bytes) -> None:
-    """Refuse a file with content, unless the pattern `ours` finds near its start that capcritic wrote it."""
+def require_replaceable(path: Path, signature: bytes) -> None:
+    """Raises `StorageError` unless a path is safe to overwrite: it is missing, empty, or was written by capcritic.
+
+    `signature` is a regular expression that matches near the start of the files that capcritic writes there.
+    """
     with writing(path), suppress(FileNotFoundError):
         if path.exists() and not path.is_file():
             raise StorageError(f"{path} is not a file. Give another name.")
+
         with path.open("rb") as file:
-            if (start := file.read(_BYTES_TO_RECOGNISE)) and not re.search(ours, start):
-                raise StorageError(f"{path} exists, and capcritic did not write it. Move it, or give another name.")
+            beginning = file.read(_SIGNATURE_SEARCH_BYTES)
+        if beginning and not re.search(signature, beginning):
+            raise StorageError(f"{path} exists, and capcritic did not write it. Move it, or give another name.")
 
 
-def parse_record(kind: type[Record], text: str | bytes, path: Path) -> Record:
-    """Parse stored JSON whose `format_version` is no newer than the default of that field in `kind`.
+def parse_record(record_type: type[Record], text: str | bytes, path: Path) -> Record:
+    """Parses stored JSON into a pydantic model that has a `format_version` field. `path` is for error messages.
 
-    A later version only adds fields with defaults, so an earlier record is read as the current one.
+    The field's default is the newest version that can be read. A new version only adds fields with defaults, so an
+    older record is read as the current version. Raises `StorageError` if the record is newer, and `DamagedError` if
+    it is invalid.
     """
     try:
         fields: dict[str, Any] = json.loads(text)
-        found, newest = fields["format_version"], kind.model_fields["format_version"].default
-        if found > newest:
-            raise StorageError(f"{path} has format version {found}; this capcritic reads up to {newest}. Upgrade it.")
-        return kind.model_validate(fields | {"format_version": newest})
+        stored_version = fields["format_version"]
+        current_version = record_type.model_fields["format_version"].default
+        if stored_version > current_version:
+            raise StorageError(
+                f"{path} has format version {stored_version}; this capcritic reads up to {current_version}. Upgrade it."
+            )
+        return record_type.model_validate(fields | {"format_version": current_version})
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedError(f"{path} is damaged, or was not written by capcritic: {error}") from error
 
 
-def read_record(kind: type[Record], path: Path) -> Record:
+def read_record(record_type: type[Record], path: Path) -> Record:
+    """Reads a JSON file, and parses it with `parse_record`. Raises `StorageError` if the file cannot be read."""
     try:
-        return parse_record(kind, path.read_bytes(), path)
+        return parse_record(record_type, path.read_bytes(), path)
     except OSError as error:
         raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
 

@@ -1,4 +1,4 @@
-"""Keeping compiled kernels on disk, and loading them into this process."""
+"""Caches compiled kernels on disk, and loads them into this process with llvmlite."""
 
 import hashlib
 import os
@@ -6,100 +6,151 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite
 from llvmlite import binding as llvm
 
 from capcritic.common.console import say
 
-_SOURCES = Path(__file__).parent
-_ENTRY = "capcritic_kernel"
+_SOURCE_FOLDER = Path(__file__).parent
+_ENTRY_SYMBOL = "capcritic_kernel"
+# A cache file is the SHA-256 of the object code, followed by that code.
 _CHECKSUM_BYTES = 32
-_RUNTIME = ("NRT_", "numba_", "Py", "_Py")
-_engines: list[Any] = []  # Each owns the memory of its code.
+# Symbols with these prefixes belong to numba's runtime or to CPython.
+_RUNTIME_SYMBOL_PREFIXES = ("NRT_", "numba_", "Py", "_Py")
+
+# Each execution engine owns the memory of its code, so it must never be garbage-collected.
+_engines: list[Any] = []
 
 
-def load(name: str, variant: str, compile_kernel: Callable[[], tuple[str, str]]) -> int:
-    """The address of the kernel that `variant` describes. `compile_kernel` gives its LLVM text and its name there."""
-    file_name = f"{name}-{hashlib.sha256(_what_shapes_the_code() + variant.encode()).hexdigest()[:24]}.kernel"
-    code = _read(file_name)
-    if code is None:
-        code = _object_code(*compile_kernel())
-        _write(file_name, code)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target())
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+class KernelIR(NamedTuple):
+    """A kernel in LLVM's intermediate representation (IR)."""
+
+    text: str
+    entry_name: str
+    """The name of the function to call."""
+
+
+def load_kernel(name: str, cache_key: str, compile_kernel: Callable[[], KernelIR]) -> int:
+    """Loads a kernel's machine code, and returns the address of its entry point.
+
+    `cache_key` must cover the kernel's code and argument types. `compile_kernel` is called only on a cache miss.
+    """
+    digest = hashlib.sha256(_toolchain_fingerprint() + cache_key.encode()).hexdigest()
+    file_name = f"{name}-{digest[:24]}.kernel"
+    object_code = _read_cached(file_name)
+    if object_code is None:
+        kernel_ir = compile_kernel()
+        object_code = _emit_object_code(kernel_ir.text, kernel_ir.entry_name)
+        _write_cached(file_name, object_code)
+
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _create_target_machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
     engine.finalize_object()
     _engines.append(engine)
-    return engine.get_function_address(_ENTRY)
+    return engine.get_function_address(_ENTRY_SYMBOL)
 
 
-def _folders() -> list[Path]:
-    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
-        return [Path(chosen) / "capcritic"]
-    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (Path's can raise.)
-    return [_SOURCES / "__pycache__", Path(user_cache) / "capcritic" / "kernels"]
+def _cache_folders() -> list[Path]:
+    """Returns the folders that kernels may be cached in, in order of preference."""
+    numba_cache = os.environ.get("NUMBA_CACHE_DIR")
+    if numba_cache:
+        return [Path(numba_cache) / "capcritic"]
+
+    # `Path.expanduser` would raise if the user has no home folder.
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return [_SOURCE_FOLDER / "__pycache__", Path(user_cache) / "capcritic" / "kernels"]
 
 
-def _read(file_name: str) -> bytes | None:
-    for folder in _folders():
+def _read_cached(file_name: str) -> bytes | None:
+    """Returns the cached object code, or None if no folder has an intact copy."""
+    for folder in _cache_folders():
         with suppress(OSError):
             content = (folder / file_name).read_bytes()
-            checksum, code = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
-            if hashlib.sha256(code).digest() == checksum:  # Else it is damaged, or another process is writing it.
-                return code
+            checksum = content[:_CHECKSUM_BYTES]
+            object_code = content[_CHECKSUM_BYTES:]
+            # A mismatch means that the file is damaged, or that another process is still writing it.
+            if hashlib.sha256(object_code).digest() == checksum:
+                return object_code
     return None
 
 
-def _write(file_name: str, code: bytes) -> None:
-    for folder in _folders():
+def _write_cached(file_name: str, object_code: bytes) -> None:
+    """Stores object code in the first cache folder that can be written."""
+    checksum = hashlib.sha256(object_code).digest()
+    for folder in _cache_folders():
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / file_name).write_bytes(hashlib.sha256(code).digest() + code)
+            (folder / file_name).write_bytes(checksum + object_code)
             return
-    _say_that_nothing_is_kept()
+    _warn_once_about_unwritable_cache()
 
 
 @cache
-def _say_that_nothing_is_kept() -> None:
+def _warn_once_about_unwritable_cache() -> None:
     say("No folder for compiled code can be written, so every start compiles it again. Set NUMBA_CACHE_DIR to one.")
 
 
 @cache
-def _what_shapes_the_code() -> bytes:
-    """The processor is among it, since a cluster's machines may share one folder."""
-    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.get_process_triple()} {_processor()}".encode())
-    for name in ("compiler.py", "machine_code.py"):
-        digest.update((_SOURCES / name).read_bytes())
+def _toolchain_fingerprint() -> bytes:
+    """Returns a hash of everything besides the kernel itself that determines the machine code.
+
+    It includes the CPU, since a cluster's machines may share one cache folder.
+    """
+    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.get_process_triple()} {_cpu_name_and_features()}".encode())
+    for file_name in ("compiler.py", "machine_code.py"):
+        digest.update((_SOURCE_FOLDER / file_name).read_bytes())
     return digest.digest()
 
 
 @cache
-def _processor() -> tuple[str, str]:
-    """The name and the features that numba optimises for. Its code may use instructions that no other one has."""
-    name, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
-    if features is None and (name or "").lower() != "generic":
-        with suppress(RuntimeError):  # LLVM cannot tell on every system, and numba then takes none.
+def _cpu_name_and_features() -> tuple[str, str]:
+    """Returns the CPU that numba optimises for. numba's code may use instructions that other CPUs lack."""
+    name = os.environ.get("NUMBA_CPU_NAME", "")
+    features = os.environ.get("NUMBA_CPU_FEATURES")
+    if features is None and name.lower() != "generic":
+        with suppress(RuntimeError):  # LLVM cannot detect the features on every system, and numba then uses none.
             features = llvm.get_host_cpu_features().flatten()
     return name or llvm.get_host_cpu_name(), features or ""
 
 
-def _target() -> Any:
+def _create_target_machine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    name, features = _processor()
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(name, features, opt=3, jit=True)
+    cpu_name, cpu_features = _cpu_name_and_features()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(cpu_name, cpu_features, opt=3, jit=True)
 
 
-def _object_code(text: str, entry: str) -> bytes:
-    module, target = llvm.parse_assembly(text), _target()
-    module.get_function(entry).name = _ENTRY
-    for value in (*module.functions, *module.global_variables):
-        if not value.is_declaration and value.name != _ENTRY and not value.name.startswith("llvm."):
-            value.linkage = "internal"
-    passes = llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options(speed_level=3))
-    passes.getModulePassManager().run(module, passes)
-    # Such a call would work in this process, which has imported numba, and crash the next.
-    if calls := [each.name for each in module.functions if each.is_declaration and each.name.startswith(_RUNTIME)]:
-        raise RuntimeError(f"A kernel cannot allocate or raise, but this one calls {calls}.")
-    return target.emit_object(module)
+def _emit_object_code(ir_text: str, entry_name: str) -> bytes:
+    """Optimises LLVM IR, and returns an object file that exports only the entry point, as `_ENTRY_SYMBOL`."""
+    module = llvm.parse_assembly(ir_text)
+    target_machine = _create_target_machine()
+
+    # Internal linkage lets the optimiser drop whatever the entry point does not use.
+    module.get_function(entry_name).name = _ENTRY_SYMBOL
+    for symbol in (*module.functions, *module.global_variables):
+        if not symbol.is_declaration and symbol.name != _ENTRY_SYMBOL and not symbol.name.startswith("llvm."):
+            symbol.linkage = "internal"
+
+    tuning_options = llvm.create_pipeline_tuning_options(speed_level=3)
+    pass_builder = llvm.create_pass_builder(target_machine, tuning_options)
+    pass_builder.getModulePassManager().run(module, pass_builder)
+
+    _require_no_runtime_calls(module)
+    return target_machine.emit_object(module)
+
+
+def _require_no_runtime_calls(module: Any) -> None:
+    """Raises `RuntimeError` if the module calls into numba's runtime or CPython.
+
+    Such a call would work in this process, which has imported numba, but crash a later one that loads the cached code.
+    """
+    runtime_calls = [
+        function.name
+        for function in module.functions
+        if function.is_declaration and function.name.startswith(_RUNTIME_SYMBOL_PREFIXES)
+    ]
+    if runtime_calls:
+        raise RuntimeError(f"A kernel cannot allocate or raise, but this one calls {runtime_calls}.")

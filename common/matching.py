@@ -1,94 +1,150 @@
-"""Telling which images of two lists are the same, when one has ids and the other file names, say."""
+"""Matches the images of two lists that may name them differently, such as one by id and the other by file name."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 IMAGE_SUFFIX = r"\.(?i:jpe?g|jfif|png|webp|avif|hei[cf]|bmp|gif|tiff?|ppm)"
-# Captions of sounds and videos are scored in the same way.
-MEDIA_SUFFIX = rf"(?:{IMAGE_SUFFIX}|\.(?i:dcm|wav|flac|mp[34]|m4a|ogg|avi|mkv|mov|webm))"
-_SUFFIX = re.compile(rf"(?:{MEDIA_SUFFIX}|\.np[yz])$")
-_PADDING = re.compile(r"^(?:coco_(?:(?:train|val|test)\d{4}_)?)?0*(?=\d+$)")
+"""A regular expression for the file extension of an image."""
 
-# Label Studio puts eight random digits before the name of an uploaded file, and serves a local one by a query.
-_LABEL_STUDIOS_PREFIX = re.compile(r"data/(?:upload/\d+/[0-9a-f]{8}-|local-files/\?d=)")
+MEDIA_SUFFIX = rf"(?:{IMAGE_SUFFIX}|\.(?i:dcm|wav|flac|mp[34]|m4a|ogg|avi|mkv|mov|webm))"
+"""A regular expression for the file extension of an image, a sound or a video, whose captions are all scored alike."""
+
+_MEDIA_OR_FEATURES_SUFFIX = re.compile(rf"(?:{MEDIA_SUFFIX}|\.np[yz])$")
+# The leading zeros of a name that is a number, and COCO's prefix before them.
+_NUMBER_PADDING = re.compile(r"^(?:coco_(?:(?:train|val|test)\d{4}_)?)?0*(?=\d+$)")
+# Label Studio puts eight random hex digits before the name of an uploaded file, and names a local file in a URL query.
+_LABEL_STUDIO_PREFIX = re.compile(r"data/(?:upload/\d+/[0-9a-f]{8}-|local-files/\?d=)")
 
 
 class Names(NamedTuple):
+    """The two names by which an image can be matched."""
+
     image_id: str
     file: str
-    """The id again, if there is no file."""
+    """The image's path, or its id again if it has no file."""
 
 
 class Matches(NamedTuple):
+    """The result of looking up a list of images among known images."""
+
     found: list[int | None]
-    """For each wanted image, its position among the known ones."""
+    """The position among the known images of each image that was looked up, or None where there is no match."""
     by_id: bool
+    """Whether the names matched exactly, without any normalisation."""
 
 
 def bare_name(name: str) -> str:
-    """Without folders, suffix, letter case or a number's padding: COCO_val2014_000000000042.jpg gives 42."""
-    path = _path(name)
+    """Reduces an image's name to its lower-case stem, without a number's padding.
+
+    For example, `val/COCO_val2014_000000000042.jpg` gives `42`.
+    """
+    path = _normalize_path(name)
     if "data/" in path:
-        path = _LABEL_STUDIOS_PREFIX.sub("", path)
-    return _PADDING.sub("", _SUFFIX.sub("", _SUFFIX.sub("", path.rpartition("/")[2])))
+        path = _LABEL_STUDIO_PREFIX.sub("", path)
+    file_name = path.rpartition("/")[2]
+
+    # A name can have two suffixes, as `dog.jpg.npy` has.
+    stem = _MEDIA_OR_FEATURES_SUFFIX.sub("", file_name)
+    stem = _MEDIA_OR_FEATURES_SUFFIX.sub("", stem)
+    return _NUMBER_PADDING.sub("", stem)
 
 
-def _path(name: str) -> str:
+def _normalize_path(name: str) -> str:
     return name.strip().replace("\\", "/").removeprefix("./").lower()
 
 
-_Key = Callable[[Names], str]
-_WAYS: list[tuple[_Key, _Key]] = [
-    (lambda wanted: wanted.image_id, lambda known: known.image_id),
-    (lambda wanted: _path(wanted.file), lambda known: _path(known.file)),
-    (lambda wanted: bare_name(wanted.file), lambda known: bare_name(known.file)),
-    (lambda wanted: bare_name(wanted.image_id), lambda known: bare_name(known.image_id)),
-    (lambda wanted: bare_name(wanted.file), lambda known: bare_name(known.image_id)),
-    (lambda wanted: bare_name(wanted.image_id), lambda known: bare_name(known.file)),
+def _exact_id(names: Names) -> str:
+    return names.image_id
+
+
+def _normalized_file(names: Names) -> str:
+    return _normalize_path(names.file)
+
+
+def _bare_file(names: Names) -> str:
+    return bare_name(names.file)
+
+
+def _bare_id(names: Names) -> str:
+    return bare_name(names.image_id)
+
+
+class _Strategy(NamedTuple):
+    """One way to match images. Two images match if their keys are equal."""
+
+    query_key: Callable[[Names], str]
+    known_key: Callable[[Names], str]
+
+
+_BY_EXACT_ID = _Strategy(query_key=_exact_id, known_key=_exact_id)
+_LOOSER_STRATEGIES = [
+    _Strategy(query_key=_normalized_file, known_key=_normalized_file),
+    _Strategy(query_key=_bare_file, known_key=_bare_file),
+    _Strategy(query_key=_bare_id, known_key=_bare_id),
+    _Strategy(query_key=_bare_file, known_key=_bare_id),
+    _Strategy(query_key=_bare_id, known_key=_bare_file),
 ]
 
 
-def match_images(wanted: Sequence[Names], known: Sequence[Names]) -> Matches:
-    """All in one way, the first that matches most, so that an unknown id is not taken for some other file's name."""
-    best: Matches | None = None
-    for way, (wanted_key, known_key) in enumerate(_WAYS):
-        positions: dict[str, int | None] = {}
-        for position, key in enumerate(map(known_key, known)):
-            positions[key] = None if key in positions else position  # A name that two images share matches neither.
-        found = [positions.get(wanted_key(names)) for names in wanted]
-        if best is None or found.count(None) < best.found.count(None):
-            best = Matches(found, by_id=way == 0)
+def match_images(queries: Sequence[Names], known: Sequence[Names]) -> Matches:
+    """Finds each query among the known images, with the first strategy that matches the most queries.
+
+    One strategy is used for all the queries, so that an unknown id is not mistaken for another image's file name.
+    """
+    best = Matches(_look_up(queries, known, _BY_EXACT_ID), by_id=True)
+    for strategy in _LOOSER_STRATEGIES:
         if None not in best.found:
             break
-    assert best is not None
+        positions = _look_up(queries, known, strategy)
+        if positions.count(None) < best.found.count(None):
+            best = Matches(positions, by_id=False)
     return best
 
 
+def _look_up(queries: Sequence[Names], known: Sequence[Names], strategy: _Strategy) -> list[int | None]:
+    position_by_key: dict[str, int | None] = {}
+    for position, key in enumerate(map(strategy.known_key, known)):
+        # A key that two images share is ambiguous, so it matches neither.
+        position_by_key[key] = None if key in position_by_key else position
+    return [position_by_key.get(key) for key in map(strategy.query_key, queries)]
+
+
 class IdsByFile:
-    """Finds an image's id from its photo's path, as `match_images` would, for one path at a time."""
+    """An index that finds an image's id from its photo's path, one path at a time, as `match_images` would."""
 
     def __init__(self, known: Sequence[Names]) -> None:
-        self._by_path = {_path(names.file): names.image_id for names in known}
-        self._by_bare_name: dict[str, str | None] = {}
+        self._id_by_path = {_normalize_path(names.file): names.image_id for names in known}
+        self._id_by_bare_name: dict[str, str | None] = {}
         for names in known:
             name = bare_name(names.file)
-            self._by_bare_name[name] = None if name in self._by_bare_name else names.image_id
+            is_ambiguous = name in self._id_by_bare_name
+            self._id_by_bare_name[name] = None if is_ambiguous else names.image_id
 
     def get(self, path: str) -> str | None:
-        return self._by_path.get(_path(path)) or self._by_bare_name.get(bare_name(path))
+        """Returns the id of the image with this path, or else with the same bare name, or None."""
+        return self._id_by_path.get(_normalize_path(path)) or self._id_by_bare_name.get(bare_name(path))
 
 
-def match_names(wanted: Sequence[str | None], known: Mapping[str, int | None]) -> Matches:
-    """As `match_images`, for images with one name each. `known` gives the number to answer with."""
-    best = Matches([None if name is None else known.get(name) for name in wanted], by_id=True)
-    for spell in (_path, bare_name):
+def match_names(queries: Sequence[str | None], known: Mapping[str, int | None]) -> Matches:
+    """Matches images that have only one name each, in the way of `match_images`.
+
+    `known` maps each known name to the position to report for it. A query that is None matches nothing.
+    """
+    exact_positions = [None if name is None else known.get(name) for name in queries]
+    best = Matches(exact_positions, by_id=True)
+
+    for normalize in (_normalize_path, bare_name):
         if None not in best.found:
             break
-        numbers: dict[str, int | None] = {}
-        for name, number in zip(map(spell, known), known.values(), strict=True):
-            numbers[name] = number if numbers.get(name, number) == number else None
-        found = [None if name is None else numbers.get(spell(name)) for name in wanted]
-        if found.count(None) < best.found.count(None):
-            best = Matches(found, by_id=False)
+
+        position_by_key: dict[str, int | None] = {}
+        for name, position in known.items():
+            key = normalize(name)
+            is_ambiguous = position_by_key.get(key, position) != position
+            position_by_key[key] = None if is_ambiguous else position
+
+        positions = [None if name is None else position_by_key.get(normalize(name)) for name in queries]
+        if positions.count(None) < best.found.count(None):
+            best = Matches(positions, by_id=False)
     return best

@@ -1,4 +1,4 @@
-"""A photo as rewards pass it around: undecoded, and known by its content."""
+"""Photos in the form in which rewards pass them around: undecoded, and identified by a hash of their content."""
 
 import hashlib
 from contextlib import suppress
@@ -8,35 +8,45 @@ from typing import NamedTuple
 from capcritic.common.errors import DataError
 
 MAX_FILE_BYTES = 256 * 2**20
+
 STRETCHED = b"stretched"
-"""Training adds this to the bytes that it hashes, for a picture whose values have to be stretched."""
+"""The salt that training appends to a file's bytes before hashing, if the image's pixel values have to be rescaled."""
 
 
 class Photo(NamedTuple):
+    """An image file, as a path, as bytes, or as both."""
+
     digest: str
+    """The SHA-256 of the file's bytes, in hexadecimal."""
     path: str | None = None
     content: bytes | None = None
-    """The file's bytes, where it has no path or the file may change before it is scored."""
+    """The file's bytes. They are kept only if there is no path, or if the file may change before it is scored."""
 
     @classmethod
     def of(cls, file: Path | bytes, keep_bytes: bool = False) -> "Photo":
+        """Returns the photo for a path or for a file's bytes. `keep_bytes` also keeps a path's bytes in memory."""
         if isinstance(file, bytes):
-            return cls(hashlib.sha256(file).hexdigest(), content=file)
+            return cls(_sha256(file), content=file)
+
         content = read_photo(file)
-        return cls(hashlib.sha256(content).hexdigest(), str(file.absolute()), content if keep_bytes else None)
+        return cls(_sha256(content), path=str(file.absolute()), content=content if keep_bytes else None)
 
     def read(self) -> bytes:
-        """Vectors are cached by the digest, so other bytes than those that gave it are never returned."""
-        if self.content is not None or self.path is None:
-            return self.content or b""
+        """Returns the file's bytes. Raises `DataError` if they have changed, since vectors are cached by the digest."""
+        if self.content is not None:
+            return self.content
+        if self.path is None:
+            return b""
+
         content = read_photo(Path(self.path))
-        if not any(hashlib.sha256(content + salt).hexdigest() == self.digest for salt in (b"", STRETCHED)):
+        is_unchanged = _sha256(content) == self.digest or _sha256(content + STRETCHED) == self.digest
+        if not is_unchanged:
             raise DataError(f"{self.path} has changed since it was first read. Start again to score the new photo.")
         return content
 
     @property
     def current_path(self) -> str | None:
-        """The photo's path, unless its bytes were kept and the file no longer has them."""
+        """The photo's path, or None if its bytes were kept and the file no longer has them."""
         if self.path is None or self.content is None:
             return self.path
         with suppress(DataError):
@@ -46,11 +56,17 @@ class Photo(NamedTuple):
 
 
 def read_photo(path: Path) -> bytes:
+    """Returns the bytes of an image file. Raises `DataError` if it is missing, unreadable or too large."""
     try:
         if not path.is_file():
-            raise DataError(f"{path}: {'not a file' if path.exists() else 'no such file'}")
+            problem = "not a file" if path.exists() else "no such file"
+            raise DataError(f"{path}: {problem}")
         if path.stat().st_size > MAX_FILE_BYTES:
-            raise DataError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+            raise DataError(f"{path}: larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
         return path.read_bytes()
     except OSError as error:
         raise DataError(f"{path}: {error.strerror}") from error
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -92,7 +92,7 @@ from capcritic.common import machine_code
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 llvm.get_process_triple = lambda: "aarch64-unknown-linux-gnu"
-print(machine_code._object_code('''
+print(machine_code._emit_object_code('''
 declare i64 @llvm.vscale.i64()
 define i64 @entry() {
   %lanes = call i64 @llvm.vscale.i64()
