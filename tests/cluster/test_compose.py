@@ -14,7 +14,7 @@ import redis
 from captions import REFERENCES, items, rewards_of
 from compose_file import read_services
 from runs import ROOT, outcome
-from stack import actors, running_stack, secret
+from stack import list_live_actors, read_secret, running_stack
 
 from capcritic.client import RewardClient
 
@@ -102,11 +102,11 @@ def test_the_services_train_and_serve(scenes, finished_run, client, start_redis,
         assert stack.processes["learner-1"].wait(600) == 0, stack.log("learner-1").read_text()
         assert outcome(tmp_path / "runs" / "run-data") == outcome(finished_run)
 
-        with RewardClient(stack.url(8000), api_key=secret(stack, "api")) as theirs:
+        with RewardClient(stack.url(8000), api_key=read_secret(stack, "api")) as theirs:
             assert theirs.score([{"image_id": "scene-0001.png", "captions": ["a big purple cross"]}]).reference_set
             answer = theirs.score(items(70), reference_set=theirs.create_set(REFERENCES).reference_set)
         assert rewards_of(answer) == rewards_of(client.score(items(70)))
-        assert [actor["name"] for actor in actors(stack)] == ["reward-scorer-0"]
+        assert [actor["name"] for actor in list_live_actors(stack)] == ["reward-scorer-0"]
 
         for url in (f"{stack.url(8265)}/logical/actors", f"{stack.url(8000)}/v1/info"):
             assert httpx.get(url).status_code == 401

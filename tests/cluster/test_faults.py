@@ -25,9 +25,9 @@ class Cluster:
     def __init__(self, network, data, folder):
         self.network, self.data, self.folder = network, data, folder
         self.hidden = (data if data.is_dir() else data.parent, folder, os.environ["CAPCRITIC_CACHE"])
-        self.head, self.learner = network.host(self.hidden), network.host()
+        self.head, self.learner = network.add_host(self.hidden), network.add_host()
         self.address = f"{self.head.address}:6380"
-        self.scorers = [network.host(self.hidden) for _ in range(2)]
+        self.scorers = [network.add_host(self.hidden) for _ in range(2)]
 
     def start_head(self):
         self.head.start([*CAPCRITIC, "node", "head", "--host", self.head.address], "The head is at")
@@ -114,7 +114,7 @@ def test_without_any_reward_node_the_step_is_saved_and_the_cause_given(cluster):
 
 
 def test_after_the_head_restarts_training_resumes_and_the_endpoint_answers(cluster, tmp_path):
-    server = cluster.network.host()
+    server = cluster.network.add_host()
     server.start([*CAPCRITIC, "serve", "--ray", cluster.address, "--store", tmp_path], "Serving on")
     ready = [*CAPCRITIC, "health", "http://127.0.0.1:8000/readyz"]
     process = cluster.train("head")
@@ -151,7 +151,7 @@ def test_a_wrong_token_is_an_error(cluster):
 
 
 def test_it_runs_as_a_ray_job_with_learners_on_two_hosts(cluster):
-    second = cluster.network.host()
+    second = cluster.network.add_host()
     for host in (cluster.learner, second):
         host.start([*CAPCRITIC, "node", "learner", "--join", cluster.address, "--cpus", 1], "Joined")
     token = secret_files.read("ray", Path(cluster.network.variables["CAPCRITIC_SECRETS"]))

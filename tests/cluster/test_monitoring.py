@@ -9,7 +9,7 @@ import pytest
 from browser import browser_page
 from runs import ROOT, metrics
 from servers import wait_until
-from stack import running_stack, secret
+from stack import read_secret, running_stack
 
 pytestmark = pytest.mark.slow
 BOARD = json.loads((ROOT / "services/monitoring/grafana/dashboards/capcritic.json").read_text())
@@ -44,7 +44,7 @@ def test_prometheus_answers_every_query_of_the_board(stack):
         wait_until(lambda query=query: values(query) and (max(values(query)) > 0 or "queue" in query), 180)
     assert set(values("up")) == {1}
     health = httpx.get(
-        f"{stack.url(8265)}/api/prometheus_health", headers={"Authorization": f"Bearer {secret(stack, 'ray')}"}
+        f"{stack.url(8265)}/api/prometheus_health", headers={"Authorization": f"Bearer {read_secret(stack, 'ray')}"}
     )
     assert health.json()["result"] is True
     assert (stack.folder / "dashboards" / "default_grafana_dashboard.json").exists()
@@ -54,7 +54,7 @@ def test_a_browser_finds_our_actors_in_the_dashboard(stack):
     with browser_page(1400, 1000) as page:
         page.set_default_timeout(120_000)
         page.goto(f"{stack.url(8265)}/#/actors")
-        page.get_by_label("Authentication Token").last.fill(secret(stack, "ray"))
+        page.get_by_label("Authentication Token").last.fill(read_secret(stack, "ray"))
         page.get_by_role("button", name="Submit").click()
         for name in ("reward-scorer-0", "reward-scorer-1", "embedding-server-0"):
             page.get_by_text(name, exact=True).first.wait_for()

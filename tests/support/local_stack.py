@@ -1,4 +1,7 @@
-"""The services of docker-compose.yml as processes on loopback. Usage: local_stack.py COMPOSE_FILE FOLDER"""
+"""Runs the services of docker-compose.yml as processes on loopback, without Docker.
+
+Usage: local_stack.py COMPOSE_FILE FOLDER
+"""
 
 import os
 import re
@@ -18,37 +21,56 @@ from compose_file import ComposeService, read_services
 from capcritic.common.console import say
 from capcritic.common.errors import CapcriticError
 
+# The ports inside the containers, as the compose file has them.
+DASHBOARD_PORT = 8265
+ENDPOINT_PORT = 8000
+
 _LOOPBACK = "127.0.0.1"
-_START_SECONDS, _STOP_SECONDS = 600, 90
-_OPTIONAL = ("prometheus", "grafana")
+_ALL_INTERFACES = "0.0.0.0"
+_START_TIMEOUT_SECONDS = 600
+_STOP_TIMEOUT_SECONDS = 90
+_LOG_TAIL_CHARACTERS = 2000
+_OPTIONAL_SERVICES = ("prometheus", "grafana")
 
 
 class LocalStack:
-    """Volumes are folders, every host is loopback, and a port that is not published becomes any free one."""
+    """The services of a compose file, as local processes.
+
+    A volume becomes a folder, every host becomes loopback, and a port that is not published becomes any free port.
+    Each replica of a service is an *instance*, named by the service and a number from 1, as in "scorer-2".
+    """
 
     def __init__(self, compose_file: Path, folder: Path, variables: Mapping[str, str]) -> None:
-        self._root, self.folder = compose_file.absolute().parent, folder.absolute()
+        self._compose_folder = compose_file.absolute().parent
+        self.folder = folder.absolute()
         self.services = read_services(compose_file, variables)
-        self.ports = {port: to or _free_port() for each in self.services.values() for port, to in each.ports.items()}
+        self.ports = _assign_ports(self.services)
+        """A map from each port in a container to the local port that stands for it."""
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
-        """By instance: a service's name, a hyphen, and a number from 1."""
-        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-        self._inherited = os.environ | {"PATH": path}
+        """The process of each instance that has been started."""
+
+        search_path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        self._base_environment = os.environ | {"PATH": search_path}
 
     def up(self) -> None:
-        order = TopologicalSorter({name: each.waits_for for name, each in self.services.items()})
-        order.prepare()
-        while order.is_active():
-            names = order.get_ready()
-            instances = [instance for name in names for instance in self._instances(name)]
+        """Starts every service once those that it depends on are healthy, as `docker compose up --wait` does."""
+        start_order = TopologicalSorter({name: service.depends_on for name, service in self.services.items()})
+        start_order.prepare()
+        while start_order.is_active():
+            service_names = start_order.get_ready()
+            instances = []
+            for name in service_names:
+                instances.extend(self._instances_to_start(name))
+
             for instance in instances:
                 self.start(instance)
             for instance in instances:
                 self.wait_until_healthy(instance)
-            order.done(*names)
+            start_order.done(*service_names)
 
     def start(self, instance: str) -> None:
-        command, variables = self._translated(instance, self._service(instance).command)
+        """Starts one instance, with its output going to its log."""
+        command, variables = self._prepare_command(instance, self._service(instance).command)
         self.log(instance).parent.mkdir(parents=True, exist_ok=True)
         with self.log(instance).open("ab") as log:
             self.processes[instance] = subprocess.Popen(
@@ -56,72 +78,128 @@ class LocalStack:
             )
 
     def is_healthy(self, instance: str) -> bool:
-        if not (check := self._service(instance).health_check):
+        """Runs an instance's health check. An instance that has none is healthy once it has exited successfully."""
+        health_check = self._service(instance).health_check
+        if not health_check:
             return self.processes[instance].poll() == 0
-        command, variables = self._translated(instance, check)
+
+        command, variables = self._prepare_command(instance, health_check)
         return subprocess.run(command, env=variables, capture_output=True).returncode == 0
 
     def wait_until_healthy(self, instance: str) -> None:
-        end = time.monotonic() + _START_SECONDS
-        while self.processes[instance].poll() != 0 and not self.is_healthy(instance):
-            if self.processes[instance].poll() or time.monotonic() > end:
-                raise CapcriticError(f"{instance} did not start:\n{self.log(instance).read_text()[-2000:]}")
+        """Waits until an instance is healthy or has exited successfully. Raises `CapcriticError` if it fails."""
+        process = self.processes[instance]
+        give_up_at = time.monotonic() + _START_TIMEOUT_SECONDS
+        while process.poll() != 0 and not self.is_healthy(instance):
+            has_failed = process.poll() not in (None, 0)
+            if has_failed or time.monotonic() > give_up_at:
+                log_tail = self.log(instance).read_text()[-_LOG_TAIL_CHARACTERS:]
+                raise CapcriticError(f"{instance} did not start:\n{log_tail}")
             time.sleep(2)
 
     def log(self, instance: str) -> Path:
+        """Returns the path of an instance's log."""
         return self.folder / "logs" / f"{instance}.log"
 
     def url(self, port: int) -> str:
+        """Returns the local URL that stands for a port in a container."""
         return f"http://{_LOOPBACK}:{self.ports[port]}"
 
     def close(self) -> None:
+        """Stops the instances, in the reverse of the order in which they started."""
         for process in reversed(self.processes.values()):
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
-                process.wait(_STOP_SECONDS)
+                process.wait(_STOP_TIMEOUT_SECONDS)
             process.kill()
 
     def _service(self, instance: str) -> ComposeService:
-        return self.services[instance.rpartition("-")[0]]
+        service_name = instance.rpartition("-")[0]
+        return self.services[service_name]
 
-    def _instances(self, name: str) -> list[str]:
-        service = self.services[name]
-        if service.command and shutil.which(service.command[0], path=self._inherited["PATH"]):
-            return [f"{name}-{number + 1}" for number in range(service.replicas)]
-        if name not in _OPTIONAL:
-            raise CapcriticError(f"The service {name} needs {service.command[0]}, which is not installed.")
-        say(f"Going on without {name}, which {'is not installed' if service.command else 'needs its image'}.")
+    def _instances_to_start(self, service_name: str) -> list[str]:
+        """Returns the names of a service's instances, or none if it is optional and cannot run here."""
+        service = self.services[service_name]
+        if service.command and shutil.which(service.command[0], path=self._base_environment["PATH"]):
+            return [f"{service_name}-{number}" for number in range(1, service.replicas + 1)]
+
+        if service_name not in _OPTIONAL_SERVICES:
+            raise CapcriticError(f"The service {service_name} needs {service.command[0]}, which is not installed.")
+        reason = "is not installed" if service.command else "needs its image"
+        say(f"Going on without {service_name}, which {reason}.")
         return []
 
-    def _translated(self, instance: str, command: list[str]) -> tuple[list[str], dict[str, str]]:
-        service, own = self._service(instance), self.folder / "instances" / instance
-        own.mkdir(parents=True, exist_ok=True)
-        paths, settings = {"/tmp/heartbeat": own / "heartbeat"}, []
-        for target, source in service.mounts.items():
-            if not source.startswith((".", "/", "~")):
-                paths[target] = self.folder / source
-                paths[target].mkdir(mode=0o700, exist_ok=True)
-            elif (on_host := self._root / Path(source).expanduser()).suffix == ".yml":
-                paths[target] = own / on_host.name
-                settings.append((on_host, paths[target]))
+    def _prepare_command(self, instance: str, command: list[str]) -> tuple[list[str], dict[str, str]]:
+        """Sets up an instance's files, and returns the local form of a command in it and of its environment."""
+        local_paths, config_copies = self._map_mounts(instance)
+        for original, copy in config_copies:
+            copy.write_text(self._localize(original.read_text(), local_paths))
+
+        variables = {}
+        for name, value in self._service(instance).environment.items():
+            variables[name] = self._localize(value, local_paths)
+        variables.pop("XDG_CACHE_HOME", None)  # The user's cache has the models and features already.
+
+        local_command = []
+        previous_argument = ""
+        for argument in command:
+            if previous_argument == "--host":
+                local_command.append(_LOOPBACK)
+            elif previous_argument.endswith("port"):
+                local_command.append(str(self.ports[int(argument)]))
             else:
-                paths[target] = on_host
-        hosts, targets = ("|".join(map(re.escape, each)) for each in ((*self.services, "0.0.0.0", _LOOPBACK), paths))
+                local_command.append(self._localize(argument, local_paths))
+            previous_argument = argument
+        return local_command, self._base_environment | variables
 
-        def local(text: str, flag: str = "") -> str:
-            if flag == "--host":
-                return _LOOPBACK
-            if flag.endswith("port"):
-                return str(self.ports[int(text)])
-            text = re.sub(rf"\b(?:{hosts}):(\d+)", lambda at: f"{_LOOPBACK}:{self.ports.get(int(at[1]), at[1])}", text)
-            text = re.sub(rf"(?<![\w/])(?:{targets})(?![\w.-])", lambda at: str(paths[at[0]]), text)
-            return text.replace("0.0.0.0", _LOOPBACK)
+    def _map_mounts(self, instance: str) -> tuple[dict[str, Path], list[tuple[Path, Path]]]:
+        """Returns the local path for each path in a container, and creates the folders of its volumes.
 
-        for original, copy in settings:
-            copy.write_text(local(original.read_text()))
-        variables = {name: local(value) for name, value in service.environment.items()}
-        variables.pop("XDG_CACHE_HOME", None)  # The user's own models and features are at hand.
-        return [*map(local, command, ["", *command])], self._inherited | variables
+        A mounted YAML file holds addresses and paths, so the instance needs a localized copy of it. The second result
+        lists each such file with the path of its copy.
+        """
+        instance_folder = self.folder / "instances" / instance
+        instance_folder.mkdir(parents=True, exist_ok=True)
+        local_paths = {"/tmp/heartbeat": instance_folder / "heartbeat"}
+        config_copies = []
+
+        for target, source in self._service(instance).mounts.items():
+            is_named_volume = not source.startswith((".", "/", "~"))
+            if is_named_volume:
+                local_paths[target] = self.folder / source
+                local_paths[target].mkdir(mode=0o700, exist_ok=True)
+                continue
+
+            host_path = self._compose_folder / Path(source).expanduser()
+            if host_path.suffix == ".yml":
+                local_paths[target] = instance_folder / host_path.name
+                config_copies.append((host_path, local_paths[target]))
+            else:
+                local_paths[target] = host_path
+        return local_paths, config_copies
+
+    def _localize(self, text: str, local_paths: dict[str, Path]) -> str:
+        """Replaces the containers' addresses and paths in a text with local ones."""
+
+        def local_address(match: re.Match[str]) -> str:
+            port = self.ports.get(int(match["port"]), match["port"])
+            return f"{_LOOPBACK}:{port}"
+
+        any_host = "|".join(re.escape(host) for host in (*self.services, _ALL_INTERFACES, _LOOPBACK))
+        text = re.sub(rf"\b(?:{any_host}):(?P<port>\d+)", local_address, text)
+
+        any_container_path = "|".join(re.escape(path) for path in local_paths)
+        text = re.sub(rf"(?<![\w/])(?:{any_container_path})(?![\w.-])", lambda match: str(local_paths[match[0]]), text)
+        return text.replace(_ALL_INTERFACES, _LOOPBACK)
+
+
+def _assign_ports(services: Mapping[str, ComposeService]) -> dict[int, int]:
+    """Returns the local port for each port in a container: the one that it is published on, or else a free one."""
+    local_ports = {}
+    for service in services.values():
+        for container_port, published_port in service.ports.items():
+            local_ports[container_port] = published_port or _free_port()
+    return local_ports
 
 
 def _free_port() -> int:
@@ -130,13 +208,18 @@ def _free_port() -> int:
 
 
 def main() -> None:
+    """Runs the stack, and follows the learner's log until it is interrupted."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     compose_file, folder = map(Path, sys.argv[1:])
     with closing(LocalStack(compose_file, folder, os.environ)) as stack, suppress(KeyboardInterrupt):
         say(f"Starting. Each service's log is in {folder / 'logs'}.")
         stack.up()
-        say(f"The Ray dashboard is at {stack.url(8265)}; `capcritic token {folder / 'secrets'}` prints its token.")
-        say(f"The endpoint is at {stack.url(8000)}, and with `--of api` that prints its key. Ctrl-C stops everything.")
+
+        dashboard_url = stack.url(DASHBOARD_PORT)
+        endpoint_url = stack.url(ENDPOINT_PORT)
+        say(f"The Ray dashboard is at {dashboard_url}; `capcritic token {folder / 'secrets'}` prints its token.")
+        say(f"The endpoint is at {endpoint_url}, and with `--of api` that prints its key. Ctrl-C stops everything.")
+
         with stack.log("learner-1").open() as log:
             while True:
                 sys.stderr.write(log.read())

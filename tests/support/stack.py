@@ -1,31 +1,44 @@
-"""docker-compose.yml's services as processes, sized for a test."""
+"""Runs the services of docker-compose.yml as local processes, with settings that are small enough for a test."""
 
 import os
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
 
 import httpx
-from local_stack import LocalStack
+from local_stack import DASHBOARD_PORT, LocalStack
 from runs import QUICK, ROOT
 from servers import free_port
 
 from capcritic.services.cluster import secret_files
 
+_PORT_VARIABLES = ("DASHBOARD_PORT", "ENDPOINT_PORT", "PROMETHEUS_PORT", "GRAFANA_PORT")
+
 
 @contextmanager
-def running_stack(folder, scenes, train_args=f"--recipe {QUICK}", **variables):
-    ports = {f"{name}_PORT": str(free_port()) for name in ("DASHBOARD", "ENDPOINT", "PROMETHEUS", "GRAFANA")}
-    variables |= ports | {"DATA": str(scenes.parent), "TRAIN_ARGS": f"--device cpu {train_args}"}
+def running_stack(
+    folder: Path, scenes: Path, train_args: str = f"--recipe {QUICK}", **variables: str
+) -> Iterator[LocalStack]:
+    """Runs the services on free ports for the length of the block. `variables` are those of the compose file."""
+    for name in _PORT_VARIABLES:
+        variables[name] = str(free_port())
+    variables["DATA"] = str(scenes.parent)
+    variables["TRAIN_ARGS"] = f"--device cpu {train_args}"
+
     with closing(LocalStack(ROOT / "docker-compose.yml", folder, os.environ | variables)) as stack:
         stack.up()
         yield stack
 
 
-def secret(stack, name):
+def read_secret(stack: LocalStack, name: str) -> str:
+    """Returns one of the secrets that the stack generated, such as "ray" or "api"."""
     return secret_files.read(name, stack.folder / "secrets")
 
 
-def actors(stack):
-    """The living ones, as the dashboard has them."""
-    headers = {"Authorization": f"Bearer {secret(stack, 'ray')}"}
-    found = httpx.get(f"{stack.url(8265)}/logical/actors", headers=headers, timeout=60).json()["data"]["actors"]
-    return [actor for actor in found.values() if actor["state"] == "ALIVE"]
+def list_live_actors(stack: LocalStack) -> list[dict[str, Any]]:
+    """Returns the Ray dashboard's records of the actors that are alive."""
+    headers = {"Authorization": f"Bearer {read_secret(stack, 'ray')}"}
+    response = httpx.get(f"{stack.url(DASHBOARD_PORT)}/logical/actors", headers=headers, timeout=60)
+    actors = response.json()["data"]["actors"]
+    return [actor for actor in actors.values() if actor["state"] == "ALIVE"]
