@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import httpx
+import local_stack
 import pytest
 import redis
 from captions import REFERENCES, items, rewards_of
@@ -94,6 +95,24 @@ def test_hadolint_accepts_the_dockerfile():
         [Path(sys.executable).with_name("hadolint"), ROOT / "services/Dockerfile"], capture_output=True
     )
     assert (done.returncode, done.stdout) == (0, b"")
+
+
+def test_the_local_stack_takes_no_ephemeral_port(tmp_path):
+    """Any outgoing connection could take such a port before the service binds it."""
+    first_ephemeral_port = 32_768
+    stack = local_stack.LocalStack(COMPOSE, tmp_path, {})
+    assert max(stack.ports.values()) < first_ephemeral_port
+
+
+def test_the_local_stack_assigns_no_port_twice(tmp_path, monkeypatch):
+    each_port_twice = (20_000 + draw // 2 for draw in range(100))
+    monkeypatch.setattr(local_stack, "free_port", lambda: next(each_port_twice))
+    stack = local_stack.LocalStack(COMPOSE, tmp_path, {"ENDPOINT_PORT": "20000"})
+    assert len(set(stack.ports.values())) == len(stack.ports)
+
+
+def test_the_local_stack_imports_without_pytests_search_path():
+    subprocess.run([sys.executable, "-c", "import local_stack"], cwd=ROOT / "tests" / "support", check=True)
 
 
 @pytest.mark.system

@@ -7,11 +7,10 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import closing, suppress
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -20,6 +19,11 @@ from compose_file import ComposeService, read_services
 
 from capcritic.common.console import say
 from capcritic.common.errors import CapcriticError
+
+# pytest puts this folder on the path too, but `make cluster` runs this file as a script.
+sys.path.append(str(Path(__file__).resolve().parents[2] / "benchmarks"))
+
+from servers import free_port
 
 # The ports inside the containers, as the compose file has them.
 DASHBOARD_PORT = 8265
@@ -195,16 +199,23 @@ class LocalStack:
 
 def _assign_ports(services: Mapping[str, ComposeService]) -> dict[int, int]:
     """Returns the local port for each port in a container: the one that it is published on, or else a free one."""
-    local_ports = {}
+    published_ports: dict[int, int | None] = {}
     for service in services.values():
-        for container_port, published_port in service.ports.items():
-            local_ports[container_port] = published_port or _free_port()
+        published_ports.update(service.ports)
+
+    local_ports = {port: published for port, published in published_ports.items() if published}
+    for container_port in published_ports:
+        if container_port not in local_ports:
+            local_ports[container_port] = free_port_excluding(local_ports.values())
     return local_ports
 
 
-def _free_port() -> int:
-    with socket.create_server((_LOOPBACK, 0)) as listener:
-        return listener.getsockname()[1]
+def free_port_excluding(assigned_ports: Collection[int]) -> int:
+    """Returns a free port that is not among those assigned, which still look free until their services start."""
+    while True:
+        port = free_port()
+        if port not in assigned_ports:
+            return port
 
 
 def main() -> None:

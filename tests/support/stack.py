@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from local_stack import DASHBOARD_PORT, LocalStack
+from local_stack import DASHBOARD_PORT, LocalStack, free_port_excluding
 from runs import QUICK, ROOT
-from servers import free_port
 
 from capcritic.services.cluster import secret_files
 
@@ -21,8 +20,11 @@ def running_stack(
     folder: Path, scenes: Path, train_args: str = f"--recipe {QUICK}", **variables: str
 ) -> Iterator[LocalStack]:
     """Runs the services on free ports for the length of the block. `variables` are those of the compose file."""
+    assigned_ports: list[int] = []
     for name in _PORT_VARIABLES:
-        variables[name] = str(free_port())
+        port = free_port_excluding(assigned_ports)
+        assigned_ports.append(port)
+        variables[name] = str(port)
     variables["DATA"] = str(scenes.parent)
     variables["TRAIN_ARGS"] = f"--device cpu {train_args}"
 
