@@ -1,1 +1,1 @@
-"""Frozen models: photos and sentences to vectors, their caches, and the model server."""
+"""Frozen models that turn photos and sentences into vectors, their caches, and the model server."""

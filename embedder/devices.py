@@ -1,4 +1,4 @@
-"""Where a model runs and in what precision, and making sure that a GPU works before any long job counts on it."""
+"""Chooses the device and the precision that models run in, and checks that a GPU works before a long job starts."""
 
 import ctypes
 import os
@@ -13,63 +13,89 @@ import torch
 
 from capcritic.common.errors import SettingError
 
+DEVICE_FILES = Path("/dev")
+_DEVICE_NAME = re.compile(r"cpu|cuda(?::(?P<index>0|[1-9]\d{0,2}))?")
+_AMPERE_COMPUTE_CAPABILITY = 8
+
+# The numbers of two parameters of mallopt(), from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_RAISED_THRESHOLD_BYTES = 2**29
+# glibc's own dynamic thresholds end up at these values in a process that uses large arrays.
+_NORMAL_MMAP_THRESHOLD_BYTES = 2**25
+_NORMAL_TRIM_THRESHOLD_BYTES = 2**26
+
 
 def choose_device(name: str) -> torch.device:
+    """Returns the device for `auto`, `cpu`, `cuda` or `cuda:N`. Raises `SettingError` if it cannot be used."""
     name = name.lower()
     if name == "auto":
         name = "cuda" if has_gpu() else "cpu"
-    if not (parsed := re.fullmatch(r"cpu|cuda(?::(0|[1-9]\d{0,2}))?", name)):
+
+    parsed = _DEVICE_NAME.fullmatch(name)
+    if parsed is None:
         raise SettingError(f"There is no device '{name}'. Choose auto, cpu, cuda or cuda:N.")
     if name == "cpu":
         return torch.device(name)
-    if not has_gpu() or int(parsed[1] or 0) >= max(torch.cuda.device_count(), 1):
+
+    index = int(parsed["index"] or 0)
+    # A GPU that torch does not count passes here, so that `prepare_gpu` can report why torch cannot use it.
+    if not has_gpu() or index >= max(torch.cuda.device_count(), 1):
         raise SettingError(f"Device '{name}' was asked for, but torch sees {torch.cuda.device_count()} CUDA device(s).")
-    prepare_gpu(torch.device(name))
-    return torch.device(name)
+
+    device = torch.device(name)
+    prepare_gpu(device)
+    return device
 
 
 def uses_bf16(device: torch.device) -> bool:
-    # Before Ampere, bf16 is emulated and slower than float32.
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    """Returns whether models run in bfloat16 on the device. Before Ampere, it is emulated and slower than float32."""
+    if device.type != "cuda":
+        return False
+    major_version, _ = torch.cuda.get_device_capability(device)
+    return major_version >= _AMPERE_COMPUTE_CAPABILITY
 
 
 def autocast(device: torch.device) -> torch.autocast:
-    """Keep passes with and without gradients in separate blocks: a block reuses the weights that it first cast."""
-    return torch.autocast("cuda" if uses_bf16(device) else "cpu", dtype=torch.bfloat16, enabled=uses_bf16(device))
+    """Returns a context that runs in bfloat16 on a GPU that supports it, and changes nothing on other devices.
 
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
+    Use separate contexts for passes with and without gradients, because a context reuses the weights that it first
+    cast.
+    """
+    enabled = uses_bf16(device)
+    return torch.autocast("cuda" if enabled else "cpu", dtype=torch.bfloat16, enabled=enabled)
 
 
 @contextmanager
 def keeping_freed_memory(device: torch.device) -> Iterator[None]:
-    """glibc gives a step's tensors back to the system, and getting them again takes a sixth of a step on a CPU.
+    """Stops glibc from returning freed memory to the system, while training steps run on a CPU.
 
-    It is for steps alone: under work that starts new threads again and again, what is kept goes on growing.
+    Without this, getting the memory for a step's tensors back from the system takes a sixth of the step. Use it only
+    around training steps: if the code inside keeps starting new threads, the retained memory keeps growing.
     """
     if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
         yield
         return
+
     libc = ctypes.CDLL(None)
-    libc.malloc_trim(0)  # What other threads have freed, as in extracting features, is of no use to this one.
-    libc.mallopt(_M_MMAP_THRESHOLD, 2**29)
-    libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
+    libc.malloc_trim(0)  # This thread cannot reuse what other threads freed, for example during feature extraction.
+    libc.mallopt(_M_MMAP_THRESHOLD, _RAISED_THRESHOLD_BYTES)
+    libc.mallopt(_M_TRIM_THRESHOLD, _RAISED_THRESHOLD_BYTES)
     try:
         yield
-    finally:  # These are where glibc's own thresholds end up in a process that uses large arrays.
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
+    finally:
+        libc.mallopt(_M_MMAP_THRESHOLD, _NORMAL_MMAP_THRESHOLD_BYTES)
+        libc.mallopt(_M_TRIM_THRESHOLD, _NORMAL_TRIM_THRESHOLD_BYTES)
         libc.malloc_trim(0)
 
 
-DEVICE_FILES = Path("/dev")
-
-
 def has_gpu() -> bool:
-    """Whether this process was given one, also where torch cannot use it."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
+    """Returns whether this process has access to a GPU, even one that torch cannot use."""
+    visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip()
+    if visible_devices in ("", "-1"):
         return False
-    # The count is the driver's own, so it sees a GPU that is too old or too new for this torch.
+
+    # The count comes from the driver, so it includes a GPU that is too old or too new for this build of torch.
     with warnings.catch_warnings(action="ignore"):
         if torch.cuda.device_count():
             return True
@@ -77,20 +103,25 @@ def has_gpu() -> bool:
 
 
 def prepare_gpu(device: torch.device) -> None:
-    """Runs one kernel on it, and raises with the cause if that fails."""
+    """Runs one kernel on the GPU, and raises `SettingError` with the cause if that fails."""
     try:
         torch.ones(1, device=device).add(1).item()
-    except (RuntimeError, AssertionError) as error:  # The latter from a torch without CUDA.
+    except (RuntimeError, AssertionError) as error:  # A torch without CUDA raises AssertionError.
         build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
+        cause = str(error).strip().splitlines()[0]
         raise SettingError(
-            f"The GPU cannot be used by torch {torch.__version__}, {build}: {str(error).strip().splitlines()[0]}\n"
+            f"The GPU cannot be used by torch {torch.__version__}, {build}: {cause}\n"
             "Install a build of torch that suits the driver and the GPU (in Docker, set TORCH_BUILD), or update the "
             "driver. To go without the GPU, give --device cpu."
         ) from error
-    use_prebuilt_kernels()
+    _disable_triton_kernels()
 
 
-def use_prebuilt_kernels() -> None:
-    """From 2.13, torch sends some shapes to Triton, which needs a C compiler when one of them first comes up."""
-    if (native := getattr(torch.backends, "python_native", None)) and "triton" in native.all_dsls:
-        native.triton.disable()
+def _disable_triton_kernels() -> None:
+    """Makes torch use only its prebuilt kernels.
+
+    From version 2.13, torch sends some shapes to Triton, which needs a C compiler the first time that one comes up.
+    """
+    native_backends = getattr(torch.backends, "python_native", None)
+    if native_backends and "triton" in native_backends.all_dsls:
+        native_backends.triton.disable()

@@ -1,5 +1,9 @@
-"""The models that judge a caption, as the model server runs them. No torch until one is loaded."""
+"""The `Model` classes of the built-in rewards that judge a caption. They import torch only when they are loaded.
 
+This module's name, and these classes' names and fields, are part of each model's `key`, which names its stored cache.
+"""
+
+from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
@@ -9,13 +13,18 @@ from capcritic.common.errors import needs_extra
 from capcritic.embedder.serving.models import MULTILINGUAL_ENCODER, Model, Precision, TextReader
 
 
-class _Judge(Model):
+class _TransformersModel(Model):
+    """A transformers model that is loaded by name, from the hub or from a folder."""
+
     role: ClassVar[str]
+    """What the model is used as, such as "a text encoder", for error messages."""
     multilingual: ClassVar[str]
+    """The model to suggest when the references are not in English."""
+
     name: str
     precision: Precision = "float32"
     setting: str = Field(default="", repr=False)
-    """The one that names it, for messages."""
+    """The setting that names this model, such as `critic.encoder`, for error messages."""
 
     @property
     def reads_text_as(self) -> TextReader:
@@ -25,9 +34,11 @@ class _Judge(Model):
         with needs_extra("models"):
             from capcritic.embedder.pretrained import loading
 
-            kind = self._kind()
+            load_network = self._import_loader()
+
         with loading(f"{self.setting} = '{self.name}'", self.role):
-            return kind(self.name).placed(device, self.precision)
+            network = load_network(self.name)
+            return network.placed(device, self.precision)
 
     def encode(self, loaded: Any, inputs: list[Any]) -> Any:
         return loaded.encode(inputs)
@@ -35,71 +46,91 @@ class _Judge(Model):
     def fingerprint(self, loaded: Any) -> str:
         return loaded.fingerprint
 
-    def _kind(self) -> Any:
+    def _import_loader(self) -> Callable[[str], Any]:
+        """Imports and returns the constructor of the `FrozenModel` that does the work. It takes the model's name."""
         raise NotImplementedError
 
 
-class WordModel(_Judge):
-    """Takes a sentence's `pieces`. Its rows are [1 + words, size]: the sentence's vector, then each word's."""
+class WordModel(_TransformersModel):
+    """A text encoder that embeds a sentence and each of its words.
 
-    title, role = "word encoder", "a text encoder"
-    is_ragged, cache_share = True, 8
+    An input is a sentence's `pieces`. Its output has the shape [1 + words, size]: the sentence's vector, and then each
+    word's.
+    """
+
+    title = "word encoder"
+    role = "a text encoder"
     multilingual = MULTILINGUAL_ENCODER
+    is_ragged = True
+    cache_share = 8
+
     own_pooling: bool = True
+    """Whether to use the pooling and the prompt that the encoder was published with, instead of a plain mean."""
 
     def encode(self, loaded: Any, inputs: list[Any]) -> Any:
         return loaded.encode_words(inputs)
 
-    def _kind(self) -> Any:
+    def _import_loader(self) -> Callable[[str], Any]:
         from capcritic.embedder.text.word_vectors import WordVectors
 
         return partial(WordVectors, own_pooling=self.own_pooling)
 
 
-class InferenceModel(_Judge):
-    """Takes a premise and a claim. Its rows are the logits of entailment, neutral and contradiction."""
+class InferenceModel(_TransformersModel):
+    """A natural language inference (NLI) classifier.
 
-    title, role = "entailment model", "a classifier of entailment"
-    characters_per_slice = 8000
+    An input is a premise and a hypothesis. Its output is the logits of entailment, neutral and contradiction.
+    """
+
+    title = "entailment model"
+    role = "a classifier of entailment"
     multilingual = "MoritzLaurer/multilingual-MiniLMv2-L6-mnli-xnli"
+    characters_per_slice = 8000
 
-    def _kind(self) -> Any:
-        from capcritic.embedder.text.inference import InferenceClassifier
+    def _import_loader(self) -> Callable[[str], Any]:
+        from capcritic.embedder.text.entailment import EntailmentClassifier
 
-        return InferenceClassifier
+        return EntailmentClassifier
 
 
-class PhotoTextModel(_Judge):
-    """Takes sentences and photos. `TwoTowers` says what its rows are."""
+class PhotoTextModel(_TransformersModel):
+    """A model such as CLIP or SigLIP, which embeds sentences and photos. `DualEncoder` describes its outputs."""
 
-    title, role = "image-text model", "a model that matches photos with text"
-    cache_share, characters_per_slice = 2, 1000
+    title = "image-text model"
+    role = "a model that matches photos with text"
     multilingual = "google/siglip2-base-patch16-224"
+    cache_share = 2
+    characters_per_slice = 1000
 
-    def _kind(self) -> Any:
-        from capcritic.embedder.images.two_towers import TwoTowers
+    def _import_loader(self) -> Callable[[str], Any]:
+        from capcritic.embedder.images.dual_encoder import DualEncoder
 
-        return TwoTowers
+        return DualEncoder
 
 
 class CuttingPhotoTextModel(PhotoTextModel):
-    """It reads only as much of a text as fits."""
+    """A `PhotoTextModel` that truncates a long text, instead of embedding it in chunks."""
 
-    def _kind(self) -> Any:
-        from capcritic.embedder.images.two_towers import CuttingTowers
+    def _import_loader(self) -> Callable[[str], Any]:
+        from capcritic.embedder.images.dual_encoder import TruncatingDualEncoder
 
-        return CuttingTowers
+        return TruncatingDualEncoder
 
 
-class TokenModel(_Judge):
-    """Takes texts. Its rows are [tokens, size], from one layer."""
+class TokenModel(_TransformersModel):
+    """A text encoder that embeds each token. An input is a text, and its output has the shape [tokens, size]."""
 
-    title, role = "token encoder", "a text encoder"
-    is_ragged, cache_share, characters_per_slice = True, 8, 4000
+    title = "token encoder"
+    role = "a text encoder"
     multilingual = "google-bert/bert-base-multilingual-cased"
-    layer: int
+    is_ragged = True
+    cache_share = 8
+    characters_per_slice = 4000
 
-    def _kind(self) -> Any:
+    layer: int
+    """The layer whose hidden states are returned, counted from 1."""
+
+    def _import_loader(self) -> Callable[[str], Any]:
         from capcritic.embedder.text.token_vectors import TokenVectors
 
         return partial(TokenVectors, layer=self.layer)

@@ -1,10 +1,10 @@
-"""Loading transformers models: quietly, repeatably, without their own code, and with errors that name the setting."""
+"""Loads transformers models quietly, reproducibly and without remote code, and computes their fingerprints."""
 
 import hashlib
 import json
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,81 +14,120 @@ import transformers
 
 from capcritic.common.errors import SettingError
 
-_UNUSED_WEIGHTS = ("pooler", "mask_token", "num_batches_tracked")
+# A checkpoint may lack the tensors whose names contain one of these.
+_OPTIONAL_WEIGHTS = ("pooler", "mask_token", "num_batches_tracked")
+# These keys of a configuration say how it was saved, and do not affect the model's outputs.
+_CONFIG_METADATA_KEYS = ("_name_or_path", "transformers_version", "architectures", "dtype")
 
 
 def located(name: str) -> tuple[str, dict[str, Any]]:
-    """The name, and the options that transformers takes for it. `NAME@REVISION` is a hub's branch, tag or commit."""
-    model, _, revision = name.partition("@")
-    return (model, {"revision": revision}) if revision and not Path(name).exists() else (name, {})
+    """Splits `NAME@REVISION` into the model's name and the keyword arguments that select that revision on the hub.
+
+    A revision is a branch, a tag or a commit. The path of an existing folder is never split.
+    """
+    model_name, _, revision = name.partition("@")
+    if revision and not Path(name).exists():
+        return model_name, {"revision": revision}
+    return name, {}
 
 
-def load_part(kind: Any, name: str, **options: Any) -> Any:
-    """A configuration, tokenizer, processor or model."""
-    source, place = located(name)
-    return kind.from_pretrained(source, trust_remote_code=False, **place, **options)
+def load_part(pretrained_class: Any, name: str, **options: Any) -> Any:
+    """Loads a configuration, tokenizer, processor or model with `from_pretrained`, never running remote code."""
+    source, revision_options = located(name)
+    return pretrained_class.from_pretrained(source, trust_remote_code=False, **revision_options, **options)
 
 
 def load_weights(model_class: Any, name: str, config: Any, **options: Any) -> Any:
-    """From safetensors if it has them, and otherwise from `pytorch_model.bin`, of which only tensors are read."""
+    """Loads a model, in float32 by default. Raises `ValueError` if the checkpoint lacks weights that it needs.
+
+    The weights come from safetensors if there are any. Otherwise they come from `pytorch_model.bin`, of which only
+    tensors are unpickled.
+    """
     options = {"dtype": torch.float32, **options, "weights_only": True, "output_loading_info": True}
     require_whole_model(name)
     try:
-        model, report = load_part(model_class, name, config=config, **options)
-    except pickle.UnpicklingError as error:  # torch's own message recommends the unsafe way.
+        model, loading_info = load_part(model_class, name, config=config, **options)
+    except pickle.UnpicklingError as error:  # torch's own message recommends loading it unsafely.
         raise ValueError("its pytorch_model.bin holds more than tensors, and nothing else is unpickled") from error
-    if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in _UNUSED_WEIGHTS)):
-        raise ValueError(f"its weights lack {len(missing)} tensor(s), such as {missing[0]}")
+
+    missing_keys = sorted(key for key in loading_info["missing_keys"] if not _is_optional_weight(key))
+    if missing_keys:
+        raise ValueError(f"its weights lack {len(missing_keys)} tensor(s), such as {missing_keys[0]}")
     return model
 
 
+def _is_optional_weight(key: str) -> bool:
+    return any(fragment in key for fragment in _OPTIONAL_WEIGHTS)
+
+
 def require_whole_model(name: str) -> None:
-    """transformers would hand an adapter's configuration to peft, and that can name a module to import."""
-    source, place = located(name)
-    if transformers.utils.find_adapter_config_file(source, **place):
+    """Raises `ValueError` if `name` is a peft adapter.
+
+    transformers would pass the adapter's configuration to peft, and that configuration can name a module to import.
+    """
+    source, revision_options = located(name)
+    if transformers.utils.find_adapter_config_file(source, **revision_options):
         raise ValueError("it is a peft adapter. For one that capcritic trained, see --from and `capcritic export`")
 
 
 def fingerprint_of(model: Any, usage: str) -> str:
-    """Made from the weights, not the name: a hub model can be revised, and a folder retrained or moved."""
-    incidental = ("_name_or_path", "transformers_version", "architectures", "dtype")
-    config = {key: value for key, value in model.config.to_dict().items() if key not in incidental}
-    return weights_digest(model, usage + json.dumps(config, sort_keys=True, default=str))
+    """Returns a hash of a model's weights, its configuration, and `usage`, which describes how it is used.
+
+    The model's name plays no part, because a model on the hub can be revised, and a folder can be retrained or moved.
+    """
+    config = {key: value for key, value in model.config.to_dict().items() if key not in _CONFIG_METADATA_KEYS}
+    config_json = json.dumps(config, sort_keys=True, default=str)
+    return weights_digest(model, salt=usage + config_json)
 
 
 def vocabulary_digest(tokenizer: Any) -> str:
-    return hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()
+    """Returns the SHA-256 of a tokenizer's vocabulary."""
+    vocabulary_json = json.dumps(tokenizer.get_vocab(), sort_keys=True)
+    return hashlib.sha256(vocabulary_json.encode()).hexdigest()
 
 
 def weights_digest(model: torch.nn.Module, salt: str = "") -> str:
+    """Returns the SHA-256 of `salt` and the model's state dict, with floating-point tensors converted to float32."""
     digest = hashlib.sha256(salt.encode())
     for tensor in model.state_dict().values():
-        digest.update((tensor.float() if tensor.is_floating_point() else tensor).cpu().contiguous().numpy())
+        if tensor.is_floating_point():
+            tensor = tensor.float()
+        digest.update(tensor.cpu().contiguous().numpy())
     return digest.hexdigest()
 
 
 @contextmanager
 def loading(what: str, role: str) -> Iterator[None]:
+    """Makes the loading of a model quiet and reproducible, and turns any failure into a `SettingError`.
+
+    The error reads "Cannot use `what` as `role`", followed by the cause.
+    """
     # For a hub model that has no safetensors, transformers would otherwise call a conversion service.
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     try:
-        # Layers that the weights lack (often an unused pooler) are random. A fixed seed keeps the fingerprint stable.
         with quiet(), torch.random.fork_rng(devices=[]):
+            # Layers that the checkpoint lacks (often an unused pooler) are initialized at random. A fixed seed keeps
+            # the fingerprint stable.
             torch.default_generator.manual_seed(0)
             yield
-    except Exception as error:  # transformers reports a missing, damaged or unsuitable model through many types.
+    except Exception as error:  # transformers raises many types for a missing, damaged or unsuitable model.
         raise SettingError(f"Cannot use {what} as {role}: {error}") from error
 
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Hide the bars for reading weights, and the report that a classifier's head went unused."""
+    """Hides transformers' progress bars and warnings, such as its report that a classifier's head is unused."""
     logging = transformers.logging
-    verbosity = logging.get_verbosity()
+    previous_verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
-    hook = logging.set_tqdm_hook(lambda make_bar, args, options: make_bar(*args, **options | {"disable": True}))
+    previous_hook = logging.set_tqdm_hook(_make_hidden_progress_bar)
     try:
         yield
     finally:
-        logging.set_verbosity(verbosity)
-        logging.set_tqdm_hook(hook)
+        logging.set_verbosity(previous_verbosity)
+        logging.set_tqdm_hook(previous_hook)
+
+
+def _make_hidden_progress_bar(make_bar: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    hidden_options = options | {"disable": True}
+    return make_bar(*args, **hidden_options)

@@ -1,1 +1,1 @@
-"""Photos to features: opening files, backbones, detectors, precomputed features and their cache."""
+"""Image features: opening photos, vision backbones, object detectors, precomputed features and their caches."""

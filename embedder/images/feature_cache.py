@@ -1,4 +1,4 @@
-"""Image features on disk: one append-only table per encoder, looked up by each photo's content."""
+"""Caches image features on disk, in one append-only table for each encoder, keyed by a hash of each photo."""
 
 import math
 import os
@@ -17,78 +17,107 @@ from capcritic.common.files import writing
 
 FORMAT_VERSION = 1
 _DIGEST_BYTES = 32
-_DTYPE, _CHECKSUM = np.dtype("<f2"), np.dtype("<u4")
-# The least that a disk loses at once. No encoder gives so many zeros in a row.
+_FEATURE_DTYPE = np.dtype("<f2")
+_CHECKSUM_DTYPE = np.dtype("<u4")
+# A disk loses at least one sector at a time, and no encoder outputs this many zero bytes in a row.
 _SECTOR_BYTES = 512
 
 
 class FeatureCache:
-    """Row `i` of `features.f16` belongs to the photo whose SHA-256 is entry `i` of `digests.bin`.
+    """One encoder's features, in three files with one entry for each photo.
 
-    A row is on disk before its digest is written, so whatever a crash leaves is complete or is written again. Entry
-    `i` of `checksums.bin` is the row's CRC-32. It is 0 or absent for a row that was written without one.
+    - `features.f16` holds the rows of features.
+    - `digests.bin` holds each photo's SHA-256.
+    - `checksums.bin` holds each row's CRC-32. That is 0 or absent for a row that was written without one.
+
+    A row is synced to disk before its digest is written. So after a crash, a row is either complete or computed again.
     """
 
     def __init__(self, root: Path, key: str, shape: tuple[int, ...]) -> None:
         self.folder = root / f"v{FORMAT_VERSION}" / key
-        self._features, self._digests = self.folder / "features.f16", self.folder / "digests.bin"
-        self._checksums, self._shape = self.folder / "checksums.bin", shape
-        self._row_bytes = math.prod(shape) * _DTYPE.itemsize
+        self._features_path = self.folder / "features.f16"
+        self._digests_path = self.folder / "digests.bin"
+        self._checksums_path = self.folder / "checksums.bin"
+        self._shape = shape
+        self._row_bytes = math.prod(shape) * _FEATURE_DTYPE.itemsize
+
         self.rows: dict[bytes, int] = {}
-        self._count = 0
+        """The row number for each photo's digest."""
+        self._row_count = 0
         self._read_index()
 
     @contextmanager
     def appending(self) -> Iterator[None]:
-        """Hold the table alone. `rows` then includes what other runs have added."""
+        """Locks the cache for writing, and updates `rows` with what other runs have added."""
         with held_alone(self.folder):
             self._read_index()
             yield
 
     def lacking(self, digests: Iterable[bytes]) -> set[bytes]:
-        """Those whose rows are absent or damaged."""
-        wanted = set(digests)
-        held = sorted(wanted & self.rows.keys(), key=self.rows.__getitem__)
-        if not held:
-            return wanted
-        table, stored = self.mapped(), self._checksums.read_bytes() if self._checksums.exists() else b""
-        checksums = np.frombuffer(stored, _CHECKSUM, len(stored) // _CHECKSUM.itemsize)
+        """Returns the digests whose rows are missing or damaged."""
+        requested = set(digests)
+        # They are sorted by row, so that the file is read from start to end.
+        stored = sorted(requested & self.rows.keys(), key=lambda digest: self.rows[digest])
+        if not stored:
+            return requested
 
-        def is_whole(row: int) -> bool:
-            content = table[row].tobytes()
-            if row < len(checksums) and checksums[row]:
-                return zlib.crc32(content) == checksums[row]
-            return bytes(min(len(content), _SECTOR_BYTES)) not in content and bool(np.isfinite(table[row]).all())
-
-        return wanted - {digest for digest in held if is_whole(self.rows[digest])}
+        table = self.mapped()
+        checksums = self._read_checksums()
+        intact = set()
+        for digest in stored:
+            row = self.rows[digest]
+            checksum = int(checksums[row]) if row < len(checksums) else 0
+            if _is_intact(table[row], checksum):
+                intact.add(digest)
+        return requested - intact
 
     def put(self, digests: Sequence[bytes], features: NDArray[np.float16]) -> None:
-        """A damaged row is written again in its place, and the others go at the end."""
-        new = [digest for digest in digests if digest not in self.rows]
-        rows = ChainMap({digest: row for row, digest in enumerate(new, start=self._count)}, self.rows)
-        # Digests that outlived their rows would claim the new ones.
-        with writing(self._digests), self._digests.open("ab") as file:
-            file.truncate(self._count * _DIGEST_BYTES)
-        contents = {rows[digest]: each.astype(_DTYPE).tobytes() for digest, each in zip(digests, features, strict=True)}
-        _write_rows(self._features, contents)
-        _write_rows(self._checksums, {row: zlib.crc32(each).to_bytes(4, "little") for row, each in contents.items()})
-        _write_rows(self._digests, {rows[digest]: digest for digest in new})
-        self.rows |= rows.maps[0]
-        self._count += len(new)
+        """Stores a row for each digest. A known digest's row is overwritten, and the others are appended."""
+        new_digests = [digest for digest in digests if digest not in self.rows]
+        new_rows = {digest: row for row, digest in enumerate(new_digests, start=self._row_count)}
+        all_rows = ChainMap(new_rows, self.rows)
+
+        # If the features file lost its end, the digests left over would be taken for those of the new rows.
+        with writing(self._digests_path), self._digests_path.open("ab") as file:
+            file.truncate(self._row_count * _DIGEST_BYTES)
+
+        contents = {}
+        checksums = {}
+        for digest, photo_features in zip(digests, features, strict=True):
+            row = all_rows[digest]
+            contents[row] = photo_features.astype(_FEATURE_DTYPE).tobytes()
+            checksums[row] = zlib.crc32(contents[row]).to_bytes(_CHECKSUM_DTYPE.itemsize, "little")
+
+        _write_rows(self._features_path, contents)
+        _write_rows(self._checksums_path, checksums)
+        _write_rows(self._digests_path, {row: digest for digest, row in new_rows.items()})
+
+        self.rows |= new_rows
+        self._row_count += len(new_digests)
 
     def mapped(self) -> NDArray[np.float16]:
-        return np.memmap(self._features, _DTYPE, "r", shape=(self._count, *self._shape))
+        """Returns all the rows as a read-only memory map."""
+        return np.memmap(self._features_path, _FEATURE_DTYPE, "r", shape=(self._row_count, *self._shape))
 
     def _read_index(self) -> None:
-        if self._digests.exists() and self._features.exists():
-            digests = self._digests.read_bytes()
-            count = min(len(digests) // _DIGEST_BYTES, self._features.stat().st_size // self._row_bytes)
-            self.rows = {digests[row * _DIGEST_BYTES : (row + 1) * _DIGEST_BYTES]: row for row in range(count)}
-            self._count = count
+        if not self._digests_path.exists() or not self._features_path.exists():
+            return
+        digests = self._digests_path.read_bytes()
+        digest_count = len(digests) // _DIGEST_BYTES
+        complete_rows = self._features_path.stat().st_size // self._row_bytes
+        row_count = min(digest_count, complete_rows)
+
+        self.rows = {digests[row * _DIGEST_BYTES : (row + 1) * _DIGEST_BYTES]: row for row in range(row_count)}
+        self._row_count = row_count
+
+    def _read_checksums(self) -> NDArray[np.uint32]:
+        content = self._checksums_path.read_bytes() if self._checksums_path.exists() else b""
+        return np.frombuffer(content, _CHECKSUM_DTYPE, count=len(content) // _CHECKSUM_DTYPE.itemsize)
 
 
 @contextmanager
 def held_alone(folder: Path) -> Iterator[None]:
+    """Creates the folder and holds an exclusive lock on it. If another run has the lock, this says so and waits."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / "lock")
@@ -103,11 +132,22 @@ def held_alone(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _write_rows(path: Path, rows: dict[int, bytes]) -> None:
+def _is_intact(features: NDArray[np.float16], checksum: int) -> bool:
+    """Checks a row against its CRC-32. If that is 0, the row must be finite and have no sector of zeros."""
+    content = features.tobytes()
+    if checksum:
+        return zlib.crc32(content) == checksum
+
+    zeroed_sector = bytes(min(len(content), _SECTOR_BYTES))
+    return zeroed_sector not in content and bool(np.isfinite(features).all())
+
+
+def _write_rows(path: Path, contents: dict[int, bytes]) -> None:
+    """Writes rows of equal size at their row numbers, and syncs the file to disk."""
     with writing(path):
         path.touch()
         with path.open("r+b") as file:
-            for row, content in rows.items():
+            for row, content in contents.items():
                 file.seek(row * len(content))
                 file.write(content)
             file.flush()

@@ -1,4 +1,4 @@
-"""Opening photos as they are really saved, and finding those that cannot be opened."""
+"""Finds, opens and checks photos, in all the formats, orientations and colour modes that they come in."""
 
 import hashlib
 import io
@@ -6,118 +6,96 @@ import mimetypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
 import pi_heif
-from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from capcritic.common.errors import DataError
 from capcritic.common.photos import STRETCHED, Photo, read_photo
 from capcritic.common.readers.listing import visible_files
+from capcritic.embedder.images.bit_depth import convert_to_eight_bits
 
 pi_heif.register_heif_opener()
-# Not all that Pillow opens: it hands some formats, such as EPS, to other programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "TIFF", "PPM")
-# Pictures that cannot be opened are among these, so that they are named and not passed over.
-_PICTURE_SUFFIXES = frozenset(
-    [suffix for suffix, name in Image.registered_extensions().items() if name in _FORMATS]
-    + [suffix for suffix, kind in mimetypes.MimeTypes().types_map[True].items() if kind.startswith("image/")]
+
+# Pillow opens more formats than these, but it runs external programs for some of them, such as EPS.
+_SUPPORTED_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "TIFF", "PPM")
+# These include formats that cannot be opened, so that such files are reported instead of being silently skipped.
+_IMAGE_SUFFIXES = frozenset(
+    [suffix for suffix, name in Image.registered_extensions().items() if name in _SUPPORTED_FORMATS]
+    + [suffix for suffix, mime_type in mimetypes.MimeTypes().types_map[True].items() if mime_type.startswith("image/")]
     + ".arw .cr2 .cr3 .dcm .dng .exr .hdr .j2k .jp2 .jxl .nef .orf .psd .raf .rw2 .tga".split()
 )
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
-    """The picture as a viewer shows it: turned by its EXIF tag, in RGB, with white behind any transparency."""
-    image = in_eight_bits(image).picture
-    image = ImageOps.exif_transpose(image)  # It gives a copy, so the caller's picture is never the one returned.
+    """Returns the image as a viewer shows it: rotated by its EXIF tag, in RGB, with white behind any transparency."""
+    image = convert_to_eight_bits(image).image
+    image = ImageOps.exif_transpose(image)  # This always copies, so the caller's image is never the one returned.
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), _in_mode(image, "RGBA"))
-    return _in_mode(image, "RGB")
-
-
-def _in_mode(image: Image.Image, mode: str) -> Image.Image:
-    """Pillow copies a picture that has the mode already, which for a large one is hundreds of megabytes."""
-    return image if image.mode == mode else image.convert(mode)
+        background = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(background, _convert_mode(image, "RGBA"))
+    return _convert_mode(image, "RGB")
 
 
 def open_image(file: Path | Photo) -> Image.Image:
-    content, name = (file.read(), file.path or "A photo") if isinstance(file, Photo) else (read_photo(file), file)
-    with _opened(content, name) as image:
+    """Returns a photo as an upright RGB image. Raises `DataError` if it cannot be read."""
+    if isinstance(file, Photo):
+        content = file.read()
+        name = _name_in_errors(file)
+    else:
+        content = read_photo(file)
+        name = str(file)
+
+    with _open_bytes(content, name) as image:
         return upright_rgb(image)
 
 
 def count_pixels(photo: Photo) -> int:
-    """From its header, without decoding it."""
-    with _opened(photo.read(), photo.path or "A photo") as image:
+    """Returns a photo's width times its height, from its header and without decoding it."""
+    with _open_bytes(photo.read(), _name_in_errors(photo)) as image:
         return image.width * image.height
 
 
 def check_image(path: Path) -> bytes:
-    """Decode the file to its end, and return the digest of its content."""
+    """Decodes a whole image file and returns the SHA-256 of its content. Raises `DataError` if it cannot be read."""
     content = read_photo(path)
-    with _opened(content, path) as image:
-        image.draft(None, (1, 1))  # A JPEG is then read in full, but decoded at an eighth of its size.
-        picture, stretched = in_eight_bits(image)
-        upright_rgb(picture)
-    # Features are cached by this digest, and those of the unstretched picture, which is black, must not be found.
-    return hashlib.sha256(content + STRETCHED * stretched).digest()
+    with _open_bytes(content, str(path)) as image:
+        image.draft(None, (1, 1))  # A JPEG is then still read in full, but decoded at an eighth of its size.
+        converted = convert_to_eight_bits(image)
+        upright_rgb(converted.image)
+
+    # Features are cached by this digest. A cache may hold those of the unstretched image, which is black, and they
+    # must not be reused.
+    if converted.stretched:
+        content += STRETCHED
+    return hashlib.sha256(content).digest()
 
 
 def images_in(folder: Path) -> list[Path]:
-    """The pictures at any depth below a folder, without hidden files such as macOS's `._name.jpg`."""
-    return sorted(
-        path for path in visible_files(folder) if path.suffix.lower() in _PICTURE_SUFFIXES or not path.exists()
-    )
+    """Returns the images at any depth below a folder, without hidden files such as macOS's `._name.jpg`.
+
+    Broken links are included, so that they are reported.
+    """
+    return sorted(path for path in visible_files(folder) if path.suffix.lower() in _IMAGE_SUFFIXES or not path.exists())
+
+
+def _convert_mode(image: Image.Image, mode: str) -> Image.Image:
+    # Pillow's `convert` copies an image that already has the mode, which for a large one is hundreds of megabytes.
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _name_in_errors(photo: Photo) -> str:
+    return str(photo.path or "A photo")
 
 
 @contextmanager
-def _opened(content: bytes, path: Path | str) -> Iterator[Image.Image]:
+def _open_bytes(content: bytes, name: str) -> Iterator[Image.Image]:
+    """Opens an image file's content. Any error, also while the image is decoded inside the block, is a `DataError`."""
     try:
-        formats = [name for name in _FORMATS if name in Image.OPEN]
-        with Image.open(io.BytesIO(content), formats=formats) as image:
+        installed_formats = [image_format for image_format in _SUPPORTED_FORMATS if image_format in Image.OPEN]
+        with Image.open(io.BytesIO(content), formats=installed_formats) as image:
             yield image
     except UnidentifiedImageError as error:
-        raise DataError(f"{path}: not an image in a known format ({', '.join(_FORMATS)})") from error
-    except Exception as error:  # Pillow's decoders raise many types on damaged files.
-        raise DataError(f"{path}: unreadable image ({error})") from error
-
-
-# A sensor's values are seldom scaled up to fill the 16 bits that hold them.
-_SENSOR_BITS = (8, 10, 12, 14, 16)
-_UNSIGNED = 1
-
-
-class Converted(NamedTuple):
-    picture: Image.Image
-    stretched: bool
-    """It took more than dropping the lower byte of 16."""
-
-
-def in_eight_bits(image: Image.Image) -> Converted:
-    """Pillow's own conversion clips such values, which gives black or white."""
-    tags = getattr(image, "tag_v2", {})
-    if image.mode == "RGB" and tags.get(TiffImagePlugin.BITSPERSAMPLE) == (16, 16, 16):
-        brightest = int(np.asarray(image).max())  # Pillow has kept only the upper bytes.
-        factor = 16 if brightest < 16 else 4 if brightest < 64 else 1
-        return Converted(image.point(lambda value: value * factor), factor > 1)
-    if image.mode[0] not in "IF":
-        return Converted(image, False)
-
-    values = np.asarray(image)
-    if values.dtype == np.int32 and tags and tags.get(TiffImagePlugin.SAMPLEFORMAT, (_UNSIGNED,))[0] == _UNSIGNED:
-        values = values.view(np.uint32)
-    finite = values[np.isfinite(values)]
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
-    bits = next((bits for bits in _SENSOR_BITS if low >= 0 and high < 2**bits), None)
-    if bits and image.mode != "F":
-        scaled = values >> (bits - 8)
-    elif low > -0.1 and high < 1.1 and high - low > 0.1:  # From 0 to 1, give or take what resizing adds.
-        scaled = values * 255
-    elif bits == 8 and high > 64:
-        scaled = values
-    else:
-        scaled = (values.astype(np.float64) - low) * (255 / (high - low or 1))
-    picture = Image.fromarray(np.nan_to_num(scaled).round().clip(0, 255).astype(np.uint8))
-    picture.getexif()[ExifTags.Base.Orientation] = image.getexif().get(ExifTags.Base.Orientation, 1)
-    return Converted(picture, not (bits == 16 and image.mode != "F"))
+        raise DataError(f"{name}: not an image in a known format ({', '.join(_SUPPORTED_FORMATS)})") from error
+    except Exception as error:  # Pillow's decoders raise many types of error on damaged files.
+        raise DataError(f"{name}: unreadable image ({error})") from error

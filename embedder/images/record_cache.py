@@ -1,4 +1,4 @@
-"""Features whose shape depends on the photo, on disk: a file for each photo, named by the photo's content."""
+"""Caches features whose shape depends on the photo, in one file for each photo, named by a hash of the photo."""
 
 import zlib
 from pathlib import Path
@@ -10,40 +10,52 @@ from capcritic.common.errors import StorageError
 from capcritic.common.files import write_atomically
 
 FORMAT_VERSION = 1
-Record = dict[str, Tensor]
 _CHECKSUM_BYTES = 4
+
+Record = dict[str, Tensor]
+"""The named tensors that are stored for one photo."""
 
 
 class RecordCache:
-    """A file is a CRC-32, and then that of which it is the checksum, in the safetensors format."""
+    """One encoder's records. Each file holds a CRC-32, followed by the safetensors data that it checks."""
 
     def __init__(self, root: Path, key: str) -> None:
         self.folder = root / f"records-v{FORMAT_VERSION}" / key
 
     def has(self, digest: bytes) -> bool:
-        return self._content(digest) is not None
+        """Returns whether the photo's record is stored and undamaged."""
+        return self._read_verified(digest) is not None
 
     def get(self, digest: bytes) -> Record:
-        if (content := self._content(digest)) is None:
+        """Returns the photo's record, sorted by name. Raises `StorageError` if it is missing or damaged."""
+        content = self._read_verified(digest)
+        if content is None:
             raise StorageError(
                 f"{self._path(digest)} is gone or damaged. The same command makes it again, and goes on."
             )
-        return dict(sorted(safetensors.torch.load(content).items()))
+        record = safetensors.torch.load(content)
+        return dict(sorted(record.items()))
 
     def put(self, digest: bytes, record: Record) -> None:
-        content = safetensors.torch.save({name: each.contiguous() for name, each in record.items()})
+        content = safetensors.torch.save({name: tensor.contiguous() for name, tensor in record.items()})
         write_atomically(self._path(digest), _checksum(content) + content)
 
     def _path(self, digest: bytes) -> Path:
-        return self.folder / digest.hex()[:2] / digest.hex()
+        name = digest.hex()
+        return self.folder / name[:2] / name
 
-    def _content(self, digest: bytes) -> bytes | None:
+    def _read_verified(self, digest: bytes) -> bytes | None:
+        """Returns the safetensors data, or None if the file cannot be read or fails its checksum."""
         try:
             stored = self._path(digest).read_bytes()
         except OSError:
             return None
+
+        checksum = stored[:_CHECKSUM_BYTES]
         content = stored[_CHECKSUM_BYTES:]
-        return content if content and stored[:_CHECKSUM_BYTES] == _checksum(content) else None
+        if not content or checksum != _checksum(content):
+            return None
+        return content
 
 
 def _checksum(content: bytes) -> bytes:

@@ -1,1 +1,1 @@
-"""The model server, which runs any reward's frozen models: in this process, or as a pool of Ray actors."""
+"""The model server, which runs the rewards' frozen models in this process or in a pool of Ray actors."""

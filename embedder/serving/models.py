@@ -1,4 +1,7 @@
-"""What a frozen model is, and how a reward asks one. No torch, so that scorers stay light."""
+"""Defines `Model`, a frozen model that a reward uses, and `Models`, the interface through which a reward calls it.
+
+This module does not import torch, so that the scorer processes stay small.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,118 +19,184 @@ from capcritic.common.photos import Photo
 from capcritic.common.settings import Settings
 
 Input = str | tuple[str, ...] | Photo
+"""One input of a model: a text, a tuple of texts (such as a premise and a hypothesis), or a photo."""
 Vectors = NDArray[np.float32]
-"""A row for each input. All rows of one model have one shape, unless it `is_ragged`."""
+"""A model's outputs, with one row for each input. All rows have the same shape, unless the model `is_ragged`."""
 Precision = Literal["float32", "float16", "int8"]
-_PHOTOS_PER_SLICE = 8
+
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+_PHOTOS_PER_SLICE = 8
+_OVERHEAD_CHARACTERS_PER_TEXT = 10
 
 
 class TextReader(NamedTuple):
+    """What the language check needs to know about a transformers model that reads text."""
+
     name: str
+    """The model's name on the hub, or its folder."""
     setting: str
-    """The setting that names the model."""
+    """The setting that names the model, such as `critic.encoder`."""
     multilingual: str
-    """A model that could take its place for other languages."""
+    """The model to suggest when this one cannot read the references' language."""
 
 
 class Model(Settings):
-    """A frozen model that a reward asks. Its fields say which one, and only the model server loads it."""
+    """A frozen model that a reward uses, such as a text encoder or an image classifier.
+
+    To add one, subclass this and implement `load`, `fingerprint` and `encode`:
+
+        class Embedder(capcritic.Model):
+            name: str = "sentence-transformers/all-MiniLM-L6-v2"
+
+            def load(self, device):
+                return SentenceTransformer(self.name, device=device)
+
+            def fingerprint(self, loaded):
+                return "1"  # Change this whenever the outputs change, or return a hash of the weights.
+
+            def encode(self, loaded, inputs):
+                return loaded.encode(inputs)
+
+    List an instance in your reward's `models`, and call it from `score` with
+    `batch.models.encode(self.models[0], batch.captions)`. Do not call the three methods yourself. The model server
+    does that: it loads the model once for all rewards, batches concurrent requests, and caches the outputs.
+
+    An instance is an immutable pydantic model that is sent between processes. So its fields should only say which model
+    to load. The weights belong in the object that `load` returns.
+    """
 
     title: ClassVar[str] = "model"
+    """What error messages call the model, as in "The model failed"."""
     is_ragged: ClassVar[bool] = False
-    """Its rows are arrays of any shape. They come in an array of objects."""
+    """Whether the outputs differ in shape, as with one vector for each token. Rewards then get an object array."""
     cache_share: ClassVar[int] = 1
-    """Its part of the cache, beside the other models' shares."""
+    """The model's share of the server's cache, relative to the other models' shares."""
     characters_per_slice: ClassVar[int] = 32_000
-    """About a second's work on a CPU. The service lets other callers in after this much."""
+    """How much text the model encodes in about a second on a CPU.
+
+    The service splits a long request into slices of this size, and serves other clients between them.
+    """
 
     def load(self, device: str) -> Any:
-        """Gives whatever `encode` needs, as `loaded`."""
+        """Loads the model onto `device`, such as "cpu" or "cuda", and returns it.
+
+        The result can be any object. It is passed to `fingerprint` and `encode` as `loaded`.
+        """
         raise NotImplementedError
 
     def encode(self, loaded: Any, inputs: list[Any]) -> ArrayLike:
-        """A row of numbers for each text, pair of texts or PIL image. A row must not depend on the other inputs."""
+        """Returns one row of finite numbers for each input, as a list, a numpy array or a torch tensor.
+
+        The inputs are those that the reward passed: texts, tuples of texts, or photos, which arrive as upright PIL
+        images in RGB. A row must depend only on its own input, because rows are cached and requests are batched
+        together. The server never calls this from two threads at once.
+        """
         raise NotImplementedError
 
     def fingerprint(self, loaded: Any) -> str:
-        """A hash of the weights. Cached rows are used only while it stays the same."""
+        """Returns a string that changes whenever the model's outputs do, such as a version or a hash of the weights.
+
+        Cached outputs are reused, also by later runs, for as long as the fingerprint and the fields stay the same. The
+        fingerprint must not depend on the device or the process.
+        """
         raise NotImplementedError
 
     @property
     def reads_text_as(self) -> TextReader | None:
-        """For a transformers model, whose tokenizer shows which languages it reads."""
+        """The transformers model whose tokenizer shows which languages this model reads. None skips that check."""
         return None
 
     @property
     def key(self) -> str:
-        """Equal for models that one copy can serve."""
+        """The model's identity, made from its class and its fields. Models with the same key share one loaded copy."""
         return f"{type(self).__module__}.{self!r}"
 
 
 class Models(Protocol):
+    """A client of the model server. A reward gets one as `batch.models`."""
+
     def encode(self, model: Model, inputs: Sequence[Input], recurring: Sequence[Input] = ()) -> Vectors:
-        """A row for each input, then for each of `recurring`, such as references, which are cached for longest."""
+        """Returns the model's output for each of `inputs`, followed by its output for each of `recurring`.
+
+        Pass as `recurring` the inputs that later calls will repeat, such as references. They are cached for longest.
+        """
 
 
 @dataclass(frozen=True)
 class ServerPlan:
-    """All that it takes to start a model server, or to start it again."""
+    """Everything that is needed to start or restart a model server."""
 
     rewards: Sequence[Any]
-    """Those whose `models` it runs. A user's reward brings their code with it."""
+    """The rewards whose `models` the server runs. A user's reward carries the code of its models with it."""
     device: str = "cpu"
     cache_mib: int = 512
-    """Of all replicas together."""
+    """The total size of the in-memory caches of all replicas, in MiB."""
     replicas: int = 1
     shared: Path | str | None = field(default=None, repr=False)
-    """A folder, or Redis's URL, where up to as much again of the recurring rows is kept for other servers."""
+    """The folder or Redis URL of a cache that other servers share. It holds up to `cache_mib` of recurring rows."""
     fingerprints: Mapping[str, str] = field(default_factory=dict)
-    """By a model's key. A server that would load other weights refuses to start."""
+    """The expected fingerprint for each model's key. A server that loads different weights refuses to start."""
 
 
 @dataclass(frozen=True)
 class SlicedModels:
-    """Asks in slices, so that other callers get their turn during a long request."""
+    """A `Models` that splits a long request into slices, so that other callers are served between them."""
 
     models: Models
 
     def encode(self, model: Model, inputs: Sequence[Input], recurring: Sequence[Input] = ()) -> Vectors:
-        parts, start = [], 0
-        for part in batches_by_weight([*inputs, *recurring], partial(weight_of, model), model.characters_per_slice):
-            check_deadline()  # A model cannot be interrupted.
+        all_inputs = [*inputs, *recurring]
+        slices = batches_by_weight(all_inputs, partial(weight_of, model), model.characters_per_slice)
+
+        outputs = []
+        start = 0
+        for input_slice in slices:
+            check_deadline()  # A model cannot be interrupted, so the deadline is checked between slices.
             first_recurring = max(len(inputs) - start, 0)
-            parts.append(self.models.encode(model, part[:first_recurring], part[first_recurring:]))
-            start += len(part)
-        return joined(parts)
+            outputs.append(self.models.encode(model, input_slice[:first_recurring], input_slice[first_recurring:]))
+            start += len(input_slice)
+        return concatenate_outputs(outputs)
 
 
-def weight_of(model: Model, given: Input) -> int:
-    """Its part of a slice, in characters."""
-    return model.characters_per_slice // _PHOTOS_PER_SLICE if isinstance(given, Photo) else len(cache_key(given)) + 10
+def weight_of(model: Model, model_input: Input) -> int:
+    """Returns how much of the model's `characters_per_slice` one input uses up."""
+    if isinstance(model_input, Photo):
+        return model.characters_per_slice // _PHOTOS_PER_SLICE
+    return len(cache_key(model_input)) + _OVERHEAD_CHARACTERS_PER_TEXT
 
 
-def cache_key(given: Input) -> str:
-    """A text is its own key. Other keys start with a null, so a text that does too is quoted."""
-    if isinstance(given, str) and not given.startswith("\0"):
-        return given
-    return f"\0{given.digest if isinstance(given, Photo) else repr(given)}"
+def cache_key(model_input: Input) -> str:
+    """Returns the key under which an input's output is cached.
+
+    A text is its own key. All other keys start with a null character, so a text that starts with one is quoted.
+    """
+    if isinstance(model_input, str) and not model_input.startswith("\0"):
+        return model_input
+    if isinstance(model_input, Photo):
+        return f"\0{model_input.digest}"
+    return f"\0{model_input!r}"
 
 
-def opened(given: Input) -> Any:
-    """A photo as an upright PIL image in RGB. Text stays as it is."""
-    if not isinstance(given, Photo):
-        return given
+def opened(model_input: Input) -> Any:
+    """Returns a photo as an upright PIL image in RGB, and any other input unchanged."""
+    if not isinstance(model_input, Photo):
+        return model_input
     with needs_extra("models"):
         from capcritic.embedder.images.files import open_image
 
-    return open_image(given)
+    return open_image(model_input)
 
 
 def stacked(model: Model, rows: Sequence[Vectors]) -> Vectors:
-    return np.fromiter(rows, object, len(rows)) if model.is_ragged else np.array(rows, np.float32)
+    """Stacks a model's rows into one array, which is an object array if the model is ragged."""
+    if model.is_ragged:
+        return np.fromiter(rows, object, len(rows))
+    return np.array(rows, np.float32)
 
 
-def joined(parts: Iterable[Vectors]) -> Vectors:
-    """An empty part does not know the shape of a row."""
-    return np.concatenate([part for part in parts if len(part)] or [np.zeros(0, np.float32)])
+def concatenate_outputs(outputs: Iterable[Vectors]) -> Vectors:
+    """Concatenates the outputs of several calls. Empty outputs are left out, because they lack the shape of a row."""
+    non_empty = [output for output in outputs if len(output)]
+    if not non_empty:
+        return np.zeros(0, np.float32)
+    return np.concatenate(non_empty)

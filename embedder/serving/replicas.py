@@ -1,4 +1,4 @@
-"""The model server as a pool of Ray actors."""
+"""Runs the model server as a pool of Ray actors, with one replica of the server in each."""
 
 import zlib
 from collections.abc import Sequence
@@ -13,101 +13,125 @@ from capcritic.common.actors.keeper import Keeper
 from capcritic.common.actors.placement import Placement
 from capcritic.common.actors.roster import PoolAddress
 from capcritic.common.errors import CapcriticError
-from capcritic.embedder.serving.models import Input, Model, ServerPlan, Vectors, cache_key, joined
+from capcritic.embedder.serving.models import Input, Model, ServerPlan, Vectors, cache_key, concatenate_outputs
 from capcritic.embedder.serving.server import ModelServer
 
-# Long enough for BERT-large to start, and embed a validation batch, on a small CPU.
+# This is long enough for BERT-large to start and embed a validation batch on a small CPU.
 DEADLINE_SECONDS = 1800
-_CONCURRENT_REQUESTS = 96
-_GPU_SHARE = 0.25
-# Of the calls below. The models themselves are checked by their fingerprints.
-_VERSION = 2
+_MAX_CONCURRENT_REQUESTS = 96
+_GPUS_PER_REPLICA = 0.25
+# The version of `ModelActor`'s interface. The models themselves are checked by their fingerprints.
+_PROTOCOL_VERSION = 2
 
-# This process's way into each pool that it has used.
+# This process has one dispatcher for each pool that it has called.
 _dispatchers: dict[PoolAddress, Dispatcher] = {}
 
 
 class ModelActor:
+    """A Ray actor that holds one replica of the model server."""
+
     def __init__(self, plan: ServerPlan, threads: int) -> None:
-        import torch  # Only here: the reward actors, which call this one, do without it.
+        import torch  # The reward actors import this module too, and must not load torch.
 
         if plan.device == "auto":
             plan = replace(plan, device="cuda" if ray.get_gpu_ids() else "cpu")
         self._set_threads = lambda: torch.set_num_threads(threads)
         self._lookups = Counter("capcritic_embedding_lookups", "Texts looked for in the caches.", ("result",))
-        self._failure: CapcriticError | None = None
+
+        self._startup_error: CapcriticError | None = None
         try:
             self._server = ModelServer(plan, self._count_lookups)
-        except CapcriticError as error:  # Raised here, it would reach the user only as Ray's traceback.
-            self._failure = error
+        except CapcriticError as error:
+            # `version` raises it later. An error from a constructor would reach the user only as Ray's traceback.
+            self._startup_error = error
 
     def version(self) -> int:
-        if self._failure:
-            raise self._failure
-        return _VERSION
+        """Returns the version of this interface, or raises the error that kept the server from starting."""
+        if self._startup_error:
+            raise self._startup_error
+        return _PROTOCOL_VERSION
 
     def encode(self, key: str, inputs: list[Input], recurring: list[Input]) -> Vectors:
-        self._set_threads()  # OpenMP keeps the number for each calling thread.
+        """Does what `Models.encode` does, for the model with this key."""
+        self._set_threads()  # OpenMP keeps a separate thread count for each calling thread.
         return self._server.encode_by_key(key, inputs, recurring)
 
     def _count_lookups(self, hits: int, misses: int) -> None:
-        for result, count in (("hit", hits), ("miss", misses)):
-            if count:
-                self._lookups.inc(count, {"result": result})
+        if hits:
+            self._lookups.inc(hits, {"result": "hit"})
+        if misses:
+            self._lookups.inc(misses, {"result": "miss"})
 
 
 @dataclass(frozen=True)
 class RayModels:
-    """An input goes to the same replica while that lives, so only one computes and caches it. Actors get a copy."""
+    """A `Models` that calls the pool of replicas. It can be pickled and sent to the reward actors.
+
+    Inputs are sharded by their hash. An input goes to the same replica for as long as that replica lives, so only one
+    replica computes and caches it.
+    """
 
     pool: PoolAddress
     replicas: int
 
     @property
     def dispatcher(self) -> Dispatcher:
+        """This process's dispatcher for the pool, which is created on first use."""
         if self.pool not in _dispatchers:
-            made = Dispatcher(self.pool)
-            if _dispatchers.setdefault(self.pool, made) is not made:  # Another thread was quicker.
-                made.close()
+            new_dispatcher = Dispatcher(self.pool)
+            registered_dispatcher = _dispatchers.setdefault(self.pool, new_dispatcher)
+            if registered_dispatcher is not new_dispatcher:  # Another thread registered one first.
+                new_dispatcher.close()
         return _dispatchers[self.pool]
 
     def encode(self, model: Model, inputs: Sequence[Input], recurring: Sequence[Input] = ()) -> Vectors:
-        asked = [*inputs, *recurring]
-        hashes = [zlib.crc32(cache_key(each).encode(errors="replace")) for each in asked]
-        owners = np.array(hashes, np.int64) % self.replicas
+        all_inputs = [*inputs, *recurring]
+        hashes = [zlib.crc32(cache_key(model_input).encode(errors="replace")) for model_input in all_inputs]
+        replica_indices = np.array(hashes, np.int64) % self.replicas
 
-        def share_of(number: int) -> tuple[str, list[Input], list[Input]]:
-            rows = np.flatnonzero(owners == number)
-            share, first_recurring = [asked[row] for row in rows], rows.searchsorted(len(inputs))
-            return model.key, share[:first_recurring], share[first_recurring:]
+        calls = []
+        for replica in range(self.replicas):
+            positions = np.flatnonzero(replica_indices == replica)
+            shard = [all_inputs[position] for position in positions]
+            first_recurring = positions.searchsorted(len(inputs))
+            calls.append((model.key, shard[:first_recurring], shard[first_recurring:]))
 
-        shares = [*map(share_of, range(self.replicas))]
-        by_replica = joined(self.dispatcher.map("encode", shares, DEADLINE_SECONDS, sticky=True))
-        return by_replica[owners.argsort(kind="stable").argsort()]
+        shard_outputs = self.dispatcher.map("encode", calls, DEADLINE_SECONDS, sticky=True)
+        rows_by_replica = concatenate_outputs(shard_outputs)
+        # The rows are sorted by replica. The inverse of that permutation restores the order of the inputs.
+        inverse_order = replica_indices.argsort(kind="stable").argsort()
+        return rows_by_replica[inverse_order]
 
     def check(self) -> None:
+        """Raises an error unless the pool answers."""
         self.dispatcher.check(DEADLINE_SECONDS)
 
 
 class ModelPool:
-    """Keeps the replicas running, until it is closed."""
+    """Starts the replicas, and restarts any that die, until the pool is closed."""
 
     def __init__(self, plan: ServerPlan, threads: int, placement: Placement | None = None) -> None:
-        """Replicas that are not on a node of their own share `threads`. Without `placement`, they reserve no GPU."""
-        pool = PoolAddress("embedding server", _VERSION, _CONCURRENT_REQUESTS, DEADLINE_SECONDS)
-        placement, each = placement or Placement("embedder", plan.replicas), max(threads // plan.replicas, 1)
-        self._keeper = Keeper(pool, ModelActor, placement, lambda slot: (plan, slot.cpus or each))
+        """Replicas that have no node of their own divide `threads`. Without a `placement`, they reserve no GPU."""
+        pool = PoolAddress("embedding server", _PROTOCOL_VERSION, _MAX_CONCURRENT_REQUESTS, DEADLINE_SECONDS)
+        placement = placement or Placement("embedder", plan.replicas)
+        threads_per_replica = max(threads // plan.replicas, 1)
+
+        self._keeper = Keeper(pool, ModelActor, placement, lambda slot: (plan, slot.cpus or threads_per_replica))
         self.models = RayModels(pool, plan.replicas)
 
     def wait_for_start(self) -> None:
+        """Waits until the replicas have loaded their models, and raises an error if they cannot."""
         self._keeper.wait_for_start()
         self.models.check()
 
     def close(self) -> None:
-        if dispatcher := _dispatchers.pop(self.models.pool, None):
+        dispatcher = _dispatchers.pop(self.models.pool, None)
+        if dispatcher is not None:
             dispatcher.close()
         self._keeper.close()
 
 
 def placement_on_a_cluster(plan: ServerPlan) -> Placement:
-    return Placement("embedder", plan.replicas, 0 if plan.device == "cpu" else _GPU_SHARE, plan.device == "auto")
+    """Returns the resources that the replicas reserve on a cluster. With the device `auto`, a GPU is optional."""
+    gpus_per_replica = 0 if plan.device == "cpu" else _GPUS_PER_REPLICA
+    return Placement("embedder", plan.replicas, gpus=gpus_per_replica, gpu_optional=plan.device == "auto")

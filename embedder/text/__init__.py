@@ -1,1 +1,1 @@
-"""Sentences to vectors: transformers' encoders and InferSent."""
+"""Text models: sentence, word and token embeddings from transformers encoders or InferSent, and NLI classifiers."""

@@ -1,4 +1,4 @@
-"""BERT and DeBERTa on a CPU, with the texts of a pass laid end to end, so that no arithmetic goes into padding."""
+"""Runs BERT and DeBERTa on a CPU with sequence packing: a batch's texts are concatenated instead of padded."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, groupby
@@ -8,96 +8,157 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-Texts = Sequence[Sequence[int]]
+IdsByText = Sequence[Sequence[int]]
+"""A sequence of ids for each text of a batch."""
 
 
-class Unpadded(nn.Module):
-    """Runs the model's own layers, all but attention, which is the only one to know where a text ends."""
+class UnpaddedBert(nn.Module):
+    """Runs a BERT model on concatenated texts.
+
+    It calls the model's own layers, except for attention, which is the only one that must know where a text ends.
+    """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self._model, self._heads = model, model.config.num_attention_heads
-        self._inputs = nn.ModuleList(_as_one(self._projections(each.attention.self)) for each in model.encoder.layer)
+        self._model = model
+        self._heads = model.config.num_attention_heads
+        self._qkv_layers = nn.ModuleList()
+        for layer in model.encoder.layer:
+            self._qkv_layers.append(_fuse_linear_layers(self._qkv_projections(layer.attention.self)))
 
-    @staticmethod
-    def of(model: Any) -> "Unpadded | None":
-        """None for any other family, and for the variants of these that attend in another way."""
-        config = model.config
-        if config.model_type == "bert":
-            is_usual = getattr(config, "position_embedding_type", "absolute") == "absolute" and not config.is_decoder
-            return Unpadded(model) if is_usual else None
-        is_v3 = config.model_type == "deberta-v2" and getattr(config, "share_att_key", False) and not model.encoder.conv
-        has_both = is_v3 and config.relative_attention and {*(config.pos_att_type or ())} == {"c2p", "p2c"}
-        return _Deberta(model) if has_both else None
+    def forward(
+        self, token_ids: IdsByText, token_type_ids: IdsByText | None = None, only_class_tokens: bool = False
+    ) -> Iterator[Tensor]:
+        """Yields each layer's output as [tokens, size].
 
-    def forward(self, texts: Texts, kinds: Texts | None = None, only_first: bool = False) -> Iterator[Tensor]:
-        """Each layer's output, [tokens, size]. With `only_first`, the last one has only each text's first token."""
-        lengths, layers = [*map(len, texts)], self._model.encoder.layer
-        ids, positions = _flat(texts), _flat([*map(range, lengths)])
-        kind_ids = _flat(kinds) if kinds else torch.zeros_like(ids)
-        hidden = self._model.embeddings(input_ids=ids, token_type_ids=kind_ids, position_ids=positions)[0]
-        for number, (layer, inputs) in enumerate(zip(layers, self._inputs, strict=True)):
-            seen = self._attended(number, inputs(hidden).unflatten(1, (3, self._heads, -1)), lengths)
-            if only_first and number == len(layers) - 1:
-                starts = torch.tensor([0, *accumulate(lengths[:-1])])
-                seen, hidden = seen[starts], hidden[starts]
-            hidden = layer.attention.output(seen.flatten(1), hidden)
+        With `only_class_tokens`, the last layer is computed only for the first token of each text.
+        """
+        lengths = [len(text) for text in token_ids]
+        packed_ids = _pack(token_ids)
+        position_ids = _pack([range(length) for length in lengths])
+        type_ids = _pack(token_type_ids) if token_type_ids else torch.zeros_like(packed_ids)
+        hidden = self._model.embeddings(input_ids=packed_ids, token_type_ids=type_ids, position_ids=position_ids)[0]
+
+        layers = self._model.encoder.layer
+        for layer_index, (layer, qkv_layer) in enumerate(zip(layers, self._qkv_layers, strict=True)):
+            qkv = qkv_layer(hidden).unflatten(1, (3, self._heads, -1))
+            context = self._attend(layer_index, qkv, lengths)
+
+            if only_class_tokens and layer_index == len(layers) - 1:
+                first_tokens = torch.tensor([0, *accumulate(lengths[:-1])])
+                context = context[first_tokens]
+                hidden = hidden[first_tokens]
+
+            hidden = layer.attention.output(context.flatten(1), hidden)
             hidden = layer.output(layer.intermediate(hidden), hidden)
             yield hidden
 
-    def _projections(self, attention: Any) -> list[nn.Linear]:
+    def _qkv_projections(self, attention: Any) -> list[nn.Linear]:
+        """Returns an attention module's query, key and value projections."""
         return [attention.query, attention.key, attention.value]
 
-    def _attended(self, layer: int, inputs: Tensor, lengths: list[int]) -> Tensor:
-        """From [tokens, 3, heads, size], which are queries, keys and values, to [tokens, heads, size]."""
-        runs = [(len([*same]), length) for length, same in groupby(lengths)]
-        parts = zip(runs, inputs.split([count * length for count, length in runs]), strict=True)
-        seen = (scaled_dot_product_attention(*part.unflatten(0, run).permute(2, 0, 3, 1, 4)) for run, part in parts)
-        return torch.cat([each.transpose(1, 2).flatten(0, 1) for each in seen])
+    def _attend(self, layer_index: int, qkv: Tensor, lengths: list[int]) -> Tensor:
+        """Applies self-attention within each text, from `qkv` [tokens, 3, heads, size] to [tokens, heads, size]."""
+        # Consecutive texts of the same length go through attention together, as a batch that needs no padding.
+        group_shapes = [(len(list(group)), length) for length, group in groupby(lengths)]
+        group_qkvs = qkv.split([text_count * length for text_count, length in group_shapes])
+
+        contexts = []
+        for group_shape, group_qkv in zip(group_shapes, group_qkvs, strict=True):
+            # Each of the three has the shape [texts, heads, length, size].
+            queries, keys, values = group_qkv.unflatten(0, group_shape).permute(2, 0, 3, 1, 4)
+            context = scaled_dot_product_attention(queries, keys, values)
+            contexts.append(context.transpose(1, 2).flatten(0, 1))
+        return torch.cat(contexts)
 
 
-class _Deberta(Unpadded):
-    """A token also attends by its distance from the other. What each distance projects to is computed once."""
+class _UnpaddedDeberta(UnpaddedBert):
+    """Runs a DeBERTa-v3 model on concatenated texts.
+
+    Its disentangled attention also uses the relative position of two tokens. The projections of the relative position
+    embeddings do not depend on the input, so they are computed once.
+    """
 
     @torch.no_grad()
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        distances = model.encoder.get_rel_embedding()
-        # For each layer, the distances as queries and as keys: [2, heads, size, distances].
-        self._tables = [
-            each(distances).unflatten(1, (3, self._heads, -1))[:, :2].permute(1, 2, 3, 0).contiguous()
-            for each in self._inputs
-        ]
-        longest = torch.empty(1, model.config.max_position_embeddings, 1)
-        self._places = (model.encoder.get_rel_pos(longest)[0] + len(distances) // 2).clamp(0, len(distances) - 1)
+        position_embeddings = model.encoder.get_rel_embedding()
+        bucket_count = len(position_embeddings)
 
-    def _projections(self, attention: Any) -> list[nn.Linear]:
+        # For each layer, the relative positions as queries and as keys: [2, heads, size, buckets].
+        self._position_tables: list[Tensor] = []
+        for qkv_layer in self._qkv_layers:
+            qkv = qkv_layer(position_embeddings).unflatten(1, (3, self._heads, -1))
+            self._position_tables.append(qkv[:, :2].permute(1, 2, 3, 0).contiguous())
+
+        # For each pair of a query's position and a key's, the bucket of their relative position.
+        longest_input = torch.empty(1, model.config.max_position_embeddings, 1)
+        relative_positions = model.encoder.get_rel_pos(longest_input)[0]
+        self._buckets = (relative_positions + bucket_count // 2).clamp(0, bucket_count - 1)
+
+    def _qkv_projections(self, attention: Any) -> list[nn.Linear]:
         return [attention.query_proj, attention.key_proj, attention.value_proj]
 
-    def _attended(self, layer: int, inputs: Tensor, lengths: list[int]) -> Tensor:
-        return torch.cat([self._of_one_text(self._tables[layer], part) for part in inputs.split(lengths)])
+    def _attend(self, layer_index: int, qkv: Tensor, lengths: list[int]) -> Tensor:
+        position_table = self._position_tables[layer_index]
+        return torch.cat([self._attend_in_text(position_table, text_qkv) for text_qkv in qkv.split(lengths)])
 
-    def _of_one_text(self, tables: Tensor, inputs: Tensor) -> Tensor:
-        queries, keys, values = inputs.permute(1, 2, 0, 3)
-        places = self._places[: len(inputs), : len(inputs)]
-        first, last = int(places[0, -1]), int(places[-1, 0])  # Of the distances that occur in a text so long.
-        as_queries, as_keys = tables[..., first : last + 1]
-        places = (places - first).expand(self._heads, -1, -1)
-        scores = (queries @ as_keys).gather(2, places).add_((as_queries.mT @ keys.mT).gather(1, places))
-        scores = scores.baddbmm_(queries, keys.mT).mul_((3 * queries.shape[2]) ** -0.5)
+    def _attend_in_text(self, position_table: Tensor, qkv: Tensor) -> Tensor:
+        length = len(qkv)
+        queries, keys, values = qkv.permute(1, 2, 0, 3)  # Each has the shape [heads, length, size].
+
+        # Only the buckets that occur in a text of this length are multiplied.
+        buckets = self._buckets[:length, :length]
+        first_bucket = int(buckets[0, -1])
+        last_bucket = int(buckets[-1, 0])
+        position_queries, position_keys = position_table[..., first_bucket : last_bucket + 1]
+        buckets = (buckets - first_bucket).expand(self._heads, -1, -1)
+
+        # The scores are the sum of three terms: content to position, position to content, and content to content.
+        scores = (queries @ position_keys).gather(2, buckets)
+        scores.add_((position_queries.mT @ keys.mT).gather(1, buckets))
+        scores.baddbmm_(queries, keys.mT)
+        scores.mul_((3 * queries.shape[2]) ** -0.5)
         return (scores.softmax(2) @ values).transpose(0, 1)
 
 
-def _flat(rows: Texts) -> Tensor:
-    return torch.tensor([[*chain.from_iterable(rows)]])
+def build_unpadded_encoder(model: Any) -> UnpaddedBert | None:
+    """Returns an unpadded version of a standard BERT or DeBERTa-v3 model, or None for any other kind of attention."""
+    if _is_standard_bert(model.config):
+        return UnpaddedBert(model)
+    if _is_standard_deberta_v3(model):
+        return _UnpaddedDeberta(model)
+    return None
+
+
+def _is_standard_bert(config: Any) -> bool:
+    if config.model_type != "bert" or config.is_decoder:
+        return False
+    return getattr(config, "position_embedding_type", "absolute") == "absolute"
+
+
+def _is_standard_deberta_v3(model: Any) -> bool:
+    config = model.config
+    # Version 3 has the model type of version 2. It shares its attention keys, and has no convolution.
+    if config.model_type != "deberta-v2" or not getattr(config, "share_att_key", False) or model.encoder.conv:
+        return False
+    return config.relative_attention and set(config.pos_att_type or ()) == {"c2p", "p2c"}
+
+
+def _pack(ids_by_text: IdsByText) -> Tensor:
+    """Concatenates the texts' ids into a tensor of the shape [1, tokens]."""
+    return torch.tensor([list(chain.from_iterable(ids_by_text))])
 
 
 @torch.no_grad()
-def _as_one(layers: list[nn.Linear]) -> nn.Linear:
-    """One layer that gives their outputs side by side. They share its weights, which then take no more room."""
-    joined = nn.Linear(layers[0].in_features, sum(each.out_features for each in layers), device="meta")
-    joined.weight = nn.Parameter(torch.cat([each.weight for each in layers]))
-    joined.bias = nn.Parameter(torch.cat([each.bias for each in layers]))
-    for layer, own in zip(layers, joined.weight.chunk(len(layers)), strict=True):
-        layer.weight.data = own
-    return joined
+def _fuse_linear_layers(layers: list[nn.Linear]) -> nn.Linear:
+    """Returns one layer whose output is the concatenation of these layers' outputs."""
+    out_features = sum(layer.out_features for layer in layers)
+    fused = nn.Linear(layers[0].in_features, out_features, device="meta")
+    fused.weight = nn.Parameter(torch.cat([layer.weight for layer in layers]))
+    fused.bias = nn.Parameter(torch.cat([layer.bias for layer in layers]))
+
+    # The original weights become views of the fused weight, so that fusing takes no extra memory.
+    for layer, weight_view in zip(layers, fused.weight.chunk(len(layers)), strict=True):
+        layer.weight.data = weight_view
+    return fused

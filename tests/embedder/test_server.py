@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tiny_text import sentences, served
 
 from capcritic.common.errors import RewardError
-from capcritic.embedder.serving.caches import EmbeddingCache
+from capcritic.embedder.serving.memory_cache import EmbeddingCache
 from capcritic.embedder.text.sentences import SentenceModel
 
 TEXTS = list(dict.fromkeys(sentences(random.Random(0), 30)))
@@ -39,7 +39,7 @@ def test_requests_that_meet_a_busy_model_share_its_next_pass_and_fail_alone(text
         if not busy.is_set():
             busy.set()
             deadline = time.monotonic() + 60
-            while len(server.station._waiting) < 3 and time.monotonic() < deadline:
+            while len(server.station._queue) < 3 and time.monotonic() < deadline:
                 time.sleep(0.001)
         elif bad in inputs[0]:
             raise MemoryError
