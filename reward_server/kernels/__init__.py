@@ -1,1 +1,1 @@
-"""Compiling kernels, and the flat arrays of words and n-grams that they read."""
+"""Flat arrays of words and n-grams, and the compiled kernels that build them for the n-gram rewards."""

@@ -1,46 +1,67 @@
-"""The reward for a user who names none."""
+"""Chooses the default reward, for a user who names none, from the length and the language of the references."""
 
 from collections.abc import Sequence
+from itertools import chain
 from statistics import median
 
 from capcritic.common.caption_stats import BAD_ENDINGS
 from capcritic.common.console import say
 
-SHORT, LONG, FOR_PHOTOS_ALONE = "cider", "critic", "image_match"
-# CIDEr-D's penalty on the gap in length has a deviation of 6 words, however long the references are.
+SHORT = "cider"
+"""The default reward for short references, and for references that are not in English."""
+LONG = "critic"
+"""The default reward for long English references."""
+FOR_PHOTOS_ALONE = "image_match"
+"""The default reward when there are no references."""
+
+# References count as long above this median length. CIDEr-D suits them badly, because its Gaussian length penalty has a
+# standard deviation of 6 words however long they are.
 LONG_REFERENCE_WORDS = 30
-_WHY = {
+
+_ANNOUNCEMENTS = {
     LONG: f"The references are long, so the reward is {LONG}: {SHORT} would pay for their length and phrasing, and not "
     f"for what is true. To keep {SHORT}, name it.",
     FOR_PHOTOS_ALONE: f"With no captions, the reward is {FOR_PHOTOS_ALONE}.",
 }
-_MOST_IMAGES_READ = 2000
-# About a third of an English description's words are these, and under a tenth of other languages'.
-_ENGLISH, _LEAST_ENGLISH = (BAD_ENDINGS | {"is", "are", "it", "has"}) - {"a", "in"}, 0.1
+_MAX_SAMPLED_IMAGES = 2000
+# These make up about a third of the words in an English description, and under a tenth in other languages.
+_ENGLISH_FUNCTION_WORDS = (BAD_ENDINGS | {"is", "are", "it", "has"}) - {"a", "in"}
+_MIN_FUNCTION_WORD_FRACTION = 0.1
 
 
 def default_reward(references: Sequence[Sequence[str]]) -> str:
-    """`references` are by image. The critic's models read English alone."""
+    """Returns the name of the default reward. `references` has a list of texts for each image."""
     if not references:
         return FOR_PHOTOS_ALONE
-    texts = _words_of(references)
-    return LONG if median(map(len, texts)) > LONG_REFERENCE_WORDS and _is_english(texts) else SHORT
+
+    word_lists = _sample_word_lists(references)
+    are_long = median(len(words) for words in word_lists) > LONG_REFERENCE_WORDS
+    if are_long and _is_english(word_lists):  # The critic's default models read only English.
+        return LONG
+    return SHORT
 
 
 def announce(default: str) -> None:
-    """Says why it is the reward, unless it is the usual one."""
-    if default in _WHY:
-        say(_WHY[default])
+    """Tells the user why `default` was chosen as the reward, unless it is CIDEr."""
+    if default in _ANNOUNCEMENTS:
+        say(_ANNOUNCEMENTS[default])
 
 
 def seem_english(references: Sequence[Sequence[str]]) -> bool:
-    return _is_english(_words_of(references))
+    """Returns whether the references, given as a list of texts for each image, appear to be in English."""
+    return _is_english(_sample_word_lists(references))
 
 
-def _words_of(references: Sequence[Sequence[str]]) -> list[list[str]]:
-    images = range(0, len(references), len(references) // _MOST_IMAGES_READ + 1)
-    return [text.lower().split() for image in images for text in references[image]] or [[]]
+def _sample_word_lists(references: Sequence[Sequence[str]]) -> list[list[str]]:
+    """Returns the lower-case words of each reference of some evenly spaced images. The result is never empty."""
+    stride = len(references) // _MAX_SAMPLED_IMAGES + 1
+    word_lists = []
+    for image in range(0, len(references), stride):
+        word_lists += [text.lower().split() for text in references[image]]
+    return word_lists or [[]]
 
 
-def _is_english(texts: list[list[str]]) -> bool:
-    return sum(word in _ENGLISH for words in texts for word in words) >= _LEAST_ENGLISH * sum(map(len, texts))
+def _is_english(word_lists: list[list[str]]) -> bool:
+    words = list(chain.from_iterable(word_lists))
+    function_word_count = sum(word in _ENGLISH_FUNCTION_WORDS for word in words)
+    return function_word_count >= _MIN_FUNCTION_WORD_FRACTION * len(words)

@@ -1,65 +1,91 @@
-"""Telling English from other languages, and what METEOR and SPICE share: their files, and plain English input."""
+"""Detects captions that are not in English, and finds the files and cleans the input of METEOR and SPICE."""
 
 import re
 from collections.abc import Sequence
 from functools import cache
+from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from capcritic.common.errors import DataError, needs_extra
 
-# Line breaks, other control characters, and halves of characters.
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
-_CAPTIONS_SAMPLED = 200
-# How much likelier than English another language must be. On a few words, the classifier is often wrong.
-_ODDS_AGAINST_ENGLISH = 300
-# Text with this share of these words does not need the classifier, which takes half a second to load.
-_ONLY_ENGLISH, _PLAINLY_ENGLISH = frozenset("the with and that from their while next sitting standing".split()), 0.05
+# These are line breaks, other control characters, and halves of surrogate pairs.
+_UNSAFE_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+# The Java implementations separate the fields of a line with this.
+_FIELD_SEPARATOR = "|||"
+
+_MAX_SAMPLED_CAPTIONS = 200
+_MAX_WORDS_PER_CAPTION = 100
+# Another language must be this many times as likely as English, because the classifier is often wrong on a few words.
+_MIN_ODDS_AGAINST_ENGLISH = 300
+# Text in which more than this fraction of the words are English-only needs no classifier, which takes half a second to
+# load.
+_CLEARLY_ENGLISH_FRACTION = 0.05
+_ENGLISH_ONLY_WORDS = frozenset("the with and that from their while next sitting standing".split())
 
 
 def coco_folder(name: str) -> Path:
-    """Found without importing pycocoevalcap, whose SPICE class starts a download."""
+    """Returns a subfolder of pycocoevalcap, such as `meteor`, and checks that the `meteor` extra is installed.
+
+    It does not import pycocoevalcap, whose SPICE class starts a download.
+    """
     with needs_extra("meteor"):
-        for package in ("py3langid", "pycocoevalcap"):
-            if (spec := find_spec(package)) is None:
-                raise ModuleNotFoundError(name=package)
-    assert spec is not None
-    return Path(next(iter(spec.submodule_search_locations or ()))) / name
+        _find_package("py3langid")
+        spec = _find_package("pycocoevalcap")
+    package_folders = list(spec.submodule_search_locations or ())
+    return Path(package_folders[0]) / name
+
+
+def _find_package(name: str) -> ModuleSpec:
+    spec = find_spec(name)
+    if spec is None:
+        raise ModuleNotFoundError(name=name)
+    return spec
 
 
 def sanitized(text: str) -> str:
-    """One line that holds no separator of the jars' protocols."""
-    return re.sub(" +", " ", _UNSAFE.sub(" ", text).replace("|||", "")).strip(" ")
+    """Returns the text as one line, without anything that the Java implementations would take for a separator."""
+    text = _UNSAFE_CHARACTERS.sub(" ", text)
+    text = text.replace(_FIELD_SEPARATOR, "")
+    return re.sub(" +", " ", text).strip(" ")
 
 
-def require_english(captions: Sequence[str], what: str, metric: str) -> None:
-    if refusal := why_not_english(captions, what, metric):
-        raise DataError(refusal)
+def require_english(captions: Sequence[str], description: str, metric: str) -> None:
+    """Raises `DataError` if the captions are not in English. `description` names them, as in "references"."""
+    message = why_not_english(captions, description, metric)
+    if message is not None:
+        raise DataError(message)
 
 
-def why_not_english(captions: Sequence[str], what: str, metric: str) -> str | None:
+def why_not_english(captions: Sequence[str], description: str, metric: str) -> str | None:
+    """Returns the message that `require_english` would raise, or None if the captions are in English."""
     language = foreign_language(captions)
     if language is None:
         return None
     return (
-        f"{metric} is for English only, and the {what} seem to be in another language ('{language}'). "
+        f"{metric} is for English only, and the {description} seem to be in another language ('{language}'). "
         "Use chrF, or CIDEr with the unicode tokenizer."
     )
 
 
 def foreign_language(captions: Sequence[str]) -> str | None:
-    """The language's code, or None for English.
+    """Returns the code of the captions' language, judged from a sample of them, or None if it is English."""
+    stride = len(captions) // _MAX_SAMPLED_CAPTIONS + 1
+    words = []
+    for caption in captions[::stride]:
+        words += caption.lower().split()[:_MAX_WORDS_PER_CAPTION]
 
-    It goes by the distinct words of a sample, so that a model that repeats itself is not taken for a foreign one.
-    """
-    sample = captions[:: len(captions) // _CAPTIONS_SAMPLED + 1]
-    words = [word for text in sample for word in text.lower().split()[:100]]
-    if sum(word in _ONLY_ENGLISH for word in words) > _PLAINLY_ENGLISH * len(words):
+    english_only_count = sum(word in _ENGLISH_ONLY_WORDS for word in words)
+    if english_only_count > _CLEARLY_ENGLISH_FRACTION * len(words):
         return None
-    ranking = _language_identifier().rank(" ".join(dict.fromkeys(words)))
-    language, likeliest = ranking[0]
-    return language if likeliest > _ODDS_AGAINST_ENGLISH * dict(ranking)["en"] else None
+
+    # Each word is used once, so that a model that repeats itself is not taken for a foreign one.
+    distinct_words = " ".join(dict.fromkeys(words))
+    ranking = _language_identifier().rank(distinct_words)
+    language, probability = ranking[0]
+    english_probability = dict(ranking)["en"]
+    return language if probability > _MIN_ODDS_AGAINST_ENGLISH * english_probability else None
 
 
 @cache

@@ -1,75 +1,99 @@
-"""From the amounts that a caption covers and invents, to its score."""
+"""Computes the critic's score from how much of the references a caption covers, and how much it says unsupported."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from capcritic.reward_server.rewards.critic.evidence import Amounts
-from capcritic.reward_server.rewards.critic.matching import Numbers
+from capcritic.reward_server.rewards.critic.matching import Floats
+
+# The `coverage_weight` at which coverage and faithfulness count equally.
+EVEN = 0.5
+# This is not fitted, because none of the captions that people judged has a loop.
+_REPEAT_COST = 2
+# Text in a random order keeps at least this fraction of its coverage for each of `order` and `direction`. If it kept
+# none, a policy that writes only such text would have no signal to learn from.
+_MIN_ORDER_FACTOR = 0.4
 
 
 class Constants(NamedTuple):
-    """`python -m benchmarks.judgments.constants` chose these."""
+    """The formula's constants, as fitted by `python -m benchmarks.judgments.constants`.
+
+    The class's name and its fields are part of a reward's fingerprint.
+    """
 
     meaning: float = 0.2
+    """The weight of whole sentences in coverage."""
     phrasing: float = 0.5
-    """The shares of coverage that whole sentences and pairs of words have. Single words have the rest."""
+    """The weight of bigrams in coverage. Single words have the weight that is left."""
     disorderly: float = 0.3
+    """The `order` at which the ramp that scales coverage starts."""
     orderly: float = 0.7
-    """Text counts least at the first `order`, and in full at the second. Keyword lists are between them."""
+    """The `order` from which coverage counts in full. Keyword lists lie between this and `disorderly`."""
     backwards: float = 0.5
+    """The `direction` at which the ramp that scales coverage starts."""
     forwards: float = 1.12
-    """The same for its `direction`."""
+    """The `direction` from which coverage counts in full."""
     words: float = 0.75
+    """The cost of unsupported words."""
     phrases: float = 0.1
+    """The cost of unsupported bigrams."""
     sentences: float = 0.3
+    """The cost of unsupported sentences."""
     contradicted: float = 0.75
+    """The cost of text that the references contradict."""
     left_open: float = 0.1
-    """What each kind of unsupported text costs."""
-
-
-EVEN = 0.5
-# No judged caption loops, so this is not fitted.
-_REPEAT_COST = 2
-# Of the coverage of text without any order. At 0, a policy that writes only such text would have nothing to learn from.
-_LEAST_SHARE = 0.4
+    """The cost of text that the references neither entail nor contradict."""
 
 
 class Judgment(NamedTuple):
-    """Words that add no coverage can only add to what is unsupported, so padding does not pay."""
+    """The two totals that make a caption's score.
 
-    coverage: Numbers
-    unsupported: Numbers
+    Words that add no coverage can only add to the unsupported total, so padding a caption never raises its score.
+    """
+
+    coverage: Floats
+    """How much of the references the caption covers, from 0 to 1."""
+    unsupported: Floats
+    """The weighted amount of text that the references do not support."""
 
     @classmethod
-    def of(cls, found: Amounts, by: Constants) -> "Judgment":
-        covered = by.meaning * found.meaning_covered + by.phrasing * found.phrases_covered
-        covered += (1 - by.meaning - by.phrasing) * found.words_covered
-        unsupported = by.words * found.words_unsupported + by.phrases * found.phrases_unsupported
-        unsupported += by.sentences * found.sentences_unsupported + _REPEAT_COST * found.repeated
-        unsupported += by.contradicted * found.contradicted + by.left_open * found.left_open
-        in_order = _ramp(found.order, by.disorderly, by.orderly) * _ramp(found.direction, by.backwards, by.forwards)
-        return cls(covered * in_order, unsupported)
+    def of(cls, amounts: Amounts, constants: Constants) -> "Judgment":
+        """Weighs the amounts with the constants."""
+        word_weight = 1 - constants.meaning - constants.phrasing
+        coverage = constants.meaning * amounts.meaning_covered + constants.phrasing * amounts.phrases_covered
+        coverage += word_weight * amounts.words_covered
+
+        unsupported = constants.words * amounts.words_unsupported + constants.phrases * amounts.phrases_unsupported
+        unsupported += constants.sentences * amounts.sentences_unsupported + _REPEAT_COST * amounts.repeated
+        unsupported += constants.contradicted * amounts.contradicted + constants.left_open * amounts.left_open
+
+        order_factor = _ramp(amounts.order, constants.disorderly, constants.orderly)
+        direction_factor = _ramp(amounts.direction, constants.backwards, constants.forwards)
+        return cls(coverage * (order_factor * direction_factor), unsupported)
 
     @property
-    def faithfulness(self) -> Numbers:
+    def faithfulness(self) -> Floats:
+        """The coverage, divided by the sum of the coverage and the unsupported total."""
         return self.score(coverage_weight=0)
 
-    def score(self, coverage_weight: float = EVEN) -> Numbers:
-        """The weighted harmonic mean of coverage and faithfulness."""
-        whole = coverage_weight + (1 - coverage_weight) * (self.coverage + self.unsupported)
-        return share(self.coverage, whole)
+    def score(self, coverage_weight: float = EVEN) -> Floats:
+        """Returns the weighted harmonic mean of coverage and faithfulness."""
+        denominator = coverage_weight + (1 - coverage_weight) * (self.coverage + self.unsupported)
+        return _divide_or_zero(self.coverage, denominator)
 
 
-def _ramp(values: Numbers, low: float, high: float) -> Numbers:
-    return np.clip((values - low) / (high - low), _LEAST_SHARE, 1)
+def support(amounts: Amounts) -> Floats:
+    """Returns 1 if the references entail every sentence, 0 if they contradict every one, and 0.5 if they do neither."""
+    total = amounts.entailed + amounts.left_open + amounts.contradicted
+    return _divide_or_zero(amounts.entailed + amounts.left_open / 2, total)
 
 
-def support(found: Amounts) -> Numbers:
-    """1 where the references entail every sentence, 0 where they contradict each, and a half where they do neither."""
-    return share(found.entailed + found.left_open / 2, found.entailed + found.left_open + found.contradicted)
+def _ramp(values: Floats, low: float, high: float) -> Floats:
+    """Maps `low` to 0 and `high` to 1 linearly, and clips the result to between `_MIN_ORDER_FACTOR` and 1."""
+    return np.clip((values - low) / (high - low), _MIN_ORDER_FACTOR, 1)
 
 
-def share(part: Numbers, whole: Numbers) -> Numbers:
-    """0 for a caption that says nothing."""
-    return np.divide(part, whole, out=np.zeros_like(part), where=whole > 0)
+def _divide_or_zero(numerator: Floats, denominator: Floats) -> Floats:
+    """Returns the quotient, or 0 where the denominator is 0, as it is for an empty caption."""
+    return np.divide(numerator, denominator, out=np.zeros_like(numerator), where=denominator > 0)

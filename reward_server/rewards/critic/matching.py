@@ -1,9 +1,11 @@
-"""One caption against its references, word by word, in the space of a text encoder. docs/rewards.md has the method."""
+"""Matches a caption's words, bigrams and sentences to those of its references, by the cosines of their embeddings.
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+Support says how well a piece of the caption is matched in the references. Coverage says how well a piece of a reference
+is matched in the caption. docs/rewards.md describes the method.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
 from statistics import fmean
 from typing import Any, NamedTuple, Self
 
@@ -14,182 +16,316 @@ from capcritic.common.deadline import check_deadline
 from capcritic.common.sentences import Sentence, repeats_in
 from capcritic.embedder.serving.models import Vectors
 
-Rows = Mapping[tuple[str, ...], Vectors]
-"""The word model's, by a sentence's pieces."""
-Numbers = NDArray[np.float64]
-# It stands before, between and after the sentences, so that how they begin and end is matched too.
-# It is not empty, since that has the hash of padding.
-_BREAK = " "
-# Vectors hardly tell "in a grass" from "in the grass", so this share of a phrase's match is for the very same words.
-_SAME_WORDS = 0.25
-_SENTENCES_AT_ONCE, _PLACES_IN_A_STACK = 12, 1024
-_TINY = 1e-9
+Embeddings = Mapping[tuple[str, ...], Vectors]
+"""The word model's output for each sentence, keyed by the sentence's pieces."""
+Floats = NDArray[np.float64]
+
+# This token stands before, between and after the sentences, so that bigrams also match how sentences begin and end. It
+# is not the empty string, because that hashes to 0, which is the value of padding.
+_BOUNDARY = " "
+# Embeddings barely tell "in a grass" from "in the grass", so this fraction of a bigram's match is for identical words.
+_EXACT_MATCH_WEIGHT = 0.25
+# A caption is matched in chunks, and its references in batches, so that memory grows with one of them and not both.
+_SENTENCES_PER_CHUNK = 12
+_TOKENS_PER_REFERENCE_BATCH = 1024
+_EPSILON = 1e-9
 
 
 @dataclass(frozen=True)
 class Passage:
-    """A text as vectors. Its places are its words, and the breaks around its sentences."""
+    """A caption or a reference with its embeddings. Its tokens are its words and the boundaries of its sentences."""
 
     sentences: Sequence[Sentence]
-    places: list[str]
-    hashes: NDArray[np.int64]
+    tokens: list[str]
+    token_hashes: NDArray[np.int64]
     is_word: NDArray[np.bool_]
-    vectors: Vectors
-    """A unit vector for each place. A break is like every break, and like no word."""
-    weights: Numbers
-    """Of each word: its vector's length, which the encoder has learned to make large where a word matters."""
-    sentence_of: NDArray[np.int64]
-    """For each word."""
-    sentence_weights: Numbers
-    meanings: Vectors
+    """Whether each token is a word, and not a boundary."""
+    token_vectors: Vectors
+    """A unit vector for each token. A boundary has a cosine of 1 with every boundary, and of 0 with every word."""
+    word_weights: Floats
+    """The norm of each word's embedding, which the encoder has learned to make large for words that matter."""
+    word_sentences: NDArray[np.int64]
+    """The index of the sentence that each word is in."""
+    sentence_weights: Floats
+    """The sum of the word weights in each sentence."""
+    sentence_vectors: Vectors
     """A unit vector for each sentence."""
 
     @classmethod
-    def of(cls, sentences: Sequence[Sentence], rows: Rows) -> Self:
-        places = [_BREAK, *(place for sentence in sentences for place in (*sentence.words, _BREAK))]
-        hashes = np.array([*map(hash, places)])
-        is_word, own = hashes != hash(_BREAK), [rows[sentence.pieces].astype(np.float32) for sentence in sentences]
-        words = np.concatenate([each[1:] for each in own])
-        vectors = np.zeros((len(places), words.shape[1] + 1), np.float32)
-        vectors[is_word, :-1], vectors[~is_word, -1] = _unit(words), 1
-        weights = np.linalg.norm(words, axis=1).astype(np.float64) + _TINY
-        sentence_of = np.arange(len(sentences)).repeat([len(sentence.words) for sentence in sentences])
-        masses, meanings = np.bincount(sentence_of, weights).astype(float), _unit(np.array([each[0] for each in own]))
-        return cls(sentences, places, hashes, is_word, vectors, weights, sentence_of, masses, meanings)
+    def build(cls, sentences: Sequence[Sentence], embeddings: Embeddings) -> Self:
+        """Builds the passage of one or more sentences, all of which must be in `embeddings`."""
+        tokens = [_BOUNDARY]
+        for sentence in sentences:
+            tokens += sentence.words
+            tokens.append(_BOUNDARY)
+        token_hashes = np.array([hash(token) for token in tokens])
+        is_word = token_hashes != hash(_BOUNDARY)
+
+        # The word model's first row is the sentence's vector, and the others are its words'.
+        outputs = [embeddings[sentence.pieces].astype(np.float32) for sentence in sentences]
+        sentence_embeddings = np.array([output[0] for output in outputs])
+        word_embeddings = np.concatenate([output[1:] for output in outputs])
+
+        # Boundaries get an extra dimension of their own.
+        token_vectors = np.zeros((len(tokens), word_embeddings.shape[1] + 1), np.float32)
+        token_vectors[is_word, :-1] = _normalize(word_embeddings)
+        token_vectors[~is_word, -1] = 1
+
+        word_weights = np.linalg.norm(word_embeddings, axis=1).astype(np.float64) + _EPSILON
+        word_sentences = np.arange(len(sentences)).repeat([len(sentence.words) for sentence in sentences])
+        return cls(
+            sentences=sentences,
+            tokens=tokens,
+            token_hashes=token_hashes,
+            is_word=is_word,
+            token_vectors=token_vectors,
+            word_weights=word_weights,
+            word_sentences=word_sentences,
+            sentence_weights=np.bincount(word_sentences, word_weights).astype(float),
+            sentence_vectors=_normalize(sentence_embeddings),
+        )
+
+    @property
+    def bigram_count(self) -> int:
+        return len(self.tokens) - 1
 
 
-class _Stack(NamedTuple):
-    """Some references' arrays, one above another. Their padding is zeros, which match nothing."""
+class _ReferenceBatch(NamedTuple):
+    """The arrays of several references, stacked along a first axis and padded with zeros, which match nothing."""
 
-    vectors: Vectors
-    hashes: NDArray[np.int64]
-    meanings: Vectors
-    is_word: NDArray[np.bool_]
-    is_pair: NDArray[np.bool_]
-    is_sentence: NDArray[np.bool_]
+    token_vectors: Vectors
+    token_hashes: NDArray[np.int64]
+    sentence_vectors: Vectors
+    word_mask: NDArray[np.bool_]
+    bigram_mask: NDArray[np.bool_]
+    sentence_mask: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, passages: Sequence[Passage]) -> Self:
-        def arrays(each: Passage) -> list[NDArray[Any]]:
-            real = (np.ones(count, np.bool_) for count in (len(each.places) - 1, len(each.sentences)))
-            return [each.vectors, each.hashes, each.meanings, each.is_word, *real]
-
-        def padded(rows: Sequence[NDArray[Any]]) -> Any:
-            table = np.zeros((len(rows), max(map(len, rows)), *rows[0].shape[1:]), rows[0].dtype)
-            for number, row in enumerate(rows):
-                table[number, : len(row)] = row
-            return table
-
-        return cls(*map(padded, zip(*map(arrays, passages), strict=True)))
+    def build(cls, passages: Sequence[Passage]) -> Self:
+        return cls(
+            token_vectors=_pad_and_stack([passage.token_vectors for passage in passages]),
+            token_hashes=_pad_and_stack([passage.token_hashes for passage in passages]),
+            sentence_vectors=_pad_and_stack([passage.sentence_vectors for passage in passages]),
+            word_mask=_pad_and_stack([passage.is_word for passage in passages]),
+            bigram_mask=_pad_and_stack([np.ones(passage.bigram_count, np.bool_) for passage in passages]),
+            sentence_mask=_pad_and_stack([np.ones(len(passage.sentences), np.bool_) for passage in passages]),
+        )
 
 
 class References:
-    """An image's, laid out once for all its captions. A flat array has one reference's entries after another's."""
+    """An image's references, prepared once for all of its captions."""
 
     def __init__(self, passages: Sequence[Passage]) -> None:
-        self.passages, count = passages, len(passages)
-        at_once = max(_PLACES_IN_A_STACK // max(len(each.places) for each in passages), 1)
-        self.stacks = [_Stack.of(passages[start : start + at_once]) for start in range(0, count, at_once)]
-        pairs = [len(each.places) - 1 for each in passages]
-        self.mean_weight = float(sum(each.weights.sum() for each in passages) / count)
-        self.mean_pairs, self.mean_sentences = fmean(pairs), fmean(len(each.sentences) for each in passages)
-        # What each word, pair and sentence counts for. Each kind adds up to 1, and every reference counts the same.
-        self.word_shares = np.concatenate([each.weights / each.weights.sum() for each in passages]) / count
-        self.pair_shares = np.repeat(np.divide(1 / count, pairs), pairs)
-        self.sentence_shares = np.concatenate([each.sentence_weights / each.weights.sum() for each in passages]) / count
+        self.passages = passages
+        count = len(passages)
+
+        longest = max(len(passage.tokens) for passage in passages)
+        batch_size = max(_TOKENS_PER_REFERENCE_BATCH // longest, 1)
+        batch_starts = range(0, count, batch_size)
+        self.batches = [_ReferenceBatch.build(passages[start : start + batch_size]) for start in batch_starts]
+
+        # The size of an average reference, in three units.
+        bigram_counts = [passage.bigram_count for passage in passages]
+        self.mean_weight = float(sum(passage.word_weights.sum() for passage in passages) / count)
+        self.mean_bigrams = fmean(bigram_counts)
+        self.mean_sentences = fmean(len(passage.sentences) for passage in passages)
+
+        # The share of coverage that each word, bigram and sentence has, with one reference's entries after another's.
+        # Each of the three arrays sums to 1, and every reference counts equally.
+        word_shares = [passage.word_weights / passage.word_weights.sum() for passage in passages]
+        sentence_shares = [passage.sentence_weights / passage.word_weights.sum() for passage in passages]
+        self.word_shares = np.concatenate(word_shares) / count
+        self.bigram_shares = np.repeat(np.divide(1 / count, bigram_counts), bigram_counts)
+        self.sentence_shares = np.concatenate(sentence_shares) / count
 
 
 class Match(NamedTuple):
-    word_support: Numbers
-    """From 0 to 1 for each of the caption's words, from the reference that gives it most."""
-    phrase_support: Numbers
-    """The same for each pair of neighbouring places."""
-    sentence_support: Numbers
-    word_coverage: Numbers
-    """For each of the references' words. The next two are for their pairs of places, and their sentences."""
-    phrase_coverage: Numbers
-    sentence_coverage: Numbers
+    """How one caption matches its references. Support and coverage are from 0 to 1."""
+
+    word_support: Floats
+    """The best match of each of the caption's words, in any reference."""
+    bigram_support: Floats
+    """The best match of each of the caption's pairs of adjacent tokens."""
+    sentence_support: Floats
+    """The best match of each of the caption's sentences."""
+    word_coverage: Floats
+    """The best match in the caption of each of the references' words, with one reference's after another's."""
+    bigram_coverage: Floats
+    """The best match in the caption of each of the references' pairs of adjacent tokens."""
+    sentence_coverage: Floats
+    """The best match in the caption of each of the references' sentences."""
     order: float
-    """How well its pairs of places match, beside how well they would if the matched places were neighbours."""
+    """How well the caption's bigrams match, relative to how well they would if their tokens' matches were adjacent."""
     direction: float
-    """How well its pairs match, beside how well they would backwards. About 1 for shuffled words."""
+    """How well the caption's bigrams match, relative to how well they match backwards. Shuffled words get about 1."""
     repeats: int
+    """The number of words that only repeat what the caption has already said."""
 
 
-def match(caption: Passage, references: References, is_cut_off: bool) -> Match:
-    earlier, parts = np.array(_times_before(caption.places)), [*_parts_of(caption)]
-    supports, coverages = [], []
-    for stack in references.stacks:
-        support, coverage = zip(
-            *(_match_part(caption, part, earlier, stack, is_cut_off) for part in parts), strict=True
-        )
-        supports.append(_each_kind(np.concatenate, support))
-        coverages.append(_each_kind(np.maximum.reduce, coverage))
-    words, phrases, meanings, pairs, backwards, firsts, seconds = _each_kind(np.maximum.reduce, supports)
-    by_word, by_phrase, by_meaning = _each_kind(np.concatenate, coverages)
-    order, direction = (pairs.sum() / (each.sum() + _TINY) for each in (np.minimum(firsts, seconds), backwards))
-    repeats = repeats_in(caption.sentences, [each.sentences for each in references.passages])
-    return Match(words, phrases, meanings, by_word, by_phrase, by_meaning, order, direction, repeats)
+class _Support(NamedTuple):
+    """The best matches of a caption, or of a chunk of it. The last four fields give `order` and `direction`."""
+
+    words: NDArray[Any]
+    bigrams: NDArray[Any]
+    sentences: NDArray[Any]
+    forward_bigrams: NDArray[Any]
+    """The best match of each bigram by cosines alone, with no weight on identical words."""
+    backward_bigrams: NDArray[Any]
+    """The best match of each bigram, by cosines alone, in the reversed references."""
+    first_tokens: NDArray[Any]
+    """The best match of each bigram's first token on its own."""
+    second_tokens: NDArray[Any]
+    """The best match of each bigram's second token on its own."""
 
 
-def _each_kind(join: Callable[[Any], Any], found: Iterable[Sequence[NDArray[Any]]]) -> list[Numbers]:
-    return [(join(kind) if kind[1:] else kind[0]).astype(float) for kind in zip(*found, strict=True)]
+class _Coverage(NamedTuple):
+    """The best matches of all the references, or of a batch of them."""
+
+    words: NDArray[Any]
+    bigrams: NDArray[Any]
+    sentences: NDArray[Any]
 
 
-def _parts_of(caption: Passage) -> Iterator[tuple[slice, slice]]:
-    """Some sentences, and their places with the breaks on both sides. So memory grows with one text, not both."""
-    breaks = np.flatnonzero(~caption.is_word)
-    for first in range(0, len(caption.sentences), _SENTENCES_AT_ONCE):
-        last = min(first + _SENTENCES_AT_ONCE, len(caption.sentences))
-        yield slice(first, last), slice(breaks[first], breaks[last] + 1)
+class _Chunk(NamedTuple):
+    """Some consecutive sentences of a caption, and their tokens, including the boundaries at both ends."""
+
+    sentences: slice
+    tokens: slice
 
 
-def _match_part(
-    caption: Passage, part: tuple[slice, slice], earlier: NDArray[np.int64], stack: _Stack, is_cut_off: bool
-) -> tuple[list[Vectors], list[Vectors]]:
-    """The best matches of the part's words, pairs and sentences, and what `order` is made of. Then the references'.
+def match_caption(caption: Passage, references: References, is_cut_off: bool) -> Match:
+    """Matches a caption to its references. If it was cut off, its last bigram, which ends the text, matches nothing."""
+    earlier_uses = _count_earlier_uses(caption.tokens)
+    chunks = list(_split_into_chunks(caption))
 
-    A table of matches is [the caption's, references, the reference's].
-    """
+    batch_supports = []
+    batch_coverages = []
+    for reference_batch in references.batches:
+        results = [_match_chunk(caption, chunk, earlier_uses, reference_batch, is_cut_off) for chunk in chunks]
+        chunk_supports, chunk_coverages = zip(*results, strict=True)
+        batch_supports.append(_merge_fields(chunk_supports, np.concatenate))
+        batch_coverages.append(_merge_fields(chunk_coverages, np.maximum.reduce))
+    support = _Support(*_merge_fields(batch_supports, np.maximum.reduce))
+    coverage = _Coverage(*_merge_fields(batch_coverages, np.concatenate))
+
+    forward_total = support.forward_bigrams.sum()
+    backward_total = support.backward_bigrams.sum()
+    best_possible_total = np.minimum(support.first_tokens, support.second_tokens).sum()
+    return Match(
+        word_support=support.words,
+        bigram_support=support.bigrams,
+        sentence_support=support.sentences,
+        word_coverage=coverage.words,
+        bigram_coverage=coverage.bigrams,
+        sentence_coverage=coverage.sentences,
+        order=forward_total / (best_possible_total + _EPSILON),
+        direction=forward_total / (backward_total + _EPSILON),
+        repeats=repeats_in(caption.sentences, [passage.sentences for passage in references.passages]),
+    )
+
+
+def _merge_fields(results: Sequence[Sequence[NDArray[Any]]], merge: Callable[[Any], Any]) -> list[Floats]:
+    """Merges several results field by field, and converts each field to float64."""
+    if len(results) == 1:
+        return [array.astype(float) for array in results[0]]
+    return [merge(arrays).astype(float) for arrays in zip(*results, strict=True)]
+
+
+def _split_into_chunks(caption: Passage) -> Iterator[_Chunk]:
+    boundaries = np.flatnonzero(~caption.is_word)
+    for start in range(0, len(caption.sentences), _SENTENCES_PER_CHUNK):
+        stop = min(start + _SENTENCES_PER_CHUNK, len(caption.sentences))
+        yield _Chunk(sentences=slice(start, stop), tokens=slice(boundaries[start], boundaries[stop] + 1))
+
+
+def _match_chunk(
+    caption: Passage, chunk: _Chunk, earlier_uses: NDArray[np.int64], references: _ReferenceBatch, is_cut_off: bool
+) -> tuple[_Support, _Coverage]:
+    """Matches one chunk of a caption to one batch of references."""
     check_deadline()
-    sentences, places = part
-    is_word, cosines = caption.is_word[places], _cosines(caption.vectors[places], stack.vectors)
-    same = caption.hashes[places, None, None] == stack.hashes
-    alike = (1 - _SAME_WORDS) * cosines + np.float32(_SAME_WORDS) * same
-    if is_cut_off and places.stop == len(caption.places):
-        alike[-1] = 0
-    words, phrases, meanings = cosines[is_word], _by_pairs(alike), _cosines(caption.meanings[sentences], stack.meanings)
-    before = earlier[places][is_word, None]
-    by_word = _nth_best(words, np.where(before < same[is_word].sum(axis=2), 0, before)).max(axis=1)
-    tables = (phrases, meanings, _by_pairs(cosines), _by_pairs(cosines[..., ::-1]), cosines)
-    *support, best = (each.max(axis=(1, 2)) for each in tables)
-    theirs = ((words, stack.is_word), (phrases, stack.is_pair), (meanings, stack.is_sentence))
-    return [by_word, *support, best[:-1], best[1:]], [table.max(axis=0)[is_real] for table, is_real in theirs]
+    is_word = caption.is_word[chunk.tokens]
+
+    # Each of these tables has the axes [piece of the caption, reference, piece of that reference].
+    token_cosines = _cosines(caption.token_vectors[chunk.tokens], references.token_vectors)
+    is_identical = caption.token_hashes[chunk.tokens, None, None] == references.token_hashes
+    token_matches = (1 - _EXACT_MATCH_WEIGHT) * token_cosines + np.float32(_EXACT_MATCH_WEIGHT) * is_identical
+    is_last_chunk = chunk.tokens.stop == len(caption.tokens)
+    if is_cut_off and is_last_chunk:
+        token_matches[-1] = 0
+    word_matches = token_cosines[is_word]
+    bigram_matches = _bigram_matches(token_matches)
+    sentence_matches = _cosines(caption.sentence_vectors[chunk.sentences], references.sentence_vectors)
+
+    # A word that the caption uses more often than a reference does gets ever worse matches in that reference, much as
+    # BLEU clips its counts.
+    uses_in_caption = earlier_uses[chunk.tokens][is_word, None]
+    uses_in_reference = is_identical[is_word].sum(axis=2)
+    ranks = np.where(uses_in_caption < uses_in_reference, 0, uses_in_caption)
+
+    best_token_cosines = token_cosines.max(axis=(1, 2))
+    support = _Support(
+        words=_nth_best(word_matches, ranks).max(axis=1),
+        bigrams=bigram_matches.max(axis=(1, 2)),
+        sentences=sentence_matches.max(axis=(1, 2)),
+        forward_bigrams=_bigram_matches(token_cosines).max(axis=(1, 2)),
+        backward_bigrams=_bigram_matches(token_cosines[..., ::-1]).max(axis=(1, 2)),
+        first_tokens=best_token_cosines[:-1],
+        second_tokens=best_token_cosines[1:],
+    )
+    coverage = _Coverage(
+        words=word_matches.max(axis=0)[references.word_mask],
+        bigrams=bigram_matches.max(axis=0)[references.bigram_mask],
+        sentences=sentence_matches.max(axis=0)[references.sentence_mask],
+    )
+    return support, coverage
 
 
-def _cosines(ours: Vectors, theirs: Vectors) -> Vectors:
-    return (ours @ theirs.reshape(-1, ours.shape[1]).T).clip(0, 1).reshape(len(ours), *theirs.shape[:2])
+def _cosines(caption_vectors: Vectors, reference_vectors: Vectors) -> Vectors:
+    """Returns the cosines of unit vectors [n, size] and [references, m, size] as [n, references, m], clipped at 0."""
+    reference_count, length, size = reference_vectors.shape
+    products = caption_vectors @ reference_vectors.reshape(-1, size).T
+    return products.clip(0, 1).reshape(len(caption_vectors), reference_count, length)
 
 
-def _by_pairs(matches: Vectors) -> Vectors:
-    """Two neighbours match two others as well as the worse of them does."""
-    return np.minimum(matches[:-1, :, :-1], matches[1:, :, 1:])
+def _bigram_matches(token_matches: Vectors) -> Vectors:
+    """Returns the table of matches between bigrams. Two bigrams match as well as the worse of their two tokens do."""
+    return np.minimum(token_matches[:-1, :, :-1], token_matches[1:, :, 1:])
 
 
-def _times_before(places: Sequence[str]) -> list[int]:
-    counters: dict[str, Iterator[int]] = defaultdict(count)
-    return [next(counters[place]) for place in places]
+def _count_earlier_uses(tokens: Sequence[str]) -> NDArray[np.int64]:
+    """Returns the number of times that each token occurs before its own position."""
+    uses: dict[str, int] = {}
+    earlier_uses = []
+    for token in tokens:
+        count = uses.get(token, 0)
+        earlier_uses.append(count)
+        uses[token] = count + 1
+    return np.array(earlier_uses)
 
 
-def _nth_best(cosines: Vectors, ranks: NDArray[np.int64]) -> Vectors:
-    """A word that is used more often than the reference uses it gets ever worse matches, as BLEU clips its counts."""
-    found, later = cosines.max(axis=2), np.nonzero(ranks)
-    if len(later[0]):  # A break matches no word, so the worst is 0.
-        found[later] = np.sort(cosines[later])[
-            np.arange(len(later[0])), -1 - ranks[later].clip(max=cosines.shape[2] - 1)
-        ]
-    return found
+def _nth_best(word_matches: Vectors, ranks: NDArray[np.int64]) -> Vectors:
+    """Returns [words, references]: each word's match of the given rank in each reference, where rank 0 is the best."""
+    selected = word_matches.max(axis=2)
+
+    # Only the entries with a rank above 0 need sorting.
+    needs_sorting = np.nonzero(ranks)
+    entry_count = len(needs_sorting[0])
+    if entry_count:
+        ascending = np.sort(word_matches[needs_sorting])
+        # A rank beyond the reference's length gets its worst match. That is 0, since a boundary matches no word.
+        clipped_ranks = ranks[needs_sorting].clip(max=word_matches.shape[2] - 1)
+        selected[needs_sorting] = ascending[np.arange(entry_count), -1 - clipped_ranks]
+    return selected
 
 
-def _unit(vectors: Vectors) -> Vectors:
-    return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + _TINY)
+def _pad_and_stack(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """Stacks arrays that differ in length along a new first axis, padding them with zeros."""
+    longest = max(len(array) for array in arrays)
+    stacked = np.zeros((len(arrays), longest, *arrays[0].shape[1:]), arrays[0].dtype)
+    for index, array in enumerate(arrays):
+        stacked[index, : len(array)] = array
+    return stacked
+
+
+def _normalize(vectors: Vectors) -> Vectors:
+    return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + _EPSILON)

@@ -1,42 +1,73 @@
-"""Which of the references' sentences a caption's sentence is held against.
+"""Selects the reference sentences that serve as the premise when the NLI classifier judges a caption's sentence.
 
-They are chosen by shared words, and not by a model's vectors, where rounding could tip the choice between two batches.
+They are selected by shared words, and not by embeddings, whose rounding could change the selection between batches.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
 from capcritic.common.sentences import Sentence
 
-_MOST_SENTENCES, _ENOUGH_WORDS = 5, 55
+_MAX_PREMISE_SENTENCES = 5
+# No more sentences are added once the premise has this many words.
+_TARGET_PREMISE_WORDS = 55
 _STEM_LETTERS = 4
-# What a word is still worth once a chosen sentence has it, so that the next is chosen for the claim's other words.
-_WORTH_AGAIN = 0.25
+# A stem's weight is multiplied by this once a selected sentence has it, so that the next sentence is selected for the
+# hypothesis's other words.
+_COVERED_STEM_DISCOUNT = 0.25
 
 
-class Premises:
+class PremiseSelector:
+    """An index of one image's reference sentences by their stems."""
+
     def __init__(self, sentences: Iterable[Sentence]) -> None:
-        # Sorted, so that the order of the references changes nothing.
-        self._sentences = sorted({each.text: each for each in sentences}.values(), key=lambda each: each.text)
-        self._having: dict[str, list[int]] = defaultdict(list)
-        for number, sentence in enumerate(self._sentences):
-            for stem in _stems(sentence):
-                self._having[stem].append(number)
+        # The sentences are sorted, so that the order of the references makes no difference.
+        sentences_by_text = {sentence.text: sentence for sentence in sentences}
+        self._sentences = [sentences_by_text[text] for text in sorted(sentences_by_text)]
 
-    def pair_for(self, claim: Sentence) -> tuple[str, str]:
-        """The premise and the claim, as the entailment model takes them."""
-        worth = {stem: 1 / len(self._having[stem]) for stem in _stems(claim) if stem in self._having}
-        chosen: list[int] = []
-        words, most = 0, min(_MOST_SENTENCES, len(self._sentences))
-        while len(chosen) < most and words < _ENOUGH_WORDS:
-            shared = Counter(dict.fromkeys(range(most), 0.0))
-            for stem, value in worth.items():
-                shared.update(dict.fromkeys(self._having[stem], value))
-            chosen.append(max(shared.keys() - chosen, key=lambda number: (shared[number], -number)))
-            words += len((best := self._sentences[chosen[-1]]).words)
-            worth |= {stem: worth[stem] * _WORTH_AGAIN for stem in _stems(best) if stem in worth}
-        return " ".join(f"{self._sentences[number].text}." for number in sorted(chosen)), f"{claim.text}."
+        self._indices_by_stem: dict[str, list[int]] = defaultdict(list)
+        for index, sentence in enumerate(self._sentences):
+            for stem in _stems(sentence):
+                self._indices_by_stem[stem].append(index)
+
+    def build_pair(self, hypothesis: Sentence) -> tuple[str, str]:
+        """Returns the premise and the hypothesis as the two texts that the classifier takes."""
+        selected = sorted(self._select(hypothesis))
+        premise = " ".join(f"{self._sentences[index].text}." for index in selected)
+        return premise, f"{hypothesis.text}."
+
+    def _select(self, hypothesis: Sentence) -> list[int]:
+        """Greedily selects the sentences that share the most stems with the hypothesis, and returns their indices."""
+        # A stem that occurs in few sentences has more weight.
+        shared_stems = [stem for stem in _stems(hypothesis) if stem in self._indices_by_stem]
+        stem_weights = {stem: 1 / len(self._indices_by_stem[stem]) for stem in shared_stems}
+
+        selected: list[int] = []
+        word_count = 0
+        max_sentences = min(_MAX_PREMISE_SENTENCES, len(self._sentences))
+        while len(selected) < max_sentences and word_count < _TARGET_PREMISE_WORDS:
+            index = self._best_remaining(stem_weights, selected, max_sentences)
+            selected.append(index)
+
+            sentence = self._sentences[index]
+            word_count += len(sentence.words)
+            for stem in _stems(sentence):
+                if stem in stem_weights:
+                    stem_weights[stem] *= _COVERED_STEM_DISCOUNT
+        return selected
+
+    def _best_remaining(self, stem_weights: Mapping[str, float], selected: list[int], max_sentences: int) -> int:
+        """Returns the unselected sentence whose shared stems have the most weight. A tie goes to the earlier one."""
+        # The first few sentences are always candidates, in case too few share a stem.
+        overlaps = dict.fromkeys(range(max_sentences), 0.0)
+        for stem, weight in stem_weights.items():
+            for index in self._indices_by_stem[stem]:
+                overlaps[index] = overlaps.get(index, 0.0) + weight
+
+        candidates = overlaps.keys() - selected
+        return max(candidates, key=lambda index: (overlaps[index], -index))
 
 
 def _stems(sentence: Sentence) -> list[str]:
+    """Returns the sentence's distinct stems in sorted order. A stem is simply the first letters of a word."""
     return sorted({word[:_STEM_LETTERS] for word in sentence.words})

@@ -1,6 +1,8 @@
-"""What the hinge reward fits to a corpus: the space `S(I, x)`, and the bank of unpaired samples in it."""
+"""Fits the hinge reward to a corpus: the embedding space `S(I, x)`, and the bank of negative samples in that space.
 
-from collections import defaultdict
+In `S(I, x)`, `I` is an image and `x` a caption. A sample in the bank is "unpaired" with every image but its own.
+"""
+
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -17,28 +19,56 @@ from capcritic.common.tokenizer import join_tokens
 from capcritic.embedder.serving.models import Model, Models, Vectors
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
+_TEXTS_PER_CALL = 256
+_MIN_NORM = np.float32(1e-12)
+# A feature's standard deviation is raised to this fraction of the mean one, so that a nearly constant feature is not
+# amplified.
+_MIN_RELATIVE_STD = 0.1
+_MIN_STD = 1e-6
 
-def unit(vectors: Vectors) -> Vectors:
-    """Each layer at length 1. Zeros stay zeros, so their cosine with anything is 0."""
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), np.float32(1e-12))
+
+class RankingSettings(Settings):
+    """The settings of `hinge` that each reference set can choose.
+
+    A setting that is left out takes the server's value, except that `variant` is `similarity` for a set with image
+    vectors.
+    """
+
+    variant: Literal["text", "similarity"] = "text"
+    """Whether the space is made from captions alone, or from captions and their images' vectors."""
+    margin: float = Field(default=1.0, ge=0, le=2)
+    """The margin by which a caption should outrank the unpaired samples."""
+    unpaired: Literal["nearest", "mean", "hardest"] = "nearest"
+    """How the losses of the unpaired samples are combined: weighted by nearness, averaged, or only the largest."""
+    bank: int = Field(default=2000, ge=1, le=65_536)
+    """The number of distinct captions in the bank."""
+    sample: int = Field(default=2000, ge=2, le=1_000_000)
+    """The number of captions that the space is fitted to."""
+    seed: int = Field(default=0, ge=0)
+    """The seed for drawing the sample and the bank."""
 
 
 @dataclass(frozen=True)
 class Projection:
-    """`P`: a ridge regression from images to their captions' unit vectors."""
+    """The projection `P`, which is a ridge regression from images' vectors to their captions' unit vectors."""
 
     mean: Vectors
     weights: NDArray[np.float32]
 
     @classmethod
     def fit(cls, images: Vectors, captions: Vectors) -> Self:
-        mean, deviation = images.mean(0), images.std(0, dtype=np.float64)
-        deviation = np.maximum(deviation, 0.1 * deviation.mean() + 1e-6)
-        inputs, size = (images - mean) / deviation, images.shape[1]
-        # A penalty equal to a standardised image's squared length suits features of any size and scale.
-        products = inputs.T.astype(np.float32) @ captions.reshape(len(captions), -1)
-        weights = np.linalg.solve(inputs.T @ inputs + size * np.eye(size), products)
-        return cls(mean, (weights / deviation[:, None]).astype(np.float32))
+        """Fits the regression from `images` [pairs, features] to `captions` [pairs, layers, size]."""
+        mean = images.mean(0)
+        std = images.std(0, dtype=np.float64)
+        std = np.maximum(std, _MIN_RELATIVE_STD * std.mean() + _MIN_STD)
+        standardized = (images - mean) / std
+        targets = captions.reshape(len(captions), -1)
+
+        # The ridge penalty is the squared norm of a standardized image, which suits features of any size and scale.
+        feature_count = images.shape[1]
+        regularized_gram = standardized.T @ standardized + feature_count * np.eye(feature_count)
+        weights = np.linalg.solve(regularized_gram, standardized.T.astype(np.float32) @ targets)
+        return cls(mean, (weights / std[:, None]).astype(np.float32))
 
     def __call__(self, images: Vectors) -> NDArray[np.float32]:
         return (images - self.mean) @ self.weights
@@ -46,113 +76,178 @@ class Projection:
 
 @dataclass(frozen=True)
 class Space:
+    """The embedding space `S(I, x)`, in which captions are compared by their cosines."""
+
     center: Vectors
-    """The mean caption. Without it, all sentences have a cosine near 1 in BERT's layers."""
+    """The mean caption vector, which is subtracted. Otherwise all sentences have a cosine near 1 in BERT's layers."""
     projection: Projection | None
+    """The projection of images into the space, or None for the text variant."""
 
     @classmethod
     def fit(cls, captions: Vectors, images: Vectors | None) -> Self:
-        """From a sample of training captions and, for the similarity variant, each one's image."""
+        """Fits the space to a sample of training captions and, for the similarity variant, to each one's image."""
         center = captions.mean(0, dtype=np.float64).astype(np.float32)
-        return cls(center, None if images is None else Projection.fit(images, unit(captions - center)))
+        if images is None:
+            return cls(center, projection=None)
+        return cls(center, Projection.fit(images, _normalize(captions - center)))
 
-    def place(self, captions: Vectors, images: Vectors | None, owners: NDArray[np.int64]) -> Vectors:
-        """`S(I, x)` at length 1, where caption `i` goes with `images[owners[i]]`."""
-        centered = captions - self.center
+    def place(self, captions: Vectors, images: Vectors | None, image_indices: NDArray[np.int64]) -> Vectors:
+        """Returns `S(I, x)` as a unit vector for each caption and layer. Caption `i` has `images[image_indices[i]]`."""
+        caption_vectors = _normalize(captions - self.center)
         if self.projection is None:
-            return unit(centered)
+            return caption_vectors
+
         assert images is not None
-        return unit(unit(self.projection(images).reshape(len(images), *self.center.shape))[owners] * unit(centered))
-
-
-_TEXTS_PER_CALL = 256
-
-
-class RankingSettings(Settings):
-    """The settings of `hinge` that a set chooses. Left out: the server's, but `similarity` with image vectors."""
-
-    variant: Literal["text", "similarity"] = "text"
-    margin: float = Field(default=1.0, ge=0, le=2)
-    unpaired: Literal["nearest", "mean", "hardest"] = "nearest"
-    bank: int = Field(default=2000, ge=1, le=65_536)
-    sample: int = Field(default=2000, ge=2, le=1_000_000)
-    seed: int = Field(default=0, ge=0)
-
-
-def as_embedded(tokenized: str, tokenizer: str) -> str:
-    """The encoder reads a caption's tokens, so that capitals and punctuation count no more than in other rewards."""
-    text = join_tokens([token for token in tokenized.split(" ") if token], tokenizer)
-    return text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair, which encoders refuse.
-
-
-def _embedded_references(data: CaptionSet) -> list[list[str]]:
-    texts = [as_embedded(tokenized, data.tokenizer) for tokenized in data.tokenized]
-    return [[*filter(None, texts[start:stop])] for start, stop in pairwise(data.image_starts.tolist())]
+        projected = self.projection(images).reshape(len(images), *self.center.shape)
+        image_vectors = _normalize(projected)[image_indices]
+        return _normalize(image_vectors * caption_vectors)
 
 
 @dataclass(frozen=True)
 class Draw:
-    """The corpus's captions that the seed picks, each as its image's number and its text."""
+    """The captions that are drawn at random from a corpus, each as its image's index and its text."""
 
     sample: list[tuple[int, str]]
+    """The captions that the space is fitted to."""
     bank: list[tuple[int, str]]
+    """The distinct captions that become the bank."""
 
     @classmethod
     def of(cls, corpus: CaptionSet, settings: RankingSettings) -> Self:
-        # Sorted as tokens, so that neither the order of the data's lines nor its capitals change the draw.
-        by_image = enumerate(zip(corpus.ids, _embedded_references(corpus), strict=True))
-        captions = sorted((image_id, text, number) for number, (image_id, texts) in by_image for text in texts)
-        order = np.random.default_rng(settings.seed).permutation(len(captions))
-        shuffled = [(captions[row][2], captions[row][1]) for row in order.tolist()]
-        bank: dict[str, int] = {}
-        for number, text in shuffled:
-            bank.setdefault(text, number)
-            if len(bank) == settings.bank:
+        """Draws the sample and the bank, with the seed and the sizes in `settings`."""
+        shuffled = _shuffle_references(corpus, settings.seed)
+
+        image_by_text: dict[str, int] = {}
+        for image, text in shuffled:
+            image_by_text.setdefault(text, image)
+            if len(image_by_text) == settings.bank:
                 break
-        return cls(shuffled[: settings.sample], [(number, text) for text, number in bank.items()])
+
+        bank = [(image, text) for text, image in image_by_text.items()]
+        return cls(sample=shuffled[: settings.sample], bank=bank)
 
     def require_unpaired(self, data: CaptionSet, corpus: CaptionSet) -> None:
-        bank = [(corpus.ids[number], text) for number, text in self.bank]
-        images = zip(data.ids, _embedded_references(data), strict=True)
-        if alone := [own for own, texts in images if all(other == own or text in texts for other, text in bank)]:
+        """Raises `DataError` if an image of `data` has no unpaired sample in the bank that was drawn from `corpus`."""
+        bank = [(corpus.ids[image], text) for image, text in self.bank]
+
+        failing_ids = []
+        for image_id, references in zip(data.ids, _reference_inputs(data), strict=True):
+            has_unpaired = any(bank_id != image_id and text not in references for bank_id, text in bank)
+            if not has_unpaired:
+                failing_ids.append(image_id)
+
+        if failing_ids:
             raise DataError(
                 f"The hinge reward ranks a caption against other images' captions, but all {len(bank):,} in its bank "
-                f"are also captions of image(s) {listed(alone)}. Raise hinge.bank, or add images with other captions."
+                f"are also captions of image(s) {listed(failing_ids)}. Raise hinge.bank, or add images with other "
+                "captions."
             )
 
 
 @dataclass(frozen=True)
 class Bank:
+    """A fitted space, and the corpus captions in it that a scored caption is ranked against."""
+
     space: Space
     vectors: Vectors
+    """The bank's captions in the space, as [captions, layers, size]."""
     texts: list[str]
     image_ids: list[str]
-
-    @cached_property
-    def _places(self) -> tuple[dict[str, int], dict[str | None, list[int]]]:
-        by_image = defaultdict[str | None, list[int]](list)
-        for place, image_id in enumerate(self.image_ids):
-            by_image[image_id].append(place)
-        return {text: place for place, text in enumerate(self.texts)}, dict(by_image)
-
-    def unpaired_with(self, image_id: str | None, references: set[str]) -> NDArray[np.bool_]:
-        """A caption is an image's own if it has the image's id, or the text of one of its references."""
-        (by_text, by_image), unpaired = self._places, np.ones(len(self.texts), np.bool_)
-        unpaired[[*by_image.get(image_id, ()), *(by_text[text] for text in references if text in by_text)]] = False
-        return unpaired
+    """The image that each caption was drawn from."""
 
     @classmethod
     def fit(cls, corpus: CaptionSet, settings: RankingSettings, model: Model, models: Models) -> Self:
+        """Draws captions from the corpus, embeds them with the sentence encoder `model`, and fits the space."""
         draw = Draw.of(corpus, settings)
         draw.require_unpaired(corpus, corpus)
-        numbers, texts = map(list, zip(*draw.sample, *draw.bank, strict=True))
-        parts, count = [], len(draw.sample)
-        with progress("Fitting the hinge reward", len(texts)) as advance:
-            for start in range(0, len(texts), _TEXTS_PER_CALL):
-                parts.append(models.encode(model, (), texts[start : start + _TEXTS_PER_CALL]))
-                advance(len(parts[-1]), "")
-        vectors, images = np.concatenate(parts), corpus.image_vectors if settings.variant == "similarity" else None
-        sample_images, bank_images = (None, None) if images is None else np.split(images[numbers], [count])
-        space = Space.fit(vectors[:count], sample_images)
-        placed = space.place(vectors[count:], bank_images, np.arange(len(draw.bank)))
-        return cls(space, placed, texts[count:], [corpus.ids[number] for number in numbers[count:]])
+        sample_images = [image for image, _ in draw.sample]
+        sample_texts = [text for _, text in draw.sample]
+        bank_images = [image for image, _ in draw.bank]
+        bank_texts = [text for _, text in draw.bank]
+
+        vectors = _embed_with_progress(sample_texts + bank_texts, model, models)
+        sample_vectors, bank_vectors = np.split(vectors, [len(sample_texts)])
+
+        sample_image_vectors = None
+        bank_image_vectors = None
+        if settings.variant == "similarity" and corpus.image_vectors is not None:
+            sample_image_vectors = corpus.image_vectors[sample_images]
+            bank_image_vectors = corpus.image_vectors[bank_images]
+
+        space = Space.fit(sample_vectors, sample_image_vectors)
+        return cls(
+            space=space,
+            vectors=space.place(bank_vectors, bank_image_vectors, np.arange(len(bank_texts))),
+            texts=bank_texts,
+            image_ids=[corpus.ids[image] for image in bank_images],
+        )
+
+    def unpaired_with(self, image_id: str | None, references: set[str]) -> NDArray[np.bool_]:
+        """Returns a mask of the bank's captions that have neither this image's id nor one of its references' texts."""
+        paired = [self._index_by_text[text] for text in references if text in self._index_by_text]
+        paired += self._indices_by_image.get(image_id, [])
+
+        is_unpaired = np.ones(len(self.texts), np.bool_)
+        is_unpaired[paired] = False
+        return is_unpaired
+
+    @cached_property
+    def _index_by_text(self) -> dict[str, int]:
+        return {text: index for index, text in enumerate(self.texts)}
+
+    @cached_property
+    def _indices_by_image(self) -> dict[str | None, list[int]]:
+        indices: dict[str | None, list[int]] = {}
+        for index, image_id in enumerate(self.image_ids):
+            indices.setdefault(image_id, []).append(index)
+        return indices
+
+
+def as_embedded(tokenized: str, tokenizer: str) -> str:
+    """Returns the text that the encoder reads for a tokenized caption.
+
+    That text is made from the tokens, so that capitals and punctuation matter no more than in the other rewards.
+    """
+    tokens = [token for token in tokenized.split(" ") if token]
+    text = join_tokens(tokens, tokenizer)
+    return text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair, which encoders reject.
+
+
+def _reference_inputs(data: CaptionSet) -> list[list[str]]:
+    """Returns each image's references as the encoder reads them, leaving out empty ones."""
+    texts = [as_embedded(tokenized, data.tokenizer) for tokenized in data.tokenized]
+    references = []
+    for start, stop in pairwise(data.image_starts.tolist()):
+        references.append([text for text in texts[start:stop] if text])
+    return references
+
+
+def _shuffle_references(corpus: CaptionSet, seed: int) -> list[tuple[int, str]]:
+    """Returns all of the corpus's references in a random order, each as its image's index and its text."""
+    references = []
+    for image, (image_id, texts) in enumerate(zip(corpus.ids, _reference_inputs(corpus), strict=True)):
+        references += [(image_id, text, image) for text in texts]
+    # They are sorted in tokenized form, so that neither the order of the data's lines nor its capitals affect the draw.
+    references.sort()
+
+    shuffled = []
+    for index in np.random.default_rng(seed).permutation(len(references)).tolist():
+        _, text, image = references[index]
+        shuffled.append((image, text))
+    return shuffled
+
+
+def _embed_with_progress(texts: list[str], model: Model, models: Models) -> Vectors:
+    outputs = []
+    with progress("Fitting the hinge reward", len(texts)) as advance:
+        for start in range(0, len(texts), _TEXTS_PER_CALL):
+            # They are passed as recurring inputs, because they are references.
+            output = models.encode(model, (), texts[start : start + _TEXTS_PER_CALL])
+            outputs.append(output)
+            advance(len(output), "")
+    return np.concatenate(outputs)
+
+
+def _normalize(vectors: Vectors) -> Vectors:
+    """Scales each layer's vector to length 1. A zero vector stays zero, so its cosine with anything is 0."""
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), _MIN_NORM)

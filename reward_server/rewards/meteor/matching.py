@@ -1,4 +1,7 @@
-"""Every way in which words of a caption may stand for words of a reference."""
+"""Finds every possible METEOR match between a caption and a reference: exact, stem, synonym and paraphrase.
+
+A kernel receives a named tuple as a plain one, so the compiled functions here unpack their arguments by position.
+"""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -9,162 +12,250 @@ from numpy.typing import NDArray
 
 from capcritic.common.compiler import helper
 from capcritic.reward_server.rewards.meteor.language import english
-from capcritic.reward_server.rewards.meteor.paraphrases import LONGEST_PHRASE, Paraphrases
+from capcritic.reward_server.rewards.meteor.paraphrases import MAX_PHRASE_WORDS, Paraphrases
 
-EXACT, STEM, SYNONYM, PARAPHRASE = range(4)
-# The columns of a match: where it is in the caption and in the reference, its kind, and the next match at its place.
-OURS, OUR_LENGTH, THEIRS, THEIR_LENGTH, KIND, NEXT = range(6)
-Numbers = NDArray[np.int32]
+# The kinds of match, in the order in which they are searched for.
+EXACT = 0
+STEM = 1
+SYNONYM = 2
+PARAPHRASE = 3
+
+# The columns of a match. Starts and lengths are in words.
+CAPTION_START = 0
+CAPTION_LENGTH = 1
+REFERENCE_START = 2
+REFERENCE_LENGTH = 3
+KIND = 4
+NEXT_MATCH = 5  # The next match with the same start in the reference, or -1.
+_MATCH_COLUMNS = 6
+
+Ints = NDArray[np.int32]
 
 
 class Texts(NamedTuple):
-    """Sentence `i` is `words[starts[i]:starts[i + 1]]`, which are numbers in a vocabulary of these texts alone."""
+    """Sentences as flat arrays of word ids. The ids refer to a vocabulary of these sentences alone."""
 
-    words: Numbers
-    starts: Numbers
-    phrases: Numbers
-    """As `Paraphrases.phrases_in` gives them."""
-    stems: Numbers
-    is_function: Numbers
-    sense_starts: Numbers
-    senses: Numbers
+    words: Ints
+    starts: Ints
+    """The offsets of the sentences: sentence `i` is `words[starts[i]:starts[i + 1]]`."""
+    phrases: Ints
+    """The id of the phrase of each length that starts at each of `words`, from `Paraphrases.find_phrases`."""
+    stems: Ints
+    """The id of each word id's stem."""
+    is_function: Ints
+    """A flag for each word id, which is 1 for a function word and 0 for a content word."""
+    synset_starts: Ints
+    synsets: Ints
+    """The sorted WordNet synsets of each word id `i`, at `synsets[synset_starts[i]:synset_starts[i + 1]]`."""
 
     @classmethod
-    def of(cls, sentences: Sequence[Sequence[str]], table: Paraphrases, also_function: str) -> Self:
-        numbers = {word: number for number, word in enumerate(dict.fromkeys(chain.from_iterable(sentences)))}
-        known, stems = [*map(english().word, numbers)], dict[str, int]()
-        columns = (
-            map(numbers.__getitem__, chain.from_iterable(sentences)),
-            np.cumsum([0, *map(len, sentences)]),
-            (stems.setdefault(each.stem, len(stems)) for each in known),
-            (each.is_function or word == also_function for word, each in zip(numbers, known, strict=True)),
-            np.cumsum([0, *(len(each.senses) for each in known)]),
-            chain.from_iterable(each.senses for each in known),
+    def of(cls, sentences: Sequence[Sequence[str]], table: Paraphrases, extra_function_word: str) -> Self:
+        """Builds the arrays from sentences that are split into words. `extra_function_word` is for the end token."""
+        all_words = list(chain.from_iterable(sentences))
+        word_ids = {word: word_id for word_id, word in enumerate(dict.fromkeys(all_words))}
+
+        look_up = english().look_up
+        stem_ids: dict[str, int] = {}
+        stems = []
+        is_function = []
+        synsets: list[int] = []
+        synset_starts = [0]
+        for word in word_ids:
+            entry = look_up(word)
+            stems.append(stem_ids.setdefault(entry.stem, len(stem_ids)))
+            is_function.append(entry.is_function or word == extra_function_word)
+            synsets += entry.synsets
+            synset_starts.append(len(synsets))
+
+        return cls(
+            words=np.fromiter(map(word_ids.__getitem__, all_words), np.int32),
+            starts=np.cumsum([0, *map(len, sentences)]).astype(np.int32),
+            phrases=table.find_phrases(sentences),
+            stems=np.array(stems, np.int32),
+            is_function=np.array(is_function, np.int32),
+            synset_starts=np.array(synset_starts, np.int32),
+            synsets=np.array(synsets, np.int32),
         )
-        words, starts, *of_words = (np.fromiter(each, np.int32) for each in columns)
-        return cls(words, starts, table.phrases_in(sentences), *of_words)
 
 
 class Matches(NamedTuple):
-    rows: Numbers
-    first: Numbers
-    """For each word of the reference, the first match that starts there, or -1. They keep the order of finding."""
-    last: Numbers
-    ours_covered: Numbers
-    theirs_covered: Numbers
-    """How many matches each word is in."""
-    slots: Numbers
+    """The buffers that `find_matches` fills for one caption and one reference."""
+
+    rows: Ints
+    """The matches, as [match, column]."""
+    first_match: Ints
+    """The first match that starts at each word of the reference, or -1. `NEXT_MATCH` links the rest, in order."""
+    last_match: Ints
+    """The last match that starts at each word of the reference."""
+    caption_match_counts: Ints
+    """The number of matches that each word of the caption is in."""
+    reference_match_counts: Ints
+    """The number of matches that each word of the reference is in."""
+    phrase_slots: Ints
     """A hash table of one sentence's phrases."""
 
     @classmethod
-    def with_room(cls, matches: int, words: int) -> Self:
-        by_word = (np.empty(words, np.int32) for _ in range(4))
-        slots = np.empty(1 << (4 * LONGEST_PHRASE * words).bit_length(), np.int32)
-        return cls(np.empty((matches, NEXT + 1), np.int32), *by_word, slots)  # type: ignore[call-arg]
+    def allocate(cls, max_matches: int, max_words: int) -> Self:
+        slot_count = 1 << (4 * MAX_PHRASE_WORDS * max_words).bit_length()
+        return cls(
+            rows=np.empty((max_matches, _MATCH_COLUMNS), np.int32),
+            first_match=np.empty(max_words, np.int32),
+            last_match=np.empty(max_words, np.int32),
+            caption_match_counts=np.empty(max_words, np.int32),
+            reference_match_counts=np.empty(max_words, np.int32),
+            phrase_slots=np.empty(slot_count, np.int32),
+        )
 
 
 @helper
-def find_matches(texts: Texts, table: Paraphrases, caption: int, reference: int, found: Matches) -> int:
-    """Gives how many there are. If that is more than there is room for, they are not all written."""
-    words, starts = texts[0], texts[1]
-    _, first, _, ours_covered, theirs_covered, _ = found
-    ours, theirs = words[starts[caption] : starts[caption + 1]], words[starts[reference] : starts[reference + 1]]
-    are_equal = len(ours) == len(theirs)
-    for at in range(len(ours)):
-        ours_covered[at] = 0
-        are_equal = are_equal and ours[at] == theirs[at]
-    for place in range(len(theirs)):
-        first[place], theirs_covered[place] = -1, 0
+def find_matches(texts: Texts, table: Paraphrases, caption: int, reference: int, matches: Matches) -> int:
+    """Fills `matches` for two sentences of `texts`, and returns their number. Any that do not fit are only counted."""
+    words, starts, _, _, _, _, _ = texts
+    _, first_match, _, caption_match_counts, reference_match_counts, _ = matches
+    caption_words = words[starts[caption] : starts[caption + 1]]
+    reference_words = words[starts[reference] : starts[reference + 1]]
+
+    for position in range(len(caption_words)):
+        caption_match_counts[position] = 0
+    for position in range(len(reference_words)):
+        reference_match_counts[position] = 0
+        first_match[position] = -1
+
+    # Identical sentences get only exact matches.
+    are_identical = _are_identical(caption_words, reference_words)
+    last_word_kind = EXACT if are_identical else SYNONYM
 
     count = 0
-    for kind in range(STEM if are_equal else PARAPHRASE):
-        for place in range(len(theirs)):
-            for at in range(len(ours)):
-                if _is_a_match(texts, ours[at], theirs[place], kind):
-                    count = _add(found, count, at, 1, place, 1, kind)
-    if not are_equal:
-        count = _add_paraphrases(texts, table, reference, caption, False, found, count)
-        count = _add_paraphrases(texts, table, caption, reference, True, found, count)
+    for kind in range(last_word_kind + 1):
+        for reference_position in range(len(reference_words)):
+            for caption_position in range(len(caption_words)):
+                if _words_match(texts, caption_words[caption_position], reference_words[reference_position], kind):
+                    count = _add_match(matches, count, (caption_position, 1), (reference_position, 1), kind)
+
+    if not are_identical:
+        count = _add_paraphrases(texts, table, matches, count, reference, caption, source_is_caption=False)
+        count = _add_paraphrases(texts, table, matches, count, caption, reference, source_is_caption=True)
     return count
 
 
 @helper
-def _is_a_match(texts: Texts, word: int, other: int, kind: int) -> bool:
-    _, _, _, stems, _, sense_starts, senses = texts
-    if kind == EXACT or word == other:
-        return kind == EXACT and word == other
+def _are_identical(caption_words: Ints, reference_words: Ints) -> bool:
+    if len(caption_words) != len(reference_words):
+        return False
+    for position in range(len(caption_words)):  # noqa: SIM110 (numba cannot compile a generator expression)
+        if caption_words[position] != reference_words[position]:
+            return False
+    return True
+
+
+@helper
+def _words_match(texts: Texts, word: int, other_word: int, kind: int) -> bool:
+    """Returns whether two word ids make a match of this kind. The same word makes only an exact match."""
+    _, _, _, stems, _, synset_starts, synsets = texts
+    if kind == EXACT:
+        return word == other_word
+    if word == other_word:
+        return False
     if kind == STEM:
-        return bool(stems[word] == stems[other])
-    left, right = sense_starts[word], sense_starts[other]
-    while left < sense_starts[word + 1] and right < sense_starts[other + 1]:
-        if senses[left] == senses[right]:
+        return bool(stems[word] == stems[other_word])
+
+    # Synonyms share a synset. Both lists are sorted, so they are walked together.
+    index = synset_starts[word]
+    other_index = synset_starts[other_word]
+    while index < synset_starts[word + 1] and other_index < synset_starts[other_word + 1]:
+        if synsets[index] == synsets[other_index]:
             return True
-        if senses[left] < senses[right]:
-            left += 1
+        if synsets[index] < synsets[other_index]:
+            index += 1
         else:
-            right += 1
+            other_index += 1
     return False
 
 
 @helper
 def _add_paraphrases(
-    texts: Texts, table: Paraphrases, source: int, target: int, is_ours: bool, found: Matches, count: int
+    texts: Texts, table: Paraphrases, matches: Matches, count: int, source: int, target: int, source_is_caption: bool
 ) -> int:
-    """For each phrase of sentence `source`, its paraphrases that are in sentence `target`."""
-    starts, phrases, slots = texts[1], texts[2], found[5]
+    """Adds a match wherever a phrase of sentence `source` has a paraphrase in `target`. Returns the new count."""
+    _, starts, phrases, _, _, _, _ = texts
     _, partner_starts, partners = table
-    own, others = phrases[starts[source] : starts[source + 1]], phrases[starts[target] : starts[target + 1]]
-    mask = _fill(slots, others)
-    for start in range(len(own)):
-        for length in range(1, LONGEST_PHRASE + 1):
-            phrase = own[start, length - 1]
+    _, _, _, _, _, slots = matches
+    source_phrases = phrases[starts[source] : starts[source + 1]]
+    target_phrases = phrases[starts[target] : starts[target + 1]]
+    mask = _fill_phrase_slots(slots, target_phrases)
+
+    for source_start in range(len(source_phrases)):
+        for source_length in range(1, MAX_PHRASE_WORDS + 1):
+            phrase = source_phrases[source_start, source_length - 1]
             if phrase < 0:
                 continue
-            for partner in partners[partner_starts[phrase] : partner_starts[phrase + 1]]:
-                slot = partner & mask
+
+            for paraphrase in partners[partner_starts[phrase] : partner_starts[phrase + 1]]:
+                # The target may have the paraphrase several times, so the probe goes on until an empty slot.
+                slot = paraphrase & mask
                 while slots[slot] >= 0:
-                    other, other_length = slots[slot] // LONGEST_PHRASE, slots[slot] % LONGEST_PHRASE + 1
-                    if others[other, other_length - 1] == partner:
-                        if is_ours:
-                            count = _add(found, count, start, length, other, other_length, PARAPHRASE)
+                    target_start = slots[slot] // MAX_PHRASE_WORDS
+                    target_length = slots[slot] % MAX_PHRASE_WORDS + 1
+                    if target_phrases[target_start, target_length - 1] == paraphrase:
+                        source_span = (source_start, source_length)
+                        target_span = (target_start, target_length)
+                        if source_is_caption:
+                            count = _add_match(matches, count, source_span, target_span, PARAPHRASE)
                         else:
-                            count = _add(found, count, other, other_length, start, length, PARAPHRASE)
+                            count = _add_match(matches, count, target_span, source_span, PARAPHRASE)
                     slot = (slot + 1) & mask
     return count
 
 
 @helper
-def _fill(slots: Numbers, phrases: Numbers) -> int:
-    """With the flat places of a sentence's phrases, in order. Gives the mask of the slots that it uses."""
+def _fill_phrase_slots(slots: Ints, phrases: Ints) -> int:
+    """Builds a hash table, with linear probing, from each phrase of a sentence to its flat index in `phrases`.
+
+    Returns the mask of the slots that the table uses.
+    """
     mask = 1
     while mask < 2 * phrases.size:
         mask = 2 * mask + 1
     for slot in range(mask + 1):
         slots[slot] = -1
-    for entry in range(phrases.size):
-        phrase = phrases[entry // LONGEST_PHRASE, entry % LONGEST_PHRASE]
+
+    for flat_index in range(phrases.size):
+        phrase = phrases[flat_index // MAX_PHRASE_WORDS, flat_index % MAX_PHRASE_WORDS]
         if phrase >= 0:
             slot = phrase & mask
             while slots[slot] >= 0:
                 slot = (slot + 1) & mask
-            slots[slot] = entry
+            slots[slot] = flat_index
     return mask
 
 
 @helper
-def _add(found: Matches, count: int, at: int, our_length: int, place: int, their_length: int, kind: int) -> int:
-    rows, first, last, ours_covered, theirs_covered, _ = found
-    if count < len(rows):
-        row = rows[count]
-        row[OURS], row[OUR_LENGTH], row[THEIRS], row[THEIR_LENGTH] = at, our_length, place, their_length
-        row[KIND], row[NEXT] = kind, -1
-        if first[place] < 0:
-            first[place] = count
-        else:
-            rows[last[place], NEXT] = count
-        last[place] = count
-        for word in range(at, at + our_length):
-            ours_covered[word] += 1
-        for word in range(place, place + their_length):
-            theirs_covered[word] += 1
+def _add_match(
+    matches: Matches, count: int, caption_span: tuple[int, int], reference_span: tuple[int, int], kind: int
+) -> int:
+    """Writes a match as row number `count` if there is room, and returns `count + 1`. A span is (start, length)."""
+    rows, first_match, last_match, caption_match_counts, reference_match_counts, _ = matches
+    if count >= len(rows):
+        return count + 1
+
+    caption_start, caption_length = caption_span
+    reference_start, reference_length = reference_span
+    row = rows[count]
+    row[CAPTION_START] = caption_start
+    row[CAPTION_LENGTH] = caption_length
+    row[REFERENCE_START] = reference_start
+    row[REFERENCE_LENGTH] = reference_length
+    row[KIND] = kind
+    row[NEXT_MATCH] = -1
+
+    if first_match[reference_start] < 0:
+        first_match[reference_start] = count
+    else:
+        rows[last_match[reference_start], NEXT_MATCH] = count
+    last_match[reference_start] = count
+
+    for position in range(caption_start, caption_start + caption_length):
+        caption_match_counts[position] += 1
+    for position in range(reference_start, reference_start + reference_length):
+        reference_match_counts[position] += 1
     return count + 1

@@ -1,11 +1,10 @@
-"""METEOR's five million paraphrases, as an index of hashes that is built once and kept in the user's cache."""
+"""Indexes METEOR's five million paraphrases by hash. The index is built once, and kept in the user's cache."""
 
 import gzip
 import io
 import zipfile
 import zlib
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -21,89 +20,138 @@ from capcritic.reward_server.kernels.ngrams import FNV_PRIME, HASH_START
 from capcritic.reward_server.rewards.english import coco_folder
 
 FORMAT_VERSION = 1
-LONGEST_PHRASE = 7
-_SPACE, _NEWLINE = 32, 10
-_BYTES_AT_ONCE = 2**24
+MAX_PHRASE_WORDS = 7
+_SPACE = ord(" ")
+_NEWLINE = ord("\n")
+_READ_CHUNK_BYTES = 2**24
+# An entry of METEOR's table has a probability, which METEOR does not use, a phrase, and its paraphrase.
+_LINES_PER_ENTRY = 3
 
 
 class Paraphrases(NamedTuple):
-    """Phrase `i` has the hash `keys[i]`, and may be put as any of `partners[starts[i]:starts[i + 1]]`."""
+    """The paraphrase table, in which a phrase's id is its index in `keys`. The field names are those of the cache."""
 
     keys: NDArray[np.uint64]
+    """The sorted hashes of all phrases."""
     starts: NDArray[np.int32]
     partners: NDArray[np.int32]
+    """The ids of the paraphrases of each phrase `i`, at `partners[starts[i]:starts[i + 1]]`."""
 
-    def phrases_in(self, sentences: Sequence[Sequence[str]]) -> NDArray[np.int32]:
-        """For each word and each length, the number of the phrase that starts there, or -1."""
-        text = "".join(f"{' '.join(words)}\n" for words in sentences if words).encode(errors="surrogatepass")
-        hashes = np.zeros((sum(map(len, sentences)), LONGEST_PHRASE), np.uint64)
+    def find_phrases(self, sentences: Sequence[Sequence[str]]) -> NDArray[np.int32]:
+        """Returns [words, MAX_PHRASE_WORDS]: the id of the phrase of each length that starts at each word, or -1."""
+        lines = [" ".join(words) + "\n" for words in sentences if words]
+        text = "".join(lines).encode(errors="surrogatepass")
+        word_count = sum(map(len, sentences))
+        hashes = np.zeros((word_count, MAX_PHRASE_WORDS), np.uint64)
         _hash_phrases(np.frombuffer(text, np.uint8), hashes)
-        order = hashes.argsort(None)  # In order, each search begins where the last one ended.
-        found = np.empty(hashes.size, np.int32)
-        found[order] = self.keys.searchsorted(hashes.ravel()[order]).clip(max=len(self.keys) - 1)
-        return np.where(self.keys[found] == hashes.ravel(), found, np.int32(-1)).reshape(hashes.shape)
+
+        # Searching in sorted order is faster, because each search starts where the previous one ended.
+        flat_hashes = hashes.ravel()
+        order = flat_hashes.argsort()
+        nearest_ids = np.empty(len(flat_hashes), np.int32)
+        nearest_ids[order] = self.keys.searchsorted(flat_hashes[order]).clip(max=len(self.keys) - 1)
+
+        is_in_table = self.keys[nearest_ids] == flat_hashes
+        return np.where(is_in_table, nearest_ids, np.int32(-1)).reshape(hashes.shape)
 
 
 @cache
 def paraphrases() -> Paraphrases:
-    table = coco_folder("meteor") / "data" / "paraphrase-en.gz"
+    """Returns the paraphrase table from the user's cache. If it is not there, it is built and saved first."""
+    table_path = coco_folder("meteor") / "data" / "paraphrase-en.gz"
     try:
-        kept = default_cache() / "meteor" / f"paraphrases-v{FORMAT_VERSION}-{table.stat().st_size}.npz"
-        # A zip file has checksums, so one that is damaged is built again.
-        with suppress(OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile), np.load(kept) as arrays:
-            return Paraphrases(*(arrays[name] for name in Paraphrases._fields))
+        cache_path = default_cache() / "meteor" / f"paraphrases-v{FORMAT_VERSION}-{table_path.stat().st_size}.npz"
+        cached_index = _load_index(cache_path)
+        if cached_index is not None:
+            return cached_index
+
         say("Indexing METEOR's paraphrases. This is done once.")
-        index = _indexed(table)
+        index = _build_index(table_path)
     except (OSError, EOFError, zlib.error) as error:
         raise RewardError(
-            f"Cannot read METEOR's paraphrases in {table} ({error}). Install pycocoevalcap again."
+            f"Cannot read METEOR's paraphrases in {table_path} ({error}). Install pycocoevalcap again."
         ) from error
-    np.savez(content := io.BytesIO(), keys=index.keys, starts=index.starts, partners=index.partners)
-    try:
-        write_atomically(kept, content.getvalue())
-    except StorageError as error:
-        say(f"The index cannot be kept, so every start builds it again. Set CAPCRITIC_CACHE to a folder. {error}")
+
+    _save_index(index, cache_path)
     return index
 
 
-def _indexed(table: Path) -> Paraphrases:
-    """An entry has three lines: a probability, which METEOR does not use, a phrase, and its paraphrase."""
-    parts = []
-    with gzip.open(table) as file:
-        while text := file.read(_BYTES_AT_ONCE) + file.readline():
-            parts.append(np.empty(text.count(b"\n"), np.uint64))
-            _hash_lines(np.frombuffer(text, np.uint8), parts[-1])
-    keys, numbers = np.unique(np.concatenate(parts).reshape(-1, 3)[:, 1:].ravel(), return_inverse=True)
-    phrases, partners = numbers.astype(np.int32).reshape(-1, 2).T
-    starts = np.append(0, np.bincount(phrases, minlength=len(keys)).cumsum()).astype(np.int32)
-    return Paraphrases(keys, starts, partners[phrases.argsort(kind="stable")])
+def _load_index(path: Path) -> Paraphrases | None:
+    """Returns the saved index, or None if it is missing or damaged, which the zip file's checksums detect."""
+    try:
+        with np.load(path) as arrays:
+            return Paraphrases(keys=arrays["keys"], starts=arrays["starts"], partners=arrays["partners"])
+    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
+        return None
+
+
+def _save_index(index: Paraphrases, path: Path) -> None:
+    content = io.BytesIO()
+    np.savez(content, keys=index.keys, starts=index.starts, partners=index.partners)
+    try:
+        write_atomically(path, content.getvalue())
+    except StorageError as error:
+        say(f"The index cannot be kept, so every start builds it again. Set CAPCRITIC_CACHE to a folder. {error}")
+
+
+def _build_index(table_path: Path) -> Paraphrases:
+    pair_hashes = _hash_file_lines(table_path).reshape(-1, _LINES_PER_ENTRY)[:, 1:].ravel()
+    keys, pair_ids = np.unique(pair_hashes, return_inverse=True)
+    phrase_ids, paraphrase_ids = pair_ids.astype(np.int32).reshape(-1, 2).T
+
+    paraphrase_counts = np.bincount(phrase_ids, minlength=len(keys))
+    starts = np.append(0, paraphrase_counts.cumsum()).astype(np.int32)
+    partners = paraphrase_ids[phrase_ids.argsort(kind="stable")]
+    return Paraphrases(keys, starts, partners)
+
+
+def _hash_file_lines(path: Path) -> NDArray[np.uint64]:
+    """Returns the hash of each line of a gzip file."""
+    chunk_hashes = []
+    with gzip.open(path) as file:
+        while True:
+            chunk = file.read(_READ_CHUNK_BYTES) + file.readline()  # A chunk ends at the end of a line.
+            if not chunk:
+                break
+            hashes = np.empty(chunk.count(b"\n"), np.uint64)
+            _hash_lines(np.frombuffer(chunk, np.uint8), hashes)
+            chunk_hashes.append(hashes)
+    return np.concatenate(chunk_hashes)
 
 
 @kernel
 def _hash_lines(text: NDArray[np.uint8], hashes: NDArray[np.uint64]) -> int:
-    line, state = 0, HASH_START
+    """Fills `hashes` with the FNV-1a hash of each line, and returns the number of lines."""
+    line = 0
+    line_hash = HASH_START
     for byte in text:
         if byte == _NEWLINE:
-            hashes[line], state = state, HASH_START
+            hashes[line] = line_hash
+            line_hash = HASH_START
             line += 1
         else:
-            state = (state ^ np.uint64(byte)) * FNV_PRIME
+            line_hash = (line_hash ^ np.uint64(byte)) * FNV_PRIME
     return line
 
 
 @kernel
 def _hash_phrases(text: NDArray[np.uint8], hashes: NDArray[np.uint64]) -> int:
+    """Fills `hashes[word, length - 1]` for every phrase within a line, and returns the number of words."""
     word = 0
     for start in range(len(text)):
-        if start and text[start - 1] != _SPACE and text[start - 1] != _NEWLINE:
+        starts_word = start == 0 or text[start - 1] == _SPACE or text[start - 1] == _NEWLINE
+        if not starts_word:
             continue
-        length, state = 0, HASH_START
-        for at in range(start, len(text)):
-            if text[at] == _SPACE or text[at] == _NEWLINE:
-                hashes[word, length] = state
+
+        length = 0
+        phrase_hash = HASH_START
+        for position in range(start, len(text)):
+            byte = text[position]
+            if byte in (_SPACE, _NEWLINE):
+                hashes[word, length] = phrase_hash
                 length += 1
-                if text[at] == _NEWLINE or length == LONGEST_PHRASE:
+                if byte == _NEWLINE or length == MAX_PHRASE_WORDS:
                     break
-            state = (state ^ np.uint64(text[at])) * FNV_PRIME
+            phrase_hash = (phrase_hash ^ np.uint64(byte)) * FNV_PRIME
         word += 1
     return word
