@@ -13,6 +13,7 @@ import psutil
 from benchmarks.corpus import IMAGES_IN_A_STEP, load_corpus, step_request
 from capcritic.embedder.serving.models import ServerPlan
 from capcritic.reward_server.rewards.registry import find_rewards
+from capcritic.reward_server.scoring.prepared_set import prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.stored_form import named
 from capcritic.services.cluster.guarded_ray import local_ray
@@ -33,7 +34,7 @@ def costs_of(name: str, settings: dict[str, str], steps: int, corpus: list[list[
     references = {str(image): captions for image, captions in enumerate(corpus)}
     plan = ServerPlan([*rewards.values()], cache_mib=2048)
     with started_pools(None, 1, plan) as pools, closing(RayRewards(pools.scorers, pools.models)) as pool:
-        stored = pool.add(pool.store(named(CaptionSet.of(references)).prepared(rewards, pools.models)))
+        stored = pool.add(pool.store(prepare_set(named(CaptionSet.of(references)), rewards, pools.models)))
         actors = [pool.dispatcher, *([pools.models.dispatcher] if isinstance(pools.models, RayModels) else [])]
         ids = [each.map("__ray_call__", [(lambda _: os.getpid(),)], 60)[0] for each in actors]
         processes = [psutil.Process(each) for each in (os.getpid(), *ids)]

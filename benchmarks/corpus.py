@@ -12,6 +12,7 @@ from capcritic.embedder.serving.models import Models
 from capcritic.embedder.serving.server import NO_MODELS
 from capcritic.reward_server.backends.inline import InlineRewards
 from capcritic.reward_server.rewards.registry import find_rewards
+from capcritic.reward_server.scoring.prepared_set import PreparedSet, prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.stored_form import named
 
@@ -34,13 +35,13 @@ Corpus = list[list[str]]
 
 def prepared_set(
     references: Mapping[str, Sequence[str]], tokenizer: str = "simple", rewards: Iterable[str] = ("cider",)
-) -> CaptionSet:
+) -> PreparedSet:
     """Returns a named reference set that is prepared for the given rewards, none of which may need a model."""
     reference_set = named(CaptionSet.of(references, tokenizer))
-    return reference_set.prepared(find_rewards(rewards, {}), NO_MODELS)
+    return prepare_set(reference_set, find_rewards(rewards, {}), NO_MODELS)
 
 
-def inline_backend(data: CaptionSet, models: Models = NO_MODELS) -> InlineRewards:
+def inline_backend(data: PreparedSet, models: Models = NO_MODELS) -> InlineRewards:
     """Returns a back end that scores captions against a reference set in this process."""
     backend = InlineRewards(models)
     backend.add(data)

@@ -26,6 +26,7 @@ from capcritic.common.files import default_cache
 from capcritic.embedder.serving.server import NO_MODELS
 from capcritic.reward_server.evaluation.metrics import Measured, batch_of, mean_of, measure
 from capcritic.reward_server.rewards.registry import find_rewards
+from capcritic.reward_server.scoring.prepared_set import prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.services.recipes import Recipe
 from capcritic.services.report.findings import FINDS, REPEATS, repetition_of
@@ -84,10 +85,9 @@ def train_variants(data: Path, folder: Path) -> dict[str, list[TrainedModel]]:
 
 
 def load_references(data: Path, split: Split) -> CaptionSet:
-    """Returns a split's references and photos, prepared for CIDEr-D."""
+    """Returns a split's references and photos."""
     recipe = Recipe()
-    references = data_at(data, recipe).caption_set(split, recipe.model, whole=True)
-    return references.prepared(find_rewards(["cider"], {}), NO_MODELS)
+    return data_at(data, recipe).caption_set(split, recipe.model, whole=True)
 
 
 def read_captions(model: TrainedModel, split: Split) -> list[str]:
@@ -99,8 +99,9 @@ def read_captions(model: TrainedModel, split: Split) -> list[str]:
 def build_metrics(references: CaptionSet) -> dict[str, Metric]:
     """Returns the metrics by their headings: CIDEr, retrieval of the photo, and repetition."""
     judge = Judge({"precision": "int8"}, "cpu", default_cache())
+    cider = prepare_set(references, find_rewards(["cider"], {}), NO_MODELS).rewards
     return {
-        "CIDEr": lambda captions: measure(batch_of(captions, references))["cider"],
+        "CIDEr": lambda captions: measure(batch_of(captions, references), cider)["cider"],
         FINDS: lambda captions: mean_of(judge.finds(captions, references.photos)),
         REPEATS: lambda captions: repetition_of(captions, references.tokenizer),
     }

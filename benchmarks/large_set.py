@@ -19,7 +19,7 @@ from capcritic.common.messages import ScoreRequest
 from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import NO_MODELS
 from capcritic.reward_server.scoring.answers import score
-from capcritic.reward_server.sets.caption_set import CaptionSet
+from capcritic.reward_server.scoring.prepared_set import PreparedSet
 from capcritic.services.cluster.guarded_ray import local_ray
 
 IMAGES, ACTORS, STEPS = 123_000, 4, 300
@@ -28,7 +28,7 @@ MIB = 2**20
 Corpus = list[list[str]]
 
 
-def build(corpus: Corpus) -> CaptionSet:
+def build(corpus: Corpus) -> PreparedSet:
     return prepared_set({str(image): texts for image, texts in enumerate(corpus)})
 
 
@@ -42,11 +42,11 @@ def peer_seconds(corpus: Corpus) -> float:
     return time.process_time() - started
 
 
-def requests_for(corpus: Corpus, built: CaptionSet, rng: random.Random) -> list[ScoreRequest]:
+def requests_for(corpus: Corpus, built: PreparedSet, rng: random.Random) -> list[ScoreRequest]:
     return [step_request(corpus, set(), rng, "cider", built.name) for _ in range(STEPS)]
 
 
-def microseconds_a_caption(sets: list[tuple[CaptionSet, list[ScoreRequest]]]) -> list[float]:
+def microseconds_a_caption(sets: list[tuple[PreparedSet, list[ScoreRequest]]]) -> list[float]:
     seconds: list[list[float]] = [[] for _ in sets]
     for first in range(0, STEPS, 50):  # In long turns, so that the small set has the processor's caches to itself.
         for taken, (built, requests) in zip(seconds, sets, strict=True):
@@ -57,7 +57,7 @@ def microseconds_a_caption(sets: list[tuple[CaptionSet, list[ScoreRequest]]]) ->
     return [1e6 * median(taken) / (IMAGES_IN_A_STEP * SAMPLES) for taken in seconds]
 
 
-def report_memory(small: CaptionSet, large: CaptionSet, requests: list[ScoreRequest]) -> None:
+def report_memory(small: PreparedSet, large: PreparedSet, requests: list[ScoreRequest]) -> None:
     with local_ray(cpus=ACTORS, shared_bytes=large.nbytes):
         import ray
 
@@ -73,7 +73,7 @@ def report_memory(small: CaptionSet, large: CaptionSet, requests: list[ScoreRequ
             ids = set(pool.dispatcher.map("__ray_call__", [(lambda _: os.getpid(),)] * 8 * ACTORS, 60))
             assert len(ids) == ACTORS
 
-            def private_after(built: CaptionSet, items: list[ScoreRequest]) -> float:
+            def private_after(built: PreparedSet, items: list[ScoreRequest]) -> float:
                 name = pool.add(pool.store(built))
                 for start in range(0, len(items), ACTORS):  # Each actor gets a share.
                     joined = [item for request in items[start : start + ACTORS] for item in request.items]

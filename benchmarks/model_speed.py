@@ -26,6 +26,7 @@ from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import ModelServer
 from capcritic.reward_server.rewards.registry import BUILT_IN, find_rewards
 from capcritic.reward_server.scoring.answers import score
+from capcritic.reward_server.scoring.prepared_set import prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 IMAGES_A_STEP = {"hinge": 32, "soft_match": 32, "critic": 6, "image_match": 1}
@@ -37,7 +38,7 @@ def our_way(name: str, precision: str, data: CaptionSet, cache_mib: int = 512) -
     fitted_quickly = {"sample": 64, "bank": 128} if name == "hinge" else {}
     rewards = find_rewards([name], {name: {"precision": precision, **fitted_quickly}})
     models = ModelServer(ServerPlan([*rewards.values()], cache_mib=cache_mib))
-    ready = data.prepared(rewards, models)
+    ready = prepare_set(data, rewards, models)
 
     def rewards_of(items: list[ScoreItem]) -> list[float]:
         answer = score(ScoreRequest(items=items, rewards={name: 1}), ready, models)

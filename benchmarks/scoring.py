@@ -14,7 +14,9 @@ from capcritic.embedder.serving.models import Models, ServerPlan, Vectors
 from capcritic.embedder.serving.server import NO_MODELS, ModelServer
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.registry import BUILT_IN
+from capcritic.reward_server.rewards.settings import with_settings
 from capcritic.reward_server.scoring.answers import score
+from capcritic.reward_server.scoring.prepared_set import PreparedSet, prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.services.recipes import Recipe, build_recipe, read_recipe
 from capcritic.services.train.data import DataPaths, TrainingData, load_data, read_all
@@ -37,14 +39,14 @@ def data_at(path: Path, recipe: Recipe) -> TrainingData:
 
 
 def hinge_with(settings: Mapping[str, Any]) -> Reward:
-    return BUILT_IN["hinge"].with_settings(settings, "hinge")
+    return with_settings(BUILT_IN["hinge"], settings, "hinge")
 
 
 def server_for(reward: Reward) -> ModelServer:
     return ModelServer(ServerPlan([reward], cache_mib=2048))
 
 
-def reward_scorer(name: str, references: CaptionSet, models: Models = NO_MODELS) -> Scorer:
+def reward_scorer(name: str, references: PreparedSet, models: Models = NO_MODELS) -> Scorer:
     def rewards(pairs: Pairs) -> NDArray[np.float64]:
         items = [ScoreItem(image_id=image_id, captions=[caption]) for image_id, caption in pairs]
         parts = (items[start : start + _PAIRS_PER_REQUEST] for start in range(0, len(items), _PAIRS_PER_REQUEST))
@@ -61,4 +63,5 @@ def hinge_scorer(
     splits: tuple[Split, Split] = ("train", split)
     train, own = (CaptionSet.of(data.references(each), image_vectors=images.get(each)) for each in splits)
     rewards = {"hinge": hinge}
-    return reward_scorer("hinge", own.prepared(rewards, models, like=train.prepared(rewards, models)), models)
+    fitted = prepare_set(train, rewards, models)
+    return reward_scorer("hinge", prepare_set(own, rewards, models, ranked_as=fitted.rewards), models)

@@ -32,6 +32,7 @@ from capcritic.common.errors import CapcriticError, DeadlineError, RequestError
 from capcritic.common.messages import ScoreRequest
 from capcritic.reward_server.http.client import RewardClient
 from capcritic.reward_server.scoring.answers import score
+from capcritic.reward_server.scoring.prepared_set import prepare_set
 
 DEFAULT_MINUTES = 10
 IMAGES = 1000
@@ -65,7 +66,8 @@ class LoadGenerator:
         self._lock = Lock()
         self._local_models = server_for(HINGE)
         ngram_set = prepared_set(self.references, tokenizer="ptb", rewards=["cider", "chrf"])
-        self._local_set = ngram_set.prepared({"hinge": HINGE}, self._local_models)
+        hinge_set = prepare_set(ngram_set.data, {"hinge": HINGE}, self._local_models)
+        self._local_set = ngram_set.with_rewards(hinge_set.rewards)
 
     def send_until_stopped(self, url: str, seed: int) -> None:
         """Sends one request after another to a replica, without retries, until `stop` is set."""

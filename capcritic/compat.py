@@ -16,9 +16,11 @@ from capcritic.common.tokenizer import tokenizer_function, unsplit_warning
 from capcritic.embedder.serving.server import NO_MODELS
 from capcritic.reward_server.evaluation.evaluator import few_images_warning
 from capcritic.reward_server.evaluation.metrics import Measured, batch_of, measure
+from capcritic.reward_server.rewards import calls
 from capcritic.reward_server.rewards.base import Batch
 from capcritic.reward_server.rewards.registry import BUILT_IN
 from capcritic.reward_server.rewards.spice import SpiceScores, english_tokens, spice
+from capcritic.reward_server.scoring.prepared_set import prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 __all__ = ["Bleu", "COCOEvalCap", "Cider", "Meteor", "PTBTokenizer", "Rouge", "Spice"]
@@ -45,7 +47,8 @@ class Bleu:
         self, gts: _Tokenized, res: _Tokenized, verbose: int = 0
     ) -> tuple[list[float], list[list[float]]]:
         """`verbose` is accepted, and nothing is printed."""
-        measured = measure(_batch(*_paired(gts, res), *(f"bleu_{order + 1}" for order in range(self._n)))).values()
+        metrics = [f"bleu_{order}" for order in range(1, self._n + 1)]
+        measured = _measure_batch(_batch(*_paired(gts, res)), *metrics).values()
         return [each.corpus_score() for each in measured], [each.image_scores() for each in measured]
 
     def method(self) -> str:
@@ -61,8 +64,8 @@ class Rouge:
             return " ".join(f"<{word.encode(errors='surrogatepass').hex()}>" for word in text.split(" "))
 
         captions = [words(text) if text.strip() else "" for text in captions]
-        batch = _batch(captions, [[*map(words, texts)] for texts in references], "rouge_l")
-        return _mean_and_all(measure(batch)["rouge_l"])
+        batch = _batch(captions, [[*map(words, texts)] for texts in references])
+        return _mean_and_all(_measure_batch(batch, "rouge_l")["rouge_l"])
 
     def calc_score(self, candidate: Sequence[str], refs: Sequence[str]) -> float:
         return float(self.compute_score({0: refs}, {0: candidate})[0])
@@ -88,7 +91,7 @@ class Cider:
 
 class Meteor:
     def __init__(self) -> None:
-        BUILT_IN["meteor"].require_installed()
+        calls.require_installed(BUILT_IN["meteor"])
 
     def compute_score(self, gts: _Tokenized, res: _Tokenized) -> tuple[float, list[float]]:
         measured = _measure("meteor", gts, res)
@@ -100,7 +103,7 @@ class Meteor:
 
 class Spice:
     def __init__(self) -> None:
-        BUILT_IN["spice"].require_installed()
+        calls.require_installed(BUILT_IN["spice"])
 
     def compute_score(self, gts: _Tokenized, res: _Tokenized) -> tuple[np.float64, list[SpiceScores]]:
         """As in pycocoevalcap, this list alone is in the order of the sorted ids."""
@@ -170,12 +173,17 @@ def _paired(gts: _Tokenized, res: _Tokenized) -> tuple[list[str], list[list[str]
 
 
 def _measure(metric: str, gts: _Tokenized, res: _Tokenized) -> Measured:
-    return measure(_batch(*_paired(gts, res), metric))[metric]
+    return _measure_batch(_batch(*_paired(gts, res)), metric)[metric]
 
 
-def _batch(captions: list[str], references: list[list[str]], *metrics: str) -> Batch:
+def _batch(captions: list[str], references: list[list[str]]) -> Batch:
     data = CaptionSet([""] * len(references), references, tokenizer="whitespace")
-    return batch_of(captions, data.prepared({name: BUILT_IN[name] for name in metrics}, NO_MODELS))
+    return batch_of(captions, data)
+
+
+def _measure_batch(batch: Batch, *metrics: str) -> dict[str, Measured]:
+    prepared = prepare_set(batch.data, {name: BUILT_IN[name] for name in metrics}, NO_MODELS)
+    return measure(batch, prepared.rewards)
 
 
 def _mean_and_all(measured: Measured) -> tuple[np.float64, NDArray[np.float64]]:

@@ -88,11 +88,20 @@ class ScoreItem(Message):
     """Scored against in place of the image's own. The set still gives the document frequencies."""
     image: EncodedPhoto | None = None
     """The photo's file in base64, for the rewards that look at it."""
+    prompts: Annotated[list[str], Field(fail_fast=True)] | None = None
+    """The prompt that each caption answers, for the rewards that ask for it."""
+    columns: dict[Name, list[Any]] | None = None
+    """Further columns of the data, for the rewards that ask for them. Each has a value for each caption."""
 
     @model_validator(mode="after")
-    def _one_flag_per_caption(self) -> Self:
+    def _one_entry_per_caption(self) -> Self:
         if self.ended is not None and len(self.ended) != len(self.captions):
             raise ValueError(f"'ended' has {len(self.ended)} flags for {len(self.captions)} captions")
+        if self.prompts is not None and len(self.prompts) != len(self.captions):
+            raise ValueError(f"'prompts' has {len(self.prompts)} prompts for {len(self.captions)} captions")
+        for name, values in (self.columns or {}).items():
+            if len(values) != len(self.captions):
+                raise ValueError(f"the column {name!r} has {len(values)} values for {len(self.captions)} captions")
         return self
 
 
@@ -132,6 +141,15 @@ class ScoreRequest(Message):
         return self
 
 
+class CaptionSpans(Message):
+    """The credit that rewards gave to stretches of one caption."""
+
+    caption: str
+    """The text that was scored, without any reasoning, tags and Markdown. The offsets count its characters."""
+    by_reward: dict[str, list[tuple[int, int, float]]]
+    """Each reward's spans, as `[start, end, credit]`, before the reward is weighted."""
+
+
 class AnswerItem(Message):
     """One number per caption in each list, in the request's order."""
 
@@ -146,6 +164,8 @@ class AnswerItem(Message):
     """If any caption has filler: what was taken off each reward for it."""
     too_long: list[bool] | None = None
     """If any caption has more sentences than the rewards' models read: which were scored as empty for it."""
+    spans: list[CaptionSpans] | None = None
+    """The credit for stretches of each caption, if any of the rewards gives it."""
     explanations: list[Explanation] | None = None
 
 

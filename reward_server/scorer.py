@@ -3,18 +3,18 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from math import inf
 from typing import Any, Self, TypedDict, Unpack
 
 from capcritic.common.batching import in_a_thread
-from capcritic.common.errors import DataError, RequestError, SettingError, suggest
+from capcritic.common.errors import DataError, RequestError, RewardError, SettingError, suggest
 from capcritic.common.explanations import Explanation
-from capcritic.common.messages import AnswerItem, Baseline, ScoreItem, ScoreRequest, checked
+from capcritic.common.messages import AnswerItem, Baseline, CaptionSpans, ScoreItem, ScoreRequest, checked
 from capcritic.common.photos import Photo
 from capcritic.common.readers import Captions
-from capcritic.common.readers.cells import references_in
+from capcritic.common.readers.cells import references_in, text_of_message
 from capcritic.common.readers.collated import require_by_image
 from capcritic.common.readers.joined_references import require_separate
 from capcritic.common.readers.keys import checked_id
@@ -25,6 +25,7 @@ from capcritic.reward_server.backends.scorer_sources import LOCAL_OPTIONS, Local
 from capcritic.reward_server.http.bodies import LimitedRequest
 from capcritic.reward_server.rewards import registry
 from capcritic.reward_server.rewards.default import FOR_PHOTOS_ALONE, LONG, SHORT, announce, default_reward
+from capcritic.reward_server.rewards.needs import PROMPT, columns_among
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import OPTIONS, Weights, name_of
 from capcritic.reward_server.sets.reading import photo_of
@@ -41,6 +42,10 @@ class Columns(TypedDict, total=False):
     references: Iterable[Any] | None
     images: Iterable[Any] | None
     """Paths, files' bytes or PIL images."""
+    prompts: Iterable[str] | None
+    """The prompt that each caption answers, for the rewards that ask for it."""
+    columns: Mapping[str, Iterable[Any]] | None
+    """Further columns of the data by name, for the rewards that ask for them. Those that none asks for are ignored."""
     ended: Iterable[Any] | None
     """False for a caption that was cut off. Given these, the end of a caption is scored as a word."""
     baseline: Baseline | None
@@ -52,7 +57,7 @@ class Columns(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Scores:
+class ScoreDetails:
     """Each list has a number for each caption."""
 
     rewards: list[float]
@@ -61,6 +66,8 @@ class Scores:
     baselines: list[float] | None
     advantages: list[float] | None
     explanations: list[Explanation] | None = None
+    spans: list[CaptionSpans] | None = None
+    """The credit for stretches of each caption, if any of the rewards gives it."""
 
 
 @dataclass(frozen=True)
@@ -117,17 +124,29 @@ class Scorer:
 
     @property
     def looks_at_photos(self) -> bool:
-        return any(map(self._backend.looks_at_photos, self.weights))
+        return "photo" in self._needs
+
+    @property
+    def needed_columns(self) -> list[str]:
+        """The columns of the data that the rewards ask for. The prompt is the column `prompt`."""
+        return columns_among(self._needs)
+
+    @cached_property
+    def _needs(self) -> list[str]:
+        needs: list[str] = []
+        for name in self.weights:
+            needs.extend(self._backend.needs_of(name))
+        return needs
 
     def score(self, captions: Iterable[str], **columns: Unpack[Columns]) -> list[float]:
         """One number for each caption."""
         return self.details(captions, **columns).rewards
 
-    def details(self, captions: Iterable[str], **columns: Unpack[Columns]) -> Scores:
+    def details(self, captions: Iterable[str], **columns: Unpack[Columns]) -> ScoreDetails:
         """With each reward's part, and given a baseline, the advantages."""
         return self._planned(captions, columns)()
 
-    def submit(self, captions: Iterable[str], **columns: Unpack[Columns]) -> Future[Scores]:
+    def submit(self, captions: Iterable[str], **columns: Unpack[Columns]) -> Future[ScoreDetails]:
         """`details`, without waiting. The arguments are read before this returns."""
         return in_a_thread(self._planned(captions, columns))
 
@@ -157,7 +176,7 @@ class Scorer:
 
     def _planned(
         self, captions: Iterable[str], columns: Mapping[str, Any], explain: bool = False
-    ) -> Callable[[], Scores]:
+    ) -> Callable[[], ScoreDetails]:
         if unknown := sorted(columns.keys() - Columns.__optional_keys__):
             raise SettingError(f"There is no argument '{unknown[0]}'. {suggest(unknown[0], Columns.__optional_keys__)}")
         texts = column_of("captions", captions)
@@ -175,6 +194,7 @@ class Scorer:
         # The same path or object stands beside each of an image's captions, and is read once.
         photos = {_identity(image): image for image in images if image is not None}
         photos = {key: photo_of(image, keep_bytes=True) for key, image in photos.items()}
+        data_columns = self._data_columns(columns.get("prompts"), columns.get("columns"), len(texts))
         groups: dict[tuple[Label, Any, Any], list[int]] = {}
         for row in range(len(texts)):
             label = Label.of(ids[row], references[row], self.reading, photos.get(_identity(images[row]))) or Label()
@@ -187,26 +207,65 @@ class Scorer:
                 ended=[plain(ended[row]) for row in rows] if "ended" in given else None,
                 baseline_caption=baseline_caption and sendable(baseline_caption),
                 baseline_ended=True if baseline_ended is None else baseline_ended,
+                columns=_at_rows(data_columns, rows),
             )
             for (label, baseline_caption, baseline_ended), rows in groups.items()
         ]
         order = [row for rows in groups.values() for row in rows]
         return partial(self._scores, items, order, baseline=baseline, end_token="ended" in given, explain=explain)
 
-    def _scores(self, items: list[ScoreItem], order: list[int], **fields: Any) -> Scores:
+    def _data_columns(self, prompts: Any, columns: Any, caption_count: int) -> dict[str, list[Any]]:
+        """Returns the columns of a call that the rewards ask for, with the prompts among them."""
+        if prompts is None and columns is None:
+            return {}
+        if columns is not None and not hasattr(columns, "keys"):
+            raise RequestError(f"columns must be a dict with a list for each column, not {columns!r:.80}.")
+        data_columns = {}
+        for name in self.needed_columns:
+            if name == PROMPT and prompts is not None:
+                data_columns[name] = [text_of_prompt(prompt) for prompt in column_of("prompts", prompts, caption_count)]
+            elif columns is not None and name in columns:
+                values = column_of(f"columns[{name!r}]", columns[name], caption_count)
+                data_columns[name] = [plain(value) for value in values]
+        return data_columns
+
+    def _scores(self, items: list[ScoreItem], order: list[int], **fields: Any) -> ScoreDetails:
         answers = self.answer(items, **fields)
 
         def in_order(by_item: Iterable[Sequence[Any] | None]) -> list[Any]:
             return [value for _, value in sorted(zip(order, chain(*filter(None, by_item)), strict=True))]
 
         names = answers[0].components if answers else self.weights
-        return Scores(
+        if any(answer.components.keys() != names.keys() for answer in answers):
+            raise RewardError(
+                "A reward gave other parts for some captions than for others. It must always give the same."
+            )
+        return ScoreDetails(
             in_order(each.rewards for each in answers),
             {name: in_order(each.components[name] for each in answers) for name in names},
             in_order(each.baselines for each in answers) if fields["baseline"] else None,
             in_order(each.advantages for each in answers) if fields["baseline"] else None,
             in_order(each.explanations for each in answers) if fields["explain"] else None,
+            in_order(each.spans for each in answers) if answers and all(each.spans for each in answers) else None,
         )
+
+
+def _at_rows(columns: Mapping[str, list[Any]], rows: list[int]) -> dict[str, list[Any]] | None:
+    selected = {}
+    for name, values in columns.items():
+        selected[name] = [values[row] for row in rows]
+    return selected or None
+
+
+def text_of_prompt(prompt: Any) -> str:
+    """Returns a prompt as text. Of a conversation, that is the user's last message."""
+    if isinstance(prompt, str):
+        return sendable(prompt)
+    messages = plain(prompt)
+    if not isinstance(messages, list | tuple) or not all(isinstance(message, Mapping) for message in messages):
+        raise RequestError(f"A prompt must be text or a list of messages, not {prompt!r:.80}.")
+    user_messages = [message for message in messages if message.get("role") == "user"]
+    return sendable(text_of_message(user_messages[-1])) if user_messages else ""
 
 
 def plain(value: Any) -> Any:

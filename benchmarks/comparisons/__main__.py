@@ -13,6 +13,7 @@ from benchmarks.comparisons import sc_rank, td
 from benchmarks.comparisons.study import Study
 from benchmarks.comparisons.tables import replace_tables
 from capcritic.common.errors import CapcriticError
+from capcritic.reward_server.rewards import calls
 from capcritic.reward_server.rewards.registry import BUILT_IN
 
 # Maps a table's name to the function that makes it, and to its captioner. Each captioner's recipe is beside this file.
@@ -36,7 +37,7 @@ def main() -> None:
     options = parser.parse_args()
 
     # METEOR is needed only for the final scores, but a missing extra should stop the command before hours of training.
-    BUILT_IN["meteor"].require_installed()
+    calls.require_installed(BUILT_IN["meteor"])
 
     folder = options.folder.absolute()
     table_names = [options.only] if options.only else list(TABLES)

@@ -6,7 +6,6 @@ Usage: python -m benchmarks.judgments [DATA] [--precision P] [--rewards NAME ...
 
 from argparse import ArgumentParser
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +14,11 @@ from benchmarks.judgments.batches import DATA, KEPT_ROWS, batch_for
 from benchmarks.judgments.kept_rows import KeptRows
 from benchmarks.judgments.sets import Judged, Numbers, flickr8k_experts, halved_sets, pairs, read_lines
 from capcritic.embedder.serving.models import Models
+from capcritic.reward_server.rewards import calls
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.registry import BUILT_IN
+from capcritic.reward_server.rewards.settings import with_settings
+from capcritic.reward_server.scoring.prepared_set import prepare_set
 
 REWARDS = ("bleu_4", "rouge_l", "chrf", "cider", "hinge", "soft_match", "entailment", "critic", "image_match")
 _BY_KIND = ("cider", "soft_match", "entailment", "critic")
@@ -27,8 +29,8 @@ def scores_on(judged: Judged, models: Models, asked: Mapping[str, Reward]) -> di
     """By each reward that the set has the photos for, or that needs none."""
     batch = batch_for(judged.cases, models)
     rewards = {name: each for name, each in asked.items() if batch.photos or "photo" not in each.needs}
-    batch = replace(batch, data=batch.data.prepared(rewards, models))
-    scores = {name: np.asarray(each.score(batch, state)) for name, (each, state) in batch.data.rewards.items()}
+    prepared = prepare_set(batch.data, rewards, models)
+    scores = {name: calls.score(reward, batch, state).values for name, (reward, state) in prepared.rewards.items()}
     if MIX.keys() <= scores.keys():
         scores[" + ".join(MIX)] = np.sum([weight * scores[name] for name, weight in MIX.items()], axis=0)
     return scores
@@ -56,7 +58,7 @@ def main() -> None:
     given = parser.parse_args()
     folder, rewards = given.data, {name: BUILT_IN[name] for name in given.rewards}
     rewards |= {
-        name: each.with_settings({"precision": given.precision}, name) for name, each in rewards.items() if each.models
+        name: with_settings(each, {"precision": given.precision}, name) for name, each in rewards.items() if each.models
     }
     if not (folder / "judgments").is_dir():
         print(f"Skipped: agreement with people needs the folders judgments and flickr8k in {folder}.")

@@ -13,6 +13,7 @@ from benchmarks.judgments.batches import DATA, KEPT_ROWS, batch_for
 from benchmarks.judgments.kept_rows import KeptRows
 from benchmarks.judgments.sets import Case, Judged, halved_sets
 from capcritic.common.readers.examples import read_examples
+from capcritic.reward_server.rewards import calls
 from capcritic.reward_server.rewards.critic.evidence import Amounts
 from capcritic.reward_server.rewards.critic.formula import Constants, Judgment
 from capcritic.reward_server.rewards.critic.rewards import Critic
@@ -78,7 +79,7 @@ def weight_beside_the_photo(flickr8k: Path, models: KeptRows) -> float:
         for shift in range(3)
     ]
     batch = batch_for(cases, models)
-    return float(ImageMatch().score(batch, None).std() / Critic().score(batch, None).std())
+    return float(ImageMatch().score(batch, None).std() / calls.score(Critic(), batch, None).values.std())
 
 
 def main() -> None:

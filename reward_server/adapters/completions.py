@@ -19,8 +19,9 @@ from capcritic.common.readers import Captions
 from capcritic.common.readers.cells import as_list
 from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS
 from capcritic.common.readers.options import Reading
-from capcritic.reward_server.rewards.registry import BUILT_IN
-from capcritic.reward_server.scorer import Label, Scorer, plain, sendable
+from capcritic.reward_server.rewards.needs import PROMPT
+from capcritic.reward_server.rewards.request_options import TRAINING_COVERAGE_WEIGHT
+from capcritic.reward_server.scorer import Label, Scorer, plain, sendable, text_of_prompt
 from capcritic.reward_server.scoring.completion_batch import has_a_word
 
 Labels = Literal["ids", "references"]
@@ -65,6 +66,15 @@ class Completion:
         if found is None:
             raise RequestError(f"A label must be an image's id or its references, not {value!r:.80}.")
         return cls.of(text, found, reading, *rest)
+
+    def add_columns(self, names: Iterable[str], row: Mapping[str, Any]) -> None:
+        """Gives the item the values that a trainer's row has of these columns. A stored set may have the others."""
+        columns = {}
+        for name in names:
+            if name in row:
+                columns[name] = [text_of_prompt(row[name]) if name == PROMPT else plain(row[name])]
+        if columns:
+            self.item.columns = columns
 
     @property
     def group(self) -> int:
@@ -115,7 +125,7 @@ class WatchedScorer(Scorer):
     def __init__(self, source: Captions | None, labels: Labels = "ids", **options: Any) -> None:
         if labels not in get_args(Labels):
             raise SettingError(f"labels= must be 'ids' or 'references', not {labels!r}.")
-        for_training = {"end_token": True, **BUILT_IN["critic"].options_in_training}
+        for_training: dict[str, Any] = {"end_token": True, "coverage_weight": TRAINING_COVERAGE_WEIGHT}
         super().__init__(source, **(for_training | options))
         self.labels, self.signal = labels, SignalMonitor()
 

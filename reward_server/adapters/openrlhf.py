@@ -1,7 +1,7 @@
 """OpenRLHF's contract. Its query is the prompt and the response decoded together, special tokens and all."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -10,6 +10,7 @@ from capcritic.common.errors import RequestError
 from capcritic.common.readers import Captions
 from capcritic.common.readers.options import Reading
 from capcritic.reward_server.adapters.completions import Completion, Labels, Scored, SignalMonitor, WatchedScorer
+from capcritic.reward_server.rewards.needs import PROMPT
 
 _SPECIAL = r"<[^\s<>]{1,60}>|\[(?:CLS|SEP|PAD|UNK|BOS|EOS|/?INST)\]"
 _special = re.compile(_SPECIAL)
@@ -21,8 +22,14 @@ _MOST_TRIES = 50
 
 
 def completions_of(
-    queries: Sequence[str], prompts: Sequence[str], labels: Sequence[Any], kind: Labels, reading: Reading
+    queries: Sequence[str],
+    prompts: Sequence[str],
+    labels: Sequence[Any],
+    kind: Labels,
+    reading: Reading,
+    columns: Sequence[str] = (),
 ) -> list[Completion]:
+    """Returns each query's response, ready to score. `columns` are looked for in the labels that are dicts."""
     if not len(queries) == len(prompts) == len(labels):
         raise RequestError(f"There are {len(queries)} queries, {len(prompts)} prompts and {len(labels)} labels.")
     completions = []
@@ -31,7 +38,11 @@ def completions_of(
         end = _ends_on_special(response, max(len(response) - 64, 0))
         # Only the end token is dropped. Any other tag is the policy's own, as it is for every other trainer.
         text = response[: end.start()] if end and not is_structure(end[0]) else response
-        completions.append(Completion.labelled(text, label, kind, reading, bool(end), prompt))
+        completion = Completion.labelled(text, label, kind, reading, bool(end), prompt)
+        if columns:
+            label_fields = label if isinstance(label, Mapping) else {}
+            completion.add_columns(columns, {**label_fields, PROMPT: prompt})
+        completions.append(completion)
     return completions
 
 
@@ -93,5 +104,6 @@ class OpenRlhfReward:
         self._scorer = WatchedScorer(source, labels, **options)
 
     def __call__(self, queries: Sequence[str], prompts: Sequence[str], labels: Sequence[Any]) -> dict[str, Any]:
-        completions = completions_of(queries, prompts, labels, self._scorer.labels, self._scorer.reading)
+        scorer = self._scorer
+        completions = completions_of(queries, prompts, labels, scorer.labels, scorer.reading, scorer.needed_columns)
         return reply_of(self._scorer.score_completions(completions), self._scorer.signal)

@@ -11,6 +11,7 @@ from capcritic.common.photos import Photo
 from capcritic.common.readers import Captions
 from capcritic.common.readers.cells import text_of_message
 from capcritic.reward_server.adapters.completions import Completion, WatchedScorer
+from capcritic.reward_server.rewards.needs import PROMPT
 from capcritic.reward_server.scorer import Label
 from capcritic.reward_server.sets.reading import photo_of
 
@@ -54,15 +55,18 @@ class TrlReward:
             _endings(len(completions), columns, end_ids),
             strict=True,
         )
+        data_columns = self._data_columns(columns)
         batch = []
-        for completion, label, prompt, token_ids, ended in rows:
+        for row, (completion, label, prompt, token_ids, ended) in enumerate(rows):
             if label is None:
                 continue
             text = _text_of(completion)
             prompt_text = _as_the_model_read_it(prompt, trainer)
             if self._scorer.reading.extract and opened_by(prompt_text):
                 text = _with_its_reasoning(completion, token_ids, end_ids, trainer)
-            batch.append(Completion.of(text, label, self._scorer.reading, ended, prompt_text))
+            scorable = Completion.of(text, label, self._scorer.reading, ended, prompt_text)
+            scorable.add_columns(data_columns, {name: values[row] for name, values in data_columns.items()})
+            batch.append(scorable)
         results = self._scorer.score_completions(batch)
 
         if results and (log := columns.get("log_metric")):
@@ -71,6 +75,15 @@ class TrlReward:
             log(f"rewards/{self.__name__}/tied_groups", self._scorer.signal.tied_share)
         scores = (result.score for result in results)
         return [next(scores) if label else None for label in labels]
+
+    def _data_columns(self, columns: Mapping[str, Any]) -> dict[str, Sequence[Any]]:
+        """Returns the trainer's columns that the rewards ask for."""
+        available = dict(columns)
+        # TRL passes the prompts as `prompts`, and ms-swift passes whole conversations as `messages`.
+        prompts = columns.get("prompts", columns.get("messages"))
+        if prompts is not None:
+            available[PROMPT] = prompts
+        return {name: available[name] for name in self._scorer.needed_columns if name in available}
 
     def _id_column(self, columns: Mapping[str, Any]) -> str:
         return self._image_column

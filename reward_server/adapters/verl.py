@@ -9,6 +9,7 @@ from typing import Any
 
 from capcritic.common.errors import RequestError, SettingError
 from capcritic.reward_server.adapters.completions import Completion, WatchedScorer
+from capcritic.reward_server.rewards.needs import PROMPT
 
 # verl adds these to the user's options when it runs a reward model too.
 _VERLS_OWN = ("reward_router_address", "reward_model_tokenizer")
@@ -31,7 +32,8 @@ def compute_score(
         )
     responses, truths = ([record[key] for record in records] for key in ("response", "ground_truth"))
     results = [
-        {"overall": each.pop("score"), **each} for each in compute_score_batch(None, responses, truths, **options)
+        {"overall": each.pop("score"), **each}
+        for each in compute_score_batch(None, responses, truths, records, **options)
     ]
     return results if records is data_source else results[0]
 
@@ -52,8 +54,23 @@ def compute_score_batch(
     with _starting:  # verl calls from many threads at once.
         scorer = _scorer_for(json.dumps(own, default=_plain))
     pairs = zip(solution_strs, ground_truths, strict=True)
-    results = scorer.score_completions([Completion.labelled(*pair, scorer.labels, scorer.reading) for pair in pairs])
+    completions = [Completion.labelled(*pair, scorer.labels, scorer.reading) for pair in pairs]
+    if scorer.needed_columns:
+        _add_columns(completions, scorer.needed_columns, data_sources, extra_infos)
+    results = scorer.score_completions(completions)
     return [{"score": each.score, **each.logs, "tied_groups": scorer.signal.tied_share} for each in results]
+
+
+def _add_columns(completions: list[Completion], names: list[str], data_sources: Any, extra_infos: Any) -> None:
+    """Takes the columns from each sample's `extra_info`, which is all of a row that verl passes on."""
+    for row, completion in enumerate(completions):
+        fields = {} if extra_infos is None else dict(extra_infos[row] or {})
+        if data_sources is not None:
+            fields.setdefault("data_source", data_sources[row])
+        # verl's own scripts for preparing data keep the prompt under this key.
+        if "question" in fields:
+            fields.setdefault(PROMPT, fields["question"])
+        completion.add_columns(names, fields)
 
 
 @lru_cache(16)

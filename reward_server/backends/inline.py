@@ -8,7 +8,7 @@ from capcritic.common.errors import RequestError, RewardError
 from capcritic.common.messages import ScoreAnswer, ScoreRequest
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.scoring.answers import score
-from capcritic.reward_server.sets.caption_set import CaptionSet
+from capcritic.reward_server.scoring.prepared_set import PreparedSet
 
 Held = TypeVar("Held")
 
@@ -18,17 +18,17 @@ class InlineRewards:
 
     def __init__(self, models: Models) -> None:
         self.models = models
-        self._sets: dict[str, CaptionSet] = {}
+        self._sets: dict[str, PreparedSet] = {}
 
-    def scorer_for(self, data: CaptionSet) -> Callable[[ScoreRequest], ScoreAnswer]:
-        return lambda request: score(request, data, self.models)
+    def scorer_for(self, prepared: PreparedSet) -> Callable[[ScoreRequest], ScoreAnswer]:
+        return lambda request: score(request, prepared, self.models)
 
     def check(self) -> None:
         """There is nothing that could have died."""
 
-    def add(self, data: CaptionSet) -> str:
-        self._sets[data.name] = data
-        return data.name
+    def add(self, prepared: PreparedSet) -> str:
+        self._sets[prepared.name] = prepared
+        return prepared.name
 
     def submit(self, request: ScoreRequest) -> Future[ScoreAnswer]:
         future: Future[ScoreAnswer] = Future()

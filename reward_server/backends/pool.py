@@ -22,7 +22,7 @@ from capcritic.embedder.serving.replicas import DEADLINE_SECONDS as MODEL_DEADLI
 from capcritic.reward_server.backends.inline import find_set
 from capcritic.reward_server.rewards.registry import canonical
 from capcritic.reward_server.scoring.answers import SCORER_VERSION, score
-from capcritic.reward_server.sets.caption_set import CaptionSet
+from capcritic.reward_server.scoring.prepared_set import PreparedSet
 
 DEADLINE_SECONDS = 120
 # Below this, one more round trip costs more than the scoring that it shares.
@@ -88,12 +88,12 @@ class RayRewards:
         self._waiters = ThreadPoolExecutor(_REQUESTS_AT_ONCE, "rewards")
         self._room = BoundedSemaphore(_MOST_SUBMITTED)
 
-    def scorer_for(self, data: CaptionSet) -> Callable[[ScoreRequest], ScoreAnswer]:
-        return partial(self._score, self.store(data))
+    def scorer_for(self, prepared: PreparedSet) -> Callable[[ScoreRequest], ScoreAnswer]:
+        return partial(self._score, self.store(prepared))
 
-    def store(self, data: CaptionSet) -> StoredSet:
-        with_models = frozenset(name for name, (reward, _) in data.rewards.items() if reward.models)
-        return StoredSet(data.name, with_models, ray.put(data.packed()))
+    def store(self, prepared: PreparedSet) -> StoredSet:
+        with_models = frozenset(name for name, (reward, _) in prepared.rewards.items() if reward.models)
+        return StoredSet(prepared.name, with_models, ray.put(prepared.packed()))
 
     def add(self, stored: StoredSet) -> str:
         self._sets[stored.name] = stored

@@ -34,16 +34,22 @@ class RemoteRewards:
         self._photos: dict[str, dict[str, Photo]] = {}
         self._only_photos: set[str] = set()
 
+    @property
+    def info(self) -> ServiceInfo:
+        """What the service said of itself when it was first asked."""
+        if self._pinned is None:
+            self._pinned = self._client.info()
+        return self._pinned
+
     def default_reward(self, reference_set: str | None) -> str | None:
         """None if the service has no set to choose by."""
-        self._pinned = self._pinned or self._client.info()
-        if name := reference_set or self._pinned.reference_set:
+        if name := reference_set or self.info.reference_set:
             return next(iter(self._client.answer(ScoreRequest(items=[], reference_set=name)).rewards or ()), None)
         return None
 
     def answer(self, request: ScoreRequest) -> ScoreAnswer:
         """One that is past the service's limits is sent in parts."""
-        info = self._pinned = self._pinned or self._client.info()
+        info = self.info
         request = self._with_photos(request)
         pins = {
             "reference_set": request.reference_set or info.reference_set,
@@ -113,4 +119,5 @@ def is_a_url(source: object) -> bool:
 def _size(item: ScoreItem) -> int:
     texts = (item.image_id, *item.captions, item.baseline_caption or "", *(item.references or ()))
     photo = len(item.image.read()) // 5 if item.image else 0  # Base64 takes four bytes for three.
-    return max(sum(map(len, texts)) + photo, _LEAST_PER_ITEM, _LEAST_PER_CAPTION * len(item.captions))
+    columns = len(item.model_dump_json(include={"prompts", "columns"})) if item.prompts or item.columns else 0
+    return max(sum(map(len, texts)) + photo + columns, _LEAST_PER_ITEM, _LEAST_PER_CAPTION * len(item.captions))

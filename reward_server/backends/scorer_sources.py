@@ -1,6 +1,6 @@
 """What answers a `Scorer`: references in this process, or a service."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -14,13 +14,16 @@ from capcritic.common.tokenizer import AUTO, tokenizer_named
 from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import ModelServer
 from capcritic.reward_server.backends.remote import RemoteRewards
-from capcritic.reward_server.rewards import registry
+from capcritic.reward_server.rewards import calls, registry
+from capcritic.reward_server.rewards.base import needed_columns
 from capcritic.reward_server.rewards.default import LONG, default_reward
 from capcritic.reward_server.rewards.language_check import require_readable
 from capcritic.reward_server.rewards.own import Given, is_own
+from capcritic.reward_server.rewards.traits import traits_of
 from capcritic.reward_server.scoring.answers import score
+from capcritic.reward_server.scoring.prepared_set import PreparedSet, prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
-from capcritic.reward_server.sets.reading import photos_by_id, photos_if_wanted, set_of
+from capcritic.reward_server.sets.reading import keeping_columns, photos_by_id, photos_if_wanted, set_of
 from capcritic.reward_server.sets.summary import summarize
 
 _OF_FILES = ReadingKeywords.__optional_keys__ - {"extract", "reference_separator"}
@@ -47,8 +50,11 @@ class RemoteSource:
         """A service does not tell its ids."""
         return None
 
-    def looks_at_photos(self, name: str) -> bool:
-        return not is_own(name) and "photo" in registry.built_in(name).needs
+    def needs_of(self, name: str) -> Collection[str]:
+        """Returns what a reward needs. Only the service knows that for its operator's own rewards."""
+        if is_own(name):
+            return self._service.info.needs.get(name, ())
+        return registry.built_in(name).needs
 
     def answer(self, request: ScoreRequest) -> ScoreAnswer:
         return self._service.answer(request)
@@ -61,6 +67,10 @@ class LocalSource:
         if "reference_set" in options:
             raise SettingError("reference_set= names a set on a server, so it goes with a URL.")
         tokenizer, images = tokenizer_named(options.get("tokenizer", AUTO)), options.get("images")
+        tables = registry.tables_among(options)
+        # The rewards that the user named are loaded first, since they say which columns to read.
+        rewards = {} if given is None else registry.find_rewards(given, tables)
+        reading = keeping_columns(reading, needed_columns(rewards.values()), are_required=False)
         told: list[str] = []
         rows = [] if references is None else read_references(references, reading, options.get("split"), told)
         if told:
@@ -68,14 +78,17 @@ class LocalSource:
         self._names = [Names(str(row.label), row.image or str(row.label)) for row in rows]
         can_choose = given is None and (rows or images)
         self.default_reward = default_reward([row.captions for row in rows]) if can_choose else None
-        named = [self.default_reward or LONG] if given is None else given
-        self._rewards = rewards = registry.find_rewards(named, registry.tables_among(options))
+        if given is None:
+            rewards = registry.find_rewards([self.default_reward or LONG], tables)
+        self._rewards = rewards
+        for reward in rewards.values():
+            calls.require_installed(reward)
         require_readable(rewards.values(), [row.captions for row in rows])
         needs = {need for reward in rewards.values() for need in reward.needs}
         if references is None:
             for name, reward in ((name, each) for name, each in rewards.items() if "corpus" in each.needs):
                 raise SettingError(
-                    f"{name} needs a corpus, since {reward.why_a_corpus}. Give Scorer all your references."
+                    f"{name} needs a corpus, since {traits_of(reward).corpus_reason}. Give Scorer all your references."
                 )
             photos = photos_by_id(images)
             self._data = CaptionSet([*photos], (), [*photos.values()], tokenizer)
@@ -94,13 +107,13 @@ class LocalSource:
     def id_of_file(self, path: str) -> str | None:
         return self._ids_by_file.get(path)
 
-    def looks_at_photos(self, name: str) -> bool:
-        return "photo" in self._rewards[registry.canonical(name)].needs
+    def needs_of(self, name: str) -> Collection[str]:
+        return self._rewards[registry.canonical(name)].needs
 
     def answer(self, request: ScoreRequest) -> ScoreAnswer:
         self._ready = self._ready or self._prepared()
         return score(request, *self._ready)
 
-    def _prepared(self) -> tuple[CaptionSet, ModelServer]:
+    def _prepared(self) -> tuple[PreparedSet, ModelServer]:
         models = ModelServer(self._plan)
-        return self._data.prepared(self._rewards, models), models
+        return prepare_set(self._data, self._rewards, models), models

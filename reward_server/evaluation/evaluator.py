@@ -31,12 +31,16 @@ from capcritic.reward_server.evaluation.metrics import Measured, batch_of, measu
 from capcritic.reward_server.evaluation.pairing import Pair, example_of, pair_up
 from capcritic.reward_server.evaluation.sources import is_same_source, read_sides
 from capcritic.reward_server.evaluation.suspicions import about_predictions
-from capcritic.reward_server.rewards.base import Batch, Reward, fingerprint_of
+from capcritic.reward_server.rewards import calls
+from capcritic.reward_server.rewards.base import Batch, Reward, needed_columns
 from capcritic.reward_server.rewards.language_check import require_readable
 from capcritic.reward_server.rewards.own import Given
 from capcritic.reward_server.rewards.registry import Tables, find_rewards, metric_names
+from capcritic.reward_server.rewards.settings import set_setting_names
+from capcritic.reward_server.rewards.traits import title_of, traits_of
+from capcritic.reward_server.scoring.prepared_set import PreparedSet, prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
-from capcritic.reward_server.sets.reading import Images, photos_of
+from capcritic.reward_server.sets.reading import Images, columns_of, keeping_columns, photos_of
 
 # Raised whenever the same files and settings would get other scores.
 METRICS_VERSION = 3
@@ -78,23 +82,25 @@ class Evaluator:
     skip_unknown: bool = False
     reading: Reading = GUESSED
     images: Images | None = None
+    stored_columns: CaptionSet | None = None
+    """A set to look up the columns that the metrics ask for in, instead of reading them with the references."""
 
     def __post_init__(self) -> None:
         self.tokenizer = tokenizer_named(self.tokenizer)
         self.read = ""
         self.example = ""
         self.notes: list[str] = []
-        self._sets: dict[tuple[int, ...], CaptionSet] = {}
+        self._sets: dict[tuple[int, ...], PreparedSet] = {}
         self._source: object = None
         for reward in self.rewards.values():
-            reward.require_installed()
+            calls.require_installed(reward)
 
     @classmethod
     def of(cls, metrics: Given | Iterable[Given] | None, tables: Tables, device: str = "cpu", **options: Any) -> Self:
         """With the metrics' models in this process."""
         rewards = find_rewards(metric_names(metrics), tables, "metric")
         server = ModelServer(ServerPlan([*rewards.values()], device))
-        fingerprints = {name: fingerprint_of(each, server.plan.fingerprints) for name, each in rewards.items()}
+        fingerprints = {name: calls.fingerprint(each, server.plan.fingerprints) for name, each in rewards.items()}
         return cls(rewards, server, fingerprints, metrics is not None, **options)
 
     def pair(self, systems: Sequence[Captions], references: Captions, columns: Sequence[str] = ()) -> list[list[Pair]]:
@@ -104,8 +110,11 @@ class Evaluator:
         self._source, self._sets = references, {}  # They are kept by the identity of rows that are now replaced.
         readings = [replace(self.reading, prediction_column=name) for name in columns if len(columns) > 1]
         readings = readings or [self.reading for _ in systems]
-        sources, truth = read_sides([*zip(systems, readings, strict=True)], references, self.reading)
-        known = References(truth)
+        columns_to_keep = [] if self.stored_columns else needed_columns(self.rewards.values())
+        readings = [keeping_columns(reading, columns_to_keep, are_required=True) for reading in readings]
+        references_reading = keeping_columns(self.reading, columns_to_keep, are_required=True)
+        sources, truth = read_sides([*zip(systems, readings, strict=True)], references, references_reading)
+        known = References(truth, columns_to_keep)
         self._note([*(note for source in sources for note in source.notes), *truth.notes])
         paired = [pair_up(source, known, self.split, self.skip_unknown, self.notes) for source in sources]
         for source, reading, (pairs, _) in zip(sources, readings, paired, strict=True):
@@ -133,24 +142,29 @@ class Evaluator:
 
     def measure(self, pairs: Sequence[Pair], system: str = "") -> dict[str, Measured]:
         """By each metric's key. `system` names these predictions in a note, where there are others."""
-        batch = batch_of([pair.candidate for pair in pairs], self.set_of(pairs), self.models)
-        self._look_over(batch, pairs, system)
-        return {self._key_of(name): each for name, each in measure(batch).items()}
+        prepared = self.set_of(pairs)
+        batch = batch_of([pair.candidate for pair in pairs], prepared.data, self.models)
+        self._look_over(batch, prepared, pairs, system)
+        return {self._key_of(name): each for name, each in measure(batch, prepared.rewards).items()}
 
-    def set_of(self, pairs: Sequence[Pair]) -> CaptionSet:
+    def set_of(self, pairs: Sequence[Pair]) -> PreparedSet:
         if (rows := tuple(id(pair.references) for pair in pairs)) not in self._sets:  # Systems share their rows.
             self._sets[rows] = self._prepared_set([pair.references for pair in pairs])
         return self._sets[rows]
 
     def explain(self, pairs: Sequence[Pair], rows: Sequence[int]) -> list[Explanation] | None:
         """These rows' captions, by the last of the metrics that can tell which words the references do not support."""
-        data = self.set_of(pairs)
-        batch = batch_of([pairs[row].candidate for row in rows], data, self.models, rows)
-        with_references = (held for held in [*data.rewards.values()][::-1] if "references" in held[0].needs)
-        return next(filter(None, (reward.explain(batch, state) for reward, state in with_references)), None)
+        prepared = self.set_of(pairs)
+        batch = batch_of([pairs[row].candidate for row in rows], prepared.data, self.models, rows)
+        for reward, state in reversed(list(prepared.rewards.values())):
+            explanations = calls.explain(reward, batch, state) if "references" in reward.needs else None
+            if explanations:
+                return explanations
+        return None
 
     def signature(self, pairs: Sequence[Pair]) -> str:
-        data = self.set_of(pairs)
+        prepared = self.set_of(pairs)
+        data = prepared.data
         fields: dict[str, object] = {"capcritic": METRICS_VERSION, "tok": self.tokenizer}
         if self._needing("corpus"):
             fields["idf"] = self._corpus.derived(_digest_of_set) if self._corpus else "refs"
@@ -158,10 +172,12 @@ class Evaluator:
             fields["split"] = split_named(self.split)
         if (extract := self.reading.extract) is not True:
             fields["extract"] = digest_of([[extract]]) if is_pattern(extract) else extract or "none"
-        for name, (reward, _) in data.rewards.items():
+        for name, (reward, _) in prepared.rewards.items():
             if fingerprint := self.fingerprints[name]:
-                own = {key: value for key, value in reward.settings if key not in reward.server_settings}
-                fields[name] = "@".join(filter(None, (reward.signed_as, digest_of([[fingerprint, repr(own)]]))))
+                own = {key: value for key, value in reward.settings if key in set_setting_names(reward)}
+                fields[name] = "@".join(
+                    filter(None, (traits_of(reward).cited_model, digest_of([[fingerprint, repr(own)]])))
+                )
         fields |= {"images": len(pairs), "refs": _digest_of_set(data)}
         if data.photos:
             fields["photos"] = digest_of([photo.digest] for photo in data.photos)
@@ -172,12 +188,13 @@ class Evaluator:
 
     def _key_of(self, name: str) -> str:
         whole, dot, part = (name, "", "") if name in self.rewards else name.rpartition(".")
-        return f"{(whole in self.rewards and self.rewards[whole].title) or whole}{dot}{part}"
+        title = title_of(self.rewards[whole], whole) if whole in self.rewards else whole
+        return f"{title}{dot}{part}"
 
     def _needing(self, need: str) -> dict[str, Reward]:
         return {name: reward for name, reward in self.rewards.items() if need in reward.needs}
 
-    def _prepared_set(self, rows: Sequence[Row]) -> CaptionSet:
+    def _prepared_set(self, rows: Sequence[Row]) -> PreparedSet:
         if unreferenced := [row for row in rows if not row.captions]:
             raise _no_usable_reference(unreferenced)
         references = [row.captions for row in rows]
@@ -186,22 +203,33 @@ class Evaluator:
             self._leave_out("one image" if len(rows) == 1 else "images that all have the same references")
         require_readable(self.rewards.values(), references)
         photos = photos_of(rows, self._source, self.images) if self.images or self._needing("photo") else ()
-        data = CaptionSet([str(row.label) for row in rows], references, photos, self.tokenizer)
+        data = CaptionSet(
+            [str(row.label) for row in rows], references, photos, self.tokenizer, columns=self._columns_of(rows)
+        )
         with_words = np.add.reduceat(data.ngrams.lengths > 1, data.image_starts[:-1], dtype=np.int64)
         if unusable := [rows[at] for at in np.flatnonzero(with_words == 0).tolist()]:
             raise _no_usable_reference(unusable, self._unsplit([*chain.from_iterable(references)]))
         if partly := [rows[at].label for at in np.flatnonzero(with_words < np.diff(data.image_starts)).tolist()]:
             counted = "have a reference with no word in it, which counts as it does in pycocoevalcap"
             self._note([f"{len(partly):,} image(s) {counted}: {listed(partly)}."])
-        fitted = self._corpus.prepared(self._needing("corpus"), self.models).rewards if self._corpus else {}
+        fitted = prepare_set(self._corpus, self._needing("corpus"), self.models).rewards if self._corpus else {}
         others = {name: each for name, each in self.rewards.items() if not (fitted and "corpus" in each.needs)}
-        held = {**fitted, **data.prepared(others, self.models).rewards}
-        return replace(data, rewards={name: held[name] for name in self.rewards})
+        held = {**fitted, **prepare_set(data, others, self.models).rewards}
+        return PreparedSet({name: held[name] for name in self.rewards}, data)
+
+    def _columns_of(self, rows: Sequence[Row]) -> dict[str, list[Any]]:
+        stored = self.stored_columns
+        names = needed_columns(self.rewards.values())
+        if stored is None or not names:
+            return columns_of(rows)
+        has_columns = stored.columns.keys() >= set(names)
+        numbers = stored.numbers_of([str(row.label) for row in rows]).tolist() if has_columns else []
+        return {name: stored.column(name, numbers) for name in names}
 
     def _leave_out(self, cause: str) -> None:
         """The metrics that need a corpus."""
         for name, reward in self._needing("corpus").items():
-            reason = f"{cause}: {reward.why_a_corpus}. {_GIVE_A_CORPUS}"
+            reason = f"{cause}: {traits_of(reward).corpus_reason}. {_GIVE_A_CORPUS}"
             if self.were_named:
                 raise DataError(f"{self._key_of(name)} cannot be computed for {reason}")
             self._note([f"{self._key_of(name)} is left out for {reason}"])
@@ -225,15 +253,15 @@ class Evaluator:
     def _unsplit(self, captions: Sequence[str]) -> str | None:
         return unsplit_warning(captions, self.tokenizer, '--tokenizer unicode, or tokenizer="unicode"')
 
-    def _look_over(self, batch: Batch, pairs: Sequence[Pair], system: str) -> None:
+    def _look_over(self, batch: Batch, prepared: PreparedSet, pairs: Sequence[Pair], system: str) -> None:
         captions = [*batch.captions, *chain.from_iterable(batch.data.references)]
-        reads_tokens = any(reward.reads_tokens for reward in self.rewards.values())
+        reads_tokens = any(traits_of(reward).reads_tokens for reward in self.rewards.values())
         unsplit = self._unsplit(captions) if reads_tokens else None
         notes = [unsplit] if unsplit else []
-        own = [note for reward, state in batch.data.rewards.values() for note in reward.warnings(batch, state)]
+        own = [note for reward, state in prepared.rewards.values() for note in calls.warnings(reward, batch, state)]
         if empty := [pair.image_id for pair, text in zip(pairs, batch.tokenized, strict=True) if not text]:
             own.insert(0, f"{len(empty):,} prediction(s) have no word, and score as saying nothing: {listed(empty)}.")
-        by_sentence = [self._key_of(name) for name, reward in self.rewards.items() if reward.reads_sentences]
+        by_sentence = [self._key_of(name) for name, reward in self.rewards.items() if traits_of(reward).reads_sentences]
         too_long = [pair.image_id for pair in pairs if has_too_many_sentences(pair.candidate)] if by_sentence else []
         if too_long:
             limit = f"have over {MOST_SENTENCES} sentences, and are empty for {', '.join(by_sentence)}"
@@ -246,7 +274,8 @@ class Evaluator:
 
 
 def few_images_warning(key: str, reward: Reward, images: int) -> str:
-    return f"{key} is unreliable on {images} image{'s' * (images > 1)}: {reward.why_a_corpus}. {_GIVE_A_CORPUS}"
+    counted = "1 image" if images == 1 else f"{images} images"
+    return f"{key} is unreliable on {counted}: {traits_of(reward).corpus_reason}. {_GIVE_A_CORPUS}"
 
 
 def digest_of(references: Iterable[Sequence[str]]) -> str:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from capcritic.common.errors import DataError, bulleted
 from capcritic.common.matching import match_names
+from capcritic.common.readers.kept_columns import attach_kept_columns
 from capcritic.common.readers.keys import Key, Kind, positions
 from capcritic.common.readers.merging import Images, is_grouped, merge_records
 from capcritic.common.readers.names import names_a_counter, plain
@@ -20,14 +21,16 @@ _OF_IMAGES = (Kind.FILE, Kind.IMAGE_ID)
 class References:
     """Its records are merged once for each way that they may be, so that all systems get the very same rows."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, kept_columns: Sequence[str] = ()) -> None:
         self.source = source
+        self._kept_columns = kept_columns
         self._merged: dict[Key | None, Images] = {}
 
     def images(self, key: Key) -> Images:
         by = None if is_grouped(self.source) else key
         if by not in self._merged:
             self._merged[by] = merge_records(self.source, by)
+            attach_kept_columns([(self.source, self._merged[by])], self._kept_columns)
         return self._merged[by]
 
 

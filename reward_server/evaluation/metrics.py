@@ -1,26 +1,34 @@
-"""A reward as a metric. It gives statistics per image, so that corpus, image and bootstrap scores share one path."""
+"""Uses a reward as a metric. Corpus, image and bootstrap scores all come from one row of statistics per image."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from capcritic.embedder.serving.models import Models
 from capcritic.embedder.serving.server import NO_MODELS
-from capcritic.reward_server.rewards.base import Batch, Table
+from capcritic.reward_server.rewards import calls
+from capcritic.reward_server.rewards.base import Table
+from capcritic.reward_server.rewards.batch import Batch
+from capcritic.reward_server.rewards.protocols import SummedReward
+from capcritic.reward_server.scoring.prepared_set import PreparedReward
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 
 @dataclass(frozen=True)
 class Measured:
+    """One metric's measurement of one system."""
+
     statistics: Table
-    """A row per image. The sum of any images' rows is the row of those images as a corpus."""
+    """A row for each image. The sum of any images' rows is the row of those images as a corpus."""
     score: Callable[[Table], Table]
-    """Gives a score for each row of statistics."""
+    """The function that returns a score for each row of statistics."""
 
     def corpus_score(self) -> float:
-        return float(self.score(self.statistics.sum(axis=0, keepdims=True))[0])
+        corpus_row = self.statistics.sum(axis=0, keepdims=True)
+        return float(self.score(corpus_row)[0])
 
     def image_scores(self) -> list[float]:
         return self.score(self.statistics).tolist()
@@ -29,23 +37,46 @@ class Measured:
 def batch_of(
     captions: Sequence[str], data: CaptionSet, models: Models = NO_MODELS, images: Sequence[int] | None = None
 ) -> Batch:
-    """Caption `i` describes image number `images[i]`, or without those, number `i`."""
-    images = range(len(captions)) if images is None else images
-    ids, photos = [data.ids[at] for at in images], [data.photos[at] for at in images if data.photos]
-    numbers, ended = np.array(images, np.int64), np.ones(len(captions), np.bool_)
-    return Batch(list(captions), list(captions), ids, data, numbers, ended, models, photos)
+    """Returns a batch in which caption `i` describes image number `images[i]`, or by default image number `i`."""
+    if images is None:
+        images = range(len(captions))
+    return Batch(
+        captions=list(captions),
+        completions=list(captions),
+        image_ids=[data.ids[number] for number in images],
+        data=data,
+        numbers=np.array(images, np.int64),
+        ended=np.ones(len(captions), np.bool_),
+        models=models,
+        photos=[data.photos[number] for number in images] if data.photos else [],
+        columns={name: data.column(name, images) for name in data.columns},
+    )
 
 
-def measure(batch: Batch) -> dict[str, Measured]:
-    """By each reward that the batch's set is prepared for, and as `NAME.PART`, by each of its parts."""
+def measure(batch: Batch, rewards: Mapping[str, PreparedReward]) -> dict[str, Measured]:
+    """Measures the batch by each reward, and by each of its parts under the key `REWARD.PART`."""
     measured = {}
-    for name, (reward, state) in batch.data.rewards.items():
-        measured[name] = Measured(reward.statistics(batch, state), reward.from_statistics)
-        for part, values in reward.parts(batch, state).items():
+    for name, (reward, state) in rewards.items():
+        statistics = calls.statistics(reward, batch, state)
+        if statistics is not None:
+            measured[name] = Measured(statistics, partial(calls.from_statistics, reward))
+        if isinstance(reward, SummedReward):
+            # It has no parts, and its `score` would only compute the statistics again.
+            continue
+
+        scores = calls.score(reward, batch, state)
+        if statistics is None:
+            measured[name] = mean_of(scores.values)
+        for part, values in scores.parts.items():
             measured[f"{name}.{part}"] = mean_of(values)
     return measured
 
 
 def mean_of(values: ArrayLike) -> Measured:
-    """From a number for each image."""
-    return Measured(np.column_stack([values, np.ones_like(values)]), lambda rows: rows[:, 0] / rows[:, 1])
+    """Returns the measurement whose corpus score is the mean of these numbers, one for each image."""
+    sums_and_counts = np.column_stack([values, np.ones_like(values)])
+    return Measured(sums_and_counts, _sum_over_count)
+
+
+def _sum_over_count(rows: Table) -> Table:
+    return rows[:, 0] / rows[:, 1]

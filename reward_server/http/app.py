@@ -21,6 +21,7 @@ from capcritic.reward_server.http.core import RewardService
 from capcritic.reward_server.http.gate import DOCS_FILES, Access, Gate
 from capcritic.reward_server.http.metrics import Metrics
 from capcritic.reward_server.http.openrlhf_route import OpenRlhfOptions, OpenRlhfRoute, options_in
+from capcritic.reward_server.rewards.base import needed_columns
 from capcritic.reward_server.sets.summary import DamagedSet, SetSummary
 
 NameInPath = Annotated[str, Path(pattern=SET_NAME)]
@@ -79,7 +80,8 @@ def _add_scoring(app: FastAPI, service: RewardService, metrics: Metrics) -> dict
         metrics.count_rewards(asked, answer)
         return answer
 
-    openrlhf_route = OpenRlhfRoute(score_and_count, service.lanes, service.settings.extract)
+    columns = needed_columns(service.settings.rewards.values())
+    openrlhf_route = OpenRlhfRoute(score_and_count, service.lanes, service.settings.extract, columns)
 
     @app.post("/v1/score", response_model=ScoreAnswer, tags=["rewards"])
     async def score(request: Request) -> Response:

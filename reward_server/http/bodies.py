@@ -81,6 +81,10 @@ class NewSet(WithReferences, SetTables):
     """For the hinge reward's similarity variant: each image's numbers, or base64 of them as little-endian float32."""
     ranked_as: SetName | None = None
     """The set whose space and bank `hinge` uses, as a validation split uses the training split's."""
+    columns: dict[Name, dict[IdKey, Any]] | None = None
+    """Further columns of the data, for the rewards that ask for them. Each has a value for every image, by id."""
+    reward_settings: dict[Name, dict[str, Any]] | None = None
+    """The settings that this set chooses for the operator's own rewards, by reward."""
 
 
 class SetList(BaseModel):
@@ -129,23 +133,18 @@ class OpenRlhfAnswer(BaseModel):
     extra_logs: dict[str, float | list[float]]
 
 
-class EncoderInfo(BaseModel):
-    name: str
-    layers: int
-    fingerprint: str
-
-
 class ServiceInfo(BaseModel):
     version: str
     scorer_version: int
     rewards: list[str]
     tokenizer: str
     reference_set: str | None = None
-    encoder: EncoderInfo | None = None
     fingerprints: dict[str, str] = Field(default_factory=dict)
     """Of each reward that has a model, settings or the operator's code."""
     settings: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Of capcritic's own rewards, those that no set can change."""
+    needs: dict[str, list[str]] = Field(default_factory=dict)
+    """What each reward reads besides the captions, such as `references`, `photo`, `prompt` or `column:NAME`."""
 
 
 class Problem(BaseModel):

@@ -5,7 +5,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any, Protocol
@@ -23,6 +23,8 @@ from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.default import default_reward
 from capcritic.reward_server.rewards.language_check import require_readable
 from capcritic.reward_server.rewards.own import is_own
+from capcritic.reward_server.rewards.traits import shares_state
+from capcritic.reward_server.scoring.prepared_set import PreparedSet, prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.store import SetStore
 from capcritic.reward_server.sets.stored_form import from_bytes, name_of, to_bytes
@@ -42,7 +44,7 @@ class Pool(Protocol):
     models: Models
     is_in_this_process: bool
 
-    def scorer_for(self, data: CaptionSet) -> Scorer: ...
+    def scorer_for(self, prepared: PreparedSet) -> Scorer: ...
 
     def check(self) -> None: ...
 
@@ -67,10 +69,14 @@ class ServiceSettings:
 
 @dataclass(frozen=True)
 class Loaded:
-    data: CaptionSet
+    prepared: PreparedSet
     references: Mapping[str, Sequence[str]]
     score: Scorer
     nbytes: int
+
+    @property
+    def data(self) -> CaptionSet:
+        return self.prepared.data
 
     @cached_property
     def default_reward(self) -> str:
@@ -160,9 +166,9 @@ class Catalog:
         settings = self._settings
         data = from_bytes(name, stored, settings.photos) if name else CaptionSet(tokenizer=settings.tokenizer)
         quick = {key: each for key, each in settings.quick.items() if data.references or "corpus" not in each.needs}
-        data = data.prepared(quick, self._pool.models)
+        prepared = prepare_set(data, quick, self._pool.models)
         references = dict(zip(data.ids, data.references, strict=False))
-        return Loaded(data, references, self._pool.scorer_for(data), data.nbytes + 3 * len(stored))
+        return Loaded(prepared, references, self._pool.scorer_for(prepared), prepared.nbytes + 3 * len(stored))
 
     async def _load(self, name: str) -> Loaded:
         stored = await self._lanes.store.run(lambda: self._store.get(name)) if name else b""
@@ -175,18 +181,23 @@ class Catalog:
 
     async def _prepare(self, name: str, slow: frozenset[str]) -> Loaded:
         """Each reward is prepared once for a set, whichever others it is asked for with."""
-        plain, rewards, like = await self.get(name), {each: self._settings.rewards[each] for each in slow}, None
+        plain = await self.get(name)
         data = plain.data
+        prepared = plain.prepared
+        unprepared = {reward_name: self._settings.rewards[reward_name] for reward_name in slow}
+        ranked_as = None
         if len(slow) > 1:
-            held = {each: (await self.get(name, frozenset([each]))).data.rewards[each] for each in slow}
-            data, rewards = replace(data, rewards={**data.rewards, **held}), {}
-        elif data.ranked_as and all(reward.shares_state for reward in rewards.values()):
-            like = (await self.get(data.ranked_as, slow)).data
+            for reward_name in slow:
+                with_one_reward = await self.get(name, frozenset([reward_name]))
+                prepared = prepared.with_rewards(with_one_reward.prepared.rewards)
+            unprepared = {}
+        elif data.ranked_as and all(shares_state(reward) for reward in unprepared.values()):
+            ranked_as = (await self.get(data.ranked_as, slow)).prepared.rewards
 
         def prepare() -> Loaded:
-            require_readable(rewards.values(), data.references)
-            ready = data.prepared(rewards, self._pool.models, like)
-            nbytes = plain.nbytes + ready.nbytes - plain.data.nbytes
+            require_readable(unprepared.values(), data.references)
+            ready = prepared.with_rewards(prepare_set(data, unprepared, self._pool.models, ranked_as).rewards)
+            nbytes = plain.nbytes + ready.nbytes - plain.prepared.nbytes
             return Loaded(ready, plain.references, self._pool.scorer_for(ready), nbytes)
 
         return await self._lanes.fitting.run(prepare)

@@ -19,8 +19,16 @@ from capcritic.common.readers.options import Reading
 from capcritic.reward_server.http import bodies, limits
 from capcritic.reward_server.http.bodies import SETS, EvaluateAnswer, ServiceInfo, require_set_name
 from capcritic.reward_server.http.transport import Transport
+from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import SetTables
-from capcritic.reward_server.sets.reading import Images, photos_by_id, photos_of, references_of
+from capcritic.reward_server.sets.reading import (
+    Images,
+    columns_of,
+    keeping_columns,
+    photos_by_id,
+    photos_of,
+    references_of,
+)
 from capcritic.reward_server.sets.summary import SetSummary
 
 Answer = TypeVar("Answer", bound=BaseModel)
@@ -76,20 +84,25 @@ class RewardClient:
         tokenizer: str | None = None,
         image_vectors: Mapping[Any, ArrayLike] | None = None,
         ranked_as: str | None = None,
+        columns: Sequence[str] = (),
         **reading: Any,
     ) -> SetSummary:
         """`references` and `reading` are as for `capcritic.evaluate`. A path is read here, not by the server.
 
         `images` are the photos' folder, or a dict of them by id. With a dict, the set needs no references.
+        `columns` names further columns of `references` to store, for the server's rewards that ask for them.
 
         A keyword that is named as a reward has the settings that the set chooses for it, as in `hinge={"margin": 1}`.
         """
         tables = {name: reading.pop(name) for name in SetTables.model_fields if name in reading}
+        user_tables = {name: reading.pop(name) for name in list(reading) if is_own(name)}
         told: list[str] = []
-        options = Reading.of(**reading)
+        options = keeping_columns(Reading.of(**reading), [columns] if isinstance(columns, str) else columns, True)
         content: dict[str, Any] = {}
         if references is not None:
             content["references"] = references_of(rows := read_references(references, options, split, told))
+            for name, values in columns_of(rows).items():
+                content.setdefault("columns", {})[name] = dict(zip(content["references"], values, strict=True))
             if images:
                 content["images"] = dict(zip(content["references"], photos_of(rows, references, images), strict=True))
         else:
@@ -103,6 +116,7 @@ class RewardClient:
             tokenizer=tokenizer,
             image_vectors=None if image_vectors is None else _as_base64(image_vectors),
             ranked_as=ranked_as,
+            reward_settings=user_tables or None,
             **tables,
         )
         answer = self._transport.call("POST", SETS, self._admin_key, _json(request), limits.SET_SECONDS)

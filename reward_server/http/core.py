@@ -10,7 +10,6 @@ from capcritic.common.errors import CapcriticError, DataError, RequestError, Rew
 from capcritic.common.messages import ScoreAnswer, ScoreItem, ScoreRequest
 from capcritic.common.readers.documents import table_of_pairs
 from capcritic.common.tokenizer import tokenizer_for
-from capcritic.embedder.text.sentences import SentenceModel
 from capcritic.reward_server.evaluation.evaluator import Evaluator
 from capcritic.reward_server.http import bodies, limits
 from capcritic.reward_server.http.bodies import EvaluateAnswer, EvaluateRequest, ServiceInfo, parse
@@ -23,7 +22,10 @@ from capcritic.reward_server.rewards.base import Reward, combined
 from capcritic.reward_server.rewards.default import SHORT, default_reward
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import built_in, canonical, metric_names
+from capcritic.reward_server.rewards.settings import server_settings
+from capcritic.reward_server.rewards.traits import traits_of
 from capcritic.reward_server.scoring.answers import SCORER_VERSION
+from capcritic.reward_server.scoring.prepared_set import prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.store import SetStore
 from capcritic.reward_server.sets.summary import SetSummary
@@ -50,7 +52,7 @@ class RewardService:
     async def start(self, default: CaptionSet | None, label: str | None) -> None:
         """Do now whatever would make the first request slow."""
         quick = self.settings.quick
-        small = CaptionSet.of({"1": ["a"]}, self.info().tokenizer).prepared(quick, self._pool.models)
+        small = prepare_set(CaptionSet.of({"1": ["a"]}, self.info().tokenizer), quick, self._pool.models)
         items = [ScoreItem(image_id="1", captions=["a"])]
         self._pool.scorer_for(small)(ScoreRequest(items=items, rewards=dict.fromkeys(quick, 1.0)))
         await self.catalog.get(NO_SET)
@@ -61,21 +63,15 @@ class RewardService:
 
     def info(self) -> ServiceInfo:
         settings, default = self.settings, self.catalog.default
-        encoders = (
-            bodies.EncoderInfo(name=model.encoder, layers=model.layers, fingerprint=settings.fingerprints[name])
-            for name, reward in settings.rewards.items()
-            for model in reward.models
-            if isinstance(model, SentenceModel)
-        )
         return ServiceInfo(
             version=version("capcritic"),
             scorer_version=SCORER_VERSION,
             rewards=list(settings.rewards),
             tokenizer=default.tokenizer if default else tokenizer_for([], settings.tokenizer),
             reference_set=self._set_named(None) or None,
-            encoder=next(encoders, None),
             fingerprints={name: each for name, each in settings.fingerprints.items() if each},
-            settings={name: each.server_settings for name, each in settings.rewards.items() if not is_own(name)},
+            settings={name: server_settings(each) for name, each in settings.rewards.items() if not is_own(name)},
+            needs={name: list(reward.needs) for name, reward in settings.rewards.items()},
         )
 
     async def check(self) -> None:
@@ -145,6 +141,7 @@ class RewardService:
         tokenizer = request.tokenizer or (stored.data.tokenizer if name else settings.tokenizer)
         evaluator = Evaluator(rewards, self._pool.models, settings.fingerprints, request.metrics is not None, tokenizer)
         evaluator.images = photos if looking else None
+        evaluator.stored_columns = stored.data
         return await self.lanes.evaluating.run(lambda: evaluate_corpus(request, stored, evaluator, settings.extract))
 
     def _default_for(self, request: ScoreRequest, stored: Loaded) -> str:
@@ -185,7 +182,7 @@ class RewardService:
 def _require_no_set_needed(request: ScoreRequest, rewards: dict[str, Reward]) -> None:
     for name, reward in rewards.items():
         if "corpus" in reward.needs:
-            raise RequestError(_NO_SET.format(f"{name} needs one: {reward.why_a_corpus}"))
+            raise RequestError(_NO_SET.format(f"{name} needs one: {traits_of(reward).corpus_reason}"))
         if "references" in reward.needs and any(item.references is None for item in request.items):
             raise RequestError(_NO_SET.format("an item has no references of its own"))
 

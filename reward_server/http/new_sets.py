@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +12,14 @@ from capcritic.common.errors import DataError, listed, needs_extra
 from capcritic.common.photos import Photo
 from capcritic.common.readers import read_references
 from capcritic.common.readers.documents import table_of_pairs
+from capcritic.common.settings import validated
 from capcritic.common.tokenizer import tokenizer_for
 from capcritic.embedder.serving.models import Vectors
 from capcritic.reward_server.http import limits
 from capcritic.reward_server.http.bodies import NewSet
 from capcritic.reward_server.http.catalog import ServiceSettings
+from capcritic.reward_server.rewards import calls
+from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import BUILT_IN, set_tables
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.reading import photos_of, set_of
@@ -32,20 +36,54 @@ def set_asked_for(asked: NewSet, server: ServiceSettings) -> tuple[CaptionSet, l
     if characters > limits.CHARACTERS_PER_SET:
         raise limits.Refusal(413, f"The set has over {limits.CHARACTERS_PER_SET:,} characters of references.")
     vectors = None if asked.image_vectors is None else _matrix(asked.image_vectors, asked.references)
-    tables = set_tables(server.rewards)
-    given = asked.model_dump(include={*tables}, exclude_unset=True)
-    for name in tables:
-        tables[name] |= BUILT_IN[name].for_upload(given.get(name) or {}, vectors is not None)
+    tables = _set_settings(asked, server, has_image_vectors=vectors is not None)
     tokenizer = server.tokenizer if asked.tokenizer is None else asked.tokenizer
     photos = _checked_photos(asked.images or {}, asked.references)
     if not asked.references:
-        return CaptionSet([*photos], (), [*photos.values()], tokenizer_for([], tokenizer), settings=tables), []
+        data = CaptionSet([*photos], (), [*photos.values()], tokenizer_for([], tokenizer), settings=tables)
+        return _with_columns(data, asked.columns or {}), []
     told: list[str] = []
     rows = read_references(
         table_of_pairs(asked.references.items(), "references"), asked.reading(server.extract), told=told
     )
     data = set_of(rows, tokenizer, image_vectors=vectors, settings=tables, ranked_as=asked.ranked_as)
-    return replace(data, photos=photos_of(rows, None, photos) if photos else ()), told[1:]
+    data = replace(data, photos=photos_of(rows, None, photos) if photos else ())
+    return _with_columns(data, asked.columns or {}), told[1:]
+
+
+def _set_settings(request: NewSet, server: ServiceSettings, has_image_vectors: bool) -> dict[str, dict[str, Any]]:
+    """Returns the per-set settings by reward: the server's, with those that the request chooses in their place."""
+    tables = set_tables(server.rewards)
+    requested = request.model_dump(include=set(tables), exclude_unset=True)
+    for name, table in (request.reward_settings or {}).items():
+        if name not in tables or not is_own(name):
+            raise DataError(
+                f"reward_settings: the operator serves no reward {name!r} with settings that a set chooses."
+            )
+        unknown = sorted(table.keys() - tables[name].keys())
+        if unknown:
+            raise DataError(
+                f"reward_settings: a set chooses {listed(list(tables[name]))} of {name}, not {listed(unknown)}."
+            )
+        requested[name] = table
+
+    rewards = {**BUILT_IN, **server.rewards}
+    for name, table in tables.items():
+        table.update(calls.settings_for_upload(rewards[name], requested.get(name) or {}, has_image_vectors))
+        if is_own(name):
+            # A wrong value must fail now, and not in each later request for the stored set.
+            validated(rewards[name].Settings, {**dict(rewards[name].settings), **table}, name)
+    return tables
+
+
+def _with_columns(data: CaptionSet, columns: Mapping[str, Mapping[str, Any]]) -> CaptionSet:
+    values_by_column = {}
+    for name, value_by_id in columns.items():
+        unmatched = sorted(value_by_id.keys() ^ data.ids)
+        if unmatched:
+            raise DataError(f"columns.{name} must have the set's ids, but only one of them has {listed(unmatched)}.")
+        values_by_column[name] = [value_by_id[image_id] for image_id in data.ids]
+    return replace(data, columns=values_by_column)
 
 
 def _checked_photos(photos: Mapping[str, Photo], image_ids: Collection[str]) -> Mapping[str, Photo]:

@@ -1,6 +1,6 @@
 """OpenRLHF's remote reward. It can set only a URL, so the options are in the query."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import lru_cache
 from typing import Annotated
 
@@ -18,6 +18,7 @@ from capcritic.reward_server.http.bodies import LimitedRequest, OpenRlhfAnswer, 
 from capcritic.reward_server.http.lanes import Lanes
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import BUILT_IN
+from capcritic.reward_server.rewards.request_options import TRAINING_COVERAGE_WEIGHT
 
 _SMALL_BODY_BYTES = 64 * 1024
 _MOST_TRAINERS = 256
@@ -34,7 +35,7 @@ class OpenRlhfOptions(Message):
     extract: ExtractField | None = None
     """`none` keeps the text as it is. A pattern's first group is the caption."""
     filler_penalty: bool = True
-    coverage_weight: float = BUILT_IN["critic"].options_in_training["coverage_weight"]
+    coverage_weight: float = TRAINING_COVERAGE_WEIGHT
     """From 0 to 1, for `critic` and its kin."""
     reference_separator: Name | None = None
     """What stands between several references in one label."""
@@ -56,8 +57,14 @@ def options_in(query: bytes) -> OpenRlhfOptions:
 
 class OpenRlhfRoute:
     def __init__(
-        self, score: Callable[[ScoreRequest, int], Awaitable[ScoreAnswer]], lanes: Lanes, extract: Extract
+        self,
+        score: Callable[[ScoreRequest, int], Awaitable[ScoreAnswer]],
+        lanes: Lanes,
+        extract: Extract,
+        columns: Sequence[str],
     ) -> None:
+        """`columns` are those that any of the server's rewards asks for."""
+        self._columns = columns
         self._extract = extract
         self._under_way: set[tuple[str | None, ...]] = set()
         self._score, self._lanes, self._signal = score, lanes, SignalMonitor()
@@ -66,9 +73,11 @@ class OpenRlhfRoute:
         extract = self._extract if options.extract is None else options.extract
         reading = Reading.of(reference_separator=options.reference_separator, extract=extract)
         if len(body) < _SMALL_BODY_BYTES and not is_pattern(extract):
-            completions, request = _translate(body, options, reading)
+            completions, request = _translate(body, options, reading, self._columns)
         else:
-            completions, request = await self._lanes.large.run(lambda: _translate(body, options, reading))
+            completions, request = await self._lanes.large.run(
+                lambda: _translate(body, options, reading, self._columns)
+            )
         # OpenRLHF sends one sample at a time, and one odd row must not lose its reward in a run that is under way.
         trainer = (options.reference_set, *options.reward)
         request.check_language = trainer not in self._under_way
@@ -87,9 +96,11 @@ def _weighted(asked: str) -> tuple[str, str]:
     return (asked, "1") if is_a_name else (name, weight or "1")
 
 
-def _translate(body: bytes, options: OpenRlhfOptions, reading: Reading) -> tuple[list[Completion], ScoreRequest]:
+def _translate(
+    body: bytes, options: OpenRlhfOptions, reading: Reading, columns: Sequence[str]
+) -> tuple[list[Completion], ScoreRequest]:
     asked = parse(OpenRlhfRequest, body)
-    completions = completions_of(asked.query, asked.prompts, asked.labels, options.labels, reading)
+    completions = completions_of(asked.query, asked.prompts, asked.labels, options.labels, reading, columns)
     weights = dict(map(_weighted, options.reward))
     if len(weights) < len(options.reward):
         raise RequestError("reward in the query: a reward is named twice.")

@@ -11,7 +11,8 @@ from capcritic.common.settings import Settings
 from capcritic.common.tokenizer import with_accents_joined
 from capcritic.embedder.judges import TokenModel
 from capcritic.embedder.serving.models import Model, Vectors
-from capcritic.reward_server.rewards.base import Batch, Reward, Table, combined
+from capcritic.reward_server.rewards.base import Batch, Reward, Scores, Table, combined
+from capcritic.reward_server.rewards.traits import Traits
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 # Those that the paper's authors chose on WMT16.
@@ -40,17 +41,16 @@ class BertScore(Reward):
                 raise ValueError(f"give bertscore.layer too. It is known only for {', '.join(_LAYERS)}")
             return self
 
-    title = "BERTScore"
     needs = ("references",)
-    reads_tokens = holds_the_text = False
 
     @property
     def models(self) -> list[TokenModel]:
         return [TokenModel(name=self.settings.model, layer=self.settings.chosen_layer, setting="bertscore.model")]
 
     @property
-    def signed_as(self) -> str:
-        return f"{self.settings.model}_L{self.settings.chosen_layer}"
+    def traits(self) -> Traits:
+        cited_model = f"{self.settings.model}_L{self.settings.chosen_layer}"
+        return Traits(title="BERTScore", cited_model=cited_model, reads_tokens=False, needs_kl_penalty=True)
 
     def fingerprint(self, of_models: Sequence[str]) -> str:
         return combined([*of_models, "bertscore 1"])
@@ -59,12 +59,9 @@ class BertScore(Reward):
         references = chain.from_iterable(data.as_written or data.references)
         return [(self.models[0], map(with_accents_joined, references))]
 
-    def score(self, batch: Batch, state: None) -> Table:
-        return batch.derived(_best_scores, self.models[0])[:, 2]
-
-    def parts(self, batch: Batch, state: None) -> dict[str, Table]:
-        precision, recall, _ = batch.derived(_best_scores, self.models[0]).T
-        return {"precision": precision, "recall": recall}
+    def score(self, batch: Batch, state: None) -> Scores:
+        precision, recall, f_measure = _best_scores(batch, self.models[0]).T
+        return Scores(f_measure, parts={"precision": precision, "recall": recall})
 
 
 def _best_scores(batch: Batch, model: TokenModel) -> Table:

@@ -6,7 +6,9 @@ from numpy.typing import NDArray
 from capcritic.common.compiler import kernel
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.kernels.ngrams import MAX_ORDER, ORDER_BITS, Ngrams, count_ngrams, empty_slots, find_entry
-from capcritic.reward_server.rewards.base import Batch, SummedReward, Table
+from capcritic.reward_server.rewards.base import Batch, Table
+from capcritic.reward_server.rewards.protocols import SummedReward
+from capcritic.reward_server.rewards.traits import Traits
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 # The columns of the statistics: matched n-grams by order, all n-grams by order, and the closest reference's length.
@@ -17,7 +19,8 @@ _ABOVE, _BELOW = 1e-15, 1e-9
 
 class Bleu(SummedReward):
     def __init__(self, order: int) -> None:
-        self._order, self.title = order, f"Bleu_{order}"
+        self._order = order
+        self.traits = Traits(title=f"Bleu_{order}")
 
     def prepare(self, data: CaptionSet, models: Models) -> Ngrams:
         return data.ngrams

@@ -10,7 +10,9 @@ from capcritic.common.compiler import helper, kernel
 from capcritic.common.tokenizer import with_accents_joined
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.kernels.ngrams import HASH_START, Sequences, empty_slots, extend_hash, find_entry
-from capcritic.reward_server.rewards.base import Batch, SummedReward, Table
+from capcritic.reward_server.rewards.base import Batch, Table
+from capcritic.reward_server.rewards.protocols import SummedReward
+from capcritic.reward_server.rewards.traits import Traits
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 _ORDERS = 6
@@ -23,9 +25,8 @@ _SLOT, _COUNT, _UNMATCHED = range(3)
 
 
 class Chrf(SummedReward):
-    title = "chrF"
-    reads_tokens = False
-    holds_the_text = False  # It favours recall, so by itself it teaches a captioner to repeat phrases.
+    # It favours recall, so without a KL penalty it teaches a captioner to repeat phrases.
+    traits = Traits(title="chrF", reads_tokens=False, needs_kl_penalty=True)
 
     def prepare(self, data: CaptionSet, models: Models) -> Sequences:
         return data.derived(_characters)

@@ -11,6 +11,7 @@ from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.kernels import ngrams as tables
 from capcritic.reward_server.kernels.ngrams import END_BIT, MAX_ORDER, ORDER_BITS, Ngrams, count_ngrams, find_entry
 from capcritic.reward_server.rewards.base import Batch, Reward, Table
+from capcritic.reward_server.rewards.traits import Traits
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 _CRUSHING_PENALTY = 0.2
@@ -41,9 +42,11 @@ class CiderIndex(NamedTuple):
 
 
 class Cider(Reward):
-    title = "CIDEr"
     needs = ("references", "corpus")
-    why_a_corpus = "it weighs each n-gram by how few images have it, and would be 0 for any caption without others"
+    traits = Traits(
+        title="CIDEr",
+        corpus_reason="it weighs each n-gram by how few images have it, and would be 0 for any caption without others",
+    )
 
     def prepare(self, data: CaptionSet, models: Models) -> CiderIndex:
         return data.derived(build_index)

@@ -11,6 +11,7 @@ from capcritic.common.tokenizer import with_accents_joined
 from capcritic.embedder.judges import CuttingPhotoTextModel
 from capcritic.embedder.serving.models import Input, Model
 from capcritic.reward_server.rewards.base import Batch, Reward, Table, combined
+from capcritic.reward_server.rewards.traits import Traits
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 _PREFIX, _SCALE = "A photo depicts ", 2.5
@@ -28,27 +29,26 @@ class _Settings(Settings):
 
 class ClipScore(Reward):
     Settings = _Settings
-    title = "CLIPScore"
+    _title = "CLIPScore"
     needs: tuple[str, ...] = ("photo",)
-    reads_tokens = holds_the_text = False
 
     @property
     def models(self) -> list[CuttingPhotoTextModel]:
-        return [CuttingPhotoTextModel(name=self.settings.model, setting=f"{self.title.lower()}.model")]
+        return [CuttingPhotoTextModel(name=self.settings.model, setting=f"{self._title.lower()}.model")]
 
     @property
-    def signed_as(self) -> str:
-        return self.settings.model
+    def traits(self) -> Traits:
+        return Traits(title=self._title, cited_model=self.settings.model, reads_tokens=False, needs_kl_penalty=True)
 
     def fingerprint(self, of_models: Sequence[str]) -> str:
-        return combined([*of_models, f"{self.title} {_PREFIX} {_SCALE}"])
+        return combined([*of_models, f"{self._title} {_PREFIX} {_SCALE}"])
 
     def recurring(self, data: CaptionSet) -> list[tuple[Model, Sequence[Photo]]]:
         return [(self.models[0], data.photos)]
 
     def warnings(self, batch: Batch, state: None) -> list[str]:
         long = sum(len(text.split()) > _WORDS_THAT_FIT for text in batch.captions)
-        advice = f"and {self.title} reads only their start. image_match reads them whole."
+        advice = f"and {self._title} reads only their start. image_match reads them whole."
         return [f"{long:,} prediction(s) have over {_WORDS_THAT_FIT} words, {advice}"] if long else []
 
     def score(self, batch: Batch, state: None) -> Table:
@@ -71,7 +71,7 @@ class ClipScore(Reward):
 
 
 class RefClipScore(ClipScore):
-    title = "RefCLIPScore"
+    _title = "RefCLIPScore"
     needs = ("photo", "references")
 
     def score(self, batch: Batch, state: None) -> Table:

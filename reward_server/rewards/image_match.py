@@ -13,6 +13,7 @@ from capcritic.common.settings import Settings
 from capcritic.embedder.judges import PhotoTextModel
 from capcritic.embedder.serving.models import Model, Precision
 from capcritic.reward_server.rewards.base import Batch, Reward, Table, combined
+from capcritic.reward_server.rewards.traits import Traits
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 # The model's own odds are 0 or 1 for most captions, which would leave nothing to rank them by.
@@ -38,8 +39,7 @@ class ImageMatch(Reward):
         precision: Precision = "float32"
 
     needs = ("photo",)
-    reads_tokens = False
-    reads_sentences = True
+    traits = Traits(reads_tokens=False, reads_sentences=True)
 
     @property
     def models(self) -> list[PhotoTextModel]:

@@ -17,12 +17,16 @@ from capcritic.reward_server.rewards.critic.rewards import Critic, Entailment, S
 from capcritic.reward_server.rewards.hinge.reward import Hinge
 from capcritic.reward_server.rewards.image_match import ImageMatch
 from capcritic.reward_server.rewards.meteor.reward import Meteor
-from capcritic.reward_server.rewards.own import Given, OwnReward, is_own, name_of_object
+from capcritic.reward_server.rewards.own import Given, is_own, load_user_reward, name_of_object
 from capcritic.reward_server.rewards.penalties import EndingPenalty, RepetitionPenalty
+from capcritic.reward_server.rewards.protocols import HasSetSettings
+from capcritic.reward_server.rewards.request_options import TRAINING_COVERAGE_WEIGHT, RequestOptions
 from capcritic.reward_server.rewards.rouge import RougeL
+from capcritic.reward_server.rewards.settings import set_setting_names, with_settings
 from capcritic.reward_server.rewards.spice import Spice
+from capcritic.reward_server.rewards.traits import title_of, traits_of
 
-# In the order in which scores are printed.
+# Scores are printed in this order.
 BUILT_IN: dict[str, Reward] = {
     **{f"bleu_{order}": Bleu(order) for order in range(1, 5)},
     "meteor": Meteor(),
@@ -42,90 +46,141 @@ BUILT_IN: dict[str, Reward] = {
     "repetition_penalty": RepetitionPenalty(),
 }
 _DEFAULT_METRICS = ("bleu", "rouge_l", "cider")
-_OTHER_NAMES = {"bleu": "bleu_4", "rouge": "rouge_l", "ciderd": "cider"}
-_SPELLINGS = {name.replace("_", ""): name for name in BUILT_IN} | _OTHER_NAMES
-OPTIONS = {key: each.Options.model_fields[key] for each in BUILT_IN.values() for key in each.Options.model_fields}
+_ALIASES = {"bleu": "bleu_4", "rouge": "rouge_l", "ciderd": "cider"}
+_NAME_BY_SPELLING = {name.replace("_", ""): name for name in BUILT_IN} | _ALIASES
+OPTIONS = RequestOptions.model_fields
 Weights = Mapping[Any, float] | Given | Iterable[Given]
-"""Rewards with their weights, or else each with a weight of 1."""
+"""Rewards with their weights, or one or more rewards that each have a weight of 1."""
 Tables = Mapping[str, Mapping[str, Any]]
-"""Settings by reward."""
+"""A table of settings for each reward, by the reward's name."""
 
+# `SetTables` has a field for each built-in reward with per-set settings. The bodies that describe a set inherit it.
 if TYPE_CHECKING:
     SetTables = BaseModel
-else:  # For the bodies that describe a stored set.
-    _kinds = {name: each.SetSettings for name, each in BUILT_IN.items() if each.SetSettings.model_fields}
-    SetTables = create_model("SetTables", **{name: (kind | None, None) for name, kind in _kinds.items()})
+else:
+    _set_fields = {
+        name: (reward.SetSettings | None, None)
+        for name, reward in BUILT_IN.items()
+        if isinstance(reward, HasSetSettings)
+    }
+    SetTables = create_model("SetTables", **_set_fields)
 
 
 def canonical(name: str) -> str:
-    """A built-in reward's name as it is listed, whatever its letter case, hyphens and underscores. Others stay."""
-    return name if name in BUILT_IN else _SPELLINGS.get(re.sub("[-_@]", "", name.lower()), name)
+    """Returns a built-in reward's listed name, whatever its case, hyphens and underscores. Other names are kept."""
+    if name in BUILT_IN:
+        return name
+    spelling = re.sub("[-_@]", "", name.lower())
+    return _NAME_BY_SPELLING.get(spelling, name)
 
 
-def name_of(given: Given) -> str:
-    return given.strip().replace(".py:", ":") if isinstance(given, str) else name_of_object(given)
+def name_of(reward: Given) -> str:
+    """Returns the name of a reward in any form. `mine.py:score` is read as `mine:score`."""
+    if isinstance(reward, str):
+        return reward.strip().replace(".py:", ":")
+    return name_of_object(reward)
 
 
-def names_in(given: Given | Iterable[Given]) -> list[Given]:
-    """A text may hold several names."""
-    several = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    return [name for each in several for name in (re.findall(r"[^,;\s]+", each) if isinstance(each, str) else [each])]
+def names_in(rewards: Given | Iterable[Given]) -> list[Given]:
+    """Returns one or more rewards as a list. A string may hold several names, as in `cider,chrf`."""
+    is_a_collection = isinstance(rewards, Iterable) and not isinstance(rewards, str)
+    entries: Any = rewards if is_a_collection else [rewards]
+    names: list[Given] = []
+    for entry in entries:
+        if isinstance(entry, str):
+            names.extend(re.findall(r"[^,;\s]+", entry))
+        else:
+            names.append(entry)
+    return names
 
 
-def weights_of(given: Weights) -> dict[Given, float]:
-    return dict(given) if isinstance(given, Mapping) else dict.fromkeys(names_in(given), 1.0)
+def weights_of(rewards: Weights) -> dict[Given, float]:
+    """Returns each reward's weight, which is 1 where none is given."""
+    if isinstance(rewards, Mapping):
+        return dict(rewards)
+    return dict.fromkeys(names_in(rewards), 1.0)
 
 
 def built_in(name: str, role: str = "reward", table: Mapping[str, Any] | None = None) -> Reward:
-    if (reward := BUILT_IN.get(canonical(name))) is None:
-        own = "One of your own is named as my_module:function or my_module:Class."
-        raise SettingError(f"There is no {role} {name!r:.80}. {suggest(name, BUILT_IN)} {own}")
-    if reward.is_only_a_metric and role != "metric":
-        raise SettingError(f"{reward.title} runs Java, so it is a metric of `capcritic evaluate`, and no reward.")
-    return reward.with_settings(table or {}, name)
+    """Returns a built-in reward with the settings in `table`. `role` is "reward" or "metric"."""
+    reward = BUILT_IN.get(canonical(name))
+    if reward is None:
+        raise SettingError(
+            f"There is no {role} {name!r:.80}. {suggest(name, BUILT_IN)} "
+            "One of your own is named as my_module:function or my_module:Class."
+        )
+    _require_fit_for_role(reward, name, role)
+    return with_settings(reward, table or {}, name)
 
 
-def find_rewards(given: Iterable[Given], tables: Tables, role: str = "reward") -> dict[str, Reward]:
-    """By canonical name. A user's are imported, so `given` must never come from a request."""
-    found: dict[str, Reward] = {}
-    by_name = {canonical(name_of(name)): table for name, table in tables.items()}
-    for each in given:
-        name = canonical(name_of(each))
-        if not isinstance(table := by_name.get(name, {}), Mapping):
+def find_rewards(requested: Iterable[Given], tables: Tables, role: str = "reward") -> dict[str, Reward]:
+    """Returns the rewards by canonical name, with their settings from `tables`.
+
+    Users' rewards are imported, so `requested` must never come from an HTTP request.
+    """
+    table_by_name = {canonical(name_of(name)): table for name, table in tables.items()}
+    rewards: dict[str, Reward] = {}
+    for entry in requested:
+        name = canonical(name_of(entry))
+        table = table_by_name.get(name, {})
+        if not isinstance(table, Mapping):
             raise SettingError(f"The settings of {name} are a table, as in {name}.KEY=VALUE, not {table!r:.80}.")
-        if name in found and not isinstance(each, str):
+        if name in rewards and not isinstance(entry, str):
             raise SettingError(f"Two rewards are named {name}. Give each function or class a name of its own.")
-        found[name] = OwnReward.of(each, name, table) if is_own(name) else built_in(name, role, table)
-    if unused := sorted(by_name.keys() - found.keys()):
+
+        if is_own(name):
+            rewards[name] = load_user_reward(entry, name, table)
+            _require_fit_for_role(rewards[name], name, role)
+        else:
+            rewards[name] = built_in(name, role, table)
+
+    unused = sorted(table_by_name.keys() - rewards.keys())
+    if unused:
         raise SettingError(f"There are settings for {unused[0]!r:.80}, which is not among the {role}s that are named.")
-    return found
+    return rewards
+
+
+def _require_fit_for_role(reward: Reward, name: str, role: str) -> None:
+    if traits_of(reward).metric_only and role != "metric":
+        raise SettingError(
+            f"{title_of(reward, name)} is too slow to be a reward. It is a metric of `capcritic evaluate`."
+        )
 
 
 def tables_among(keywords: Mapping[str, Any]) -> Tables:
-    """A keyword that is named as a reward has its settings."""
+    """Returns the keyword arguments that are named after a reward. Each holds that reward's settings."""
     return {name: table for name, table in keywords.items() if name in BUILT_IN or is_own(name)}
 
 
-def metric_names(given: Given | Iterable[Given] | None) -> list[Given]:
-    """In the usual order. As a metric, `bleu` stands for all four."""
-    names = names_in(_DEFAULT_METRICS if given is None else given)
-    if not names:
+def metric_names(metrics: Given | Iterable[Given] | None) -> list[Given]:
+    """Returns the metrics in the order of printing, with users' own last. `bleu` stands for all four orders."""
+    requested = names_in(_DEFAULT_METRICS if metrics is None else metrics)
+    if not requested:
         raise SettingError(f"No metric is named. Choose from: {', '.join(BUILT_IN)}.")
-    ours = {canonical(name) for name in names if isinstance(name, str)}
-    ours |= {name for name in BUILT_IN if name.startswith("bleu") and "bleu" in map(str.lower, map(str, names))}
-    return [*(name for name in BUILT_IN if name in ours), *(n for n in names if canonical(name_of(n)) not in BUILT_IN)]
+
+    names = [metric for metric in requested if isinstance(metric, str)]
+    wanted = {canonical(name) for name in names}
+    if any(name.lower() == "bleu" for name in names):
+        wanted.update(name for name in BUILT_IN if name.startswith("bleu"))
+    built_in_metrics = [name for name in BUILT_IN if name in wanted]
+    other_metrics = [metric for metric in requested if canonical(name_of(metric)) not in BUILT_IN]
+    return [*built_in_metrics, *other_metrics]
 
 
 def set_tables(rewards: Mapping[str, Reward]) -> dict[str, dict[str, Any]]:
-    """What a set that is stored for these rewards records. It records the defaults of the others."""
-    held = {name: rewards.get(name, each) for name, each in BUILT_IN.items() if name in SetTables.model_fields}
-    return {name: each.settings.model_dump(include={*each.SetSettings.model_fields}) for name, each in held.items()}
+    """Returns the per-set settings that a set records when it is stored for these rewards.
+
+    A built-in reward that is not among them is recorded with its defaults, since another server may offer it.
+    """
+    tables = {}
+    for name, reward in {**BUILT_IN, **rewards}.items():
+        setting_names = set_setting_names(reward)
+        if setting_names:
+            tables[name] = reward.settings.model_dump(mode="json", include=setting_names)
+    return tables
 
 
 def training_options(names: Iterable[str]) -> dict[str, Any]:
-    """Returns the request options that these built-in rewards take in training, in place of their defaults."""
-    options: dict[str, Any] = {}
-    for name in names:
-        if not is_own(name):
-            options.update(built_in(name).options_in_training)
-    return options
+    """Returns the request options that training uses for these rewards, in place of the defaults."""
+    has_coverage = any(isinstance(BUILT_IN.get(canonical(name)), SoftMatch) for name in names)
+    return {"coverage_weight": TRAINING_COVERAGE_WEIGHT} if has_coverage else {}

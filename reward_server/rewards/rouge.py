@@ -7,6 +7,7 @@ from capcritic.common.compiler import helper, kernel
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.kernels.ngrams import Sequences, empty_slots, find_entry, hash_words
 from capcritic.reward_server.rewards.base import Batch, Reward, Table
+from capcritic.reward_server.rewards.traits import Traits
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 _BETA = 1.2
@@ -16,7 +17,7 @@ _FULL = (1 << _BITS) - 1
 
 
 class RougeL(Reward):
-    title = "ROUGE_L"
+    traits = Traits(title="ROUGE_L")
     needs = ("references",)
 
     def prepare(self, data: CaptionSet, models: Models) -> Sequences:

@@ -14,6 +14,7 @@ from pathlib import Path
 from capcritic.common.errors import RewardError
 from capcritic.reward_server.rewards.base import Batch, Reward
 from capcritic.reward_server.rewards.english import coco_folder, require_english, sanitized
+from capcritic.reward_server.rewards.traits import Traits
 
 _CORENLP_JARS = ("stanford-corenlp-3.6.0.jar", "stanford-corenlp-3.6.0-models.jar")
 # The jar formats its output with Java's JavaScript engine, which Java 15 removed.
@@ -25,15 +26,14 @@ SpiceScores = dict[str, dict[str, float]]
 
 
 class Spice(Reward):
-    title = "SPICE"
+    traits = Traits(title="SPICE", metric_only=True)
     needs = ("references",)
-    is_only_a_metric, is_free = True, False
 
     def require_installed(self) -> None:
         spice_command()
 
     def score(self, batch: Batch, state: None) -> list[float]:
-        return [scores["All"]["f"] for scores in spice(*english_tokens(batch, self.title))]
+        return [scores["All"]["f"] for scores in spice(*english_tokens(batch, self.traits.title))]
 
 
 def spice_command() -> list[str]:

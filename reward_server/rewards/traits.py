@@ -1,15 +1,51 @@
-"""Facts about a reward that change how it is trained on, served or shown."""
+"""Optional facts about a reward, which change how it is trained on, served or shown."""
+
+from dataclasses import dataclass
 
 from capcritic.reward_server.rewards.base import Reward
 
 
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """A reward sets its attribute `traits` to one of these, where the defaults do not describe it."""
+
+    title: str = ""
+    """The reward's key in `evaluate`'s scores, if that is not its name."""
+    cited_model: str = ""
+    """The model to name in an evaluation's signature, for a metric that papers cite together with its model."""
+    corpus_reason: str = "it is fitted to other images' captions"
+    """Why the reward needs a corpus, as a clause for error messages."""
+    needs_kl_penalty: bool | None = None
+    """Whether training on it alone would ruin the captions' fluency. By default, it does if it reads no references."""
+    shares_state: bool = False
+    """Whether a validation split is scored with the training split's state, instead of preparing its own."""
+    reads_tokens: bool = True
+    """Whether it reads `batch.tokenized`. If it does, evaluation warns when the tokenizer cannot split the text."""
+    reads_sentences: bool = False
+    """Whether its cost grows with the number of sentences. If it does, a caption with too many is scored as empty."""
+    metric_only: bool = False
+    """Whether only `evaluate` may use it, because it is too slow to be a reward."""
+
+
+_DEFAULT_TRAITS = Traits()
+
+
+def traits_of(reward: Reward) -> Traits:
+    return getattr(reward, "traits", _DEFAULT_TRAITS)
+
+
 def title_of(reward: Reward, name: str) -> str:
-    return reward.title or name
+    """Returns the key in `evaluate`'s scores of the reward that is called `name`."""
+    return traits_of(reward).title or name
 
 
 def shares_state(reward: Reward) -> bool:
-    return reward.shares_state
+    return traits_of(reward).shares_state
 
 
 def needs_kl_penalty(reward: Reward) -> bool:
-    return not reward.holds_the_text
+    """Returns whether training on this reward alone needs a KL penalty to keep the captions fluent."""
+    declared = traits_of(reward).needs_kl_penalty
+    if declared is None:
+        return "references" not in reward.needs
+    return declared

@@ -1,120 +1,135 @@
-"""A set of images, which may have references and photos, and the rewards that are prepared for it."""
+"""A set of images, with any references, photos and further columns of the data."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from capcritic.common.batching import batches_by_weight
-from capcritic.common.errors import RequestError, SettingError
+from capcritic.common.errors import RequestError
 from capcritic.common.photos import Photo
 from capcritic.common.tokenizer import TRAINING_TOKENIZER, spaced_tokens_of_all
-from capcritic.embedder.serving.models import Models, Vectors
+from capcritic.embedder.serving.models import Vectors
 from capcritic.reward_server.kernels.ngrams import Ngrams, count_ngrams
 from capcritic.reward_server.sets.packed import IdIndex, Packed
 
-if TYPE_CHECKING:
-    from capcritic.reward_server.rewards.base import Reward
-
 Derived = TypeVar("Derived")
-_CHARACTERS_AT_ONCE = 100_000
+_CHARACTERS_TOKENIZED_AT_ONCE = 100_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CaptionSet:
-    """Immutable. An image's number is its place in `ids`, and in each list that the set has."""
+    """An immutable set of images. An image's number is its index in `ids`, and in each other list of the set."""
 
     ids: Sequence[str] = ()
     references: Sequence[Sequence[str]] = ()
+    """The reference captions of each image. The list is empty for a set of photos alone."""
     photos: Sequence[Photo] = ()
     tokenizer: str = TRAINING_TOKENIZER
     image_vectors: Vectors | None = None
+    """A vector for each image, which the hinge reward's similarity variant compares captions with."""
     as_written: Sequence[Sequence[str]] = ()
-    """The references as the data has them, where `references` are respelt."""
+    """The references as the data spells them, if `references` were respelt in the captioner's tokens."""
+    columns: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """The columns of the data that rewards ask for, by name. Each has a JSON value for each image."""
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """By reward, the settings that this set chooses for itself."""
+    """The settings that this set chooses for itself, by reward."""
     ranked_as: str | None = None
-    """The set whose state it uses for rewards that share theirs, as a validation split uses the training split's."""
+    """The name of the set whose state it uses for rewards that share theirs, as validation uses training's."""
     name: str = ""
+    """The hash of the set's content, once it has been stored or published."""
     is_from_a_request: bool = False
-    """Then its ids are only labels."""
-    rewards: Mapping[str, tuple["Reward", Any]] = field(default_factory=dict)
-    """Those that it is prepared for, each with its state."""
+    """Whether the set holds the references that one request brought. Its ids are then only labels."""
     _derived: dict[Any, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, references: Mapping[str, Sequence[str]], tokenizer: str = TRAINING_TOKENIZER, **fields: Any) -> Self:
+        """Makes a set from the references of each image, by id."""
         return cls(list(references), list(references.values()), tokenizer=tokenizer, **fields)
 
     def derived(self, compute: Callable[..., Derived], *arguments: str) -> Derived:
-        """`compute(self, *arguments)`, worked out once, so that rewards can share it."""
+        """Returns `compute(data, *arguments)` and caches it, so that several rewards can share one result."""
         key = (compute, *arguments)
-        if (found := self._derived.get(key)) is None:
-            found = self._derived[key] = compute(self, *arguments)
-        return found
+        result = self._derived.get(key)
+        if result is None:
+            result = compute(self, *arguments)
+            self._derived[key] = result
+        return result
 
-    def prepared(self, rewards: Mapping[str, "Reward"], models: Models, like: "CaptionSet | None" = None) -> Self:
-        """With these rewards too. `like` is the set that it is ranked as."""
-        held = dict(self.rewards)
-        for name, given in rewards.items():
-            reward = given.with_settings(self.settings.get(name, {}), name)
-            if "image_vectors" in reward.needs and self.image_vectors is None:
-                raise SettingError(f"With these settings, {name} needs a set that was created with image_vectors.")
-            held[name] = like.rewards[name] if like and reward.shares_state else (reward, reward.prepare(self, models))
-        self._derived.pop((_tokenized,), None)  # Strings take far more room than the arrays that are made from them.
-        return replace(self, rewards=held)
+    @property
+    def cached_results(self) -> list[Any]:
+        """Everything that `derived` has cached."""
+        return list(self._derived.copy().values())
+
+    def forget_tokenized(self) -> None:
+        """Frees the tokenized references, which take far more memory than the arrays that are made from them."""
+        self._derived.pop((_tokenized,), None)
 
     def packed(self) -> Self:
-        """The same in flat arrays alone."""
+        """Returns the same set in flat arrays, which Ray's actors share without a copy."""
         self.derived(_index)
-        references, as_written = Packed(self.references, list), Packed(self.as_written, list)
-        lists: dict[str, Any] = {"ids": Packed(self.ids, str), "photos": self._packed_photos()}
-        arrays = {key: each for key, each in self._derived.copy().items() if not isinstance(each, CaptionSet | list)}
-        return replace(self, references=references, as_written=as_written, _derived=arrays, **lists)
+        # A copy, since another thread may be adding to the cache.
+        cached = self._derived.copy()
+        packed_fields: dict[str, Any] = {
+            "ids": Packed(self.ids, str),
+            "references": Packed(self.references, list),
+            "as_written": Packed(self.as_written, list),
+            "photos": self._packed_photos(),
+            "columns": {name: Packed(values, _unchanged) for name, values in self.columns.items()},
+            "_derived": {key: value for key, value in cached.items() if not isinstance(value, CaptionSet | list)},
+        }
+        return replace(self, **packed_fields)
 
     def _packed_photos(self) -> Sequence[Photo]:
-        """Uploaded ones are bytes, which JSON cannot hold."""
-        return self.photos if any(photo.content for photo in self.photos) else Packed(self.photos, Photo._make)
+        # An uploaded photo is bytes, which `Packed` cannot hold.
+        if any(photo.content for photo in self.photos):
+            return self.photos
+        return Packed(self.photos, Photo._make)
 
     @property
     def trial_captions(self) -> list[str]:
-        """For the first image, to try a reward on before any long work. A sample can be empty."""
+        """Two captions of the first image, to try a reward on before long work. One is empty, as a sample may be."""
         return [self.references[0][0] if self.references else "a photo", ""]
 
     @property
     def tokenized(self) -> list[str]:
-        """Every reference, one image's after another's, as tokens with spaces between them."""
+        """Every reference of every image in one list, with a space between the tokens."""
         return self.derived(_tokenized)
 
     @property
     def image_starts(self) -> NDArray[np.int64]:
-        """Image `i` has the references from `image_starts[i]` up to `image_starts[i + 1]`."""
+        """Offsets into `tokenized`: image `i` has the references from `image_starts[i]` to `image_starts[i + 1]`."""
         return self.derived(_image_starts)
 
     @property
     def ngrams(self) -> Ngrams:
-        """Of each reference, with the end token as its last word."""
+        """The n-gram counts of each reference, with the end token as its last word."""
         return self.derived(_ngrams)
 
-    @property
-    def nbytes(self) -> int:
-        """The size of the arrays that were made for its rewards."""
-        return _nbytes([*self._derived.copy().values(), *self.rewards.values()], set())
-
     def numbers_of(self, image_ids: Sequence[str]) -> NDArray[np.int64]:
+        """Returns the number of each of these images. Raises `RequestError` if one is not in the set."""
         try:
             return self.derived(_index).numbers_of(image_ids)
         except KeyError as error:
-            image, example, place = error.args[0], self.ids[0], f"reference set {self.name}" if self.name else "the set"
-            raise RequestError(f"Image {image:.80} is not in {place}, with ids such as {example!r}.") from None
+            image_id = error.args[0]
+            place = f"reference set {self.name}" if self.name else "the set"
+            raise RequestError(f"Image {image_id:.80} is not in {place}, with ids such as {self.ids[0]!r}.") from None
+
+    def column(self, name: str, numbers: Sequence[int]) -> list[Any]:
+        """Returns these images' values of a column. Raises `RequestError` if the set does not have the column."""
+        if name not in self.columns:
+            raise RequestError(f"A reward asks for the column {name!r:.80}, which the data does not have.")
+        return [self.columns[name][number] for number in numbers]
 
 
 def _tokenized(data: CaptionSet) -> list[str]:
-    parts = batches_by_weight(chain.from_iterable(data.references), len, _CHARACTERS_AT_ONCE)
-    return [text for part in parts for text in spaced_tokens_of_all(part, data.tokenizer)]
+    tokenized = []
+    for texts in batches_by_weight(chain.from_iterable(data.references), len, _CHARACTERS_TOKENIZED_AT_ONCE):
+        tokenized.extend(spaced_tokens_of_all(texts, data.tokenizer))
+    return tokenized
 
 
 def _image_starts(data: CaptionSet) -> NDArray[np.int64]:
@@ -122,16 +137,13 @@ def _image_starts(data: CaptionSet) -> NDArray[np.int64]:
 
 
 def _ngrams(data: CaptionSet) -> Ngrams:
-    return count_ngrams(data.tokenized, np.ones(data.image_starts[-1], np.bool_))
+    all_ended = np.ones(data.image_starts[-1], np.bool_)
+    return count_ngrams(data.tokenized, all_ended)
 
 
 def _index(data: CaptionSet) -> IdIndex:
     return IdIndex(data.ids)
 
 
-def _nbytes(value: Any, seen: set[int]) -> int:
-    if id(value) in seen or isinstance(value, type):
-        return 0
-    seen.add(id(value))
-    parts = value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values()
-    return value.nbytes if isinstance(value, np.ndarray) else sum(_nbytes(part, seen) for part in parts)
+def _unchanged(value: Any) -> Any:
+    return value

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from os import PathLike
 from pathlib import Path
@@ -11,12 +12,26 @@ from typing import Any
 from capcritic.common.errors import DataError, SettingError, listed, needs_extra
 from capcritic.common.photos import Photo
 from capcritic.common.readers.locating import locate_photos
+from capcritic.common.readers.options import Reading
 from capcritic.common.readers.rows import Row
 from capcritic.common.tokenizer import tokenizer_for
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 Images = str | PathLike[str] | Mapping[Any, Any] | list[Any]
 """The photos' folder, or each one by its image's id or place."""
+
+
+def keeping_columns(reading: Reading, names: Sequence[str], are_required: bool) -> Reading:
+    """Returns a reading that also keeps these columns. They need not be there if each call can bring them instead."""
+    return replace(reading, kept_columns=tuple(names))
+
+
+def columns_of(rows: Sequence[Row]) -> dict[str, list[Any]]:
+    """Returns the kept columns of these rows, each with a value for each row."""
+    columns = {}
+    for name in rows[0].columns if rows else ():
+        columns[name] = [row.columns[name] for row in rows]
+    return columns
 
 
 def references_of(rows: Iterable[Row]) -> dict[str, list[str]]:
@@ -29,12 +44,13 @@ def references_of(rows: Iterable[Row]) -> dict[str, list[str]]:
     return references
 
 
-def set_of(rows: Iterable[Row], tokenizer: str, **fields: Any) -> CaptionSet:
+def set_of(rows: Sequence[Row], tokenizer: str, **fields: Any) -> CaptionSet:
     """`tokenizer` may be `auto`."""
     references = references_of(rows)
     if blank := [image_id for image_id, texts in references.items() if not texts]:
         raise DataError(f"Image(s) {listed(blank)} have no reference with a word in it.")
-    return CaptionSet.of(references, tokenizer_for(chain.from_iterable(references.values()), tokenizer), **fields)
+    tokenizer = tokenizer_for(chain.from_iterable(references.values()), tokenizer)
+    return CaptionSet.of(references, tokenizer, **{"columns": columns_of(rows), **fields})
 
 
 def photos_of(rows: Sequence[Row], source: object, images: Images | None) -> list[Photo]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -22,7 +23,7 @@ from capcritic.reward_server.sets.caption_set import CaptionSet
 class _Header(BaseModel, extra="allow"):
     """Any other field is the table of a reward's settings."""
 
-    format_version: int = 2
+    format_version: int = 3
     references: dict[str, list[str]]
     tokenizer: str
     ranked_as: str | None
@@ -30,6 +31,8 @@ class _Header(BaseModel, extra="allow"):
     """Its markers are meant to stay. Otherwise they go when it is read, as do blank references."""
     photos: dict[str, tuple[str, int]] = Field(default_factory=dict)
     """Each one's digest, and its size. That is 0 for a file of the operator's, which is not copied."""
+    columns: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """The columns that rewards ask for, by name, and each one's values by image id."""
 
 
 def to_bytes(data: CaptionSet) -> bytes:
@@ -41,6 +44,9 @@ def to_bytes(data: CaptionSet) -> bytes:
     # A set's name is the hash of these bytes, so one that needs nothing of version 2 is written as version 1.
     newer = {key: value for key, value in {"verbatim": bool(_cleaned(references)), "photos": listed}.items() if value}
     header = {"format_version": 2 if newer else 1, **newer, **data.settings, "references": references}
+    if data.columns:
+        header["format_version"] = 3
+        header["columns"] = {name: dict(zip(data.ids, values, strict=True)) for name, values in data.columns.items()}
     header |= {"tokenizer": data.tokenizer, "ranked_as": data.ranked_as}
     line = json.dumps(header, sort_keys=True, separators=(",", ":")).encode() + b"\n"
     vectors = b"" if data.image_vectors is None else data.image_vectors[order].astype("<f4", copy=False).tobytes()
@@ -61,12 +67,16 @@ def from_bytes(name: str, stored: bytes, files: Mapping[str, Photo] | None = Non
         for (digest, size), start in zip(header.photos.values(), starts, strict=False)
     ]
     references = header.references if header.verbatim else header.references | _cleaned(header.references)
+    columns = {}
+    for column, value_by_id in header.columns.items():
+        columns[column] = [value_by_id[image_id] for image_id in ids]
     return CaptionSet(
         ids,
         [*references.values()],
         [*filter(None, photos)] if all(photos) else (),
         header.tokenizer,
         image_vectors=vectors if vectors.size else None,
+        columns=columns,
         settings=header.model_extra or {},
         ranked_as=header.ranked_as,
         name=name,

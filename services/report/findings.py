@@ -18,6 +18,7 @@ from capcritic.embedder.serving.server import NO_MODELS
 from capcritic.reward_server.evaluation.bootstrap import interval_of, resampled
 from capcritic.reward_server.evaluation.metrics import Measured, batch_of, mean_of, measure
 from capcritic.reward_server.rewards.registry import canonical, find_rewards
+from capcritic.reward_server.scoring.prepared_set import prepare_set
 from capcritic.services.report.exhibits import IMAGES_IN_A_GROUP, MOST_REFERENCES, Exhibit, style_of, thumbnail
 from capcritic.services.report.judge import JUDGE, Judge, judged_groups
 from capcritic.services.report.other_rewards import OtherRewards
@@ -97,10 +98,13 @@ def find(run: RunFolder, data: TrainingData, judge: Judge | None, others: OtherR
         measured: dict[str, dict[str, Measured]] = {}
         written = dict(captions)
         if data.is_captioned(split):
-            referenced = data.caption_set(split, run.recipe.model).prepared(
-                find_rewards(_METRICS.values(), {}), NO_MODELS
+            referenced = prepare_set(
+                data.caption_set(split, run.recipe.model), find_rewards(_METRICS.values(), {}), NO_MODELS
             )
-            by_model = {model: measure(batch_of(texts, referenced)) for model, texts in captions.items()}
+            by_model = {
+                model: measure(batch_of(texts, referenced.data), referenced.rewards)
+                for model, texts in captions.items()
+            }
             measured = {
                 title: {model: each[name] for model, each in by_model.items()} for title, name in _METRICS.items()
             }

@@ -15,6 +15,7 @@ from capcritic.embedder.serving.models import ServerPlan, Vectors
 from capcritic.embedder.serving.server import ModelServer, with_fingerprints
 from capcritic.reward_server.rewards.base import Table
 from capcritic.reward_server.rewards.registry import BUILT_IN
+from capcritic.reward_server.rewards.settings import with_settings
 
 JUDGE = "image_match"
 """The reward whose model judges."""
@@ -26,7 +27,7 @@ _AT_ONCE = 32
 class Judge:
     def __init__(self, table: Mapping[str, Any], device: str, cache: Path) -> None:
         """A wrong model fails here, before training, but it takes no memory until it is asked."""
-        self.reward = BUILT_IN[JUDGE].with_settings(table, JUDGE)
+        self.reward = with_settings(BUILT_IN[JUDGE], table, JUDGE)
         self._model = self.reward.models[0]
         self._plan = with_fingerprints(ServerPlan([self.reward], device, shared=cache.absolute()))
 

@@ -6,6 +6,7 @@ from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import ModelServer, with_fingerprints
 from capcritic.reward_server.evaluation.metrics import Measured, batch_of, measure
 from capcritic.reward_server.rewards.registry import canonical, find_rewards
+from capcritic.reward_server.scoring.prepared_set import prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.services.recipes import Recipe
 
@@ -26,6 +27,8 @@ class OtherRewards:
         usable = {
             name: each for name, each in self.rewards.items() if data.references or "references" not in each.needs
         }
-        ready = data.prepared(usable, self._server)
-        by_model = {model: measure(batch_of(texts, ready, self._server)) for model, texts in captions.items()}
+        ready = prepare_set(data, usable, self._server)
+        by_model = {
+            model: measure(batch_of(texts, data, self._server), ready.rewards) for model, texts in captions.items()
+        }
         return {name: {model: each[name] for model, each in by_model.items()} for name in usable}

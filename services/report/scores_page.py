@@ -143,7 +143,7 @@ def _gallery_entries(
 ) -> dict[int, GalleryEntry]:
     """Returns an entry for each index in `images`. `scores` has shape [systems, all images]."""
     first_pairs = next(iter(standings.pairs.values()))
-    photos = evaluator.set_of(first_pairs).photos
+    photos = evaluator.set_of(first_pairs).data.photos
     explanations_by_system = {system: evaluator.explain(pairs, images) for system, pairs in standings.pairs.items()}
 
     entries = {}

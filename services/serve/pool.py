@@ -11,7 +11,9 @@ from capcritic.embedder.serving.models import ServerPlan, SlicedModels
 from capcritic.embedder.serving.server import ModelServer, device_named, with_fingerprints
 from capcritic.reward_server.backends.inline import InlineRewards
 from capcritic.reward_server.http.catalog import Pool
+from capcritic.reward_server.rewards import calls
 from capcritic.reward_server.rewards.base import Reward
+from capcritic.reward_server.rewards.protocols import NeedsInstalling
 from capcritic.reward_server.rewards.registry import BUILT_IN, find_rewards, names_in
 from capcritic.services.cluster.guarded_ray import cluster_ray, local_ray
 from capcritic.services.options import ServeOptions
@@ -23,10 +25,10 @@ _CALLS_PER_ACTOR = 96
 
 def served_rewards(names: Sequence[str], overrides: Sequence[str]) -> dict[str, Reward]:
     """Those that are named, and all that cost nothing to offer."""
-    free = [name for name, reward in BUILT_IN.items() if reward.is_free and not reward.models]
+    free = [name for name, reward in BUILT_IN.items() if not reward.models and not isinstance(reward, NeedsInstalling)]
     rewards = find_rewards([*free, *names_in(names)], overridden({}, overrides))
     for reward in rewards.values():
-        reward.require_installed()
+        calls.require_installed(reward)
     if name := next((name for name, reward in rewards.items() if "image_vectors" in reward.needs), None):
         raise SettingError(f"With these settings, {name} needs image vectors. A set that is created with them gets it.")
     return rewards

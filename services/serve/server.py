@@ -25,12 +25,13 @@ from capcritic.reward_server.http.client import key_from
 from capcritic.reward_server.http.core import RewardService
 from capcritic.reward_server.http.gate import Access
 from capcritic.reward_server.http.limits import HEADER_SECONDS
-from capcritic.reward_server.rewards.base import Reward, fingerprint_of
+from capcritic.reward_server.rewards import calls
+from capcritic.reward_server.rewards.base import Reward, needed_columns
 from capcritic.reward_server.rewards.default import LONG, announce, default_reward
 from capcritic.reward_server.rewards.language_check import require_readable
 from capcritic.reward_server.rewards.registry import set_tables
 from capcritic.reward_server.sets.caption_set import CaptionSet
-from capcritic.reward_server.sets.reading import photos_if_wanted, set_of
+from capcritic.reward_server.sets.reading import keeping_columns, photos_if_wanted, set_of
 from capcritic.reward_server.sets.store import DiskStore, RedisStore, SetStore
 from capcritic.reward_server.sets.summary import SetSummary
 from capcritic.services.cluster.secret_files import with_redis_password
@@ -63,8 +64,12 @@ def serve(options: ServeOptions) -> None:
         store_location = redis_url or store_folder / "reference-sets"
         store = _open_store(store_location)
 
-        rows = _read_references(options)
-        rewards = _load_rewards(options, rows)
+        # The operator's rewards say which columns to read, and the references say which reward is the default.
+        named_rewards = served_rewards(options.rewards, options.overrides or ()) if options.rewards else {}
+        rows = _read_references(options, needed_columns(named_rewards.values()))
+        references = [row.captions for row in rows or ()]
+        rewards = named_rewards or _load_default_rewards(options, references)
+        require_readable(rewards.values(), references)
         photos = []
         default_set = None
         if rows:
@@ -73,7 +78,7 @@ def serve(options: ServeOptions) -> None:
             default_set = set_of(rows, tokenizer, photos=photos, settings=set_tables(rewards))
 
         plan = plan_server(rewards, options, redis_url or store_folder.absolute())
-        fingerprints = {name: fingerprint_of(reward, plan.fingerprints) for name, reward in rewards.items()}
+        fingerprints = {name: calls.fingerprint(reward, plan.fingerprints) for name, reward in rewards.items()}
         photos_by_digest = {photo.digest: photo for photo in photos}
         settings = ServiceSettings(
             rewards, fingerprints, tokenizer, options.max_sets, options.reading.extract, photos_by_digest
@@ -227,7 +232,7 @@ def _check_access(address: str, no_auth: bool) -> Access:
     return access
 
 
-def _read_references(options: ServeOptions) -> list[Row] | None:
+def _read_references(options: ServeOptions, columns: list[str]) -> list[Row] | None:
     """Returns the rows of `--references`, or None if that flag is not given."""
     if options.references is None:
         if options.split or options.images:
@@ -236,7 +241,8 @@ def _read_references(options: ServeOptions) -> list[Row] | None:
 
     # The reader adds a line about what it read, and then any warnings.
     messages: list[str] = []
-    rows = read_references(options.references, options.reading, options.split, messages)
+    reading = keeping_columns(options.reading, columns, are_required=False)
+    rows = read_references(options.references, reading, options.split, messages)
     splits = sorted({row.split for row in rows if row.split})
     if len(splits) > 1:
         messages.append(f"the set has the splits {listed(splits)}. To train on it, give --split train.")
@@ -244,18 +250,14 @@ def _read_references(options: ServeOptions) -> list[Row] | None:
     return rows
 
 
-def _load_rewards(options: ServeOptions, rows: list[Row] | None) -> dict[str, Reward]:
-    """Returns the rewards to serve by name, after checking that they can read the references' language."""
-    references = [row.captions for row in rows or ()]
-    names = options.rewards or []
-    if not names and references and default_reward(references) == LONG:
+def _load_default_rewards(options: ServeOptions, references: list[list[str]]) -> dict[str, Reward]:
+    """Returns the rewards to serve when `--rewards` names none."""
+    names = []
+    if references and default_reward(references) == LONG:
         # The default reward for long references is not among those that are always served.
         announce(LONG)
         names = [LONG]
-
-    rewards = served_rewards(names, options.overrides or ())
-    require_readable(rewards.values(), references)
-    return rewards
+    return served_rewards(names, options.overrides or ())
 
 
 def _describe_default_set(summary: SetSummary | None) -> str:

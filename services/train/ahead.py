@@ -8,6 +8,7 @@ from threading import Event
 from capcritic.common.batching import batches_by_weight, in_a_thread
 from capcritic.common.errors import RewardError
 from capcritic.embedder.serving.models import Models, weight_of
+from capcritic.reward_server.rewards import calls
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
@@ -18,7 +19,7 @@ def reading_ahead(models: Models, rewards: Iterable[Reward], data: CaptionSet) -
     is_over = Event()
 
     def read() -> None:
-        for model, inputs in (each for reward in rewards for each in reward.recurring(data)):
+        for model, inputs in (each for reward in rewards for each in calls.recurring_inputs(reward, data)):
             for part in batches_by_weight(inputs, partial(weight_of, model), model.characters_per_slice):
                 if is_over.is_set():
                     return

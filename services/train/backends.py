@@ -17,9 +17,12 @@ from capcritic.reward_server.backends.inline import InlineRewards
 from capcritic.reward_server.backends.remote import RemoteRewards, is_a_url
 from capcritic.reward_server.http.bodies import ServiceInfo
 from capcritic.reward_server.http.client import RewardClient
-from capcritic.reward_server.rewards.base import Reward
-from capcritic.reward_server.rewards.own import OwnReward, is_own
+from capcritic.reward_server.rewards.base import Reward, UserCode, user_code_of
+from capcritic.reward_server.rewards.own import is_own
+from capcritic.reward_server.rewards.settings import server_settings
+from capcritic.reward_server.rewards.traits import shares_state
 from capcritic.reward_server.scoring.answers import SCORER_VERSION
+from capcritic.reward_server.scoring.prepared_set import PreparedReward, PreparedSet, prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.services.cluster.guarded_ray import Cluster
 
@@ -49,8 +52,10 @@ class BackendPlan:
         return bool(self.server.rewards) and self.server.device == "cpu" and self.cluster is None
 
     @property
-    def own_rewards(self) -> list[OwnReward]:
-        return [reward for reward in self.rewards.values() if isinstance(reward, OwnReward)]
+    def user_code(self) -> list[UserCode]:
+        """Where each of the user's own rewards came from."""
+        origins = [user_code_of(reward) for reward in self.rewards.values()]
+        return [origin for origin in origins if origin is not None]
 
     @property
     def needs_whole_sets(self) -> bool:
@@ -85,7 +90,7 @@ def require_service(url: str, rewards: Mapping[str, Reward]) -> ServiceInfo:
     for name, reward in rewards.items():
         if name not in info.rewards:
             raise SettingError(f"{url} does not serve {name}. Start it with --rewards cider,{name}.")
-        for key, ours in reward.server_settings.items():
+        for key, ours in server_settings(reward).items():
             if (theirs := info.settings.get(name, {}).get(key)) != ours:
                 raise SettingError(f"{url} has {name}.{key} = {theirs!r}, but the recipe has {ours!r}.")
     return info.model_copy(update={"scorer_version": SCORER_VERSION})
@@ -98,11 +103,12 @@ def reward_backend(plan: BackendPlan, team: Team) -> Iterator[tuple[RewardBacken
         with closing(RemoteRewards(plan.name, _WAIT_SECONDS, plan.service)) as service:
             yield service, lambda data, _, label: service.upload(data, label)
         return
-    shared: dict[str, CaptionSet] = {}
+    shared_by_set: dict[str | None, dict[str, PreparedReward]] = {}
 
-    def prepared(data: CaptionSet, rewards: Mapping[str, Reward]) -> CaptionSet:
-        held = (ready := data.prepared(rewards, models, shared.get(data.ranked_as or ""))).rewards.items()
-        shared[data.name] = CaptionSet(rewards={key: each for key, each in held if each[0].shares_state})
+    def prepared(data: CaptionSet, rewards: Mapping[str, Reward]) -> PreparedSet:
+        ready = prepare_set(data, rewards, models, shared_by_set.get(data.ranked_as))
+        # Only the states that another split may use are kept, so that the rest can be freed once it is sent.
+        shared_by_set[data.name] = {name: entry for name, entry in ready.rewards.items() if shares_state(entry.reward)}
         return ready
 
     models = plan.pools.models if plan.pools else ModelServer(plan.server)

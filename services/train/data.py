@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from capcritic.common.console import say
 from capcritic.common.dataset import Example, Split
@@ -83,7 +84,9 @@ class TrainingData:
         if not self.is_captioned(split):
             return _set_of_photos(self.photos[split], model)
         photos = [*map(_photo_for_rewards, self.photos[split])] if whole else []
-        return CaptionSet.of(spelt, model.tokenizer, photos=photos, as_written=[*written.values()] if whole else ())
+        as_written = [*written.values()] if whole else ()
+        columns = _columns_for_rewards(self.photos[split]) if whole else {}
+        return CaptionSet.of(spelt, model.tokenizer, photos=photos, as_written=as_written, columns=columns)
 
     def uncaptioned_set(self, model: ModelSettings) -> CaptionSet:
         return _set_of_photos(self.uncaptioned, model)
@@ -105,7 +108,17 @@ def _photo_for_rewards(photo: CaptionedPhoto) -> Photo:
 def _set_of_photos(photos: Sequence[CaptionedPhoto], model: ModelSettings) -> CaptionSet:
     """The set keeps its photos even if no reward looks at them, since without references only they name it."""
     ids = [str(photo.example.image_id) for photo in photos]
-    return CaptionSet(ids, (), [*map(_photo_for_rewards, photos)], model.tokenizer)
+    return CaptionSet(
+        ids, (), [*map(_photo_for_rewards, photos)], model.tokenizer, columns=_columns_for_rewards(photos)
+    )
+
+
+def _columns_for_rewards(photos: Sequence[CaptionedPhoto]) -> dict[str, list[Any]]:
+    """Returns the columns that the rewards asked for, each with a value for each photo."""
+    columns = {}
+    for name in photos[0].example.columns if photos else ():
+        columns[name] = [photo.example.columns.get(name) for photo in photos]
+    return columns
 
 
 def _as_tokens(text: str, tokenizer: str) -> str:

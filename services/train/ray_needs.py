@@ -1,5 +1,6 @@
 """What a run needs of Ray: a local one or a cluster, the reward pools on it, and room for its learners."""
 
+import sys
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -82,7 +83,7 @@ def _sent_whole(plan: BackendPlan) -> Iterator[None]:
     """An actor may be unable to import a reward that was given as an object, so the object's code is sent with it."""
     from ray import cloudpickle
 
-    given = {reward.module for reward in plan.own_rewards}
+    given = {sys.modules.get(origin.module or "") for origin in plan.user_code}
     with ExitStack() as registered:
         for module in (each for each in given if each and "-packages" not in getattr(each, "__file__", "-packages")):
             cloudpickle.register_pickle_by_value(module)

@@ -9,9 +9,11 @@ from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import with_fingerprints
 from capcritic.learner.settings import BY_CIDER
 from capcritic.reward_server.backends.remote import is_a_url
-from capcritic.reward_server.rewards.base import Reward, combined, fingerprint_of, needs_references
+from capcritic.reward_server.rewards import calls
+from capcritic.reward_server.rewards.base import Reward, combined, needed_columns, needs_references
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import canonical, find_rewards, name_of, weights_of
+from capcritic.reward_server.rewards.traits import shares_state
 from capcritic.services.cluster.guarded_ray import Cluster
 from capcritic.services.options import TrainOptions
 from capcritic.services.recipes import Recipe
@@ -62,27 +64,32 @@ def require_no_captions_needed(recipe: Recipe, plan: BackendPlan, folder: Path, 
 
 def check_rewards(plan: BackendPlan, others: OtherRewards | None, recipe: Recipe, data: TrainingData) -> None:
     corpus, val = (data.caption_set(split, recipe.model, plan.needs_whole_sets) for split in ("train", "val"))
+    for name in needed_columns(plan.rewards.values()):
+        if name not in corpus.columns:
+            raise SettingError(f"A reward asks for the column {name!r}, and a folder of photos alone has no columns.")
     for reward in plan.rewards.values():
-        reward.check(corpus, corpus)
-        reward.check(val, corpus if reward.shares_state else val)
+        calls.require_installed(reward)
+        calls.check_data(reward, corpus, corpus)
+        calls.check_data(reward, val, corpus if shares_state(reward) else val)
     for name, reward in others.rewards.items() if others else ():
         if "image_vectors" in reward.needs:
             raise SettingError(f"report.rewards cannot have {name} in a form that reads the captioner's features.")
         if data.is_captioned("val"):
-            reward.check(val, val)
+            calls.check_data(reward, val, val)
 
 
 def reward_model_digests(plan: BackendPlan) -> dict[str, str]:
     inputs: dict[str, str] = {}
     by_model = plan.server.fingerprints
-    for reward in (each for each in plan.own_rewards if each.models):
-        inputs[f"models of {reward.name}"] = combined(by_model[each.key] for each in reward.models)
+    for name, reward in plan.rewards.items():
+        if is_own(name) and reward.models:
+            inputs[f"models of {name}"] = combined(by_model[model.key] for model in reward.models)
     for name, each in plan.rewards.items():
         if not is_own(name) and (title := " and ".join(model.title for model in each.models)):
-            found = plan.service.fingerprints[name] if plan.service else fingerprint_of(each, by_model)
+            found = plan.service.fingerprints[name] if plan.service else calls.fingerprint(each, by_model)
             inputs[title] = combined([inputs.get(title, ""), found])
     return inputs
 
 
 def user_code_versions(plan: BackendPlan) -> dict[str, str]:
-    return {f"{each.name} at version": each.digest for each in plan.own_rewards}
+    return {f"{origin.name} at version": origin.digest for origin in plan.user_code}

@@ -17,6 +17,8 @@ from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import ModelServer
 from capcritic.reward_server.rewards.hinge.bank import Draw, RankingSettings, as_embedded
 from capcritic.reward_server.rewards.registry import BUILT_IN
+from capcritic.reward_server.rewards.settings import with_settings
+from capcritic.reward_server.scoring.prepared_set import prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.services.cluster.guarded_ray import local_ray
 
@@ -32,10 +34,10 @@ IMAGES = np.random.default_rng(0).normal(3, [1, 1, 2, 2, 3], (len(TRAINING), 5))
 class World:
     def __init__(self, text_encoder, **settings):
         table = {"encoder": text_encoder, "layers": 2, "bank": 12, "sample": 20} | settings
-        self.hinge = BUILT_IN["hinge"].with_settings(table, "hinge")
+        self.hinge = with_settings(BUILT_IN["hinge"], table, "hinge")
         self.settings, self.encoder = self.hinge.settings, self.hinge.models[0].load("cpu")
         server, plain = ModelServer(ServerPlan([self.hinge])), prepared_set(TRAINING)
-        self.references = replace(plain, image_vectors=IMAGES).prepared({"hinge": self.hinge}, server)
+        self.references = prepare_set(replace(plain.data, image_vectors=IMAGES), {"hinge": self.hinge}, server)
         self.bank, self.backend = self.references.rewards["hinge"][1], inline_backend(self.references, server)
 
     def request(self, captions, **options):

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from capcritic.common.errors import StorageError
 from capcritic.reward_server.rewards.registry import BUILT_IN, set_tables
+from capcritic.reward_server.rewards.settings import with_settings
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.store import DiskStore
 from capcritic.reward_server.sets.stored_form import from_bytes, name_of, to_bytes
@@ -36,7 +37,7 @@ def test_version_1_opens_and_keeps_its_name(tmp_path):
     opened = from_bytes(name, store.get(name))
     assert (by_id(opened), opened.image_vectors.tolist()) == ({"a": ["läuft"], "b": ["x", "y"]}, [[1], [2]])
     as_released = {"variant": "similarity", "margin": 0.2, "unpaired": "mean", "bank": 128}
-    similarity = BUILT_IN["hinge"].with_settings(as_released, "hinge")
+    similarity = with_settings(BUILT_IN["hinge"], as_released, "hinge")
     again = CaptionSet.of(
         {"b": ["x", "y"], "a": ["läuft"]},
         "ptb",
@@ -56,9 +57,17 @@ def test_a_released_set_loses_its_markers_and_a_new_one_may_keep_them():
 def test_a_damaged_or_later_set_is_an_error():
     with pytest.raises(StorageError, match="damaged"):
         from_bytes(name_of(STORED), STORED[:-4])
-    later = STORED.replace(b'version":1', b'version":3')
+    later = STORED.replace(b'version":1', b'version":4')
     with pytest.raises(StorageError, match="Upgrade"):
         from_bytes(name_of(later), later)
+
+
+def test_only_a_set_with_columns_is_of_version_3():
+    references = {"b": ["x"], "a": ["y"]}
+    stored = to_bytes(CaptionSet.of(references, columns={"tags": [["dog"], None]}))
+    opened = from_bytes(name_of(stored), stored)
+    assert dict(zip(opened.ids, opened.columns["tags"], strict=True)) == {"a": None, "b": ["dog"]}
+    assert b'"format_version":3' in stored and b'"format_version":1' in to_bytes(CaptionSet.of(references))
 
 
 @given(st.dictionaries(st.text(), st.lists(st.text(), min_size=1, max_size=3), min_size=1, max_size=4))

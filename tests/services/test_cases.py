@@ -175,4 +175,4 @@ def test_evaluate_and_compare_show_what_was_scored(monkeypatch, capsys):
     invoke("compare", "captions.csv", "clean.json", "--system-column=model")
     printed = capsys.readouterr()
     assert "system 1    'An owl sits on a fence post.'\n  system 2    'A photo taken outside.'" in printed.err
-    assert "A: demo-vl:4b\nB: other-vl:2b" in printed.out and "CIDEr     3.6081" in printed.out
+    assert "A: demo-vl:4b\nB: other-vl:2b" in printed.out and "CIDEr     360.81" in printed.out

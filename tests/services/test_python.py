@@ -17,6 +17,7 @@ import capcritic
 from capcritic.client import RequestError
 from capcritic.common.errors import SettingError
 from capcritic.reward_server.rewards.registry import BUILT_IN
+from capcritic.reward_server.rewards.traits import traits_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::capcritic.CapcriticWarning")
 GUESSES = {item["image_id"]: item["captions"][0] for item in items(120)}
@@ -28,7 +29,7 @@ def scorer():
 
 
 def test_every_reward_is_a_metric_with_the_same_number(text_encoder, judges):
-    names = [name for name, each in BUILT_IN.items() if not (each.is_only_a_metric or each.models)] + ["hinge"]
+    names = [name for name, each in BUILT_IN.items() if not (traits_of(each).metric_only or each.models)] + ["hinge"]
     hinge = {"encoder": text_encoder}
     result = capcritic.evaluate(GUESSES, REFERENCES, metrics=names, hinge=hinge)
     by_key = capcritic.Scorer(REFERENCES, list(result.scores), hinge=hinge).details(
@@ -155,7 +156,7 @@ def test_a_wrong_call_is_an_error(scorer, captions, columns, message):
     ("arguments", "options", "message"),
     [
         ((None, "cider"), {}, "cider needs a corpus"),
-        ((REFERENCES, "spice"), {}, "runs Java"),
+        ((REFERENCES, "spice"), {}, "too slow to be a reward"),
         ((REFERENCES,), {"bad_ending": ["a"]}, "Did you mean 'bad_endings'"),
         ((REFERENCES,), {"hinge": {"margin": 1}}, "not among the rewards"),
         ((REFERENCES, {lambda captions: []: 1, lambda captions: [1]: 1}), {}, "Two rewards are named"),

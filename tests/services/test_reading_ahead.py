@@ -16,6 +16,7 @@ from capcritic.embedder.serving.server import ModelServer
 from capcritic.embedder.text.word_vectors import WordVectors
 from capcritic.reward_server.rewards.registry import find_rewards
 from capcritic.reward_server.scoring.answers import score
+from capcritic.reward_server.scoring.prepared_set import prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.services.train import pipeline
 from capcritic.services.train.backends import BackendPlan
@@ -31,7 +32,7 @@ def test_only_the_caption_is_left_to_compute(name, judges, text_encoder, scenes,
     for model, inputs in rewards[name].recurring(data):
         ModelServer(plan).encode(model, (), [*inputs])
 
-    ready = data.prepared(rewards, ModelServer(replace(plan, shared=None)))
+    ready = prepare_set(data, rewards, ModelServer(replace(plan, shared=None)))
     items = [ScoreItem(image_id=image, captions=["sep sep"]) for image in data.ids]
     request = ScoreRequest(items=items, rewards={name: 1})
     later = score(request, ready, ModelServer(plan, lambda _, count: misses.append(count)))

@@ -159,7 +159,7 @@ WRONG = [
     (SETS, with_vector("é"), 422, "not base64"),
     (SETS, with_vector(base64.b64encode(np.float32([1, np.nan])).decode()), 422, "not finite"),
     (EVALUATE, {"predictions": "/etc/passwd"}, 422, "predictions"),
-    (EVALUATE, {"predictions": {"0": "a"}, "metrics": ["spice"]}, 422, "runs Java"),
+    (EVALUATE, {"predictions": {"0": "a"}, "metrics": ["spice"]}, 422, "too slow to be a reward"),
     ("/v1/openrlhf?rewards=chrf", {"query": [], "prompts": [], "labels": []}, 422, "rewards in the query"),
     ("/v1/openrlhf?reward=chrf:x", {"query": [], "prompts": [], "labels": []}, 422, "rewards.chrf"),
 ]

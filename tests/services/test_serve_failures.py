@@ -19,6 +19,7 @@ from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import ModelServer
 from capcritic.reward_server.rewards.registry import find_rewards
 from capcritic.reward_server.scoring.answers import score
+from capcritic.reward_server.scoring.prepared_set import prepare_set
 from capcritic.services.cluster.guarded_ray import local_ray
 
 # The PTB tokenizer's worst case: together they take half a minute.
@@ -40,7 +41,8 @@ def on_ray(references_file, hinge_flags, tmp_path_factory):
 def test_rewards_are_the_same_alone_batched_inline_through_ray_and_over_http(service, on_ray, text_encoder):
     hinge = find_rewards(["hinge"], {"hinge": {"encoder": text_encoder, "layers": 2}})
     embedder = ModelServer(ServerPlan([*hinge.values()]))
-    references = prepared_set(REFERENCES, "ptb", COMPILED).prepared(hinge, embedder)
+    references = prepared_set(REFERENCES, "ptb", COMPILED)
+    references = references.with_rewards(prepare_set(references.data, hinge, embedder).rewards)
     asked = [item | {"ended": [True, False, True]} for item in items(70)]
     with_references = [item | {"references": REFERENCES[item["image_id"]]} for item in asked]
     options = {"rewards": COMPILED | {"hinge": 1}, "baseline": "leave-one-out", "end_token": True}

@@ -1,46 +1,32 @@
 """The three rewards. Each is from 0 to 1, and needs nothing but the caption's own references."""
 
 from collections.abc import Iterator, Sequence
-from typing import ClassVar
 
 import numpy as np
 from pydantic import Field
 
 from capcritic.common.explanations import Explanation
 from capcritic.common.sentences import sentences_in
-from capcritic.common.settings import Settings
+from capcritic.common.settings import Settings as BaseSettings
 from capcritic.embedder.judges import InferenceModel, WordModel
 from capcritic.embedder.serving.models import Model, Precision
-from capcritic.reward_server.rewards.base import Batch, Reward, Table, combined
+from capcritic.reward_server.rewards.base import Batch, Reward, Scores, Table, combined
 from capcritic.reward_server.rewards.critic.evidence import Amounts, Evidence, amounts_of, gather
 from capcritic.reward_server.rewards.critic.explaining import explanation_of
 from capcritic.reward_server.rewards.critic.formula import EVEN, Constants, Judgment, support
+from capcritic.reward_server.rewards.traits import Traits
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 
-class _Balance(Settings):
-    coverage_weight: float | None = Field(
-        default=None,
-        ge=0,
-        le=1,
-        description="How much `critic`, `soft_match` and `entailment` weigh coverage, and not faithfulness. "
-        f"Left out: {EVEN}.",
-    )
-
-
 class SoftMatch(Reward):
-    class Settings(Settings):
+    class Settings(BaseSettings):
         encoder: str = Field(default="sentence-transformers/all-MiniLM-L6-v2", min_length=1)
         precision: Precision = "float32"
         own_pooling: bool = True
 
-    Options = _Balance
-    # At an even balance, a captioner that is unsure drops true details with the false. Above this, filler can pay.
-    options_in_training: ClassVar = {"coverage_weight": 0.65}
     needs = ("references",)
-    reads_tokens = False
-    reads_sentences = True
-    holds_the_text = False  # A weak captioner learns that it is safest to say little, and its grammar slips.
+    # Without a KL penalty, a weak captioner learns that it is safest to say little, and its grammar slips.
+    traits = Traits(reads_tokens=False, reads_sentences=True, needs_kl_penalty=True)
     _table, _constants = "soft_match", Constants()
 
     @property
@@ -67,12 +53,14 @@ class SoftMatch(Reward):
         texts = (text for own in data.references for text in own)
         return [(self._encoder, (sentence.pieces for text in texts for sentence in sentences_in(text)))]
 
-    def score(self, batch: Batch, state: None) -> Table:
-        weight = getattr(batch.request, "coverage_weight", None)
-        return Judgment.of(self.amounts(batch), self._constants).score(EVEN if weight is None else weight)
+    def score(self, batch: Batch, state: None) -> Scores:
+        coverage_weight = getattr(batch.request, "coverage_weight", None)
+        amounts = self.amounts(batch)
+        judgment = Judgment.of(amounts, self._constants)
+        values = judgment.score(EVEN if coverage_weight is None else coverage_weight)
+        return Scores(values, self._parts(amounts, judgment))
 
-    def parts(self, batch: Batch, state: None) -> dict[str, Table]:
-        judgment = Judgment.of(self.amounts(batch), self._constants)
+    def _parts(self, amounts: Amounts, judgment: Judgment) -> dict[str, Table]:
         return {"faithfulness": judgment.faithfulness, "coverage": judgment.coverage}
 
     def explain(self, batch: Batch, state: None) -> list[Explanation]:
@@ -102,8 +90,8 @@ class Entailment(Critic):
 
     _table, _constants = "entailment", Constants(words=0.25, phrases=0.1, contradicted=1.5, left_open=0.3)
 
-    def parts(self, batch: Batch, state: None) -> dict[str, Table]:
-        return {"support": support(self.amounts(batch))}
+    def _parts(self, amounts: Amounts, judgment: Judgment) -> dict[str, Table]:
+        return {"support": support(amounts)}
 
 
 def _evidence(batch: Batch, encoder: WordModel, classifier: InferenceModel | None) -> Iterator[Evidence | None]:

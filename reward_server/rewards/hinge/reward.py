@@ -14,6 +14,7 @@ from capcritic.embedder.serving.models import Model, Models, Vectors
 from capcritic.embedder.text.sentences import SentenceModel, SentenceSettings
 from capcritic.reward_server.rewards.base import Batch, Reward, Table
 from capcritic.reward_server.rewards.hinge.bank import Bank, Draw, RankingSettings, as_embedded
+from capcritic.reward_server.rewards.traits import Traits
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 _UPLOADED_BANK, _UPLOADED_SAMPLE = 4096, 50_000
@@ -28,9 +29,12 @@ class Hinge(Reward):
         """docs/recipes.md says what each one does."""
 
     SetSettings = RankingSettings
-    why_a_corpus = "it ranks a caption against other images' captions"
-    shares_state = True
-    holds_the_text = False  # It hardly sees word order, so by itself it teaches a captioner to loop.
+    traits = Traits(
+        corpus_reason="it ranks a caption against other images' captions",
+        shares_state=True,
+        # It hardly sees word order, so without a KL penalty it teaches a captioner to loop.
+        needs_kl_penalty=True,
+    )
 
     @property
     def needs(self) -> Collection[str]:
@@ -44,13 +48,13 @@ class Hinge(Reward):
         """The encoder's alone, since a set's name covers the other settings."""
         return of_models[0]
 
-    def for_upload(self, asked: Mapping[str, Any], has_image_vectors: bool) -> Mapping[str, Any]:
-        if asked.get("bank", 0) > _UPLOADED_BANK or asked.get("sample", 0) > _UPLOADED_SAMPLE:
+    def settings_for_upload(self, requested: Mapping[str, Any], has_image_vectors: bool) -> Mapping[str, Any]:
+        if requested.get("bank", 0) > _UPLOADED_BANK or requested.get("sample", 0) > _UPLOADED_SAMPLE:
             raise DataError(f"hinge.bank is at most {_UPLOADED_BANK:,}, and hinge.sample {_UPLOADED_SAMPLE:,}.")
         variant = "similarity" if has_image_vectors else "text"
-        if asked.get("variant", variant) != variant:
+        if requested.get("variant", variant) != variant:
             raise DataError("image_vectors go with hinge.variant 'similarity'. Give both or neither.")
-        return {**asked, "variant": variant}
+        return {**requested, "variant": variant}
 
     def check(self, data: CaptionSet, corpus: CaptionSet) -> None:
         Draw.of(corpus, self.settings).require_unpaired(data, corpus)

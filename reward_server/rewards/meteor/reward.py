@@ -9,12 +9,14 @@ from capcritic.common.deadline import check_deadline
 from capcritic.common.errors import DataError
 from capcritic.common.tokenizer import spaced_tokens_of_all
 from capcritic.embedder.serving.models import Models
-from capcritic.reward_server.rewards.base import Batch, SummedReward, Table
+from capcritic.reward_server.rewards.base import Batch, Table
 from capcritic.reward_server.rewards.english import coco_folder, require_english, sanitized, why_not_english
 from capcritic.reward_server.rewards.meteor.alignment import CHUNKS, FUNCTION_WORDS, MATCHED, WORDS, count_aligned
 from capcritic.reward_server.rewards.meteor.language import english
 from capcritic.reward_server.rewards.meteor.matching import Texts
 from capcritic.reward_server.rewards.meteor.paraphrases import paraphrases
+from capcritic.reward_server.rewards.protocols import SummedReward
+from capcritic.reward_server.rewards.traits import Traits
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 # The paper's, for English: recall against precision, the penalty's shape and size, and content against function words.
@@ -24,8 +26,7 @@ _END = "<END>"  # No word is left in capitals.
 
 
 class Meteor(SummedReward):
-    title = "METEOR"
-    is_free = False
+    traits = Traits(title="METEOR")
 
     def require_installed(self) -> None:
         """It aligns one pair, so that the index and the kernel are built before any actor or request waits for them."""
@@ -41,7 +42,9 @@ class Meteor(SummedReward):
         return self._refusal(data)
 
     def warnings(self, batch: Batch, state: str | None) -> list[str]:
-        require_english(batch.captions, "predictions", self.title)  # Of a corpus. A sample in training may be anything.
+        require_english(
+            batch.captions, "predictions", self.traits.title
+        )  # Of a corpus. A sample in training may be anything.
         return []
 
     def statistics(self, batch: Batch, state: str | None) -> Table:
@@ -62,7 +65,7 @@ class Meteor(SummedReward):
 
     def _refusal(self, data: CaptionSet) -> str | None:
         self.require_installed()
-        return why_not_english([*chain.from_iterable(data.references)], "references", self.title)
+        return why_not_english([*chain.from_iterable(data.references)], "references", self.traits.title)
 
     def _best_counts(self, batch: Batch, rows: range) -> Table:
         check_deadline()

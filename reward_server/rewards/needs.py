@@ -1,0 +1,15 @@
+"""The inputs that a reward can ask for in its `needs`."""
+
+from collections.abc import Iterable
+
+NEEDS = ("references", "corpus", "photo", "image_vectors", "prompt")
+COLUMN_PREFIX = "column:"
+"""The start of a need that names a column of the data, as in `column:topic`."""
+PROMPT = "prompt"
+"""The prompt travels as a column of this name, so the needs `prompt` and `column:prompt` are the same."""
+
+
+def columns_among(needs: Iterable[str]) -> list[str]:
+    """Returns the names of the columns that these needs ask for, each once."""
+    names = [need.removeprefix(COLUMN_PREFIX) for need in needs if need == PROMPT or need.startswith(COLUMN_PREFIX)]
+    return list(dict.fromkeys(names))

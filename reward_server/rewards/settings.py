@@ -1,0 +1,33 @@
+"""A reward's settings, as they are shared between a server and each of its stored reference sets."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from capcritic.common.settings import validated
+from capcritic.reward_server.rewards.base import Reward, user_code_of
+from capcritic.reward_server.rewards.calls import blamed_on
+from capcritic.reward_server.rewards.protocols import HasSetSettings
+
+
+def with_settings(reward: Reward, table: Mapping[str, Any], name: str) -> Reward:
+    """Returns a reward like this one, but with the settings in `table`. Errors call the reward `name`."""
+    if not table:
+        return reward
+    settings = validated(reward.Settings, {**dict(reward.settings), **table}, name)
+    with blamed_on(name):
+        changed = type(reward)(**dict(settings))
+    user_code = user_code_of(reward)
+    if user_code:
+        changed._user_code = replace(user_code, table={**user_code.table, **table})
+    return changed
+
+
+def set_setting_names(reward: Reward) -> set[str]:
+    """Returns the names of the settings that each stored set chooses for itself."""
+    return set(reward.SetSettings.model_fields) if isinstance(reward, HasSetSettings) else set()
+
+
+def server_settings(reward: Reward) -> dict[str, Any]:
+    """Returns the settings that no set can change."""
+    return reward.settings.model_dump(mode="json", exclude=set_setting_names(reward))
