@@ -1,6 +1,10 @@
-"""The one way in for captions, whether for training or for scoring. docs/data.md lists the formats.
+"""Reads captions from files, folders and Python objects, for training and for scoring. docs/data.md lists the formats.
 
-Every format becomes a `Table`. `Source` gives its columns their roles, and `merge_records` makes a row for each image.
+Reading has three steps:
+
+1. A format's reader turns the data into a `Table` of records.
+2. `Source` gives the table's columns their roles: captions, ids, photos and splits.
+3. `merge_records` merges the records of each image into one `Row`.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,92 +15,125 @@ from typing import Any
 
 from capcritic.common.errors import DataError, SettingError, listed, suggest
 from capcritic.common.readers.files import read_file
-from capcritic.common.readers.folders import LAYOUTS, Part, read_folder
+from capcritic.common.readers.folders import FOLDER_LAYOUTS_HELP, DataPart, read_folder
 from capcritic.common.readers.kept_columns import attach_kept_columns
-from capcritic.common.readers.merging import merge_records, name_images
+from capcritic.common.readers.merging import assign_image_ids, merge_records
 from capcritic.common.readers.mixed_rows import require_one_kind_of_row
-from capcritic.common.readers.objects import table_of_object
+from capcritic.common.readers.objects import table_from_object
 from capcritic.common.readers.options import GUESSED, Reading
-from capcritic.common.readers.paths import with_paths
+from capcritic.common.readers.paths import add_path_columns
 from capcritic.common.readers.roles import shown
 from capcritic.common.readers.rows import Purpose, Row, split_named
-from capcritic.common.readers.selection import selected
+from capcritic.common.readers.selection import select_rows
 from capcritic.common.readers.source import Source, summary_of
 from capcritic.common.readers.table import Table
 
 Captions = str | PathLike[str] | Mapping[Any, Any] | Iterable[Any] | Table
+"""Anything that captions can be read from: a path, a dict, a list, a data frame, a data set or a `Table`."""
 
 
-def read_parts(path: Path, purpose: Purpose, reading: Reading) -> list[Part]:
+def read_parts(path: Path, purpose: Purpose, reading: Reading) -> list[DataPart]:
+    """Returns the table of a file, or of each split in a folder, with only the rows that `--where` selects."""
     if not path.exists():
         raise DataError(f"{path} does not exist.")
-    parts = read_folder(path, purpose, reading) if path.is_dir() else [Part(read_file(path, purpose, reading), path)]
-    if not any(len(part.table) for part in parts):
-        raise DataError(f"{path} holds no captions. {LAYOUTS if path.is_dir() else ''}".strip())
+    if path.is_dir():
+        parts = read_folder(path, purpose, reading)
+    else:
+        parts = [DataPart(read_file(path, purpose, reading), path)]
+
     parts = [part for part in parts if len(part.table)]
-    tables = selected([part.table for part in parts], purpose, reading)
-    return [Part(table, part.file) for table, part in zip(tables, parts, strict=True) if len(table)]
+    if not parts:
+        advice = f" {FOLDER_LAYOUTS_HELP}" if path.is_dir() else ""
+        raise DataError(f"{path} holds no captions.{advice}")
+
+    tables = select_rows([part.table for part in parts], purpose, reading)
+    return [DataPart(table, part.file) for table, part in zip(tables, parts, strict=True) if len(table)]
 
 
-def read_table(given: Captions, name: str, purpose: Purpose, reading: Reading) -> Table:
-    """`name` is what messages call something that is not a path."""
-    if isinstance(given, Table):
-        return given
-    if isinstance(given, str | PathLike):
-        return Table.joined([part.table for part in read_parts(Path(given), purpose, reading)], str(given))
-    if not len(table := table_of_object(given, name, purpose, reading)):
+def read_table(data: Captions, name: str, purpose: Purpose, reading: Reading) -> Table:
+    """Returns the data as one table. `name` is what messages call the data if it is not a path."""
+    if isinstance(data, Table):
+        return data
+    if isinstance(data, str | PathLike):
+        parts = read_parts(Path(data), purpose, reading)
+        return Table.joined([part.table for part in parts], str(data))
+
+    table = table_from_object(data, name, purpose, reading)
+    if not len(table):
         raise DataError(f"{name}: there are no captions.")
-    return selected([table], purpose, reading)[0]
+    return select_rows([table], purpose, reading)[0]
 
 
 def read_references(
-    given: Captions,
+    data: Captions,
     reading: Reading = GUESSED,
     split: str | None = None,
     told: list[str] | None = None,
     name: str = "references",
 ) -> list[Row]:
-    """A row for each image, with its id. `told` is given a line on what was read, and then any notes."""
-    table = read_table(given, name, "references", reading)
+    """Returns a row for each image, with its id and its reference captions.
+
+    If `told` is a list, a line that says what was read is appended to it, followed by any notes for the user.
+    """
+    table = read_table(data, name, "references", reading)
     require_named_keys([table], reading)
     source = Source.of(table, "references", reading)
+
     images = merge_records(source)
     require_one_kind_of_row(source, images.owners)
-    name_images(images.rows)
+    assign_image_ids(images.rows)
     attach_kept_columns([(source, images)], reading.kept_columns)
     rows = of_split(images.rows, split, source.name)
+
     if told is not None:
-        told += [
-            f"Read {source.described(images.named_by)}: {summary_of([row.captions for row in rows])}.",
-            *source.notes,
-        ]
+        counts = summary_of([row.captions for row in rows])
+        told.append(f"Read {source.described(images.named_by)}: {counts}.")
+        told.extend(source.notes)
     return rows
 
 
 def of_split(rows: Sequence[Row], split: str | None, source: str) -> list[Row]:
+    """Returns the rows of one split, or all rows if `split` is None. `source` names the data in an error."""
+    if split is None:
+        return list(rows)
     require_split((row.split for row in rows), split, source)
-    return [row for row in rows if split is None or row.split == split_named(split)]
+    split_name = split_named(split)
+    return [row for row in rows if row.split == split_name]
 
 
 def require_split(splits: Iterable[str | None], split: str | None, source: str) -> None:
-    if split is None or split_named(split) in (present := sorted(filter(None, set(splits)))):
+    """Raises an error if a split is asked for that is not among the records' `splits`."""
+    if split is None:
         return
-    if not present:
+    available = sorted(name for name in set(splits) if name)
+    if not available:
         raise DataError(f"{source} has no {split} split. It has no splits at all.")
-    raise SettingError(f"{source} has no {split} split. It has {listed(present)}. {suggest(split, present)}")
+    if split_named(split) not in available:
+        raise SettingError(f"{source} has no {split} split. It has {listed(available)}. {suggest(split, available)}")
 
 
 def require_named_keys(tables: Sequence[Table], reading: Reading) -> None:
-    """Each table needs only the id and photo columns that are its own, but a name that none has is a mistake."""
-    conditions = [condition.field for condition in reading.where if condition.is_required]
-    by_flag = {"id-column": reading.id_columns, "photo-column": [*filter(None, [reading.photo_column])]}
-    for flag, names in (by_flag | {"where": conditions}).items():
-        if missing := next((name for name in names if not any(table.find(name) for table in tables)), None):
-            has = "".join(f"\n{table.source} has:{shown(table, list(table.columns))}" for table in tables)
-            raise DataError(f"There is no column {missing!r:.80}, which --{flag} names.{has}")
+    """Raises `DataError` if `--id-column`, `--photo-column` or `--where` names a column that no table has.
+
+    One table is enough, because the predictions and the references may call their columns differently.
+    """
+    names_by_flag = {
+        "id-column": reading.id_columns,
+        "photo-column": reading.photo_columns,
+        "where": [condition.field for condition in reading.where if condition.is_required],
+    }
+    for flag, names in names_by_flag.items():
+        for name in names:
+            if name and not any(table.find(name) for table in tables):
+                columns = "".join(f"\n{table.source} has:{shown(table, list(table.columns))}" for table in tables)
+                raise DataError(f"There is no column {name!r:.80}, which --{flag} names.{columns}")
 
 
 def as_far_as_it_applies(reading: Reading, table: Table) -> Reading:
-    """For a file beside the main ones, whose columns may have other names."""
-    reached = with_paths(table, reading.reference_columns)
-    return replace(reading, reference_columns=tuple(filter(reached.find, reading.reference_columns)))
+    """Returns the options without the reference columns that the table lacks.
+
+    This is for a secondary file, such as an IDF corpus, whose columns may have other names than the main files'.
+    """
+    table_with_paths = add_path_columns(table, reading.reference_columns)
+    present = tuple(name for name in reading.reference_columns if table_with_paths.find(name))
+    return replace(reading, reference_columns=present)

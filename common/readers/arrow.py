@@ -1,4 +1,4 @@
-"""Parquet and Arrow, as `datasets` and the Hub store them. Photos within them are streamed, and never all in memory."""
+"""Reads Parquet and Arrow, as `datasets` and the Hub store them. Embedded photos are never all in memory at once."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,23 +10,25 @@ from capcritic.common.errors import DataError, needs_extra
 from capcritic.common.readers.lines import MAX_FILE_BYTES, MAX_RECORDS
 from capcritic.common.readers.names import plain
 from capcritic.common.readers.options import Reading
-from capcritic.common.readers.rows import Embedded
-from capcritic.common.readers.table import Table
+from capcritic.common.readers.rows import EmbeddedPhoto
+from capcritic.common.readers.table import Columns, Table
 
 if TYPE_CHECKING:
     import pyarrow
 
-_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
-ARROW_SIGNATURES = (_PARQUET, _ARROW_FILE, _ARROW_STREAM)
-_ROWS_AT_ONCE = 128
+_PARQUET_SIGNATURE = b"PAR1"
+_ARROW_FILE_SIGNATURE = b"ARROW1"
+_ARROW_STREAM_SIGNATURE = b"\xff\xff\xff\xff"
+ARROW_SIGNATURES = (_PARQUET_SIGNATURE, _ARROW_FILE_SIGNATURE, _ARROW_STREAM_SIGNATURE)
+_ROWS_PER_BATCH = 128
 
 
 def read_arrow(path: Path, reading: Reading) -> Table:
     """Reads a Parquet file, an Arrow file or an Arrow stream."""
-    return table_of_batches(_batches(path), str(path), reading, path)
+    return table_from_batches(_read_batches(path), str(path), reading, file=path)
 
 
-def table_of_batches(
+def table_from_batches(
     batches: Iterable["pyarrow.RecordBatch"], source: str, reading: Reading, file: Path | None = None
 ) -> Table:
     """Returns the batches' rows as a table. `file` is where embedded photos can be read again later."""
@@ -54,84 +56,98 @@ def table_of_batches(
             except (ValueError, OverflowError) as error:
                 raise DataError(f"{source}: the column {field.name!r} is damaged ({error}).") from error
             if has_bytes:
-                cells = [without_bytes(cell, file, field.name) for cell in cells]
+                cells = [replace_photo_bytes(cell, file, field.name) for cell in cells]
             cells_by_position.setdefault(position, []).extend(cells)
 
     columns = []
-    numeric_lists: dict[str, Sequence[Any]] = {}
+    numeric_lists: Columns = {}
     for position, field in enumerate(fields):
         if not _is_numeric_list(field.type):
             columns.append((field.name, cells_by_position[position]))
         elif reading.kept_columns:
             # A column that nobody asks for stays unread. It is here so that an error can list its name.
             numeric_lists[field.name] = cells_by_position.get(position) or [None] * row_count
-    table = Table.of_columns(columns, source, lambda row: f"{source}, row {row}")
+    table = Table.from_columns(columns, source, lambda row: f"{source}, row {row}")
     return replace(table, hidden_columns=table.hidden_columns | numeric_lists)
 
 
-def without_bytes(cell: Any, file: Path | None, column: str) -> Any:
-    """The cell, with a note of where each photo is in place of the photo itself."""
+def replace_photo_bytes(cell: Any, file: Path | None, column: str) -> Any:
+    """Returns the cell with an `EmbeddedPhoto` in place of each photo's bytes."""
     if isinstance(cell, list):
-        return [without_bytes(each, file, column) for each in cell]
+        return [replace_photo_bytes(item, file, column) for item in cell]
     if isinstance(cell, bytes):
-        return Embedded(hashlib.sha256(cell).hexdigest(), None, file, column)
+        return EmbeddedPhoto(hashlib.sha256(cell).hexdigest(), name=None, file=file, column=column)
     if not isinstance(cell, Mapping):
         return cell
     if "bytes" not in cell:
-        return {key: without_bytes(each, file, column) for key, each in cell.items()}
+        return {key: replace_photo_bytes(item, file, column) for key, item in cell.items()}
+
+    # `datasets` stores an image as {"bytes": ..., "path": ...}, either of which may be None.
     if not isinstance(cell["bytes"], bytes):
         return cell.get("path")
-    return Embedded(hashlib.sha256(cell["bytes"]).hexdigest(), cell.get("path") or None, file, column)
+    digest = hashlib.sha256(cell["bytes"]).hexdigest()
+    return EmbeddedPhoto(digest, name=cell.get("path") or None, file=file, column=column)
 
 
-def photos_in(file: Path, column: str) -> Iterator[bytes]:
-    def within(cell: object) -> Iterator[bytes]:
-        if isinstance(cell, bytes):
-            yield cell
-        elif isinstance(cell, list | dict):
-            for each in cell.values() if isinstance(cell, dict) else cell:
-                yield from within(each)
-
-    for batch in _batches(file, [column]):
-        yield from within(batch.column(column).to_pylist())
+def iter_column_photos(file: Path, column: str) -> Iterator[bytes]:
+    """Yields the bytes of each photo in one column of a file."""
+    for batch in _read_batches(file, [column]):
+        yield from _iter_bytes(batch.column(column).to_pylist())
 
 
-def _batches(path: Path, columns: Sequence[str] | None = None) -> Iterator["pyarrow.RecordBatch"]:
+def _iter_bytes(value: object) -> Iterator[bytes]:
+    if isinstance(value, bytes):
+        yield value
+    elif isinstance(value, dict):
+        yield from _iter_bytes(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _iter_bytes(item)
+
+
+def _read_batches(path: Path, columns: Sequence[str] | None = None) -> Iterator["pyarrow.RecordBatch"]:
+    """Yields a file's record batches. Only Parquet can skip the columns that are not in `columns`."""
     with needs_extra("tables"):
         import pyarrow
         from pyarrow import parquet
 
     try:
-        # An open file, because pyarrow would take a name such as s3://x for a place to connect to.
+        # pyarrow gets an open file, because it would take a name such as s3://x for a place to connect to.
         with path.open("rb") as file:
-            start = file.read(8)
+            signature = file.read(8)
             file.seek(0)
-            if start.startswith(_PARQUET):
-                reader = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-                if reader.metadata.num_rows > MAX_RECORDS:
+            if signature.startswith(_PARQUET_SIGNATURE):
+                parquet_file = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+                if parquet_file.metadata.num_rows > MAX_RECORDS:
                     raise DataError(f"{path} has more than the limit of {MAX_RECORDS:,} rows.")
-                yield from reader.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False)
-            elif start.startswith(_ARROW_FILE):
-                opened = pyarrow.ipc.open_file(file)
-                yield from map(_validated, map(opened.get_batch, range(opened.num_record_batches)))
+                yield from parquet_file.iter_batches(_ROWS_PER_BATCH, columns=columns, use_threads=False)
+            elif signature.startswith(_ARROW_FILE_SIGNATURE):
+                arrow_file = pyarrow.ipc.open_file(file)
+                for number in range(arrow_file.num_record_batches):
+                    yield _validate(arrow_file.get_batch(number))
             else:
-                yield from map(_validated, pyarrow.ipc.open_stream(file))
+                for batch in pyarrow.ipc.open_stream(file):
+                    yield _validate(batch)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise DataError(f"{path} is a damaged or unfinished Parquet or Arrow file ({error}).") from error
 
 
-def _validated(batch: "pyarrow.RecordBatch") -> "pyarrow.RecordBatch":
+def _validate(batch: "pyarrow.RecordBatch") -> "pyarrow.RecordBatch":
     batch.validate(full=True)  # Arrow trusts the offsets in a file, and bad ones would crash the process.
     return batch
 
 
-def _leaves(kind: "pyarrow.DataType") -> list[str]:
-    kind = getattr(kind, "storage_type", kind)
-    return [leaf for at in range(kind.num_fields) for leaf in _leaves(kind.field(at).type)] or [str(kind)]
+def _leaf_type_names(data_type: "pyarrow.DataType") -> list[str]:
+    """Returns the names of the primitive types inside a type, which may be nested or an extension type."""
+    data_type = getattr(data_type, "storage_type", data_type)
+    names: list[str] = []
+    for position in range(data_type.num_fields):
+        names += _leaf_type_names(data_type.field(position).type)
+    return names or [str(data_type)]
 
 
-def _holds_bytes(kind: "pyarrow.DataType") -> bool:
-    return any("binary" in leaf for leaf in _leaves(kind))
+def _holds_bytes(data_type: "pyarrow.DataType") -> bool:
+    return any("binary" in name for name in _leaf_type_names(data_type))
 
 
 def _is_numeric_list(data_type: "pyarrow.DataType") -> bool:
@@ -141,7 +157,7 @@ def _is_numeric_list(data_type: "pyarrow.DataType") -> bool:
     """
     if "list" not in str(getattr(data_type, "storage_type", data_type)):
         return False
-    return not any("string" in leaf or "binary" in leaf or leaf == "null" for leaf in _leaves(data_type))
+    return not any("string" in name or "binary" in name or name == "null" for name in _leaf_type_names(data_type))
 
 
 def _may_be_kept(column: str, reading: Reading) -> bool:

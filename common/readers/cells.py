@@ -1,4 +1,4 @@
-"""The captions in one cell: text, a list, a list written out as text, a record, or a conversation."""
+"""Parses the captions in one cell: text, a list, a list written out as text, a record, or a conversation."""
 
 import ast
 import json
@@ -10,130 +10,185 @@ from typing import Any
 
 from capcritic.common.errors import DataError
 
-MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
-"""The cell of a record that lacks the key."""
 
-SPELT_NULLS = frozenset(("nan", "NaN", "NA", "N/A", "#N/A", "<NA>", "None", "null", "NULL", "\\N"))
-"""As pandas, R, spreadsheets and databases write a missing value."""
+class _Missing:
+    """The type of `MISSING`, which messages show as "nothing"."""
 
-_TEXT_KEYS = ("raw", "caption", "text", "generated_text", "sentence", "assistant", "captions")
-_SPEAKER_KEYS, _SPEECH_KEYS = ("role", "from"), ("content", "value")
-_ASSISTANTS = ("assistant", "gpt", "model", "bot")
-_DEEPEST_CELL = 8
+    def __repr__(self) -> str:
+        return "nothing"
 
-_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-_opens_a_list = re.compile(r"""(?:array\()?[\[(]\s*+(?:[\[{]\s*+)*+(?:['"]|np\.str_\(|None\b|nan\b|null\b|\]$)""").match
+
+MISSING: Any = _Missing()
+"""The cell of a record that lacks the column's key."""
+
+NULL_STRINGS = frozenset(("nan", "NaN", "NA", "N/A", "#N/A", "<NA>", "None", "null", "NULL", "\\N"))
+"""The ways in which pandas, R, spreadsheets and databases write a missing value."""
+
+# A record's caption is under the first of these keys that it has.
+_CAPTION_KEYS = ("raw", "caption", "text", "generated_text", "sentence", "assistant", "captions")
+_ROLE_KEYS = ("role", "from")
+_CONTENT_KEYS = ("content", "value")
+_ASSISTANT_ROLES = ("assistant", "gpt", "model", "bot")
+_PHOTO_PART_KEYS = ("image", "path", "url", "image_url")
+_MAX_CELL_DEPTH = 8
+
+_STRING_LITERAL = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_starts_as_list = re.compile(
+    r"""(?:array\()?[\[(]\s*+(?:[\[{]\s*+)*+(?:['"]|np\.str_\(|None\b|nan\b|null\b|\]$)"""
+).match
 _has_two_items = re.compile(r"""['"](?:,\s*+|\s++)['"]""").search
-# Python's, numpy's and JSON's ways to write a list differ only in these.
-_PIECE = re.compile(
-    rf"(?P<item>{_STRING}|[\]}})]|None\b|nan\b|null\b)(?P<gap>\s++(?=['\"\[{{]|None\b|nan\b))?"
+# The tokens in which Python's, numpy's and JSON's ways of writing a list differ.
+_LIST_TOKEN = re.compile(
+    # An item, and any whitespace that numpy writes after it in place of a comma.
+    rf"(?P<item>{_STRING_LITERAL}|[\]}})]|None\b|nan\b|null\b)(?P<gap>\s++(?=['\"\[{{]|None\b|nan\b))?"
+    # numpy's wrappers and its dtype, and a string that is never closed.
     r"|(?P<wrapper>array|np\.str_)(?=\()|,\s*+dtype=[^()]{1,20}|['\"].*",
     re.DOTALL,
 )
 
 
 def is_null(value: object) -> bool:
+    """Returns whether the value is None, `MISSING` or NaN."""
     return value is None or value is MISSING or (isinstance(value, float) and value != value)
 
 
-def captions_in(value: object, last_turn: bool = False, depth: int = 0) -> list[str]:
-    """A null gives an empty caption, so that it can be counted. Errors say what is wrong, and the caller says where.
+def parse_captions(value: object, last_turn: bool = False, depth: int = 0) -> list[str]:
+    """Returns the captions in a cell. A null gives an empty caption, so that it can be counted.
 
-    With `last_turn`, a conversation in which the assistant spoke several times gives what it said last.
+    A conversation in which the assistant speaks several times is an error, unless `last_turn` selects its last answer.
+    A `DataError` says only what is wrong, and the caller adds where.
     """
     if isinstance(value, str):
         return [value]
     if is_null(value):
         return [""]
-    if depth < _DEEPEST_CELL and isinstance(value, Mapping):
-        if turns := _turns_of(value):
-            return _assistants_turn(turns, last_turn)
-        lowered = {str(key).strip().lower(): each for key, each in value.items()}
-        if key := next((key for key in _TEXT_KEYS if key in lowered), None):
-            return captions_in(lowered[key], last_turn, depth + 1)
-    elif depth < _DEEPEST_CELL and isinstance(value, Iterable) and not isinstance(value, bytes):
-        items = list(value)
-        if items and all(isinstance(item, Mapping) and _is_a_message(item) for item in items):
-            return _assistants_turn(items, last_turn)
-        if depth and len(items) > 1 and all(isinstance(item, str) and " " not in item for item in items):
-            return [" ".join(items)]  # A list within a list is one caption's words, as NLTK takes them.
-        return [text for item in items for text in captions_in(item, last_turn, depth + 1)]
+
+    if depth < _MAX_CELL_DEPTH and isinstance(value, Mapping):
+        messages = _record_as_messages(value)
+        if messages:
+            return [_assistant_text(messages, last_turn)]
+        fields = {str(key).strip().lower(): item for key, item in value.items()}
+        for key in _CAPTION_KEYS:
+            if key in fields:
+                return parse_captions(fields[key], last_turn, depth + 1)
+    elif depth < _MAX_CELL_DEPTH and isinstance(value, Iterable) and not isinstance(value, bytes):
+        return _parse_caption_list(list(value), last_turn, depth)
     raise DataError(f"a caption is text, or a record with 'caption' or 'raw', not {value!r:.80}.")
 
 
+def _parse_caption_list(items: list[Any], last_turn: bool, depth: int) -> list[str]:
+    if items and all(isinstance(item, Mapping) and _is_message(item) for item in items):
+        return [_assistant_text(items, last_turn)]
+    if depth > 0 and len(items) > 1 and all(isinstance(item, str) and " " not in item for item in items):
+        return [" ".join(items)]  # A list within a list is one caption's words, as NLTK takes them.
+
+    captions: list[str] = []
+    for item in items:
+        captions += parse_captions(item, last_turn, depth + 1)
+    return captions
+
+
 def references_in(value: object, separator: str | None = None) -> list[str]:
-    """As `captions_in`, but text may be a list that was written out, or references joined by `separator`."""
-    texts = [each for text in captions_in(value) for each in captions_in(as_list(text))]
-    texts = [part for text in texts for part in text.split(separator)] if separator else texts
-    return ["" if text.strip() in SPELT_NULLS else text for text in texts]
+    """Returns the references in a cell.
+
+    Unlike in `parse_captions`, text may be a list that was written out, a null, or references joined by `separator`.
+    """
+    texts: list[str] = []
+    for text in parse_captions(value):
+        texts += parse_captions(as_list(text))
+
+    if separator:
+        parts: list[str] = []
+        for text in texts:
+            parts += text.split(separator)
+        texts = parts
+    return ["" if text.strip() in NULL_STRINGS else text for text in texts]
 
 
 def as_list(text: str) -> object:
-    """The list that `text` spells as JSON, Python or numpy writes one. Other text comes back as it is."""
-    written = text.strip()
-    if not _opens_a_list(written):
+    """Returns the list that the text spells, as JSON, Python or numpy writes one. Other text is returned unchanged."""
+    stripped = text.strip()
+    if not _starts_as_list(stripped):
         return text
+
     with suppress(ValueError, RecursionError):
-        return json.loads(written)
+        return json.loads(stripped)
     with suppress(SyntaxError, ValueError, TypeError, MemoryError, RecursionError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Of backslashes that escape nothing.
-        value = ast.literal_eval(_PIECE.sub(_as_python, written))
-        if isinstance(value, list | tuple) and ... not in value:
+        warnings.simplefilter("ignore")  # Python warns of backslashes that escape nothing.
+        value = ast.literal_eval(_LIST_TOKEN.sub(_token_as_python, stripped))
+        if isinstance(value, list | tuple) and Ellipsis not in value:
             return value
-    if written[0] == "[" and (_has_two_items(written) or written.endswith(("']", '"]'))):
-        raise DataError(f"{written[:80]!r} starts as a list of captions, but is cut short or is not a valid one.")
+
+    if stripped[0] == "[" and (_has_two_items(stripped) or stripped.endswith(("']", '"]'))):
+        raise DataError(f"{stripped[:80]!r} starts as a list of captions, but is cut short or is not a valid one.")
     return text
 
 
-def is_one_caption(cell: Mapping[Any, Any]) -> bool:
-    """Whether a record within a record is a message or a sentence, whose other keys are of no use."""
-    return bool(_turns_of(cell)) or "raw" in cell
+def is_caption_record(cell: Mapping[Any, Any]) -> bool:
+    """Returns whether a nested record is a message or a Karpathy sentence, whose other keys need no columns."""
+    return bool(_record_as_messages(cell)) or "raw" in cell
 
 
 def text_of_message(message: Mapping[Any, Any]) -> str:
-    content = next((message[key] for key in _SPEECH_KEYS if key in message), None)
-    if is_null(content) or isinstance(content, str):
-        return content if isinstance(content, str) else ""
+    """Returns a chat message's text. If its content is a list of parts, their texts are joined with spaces."""
+    content = next((message[key] for key in _CONTENT_KEYS if key in message), None)
+    if isinstance(content, str):
+        return content
+    if is_null(content):
+        return ""
+
     if isinstance(content, Iterable):
         parts = [content] if isinstance(content, Mapping) else list(content)
         texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
         if all(text is None or isinstance(text, str) for text in texts):
-            return " ".join(filter(None, texts))
+            return " ".join(text for text in texts if text)
     raise DataError(f"a message's content is text or a list of parts, not {content!r:.80}.")
 
 
-def photo_in_messages(cell: object) -> Any:
-    """The first photo that a conversation names in its own parts, if it is one."""
-    for message in cell if isinstance(cell, list) else ():
+def find_photo_in_messages(cell: object) -> Any:
+    """Returns the photo of a conversation's first image part, or None if the cell has no such part."""
+    if not isinstance(cell, list):
+        return None
+    for message in cell:
         content = message.get("content") if isinstance(message, Mapping) else None
-        for part in content if isinstance(content, list) else ():
+        if not isinstance(content, list):
+            continue
+        for part in content:
             if isinstance(part, Mapping) and str(part.get("type")).startswith("image"):
-                photo = next(filter(None, map(part.get, ("image", "path", "url", "image_url"))), None)
+                photo = next((part[key] for key in _PHOTO_PART_KEYS if part.get(key)), None)
                 return photo.get("url") if isinstance(photo, Mapping) else photo
     return None
 
 
-def _as_python(piece: re.Match[str]) -> str:
-    if item := piece["item"]:
-        return ("None" if item in ("nan", "null") else item) + ("," if piece["gap"] else "")
-    return piece[0] if piece[0][0] in "'\"" else ""
+def _token_as_python(token: re.Match[str]) -> str:
+    """Rewrites one match of `_LIST_TOKEN` as Python would write it."""
+    item = token["item"]
+    if item:
+        if item in ("nan", "null"):
+            item = "None"
+        return f"{item}," if token["gap"] else item
+
+    is_unclosed_string = token[0].startswith(("'", '"'))
+    return token[0] if is_unclosed_string else ""
 
 
-def _is_a_message(record: Mapping[Any, Any]) -> bool:
-    return any(key in record for key in _SPEAKER_KEYS) and any(key in record for key in _SPEECH_KEYS)
+def _is_message(record: Mapping[Any, Any]) -> bool:
+    return any(key in record for key in _ROLE_KEYS) and any(key in record for key in _CONTENT_KEYS)
 
 
-def _turns_of(record: Mapping[Any, Any]) -> list[Mapping[Any, Any]]:
-    """Of one message, or of a conversation that is kept as a list of speakers and a list of what they said."""
-    if not _is_a_message(record):
+def _record_as_messages(record: Mapping[Any, Any]) -> list[Mapping[Any, Any]]:
+    """Returns the messages in a record, which may be one message, or a list of roles and a list of contents."""
+    if not _is_message(record):
         return []
     if all(isinstance(values, list) for values in record.values()):
         return [dict(zip(record, turn, strict=False)) for turn in zip(*record.values(), strict=False)]
     return [record]
 
 
-def _assistants_turn(turns: Sequence[Mapping[Any, Any]], last_turn: bool) -> list[str]:
-    said = [turn for turn in turns if str(turn.get("role") or turn.get("from")).lower() in _ASSISTANTS]
-    if len(said) > 1 and not last_turn:
-        raise DataError(f"the assistant speaks {len(said)} times, so the caption cannot be told. Keep one turn.")
-    return [text_of_message(said[-1]) if said else ""]
+def _assistant_text(messages: Sequence[Mapping[Any, Any]], last_turn: bool) -> str:
+    answers = [
+        message for message in messages if str(message.get("role") or message.get("from")).lower() in _ASSISTANT_ROLES
+    ]
+    if len(answers) > 1 and not last_turn:
+        raise DataError(f"the assistant speaks {len(answers)} times, so the caption cannot be told. Keep one turn.")
+    return text_of_message(answers[-1]) if answers else ""

@@ -1,4 +1,4 @@
-"""Tables with commas, semicolons, tabs or bars between the cells, as programs, spreadsheets and people write them."""
+"""Reads CSV and other delimited tables, forgiving the mistakes that programs, spreadsheets and people make in them."""
 
 import csv
 import re
@@ -7,163 +7,222 @@ from itertools import islice
 
 from capcritic.common.errors import DataError
 from capcritic.common.matching import IMAGE_SUFFIX
-from capcritic.common.readers.headers import Layout, is_an_id, is_surely_an_id, names_in
+from capcritic.common.readers.headers import TableLayout, is_clearly_id, may_be_id, split_header
 from capcritic.common.readers.lines import MAX_LINE_CHARACTERS, Lines, is_blank
-from capcritic.common.readers.names import names_captions, names_images, plain
+from capcritic.common.readers.names import is_caption_name, is_image_name, plain
 from capcritic.common.readers.options import Reading
-from capcritic.common.readers.rows import is_a_file_name, mentions_an_image
+from capcritic.common.readers.rows import has_image_suffix, is_file_name
 from capcritic.common.readers.table import Table
 
-_starts_with_a_photo = re.compile(rf'\s*"?[^\t|;,"]+{IMAGE_SUFFIX}[.#\d]*"? *(?P<separator>[\t|;,])').match
-_in_quotes = re.compile(r'\s*"((?:[^"]|"")*+)"\s*').fullmatch
-_leaves_a_quote_open = re.compile(r'"(?:[^"]|"")*+').fullmatch
-_UNCLOSED = "a quotation mark opens a cell and is not closed. Put the cell in quotes, and double its own."
+_match_leading_photo = re.compile(rf'\s*"?[^\t|;,"]+{IMAGE_SUFFIX}[.#\d]*"? *(?P<delimiter>[\t|;,])').match
+_match_quoted = re.compile(r'\s*"((?:[^"]|"")*+)"\s*').fullmatch
+_has_unclosed_quote = re.compile(r'"(?:[^"]|"")*+').fullmatch
+_UNCLOSED_QUOTE = "a quotation mark opens a cell and is not closed. Put the cell in quotes, and double its own."
+
+_NumberedLines = Iterator[tuple[int, str]]
+"""The lines that are still to be read, with their indices. A quoted cell that spans lines consumes some of them."""
 
 
-def read_delimited(lines: Lines, layout: Layout, reading: Reading) -> Table:
-    separator, names, first_row, named = layout
-    header = [*map(plain, names)]
-    first_name = names[0].lower()
-    width = len(names)
-    numbered = islice(enumerate(lines.texts), first_row, None)
-    rows: list[list[str]] = []
-    starts: list[int] = []
-    for at, line in numbered:
-        if is_blank(line) or line.startswith("# "):
-            continue
-        try:
-            has_quotes = '"' in line
-            if has_quotes and reading.version >= 2:
-                cells = _cells_of_a_quoted_row(lines.texts, at, numbered, layout)
-            else:
-                cells = _cells(line, numbered, separator) if has_quotes else line.split(separator)
-            may_be_a_header = cells[0].strip('\ufeff" ').lower() == first_name
-            if may_be_a_header and [*map(plain, names_in(line, separator))] == header:
-                continue  # Files were joined, each with its header.
-            cells = cells if len(cells) == width else _fitted(cells, layout)
-            rows.append([*map(_unquoted if has_quotes else str.strip, cells)])
-        except DataError as error:
-            raise DataError(f"{lines.place(at)}: {error}") from None
-        starts.append(at)
+def read_delimited(lines: Lines, layout: TableLayout, reading: Reading) -> Table:
+    """Reads the rows below the header. Blank lines, comments and repeated headers are skipped."""
+    rows, line_indices = _split_rows(lines, layout, reading)
 
     def place(row: int) -> str:
-        return lines.place(starts[row])
+        return lines.place(line_indices[row])
 
-    given = zip(names, map(list, zip(*rows, strict=True)), strict=False)
-    table = Table(lines.source, Table.of_columns(given, lines.source, place).columns, place, named, from_text=True)
+    cells_by_column = [list(cells) for cells in zip(*rows, strict=True)]
+    named_cells = zip(layout.names, cells_by_column, strict=False)  # Without any rows, there are names and no cells.
+    columns = Table.from_columns(named_cells, lines.source, place).columns
+    table = Table(lines.source, columns, place, named=layout.has_header, from_text=True)
     _require_file_names_throughout(table)
     return table
 
 
-def _cells_of_a_quoted_row(
-    texts: Sequence[str], at: int, following: Iterator[tuple[int, str]], layout: Layout
+def _split_rows(lines: Lines, layout: TableLayout, reading: Reading) -> tuple[list[list[str]], list[int]]:
+    """Returns the cells of each row, and the index of the line on which each row starts."""
+    delimiter = layout.delimiter
+    width = len(layout.names)
+    first_name = layout.names[0].lower()
+    remaining_lines = islice(enumerate(lines.texts), layout.first_data_line, None)
+
+    rows: list[list[str]] = []
+    line_indices: list[int] = []
+    for index, line in remaining_lines:
+        if is_blank(line) or line.startswith("# "):
+            continue
+        try:
+            has_quotes = '"' in line
+            if not has_quotes:
+                cells = line.split(delimiter)
+            elif reading.version >= 2:
+                cells = _split_quoted_row(lines.texts, index, remaining_lines, layout)
+            else:
+                cells = _parse_csv_row(line, remaining_lines, delimiter)
+
+            # Files may have been concatenated, each with its header. The first test is only there for speed.
+            if cells[0].strip('\ufeff" ').lower() == first_name and _repeats_header(line, layout):
+                continue
+            if len(cells) != width:
+                cells = _fit_to_columns(cells, layout)
+            clean_cell = _unquote if has_quotes else str.strip
+            rows.append(list(map(clean_cell, cells)))
+        except DataError as error:
+            raise DataError(f"{lines.place(index)}: {error}") from None
+        line_indices.append(index)
+    return rows, line_indices
+
+
+def _repeats_header(line: str, layout: TableLayout) -> bool:
+    names = [plain(name) for name in split_header(line, layout.delimiter)]
+    return names == [plain(name) for name in layout.names]
+
+
+def _split_quoted_row(
+    texts: Sequence[str], index: int, remaining_lines: _NumberedLines, layout: TableLayout
 ) -> list[str]:
-    if layout.separator == "\t" and _has_a_stray_quote(texts, at, len(layout.names)):
-        return texts[at].split("\t")
-    cells = _cells(texts[at], following, layout.separator)
-    _require_no_swallowed_rows(cells, layout.separator)
+    if layout.delimiter == "\t" and _has_stray_quote(texts, index, len(layout.names)):
+        return texts[index].split("\t")
+    cells = _parse_csv_row(texts[index], remaining_lines, layout.delimiter)
+    _require_no_swallowed_rows(cells, layout.delimiter)
     return cells
 
 
-def _cells(line: str, following: Iterator[tuple[int, str]], separator: str) -> list[str]:
-    """A cell in quotes may go on over the following lines, but never swallows another image's row."""
-    taken = 0
+def _parse_csv_row(line: str, remaining_lines: _NumberedLines, delimiter: str) -> list[str]:
+    """Returns a row's cells. A quoted cell may go on over further lines, but never into another image's row."""
+    extra_characters = 0
 
-    def pieces() -> Iterator[str]:
-        nonlocal taken
+    def feed_lines() -> Iterator[str]:
+        nonlocal extra_characters
         yield line + "\n"
-        for _, more in following:
-            start, taken = _starts_with_a_photo(more), taken + len(more) + 1
-            if taken > MAX_LINE_CHARACTERS or (start and start["separator"] == separator):
+        for _, next_line in remaining_lines:
+            extra_characters += len(next_line) + 1
+            leading_photo = _match_leading_photo(next_line)
+            if extra_characters > MAX_LINE_CHARACTERS or (leading_photo and leading_photo["delimiter"] == delimiter):
                 break
-            yield more + "\n"
-        raise DataError(_UNCLOSED)
+            yield next_line + "\n"
+        raise DataError(_UNCLOSED_QUOTE)
 
     try:
-        cells = next(csv.reader(pieces(), delimiter=separator, strict=True))
+        cells = next(csv.reader(feed_lines(), delimiter=delimiter, strict=True))
     except csv.Error as error:
-        if taken:
-            raise DataError(_UNCLOSED) from error
-        return line.split(separator)  # The quotes are the caption's own, as in: "Stop" is on the sign.
-    # A spreadsheet that did not know the separator saves the whole line as one cell.
-    return cells[0].split(separator) if len(cells) == 1 else cells
+        if extra_characters:
+            raise DataError(_UNCLOSED_QUOTE) from error
+        return line.split(delimiter)  # The quotes are part of the caption, as in: "Stop" is on the sign.
+
+    # A spreadsheet that did not recognise the delimiter saves the whole line as one cell.
+    return cells[0].split(delimiter) if len(cells) == 1 else cells
 
 
-def _has_a_stray_quote(texts: Sequence[str], at: int, width: int) -> bool:
-    """Whether a line of a TSV leaves a quote open, though it and the next line are whole rows.
+def _has_stray_quote(texts: Sequence[str], index: int, width: int) -> bool:
+    """Returns whether a line of a TSV file leaves a quote open, though it and the next line are whole rows.
 
-    Most programs write TSV without quoting, so there a caption may open with a quotation mark of its own.
+    Most programs write TSV without quoting, so there a caption may start with a quotation mark of its own.
     """
-    line = texts[at]
-    if line.count("\t") < width - 1 or not any(map(_leaves_a_quote_open, line.split("\t"))):
+    line = texts[index]
+    if line.count("\t") < width - 1 or not any(_has_unclosed_quote(cell) for cell in line.split("\t")):
         return False
-    following = next((texts[row] for row in range(at + 1, len(texts)) if not is_blank(texts[row])), None)
-    if _in_quotes(line[line.index('"') : line.rindex('"') + 1]):
-        return False  # It closes further on, so the cell holds a tab.
-    return following is None or (following.count("\t") >= width - 1 and _id_cells(line) == _id_cells(following))
+    if _match_quoted(line[line.index('"') : line.rindex('"') + 1]):
+        return False  # The quote closes further on, so the cell holds a tab.
+
+    later_lines = (texts[later] for later in range(index + 1, len(texts)))
+    next_line = next((text for text in later_lines if not is_blank(text)), None)
+    if next_line is None:
+        return True
+    return next_line.count("\t") >= width - 1 and _first_id_position(line) == _first_id_position(next_line)
 
 
-def _id_cells(line: str) -> list[int]:
-    return [column for column, cell in enumerate(line.split("\t")) if is_surely_an_id(cell)][:1]
+def _first_id_position(line: str) -> int | None:
+    return next((position for position, cell in enumerate(line.split("\t")) if is_clearly_id(cell)), None)
 
 
-def _require_no_swallowed_rows(cells: Sequence[str], separator: str) -> None:
-    """Two stray quotation marks enclose the rows between them, each of which starts with an id."""
-    for cell in (cell for cell in cells[1:] if "\n" in cell):
+def _require_no_swallowed_rows(cells: Sequence[str], delimiter: str) -> None:
+    """Raises `DataError` if two stray quotation marks have enclosed the rows between them in one cell."""
+    for cell in cells[1:]:
+        if "\n" not in cell:
+            continue
         later_lines = [line for line in cell.split("\n")[1:] if not is_blank(line)]
-        if later_lines and all(_starts_a_row(line, separator, cells[0]) for line in later_lines):
-            raise DataError(_UNCLOSED)
+        if later_lines and all(_starts_like_row(line, delimiter, cells[0]) for line in later_lines):
+            raise DataError(_UNCLOSED_QUOTE)
 
 
-def _starts_a_row(line: str, separator: str, first_cell: str) -> bool:
-    start, has_a_separator, rest = line.partition(separator)
-    return bool(has_a_separator) and start.isdigit() == first_cell.isdigit() and is_an_id(start, rest, separator)
+def _starts_like_row(line: str, delimiter: str, example_id: str) -> bool:
+    """Returns whether the line starts with an id of the same kind as `example_id`, followed by the delimiter."""
+    if delimiter not in line:
+        return False
+    first_cell, _, rest = line.partition(delimiter)
+    return first_cell.isdigit() == example_id.isdigit() and may_be_id(first_cell, rest, delimiter)
 
 
-def _fitted(cells: list[str], layout: Layout) -> list[str]:
-    """One cell per column."""
-    separator, names, width = layout.separator, layout.names, len(layout.names)
+def _fit_to_columns(cells: list[str], layout: TableLayout) -> list[str]:
+    """Returns one cell for each column, for a row that has too many or too few. Raises `DataError` if that fails."""
+    width = len(layout.names)
     while len(cells) > width and not cells[-1].strip():
         cells.pop()
     if len(cells) == width:
         return cells
-    if len(cells) > width:
-        # A separator that was typed as part of the caption has a space after it, or stands inside a number.
-        rest = separator.join(cells[width - 1 :])
-        in_prose = not re.search(rf"{re.escape(separator)}(?! |(?<=\d,)\d{{3}}\b)", rest)
-        # With two columns of text, there is no telling which of them the separator was typed in.
-        only_text = [name for name in names if names_captions(name) and plain(name) != "comment_number"] == names[-1:]
-        if only_text and separator != "\t" and (in_prose or _in_quotes(rest)):
-            return [*cells[: width - 1], rest]
-    elif [*map(plain, names[-2:])] == ["comment_number", "comment"] and (
-        pair := re.match(r"\s*(\d+)\s+(.+)", cells[-1])
-    ):
-        if len(cells) == width - 1:  # One line of Flickr30k's own file lacks its second bar.
-            return [*cells[:-1], *pair.groups()]
-    elif all(map(names_captions, names[len(cells) :])) and (len(cells) > 1 or _is_a_name(cells[0].strip(' "'))):
-        return cells + [""] * (width - len(cells))
-    raise DataError(
-        f"{len(cells)} cell(s), but the table has {width} columns ({', '.join(names):.300}). "
-        f"Name every column in a header, and put a caption that holds {separator!r} or a line break in quotes."
-    )
+
+    fitted = _join_extra_cells(cells, layout) if len(cells) > width else _fill_missing_cells(cells, layout.names)
+    if fitted is None:
+        raise DataError(
+            f"{len(cells)} cell(s), but the table has {width} columns ({', '.join(layout.names):.300}). Name every "
+            f"column in a header, and put a caption that holds {layout.delimiter!r} or a line break in quotes."
+        )
+    return fitted
 
 
-def _is_a_name(cell: str) -> bool:
-    return cell.isdigit() or is_a_file_name(cell)
+def _join_extra_cells(cells: list[str], layout: TableLayout) -> list[str] | None:
+    """Joins the last cells again if they are one caption that holds the delimiter, or else returns None."""
+    # With two columns of text, there is no telling in which of them the delimiter was typed.
+    text_columns = [name for name in layout.names if is_caption_name(name) and plain(name) != "comment_number"]
+    if text_columns != layout.names[-1:] or layout.delimiter == "\t":
+        return None
+
+    last_position = len(layout.names) - 1
+    caption = layout.delimiter.join(cells[last_position:])
+    # A delimiter that was typed as part of the caption has a space after it, or stands inside a number.
+    has_real_delimiter = re.search(rf"{re.escape(layout.delimiter)}(?! |(?<=\d,)\d{{3}}\b)", caption)
+    if has_real_delimiter and not _match_quoted(caption):
+        return None
+    return [*cells[:last_position], caption]
 
 
-def _unquoted(cell: str) -> str:
-    quoted = _in_quotes(cell) if cell.startswith(" ") else None  # The csv module sees no quotes after a space.
-    return (quoted[1].replace('""', '"') if quoted else cell).strip()
+def _fill_missing_cells(cells: list[str], names: list[str]) -> list[str] | None:
+    """Completes a short row if it is clear what it lacks, or else returns None."""
+    # One line of Flickr30k's own file lacks the delimiter between the caption's number and the caption.
+    if [plain(name) for name in names[-2:]] == ["comment_number", "comment"]:
+        number_and_caption = re.match(r"\s*(\d+)\s+(.+)", cells[-1])
+        if number_and_caption:
+            return [*cells[:-1], *number_and_caption.groups()] if len(cells) == len(names) - 1 else None
+
+    missing_names = names[len(cells) :]
+    first_cell = cells[0].strip(' "')
+    looks_like_row = len(cells) > 1 or first_cell.isdigit() or is_file_name(first_cell)
+    if looks_like_row and all(is_caption_name(name) for name in missing_names):
+        return cells + [""] * len(missing_names)
+    return None
+
+
+def _unquote(cell: str) -> str:
+    """Strips a cell, and removes quotes that follow a space, which the csv module does not see as quotes."""
+    if cell.startswith(" "):
+        quoted = _match_quoted(cell)
+        if quoted:
+            cell = quoted[1].replace('""', '"')
+    return cell.strip()
 
 
 def _require_file_names_throughout(table: Table) -> None:
-    """Catches a line of totals, and the rest of a caption whose line break was not in quotes."""
-    name = next(filter(names_images, table.columns), None)
-    cells: Sequence[str] = table.columns[name] if name else ()
-    if cells and mentions_an_image(cells[0]) and is_a_file_name(cells[0]) and "://" not in cells[0]:
-        for row, cell in enumerate(cells):
-            if cell and "." not in cell[-9:-1]:
-                raise DataError(
-                    f"{table.place(row)}: expected an image's file name, as in the first row, found {cell!r:.200}."
-                )
+    """Raises `DataError` if a column that starts with a file name later holds something else.
+
+    This catches a line of totals, and the rest of a caption whose line break was not in quotes.
+    """
+    column = next((name for name in table.columns if is_image_name(name)), None)
+    cells: Sequence[str] = table.columns[column] if column else ()
+    if not cells or not has_image_suffix(cells[0]) or not is_file_name(cells[0]) or "://" in cells[0]:
+        return
+
+    for row, cell in enumerate(cells):
+        if cell and "." not in cell[-9:-1]:
+            raise DataError(
+                f"{table.place(row)}: expected an image's file name, as in the first row, found {cell!r:.200}."
+            )

@@ -1,4 +1,8 @@
-"""The shapes that captions have in dicts and lists, whether those come from a JSON file or from a caller."""
+"""Turns dicts and lists into tables, whether they come from a JSON file or from a caller.
+
+A dict can have many shapes, so most of this module tells them apart: COCO, pandas' exports, splits, columns, a wrapper
+around the data, a single record, or captions by image id.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -6,261 +10,274 @@ from itertools import chain, islice
 from typing import Any
 
 from capcritic.common.errors import DataError
-from capcritic.common.readers.cells import is_null, is_one_caption
-from capcritic.common.readers.keys import checked_id
-from capcritic.common.readers.names import Hint, names_captions, names_ids, names_images, plain, text_name
+from capcritic.common.readers.cells import is_caption_record
+from capcritic.common.readers.coco import join_coco
+from capcritic.common.readers.names import NameHint, classify_name, is_caption_name, is_id_name, is_image_name, plain
 from capcritic.common.readers.options import Reading
-from capcritic.common.readers.rows import Purpose, is_a_file_name, kind_of_split, split_named
+from capcritic.common.readers.rows import Purpose, is_file_name, kind_of_split, split_named
 from capcritic.common.readers.table import KEY, Table
 
 Pairs = Iterable[tuple[Any, Any]]
 
-_LISTS_OF_RECORDS = ("annotations", "images", "data", "predictions", "results")
-_ABOUT_THE_FILE = ("info", "meta", "metadata", "config", "licenses", "categories")
-_MOST_COLUMNS, _MOST_SPLITS = 200, 20
+_USUAL_WRAPPER_KEYS = ("annotations", "images", "data", "predictions", "results")
+_METADATA_KEYS = ("info", "meta", "metadata", "config", "licenses", "categories")
+# A dict with more keys than these has image ids for keys.
+_MAX_COLUMNS = 200
+_MAX_SPLITS = 20
 
 
-def table_of_list(items: Sequence[Any], source: str, place: Callable[[int], str] | None = None) -> Table:
+def table_from_list(items: Sequence[Any], source: str, place: Callable[[int], str] | None = None) -> Table:
+    """Returns the table for a list of records, of captions, of `(id, captions)` pairs or of `{id: captions}` dicts."""
     place = place or (lambda row: f"{source}[{row}]")
+    # The check for `dict` comes first because it is much faster than the one for `Mapping`.
     are_records = [type(item) is dict or isinstance(item, Mapping) for item in items]
     if not any(are_records):
-        if items and all(_is_an_id_and_captions(item) for item in items):
-            return table_of_pairs([(item[0], item[1] if len(item) == 2 else item[1:]) for item in items], source)
+        if items and all(_is_id_with_captions(item) for item in items):
+            pairs = [(item[0], item[1] if len(item) == 2 else item[1:]) for item in items]
+            return table_of_pairs(pairs, source)
         return Table(source, {"caption": items}, place, named=False)
+
     if not all(are_records):
         row = are_records.index(False)
         raise DataError(f"{place(row)}: not a JSON object with an image and its captions, but {items[row]!r:.80}.")
-    if all(len(item) == 1 for item in items):
-        keys = {key for item in items for key in item}
-        if (len(keys) > 1 or _looks_like_an_id(next(iter(keys)))) and not all(map(_names_a_column, keys)):
-            return table_of_pairs(chain.from_iterable(item.items() for item in items), source)
-    return Table.of_records(items, source, place)
+    if _are_single_id_dicts(items):
+        return table_of_pairs(chain.from_iterable(item.items() for item in items), source)
+    return Table.from_records(items, source, place)
 
 
 def table_of_pairs(pairs: Pairs, source: str) -> Table:
-    """From `{id: captions}`, or `{id: record}`."""
-    keys, values = map(list, zip(*pairs, strict=True)) if (pairs := list(pairs)) else ([], [])
+    """Returns the table for the items of `{id: captions}` or of `{id: record}`."""
+    pairs = list(pairs)
+    keys = [key for key, _ in pairs]
+    values = [value for _, value in pairs]
 
     def place(row: int) -> str:
         return f"{source}, id {keys[row]!r:.80}"
 
-    if not values or not all(isinstance(value, Mapping) and not is_one_caption(value) for value in values):
+    if not values or not all(isinstance(value, Mapping) and not is_caption_record(value) for value in values):
         return Table(source, {KEY: keys, "caption": values}, place, named=False)
-    table = Table.of_records(values, source, place)
-    # pandas writes its index as the keys. If the records name their images, those are only the records' numbers.
-    is_index = any(map(names_ids, table.columns)) and [*map(str, keys)] == [*map(str, range(len(keys)))]
-    index_name = "index" if is_index or _has_repeats_of_an_image(table) else KEY
-    return replace(table, columns={index_name: keys} | table.columns)
+
+    table = Table.from_records(values, source, place)
+    # pandas writes its index as the keys. If the records have ids of their own, the keys are only row numbers.
+    has_id_column = any(is_id_name(name) for name in table.columns)
+    keys_are_row_numbers = has_id_column and all(str(key) == str(row) for row, key in enumerate(keys))
+    key_column = "index" if keys_are_row_numbers or _has_repeated_image(table) else KEY
+    return replace(table, columns={key_column: keys} | table.columns)
 
 
-def table_of_mapping(
+def table_from_mapping(
     document: Mapping[Any, Any],
     source: str,
     purpose: Purpose,
     reading: Reading,
-    as_written: Callable[[], Pairs] | None = None,
+    get_items_as_written: Callable[[], Pairs] | None = None,
 ) -> Table:
-    """`as_written` gives the members with any repeated keys, which a dict has lost."""
-    if len(document) > _MOST_COLUMNS:
-        return table_of_pairs(as_written() if as_written else document.items(), source)
+    """Returns the table for a dict of any shape.
 
-    def inner(key: object) -> Table:
-        value, name = document[key], f"{source}, {key}"
-        return (
-            table_of_mapping(value, name, purpose, reading)
-            if isinstance(value, Mapping)
-            else table_of_list(value, name)
-        )
+    `get_items_as_written` returns a JSON object's items with any repeated keys, which the dict has lost.
+    """
+    get_items = get_items_as_written or document.items
+    if len(document) > _MAX_COLUMNS:
+        return table_of_pairs(get_items(), source)
 
-    keys = {plain(key): key for key in document if isinstance(key, str)}
-    collections = [
-        key for key, value in document.items() if _is_records(value) or (isinstance(value, Mapping) and value)
-    ]
-    listings = {name: key for name, key in keys.items() if _is_records(document[key])}
+    def read_member(key: object) -> Table:
+        member_source = f"{source}, {key}"
+        if isinstance(document[key], Mapping):
+            return table_from_mapping(document[key], member_source, purpose, reading)
+        return table_from_list(document[key], member_source)
 
-    if "annotations" in listings and "images" in listings and purpose != "predictions":
-        return _coco(document[keys["annotations"]], document[keys["images"]], source, reading)
-    if {"columns", "data"} <= keys.keys() and isinstance(document[keys["columns"]], list):
-        return _pandas_split(document[keys["columns"]], document[keys["data"]], source)
-    if splits := _splits_of(document, collections):
-        return Table.joined([inner(key).in_split(split_named(str(key))) for key in splits], source)
-    if _is_columns(document, reading):
-        return _columns(document, source)
+    keys_by_name = {plain(key): key for key in document if isinstance(key, str)}
+    record_lists = {name: document[key] for name, key in keys_by_name.items() if _is_record_list(document[key])}
+    if "annotations" in record_lists and "images" in record_lists and purpose != "predictions":
+        annotations = table_from_list(record_lists["annotations"], f"{source}, annotations")
+        return join_coco(annotations, record_lists["images"], source, reading)
 
-    is_one_record = any(names_images(name) and key not in collections for name, key in keys.items())
-    wanted = Hint.PREDICTION if purpose == "predictions" else Hint.REFERENCE
-    wrappers = [key for key in collections if not is_one_record and text_name(str(key))[:2] == (wanted, True)]
-    wrappers += [keys[name] for name in _LISTS_OF_RECORDS if keys.get(name) in collections]
-    is_one_record |= "id" in keys and any(map(_names_a_column, keys)) and not listings
-    if not wrappers and not is_one_record:
-        has_one_listing = len(collections) == 1 < len(document) and bool(listings)
-        named = [key for key in collections if has_one_listing or _names_a_column(key)]
-        wrappers, is_one_record = (named, False) if len(named) == 1 else ([], bool(named))
-    if wrappers:
-        return replace(inner(wrappers[0]), source=source)
-    if is_one_record or not keys.keys().isdisjoint({"caption", "captions"}):
-        return Table.of_records([document], source, lambda _: source)
-    return table_of_pairs(as_written() if as_written else document.items(), source)
+    if {"columns", "data"} <= keys_by_name.keys() and isinstance(document[keys_by_name["columns"]], list):
+        return _table_from_pandas_split(document[keys_by_name["columns"]], document[keys_by_name["data"]], source)
+
+    collection_keys = [key for key, value in document.items() if _is_collection(value)]
+    split_keys = _find_split_keys(document, collection_keys)
+    if split_keys:
+        return Table.joined([read_member(key).with_split(split_named(str(key))) for key in split_keys], source)
+
+    if _is_dict_of_columns(document, reading):
+        return _table_from_dict_of_columns(document, source)
+
+    wrapper_key, is_one_record = _find_wrapper_or_record(document, keys_by_name, collection_keys, purpose)
+    if wrapper_key is not None:
+        return replace(read_member(wrapper_key), source=source)
+    if is_one_record or "caption" in keys_by_name or "captions" in keys_by_name:
+        return Table.from_records([document], source, lambda _: source)
+    return table_of_pairs(get_items(), source)
 
 
-def _is_records(value: object) -> bool:
+def _find_wrapper_or_record(
+    document: Mapping[Any, Any], keys_by_name: Mapping[str, str], collection_keys: Sequence[Any], purpose: Purpose
+) -> tuple[Any, bool]:
+    """Returns the key that holds the real data, as in `{"results": [...]}`, and whether the dict is a single record.
+
+    The key is None if the dict is no such wrapper.
+    """
+    names_one_image = any(is_image_name(name) and key not in collection_keys for name, key in keys_by_name.items())
+    if not names_one_image:
+        wanted_hint = NameHint.PREDICTION if purpose == "predictions" else NameHint.REFERENCE
+        for key in collection_keys:
+            name_info = classify_name(str(key))
+            if name_info.hint is wanted_hint and name_info.exact:
+                return key, False
+    for name in _USUAL_WRAPPER_KEYS:
+        if name in keys_by_name and keys_by_name[name] in collection_keys:
+            return keys_by_name[name], False
+
+    has_record_list = any(_is_record_list(document[key]) for key in keys_by_name.values())
+    has_id_and_captions = "id" in keys_by_name and any(_is_caption_key(name) for name in keys_by_name)
+    if names_one_image or (has_id_and_captions and not has_record_list):
+        return None, True
+
+    is_one_list_with_metadata = has_record_list and len(collection_keys) == 1 and len(document) > 1
+    candidates = [key for key in collection_keys if is_one_list_with_metadata or _is_caption_key(key)]
+    if len(candidates) == 1:
+        return candidates[0], False
+    return None, len(candidates) > 1
+
+
+def _is_record_list(value: object) -> bool:
     return isinstance(value, list) and (not value or isinstance(value[0], Mapping))
 
 
-def _looks_like_an_id(key: object) -> bool:
-    return not isinstance(key, str) or key.strip().isdigit() or is_a_file_name(key)
+def _is_collection(value: object) -> bool:
+    """Returns whether the value is a list of records, or a dict that is not empty."""
+    return _is_record_list(value) or (isinstance(value, Mapping) and bool(value))
 
 
-def _names_a_column(key: object) -> bool:
-    return not _looks_like_an_id(key) and text_name(str(key)).exact
+def _looks_like_id(key: object) -> bool:
+    return not isinstance(key, str) or key.strip().isdigit() or is_file_name(key)
 
 
-def _is_an_id_and_captions(item: object) -> bool:
-    return (
-        isinstance(item, list | tuple)
-        and len(item) > 1
-        and isinstance(item[0], int | str)
-        and _looks_like_an_id(item[0])
-    )
+def _is_caption_key(key: object) -> bool:
+    """Returns whether the key is clearly the name of a caption field, such as `references`."""
+    return not _looks_like_id(key) and classify_name(str(key)).exact
 
 
-def _has_repeats_of_an_image(table: Table) -> bool:
-    return any(len({*map(str, cells)}) < len(cells) for name, cells in table.columns.items() if names_images(name))
+def _is_id_with_captions(item: object) -> bool:
+    if not isinstance(item, list | tuple) or len(item) < 2:
+        return False
+    return isinstance(item[0], int | str) and _looks_like_id(item[0])
 
 
-def _splits_of(document: Mapping[Any, Any], collections: Sequence[Any]) -> list[Any]:
-    """The keys, if they name splits. They may have any names, so their values must tell them from images' ids."""
-    filled = [key for key in collections if document[key]]
-    if not filled or len(filled) > _MOST_SPLITS or any(map(_looks_like_an_id, filled)):
+def _are_single_id_dicts(records: Sequence[Mapping[Any, Any]]) -> bool:
+    """Returns whether the list is like `[{"a.jpg": "A dog."}, {"b.jpg": "A cat."}]`."""
+    if not all(len(record) == 1 for record in records):
+        return False
+    keys = set(chain.from_iterable(records))
+    if all(_is_caption_key(key) for key in keys):
+        return False
+    return len(keys) > 1 or _looks_like_id(keys.pop())
+
+
+def _has_repeated_image(table: Table) -> bool:
+    return any(len(set(map(str, cells))) < len(cells) for name, cells in table.columns.items() if is_image_name(name))
+
+
+def _find_split_keys(document: Mapping[Any, Any], collection_keys: Sequence[Any]) -> list[Any]:
+    """Returns the keys that name splits, if there are any.
+
+    A split may have any name, so it is the values that tell splits from image ids.
+    """
+    keys = [key for key in collection_keys if document[key]]
+    if not keys or len(keys) > _MAX_SPLITS or any(_looks_like_id(key) for key in keys):
         return []
-    splits = [key for key in filled if _holds_several_images(document[key])]
-    if any(kind_of_split(key) and _names_its_images(document[key]) for key in filled):
-        return [key for key in filled if _names_its_images(document[key]) and plain(key) not in _ABOUT_THE_FILE]
-    is_known = any(_names_a_column(key) or names_ids(key) or plain(key) in _LISTS_OF_RECORDS for key in filled)
-    return filled if splits and not is_known and len(filled) == len(document) else []
+
+    if any(kind_of_split(key) and _identifies_its_images(document[key]) for key in keys):
+        return [key for key in keys if _identifies_its_images(document[key]) and plain(key) not in _METADATA_KEYS]
+
+    if len(keys) < len(document):
+        return []
+    if any(_is_caption_key(key) or is_id_name(key) or plain(key) in _USUAL_WRAPPER_KEYS for key in keys):
+        return []
+    return keys if any(_holds_several_images(document[key]) for key in keys) else []
 
 
-def _names_its_images(part: Any) -> bool:
-    """Whether it is records with ids of their own, or a dict by id."""
-    if isinstance(part, list):
-        return any(names_ids(str(key)) for key in part[0]) or (len(part[0]) == 1 and _looks_like_an_id(*part[0]))
-    return not any(_names_a_column(key) or names_images(str(key)) for key in islice(part, _MOST_COLUMNS)) or any(
-        map(_is_records, part.values())
-    )
+def _identifies_its_images(collection: Any) -> bool:
+    """Returns whether a collection is a list of records with ids, a dict by image id, or a wrapper around records."""
+    if isinstance(collection, list):
+        first_keys = list(collection[0])
+        if any(is_id_name(str(key)) for key in first_keys):
+            return True
+        return len(first_keys) == 1 and _looks_like_id(first_keys[0])
+
+    has_field_names = any(_is_caption_key(key) or is_image_name(str(key)) for key in islice(collection, _MAX_COLUMNS))
+    return not has_field_names or any(_is_record_list(value) for value in collection.values())
 
 
-def _holds_several_images(part: Any) -> bool:
-    if isinstance(part, Mapping):
-        return (
-            _names_its_images(part)
-            and all(any(map(str.isdigit, str(key))) for key in part)
-            and len(part) > 1
-            and not _counts_captions(part)
-        )
-    names = [key for key in part[0] if names_images(str(key))] or [key for key in part[0] if plain(str(key)) == "id"]
-    return bool(names) and len({str(record.get(names[0])) for record in part if isinstance(record, Mapping)}) > 1
+def _holds_several_images(collection: Any) -> bool:
+    if isinstance(collection, Mapping):
+        if len(collection) < 2 or not _identifies_its_images(collection):
+            return False
+        return all(_has_digit(str(key)) for key in collection) and not _keys_label_captions(collection)
 
-
-def _counts_captions(part: Mapping[Any, Any]) -> bool:
-    """Whether its keys are such as 0 to 4, or `blip2` and `gpt4`, which an image's own record would have."""
-    return not all(map(_looks_like_an_id, part)) or all(str(key).isdigit() and len(str(key)) == 1 for key in part)
-
-
-def _is_columns(document: Mapping[Any, Any], reading: Reading) -> bool:
-    """As pandas and `datasets` give them: each a list, or a dict by the frame's index."""
-    if not document or any(map(_looks_like_an_id, document)):
+    id_keys = [key for key in collection[0] if is_image_name(str(key))]
+    if not id_keys:
+        id_keys = [key for key in collection[0] if plain(str(key)) == "id"]
+    if not id_keys:
         return False
-    named = {*map(plain, reading.named_columns)}
-    has_ids = any(names_ids(key) and not any(map(str.isdigit, key)) for key in document)
-    if not (has_ids or any(_names_a_column(key) or plain(key) in named for key in document)):
+    image_ids = {str(record.get(id_keys[0])) for record in collection if isinstance(record, Mapping)}
+    return len(image_ids) > 1
+
+
+def _has_digit(text: str) -> bool:
+    return any(map(str.isdigit, text))
+
+
+def _keys_label_captions(collection: Mapping[Any, Any]) -> bool:
+    """Returns whether the keys are such as 0 to 4, or `blip2` and `gpt4`, which label the captions of one image."""
+    if not all(_looks_like_id(key) for key in collection):
+        return True
+    return all(str(key).isdigit() and len(str(key)) == 1 for key in collection)
+
+
+def _is_dict_of_columns(document: Mapping[Any, Any], reading: Reading) -> bool:
+    """Returns whether the values are columns as pandas and `datasets` give them: lists, or dicts by the row index."""
+    if not document or any(_looks_like_id(key) for key in document):
         return False
-    values = list(document.values())
-    if all(isinstance(value, Mapping) for value in values):
-        return all(value.keys() == values[0].keys() for value in values) and (has_ids or len(values) > 1)
-    if not all(isinstance(value, list | tuple) or hasattr(value, "tolist") for value in values):
+    user_columns = {plain(name) for name in reading.named_columns}
+    has_ids = any(is_id_name(key) and not _has_digit(key) for key in document)
+    if not has_ids and not any(_is_caption_key(key) or plain(key) in user_columns for key in document):
         return False
-    is_records = [
-        _is_records(value) and bool(value) and any(names_ids(str(key)) for key in value[0]) for value in values
-    ]
-    return len({*map(len, values)}) == 1 and not any(is_records) and (has_ids or any(map(names_captions, document)))
+
+    columns = list(document.values())
+    if all(isinstance(column, Mapping) for column in columns):
+        share_an_index = all(column.keys() == columns[0].keys() for column in columns)
+        return share_an_index and (has_ids or len(columns) > 1)
+
+    if not all(isinstance(column, list | tuple) or hasattr(column, "tolist") for column in columns):
+        return False
+    if len({len(column) for column in columns}) > 1 or any(_is_list_of_records_with_ids(cells) for cells in columns):
+        return False
+    return has_ids or any(is_caption_name(key) for key in document)
 
 
-def _columns(document: Mapping[Any, Any], source: str) -> Table:
-    first = next(iter(document.values()))
-    if not isinstance(first, Mapping):
-        return Table.of_columns(
-            [(name, list(cells)) for name, cells in document.items()], source, lambda row: f"{source}, row {row}"
-        )
-    return table_of_pairs([(key, {name: cells[key] for name, cells in document.items()}) for key in first], source)
+def _is_list_of_records_with_ids(value: Any) -> bool:
+    return _is_record_list(value) and bool(value) and any(is_id_name(str(key)) for key in value[0])
 
 
-def _pandas_split(names: Sequence[Any], rows: object, source: str) -> Table:
+def _table_from_dict_of_columns(document: Mapping[Any, Any], source: str) -> Table:
+    first_column = next(iter(document.values()))
+    if not isinstance(first_column, Mapping):
+        columns = [(name, list(cells)) for name, cells in document.items()]
+        return Table.from_columns(columns, source, lambda row: f"{source}, row {row}")
+
+    records_by_index = []
+    for index in first_column:
+        record = {name: cells[index] for name, cells in document.items()}
+        records_by_index.append((index, record))
+    return table_of_pairs(records_by_index, source)
+
+
+def _table_from_pandas_split(names: Sequence[Any], rows: object, source: str) -> Table:
+    """Returns the table for what pandas writes with `orient="split"`."""
     if not isinstance(rows, list) or not all(isinstance(row, list) and len(row) == len(names) for row in rows):
         raise DataError(f"{source}: 'data' must hold a list for each row, with a value for each of 'columns'.")
-    return Table.of_columns(
-        zip(names, zip(*rows, strict=True), strict=False), source, lambda row: f"{source}, data[{row}]"
-    )
-
-
-def _coco(annotations: Sequence[Any], images: Sequence[Any], source: str, reading: Reading) -> Table:
-    """COCO lists its files apart. Each gets a record first, so that none is lost and the order is theirs."""
-    captions = table_of_list(annotations, f"{source}, annotations")
-    id_column = captions.find("image_id")
-    if id_column is None:
-        return replace(captions, source=source)
-    files: dict[str, tuple[Any, Any]] = {}
-    for number, record in enumerate(images):
-        fields = record if isinstance(record, Mapping) else {}
-        if "id" not in fields or "file_name" not in fields:
-            fields = {plain(str(key)): value for key, value in fields.items()}
-        name = fields.get("file_name")
-        try:
-            entry = checked_id(fields.get("id")), name if isinstance(name, str) else None
-            if entry[0] is None:
-                raise DataError("'id' is missing.")
-            if files.setdefault(str(entry[0]), entry)[1] != entry[1]:
-                raise DataError(f"id {entry[0]} belongs to another image too.")
-        except DataError as error:
-            raise DataError(f"{source}, images[{number}]: {error}") from None
-
-    ids, names = map(list, zip(*files.values(), strict=True)) if files else ([], [])
-    for each in captions.columns[id_column]:
-        image_id, name = files.get(str(each)) or (each, None)
-        ids.append(image_id)
-        names.append(name)
-    columns: dict[str, Sequence[Any]] = {id_column: ids, "file_name": names}
-    for name, cells in captions.columns.items():
-        if not names_ids(name):  # An annotation's own id must never be taken for its image's.
-            columns[name] = [None if plain(name) == "split" else []] * len(files) + list(cells)
-
-    def place(row: int) -> str:
-        return f"{source}, images[{row}]" if row < len(files) else captions.place(row - len(files))
-
-    hidden_columns = _all_coco_fields(captions, images, ids, source) if reading.kept_columns else {}
-    return Table(source, columns, place, hidden_columns=hidden_columns)
-
-
-def _all_coco_fields(
-    annotations: Table, images: Sequence[Any], image_ids: Sequence[Any], source: str
-) -> dict[str, Sequence[Any]]:
-    """Returns every field of the images and the annotations, with a cell for each record of the joined table.
-
-    Each annotation gets its image's fields, so that they survive `--where`. If both have a field, the image's counts.
-    """
-    image_table = Table.of_records(images, source, lambda row: f"{source}, images[{row}]")
-    row_by_id: dict[str, int] = {}
-    for row, image_id in enumerate(image_table.columns.get(image_table.find("id") or "id", ())):
-        row_by_id.setdefault(str(checked_id(image_id)), row)
-    image_rows = [row_by_id.get(str(image_id)) for image_id in image_ids]
-
-    padding = [None] * (len(image_ids) - len(annotations))
-    fields: dict[str, Sequence[Any]] = {}
-    for name, cells in annotations.unflattened_columns().items():
-        fields[name] = [*padding, *cells]
-    for name, cells in image_table.unflattened_columns().items():
-        merged = list(fields.get(name) or [None] * len(image_ids))
-        for record, image_row in enumerate(image_rows):
-            if image_row is not None and not is_null(cells[image_row]):
-                merged[record] = cells[image_row]
-        fields[name] = merged
-    return fields
+    cells_by_column = zip(*rows, strict=True)
+    columns = zip(names, cells_by_column, strict=False)  # Without any rows, there are names and no cells.
+    return Table.from_columns(columns, source, lambda row: f"{source}, data[{row}]")

@@ -1,4 +1,4 @@
-"""Captions with their photos and splits, for training."""
+"""Reads training data: captions with their photos and splits."""
 
 from collections import Counter
 from dataclasses import replace
@@ -12,80 +12,112 @@ from capcritic.common.readers import read_parts, require_named_keys
 from capcritic.common.readers.kept_columns import attach_kept_columns
 from capcritic.common.readers.keys import Kind
 from capcritic.common.readers.locating import locate_photos, unpack_photos
-from capcritic.common.readers.merging import Images, merge_records, name_images
+from capcritic.common.readers.merging import Images, assign_image_ids, merge_records
 from capcritic.common.readers.mixed_rows import require_one_kind_of_row
 from capcritic.common.readers.options import GUESSED, Reading, option
 from capcritic.common.readers.roles import shown
 from capcritic.common.readers.rows import SPLIT_NAMES, Row, kind_of_split
 from capcritic.common.readers.source import Source, summary_of
+from capcritic.common.readers.table import Table
 
 
 def read_examples(
     path: Path, images: Path | None = None, reading: Reading = GUESSED, cache: Path | None = None
 ) -> list[Example]:
-    """`images` is the folder of the photos, if the captions do not say. Embedded photos are unpacked into `cache`."""
+    """Returns an example for each image of a caption file or folder, and prints what was read.
+
+    `images` is the folder of the photos, if the captions do not say. Embedded photos are unpacked into `cache`.
+    """
     root = path if path.is_dir() else path.parent
-    rows: list[Row] = []
-    paths: list[Path] = []
-    merged_parts: list[tuple[Source, Images]] = []
     parts = read_parts(path, "training", reading)
     require_named_keys([part.table for part in parts], reading)
+
+    rows: list[Row] = []
+    photo_paths: list[Path] = []
+    merged_parts: list[tuple[Source, Images]] = []
     for table, file in parts:
-        if table.splits and not any(map(kind_of_split, filter(None, {*table.splits}))) and len(parts) > 1:
+        if len(parts) > 1 and table.splits and not _has_standard_split(table):
             say(f"{table.source}: the split {table.splits[0]!r} is not train, val or test, and is left out.")
             continue
-        source = Source.of(table, "training", reading)
-        if source.keys.photos is None and source.keys.all[0].kind is Kind.POSITION:
-            raise DataError(
-                f"{table.source} does not say which photo a caption is of. It has:{shown(table, list(table.columns))}\n"
-                f"Name the column with {option('photo-column')}."
-            )
-        merged = merge_records(source, root=str(root.absolute()), keep_repeats=True)
-        require_one_kind_of_row(source, merged.owners)
-        counts = summary_of([row.captions for row in merged.rows])
-        tell(f"Read {source.described(merged.named_by)}: {counts}.", *source.notes)
-        captioned = next((row for row in merged.rows if row.captions), None)
-        if captioned:
-            say(f"  A reference of {captioned.label!r:.80}: {excerpt(captioned.captions[0])}")
-        located = iter(locate_photos([row for row in merged.rows if not row.embedded], file, root, images))
-        unpacked = iter(unpack_photos([row for row in merged.rows if row.embedded], cache))
+        source, merged = _merge_table(table, root, reading)
+        _report_part(source, merged)
         rows += merged.rows
+        photo_paths += _find_photo_paths(merged.rows, file, root, images, cache)
         if reading.kept_columns:
             merged_parts.append((source, merged))
-        paths += [next(unpacked if row.embedded else located) for row in merged.rows]
     if not rows:
         raise DataError(f"{path} has no split that is named as train, val or test. Name the files to read.")
-    name_images(rows, [photo.name for photo in paths])
+
+    assign_image_ids(rows, [photo_path.name for photo_path in photo_paths])
     attach_kept_columns(merged_parts, reading.kept_columns)
-    kinds = _kinds_of_splits(rows, path)
+    split_kinds = _classify_splits(rows, path)
     examples = [
-        Example(row.label, photo, tuple(row.captions), kinds[row.split], columns=row.columns)
-        for row, photo in zip(rows, paths, strict=True)
+        Example(row.label, photo_path, tuple(row.captions), split_kinds[row.split], columns=row.columns)
+        for row, photo_path in zip(rows, photo_paths, strict=True)
     ]
-    return _with_distinct_ids(examples, rows) if len(kinds) > len({*kinds.values()}) else examples
+
+    two_splits_share_a_kind = len(set(split_kinds.values())) < len(split_kinds)
+    return _make_ids_distinct(examples, rows) if two_splits_share_a_kind else examples
 
 
-def _kinds_of_splits(rows: list[Row], path: Path) -> dict[str | None, Split | None]:
-    """An image of a split that is none of the three is left out, as one without a split is."""
-    firsts = {row.split: row for row in reversed(rows)}
-    kinds = {name: kind_of_split(name) if name else None for name in firsts}
-    others = [name for name, kind in kinds.items() if name and not kind]
-    for name in others:
-        if meant := get_close_matches(name, SPLIT_NAMES, 1, cutoff=0.75):
-            raise DataError(f"{firsts[name].place}: 'split': there is no split {name!r}. Did you mean '{meant[0]}'?")
-    if others and "train" not in kinds.values():
-        raise DataError(f"{path} has the splits {listed(others)}. For training, name them train, val and test.")
-    if others:
-        say(f"{path}: only train, val and test are used, and not {listed(others)}.")
+def _has_standard_split(table: Table) -> bool:
+    return any(kind_of_split(split) for split in set(table.splits or ()) if split)
+
+
+def _merge_table(table: Table, root: Path, reading: Reading) -> tuple[Source, Images]:
+    source = Source.of(table, "training", reading)
+    if source.keys.photos is None and source.keys.all[0].kind is Kind.POSITION:
+        raise DataError(
+            f"{table.source} does not say which photo a caption is of. It has:{shown(table, list(table.columns))}\n"
+            f"Name the column with {option('photo-column')}."
+        )
+
+    merged = merge_records(source, root=str(root.absolute()), keep_repeats=True)
+    require_one_kind_of_row(source, merged.owners)
+    return source, merged
+
+
+def _report_part(source: Source, merged: Images) -> None:
+    counts = summary_of([row.captions for row in merged.rows])
+    tell(f"Read {source.described(merged.named_by)}: {counts}.", *source.notes)
+
+    first_captioned = next((row for row in merged.rows if row.captions), None)
+    if first_captioned:
+        say(f"  A reference of {first_captioned.label!r:.80}: {excerpt(first_captioned.captions[0])}")
+
+
+def _find_photo_paths(rows: list[Row], file: Path, root: Path, images: Path | None, cache: Path | None) -> list[Path]:
+    """Returns the path of each row's photo, which is in the cache if the photo is embedded."""
+    located = iter(locate_photos([row for row in rows if not row.embedded], file, root, images))
+    unpacked = iter(unpack_photos([row for row in rows if row.embedded], cache))
+    return [next(unpacked) if row.embedded else next(located) for row in rows]
+
+
+def _classify_splits(rows: list[Row], path: Path) -> dict[str | None, Split | None]:
+    """Maps each split's name to train, val or test. Any other split maps to None, like images without a split."""
+    first_rows = {row.split: row for row in reversed(rows)}
+    kinds = {name: kind_of_split(name) if name else None for name in first_rows}
+    unknown_names = [name for name, kind in kinds.items() if name and not kind]
+    if not unknown_names:
+        return kinds
+
+    for name in unknown_names:
+        similar_names = get_close_matches(name, SPLIT_NAMES, n=1, cutoff=0.75)
+        if similar_names:
+            place = first_rows[name].place
+            raise DataError(f"{place}: 'split': there is no split {name!r}. Did you mean '{similar_names[0]}'?")
+    if "train" not in kinds.values():
+        raise DataError(f"{path} has the splits {listed(unknown_names)}. For training, name them train, val and test.")
+    say(f"{path}: only train, val and test are used, and not {listed(unknown_names)}.")
     return kinds
 
 
-def _with_distinct_ids(examples: list[Example], rows: list[Row]) -> list[Example]:
-    """Two splits of one kind, such as test_a and test_b, may each number their images from 0."""
-    counts = Counter((example.split, str(example.image_id)) for example in examples)
-    return [
-        replace(example, image_id=f"{row.split}/{example.image_id}")
-        if counts[example.split, str(example.image_id)] > 1
-        else example
-        for example, row in zip(examples, rows, strict=True)
-    ]
+def _make_ids_distinct(examples: list[Example], rows: list[Row]) -> list[Example]:
+    """Puts the split's name before each id that repeats. Both test_a and test_b may number their images from 0."""
+    id_counts = Counter((example.split, str(example.image_id)) for example in examples)
+    distinct_examples = []
+    for example, row in zip(examples, rows, strict=True):
+        if id_counts[example.split, str(example.image_id)] > 1:
+            example = replace(example, image_id=f"{row.split}/{example.image_id}")
+        distinct_examples.append(example)
+    return distinct_examples

@@ -1,18 +1,18 @@
-"""Flickr token files, of `name.jpg#n<TAB>caption` lines, and Flickr8k's three split lists."""
+"""Reads Flickr token files, whose lines are `name.jpg#n<TAB>caption`, and Flickr8k's three split lists."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from capcritic.common.console import say
 from capcritic.common.dataset import Split
 from capcritic.common.errors import DataError
 from capcritic.common.readers.lines import Lines, read_text
-from capcritic.common.readers.listing import entries_of
+from capcritic.common.readers.listing import list_entries
 from capcritic.common.readers.options import Reading
-from capcritic.common.readers.rows import Purpose, mentions_an_image
-from capcritic.common.readers.table import Table
+from capcritic.common.readers.rows import Purpose, has_image_suffix
+from capcritic.common.readers.table import Columns, Table
 
 TOKEN_FILE = "Flickr8k.token.txt"
 _SPLIT_FILES: dict[Split, str] = {
@@ -21,87 +21,112 @@ _SPLIT_FILES: dict[Split, str] = {
     "test": "Flickr_8k.testImages.txt",
 }
 
-_NAME = r'"?(?P<name>[^\t,;|"#]+\.(?:jpe?g|png)(?:\.\d+)?)'
+_PHOTO_NAME = r'"?(?P<name>[^\t,;|"#]+\.(?:jpe?g|png)(?:\.\d+)?)'
+# Flickr8k-CN puts a language between the name and the number, as in `name.jpg#enc#0`.
 _CAPTION_LINE = re.compile(
-    _NAME + r'(?:#(?P<language>[a-z]{2,8}))?#\d+"?(?:$|[\s,;|]+(?P<caption>[^\t]*))', re.IGNORECASE
+    _PHOTO_NAME + r'(?:#(?P<language>[a-z]{2,8}))?#\d+"?(?:$|[\s,;|]+(?P<caption>[^\t]*))', re.IGNORECASE
 )
-_SPLIT_LINE = re.compile(_NAME + r'"?[\s,;|]*', re.IGNORECASE)
-_quoted_cell = re.compile(r'"(?! )((?:[^"]|"")*+)"[,;|]*|"("".*)"[,;|]*').fullmatch
+_SPLIT_LINE = re.compile(_PHOTO_NAME + r'"?[\s,;|]*', re.IGNORECASE)
+_match_quoted_cell = re.compile(r'"(?! )((?:[^"]|"")*+)"[,;|]*|"("".*)"[,;|]*').fullmatch
 
 
-def is_token_file(lines: Lines) -> bool:
-    return any(_CAPTION_LINE.match(line) for _, line in lines.filled(100))
+class _SplitEntry(NamedTuple):
+    """One line of a split list."""
 
-
-def read_token_file(lines: Lines, path: Path, purpose: Purpose, reading: Reading) -> Table:
-    numbers: list[int] = []
-    names: list[str] = []
-    captions: list[str | list[str]] = []
-    languages: list[str | None] = []
-    spellings: dict[str, str] = {}
-    for at, line in _matching_lines(lines, _CAPTION_LINE, "name.jpg#0<TAB>caption"):
-        caption = line["caption"] or ""
-        # A spreadsheet's quotes. Training leaves them to the tokenizer, because stored digests of the data hold them.
-        if purpose != "training" and (quoted := _quoted_cell(caption)):
-            caption = (quoted[1] or quoted[2] or "").replace('""', '"')
-        numbers.append(at)
-        names.append(spellings.setdefault(line["name"].lower(), line["name"]))
-        captions.append(caption)
-        languages.append(line["language"])  # Flickr8k-CN's names are such as `name.jpg#enc#0`.
-
-    has_lists = purpose != "predictions" and path.name.lower().startswith("flickr8k")
-    listed = _read_split_lists(path.parent, reading) if has_lists else {}
-    uncaptioned = [entry for name, entry in listed.items() if name not in spellings]
-    names += [entry.name for entry in uncaptioned]
-    captions += [[] for _ in uncaptioned]
-    splits = [listed[name.lower()].split if name.lower() in listed else None for name in names] if listed else None
-
-    def place(row: int) -> str:
-        return lines.place(numbers[row]) if row < len(numbers) else uncaptioned[row - len(numbers)].place
-
-    columns: dict[str, Sequence[Any]] = {"image": names, "caption": captions}
-    if any(languages):
-        columns["language"] = [*languages, *[None] * len(uncaptioned)]
-    return Table(lines.source, columns, place, named=False, splits=splits)
-
-
-class _Listed(NamedTuple):
     name: str
     split: Split
     place: str
 
 
-def _read_split_lists(folder: Path, reading: Reading) -> dict[str, _Listed]:
-    entries = entries_of(folder)
-    missing = [name for name in _SPLIT_FILES.values() if name.lower() not in entries]
-    if len(missing) == len(_SPLIT_FILES):
+def is_token_file(lines: Lines) -> bool:
+    """Returns whether any of the first lines has the form of a token file."""
+    return any(_CAPTION_LINE.match(line) for _, line in lines.non_blank(100))
+
+
+def read_token_file(lines: Lines, path: Path, purpose: Purpose, reading: Reading) -> Table:
+    """Returns a record for each caption, followed by one for each photo that only a split list names."""
+    line_indices: list[int] = []
+    names: list[str] = []
+    captions: list[str | list[str]] = []
+    languages: list[str | None] = []
+    first_spellings: dict[str, str] = {}
+    for index, match in _match_lines(lines, _CAPTION_LINE, "name.jpg#0<TAB>caption"):
+        caption = match["caption"] or ""
+        # Training leaves a spreadsheet's quotes to the tokenizer, because stored digests of the data include them.
+        if purpose != "training":
+            quoted = _match_quoted_cell(caption)
+            if quoted:
+                caption = (quoted[1] or quoted[2] or "").replace('""', '"')
+        line_indices.append(index)
+        names.append(first_spellings.setdefault(match["name"].lower(), match["name"]))
+        captions.append(caption)
+        languages.append(match["language"])
+
+    split_entries: dict[str, _SplitEntry] = {}
+    if purpose != "predictions" and path.name.lower().startswith("flickr8k"):
+        split_entries = _read_split_lists(path.parent, reading)
+    uncaptioned = [entry for name, entry in split_entries.items() if name not in first_spellings]
+    for entry in uncaptioned:
+        names.append(entry.name)
+        captions.append([])
+        languages.append(None)
+
+    splits = None
+    if split_entries:
+        split_by_name = {name: entry.split for name, entry in split_entries.items()}
+        splits = [split_by_name.get(name.lower()) for name in names]
+
+    def place(row: int) -> str:
+        if row < len(line_indices):
+            return lines.place(line_indices[row])
+        return uncaptioned[row - len(line_indices)].place
+
+    columns: Columns = {"image": names, "caption": captions}
+    if any(languages):
+        columns["language"] = languages
+    return Table(lines.source, columns, place, named=False, splits=splits)
+
+
+def _read_split_lists(folder: Path, reading: Reading) -> dict[str, _SplitEntry]:
+    """Returns the entries of the three split lists by photo name in lower case, or nothing if there are no lists."""
+    files = list_entries(folder)
+    missing_files = [name for name in _SPLIT_FILES.values() if name.lower() not in files]
+    if len(missing_files) == len(_SPLIT_FILES):
         return {}
-    if missing:
-        raise DataError(f"{folder} lacks {' and '.join(missing)}. Give all three split lists, or none.")
-    listed: dict[str, _Listed] = {}
-    for split, name in _SPLIT_FILES.items():
-        path = entries[name.lower()]
-        lines = Lines.of(read_text(path, reading), path)
-        for at, line in _matching_lines(lines, _SPLIT_LINE, "name.jpg"):
-            earlier = listed.setdefault(line["name"].lower(), _Listed(line["name"], split, lines.place(at))).split
-            if earlier != split:
-                raise DataError(f"{lines.place(at)}: {line['name']} is in {_SPLIT_FILES[earlier]} too.")
-    return listed
+    if missing_files:
+        raise DataError(f"{folder} lacks {' and '.join(missing_files)}. Give all three split lists, or none.")
+
+    entries: dict[str, _SplitEntry] = {}
+    for split, file_name in _SPLIT_FILES.items():
+        path = files[file_name.lower()]
+        lines = Lines.from_text(read_text(path, reading), path)
+        for index, match in _match_lines(lines, _SPLIT_LINE, "name.jpg"):
+            entry = _SplitEntry(match["name"], split, lines.place(index))
+            first_entry = entries.setdefault(entry.name.lower(), entry)
+            if first_entry.split != split:
+                raise DataError(f"{entry.place}: {entry.name} is in {_SPLIT_FILES[first_entry.split]} too.")
+    return entries
 
 
-def _matching_lines(lines: Lines, pattern: re.Pattern[str], form: str) -> Iterator[tuple[int, re.Match[str]]]:
-    """Lines above the first match that name no image are a title or header."""
-    titles: list[int] = []
-    started = False
-    for at, line in lines.filled():
-        if row := pattern.fullmatch(line):
-            if titles and not started:
-                say(f"{lines.source}: skipped {len(titles)} title or header line(s).")
-            started = True
-            yield at, row
-        elif started or mentions_an_image(line):
-            raise DataError(f"{lines.place(at)}: expected '{form}' and no other column, found {line[:200]!r}.")
+def _match_lines(lines: Lines, pattern: re.Pattern[str], expected_form: str) -> Iterator[tuple[int, re.Match[str]]]:
+    """Yields the index and the match of each line. Raises `DataError` for a line that does not match.
+
+    Lines above the first match that name no image are skipped as a title or a header.
+    """
+    title_indices: list[int] = []
+    has_matched = False
+    for index, line in lines.non_blank():
+        match = pattern.fullmatch(line)
+        if match:
+            if title_indices and not has_matched:
+                say(f"{lines.source}: skipped {len(title_indices)} title or header line(s).")
+            has_matched = True
+            yield index, match
+        elif has_matched or has_image_suffix(line):
+            place = lines.place(index)
+            raise DataError(f"{place}: expected '{expected_form}' and no other column, found {line[:200]!r}.")
         else:
-            titles.append(at)
-    if titles and not started:
-        raise DataError(f"{lines.place(titles[0])}: expected '{form}', and no line has that form.")
+            title_indices.append(index)
+
+    if title_indices and not has_matched:
+        raise DataError(f"{lines.place(title_indices[0])}: expected '{expected_form}', and no line has that form.")

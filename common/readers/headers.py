@@ -1,8 +1,8 @@
-"""Where a table of text starts, what stands between its cells, and what its columns are called."""
+"""Finds a text table's header row, its delimiter and the names of its columns."""
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
@@ -10,126 +10,203 @@ from typing import NamedTuple
 from capcritic.common.console import say
 from capcritic.common.errors import DataError
 from capcritic.common.readers.lines import MAX_LINE_CHARACTERS, Lines, is_blank
-from capcritic.common.readers.names import names_captions, names_ids, names_images, plain, text_name
+from capcritic.common.readers.names import classify_name, is_caption_name, is_id_name, is_image_name, plain
 from capcritic.common.readers.options import Reading
-from capcritic.common.readers.prose import is_a_sentence, share
-from capcritic.common.readers.rows import is_a_file_name, mentions_an_image
+from capcritic.common.readers.prose import is_sentence, share
+from capcritic.common.readers.rows import has_image_suffix, is_file_name
 
-_SEPARATORS = "\t|;,"
-_LINES_SEARCHED, _MOST_TITLES, _ROWS_SAMPLED = 100, 10, 30
-_MOST_COLUMNS = 2_000
-_is_a_number = re.compile(r"-?\d[\d.]*").fullmatch
+_DELIMITERS = "\t|;,"
+_LINES_SEARCHED = 100
+_MAX_TITLE_LINES = 10
+_ROWS_SAMPLED = 30
+_LINES_SAMPLED = 20 * _ROWS_SAMPLED  # A row with quoted line breaks takes several lines.
+_MAX_COLUMNS = 2_000
+_is_number = re.compile(r"-?\d[\d.]*").fullmatch
+_has_digit = re.compile(r"\d").search
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
 
 
-class Layout(NamedTuple):
-    separator: str
+class TableLayout(NamedTuple):
+    """How to split the lines of a text file into columns."""
+
+    delimiter: str
     names: list[str]
-    first_row: int
-    """How many lines come before the data."""
-    named: bool = True
+    first_data_line: int
+    """The number of title and header lines before the data."""
+    has_header: bool = True
+    """Whether the names come from a header row. Otherwise they are made up."""
 
 
-def known_header(lines: Lines, reading: Reading) -> Layout | None:
-    """The first line whose names leave no doubt that it is a header. Those above it are titles."""
-    asked = {*map(plain, reading.named_columns)}
-    for at, line in lines.filled(_LINES_SEARCHED):
-        layouts = [Layout(separator, names_in(lines.texts[at], separator), at + 1) for separator in _SEPARATORS]
+def find_known_header(lines: Lines, reading: Reading) -> TableLayout | None:
+    """Returns the layout for the first line whose names show that it is a header row. Lines above it are titles."""
+    user_columns = {plain(name) for name in reading.named_columns}
+    for index, line in lines.non_blank(_LINES_SEARCHED):
+        layouts = [
+            TableLayout(delimiter, split_header(lines.texts[index], delimiter), first_data_line=index + 1)
+            for delimiter in _DELIMITERS
+        ]
         for layout in sorted(layouts, key=lambda layout: -len(layout.names)):
-            names = [name for name in layout.names if name]
-            if 2 <= len(names) <= _MOST_COLUMNS and not any(map(is_a_file_name, names)):
-                captions = [name for name in names if text_name(name).exact or plain(name) in asked]
-                ids = [name for name in names if names_images(name) or plain(name) in ("id", "index")]
-                if captions and len({*captions, *ids}) >= 2:
-                    return layout
-        if mentions_an_image(line) and at > _MOST_TITLES:
+            if _are_known_names(layout.names, user_columns):
+                return layout
+        if has_image_suffix(line) and index > _MAX_TITLE_LINES:
             break
     return None
 
 
-def guessed_layout(lines: Lines) -> Layout | None:
-    """A header of other names, or none. Without one, a table is an id or a file name, and a caption."""
-    titles: list[int] = []
-    for at, _ in lines.filled(_LINES_SEARCHED)[:_MOST_TITLES]:
-        for separator in _SEPARATORS:
-            rows = _sampled_rows(lines, at, separator)
+def guess_layout(lines: Lines) -> TableLayout | None:
+    """Returns the layout of a table whose header has unknown names, or that has no header, or None for other text.
+
+    A table without a header must have two columns: an id or a file name, and a caption.
+    """
+    title_indices: list[int] = []
+    for index, _ in lines.non_blank(_LINES_SEARCHED)[:_MAX_TITLE_LINES]:
+        for delimiter in _DELIMITERS:
+            rows = _sample_rows(lines, index, delimiter)
             if not rows or len(rows[0]) < 2:
                 continue
-            if _heads(names := names_in(lines.texts[at], separator), rows[1:]):
-                return Layout(separator, names, at + 1)
-            if made_up := _names_for(rows, separator):
-                if misfit := [title for title in titles if mentions_an_image(lines.texts[title])]:
-                    found = lines.texts[misfit[0]][:200]
-                    raise DataError(f"{lines.place(misfit[0])}: expected a file name and a caption, found {found!r}.")
-                if titles:
-                    say(f"{lines.source}: skipped {len(titles)} title or header line(s).")
-                return Layout(separator, made_up, at, named=False)
-        titles.append(at)
+
+            names = split_header(lines.texts[index], delimiter)
+            if _is_header_row(names, rows[1:]):
+                return TableLayout(delimiter, names, first_data_line=index + 1)
+
+            made_up_names = _name_headerless_columns(rows, delimiter)
+            if made_up_names:
+                _report_skipped_titles(lines, title_indices)
+                return TableLayout(delimiter, made_up_names, first_data_line=index, has_header=False)
+        title_indices.append(index)
     return None
 
 
-def names_in(line: str, separator: str) -> list[str]:
-    cells = line.split(separator)
+def split_header(line: str, delimiter: str) -> list[str]:
+    """Returns the column names in a header row, without quotes, comment marks or empty names at its end."""
+    cells = line.split(delimiter)
     with suppress(csv.Error):
-        quoted = next(csv.reader([line], delimiter=separator, skipinitialspace=True, strict=True), [])
-        cells = quoted if len(quoted) > 1 else cells
+        csv_cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True), [])
+        if len(csv_cells) > 1:
+            cells = csv_cells
+
     names = [cell.strip(' \t\xa0\ufeff"#,;') for cell in cells]
     while names and not names[-1]:
         names.pop()
     return names
 
 
-def _sampled_rows(lines: Lines, start: int, separator: str) -> list[list[str]]:
-    def parsed() -> Iterator[list[str]]:
-        texts = (f"{line}\n" for line in lines.texts[start : start + 20 * _ROWS_SAMPLED] if not is_blank(line))
-        with suppress(csv.Error):
-            yield from csv.reader(texts, delimiter=separator)
-
-    return list(islice(parsed(), _ROWS_SAMPLED))
+def is_clearly_id(cell: str) -> bool:
+    """Returns whether the cell is a file name, or one word with a digit in it."""
+    text = cell.strip()
+    return is_file_name(text) or (" " not in text and any(map(str.isdigit, text)))
 
 
-def _heads(names: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
-    """Whether these are the names of the rows' columns, and neither a title nor a row like them."""
-    if not 2 <= len(names) <= _MOST_COLUMNS or not rows or any(map(is_a_file_name, names)):
+def may_be_id(cell: str, following_text: str, delimiter: str) -> bool:
+    """Returns whether a line's first cell may be an id, and is not just the start of a caption.
+
+    In a caption, a comma is followed by a space, or by the rest of a number such as 1,000.
+    """
+    if delimiter == "," and cell.isdigit() and len(cell) < 4 and re.match(r"\d{3}\b", following_text):
         return False
-    if [*filter(None, names)] == [*map(str, range(len(names) - (not names[0])))]:
-        return len(rows[0]) == len(names)  # pandas numbers the columns that have no names.
-    if _is_a_number(names[0]) or any(len(name.split()) > 4 or name.endswith(".") for name in names):
+    if is_clearly_id(cell):
+        return True
+    is_one_word = cell.isascii() and len(cell.split()) == 1
+    return is_one_word and (delimiter == "\t" or not following_text.startswith(" "))
+
+
+def _are_known_names(header: Sequence[str], user_columns: set[str]) -> bool:
+    """Returns whether the names include one for captions, and a second one for captions or for ids."""
+    names = [name for name in header if name]
+    if not 2 <= len(names) <= _MAX_COLUMNS or any(is_file_name(name) for name in names):
         return False
-    fitting = [row for row in rows if len(row) >= len(names) and not any(map(str.strip, row[len(names) :]))]
-    is_known = any(names_ids(name) and name for name in names) and any(map(names_captions, names))
-    if len(fitting) < 0.8 * len(rows) or (any(map(is_a_sentence, names)) and not is_known):
+    caption_names = {name for name in names if classify_name(name).exact or plain(name) in user_columns}
+    id_names = {name for name in names if is_image_name(name) or plain(name) in ("id", "index")}
+    return bool(caption_names) and len(caption_names | id_names) >= 2
+
+
+def _report_skipped_titles(lines: Lines, title_indices: Sequence[int]) -> None:
+    """Says how many lines are skipped. Raises `DataError` if one names an image, since that is a broken row."""
+    for index in title_indices:
+        line = lines.texts[index]
+        if has_image_suffix(line):
+            raise DataError(f"{lines.place(index)}: expected a file name and a caption, found {line[:200]!r}.")
+    if title_indices:
+        say(f"{lines.source}: skipped {len(title_indices)} title or header line(s).")
+
+
+def _sample_rows(lines: Lines, start: int, delimiter: str) -> list[list[str]]:
+    """Returns the first rows from the line at `start` on, as far as they can be parsed."""
+    texts = (f"{line}\n" for line in lines.texts[start : start + _LINES_SAMPLED] if not is_blank(line))
+    rows = []
+    with suppress(csv.Error):
+        for row in islice(csv.reader(texts, delimiter=delimiter), _ROWS_SAMPLED):
+            rows.append(row)
+    return rows
+
+
+def _is_header_row(names: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
+    """Returns whether these are the names of the rows' columns, and neither a title nor a row like the others."""
+    if not 2 <= len(names) <= _MAX_COLUMNS or not rows or any(is_file_name(name) for name in names):
         return False
-    has_digits = [share((row[0] for row in rows), re.compile(r"\d").search) == 1, bool(re.search(r"\d", names[0]))]
-    holds_ids = any(share(cells, lambda cell: is_an_id(cell, "", ",")) == 1 for cells in zip(*fitting, strict=False))
-    names_both = any(map(names_images, names)) and any(map(names_captions, names))
-    return not all(has_digits) and (holds_ids or names_both or all(map(names_captions, names)))
+    if _are_pandas_column_numbers(names):
+        return len(rows[0]) == len(names)
+    if _is_number(names[0]) or any(len(name.split()) > 4 or name.endswith(".") for name in names):
+        return False
+
+    fitting_rows = [row for row in rows if _fits_width(row, len(names))]
+    if len(fitting_rows) < 0.8 * len(rows):
+        return False
+
+    has_caption_name = any(is_caption_name(name) for name in names)
+    has_id_name = any(name and is_id_name(name) for name in names)
+    if any(is_sentence(name) for name in names) and not (has_id_name and has_caption_name):
+        return False
+    if _has_digit(names[0]) and all(_has_digit(row[0]) for row in rows):
+        return False  # The first cell is an id like those below it.
+
+    if has_caption_name and any(is_image_name(name) for name in names):
+        return True
+    if all(is_caption_name(name) for name in names):
+        return True
+    return any(_may_all_be_ids(cells) for cells in zip(*fitting_rows, strict=False))
 
 
-def _names_for(rows: Sequence[Sequence[str]], separator: str) -> list[str] | None:
-    def starts_with_an_id(row: Sequence[str]) -> bool:
-        return len(row) > 1 and is_an_id(row[0], row[1], separator)
+def _are_pandas_column_numbers(names: Sequence[str]) -> bool:
+    """Returns whether the names are 0, 1, 2 and so on, after an empty one for the index if that was saved."""
+    numbered_names = names if names[0] else names[1:]
+    return list(numbered_names) == [str(number) for number in range(len(numbered_names))]
 
-    def ends_with_a_file(row: Sequence[str]) -> bool:
-        filled = [*filter(None, map(str.strip, row))]
-        return len(row) > 1 and bool(filled) and is_a_file_name(filled[-1]) and not is_a_file_name(row[0].strip())
 
-    for test, names in ((ends_with_a_file, ["caption", "image"]), (starts_with_an_id, ["image_id", "caption"])):
-        # A title such as "sep=;" passes for a row, unless the rows start with files or numbers and it does not.
-        is_odd = share((row[0] for row in rows[1:] if row), is_surely_an_id) > 0.8 and not is_surely_an_id(rows[0][0])
-        if test(rows[0]) and sum(map(test, rows)) > 0.6 * len(rows) and not is_odd:
-            return ["image", "caption"] if is_a_file_name(rows[0][0].strip()) else names
+def _fits_width(row: Sequence[str], width: int) -> bool:
+    return len(row) >= width and not any(cell.strip() for cell in row[width:])
+
+
+def _may_all_be_ids(cells: Sequence[str]) -> bool:
+    return all(may_be_id(cell, following_text="", delimiter=",") for cell in cells)
+
+
+def _name_headerless_columns(rows: Sequence[Sequence[str]], delimiter: str) -> list[str] | None:
+    """Returns names for the two columns of rows without a header, or None if they are not such rows."""
+
+    def starts_with_id(row: Sequence[str]) -> bool:
+        return len(row) > 1 and may_be_id(row[0], row[1], delimiter)
+
+    def fits_first_and_most_rows(test: Callable[[Sequence[str]], bool]) -> bool:
+        return test(rows[0]) and sum(test(row) for row in rows) > 0.6 * len(rows)
+
+    # A title such as "sep=;" would pass for a row, were it not that the real rows start with files or numbers.
+    first_cell = rows[0][0]
+    later_first_cells = [row[0] for row in rows[1:] if row]
+    if share(later_first_cells, is_clearly_id) > 0.8 and not is_clearly_id(first_cell):
+        return None
+
+    if fits_first_and_most_rows(_ends_with_file_name):
+        return ["caption", "image"]
+    if fits_first_and_most_rows(starts_with_id):
+        return ["image", "caption"] if is_file_name(first_cell.strip()) else ["image_id", "caption"]
     return None
 
 
-def is_surely_an_id(cell: str) -> bool:
-    return is_a_file_name(cell.strip()) or (" " not in cell.strip() and any(map(str.isdigit, cell)))
-
-
-def is_an_id(cell: str, following: str, separator: str) -> bool:
-    """A first word before a comma is none: prose has a space after the comma, or the rest of a number."""
-    if separator == "," and cell.isdigit() and len(cell) < 4 and re.match(r"\d{3}\b", following):
+def _ends_with_file_name(row: Sequence[str]) -> bool:
+    """Returns whether the row's last non-empty cell is a file name, and its first cell is not."""
+    filled_cells = [cell.strip() for cell in row if cell.strip()]
+    if len(row) < 2 or not filled_cells:
         return False
-    is_a_word = cell.isascii() and len(cell.split()) == 1
-    return is_surely_an_id(cell) or (is_a_word and (separator == "\t" or not following.startswith(" ")))
+    return is_file_name(filled_cells[-1]) and not is_file_name(row[0].strip())

@@ -15,8 +15,8 @@ from capcritic.common.errors import DataError, listed
 from capcritic.common.readers.cells import is_null
 from capcritic.common.readers.merging import Images
 from capcritic.common.readers.names import plain
-from capcritic.common.readers.paths import with_paths
-from capcritic.common.readers.rows import Embedded, Row
+from capcritic.common.readers.paths import add_path_columns
+from capcritic.common.readers.rows import EmbeddedPhoto, Row
 from capcritic.common.readers.source import Source
 from capcritic.common.readers.table import KEY, Table
 
@@ -51,7 +51,7 @@ def _find_cells(source: Source, name: str) -> _Cells | None:
         if cells is not None:
             return enumerate(cells)
 
-        table_with_path = with_paths(table, [name])
+        table_with_path = add_path_columns(table, [name])
         if name in table_with_path.columns:
             return enumerate(table_with_path.columns[name])
     return _find_in_annotations(source, name)
@@ -135,7 +135,7 @@ def _to_json_value(value: Any, depth: int = 0) -> Any:
     # pandas' own nulls are recognised by name, so that pandas need not be imported.
     if is_null(value) or type(value).__name__ in ("NAType", "NaTType"):
         return None
-    if isinstance(value, bytes | bytearray | memoryview | Embedded):
+    if isinstance(value, bytes | bytearray | memoryview | EmbeddedPhoto):
         raise DataError("it holds bytes. Store text, numbers, lists or records there, such as a file's path.")
     if hasattr(value, "tolist"):
         return _to_json_value(_numpy_to_python(value), depth + 1)

@@ -1,4 +1,4 @@
-"""The columns that say which image a record is of: its photo, and every column that may hold its id."""
+"""Finds the columns that say which image a record belongs to: its photo, and every column that may hold its id."""
 
 import re
 from collections.abc import Sequence
@@ -14,146 +14,216 @@ from capcritic.common.readers.cells import is_null
 from capcritic.common.readers.names import (
     IMAGE_ID_NAMES,
     PHOTO_NAMES,
-    Hint,
+    NameHint,
+    classify_name,
+    innermost_key,
+    is_id_name,
+    is_image_name,
     is_nested,
-    last_part,
-    names_ids,
-    names_images,
-    text_name,
 )
 from capcritic.common.readers.options import Reading, option
 from capcritic.common.readers.prose import share
 from capcritic.common.readers.roles import shown
-from capcritic.common.readers.rows import Embedded, ImageId, Purpose, id_from_text, is_a_file_name, mentions_an_image
-from capcritic.common.readers.table import KEY, Table, as_one_column
+from capcritic.common.readers.rows import EmbeddedPhoto, ImageId, Purpose, has_image_suffix, is_file_name, parse_id
+from capcritic.common.readers.table import KEY, Table, coalesce_columns
 
-_LONGEST_PATH = 4096
+_MAX_PATH_LENGTH = 4096
+_ID_NAMES_BY_PREFERENCE = (*IMAGE_ID_NAMES, "id")
+# The `#0` in Flickr's `name.jpg#0`.
 _CAPTION_NUMBER = re.compile(rf"({IMAGE_SUFFIX}[.\d]*)#\d+$")
-_could_be_an_id = re.compile(r"(?!-?\d*\.\d*[1-9]\d*$|(?i:true|false)$)\S{1,200}").fullmatch
-# As pandas saves a PIL image. Its address is used again for other images, so it is no id.
-_is_a_printed_object = re.compile(r"\[?<[\w.]+ [^<>]* at 0x[0-9A-Fa-f]+>\]?").fullmatch
+# One word that is neither a fraction nor a boolean.
+_could_be_id = re.compile(r"(?!-?\d*\.\d*[1-9]\d*$|(?i:true|false)$)\S{1,200}").fullmatch
+# pandas saves a PIL image as its repr. The memory address in it is used again for other images, so it is no id.
+_is_object_repr = re.compile(r"\[?<[\w.]+ [^<>]* at 0x[0-9A-Fa-f]+>\]?").fullmatch
+
+_PhotoCell = str | EmbeddedPhoto | None
 
 
 class Kind(Enum):
+    """What a key's values are."""
+
     FILE = auto()
+    """The paths or file names of the photos."""
     IMAGE_ID = auto()
-    """By its name, or because the user says so."""
+    """Ids that are known to be those of images, from the column's name or because the user says so."""
     ID = auto()
-    """Of the image, or of the caption, or of something else."""
+    """Ids that may belong to images, to captions or to something else."""
     UNNAMED = auto()
-    """Its name says nothing, but the table has no other."""
+    """Values that look like ids, in a column whose name says nothing. They count only if there is no other key."""
     POSITION = auto()
+    """The records' positions."""
 
 
 @dataclass(frozen=True, eq=False)
 class Key:
+    """A column that may identify images, with its value for each record."""
+
     name: str
     kind: Kind
     values: Sequence[ImageId | None]
 
     @cached_property
     def counts_rows(self) -> bool:
-        """Any two such columns match each other, whatever the order of their images."""
-        first = str(self.values[0])
-        numbers = range(int(first), int(first) + len(self.values)) if first in ("0", "1") else ()
-        return bool(numbers) and all(str(value) == str(n) for value, n in zip(self.values, numbers, strict=True))
+        """Whether the values count up from 0 or 1. Any two such columns match, whatever the order of their images."""
+        first_value = str(self.values[0])
+        if first_value not in ("0", "1"):
+            return False
+        return all(str(value) == str(number) for number, value in enumerate(self.values, start=int(first_value)))
 
     def __str__(self) -> str:
-        return "position" if self.kind is Kind.POSITION else "key" if self.name == KEY else repr(self.name)
+        if self.kind is Kind.POSITION:
+            return "position"
+        if self.name == KEY:
+            return "key"
+        return repr(self.name)
 
 
 @dataclass(frozen=True)
 class Keys:
+    """All that a table offers for identifying its images."""
+
     all: list[Key]
-    """The likeliest first. Never empty: a table with no other key has its positions."""
+    """The keys, likeliest first. There is always one, since a table with no other key has its positions."""
     photo_column: str | None
-    photos: Sequence[str | Embedded | None] | None
+    photos: Sequence[_PhotoCell] | None
+    """The photo of each record, if there is a photo column."""
     chosen: bool
-    """The user named the id column."""
+    """Whether the user named the id column, which is then the only key."""
 
     @property
     def image_id(self) -> Key | None:
+        """The likeliest key that is known to hold image ids, if there is one."""
         return next((key for key in self.all if key.kind is Kind.IMAGE_ID), None)
 
 
-def find_keys(table: Table, captions: Sequence[str], purpose: Purpose, reading: Reading) -> Keys:
-    """`captions` are the columns that are known to hold those."""
-    others = [name for name in table.columns if name not in captions and not _names_no_image(table, name)]
-    photo_names = _photo_columns(table, others, purpose, reading)
-    photo_column = photo_names[0] if photo_names else None
-    photos = _photos(table, photo_names, purpose) if photo_names else None
-    if named := next(filter(None, map(table.find, reading.id_columns)), None) if table.named else None:
-        values = _file_names(photos or []) if named == photo_column else _ids(table, named)
-        return Keys(
-            [Key(named, Kind.FILE if named == photo_column else Kind.IMAGE_ID, values)], photo_column, photos, True
-        )
+def find_keys(table: Table, caption_columns: Sequence[str], purpose: Purpose, reading: Reading) -> Keys:
+    """Returns the table's photos and keys, which are looked for in all columns but those of the captions."""
+    candidates = [name for name in table.columns if name not in caption_columns and not _is_false_key(table, name)]
+    photo_columns = _find_photo_columns(table, candidates, purpose, reading)
+    photo_column = photo_columns[0] if photo_columns else None
+    photos = _read_photos(table, photo_columns, purpose) if photo_columns else None
 
-    keys = [Key(photo_column, Kind.FILE, _file_names(photos))] if photo_column and photos else []
-    keys += [Key(name, Kind.FILE, _file_names(_photos(table, [name], "references"))) for name in photo_names[1:]]
-    for name in sorted((name for name in others if name not in photo_names), key=_likeliness):
-        is_image_id = last_part(name) in (*IMAGE_ID_NAMES, *PHOTO_NAMES[:1]) or name == KEY
-        if (is_image_id and last_part(name) != "image") or (names_ids(name) and _holds_ids(table.sample(name))):
-            keys.append(Key(name, Kind.IMAGE_ID if is_image_id else Kind.ID, _ids(table, name, strict=is_image_id)))
-    keys = [key for key in keys if any(value is not None for value in key.values)]
+    named_column = table.find_first(reading.id_columns) if table.named else None
+    if named_column:
+        if named_column == photo_column:
+            key = Key(named_column, Kind.FILE, _file_names(photos or []))
+        else:
+            key = Key(named_column, Kind.IMAGE_ID, _read_ids(table, named_column))
+        return Keys([key], photo_column, photos, chosen=True)
+
+    keys = []
+    if photo_column and photos:
+        keys.append(Key(photo_column, Kind.FILE, _file_names(photos)))
+    for name in photo_columns[1:]:
+        keys.append(Key(name, Kind.FILE, _file_names(_read_photos(table, [name], "references"))))
+    keys += _find_id_keys(table, [name for name in candidates if name not in photo_columns])
+    keys = [key for key in keys if _has_any_value(key)]
+
     if not keys and not photos:
-        unnamed = [name for name in others if text_name(name).hint is Hint.UNKNOWN and _holds_ids(table.sample(name))]
-        unnamed = [name for name in unnamed if share(map(str, table.sample(name)), _could_be_an_id) == 1]
-        keys = [Key(name, Kind.UNNAMED, _ids(table, name, strict=False)) for name in unnamed]
-    return Keys(keys or [positions(len(table))], photo_column, photos, False)
+        keys = _find_unnamed_keys(table, candidates)
+    return Keys(keys or [positions(len(table))], photo_column, photos, chosen=False)
 
 
 def positions(count: int) -> Key:
+    """Returns the key that identifies each of `count` records by its position."""
     return Key("", Kind.POSITION, range(count))
 
 
 def checked_id(value: object) -> ImageId | None:
+    """Returns the value as an id, or None if it is empty. Raises `DataError` unless it is text or a whole number."""
     if isinstance(value, str):
         return value or None
-    if type(value) is int or is_null(value):
-        return value if type(value) is int else None
-    if (isinstance(value, Integral) and not isinstance(value, bool)) or (
-        isinstance(value, float) and value.is_integer()
-    ):
+    if type(value) is int:
+        return value
+    if is_null(value):
+        return None
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        return int(value)
+    if isinstance(value, float) and value.is_integer():
         return int(value)
     raise DataError(f"an image's id is text or a whole number, not {value!r:.80}.")
 
 
-def _names_no_image(table: Table, name: str) -> bool:
-    """Whether a column that looks like a key tells nothing apart, or tells the captions apart and not the images."""
+def _has_any_value(key: Key) -> bool:
+    return any(value is not None for value in key.values)
+
+
+def _is_false_key(table: Table, name: str) -> bool:
+    """Returns whether a column that looks like a key identifies nothing, or identifies captions and not images."""
     texts = [cell for cell in table.sample(name) if isinstance(cell, str)]
-    if texts and all(map(_is_a_printed_object, texts)):
-        return True
-    # Localized Narratives has the recording of each spoken caption.
-    id_column = table.find("image_id")
-    is_other_media = texts and all(map(is_a_file_name, texts)) and not any(map(mentions_an_image, texts))
-    if not (id_column and is_other_media) or names_images(name):
+    if not texts:
         return False
-    image_ids = [*map(str, table.columns[id_column])]
-    return len(set(zip(image_ids, map(str, table.columns[name]), strict=True))) > len(set(image_ids))
+    if all(_is_object_repr(text) for text in texts):
+        return True
+
+    # Localized Narratives has the audio file of each spoken caption, so one image id has several such files.
+    id_column = table.find("image_id")
+    holds_other_media = all(is_file_name(text) and not has_image_suffix(text) for text in texts)
+    if not id_column or not holds_other_media or is_image_name(name):
+        return False
+    image_ids = list(map(str, table.columns[id_column]))
+    id_and_file_pairs = set(zip(image_ids, map(str, table.columns[name]), strict=True))
+    return len(id_and_file_pairs) > len(set(image_ids))
 
 
-def _likeliness(name: str) -> tuple[int, bool]:
-    order = [*IMAGE_ID_NAMES, "id"]
-    return order.index(last_part(name)) if last_part(name) in order else -1 if name == KEY else 99, is_nested(name)
+def _find_id_keys(table: Table, names: Sequence[str]) -> list[Key]:
+    """Returns a key for each of these columns that is named as ids, likeliest first."""
+    keys = []
+    for name in sorted(names, key=_id_name_rank):
+        key_name = innermost_key(name)
+        if name == KEY or key_name in IMAGE_ID_NAMES:
+            keys.append(Key(name, Kind.IMAGE_ID, _read_ids(table, name)))
+        elif is_id_name(name) and _are_valid_ids(table.sample(name)):
+            # A column named `image` that holds no paths holds the images' ids.
+            is_image_id = key_name == "image"
+            kind = Kind.IMAGE_ID if is_image_id else Kind.ID
+            keys.append(Key(name, kind, _read_ids(table, name, strict=is_image_id)))
+    return keys
 
 
-def _holds_ids(sample: Sequence[Any]) -> bool:
+def _find_unnamed_keys(table: Table, names: Sequence[str]) -> list[Key]:
+    """Returns a key for each of these columns whose name says nothing, but whose values look like ids."""
+    keys = []
+    for name in names:
+        if classify_name(name).hint is not NameHint.UNKNOWN:
+            continue
+        sample = table.sample(name)
+        if sample and _are_valid_ids(sample) and all(_could_be_id(str(cell)) for cell in sample):
+            keys.append(Key(name, Kind.UNNAMED, _read_ids(table, name, strict=False)))
+    return keys
+
+
+def _id_name_rank(name: str) -> tuple[int, bool]:
+    """Returns a sort key that puts the likeliest id column first, and a top-level column before a nested one."""
+    key_name = innermost_key(name)
+    if name == KEY:
+        rank = -1
+    elif key_name in _ID_NAMES_BY_PREFERENCE:
+        rank = _ID_NAMES_BY_PREFERENCE.index(key_name)
+    else:
+        rank = len(_ID_NAMES_BY_PREFERENCE)
+    return rank, is_nested(name)
+
+
+def _are_valid_ids(sample: Sequence[Any]) -> bool:
     try:
-        return all(len(str(checked_id(value))) < _LONGEST_PATH for value in sample)
+        return all(len(str(checked_id(value))) < _MAX_PATH_LENGTH for value in sample)
     except DataError:
         return False
 
 
-def _ids(table: Table, name: str, strict: bool = True) -> Sequence[ImageId | None]:
-    values = table.columns[name]
+def _read_ids(table: Table, name: str, strict: bool = True) -> Sequence[ImageId | None]:
+    """Returns a column's cells as ids. A cell that is no valid id is an error if `strict`, and otherwise None."""
+    cells = table.columns[name]
     if table.from_text:
-        return [id_from_text(_without_number(value)) if value else None for value in values]
-    if set(map(type, values)) == {int}:
-        return values
+        return [parse_id(_strip_caption_number(cell)) if cell else None for cell in cells]
+    if set(map(type, cells)) == {int}:
+        return cells
+
     ids = []
-    for row, value in enumerate(values):
+    for row, cell in enumerate(cells):
         try:
-            ids.append(checked_id(value))
+            ids.append(checked_id(cell))
         except DataError as error:
             if strict:
                 raise DataError(f"{table.place(row)}: {error}") from None
@@ -161,78 +231,100 @@ def _ids(table: Table, name: str, strict: bool = True) -> Sequence[ImageId | Non
     return ids
 
 
-def _without_number(name: str) -> str:
+def _strip_caption_number(name: str) -> str:
     return _CAPTION_NUMBER.sub(r"\1", name) if "#" in name else name
 
 
-def _photo_columns(table: Table, names: Sequence[str], purpose: Purpose, reading: Reading) -> list[str]:
-    """The photos' column, and then any others that name files."""
-    if reading.photo_column and (named := table.find(reading.photo_column)):
-        return [named]
-    samples = {name: [_first(cell) for cell in table.sample(name)] for name in names if name != KEY}
-    embedded = [name for name, cells in samples.items() if cells and isinstance(cells[0], Embedded)]
-    textual = [name for name, cells in samples.items() if cells and all(map(_is_a_path, cells))]
-    by_name = sorted(
-        (name for name in [*embedded, *textual] if last_part(name) in PHOTO_NAMES),
-        key=lambda name: (name not in embedded, is_nested(name), PHOTO_NAMES.index(last_part(name))),
-    )
-    if by_name and (by_name[0] in embedded or not embedded):
-        return by_name
-    by_value = embedded or [
+def _find_photo_columns(table: Table, names: Sequence[str], purpose: Purpose, reading: Reading) -> list[str]:
+    """Returns the column of the photos, followed by any other columns that name files."""
+    named_column = table.find_first(reading.photo_columns)
+    if named_column:
+        return [named_column]
+
+    embedded_columns = []
+    path_samples: dict[str, list[str]] = {}
+    for name in names:
+        sample = [_first_item(cell) for cell in table.sample(name)]
+        if name == KEY or not sample:
+            continue
+        if isinstance(sample[0], EmbeddedPhoto):
+            embedded_columns.append(name)
+        elif all(isinstance(cell, str) and len(cell) < _MAX_PATH_LENGTH for cell in sample):
+            path_samples[name] = sample
+
+    def rank(name: str) -> tuple[bool, bool, int]:
+        return name not in embedded_columns, is_nested(name), PHOTO_NAMES.index(innermost_key(name))
+
+    columns_by_name = [name for name in [*embedded_columns, *path_samples] if innermost_key(name) in PHOTO_NAMES]
+    columns_by_name.sort(key=rank)
+    if columns_by_name and (columns_by_name[0] in embedded_columns or not embedded_columns):
+        return columns_by_name
+
+    columns_by_value = embedded_columns or [
         name
-        for name in textual
-        if last_part(name) not in (*IMAGE_ID_NAMES, "id") and share(samples[name], is_a_file_name) == 1
+        for name, sample in path_samples.items()
+        if innermost_key(name) not in _ID_NAMES_BY_PREFERENCE and share(sample, is_file_name) == 1
     ]
-    if len(by_value) > 1 and purpose == "training":
+    if len(columns_by_value) > 1 and purpose == "training":
         raise DataError(
-            f"{table.source} has several columns that could hold the photos:{shown(table, by_value)}\n"
+            f"{table.source} has several columns that could hold the photos:{shown(table, columns_by_value)}\n"
             f"Say which with {option('photo-column')}."
         )
-    return [*by_value, *by_name]
+    return [*columns_by_value, *columns_by_name]
 
 
-def _first(cell: object) -> Any:
+def _first_item(cell: object) -> Any:
     return cell[0] if isinstance(cell, list | tuple) and cell else cell
 
 
-def _is_a_path(cell: object) -> bool:
-    return isinstance(cell, str) and len(cell) < _LONGEST_PATH
-
-
-def _photos(table: Table, names: Sequence[str], purpose: Purpose) -> list[str | Embedded | None]:
-    cells = as_one_column([table.columns[name] for name in names]) if len(names) > 1 else None
-    cells = cells or list(table.columns[names[0]])
+def _read_photos(table: Table, names: Sequence[str], purpose: Purpose) -> list[_PhotoCell]:
+    """Returns each record's photo, from the first column, or from all of them if no record has two."""
+    column = names[0]
+    cells = coalesce_columns([table.columns[name] for name in names]) if len(names) > 1 else None
+    if not cells:
+        cells = list(table.columns[column])
     if set(map(type, cells)) != {str}:
-        cells = [_one_photo(cell, names[0], purpose, table, row) for row, cell in enumerate(cells)]
-    spelt: dict[Any, str | Embedded | None] = dict.fromkeys(
-        cells
-    )  # A path is usually written for each of its captions.
-    for cell in spelt:
-        if isinstance(cell, str):
-            if "\0" in cell:
-                raise DataError(f"{table.place(cells.index(cell))}: '{names[0]}': {cell!r:.80} is not a file name.")
-            path = cell.strip().replace("\\", "/")
-            spelt[cell] = (_without_number(path) if table.from_text else path) or None
-        else:
-            spelt[cell] = cell
-    photos = [*map(spelt.__getitem__, cells)]
-    # In Karpathy's files, `filepath` is the folder that `filename` is in.
-    if last_part(names[0]) == "filename" and (folders := table.find("filepath")) and table.find("sentences"):
-        pairs = zip(table.columns[folders], photos, strict=True)
-        return [
-            f"{folder}/{photo}" if photo and isinstance(folder, str) and folder else photo for folder, photo in pairs
-        ]
-    return photos
+        cells = [_parse_photo_cell(cell, table, row, column, purpose) for row, cell in enumerate(cells)]
+
+    # A path is usually repeated for each of its captions, so each distinct cell is cleaned only once.
+    photo_by_cell: dict[Any, _PhotoCell] = dict.fromkeys(cells)
+    for cell in photo_by_cell:
+        if not isinstance(cell, str):
+            photo_by_cell[cell] = cell
+            continue
+        if "\0" in cell:
+            raise DataError(f"{table.place(cells.index(cell))}: '{column}': {cell!r:.80} is not a file name.")
+        path = cell.strip().replace("\\", "/")
+        if table.from_text:
+            path = _strip_caption_number(path)
+        photo_by_cell[cell] = path or None
+
+    photos = list(map(photo_by_cell.__getitem__, cells))
+    return _prefix_karpathy_folders(table, column, photos)
 
 
-def _one_photo(cell: object, name: str, purpose: Purpose, table: Table, row: int) -> str | Embedded | None:
+def _prefix_karpathy_folders(table: Table, column: str, photos: list[_PhotoCell]) -> list[_PhotoCell]:
+    """Puts `filepath` before each `filename` in one of Karpathy's files, where it is the photo's folder."""
+    folder_column = table.find("filepath")
+    if innermost_key(column) != "filename" or not folder_column or not table.find("sentences"):
+        return photos
+    return [
+        f"{folder}/{photo}" if photo and isinstance(folder, str) and folder else photo
+        for folder, photo in zip(table.columns[folder_column], photos, strict=True)
+    ]
+
+
+def _parse_photo_cell(cell: object, table: Table, row: int, column: str, purpose: Purpose) -> _PhotoCell:
     if purpose == "training" and isinstance(cell, list | tuple) and len(cell) > 1:
-        raise DataError(f"{table.place(row)}: '{name}' holds {len(cell)} photos, and a captioner takes one.")
-    photo = None if is_null(cell) or cell in ([], ()) else _first(cell)
-    if photo is not None and not isinstance(photo, str | Embedded):
-        raise DataError(f"{table.place(row)}: '{name}': {photo!r:.80} is not a file name.")
+        raise DataError(f"{table.place(row)}: '{column}' holds {len(cell)} photos, and a captioner takes one.")
+    if is_null(cell) or cell in ([], ()):
+        return None
+
+    photo = _first_item(cell)
+    if photo is not None and not isinstance(photo, str | EmbeddedPhoto):
+        raise DataError(f"{table.place(row)}: '{column}': {photo!r:.80} is not a file name.")
     return photo
 
 
-def _file_names(photos: Sequence[str | Embedded | None]) -> list[ImageId | None]:
-    return [photo.name if isinstance(photo, Embedded) else photo for photo in photos]
+def _file_names(photos: Sequence[_PhotoCell]) -> list[ImageId | None]:
+    return [photo.name if isinstance(photo, EmbeddedPhoto) else photo for photo in photos]

@@ -1,4 +1,4 @@
-"""Looking into folders without regard to letter case, in which copies of a data set differ."""
+"""Lists the contents of folders."""
 
 import os
 from collections import deque
@@ -7,8 +7,8 @@ from pathlib import Path
 from capcritic.common.errors import DataError
 
 
-def entries_of(folder: Path) -> dict[str, Path]:
-    """A folder's entries by lower-cased name."""
+def list_entries(folder: Path) -> dict[str, Path]:
+    """Returns a folder's entries by their names in lower case, because copies of a data set differ in letter case."""
     try:
         return {entry.name.lower(): entry for entry in sorted(folder.iterdir(), key=str)}
     except OSError as error:
@@ -16,20 +16,29 @@ def entries_of(folder: Path) -> dict[str, Path]:
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """In the folder and those below it, linked ones too, in order, less what is hidden. Broken links are among them."""
+    """Returns the files in a folder and its subfolders, sorted, without hidden files and hidden folders.
 
-    def refuse(error: OSError) -> None:
-        raise DataError(f"Cannot read {error.filename}: {error.strerror}.") from error
-
+    Links to folders are followed, and broken links are returned as files.
+    """
     files: list[Path] = []
-    roots, seen = deque([folder]), set[Path]()
-    while roots:  # Links come last, so that a folder which is reached twice keeps its own name.
-        for place, folders, names in os.walk(roots.popleft(), onerror=refuse):
-            if (real := Path(place).resolve()) in seen:
-                folders.clear()
+    visited_folders: set[Path] = set()
+    # Linked folders are walked last, so that a folder which is reached twice keeps its real name.
+    roots = deque([folder])
+    while roots:
+        for parent, folder_names, file_names in os.walk(roots.popleft(), onerror=_raise_unreadable):
+            real_parent = Path(parent).resolve()
+            if real_parent in visited_folders:
+                folder_names.clear()
                 continue
-            seen.add(real)
-            folders[:] = sorted(name for name in folders if name[0] != ".")
-            roots += filter(Path.is_symlink, (Path(place, name) for name in folders))
-            files += (Path(place, name) for name in names if name[0] != ".")
+            visited_folders.add(real_parent)
+
+            # os.walk descends only into the names that stay in this list.
+            folder_names[:] = sorted(name for name in folder_names if not name.startswith("."))
+            subfolders = [Path(parent, name) for name in folder_names]
+            roots.extend(subfolder for subfolder in subfolders if subfolder.is_symlink())
+            files.extend(Path(parent, name) for name in file_names if not name.startswith("."))
     return sorted(files, key=str)
+
+
+def _raise_unreadable(error: OSError) -> None:
+    raise DataError(f"Cannot read {error.filename}: {error.strerror}.") from error

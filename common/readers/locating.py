@@ -1,109 +1,158 @@
-"""Finding the photos that a caption file names, or copying those that are inside it into the cache."""
+"""Finds the photos that a caption file names, and copies the photos that are embedded in one into the cache."""
 
+import functools
 import hashlib
 import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import cache
 from pathlib import Path
 
 from capcritic.common.console import progress
 from capcritic.common.errors import DataError
 from capcritic.common.files import writing
 from capcritic.common.matching import bare_name
-from capcritic.common.readers.arrow import photos_in
-from capcritic.common.readers.json_text import JSON_SUFFIXES, suffix_of
-from capcritic.common.readers.listing import entries_of
-from capcritic.common.readers.merging import location
-from capcritic.common.readers.rows import Row, mentions_an_image
-from capcritic.common.readers.webdataset import is_a_shard, photos_in_shard
+from capcritic.common.readers.arrow import iter_column_photos
+from capcritic.common.readers.json_text import JSON_SUFFIXES, uncompressed_suffix
+from capcritic.common.readers.listing import list_entries
+from capcritic.common.readers.merging import normalize_path
+from capcritic.common.readers.rows import Row, has_image_suffix
+from capcritic.common.readers.webdataset import is_tar_shard, iter_shard_photos
 
 # The official Flickr8k archive has the misspelt one.
 _USUAL_FOLDERS = ("images", "flicker8k_dataset", "flickr8k_dataset", "flickr30k_images", "flickr30k-images")
+_MAX_CACHED_NAME_LENGTH = 60
 
 
 def locate_photos(rows: Sequence[Row], source: Path, root: Path, images: Path | None) -> list[Path]:
-    """A path for each row, which need not exist. `source` is the caption file, and `root` the folder of its paths."""
+    """Returns the path of each row's photo. For a photo that is not found, it is where the photo was expected.
+
+    `source` is the caption file, `root` the folder that its paths are relative to, and `images` that of `--images`.
+    """
     if images is not None and not images.is_dir():
         raise DataError(f"--images {images} is not a folder.")
     base = (images or root).absolute()
-    written = [Path(location(row.image or str(row.image_id), "")) for row in rows]
-    if images is None and suffix_of(source) in JSON_SUFFIXES and any((base / path).is_file() for path in written):
-        return [base / path for path in written]
+    written_paths = [Path(normalize_path(row.image or str(row.image_id), root="")) for row in rows]
+
+    is_json = uncompressed_suffix(source) in JSON_SUFFIXES
+    if images is None and is_json and any((base / path).is_file() for path in written_paths):
+        return [base / path for path in written_paths]
 
     # captions_val2017.json has its photos in val2017, which in COCO's own layout is beside the annotations folder.
-    hints = re.findall(r"(?:train|val|test)[a-z0-9]*", source.stem.lower())
-    beside = _subfolders([base.parent], [*hints, "images"]) if images is None and base.name == "annotations" else []
-    below = _subfolders([base], [*hints, *_USUAL_FOLDERS]) + beside
-    folders = [base, *below, *_subfolders(below, [*hints, *_USUAL_FOLDERS])]
-    photos_in = cache(_photos_in)
-    name_counts = Counter(path.name for path in written)
+    split_folder_names = re.findall(r"(?:train|val|test)[a-z0-9]*", source.stem.lower())
+    folder_names = [*split_folder_names, *_USUAL_FOLDERS]
+    photo_folders = _find_subfolders([base], folder_names)
+    if images is None and base.name == "annotations":
+        photo_folders += _find_subfolders([base.parent], [*split_folder_names, "images"])
+    search_folders = [base, *photo_folders, *_find_subfolders(photo_folders, folder_names)]
 
-    def find(path: Path) -> Path:
-        spellings = [path.name, path.name.lower(), *([] if mentions_an_image(path.name) else [bare_name(path.name)])]
-        # Without its folders only if that cannot be another row's photo.
-        for parent in (path.parent, *([Path()] if name_counts[path.name] == 1 else [])):
+    paths = []
+    for written_path, photo in zip(written_paths, _search_photos(written_paths, search_folders), strict=True):
+        if photo:
+            paths.append(photo)
+        elif photo_folders and len(written_path.parts) == 1:
+            paths.append(photo_folders[0] / written_path)
+        else:
+            paths.append(base / written_path)
+    return paths
+
+
+def _search_photos(written_paths: Sequence[Path], folders: Sequence[Path]) -> list[Path | None]:
+    """Returns the file that each path means in the first of the folders that has it, or None."""
+    index_photos = functools.cache(_index_photos)
+    name_counts = Counter(path.name for path in written_paths)
+
+    def search(path: Path) -> Path | None:
+        spellings = [path.name, path.name.lower()]
+        if not has_image_suffix(path.name):
+            spellings.append(bare_name(path.name))
+        # The path's own folders are ignored only if the file name cannot be that of another row's photo.
+        parents = [path.parent, Path()] if name_counts[path.name] == 1 else [path.parent]
+
+        for parent in parents:
             for folder in folders:
-                photos = photos_in(folder / parent)
-                if found := next(filter(None, map(photos.get, spellings)), None):
-                    return found
-        return (below[0] if below and len(path.parts) == 1 else base) / path
+                photos = index_photos(folder / parent)
+                for spelling in spellings:
+                    if spelling in photos:
+                        return photos[spelling]
+        return None
 
-    return [find(path) for path in written]
-
-
-def _subfolders(folders: Iterable[Path], names: Sequence[str]) -> list[Path]:
-    listings = [entries_of(folder) for folder in folders if folder.is_dir()]
-    return [entries[name] for entries in listings for name in names if name in entries and entries[name].is_dir()]
+    return [search(path) for path in written_paths]
 
 
-def _photos_in(folder: Path) -> dict[str, Path]:
-    """By exact name, by lower-cased name, and by the name without suffix or padding where only one photo has that."""
-    photos = [path for path in sorted(folder.glob("*"), key=str) if mentions_an_image(path.name)]
-    bare = [bare_name(path.name) for path in photos]
-    counts = Counter(bare)
-    return (
-        {name: path for name, path in zip(bare, photos, strict=True) if counts[name] == 1}
-        | {path.name.lower(): path for path in photos}
-        | {path.name: path for path in photos}
-    )
+def _find_subfolders(folders: Iterable[Path], names: Sequence[str]) -> list[Path]:
+    subfolders = []
+    for folder in folders:
+        if folder.is_dir():
+            entries = list_entries(folder)
+            subfolders += [entries[name] for name in names if name in entries and entries[name].is_dir()]
+    return subfolders
+
+
+def _index_photos(folder: Path) -> dict[str, Path]:
+    """Returns a folder's photos by exact name, by name in lower case, and by name without suffix or zero padding.
+
+    The last kind of name is included only where a single photo has it.
+    """
+    photos = [path for path in sorted(folder.glob("*"), key=str) if has_image_suffix(path.name)]
+    bare_names = [bare_name(path.name) for path in photos]
+    bare_name_counts = Counter(bare_names)
+
+    by_bare_name = {name: path for name, path in zip(bare_names, photos, strict=True) if bare_name_counts[name] == 1}
+    by_lower_case_name = {path.name.lower(): path for path in photos}
+    by_exact_name = {path.name: path for path in photos}
+    return by_bare_name | by_lower_case_name | by_exact_name
 
 
 def unpack_photos(rows: Sequence[Row], cache: Path | None) -> list[Path]:
-    """A path for each row. A photo's folder is named after its bytes, and the file as the user knows it."""
+    """Copies each row's embedded photo into the cache, unless it is there already, and returns the paths.
+
+    A photo's folder is named after its digest, and its file has the name that the user knows it by.
+    """
     paths: list[Path] = []
-    wanted: dict[tuple[Path, str], dict[str, list[Path]]] = {}
+    # This maps each data file and column to the photos that are needed from it: their paths in the cache, by digest.
+    missing_photos: dict[tuple[Path, str], dict[str, list[Path]]] = {}
     for row in rows:
         photo = row.embedded
         assert photo and photo.file and cache, "Training reads files, and has a cache."
-        name = re.sub(r"[^\w.-]", "_", (photo.name or str(row.label)).rpartition("/")[2])[-60:].lstrip(".") or "photo"
-        paths.append(cache.absolute() / "photos" / photo.digest[:2] / photo.digest[2:] / name)
-        if not _holds(paths[-1], photo.digest):
-            wanted.setdefault((photo.file, photo.column), {}).setdefault(photo.digest, []).append(paths[-1])
-    with progress("Unpacking photos", sum(map(len, wanted.values()))) as advance:
-        for (file, column), missing in wanted.items():
-            for content in photos_in_shard(file) if is_a_shard(file) else photos_in(file, column):
-                if targets := missing.pop(hashlib.sha256(content).hexdigest(), []):
+        file_name = _safe_file_name(photo.name or str(row.label))
+        path = cache.absolute() / "photos" / photo.digest[:2] / photo.digest[2:] / file_name
+        paths.append(path)
+        if not _has_digest(path, photo.digest):
+            paths_by_digest = missing_photos.setdefault((photo.file, photo.column), {})
+            paths_by_digest.setdefault(photo.digest, []).append(path)
+
+    photo_count = sum(len(paths_by_digest) for paths_by_digest in missing_photos.values())
+    with progress("Unpacking photos", photo_count) as advance:
+        for (file, column), paths_by_digest in missing_photos.items():
+            contents = iter_shard_photos(file) if is_tar_shard(file) else iter_column_photos(file, column)
+            for content in contents:
+                targets = paths_by_digest.pop(hashlib.sha256(content).hexdigest(), [])
+                if targets:
                     advance(1, "")
                 for path in targets:
-                    _write(path, content)
-            if missing:
+                    _write_photo(path, content)
+            if paths_by_digest:
                 raise DataError(f"{file} changed while it was being read. Run the command again.")
     return paths
 
 
-def _holds(path: Path, digest: str) -> bool:
+def _safe_file_name(name: str) -> str:
+    safe_name = re.sub(r"[^\w.-]", "_", name.rpartition("/")[2])
+    return safe_name[-_MAX_CACHED_NAME_LENGTH:].lstrip(".") or "photo"
+
+
+def _has_digest(path: Path, digest: str) -> bool:
     try:
         return hashlib.sha256(path.read_bytes()).hexdigest() == digest
     except OSError:
         return False
 
 
-def _write(path: Path, content: bytes) -> None:
-    """Not flushed to the disk, which would take most of the time: every start checks the bytes."""
-    draft = path.with_name(f".{os.getpid()}.draft")
+def _write_photo(path: Path, content: bytes) -> None:
+    """Writes a file atomically, but without fsync, which would take most of the time. Every start checks the bytes."""
+    temporary_path = path.with_name(f".{os.getpid()}.draft")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(content)
-        draft.replace(path)
+        temporary_path.write_bytes(content)
+        temporary_path.replace(path)

@@ -1,4 +1,4 @@
-"""From a record for each line to a row for each image, with the id that it is known by."""
+"""Merges a table's records into one row for each image, and chooses the id that each image is known by."""
 
 import os
 from collections import Counter
@@ -8,124 +8,175 @@ from typing import NamedTuple
 from capcritic.common.errors import DataError
 from capcritic.common.readers.keys import Key, Kind
 from capcritic.common.readers.lines import MAX_CAPTIONS_PER_IMAGE
-from capcritic.common.readers.names import IMAGE_ID_NAMES, is_nested, last_part, names_a_counter, plain
+from capcritic.common.readers.names import IMAGE_ID_NAMES, innermost_key, is_nested, names_a_counter, plain
 from capcritic.common.readers.options import option
 from capcritic.common.readers.roles import shown
-from capcritic.common.readers.rows import Embedded, ImageId, Row
+from capcritic.common.readers.rows import EmbeddedPhoto, ImageId, Row
 from capcritic.common.readers.source import Source
 from capcritic.common.readers.table import KEY
 
 
 class Images(NamedTuple):
+    """The images of a source, and which record belongs to which."""
+
     rows: list[Row]
     owners: list[int]
-    """For each record, its place in `rows`."""
+    """The index in `rows` of each record's image."""
     named_by: Key
-    """Where the rows' ids are from."""
+    """The key that the rows' ids come from."""
 
 
 def is_grouped(source: Source) -> bool:
-    """Whether the source says by itself which records are of one image."""
+    """Returns whether the source has photos or image ids, which say which records belong to one image."""
     return source.keys.photos is not None or source.keys.image_id is not None
 
 
 def merge_records(source: Source, by: Key | None = None, root: str = "", keep_repeats: bool = False) -> Images:
-    """Join the records of each photo, or else of each id. Paths are relative to `root`.
+    """Merges the records that have the same photo, or else the same id.
 
-    `by` is for a source that is not grouped. Left out, the source must have only one way to be.
+    `by` is the key to group by in a source that is not grouped. Without it, such a source must have one clear choice.
+    `root` is the folder that photo paths are relative to. Unless `keep_repeats` is set, a list of references that
+    each of an image's records repeats is taken only once.
     """
-    keys, table = source.keys, source.table
-    key = keys.all[0] if keys.chosen else keys.image_id or by or _only_key(source)
-    photos = keys.photos or [None] * len(table)
-    identities = _identities(source, key, root)
-    numbers: dict[Hashable, int] = {}
-    owners = [numbers.setdefault(identity, len(numbers)) for identity in identities]
-    named_by = key if keys.chosen or keys.photos is None else _naming_key(source, owners)
-    ids = [None] * len(table) if named_by.kind is Kind.FILE else named_by.values
+    keys = source.keys
+    user_key = keys.all[0] if keys.chosen else None
+    grouping_key = user_key or keys.image_id or by or _choose_grouping_key(source)
+
+    identities = _image_identities(source, grouping_key, root)
+    index_by_identity: dict[Hashable, int] = {}
+    image_indices = [index_by_identity.setdefault(identity, len(index_by_identity)) for identity in identities]
+
+    id_key = grouping_key if keys.chosen or keys.photos is None else _choose_id_key(source, image_indices)
+    rows = _build_rows(source, image_indices, id_key, keep_repeats)
+
+    if keys.chosen and keep_repeats and keys.photos is not None:
+        photos = [photo.digest if isinstance(photo, EmbeddedPhoto) else photo for photo in keys.photos]
+        _require_one_value_per_image(source, image_indices, photos, "photo")
+    return Images(rows, image_indices, id_key)
+
+
+def assign_image_ids(rows: Sequence[Row], file_names: Sequence[str] | None = None) -> None:
+    """Gives each image without an id its file name as one, or its path where two images share a file name.
+
+    Raises `DataError` if two images of one split have the same id.
+    """
+    if not file_names:
+        file_names = [(row.image or "").rpartition("/")[2] if row.image_id is None else "" for row in rows]
+    name_counts = Counter(file_names)
+
+    row_by_id: dict[tuple[str | None, str], Row] = {}
+    for row, file_name in zip(rows, file_names, strict=True):
+        if row.image_id is None:
+            row.image_id = file_name if name_counts[file_name] == 1 else row.label
+        first_row = row_by_id.setdefault((row.split, str(row.image_id)), row)
+        if first_row is not row:
+            raise DataError(f"{row.place}: id {row.image_id} belongs to another image at {first_row.place}.")
+
+
+def normalize_path(path: str, root: str) -> str:
+    """Returns a photo's path joined to `root`, with `~`, `.` and `..` resolved."""
+    # This uses os.path because pathlib takes several times as long, and its expanduser raises on a file named ~x.jpg.
+    return os.path.join(root, os.path.expanduser(os.path.normpath(path)))  # noqa: PTH111, PTH118
+
+
+def _build_rows(source: Source, image_indices: Sequence[int], id_key: Key, keep_repeats: bool) -> list[Row]:
+    table = source.table
+    photos = source.keys.photos or [None] * len(table)
+    ids = [None] * len(table) if id_key.kind is Kind.FILE else id_key.values
     splits = source.splits or [None] * len(table)
 
     rows: list[Row] = []
-    for record, (owner, captions) in enumerate(zip(owners, source.captions, strict=True)):
-        if owner == len(rows):
+    for record, (image_index, captions) in enumerate(zip(image_indices, source.captions, strict=True)):
+        split = splits[record]
+        if image_index == len(rows):  # This is the image's first record.
             photo = photos[record]
-            path, embedded = (photo.name, photo) if isinstance(photo, Embedded) else (photo, None)
-            rows.append(Row(table.place(record), ids[record], path, captions[:], splits[record], embedded))
+            if isinstance(photo, EmbeddedPhoto):
+                rows.append(Row(table.place(record), ids[record], photo.name, captions[:], split, embedded=photo))
+            else:
+                rows.append(Row(table.place(record), ids[record], photo, captions[:], split))
             continue
-        row = rows[owner]
-        if source.splits and splits[record] != row.split and splits[record] is not None:
+
+        row = rows[image_index]
+        if split is not None and split != row.split:
             if row.split is not None:
                 raise DataError(f"{table.place(record)}: {row.image or row.label} has another 'split' at {row.place}.")
-            row.split = splits[record]
+            row.split = split
         # Some files repeat an image's whole list of references in each of its records.
         if keep_repeats or len(captions) < 2 or captions != row.captions:
             row.captions += captions
         if len(row.captions) > MAX_CAPTIONS_PER_IMAGE:
-            raise _too_many(table.place(record))
-    if crowded := next((row for row in rows if len(row.captions) > MAX_CAPTIONS_PER_IMAGE), None):
-        raise _too_many(crowded.place)
-    if keys.chosen and keep_repeats and keys.photos is not None:
-        _require_one_each(source, owners, [getattr(photo, "digest", photo) for photo in photos], "photo")
-    return Images(rows, owners, named_by)
+            raise _too_many_captions_error(table.place(record))
+
+    # An image with a single record was not checked above.
+    for row in rows:
+        if len(row.captions) > MAX_CAPTIONS_PER_IMAGE:
+            raise _too_many_captions_error(row.place)
+    return rows
 
 
-def name_images(images: Sequence[Row], names: Sequence[str] | None = None) -> None:
-    """An image without an id is known by its file's name, or by its path where two share a name."""
-    names = names or [(row.image or "").rpartition("/")[2] if row.image_id is None else "" for row in images]
-    counts = Counter(names)
-    owners: dict[tuple[str | None, str], Row] = {}
-    for row, name in zip(images, names, strict=True):
-        row.image_id = name if row.image_id is None and counts[name] == 1 else row.label
-        if (owner := owners.setdefault((row.split, str(row.image_id)), row)) is not row:
-            raise DataError(f"{row.place}: id {row.image_id} belongs to another image at {owner.place}.")
-
-
-def location(written: str, root: str) -> str:
-    # os.path, because pathlib takes several times as long, and its expanduser raises on a file named ~x.jpg.
-    return os.path.join(root, os.path.expanduser(os.path.normpath(written)))  # noqa: PTH111, PTH118
-
-
-def _identities(source: Source, key: Key, root: str) -> Sequence[Hashable]:
-    table, photos = source.table, source.keys.photos
-    by_photo = photos is not None and (key.kind is Kind.FILE or not source.keys.chosen)
-    are_paths = by_photo and set(map(type, photos or ())) == {str}
-    identities: list[Hashable] = [] if are_paths else [None if value is None else str(value) for value in key.values]
-    if photos is not None and by_photo:
-        places: dict[object, tuple[str]] = {
-            path: (location(path, root) if root or "/" in path else path,) for path in {*photos} if type(path) is str
-        }
-        if are_paths:
-            identities = [*map(places.__getitem__, photos)]
-        else:
-            for record, photo in enumerate(photos):
-                # Two ids may have copies of one photo, so bytes tell images apart only where ids do not.
-                if isinstance(photo, Embedded) and key.kind is not Kind.IMAGE_ID:
-                    identities[record] = (photo.digest,)
-                elif photo in places:
-                    identities[record] = places[photo]
+def _image_identities(source: Source, key: Key, root: str) -> Sequence[Hashable]:
+    """Returns a value for each record that is equal for the records of one image, and only for those."""
+    photos = source.keys.photos
+    if photos is not None and (key.kind is Kind.FILE or not source.keys.chosen):
+        identities = _photo_identities(photos, key, root)
+    else:
+        identities = _id_identities(key)
     if None in identities:
-        raise DataError(f"{table.place(identities.index(None))}: the image's id or file name is empty.")
+        raise DataError(f"{source.table.place(identities.index(None))}: the image's id or file name is empty.")
+
     # Each split may number its own records from 0.
-    splits = table.splits or (None if is_grouped(source) and not _has_embedded(source) else source.splits)
+    splits = source.table.splits
+    if not splits and (not is_grouped(source) or _has_embedded_photos(source)):
+        splits = source.splits
     return list(zip(splits, identities, strict=True)) if splits else identities
 
 
-def _has_embedded(source: Source) -> bool:
-    return any(isinstance(photo, Embedded) for photo in (source.keys.photos or ())[:100])
+def _id_identities(key: Key) -> list[Hashable]:
+    return [None if value is None else str(value) for value in key.values]
 
 
-def _only_key(source: Source) -> Key:
+def _photo_identities(photos: Sequence[str | EmbeddedPhoto | None], key: Key, root: str) -> list[Hashable]:
+    """Identifies each record by its photo, or else by its id. A photo is a tuple, so that it never equals an id."""
+    identity_by_path: dict[object, tuple[str]] = {}
+    for path in set(photos):
+        if type(path) is str:
+            identity_by_path[path] = (normalize_path(path, root) if root or "/" in path else path,)
+    if set(map(type, photos)) == {str}:
+        return list(map(identity_by_path.__getitem__, photos))
+
+    identities = _id_identities(key)
+    for record, photo in enumerate(photos):
+        # Two ids may have copies of one photo, so bytes tell images apart only where there are no image ids.
+        if isinstance(photo, EmbeddedPhoto) and key.kind is not Kind.IMAGE_ID:
+            identities[record] = (photo.digest,)
+        elif photo in identity_by_path:
+            identities[record] = identity_by_path[photo]
+    return identities
+
+
+def _has_embedded_photos(source: Source) -> bool:
+    first_photos = (source.keys.photos or ())[:100]
+    return any(isinstance(photo, EmbeddedPhoto) for photo in first_photos)
+
+
+def _choose_grouping_key(source: Source) -> Key:
+    """Returns the key that tells images apart in a source without image ids. Raises `DataError` if that is unclear."""
     keys = source.keys.all
     if source.keys.photos is not None:
         return keys[0]
+
     keys = [key for key in keys if not (names_a_counter(key.name) and key.counts_rows)] or keys
-    groupings = {tuple(_first_records(key.values)) for key in keys}
-    if len(groupings) == 1 and (
-        keys[0].kind is not Kind.UNNAMED or len(source.table.columns) == len(source.columns) + 1
-    ):
-        return keys[0]
-    # Of a record's own id and the ids of things that it belongs to, only a column named `id` says which it is.
-    if plain(keys[0].name) == "id" and not keys[0].counts_rows and len(set(keys[0].values)) < len(keys[0].values):
-        return keys[0]
+    likeliest = keys[0]
+    all_group_alike = len({_grouping(key.values) for key in keys}) == 1
+    has_one_other_column = len(source.table.columns) == len(source.columns) + 1
+    if all_group_alike and (likeliest.kind is not Kind.UNNAMED or has_one_other_column):
+        return likeliest
+
+    # A record may have its own id and the ids of things that it belongs to. Only an `id` that repeats is the image's.
+    is_named_id = plain(likeliest.name) == "id" and not likeliest.counts_rows
+    if is_named_id and len(set(likeliest.values)) < len(likeliest.values):
+        return likeliest
+
     choices = shown(source.table, [key.name for key in keys])
     raise DataError(
         f"{source.name} does not say which column tells its images apart:{choices}"
@@ -133,50 +184,74 @@ def _only_key(source: Source) -> Key:
     )
 
 
-def _first_records(values: Sequence[Hashable]) -> list[int]:
-    firsts: dict[Hashable, int] = {}
-    return [firsts.setdefault(value, record) for record, value in enumerate(values)]
+def _grouping(values: Sequence[Hashable]) -> tuple[int, ...]:
+    """Returns the position at which each value first occurs. Columns that group records alike give the same result."""
+    first_records: dict[Hashable, int] = {}
+    return tuple([first_records.setdefault(value, record) for record, value in enumerate(values)])
 
 
-def _naming_key(source: Source, owners: Sequence[int]) -> Key:
-    """The ids that go with the photos, or else the photos' own names. A stored run's digest of its data holds these."""
-    keys = source.keys
-    usual = ("image_id", "id") if source.table.find("image") and not _has_embedded(source) else (*IMAGE_ID_NAMES, "id")
-    for key in keys.all:
-        if key.kind is not Kind.FILE and (
-            key.name == KEY or (last_part(key.name) in usual and not is_nested(key.name))
-        ):
-            if key.kind is Kind.IMAGE_ID:
-                _require_one_each(source, owners, key.values, "id")
-                return key
-            if len(set(zip(owners, map(str, key.values), strict=True))) == max(owners) + 1:
-                return key
-    if not _has_embedded(source):
-        return keys.all[0]
-    # Embedded photos often have no names, or the same few.
-    for key in keys.all:
-        pairs = set(zip(owners, source.splits or [None] * len(owners), key.values, strict=True))
-        if None not in key.values and len(pairs) == len({pair[1:] for pair in pairs}) == max(owners) + 1:
+def _choose_id_key(source: Source, image_indices: Sequence[int]) -> Key:
+    """Returns the key that names the images of a source with photos: an id column, or else the photos' file names.
+
+    A stored run's digest of its data includes these ids, so the choice must not change.
+    """
+    image_count = max(image_indices, default=-1) + 1
+    has_embedded_photos = _has_embedded_photos(source)
+    has_image_path_column = source.table.find("image") and not has_embedded_photos
+    id_names = ["image_id", "id"] if has_image_path_column else [*IMAGE_ID_NAMES, "id"]
+
+    for key in source.keys.all:
+        has_id_name = key.name == KEY or (innermost_key(key.name) in id_names and not is_nested(key.name))
+        if key.kind is Kind.FILE or not has_id_name:
+            continue
+        if key.kind is Kind.IMAGE_ID:
+            _require_one_value_per_image(source, image_indices, key.values, "id")
             return key
-    within_split: dict[str | None, int] = Counter()
-    numbers: list[ImageId | None] = []
-    for split in source.splits or [None] * len(owners):
-        numbers.append(within_split[split])
-        within_split[split] += 1
-    return Key("", Kind.POSITION, numbers)
+        if len(set(zip(image_indices, map(str, key.values), strict=True))) == image_count:
+            return key
+
+    if has_embedded_photos:
+        return _choose_id_key_for_embedded_photos(source, image_indices, image_count)
+    return source.keys.all[0]
 
 
-def _require_one_each(source: Source, owners: Sequence[int], values: Sequence[Hashable], what: str) -> None:
-    if len(set(zip(owners, values, strict=True))) == max(owners) + 1:
+def _choose_id_key_for_embedded_photos(source: Source, image_indices: Sequence[int], image_count: int) -> Key:
+    """Returns a key with one distinct value for each image, or else the records' positions within their splits.
+
+    File names cannot be relied on here, because embedded photos often have none, or the same few.
+    """
+    splits = source.splits or [None] * len(image_indices)
+    for key in source.keys.all:
+        named_images = set(zip(image_indices, splits, key.values, strict=True))
+        distinct_names = {(split, value) for _, split, value in named_images}
+        if None not in key.values and len(named_images) == len(distinct_names) == image_count:
+            return key
+
+    record_counts: Counter[str | None] = Counter()
+    positions: list[ImageId | None] = []
+    for split in splits:
+        positions.append(record_counts[split])
+        record_counts[split] += 1
+    return Key("", Kind.POSITION, positions)
+
+
+def _require_one_value_per_image(
+    source: Source, image_indices: Sequence[int], values: Sequence[Hashable], noun: str
+) -> None:
+    """Raises `DataError` if two records of one image have different values. `noun` says what the values are."""
+    image_count = max(image_indices) + 1
+    if len(set(zip(image_indices, values, strict=True))) == image_count:
         return
-    firsts: dict[int, int] = {}
-    for record, owner in enumerate(owners):
-        if str(values[first := firsts.setdefault(owner, record)]) != str(values[record]):
+
+    first_records: dict[int, int] = {}
+    for record, image_index in enumerate(image_indices):
+        first_record = first_records.setdefault(image_index, record)
+        if str(values[first_record]) != str(values[record]):
             raise DataError(
-                f"{source.table.place(record)}: the image has another {what} at {source.table.place(first)}. To say "
-                f"which column tells images apart, give {option('id-column')}."
+                f"{source.table.place(record)}: the image has another {noun} at {source.table.place(first_record)}. "
+                f"To say which column tells images apart, give {option('id-column')}."
             )
 
 
-def _too_many(place: str) -> DataError:
+def _too_many_captions_error(place: str) -> DataError:
     return DataError(f"{place}: the image has more than the limit of {MAX_CAPTIONS_PER_IMAGE:,} captions.")

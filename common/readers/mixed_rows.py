@@ -1,101 +1,129 @@
-"""Refuses to merge rows of one image that are in different languages, or from different systems."""
+"""Refuses to merge an image's rows if they are in different languages, or come from different systems."""
 
 import re
 import shlex
 from collections.abc import Sequence
 
 from capcritic.common.errors import DataError, bulleted
-from capcritic.common.readers.names import last_part, names_a_language_or_system, names_ids
+from capcritic.common.readers.names import innermost_key, is_id_name, is_language_or_system_name
 from capcritic.common.readers.options import option
 from capcritic.common.readers.prose import is_short
-from capcritic.common.readers.selection import label_of
+from capcritic.common.readers.selection import cell_to_label
 from capcritic.common.readers.source import Source
 
-_is_a_system = re.compile(r"(?i)gpt|blip|llava|claude|gemini|qwen|llama|intern.?vl|synthetic|machine").search
+_mentions_system = re.compile(r"(?i)gpt|blip|llava|claude|gemini|qwen|llama|intern.?vl|synthetic|machine").search
 # A column that says who wrote a reference, or which one it is, is no reason to keep references apart.
-_TELLS_REFERENCES_APART = frozenset(
+_ANNOTATION_WORDS = frozenset(
     "annotator annotators worker rater author user writer labeler labeller participant speaker by gender sex age "
     "split ref reference slot number num".split()
 )
-_MOST_LABELS = 300
-_is_a_flag = re.compile(r"(?i)true|false|yes|no|[a-z]").fullmatch
+_MAX_LABELS = 300
+_is_flag_or_letter = re.compile(r"(?i)true|false|yes|no|[a-z]").fullmatch
 
 _CaptionsByLabel = dict[str, list[str]]
+"""One image's captions, grouped by their records' values in one column."""
 
 
 def require_one_kind_of_row(source: Source, owners: Sequence[int | None], other_side: Source | None = None) -> None:
-    """`owners` has each record's image. `other_side` is the file that this one is scored with, if any."""
+    """Raises `DataError` if a column shows that an image's records mix languages, systems or styles of caption.
+
+    `owners` has the index of each record's image. `other_side` is the source that this one is scored with, if any.
+    """
     if source.reading.version < 2 or len(set(owners)) == len(owners):
         return
-    keys = source.keys
-    conditions = [condition for condition in source.reading.where if condition.applies_to(source.purpose)]
-    settled = {source.table.find(condition.field) for condition in conditions if not condition.excludes}
-    settled |= {*source.columns, keys.photo_column, keys.image_id.name if keys.image_id else None}
-    for name in source.table.columns:
-        labels = set() if name in settled else _labels_in(source, name)
+
+    for column in _unexplained_columns(source):
+        labels = _distinct_labels(source, column)
         if len(labels) < 2:
             continue
-        is_certain = names_a_language_or_system(name) or (not names_ids(name) and any(map(_is_a_system, labels)))
-        if not (is_certain or _may_set_captions_apart(name, labels)):
+        holds_system_names = not is_id_name(column) and any(_mentions_system(label) for label in labels)
+        is_certain = is_language_or_system_name(column) or holds_system_names
+        if not is_certain and not _may_be_caption_styles(column, labels):
             continue
-        images = _captions_by_image(source, name, owners)
-        mixed = [image for image in images if len({tuple(captions) for captions in image.values()}) > 1]
-        if mixed and (is_certain or _most_have_every_label(mixed, len(images))):
-            side = _side_to_name(source, name, next(iter(mixed[0])), other_side)
-            raise _choice(source, name, mixed[0], side)
+
+        images = _group_captions(source, column, owners)
+        mixed_images = [image for image in images if _captions_differ_by_label(image)]
+        if mixed_images and (is_certain or _most_images_have_every_label(mixed_images, len(images))):
+            raise _mixed_rows_error(source, column, mixed_images[0], other_side)
 
 
-def _labels_in(source: Source, name: str) -> set[str]:
-    """The column's values, if they are a few short words or whole numbers."""
-    sample = source.table.sample(name)
+def _unexplained_columns(source: Source) -> list[str]:
+    """Returns the columns that have no role, and whose values the user has not chosen among with `--where`."""
+    explained = {*source.columns, source.keys.photo_column}
+    if source.keys.image_id:
+        explained.add(source.keys.image_id.name)
+    for condition in source.reading.where:
+        if condition.applies_to(source.purpose) and not condition.excludes:
+            explained.add(source.table.find(condition.field))
+    return [column for column in source.table.columns if column not in explained]
+
+
+def _distinct_labels(source: Source, column: str) -> set[str]:
+    """Returns the column's values if they are a few short texts or whole numbers, and otherwise nothing."""
+    sample = source.table.sample(column)
     if not all(isinstance(cell, int) or (isinstance(cell, str) and is_short(cell)) for cell in sample):
         return set()
-    cells = {cell for cell in source.table.columns[name] if isinstance(cell, str | int)}
-    return {*map(label_of, cells)} if len(cells) <= _MOST_LABELS else set()
+    cells = {cell for cell in source.table.columns[column] if isinstance(cell, str | int)}
+    if len(cells) > _MAX_LABELS:
+        return set()
+    return {cell_to_label(cell) for cell in cells}
 
 
-def _may_set_captions_apart(name: str, labels: set[str]) -> bool:
-    """Whether a column of another name holds words such as "short" and "long", and no numbers, letters or flags."""
-    if names_ids(name) or not _TELLS_REFERENCES_APART.isdisjoint(last_part(name).split("_")):
+def _may_be_caption_styles(column: str, labels: set[str]) -> bool:
+    """Returns whether the labels are words such as "short" and "long", and not numbers, letters or flags."""
+    if is_id_name(column) or not _ANNOTATION_WORDS.isdisjoint(innermost_key(column).split("_")):
         return False
     words = {re.sub(r"[\W\d]+", "", label) for label in labels} - {""}
-    return len(words) > 1 and not all(map(_is_a_flag, words))
+    return len(words) > 1 and not all(_is_flag_or_letter(word) for word in words)
 
 
-def _captions_by_image(source: Source, name: str, owners: Sequence[int | None]) -> list[_CaptionsByLabel]:
+def _group_captions(source: Source, column: str, image_indices: Sequence[int | None]) -> list[_CaptionsByLabel]:
     images: dict[int, _CaptionsByLabel] = {}
-    for owner, cell, captions in zip(owners, source.table.columns[name], source.captions, strict=True):
-        if owner is not None and captions:
-            images.setdefault(owner, {}).setdefault(label_of(cell), []).extend(captions)
+    for image_index, cell, captions in zip(image_indices, source.table.columns[column], source.captions, strict=True):
+        if image_index is not None and captions:
+            captions_by_label = images.setdefault(image_index, {})
+            captions_by_label.setdefault(cell_to_label(cell), []).extend(captions)
     return list(images.values())
 
 
-def _most_have_every_label(mixed: Sequence[_CaptionsByLabel], image_count: int) -> bool:
-    """A system or a language covers the images, whereas a remark on a caption is scattered over them."""
-    labels = set().union(*mixed)
-    complete = sum(len(image) == len(labels) for image in mixed)
-    return complete > 1 and complete > image_count / 2
+def _captions_differ_by_label(image: _CaptionsByLabel) -> bool:
+    return len({tuple(captions) for captions in image.values()}) > 1
 
 
-def _side_to_name(source: Source, name: str, label: str, other_side: Source | None) -> str:
-    """A condition applies to both files, unless it names its side. It must if it would leave the other no row."""
-    other_name = other_side.table.find(name) if other_side else None
-    if other_side is None or other_name is None:
+def _most_images_have_every_label(mixed_images: Sequence[_CaptionsByLabel], image_count: int) -> bool:
+    """Tells a system or a language, which covers all images, from a remark on a caption, which only some have."""
+    all_labels = set().union(*mixed_images)
+    complete_count = sum(len(image) == len(all_labels) for image in mixed_images)
+    return complete_count > 1 and complete_count > image_count / 2
+
+
+def _side_prefix(source: Source, column: str, label: str, other_side: Source | None) -> str:
+    """Returns the prefix, such as "references:", that a suggested condition needs, or an empty string.
+
+    A condition without a prefix applies to both files, which is wrong if it would leave the other side without rows.
+    """
+    other_column = other_side.table.find(column) if other_side else None
+    if other_side is None or other_column is None:
         return ""
-    is_in_both = label in map(label_of, other_side.table.columns[other_name])
-    return "" if is_in_both and other_side.name != source.name else f"{source.purpose}:"
+    other_side_has_label = any(cell_to_label(cell) == label for cell in other_side.table.columns[other_column])
+    if other_side_has_label and other_side.name != source.name:
+        return ""
+    return f"{source.purpose}:"
 
 
-def _choice(source: Source, name: str, image: _CaptionsByLabel, side: str) -> DataError:
-    def where(value: str) -> str:
-        return shlex.quote(f"{side}{name}={value}")
+def _mixed_rows_error(source: Source, column: str, image: _CaptionsByLabel, other_side: Source | None) -> DataError:
+    first_label = next(iter(image))
+    prefix = _side_prefix(source, column, first_label, other_side)
 
-    readings = [f"{label!r:.60}, such as {captions[0]!r:.80}" for label, captions in image.items()]
+    def condition(value: str) -> str:
+        return shlex.quote(f"{prefix}{column}={value}")
+
     if source.purpose == "predictions":
-        otherwise = f"To compare them all, use compare with {option('system-column', shlex.quote(name))}."
+        alternative = f"To compare them all, use compare with {option('system-column', shlex.quote(column))}."
     else:
-        otherwise = f"To take them all as references, give --where {where('*')}."
+        alternative = f"To take them all as references, give --where {condition('*')}."
+    examples = [f"{label!r:.60}, such as {captions[0]!r:.80}" for label, captions in image.items()]
     return DataError(
-        f"{source.name} has captions of one image that differ in {name!r}:{bulleted(readings)}\n"
-        f"Choose the rows to read, as with {option('where', where(next(iter(image))))}. {otherwise}"
+        f"{source.name} has captions of one image that differ in {column!r}:{bulleted(examples)}\n"
+        f"Choose the rows to read, as with {option('where', condition(first_label))}. {alternative}"
     )

@@ -1,11 +1,11 @@
-"""What the name of a column suggests about it. Its values have the last word, in `roles` and `keys`."""
+"""Guesses what a column holds from its name. `roles` and `keys` then check the guess against its values."""
 
 import re
 from enum import Enum, auto
 from functools import lru_cache
 from typing import NamedTuple
 
-# In these two lists, the first name that a table has is taken.
+# These two lists are in order of preference: the first name that a table has is used.
 PHOTO_NAMES = (
     "image file_name filename image_name imagename image_path imagepath image_file image_filename img img_path "
     "file_path filepath file path photo images img_name img_file picture image_url img_url coco_url url jpg png "
@@ -17,110 +17,131 @@ IMAGE_ID_NAMES = (
 ).split()
 
 _ID_WORDS = frozenset("id ids key uid uuid identifier".split())
-_COUNTER_NAME = re.compile(r"|index|idx|no|nr|row|number|unnamed_\d+|level_0|index_level_0").fullmatch
 _CAPTION_WORDS = frozenset(
     "caption captions cap caps comment sentence sentences raw text texts txt description descriptions report answer "
     "answers assistant conversation conversations messages".split()
 )
-_PREDICTED = frozenset(
+_PREDICTION_WORDS = frozenset(
     "prediction predictions predicted predict pred preds generated generation generations gen hypothesis hypotheses "
     "hyp hyps hypo candidate candidates cand".split()
 )
-_OUTPUT = frozenset("output outputs response responses resps completion completions result".split())
-_REFERENCE = frozenset("reference references ref refs truth truths groundtruth gt gts gold golden".split())
-_TARGET = frozenset("target targets label labels human original true actual real expected solution".split())
-_QUALIFIERS = frozenset("ground model filtered str strs".split())
-_PROMPT = frozenset("prompt prompts question instruction query input system user context problem".split())
-_WRONG_ON_PURPOSE = frozenset("negative negatives neg foil false wrong distractor rejected".split())
-_LANGUAGE_OR_SYSTEM = frozenset(
+_OUTPUT_WORDS = frozenset("output outputs response responses resps completion completions result".split())
+_REFERENCE_WORDS = frozenset("reference references ref refs truth truths groundtruth gt gts gold golden".split())
+_TARGET_WORDS = frozenset("target targets label labels human original true actual real expected solution".split())
+_QUALIFIER_WORDS = frozenset("ground model filtered str strs".split())
+_PROMPT_WORDS = frozenset("prompt prompts question instruction query input system user context problem".split())
+_NEGATIVE_EXAMPLE_WORDS = frozenset("negative negatives neg foil false wrong distractor rejected".split())
+_LANGUAGE_OR_SYSTEM_WORDS = frozenset(
     "lang language locale model system method engine captioner generator checkpoint ckpt epoch machine synthetic "
     "generated human".split()
 )
-# A name that ends in one of these tells about a caption, and holds none.
-_ABOUT = _ID_WORDS | frozenset(
+# A column whose name ends in one of these words is metadata about a caption, such as `caption_length`.
+_METADATA_WORDS = _ID_WORDS | frozenset(
     "prompt question instruction reasoning thought thinking rationale explanation path file url time at date class "
     "category type score len length count number tokens name config error license source split".split()
 )
+_KNOWN_WORDS = _CAPTION_WORDS | _PREDICTION_WORDS | _OUTPUT_WORDS | _REFERENCE_WORDS | _TARGET_WORDS | _QUALIFIER_WORDS
+# The first alternative is the empty name, which pandas gives its index in a CSV file.
+_match_row_number_name = re.compile(r"|index|idx|no|nr|row|number|unnamed_\d+|level_0|index_level_0").fullmatch
 
 
-class Hint(Enum):
+class NameHint(Enum):
+    """The kind of text that a column's name suggests."""
+
     PREDICTION = auto()
     OUTPUT = auto()
-    """A model's in a file of results, but the caption to learn in instruction data."""
+    """A model's output in a file of results, but the caption to learn in instruction data."""
     REFERENCE = auto()
     TARGET = auto()
-    """Never a prediction, though not surely the references."""
+    """Text that is never a prediction, though it may not be the references."""
     CAPTION = auto()
     UNKNOWN = auto()
     NO_CAPTION = auto()
 
 
-class TextName(NamedTuple):
-    hint: Hint
+# A name gets the hint of the first of these sets that has one of its words.
+_HINTS_BY_PRIORITY = (
+    (_REFERENCE_WORDS, NameHint.REFERENCE),
+    (_PREDICTION_WORDS, NameHint.PREDICTION),
+    (_TARGET_WORDS, NameHint.TARGET),
+    (_OUTPUT_WORDS, NameHint.OUTPUT),
+    (_PROMPT_WORDS, NameHint.NO_CAPTION),
+    (_CAPTION_WORDS, NameHint.CAPTION),
+)
+
+
+class NameInfo(NamedTuple):
+    """What a column's name says about the text in it."""
+
+    hint: NameHint
     exact: bool
-    """It has no word but those that are known here: `generated_caption`, but not `blip_caption`."""
+    """Whether the name has only known words, as `generated_caption` does and `blip_caption` does not."""
     stem: str
-    """Without any number at its end, and so the same for `caption` and `caption_2`."""
+    """The name without any number at its end, which is the same for `caption` and `caption_2`."""
 
 
 @lru_cache(4096)
 def plain(name: str) -> str:
-    """`imageId`, `Image ID` and `image-id` are all `image_id`."""
-    return "_".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+    """Returns the name in snake case: `imageId`, `Image ID` and `image-id` all give `image_id`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    return "_".join(re.findall(r"[^\W_]+", spaced.lower()))
 
 
 def is_nested(name: str) -> bool:
-    """`doc.image_id` is. `caption.1`, which is pandas' name for a second `caption`, is not."""
+    """Returns whether the name is like `doc.image_id`. `caption.1`, pandas' name for a second `caption`, is not."""
     return "." in name and name.rpartition(".")[2][:1].isalpha()
 
 
-def last_part(name: str) -> str:
-    """Of a nested column, the innermost key."""
+def innermost_key(name: str) -> str:
+    """Returns the last key of a nested column's name, or else the whole name, in snake case."""
     return plain(name.rpartition(".")[2] if is_nested(name) else name)
 
 
 @lru_cache(4096)
-def text_name(name: str) -> TextName:
+def classify_name(name: str) -> NameInfo:
+    """Returns what a column's name says about the text in it."""
     stem = re.sub(r"(?:_?\d{1,4}){1,2}$", "", plain(name)[:200])
-    words = stem.split("_")
-    present = set(words)
-    own_words = set(re.sub(r"\d+", "", last_part(name)).split("_")) - {""} or present
-    exact = own_words <= _CAPTION_WORDS | _PREDICTED | _OUTPUT | _REFERENCE | _TARGET | _QUALIFIERS
-    if words[-1] in _ABOUT or present & _WRONG_ON_PURPOSE or (present & _PREDICTED and "label" in words[-1]):
-        return TextName(Hint.NO_CAPTION, False, stem)
-    in_order = [
-        (_REFERENCE, Hint.REFERENCE),
-        (_PREDICTED, Hint.PREDICTION),
-        (_TARGET, Hint.TARGET),
-        (_OUTPUT, Hint.OUTPUT),
-        (_PROMPT, Hint.NO_CAPTION),
-        (_CAPTION_WORDS, Hint.CAPTION),
-    ]
-    hint = next((hint for known, hint in in_order if present & known), Hint.UNKNOWN)
-    return TextName(hint, exact and hint not in (Hint.UNKNOWN, Hint.NO_CAPTION), stem)
+    words = set(stem.split("_"))
+    last_word = stem.rpartition("_")[2]
+
+    is_predicted_label = bool(words & _PREDICTION_WORDS) and "label" in last_word
+    if last_word in _METADATA_WORDS or words & _NEGATIVE_EXAMPLE_WORDS or is_predicted_label:
+        return NameInfo(NameHint.NO_CAPTION, exact=False, stem=stem)
+
+    hint = next((hint for hint_words, hint in _HINTS_BY_PRIORITY if words & hint_words), NameHint.UNKNOWN)
+    if hint in (NameHint.UNKNOWN, NameHint.NO_CAPTION):
+        return NameInfo(hint, exact=False, stem=stem)
+
+    innermost_words = set(re.sub(r"\d+", "", innermost_key(name)).split("_")) - {""}
+    has_only_known_words = (innermost_words or words) <= _KNOWN_WORDS
+    return NameInfo(hint, exact=has_only_known_words, stem=stem)
 
 
-def names_captions(name: str) -> bool:
-    return text_name(name).hint not in (Hint.UNKNOWN, Hint.NO_CAPTION)
+def is_caption_name(name: str) -> bool:
+    """Returns whether the name suggests captions of any kind, be they predictions or references."""
+    return classify_name(name).hint not in (NameHint.UNKNOWN, NameHint.NO_CAPTION)
 
 
-def names_images(name: str) -> bool:
-    return last_part(name) in PHOTO_NAMES or last_part(name) in IMAGE_ID_NAMES
+def is_image_name(name: str) -> bool:
+    """Returns whether the name is a usual one for a column of photos or of image ids."""
+    key = innermost_key(name)
+    return key in PHOTO_NAMES or key in IMAGE_ID_NAMES
 
 
-def names_a_language_or_system(name: str) -> bool:
-    """As `lang`, `model_name` and `is_synthetic` do, and `model_score` does not."""
-    words = last_part(name).split("_")
+def is_language_or_system_name(name: str) -> bool:
+    """Returns whether the name is like `lang`, `model_name` or `is_synthetic`, and not like `model_score`."""
+    words = innermost_key(name).split("_")
     while len(words) > 1 and words[-1] in ("name", "id", "code", "version", "type"):
         words.pop()
-    return words[-1].removesuffix("s") in _LANGUAGE_OR_SYSTEM
+    return words[-1].removesuffix("s") in _LANGUAGE_OR_SYSTEM_WORDS
 
 
 def names_a_counter(name: str) -> bool:
-    return bool(_COUNTER_NAME(last_part(name)))
+    """Returns whether the name is a usual one for row numbers, such as `index` or `Unnamed: 0`."""
+    return bool(_match_row_number_name(innermost_key(name)))
 
 
-def names_ids(name: str) -> bool:
-    """Of images, or of anything else."""
-    own = last_part(name)
-    return names_images(name) or names_a_counter(name) or own.rpartition("_")[2] in _ID_WORDS or own == "name"
+def is_id_name(name: str) -> bool:
+    """Returns whether the name suggests ids, of images or of anything else."""
+    key = innermost_key(name)
+    return is_image_name(name) or names_a_counter(name) or key.rpartition("_")[2] in _ID_WORDS or key == "name"

@@ -1,37 +1,45 @@
-"""Tells the ids at the start of lines from the numbers that captions start with, as in "2 dogs run"."""
+"""Tells ids at the start of lines from the numbers that captions start with, as in "2 dogs run"."""
 
 import re
 from collections.abc import Sequence
 
 from capcritic.common.readers.prose import share
 
-_is_a_bare_number = re.compile(r"[1-9]\d* (?![-: ])").match
-_starts_a_sentence = re.compile(
+# A number that could be a caption's first word, since it has no leading zero and no punctuation follows it.
+_starts_with_bare_number = re.compile(r"[1-9]\d* (?![-: ])").match
+_starts_as_sentence = re.compile(
     r"(?:a|an|the|this|these|there|some|several|many|one|two|three|four|five|six|someone|\d+)\b", re.IGNORECASE
 ).match
-_FEWEST_IN_A_NUMBERING = 20
+_MIN_NUMBERS_IN_SEQUENCE = 20
 _YEARS = range(1900, 2100)
 
 
 def numbers_are_ids(lines: Sequence[str]) -> bool | None:
-    """Judges a sample of lines that each start with a word that has a digit. None means that both readings fit."""
-    if share(lines, _is_a_bare_number) < 0.75:
-        return True  # As in "007 A dog", "1. A dog" and "img_1 A dog".
-    pairs = [line.split(" ", 1) for line in lines if _is_a_bare_number(line)]
+    """Returns whether the lines' first words are ids, or None if they could as well be part of the captions.
+
+    `lines` is a sample in which every first word has a digit.
+    """
+    if share(lines, _starts_with_bare_number) < 0.75:
+        return True  # The lines are like "007 A dog", "1. A dog" or "img_1 A dog".
+
+    pairs = [line.split(" ", 1) for line in lines if _starts_with_bare_number(line)]
     numbers = [int(number[:18]) for number, _ in pairs]
-    rests = [rest for _, rest in pairs]
-    distinct = set(numbers)
-    if share(rests, _starts_a_sentence) >= 0.5:
+    texts = [text for _, text in pairs]
+    if share(texts, _starts_as_sentence) >= 0.5:
         return True
     if all(number in _YEARS for number in numbers):
         return None
-    leaves_few_gaps = len(distinct) >= 0.8 * (max(distinct) - min(distinct) + 1)
     if sum(number >= 100 for number in numbers) > len(numbers) / 2:
+        return True  # Captions seldom count that high.
+
+    distinct_count = len(set(numbers))
+    has_few_gaps = distinct_count >= 0.8 * (max(numbers) - min(numbers) + 1)
+    if has_few_gaps and distinct_count >= _MIN_NUMBERS_IN_SEQUENCE:
         return True
-    if leaves_few_gaps and len(distinct) >= _FEWEST_IN_A_NUMBERING:
-        return True
-    counts_the_lines = sorted(numbers) == list(range(1, len(numbers) + 1))
-    is_grouped = numbers == sorted(numbers) and numbers[0] == 1 and leaves_few_gaps
-    if share(rests, lambda rest: rest[0].islower()) >= 0.8 and not (counts_the_lines or is_grouped):
+
+    are_line_numbers = sorted(numbers) == list(range(1, len(numbers) + 1))
+    ascend_from_one = numbers == sorted(numbers) and numbers[0] == 1 and has_few_gaps
+    texts_are_lower_case = share(texts, lambda text: text[0].islower()) >= 0.8
+    if texts_are_lower_case and not are_line_numbers and not ascend_from_one:
         return False
     return None

@@ -1,4 +1,4 @@
-"""What a user can say about how captions are read, where the data alone leaves a choice."""
+"""The options with which a user says how captions are read, where the data alone leaves a choice."""
 
 import codecs
 from collections.abc import Iterable
@@ -8,14 +8,14 @@ from typing import Self, TypedDict, Unpack
 
 from capcritic.common.completions.setting import TAGS, Extract, extract_setting
 from capcritic.common.errors import SettingError, suggest
-from capcritic.common.readers.conditions import Condition, Where, conditions_of
+from capcritic.common.readers.conditions import Condition, Where, parse_conditions
 
-# Raised whenever the same file and options would give other captions. A run goes on with the version that it began on.
+# Increase this whenever the same file and options would give other captions. A resumed run keeps its first version.
 READING_VERSION = 2
 
 
 class ReadingKeywords(TypedDict, total=False):
-    """The options as Python's functions take them. docs/data.md says what each does."""
+    """The reading options as keyword arguments of the Python API. docs/data.md says what each does."""
 
     id_column: str | Iterable[str] | None
     photo_column: str | None
@@ -30,103 +30,129 @@ class ReadingKeywords(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Reading:
+    """The validated options for reading captions. Whatever is left unset is guessed from the data."""
+
     id_columns: tuple[str, ...] = ()
-    """Each file takes the first that it has."""
+    """The names of id columns. Each file uses the first that it has."""
     photo_column: str | None = None
     prediction_column: str | None = None
     reference_columns: tuple[str, ...] = ()
     reference_separator: str | None = None
-    """Empty for "none": every cell is taken as it is, however it looks."""
+    """The text between references in one cell. The empty string stands for "none": cells are never split."""
     encoding: str | None = None
-    """NAME for every text file, or FILE=NAME for one file or folder."""
+    """The text encoding: NAME for every text file, or FILE=NAME for one file or folder."""
     extract: Extract = True
+    """How a caption is extracted from a model's whole completion."""
     where: tuple[Condition, ...] = ()
+    """The conditions that select the rows to read."""
     line_ids: bool | None = None
-    """Whether the numbers at the start of lines are ids. With None, the lines themselves say."""
+    """Whether the numbers at the start of lines are ids. None means that this is guessed from the lines."""
     version: int = READING_VERSION
     kept_columns: tuple[str, ...] = ()
     """The columns or paths that rewards ask for, whose values go to `Row.columns`. Code sets this, and users do not."""
 
     @classmethod
-    def of(cls, **given: Unpack[ReadingKeywords]) -> Self:
-        if unknown := sorted(given.keys() - ReadingKeywords.__optional_keys__):
-            raise SettingError(
-                f"There is no option '{unknown[0]}'. {suggest(unknown[0], ReadingKeywords.__optional_keys__)}"
-            )
+    def of(cls, **keywords: Unpack[ReadingKeywords]) -> Self:
+        """Validates a user's keyword arguments. Raises `SettingError` for an unknown name or a bad value."""
+        known_names = ReadingKeywords.__optional_keys__
+        unknown_names = sorted(keywords.keys() - known_names)
+        if unknown_names:
+            raise SettingError(f"There is no option '{unknown_names[0]}'. {suggest(unknown_names[0], known_names)}")
+
         return cls(
-            _names(given.get("id_column")),
-            next(iter(_names(given.get("photo_column"))), None),
-            next(iter(_names(given.get("prediction_column"))), None),
-            _names(given.get("reference_column")),
-            _separator(given.get("reference_separator")),
-            _encoding(given.get("encoding")),
-            extract_setting(given.get("extract", True)),
-            conditions_of(given.get("where")),
-            _switch(given.get("line_ids"), "line_ids"),
+            id_columns=_parse_names(keywords.get("id_column")),
+            photo_column=_parse_one_name(keywords.get("photo_column")),
+            prediction_column=_parse_one_name(keywords.get("prediction_column")),
+            reference_columns=_parse_names(keywords.get("reference_column")),
+            reference_separator=_parse_separator(keywords.get("reference_separator")),
+            encoding=_parse_encoding(keywords.get("encoding")),
+            extract=extract_setting(keywords.get("extract", True)),
+            where=parse_conditions(keywords.get("where")),
+            line_ids=_parse_optional_bool(keywords.get("line_ids"), "line_ids"),
         )
 
     def at_version(self, version: int) -> Self:
-        """The reading of a run that began on that version, whose data must stay what it was."""
+        """Returns the options for a run that began with that reading version, so that its data stays the same."""
         if version >= READING_VERSION:
             return self
-        return replace(self, version=version, line_ids=True, extract=self.extract and TAGS)
+        return replace(self, version=version, line_ids=True, extract=TAGS if self.extract else self.extract)
 
     def for_another_file(self) -> Self:
-        """Returns the reading for a file beside the main ones, which may lack the fields that choose their rows."""
+        """Returns the options for a secondary file, which may lack the fields that `--where` names."""
         return replace(self, where=tuple(replace(condition, is_required=False) for condition in self.where))
 
     @property
-    def named_columns(self) -> tuple[str, ...]:
-        return (*self.id_columns, *filter(None, [self.photo_column, self.prediction_column]), *self.reference_columns)
+    def photo_columns(self) -> tuple[str, ...]:
+        """The photo column as a tuple, which is empty if the user named none."""
+        return (self.photo_column,) if self.photo_column else ()
 
-    def names_captions(self, purpose: str) -> bool:
-        """Whether the user has said where this side's captions are."""
+    @property
+    def named_columns(self) -> tuple[str, ...]:
+        """Every column to which the user gave a role."""
+        prediction_columns = (self.prediction_column,) if self.prediction_column else ()
+        return (*self.id_columns, *self.photo_columns, *prediction_columns, *self.reference_columns)
+
+    def has_caption_column(self, purpose: str) -> bool:
+        """Returns whether the user named the column of the captions that are read for this purpose."""
         return bool(self.prediction_column if purpose == "predictions" else self.reference_columns)
 
-    def encoding_of(self, path: Path) -> str | None:
-        file, _, name = (self.encoding or "").rpartition("=")
-        return name or None if not file or path.resolve().is_relative_to(Path(file).resolve()) else None
+    def file_encoding(self, path: Path) -> str | None:
+        """Returns the encoding that the user named for this file, or None if it is to be detected."""
+        scope, _, name = (self.encoding or "").rpartition("=")
+        if scope and not path.resolve().is_relative_to(Path(scope).resolve()):
+            return None
+        return name or None
 
 
 GUESSED = Reading()
+"""The default options, with which everything is guessed from the data."""
 
 
 def option(flag: str, value: str = "NAME") -> str:
-    """How a message names an option, for both the command line and Python."""
+    """Returns how a message names an option, for both the command line and Python."""
     return f"--{flag} {value} ({flag.replace('-', '_')}= in Python)"
 
 
 def caption_flag(purpose: str) -> str:
-    """The option that names the column of this side's captions."""
+    """Returns the option that names the column of the captions that are read for this purpose."""
     return "prediction-column" if purpose == "predictions" else "reference-column"
 
 
-def _names(given: str | Iterable[str] | None) -> tuple[str, ...]:
-    if given is None:
+def _parse_names(value: str | Iterable[str] | None) -> tuple[str, ...]:
+    if value is None:
         return ()
-    return tuple(map(str, given)) if isinstance(given, Iterable) and not isinstance(given, str) else (str(given),)
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return tuple(str(name) for name in value)
+    return (str(value),)
 
 
-def _switch(given: object, name: str) -> bool | None:
-    if given is not None and not isinstance(given, bool):
-        raise SettingError(f"{name} is True or False, not {given!r:.80}.")
-    return given
+def _parse_one_name(value: str | None) -> str | None:
+    names = _parse_names(value)
+    return names[0] if names else None
 
 
-def _separator(given: str | None) -> str | None:
-    if given is None:
+def _parse_optional_bool(value: object, name: str) -> bool | None:
+    if value is not None and not isinstance(value, bool):
+        raise SettingError(f"{name} is True or False, not {value!r:.80}.")
+    return value
+
+
+def _parse_separator(value: str | None) -> str | None:
+    if value is None:
         return None
-    return "" if given.lower() == "none" else given.replace("\\n", "\n").replace("\\t", "\t")
+    if value.lower() == "none":
+        return ""
+    return value.replace("\\n", "\n").replace("\\t", "\t")
 
 
-def _encoding(given: str | None) -> str | None:
-    if not given:
+def _parse_encoding(value: str | None) -> str | None:
+    if not value:
         return None
-    file, equals, name = given.rpartition("=")
+    file, equals_sign, name = value.rpartition("=")
     try:
-        b"a".decode(name, "ignore")  # Refuses codecs such as zip too, which do not give text.
+        b"a".decode(name, "ignore")  # Unlike a lookup, this also refuses codecs such as zip, which do not give text.
     except (LookupError, ValueError):
         raise SettingError(f"There is no text encoding {name!r:.80}. Usual ones: cp1252, gbk, shift_jis.") from None
     if file and not Path(file).exists():
         raise SettingError(f"--encoding names {file}, which does not exist.")
-    return f"{file}{equals}{codecs.lookup(name).name}"
+    return f"{file}{equals_sign}{codecs.lookup(name).name}"

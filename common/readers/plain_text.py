@@ -1,93 +1,138 @@
-"""Text with a caption on each line, with or without an id before it."""
+"""Reads text with a caption on each line, with or without an id before it."""
 
 import csv
 import re
+from collections.abc import Sequence
 
 from capcritic.common.errors import DataError
 from capcritic.common.readers.lines import Lines, is_blank
-from capcritic.common.readers.names import text_name
+from capcritic.common.readers.names import classify_name
 from capcritic.common.readers.numbered_lines import numbers_are_ids
 from capcritic.common.readers.options import Reading
-from capcritic.common.readers.rows import is_a_file_name
-from capcritic.common.readers.table import Table
+from capcritic.common.readers.rows import is_file_name
+from capcritic.common.readers.table import Columns, Table
 
-_id_and_caption = re.compile(r"(?P<id>[!-~]{1,300}?)[.:)]?(?:\s+(?:[-:]\s+)?(?P<caption>.*))?", re.DOTALL).fullmatch
+_LINES_SAMPLED = 100
+_ID_AND_CAPTION = re.compile(r"(?P<id>[!-~]{1,300}?)[.:)]?(?:\s+(?:[-:]\s+)?(?P<caption>.*))?", re.DOTALL)
 
 
-def read_plain_text(lines: Lines, separator: str | None, reading: Reading) -> Table:
-    """`separator` is for a table of one column, in which quotes are not the caption's."""
-    filled = lines.filled()
-    if not filled:
+def read_plain_text(lines: Lines, delimiter: str | None, reading: Reading) -> Table:
+    """Returns a table with a record for each line.
+
+    `delimiter` is given for a CSV or TSV file of one column, in which the quotes around a line are not the caption's.
+    """
+    numbered_lines = lines.non_blank()
+    if not numbered_lines:
         return Table(lines.source, {}, lines.place)
-    if reading.line_ids is not False and (table := _with_ids(lines, filled, reading)):
-        return table
-    first, header = filled[0][0], filled[0][1].strip('",;')
-    has_header = text_name(header).exact or (separator and header == "0")  # pandas calls a lone column 0.
-    start = first + 1 if has_header else 0
-    starts, captions = (
-        _cells(lines, start, separator) if separator else (range(start, len(lines.texts)), lines.texts[start:])
-    )
-    captions = ["" if is_blank(line) else line for line in captions]
-    count = max((at + 1 for at, line in enumerate(captions) if line), default=0)
+
+    sample = [line for _, line in numbered_lines[:_LINES_SAMPLED]]
+    if reading.line_ids is not False and _lines_start_with_ids(sample, lines.source, reading):
+        return _read_lines_with_ids(lines, numbered_lines)
+
+    first_index, first_line = numbered_lines[0]
+    header = first_line.strip('",;')
+    has_header = classify_name(header).exact or (bool(delimiter) and header == "0")  # pandas calls a lone column 0.
+    return _read_lines_without_ids(lines, first_index + 1 if has_header else 0, delimiter)
+
+
+def _split_id(line: str) -> tuple[str, str] | None:
+    """Returns a line's id and caption, or None unless its first word is a file name or has a digit."""
+    match = _ID_AND_CAPTION.fullmatch(line)
+    if match is None:
+        return None
+    image_id = match["id"]
+    if is_file_name(image_id) or any(map(str.isdigit, image_id)):
+        return image_id, match["caption"] or ""
+    return None
+
+
+def _lines_start_with_ids(sample: Sequence[str], source: str, reading: Reading) -> bool:
+    """Returns whether the lines start with ids. Raises `DataError` if their numbers could be read either way."""
+    lines_with_ids = []
+    pairs = []
+    for line in sample:
+        pair = _split_id(line)
+        if pair:
+            lines_with_ids.append(line)
+            pairs.append(pair)
+    if len(pairs) < 0.75 * len(sample) or not any(caption for _, caption in pairs):
+        return False
+
+    # One or two captions may well start with a number, as in "2 dogs play".
+    has_clear_id = any(not image_id.isdigit() and len(image_id) > 4 for image_id, _ in pairs)
+    if len(pairs) <= 2 and not has_clear_id:
+        return False
+
+    are_ids = reading.line_ids or numbers_are_ids(lines_with_ids)
+    if are_ids is None:
+        number, text = pairs[0]
+        raise _ambiguous_numbers_error(source, number, text)
+    return are_ids
+
+
+def _read_lines_with_ids(lines: Lines, numbered_lines: Sequence[tuple[int, str]]) -> Table:
+    line_indices: list[int] = []
+    ids: list[str] = []
+    captions: list[str] = []
+    for index, line in numbered_lines:
+        pair = _split_id(line)
+        if pair:
+            image_id, caption = pair
+            line_indices.append(index)
+            ids.append(image_id)
+            captions.append(caption)
+        elif ids:  # Lines without an id are allowed only as titles, before the first caption.
+            text = lines.texts[index][:200]
+            raise DataError(f"{lines.place(index)}: expected an id and a caption, as on other lines, found {text!r}.")
+
+    id_column = "image" if is_file_name(ids[0]) else "image_id"
+    columns: Columns = {id_column: ids, "caption": captions}
+    return Table(lines.source, columns, lambda row: lines.place(line_indices[row]), named=False, from_text=True)
+
+
+def _read_lines_without_ids(lines: Lines, start: int, delimiter: str | None) -> Table:
+    """Reads the lines from `start` on. A blank line is an empty caption, unless only blank lines follow it."""
+    line_indices: Sequence[int]
+    if delimiter:
+        line_indices, texts = _parse_single_column(lines, start, delimiter)
+    else:
+        line_indices = range(start, len(lines.texts))
+        texts = lines.texts[start:]
+
+    captions = ["" if is_blank(text) else text for text in texts]
+    while captions and not captions[-1]:
+        captions.pop()
 
     def place(row: int) -> str:
-        return lines.place(starts[row] if row < len(starts) else len(lines.texts))
+        return lines.place(line_indices[row] if row < len(line_indices) else len(lines.texts))
 
-    return Table(lines.source, {"caption": captions[:count]}, place, False, True, spare_lines=len(captions) - count)
-
-
-def _with_ids(lines: Lines, filled: list[tuple[int, str]], reading: Reading) -> Table | None:
-    def parts(line: str) -> tuple[str, str] | None:
-        found = _id_and_caption(line)
-        is_an_id = found and (is_a_file_name(found["id"]) or any(map(str.isdigit, found["id"])))
-        return (found["id"], found["caption"] or "") if found and is_an_id else None
-
-    sample = [pair for _, line in filled[:100] if (pair := parts(line))]
-    # A few captions may well start with a number, as in "2 dogs play".
-    is_enough = len(sample) > 2 or any(not key.isdigit() and len(key) > 4 for key, _ in sample)
-    if len(sample) < 0.75 * len(filled[:100]) or not is_enough or not any(caption for _, caption in sample):
-        return None
-    are_ids = reading.line_ids or numbers_are_ids([line for _, line in filled[:100] if parts(line)])
-    if are_ids is None:
-        raise _two_readings(lines.source, *sample[0])
-    if not are_ids:
-        return None
-    rows = [(at, parts(line)) for at, line in filled]
-    rows = rows[next(number for number, (_, pair) in enumerate(rows) if pair) :]  # Titles may come first.
-    if misfit := [at for at, pair in rows if pair is None]:
-        found = lines.texts[misfit[0]][:200]
-        raise DataError(f"{lines.place(misfit[0])}: expected an id and a caption, as on other lines, found {found!r}.")
-    ids, captions = map(list, zip(*(pair for _, pair in rows if pair), strict=True))
-    id_name = "image" if is_a_file_name(ids[0]) else "image_id"
-    return Table(
-        lines.source,
-        {id_name: ids, "caption": captions},
-        lambda row: lines.place(rows[row][0]),
-        named=False,
-        from_text=True,
-    )
+    spare_lines = len(texts) - len(captions)
+    return Table(lines.source, {"caption": captions}, place, named=False, from_text=True, spare_lines=spare_lines)
 
 
-def _two_readings(source: str, number: str, rest: str) -> DataError:
-    return DataError(
-        f"The lines of {source} start with numbers, and can be read in two ways:\n"
-        f"  the image {number} with the caption {rest!r:.80}, with --line-ids (line_ids=True in Python)\n"
-        f"  the caption {f'{number} {rest}'!r:.80}, with --no-line-ids (line_ids=False in Python)"
-    )
-
-
-def _cells(lines: Lines, start: int, separator: str) -> tuple[list[int], list[str]]:
-    reader = csv.reader((f"{line}\n" for line in lines.texts[start:]), delimiter=separator, strict=True)
-    starts, cells = [start], []
+def _parse_single_column(lines: Lines, start: int, delimiter: str) -> tuple[list[int], list[str]]:
+    """Returns the index of the line on which each row starts, with one more for the end, and each row's only cell."""
+    reader = csv.reader((f"{line}\n" for line in lines.texts[start:]), delimiter=delimiter, strict=True)
+    line_indices = [start]
+    cells = []
     try:
         for row in reader:
             if any(map(str.strip, row[1:])):
                 raise csv.Error
-            starts.append(start + reader.line_num)
+            line_indices.append(start + reader.line_num)
             cells.append(row[0] if row else "")
     except csv.Error:
         raise DataError(
-            f"{lines.place(starts[-1])}: several cells or a stray quote, and no header that names a column 'image' or "
-            "'image_id' and a column 'caption'. If each whole line is a caption, name the file .txt."
+            f"{lines.place(line_indices[-1])}: several cells or a stray quote, and no header that names a column "
+            "'image' or 'image_id' and a column 'caption'. If each whole line is a caption, name the file .txt."
         ) from None
-    return starts, cells
+    return line_indices, cells
+
+
+def _ambiguous_numbers_error(source: str, number: str, text: str) -> DataError:
+    whole_line = f"{number} {text}"
+    return DataError(
+        f"The lines of {source} start with numbers, and can be read in two ways:\n"
+        f"  the image {number} with the caption {text!r:.80}, with --line-ids (line_ids=True in Python)\n"
+        f"  the caption {whole_line!r:.80}, with --no-line-ids (line_ids=False in Python)"
+    )

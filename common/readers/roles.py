@@ -1,310 +1,328 @@
-"""Which columns hold the predictions, and which the references. A guess is made only where there is one reading."""
+"""Chooses the columns that hold the predictions and the references.
+
+A column is guessed only where the names and the values leave one sensible choice. Otherwise the error lists the
+candidates and names the option that chooses among them.
+"""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from capcritic.common.errors import DataError, bulleted, listed, suggest
-from capcritic.common.readers.cells import captions_in, references_in
-from capcritic.common.readers.names import Hint, is_nested, last_part, names_ids, plain, text_name
+from capcritic.common.readers.cells import parse_captions, references_in
+from capcritic.common.readers.names import NameHint, classify_name, is_id_name, is_nested, plain
 from capcritic.common.readers.options import Reading, caption_flag, option
-from capcritic.common.readers.paths import advice_on_paths
-from capcritic.common.readers.prose import ends_a_sentence, is_a_prompt, is_a_sentence, is_short, share, word_count
-from capcritic.common.readers.rows import Purpose, is_a_file_name
-from capcritic.common.readers.table import KEY, Table, as_one_column
+from capcritic.common.readers.paths import suggest_paths
+from capcritic.common.readers.prose import is_prompt, is_sentence, share, word_count
+from capcritic.common.readers.rows import Purpose
+from capcritic.common.readers.table import Table, coalesce_columns
+from capcritic.common.readers.text_columns import TextColumn, find_text_columns
 
-_FORM = 'A record is like {"image": "a.jpg", "captions": ["a dog runs"]} or {"image_id": 42, "caption": "a dog runs"}.'
+_RECORD_EXAMPLE = (
+    'A record is like {"image": "a.jpg", "captions": ["a dog runs"]} or {"image_id": 42, "caption": "a dog runs"}.'
+)
 
+_Rule = Callable[[TextColumn], bool]
+"""A test for a role. Rules are tried in order, and the first that any column passes gives the candidates."""
 
-@dataclass(frozen=True)
-class _Column:
-    name: str
-    hint: Hint
-    exact: bool
-    texts: list[str]
-    """Of a sample."""
-    several: bool
-    """Its cells hold more than one caption."""
-
-    @property
-    def holds_captions(self) -> bool:
-        """A name that leaves no doubt is believed, since a model may write anything, or nothing."""
-        if self.hint is Hint.NO_CAPTION:
-            return False
-        stem = text_name(self.name).stem
-        if self.exact and (self.hint is Hint.PREDICTION or stem in ("caption", "captions")):
-            return True
-        if (self.exact and self.hint in (Hint.REFERENCE, Hint.OUTPUT)) or (stem.endswith("_caption") and self.texts):
-            fewest = 1 if self.exact else 2  # `has_caption` holds "yes".
-            return share(self.texts, lambda text: is_a_file_name(text) or word_count(text) < fewest) <= 0.5
-        constant = self.hint is Hint.UNKNOWN and len(self.texts) > 2 and len(set(self.texts)) == 1
-        return share(self.texts, is_a_sentence) >= 0.5 and share(self.texts, is_a_prompt) < 0.8 and not constant
-
-    @property
-    def holds_labels(self) -> bool:
-        """Whether its values are single words, or a few short texts that repeat."""
-        if self.several or not self.texts or not all(map(is_short, self.texts)):
-            return False
-        if share(self.texts, ends_a_sentence) > 0.5:  # "A photo." is a poor caption, and no label.
-            return False
-        return share(self.texts, lambda text: word_count(text) <= 1) >= 0.9 or 2 * len({*self.texts}) <= len(self.texts)
-
-    @property
-    def is_constant(self) -> bool:
-        return len(self.texts) > 1 and len(set(self.texts)) == 1
-
-    @property
-    def names_a_model(self) -> bool:
-        """`generation_model` has only known words, and may hold the model's name as well as its captions."""
-        return last_part(self.name).rpartition("_")[2] == "model"
-
-
-_Test = Callable[[_Column], bool]
-
-
-def _hinted(*hints: Hint) -> _Test:
-    return lambda column: column.hint in hints
-
-
-def _plainly_captions(column: _Column) -> bool:
-    return column.hint is Hint.CAPTION and column.exact
-
-
-def _is_a_generators_prompt(column: _Column) -> bool:
-    """The data sets of image generators call their captions prompts."""
-    return plain(column.name) == "prompt" and len(set(column.texts)) > len(column.texts) / 2
-
-
-# The first test that any column passes gives the candidates.
-_FOR_PREDICTIONS: list[_Test] = [
-    _hinted(Hint.PREDICTION),
-    _hinted(Hint.OUTPUT),
-    lambda column: column.hint is Hint.CAPTION and not column.several,
-    lambda column: column.hint is Hint.UNKNOWN and not column.several,
-    _hinted(Hint.CAPTION, Hint.UNKNOWN),
+_PREDICTION_RULES: list[_Rule] = [
+    lambda column: column.hint is NameHint.PREDICTION,
+    lambda column: column.hint is NameHint.OUTPUT,
+    lambda column: column.hint is NameHint.CAPTION and not column.holds_lists,
+    lambda column: column.hint is NameHint.UNKNOWN and not column.holds_lists,
+    lambda column: column.hint in (NameHint.CAPTION, NameHint.UNKNOWN),
 ]
 
 
-def caption_columns(table: Table, purpose: Purpose, reading: Reading) -> list[str]:
-    """For a table that holds one side alone."""
+def choose_caption_columns(table: Table, purpose: Purpose, reading: Reading) -> list[str]:
+    """Returns the caption columns of a table that is read only for predictions, or only for references."""
     if purpose == "predictions":
-        return _predictions(table, reading, taken=[])
-    return _references(table, reading, taken=[], any_text=purpose == "training")
+        return _choose_prediction_columns(table, reading, taken=[])
+    return _choose_reference_columns(table, reading, taken=[], for_training=purpose == "training")
 
 
 def both_columns(table: Table, reading: Reading, others: Sequence[str] = ()) -> tuple[list[str], list[str]]:
-    """Those of the predictions and those of the references, in a table that is given as both.
+    """Returns the prediction columns and the reference columns of a table that is given as both.
 
-    `others` hold the predictions of other systems.
+    `others` are the columns that hold the predictions of other systems.
     """
     if len(table.columns) == 1 or not table.named:
-        raise _one_for_both(table, [name for name in table.columns if not names_ids(name)])
-    named_references = _named_references(table, reading)
-    predictions = _predictions(table, reading, taken=named_references)
-    references = _references(table, reading, taken=[*predictions, *others])
+        raise _same_column_error(table, [name for name in table.columns if not is_id_name(name)])
+
+    named_references = _find_named_reference_columns(table, reading)
+    predictions = _choose_prediction_columns(table, reading, taken=named_references)
+    references = _choose_reference_columns(table, reading, taken=[*predictions, *others])
     if not {*predictions, *others}.isdisjoint(references):
-        raise _one_for_both(table, predictions)
-    columns = {column.name: column for column in _text_columns(table)}
-    first, second = columns.get(predictions[0]), columns.get(references[0])
-    if first and second and not (reading.prediction_column or named_references):
-        evidence = first.hint in (Hint.PREDICTION, Hint.OUTPUT) or second.hint in (Hint.REFERENCE, Hint.TARGET)
-        if not (evidence or second.several):
-            raise _choice(table, [*predictions, *references], "predictions", "prediction-column")
+        raise _same_column_error(table, predictions)
+
+    user_named_a_side = bool(reading.prediction_column or named_references)
+    if not user_named_a_side and _could_be_swapped(table, predictions[0], references[0]):
+        raise _ambiguous_columns_error(table, [*predictions, *references], "predictions")
     return predictions, references
 
 
 def other_text_columns(table: Table, taken: Sequence[str]) -> list[str]:
-    """Those that might have been the predictions."""
-    possible = _hinted(Hint.PREDICTION, Hint.OUTPUT, Hint.CAPTION, Hint.UNKNOWN)
-    columns = [column for column in _text_columns(table, taken) if possible(column) and not column.several]
-    return [column.name for column in columns if column.hint is not Hint.UNKNOWN or column.holds_captions]
+    """Returns the columns, apart from those in `taken`, that could hold predictions."""
+    names = []
+    for column in find_text_columns(table, taken):
+        has_fitting_name = column.hint in (NameHint.PREDICTION, NameHint.OUTPUT, NameHint.CAPTION)
+        if not column.holds_lists and (has_fitting_name or (column.hint is NameHint.UNKNOWN and column.holds_captions)):
+            names.append(column.name)
+    return names
 
 
-def require_one_of(table: Table, names: Sequence[str], purpose: Purpose) -> None:
-    """Refuses columns of equal standing, unless they hold the same captions or no record has two of them."""
-    what = "predictions" if purpose == "predictions" else "references"
-    _the_one(table, [[name] for name in names], what, caption_flag(purpose))
+def require_unambiguous(table: Table, names: Sequence[str], purpose: Purpose) -> None:
+    """Raises `DataError` for equally likely columns, unless they hold the same captions or no record has two."""
+    role = "predictions" if purpose == "predictions" else "references"
+    _choose_one_group(table, [[name] for name in names], role)
 
 
 def shown(table: Table, names: Sequence[str]) -> str:
-    """Columns with a value of each, as a list for a message."""
-    return bulleted([f"{name!r:.60}, such as {next(iter(table.sample(name)), '')!r:.80}" for name in names])
+    """Returns a bulleted list of these columns for a message, each with an example value."""
+    lines = []
+    for name in names:
+        example = next(iter(table.sample(name)), "")
+        lines.append(f"{name!r:.60}, such as {example!r:.80}")
+    return bulleted(lines)
 
 
 def require_column(table: Table, name: str, flag: str) -> str:
-    if found := table.find(name):
-        return found
-    paths = advice_on_paths(_first_cells(table), flag) if flag in ("prediction-column", "reference-column") else ""
-    raise DataError(
-        f"{table.source} has no column {name!r:.80}, which --{flag} names. {suggest(name, table.columns)}" + paths
-    )
+    """Returns the column that the option `flag` names. Raises `DataError` if the table lacks it."""
+    column = table.find(name)
+    if column:
+        return column
+
+    message = f"{table.source} has no column {name!r:.80}, which --{flag} names. {suggest(name, table.columns)}"
+    if flag in ("prediction-column", "reference-column"):
+        message += suggest_paths(_example_cells(table), flag)
+    raise DataError(message)
 
 
-def _first_cells(table: Table) -> dict[str, object]:
+def _example_cells(table: Table) -> dict[str, object]:
     return {name: next(iter(table.sample(name)), None) for name in table.columns}
 
 
-def _predictions(table: Table, reading: Reading, taken: Sequence[str]) -> list[str]:
+def _could_be_swapped(table: Table, prediction_name: str, reference_name: str) -> bool:
+    """Returns whether neither the names nor the values show which of two guessed columns holds the predictions."""
+    columns = {column.name: column for column in find_text_columns(table)}
+    prediction = columns.get(prediction_name)
+    reference = columns.get(reference_name)
+    if prediction is None or reference is None:
+        return False
+    if prediction.hint in (NameHint.PREDICTION, NameHint.OUTPUT):
+        return False
+    return reference.hint not in (NameHint.REFERENCE, NameHint.TARGET) and not reference.holds_lists
+
+
+def _available_text_columns(table: Table, reading: Reading, taken: Sequence[str]) -> list[TextColumn]:
+    """Returns the text columns that are neither taken by another role nor named as ids by the user."""
+    id_columns = [table.find(name) for name in reading.id_columns]
+    return find_text_columns(table, [*taken, *(name for name in id_columns if name)])
+
+
+def _choose_prediction_columns(table: Table, reading: Reading, taken: Sequence[str]) -> list[str]:
     if reading.prediction_column and table.named:
         return [require_column(table, reading.prediction_column, "prediction-column")]
-    columns = _text_columns(table, [*taken, *filter(None, map(table.find, reading.id_columns))])
-    columns = _without_labels(columns, _FOR_PREDICTIONS)
-    candidates = _candidates(columns, _FOR_PREDICTIONS) or _last_resort(table, columns, _FOR_PREDICTIONS)
-    return _the_one(table, [[column.name] for column in candidates], "predictions", "prediction-column")
+
+    columns = _available_text_columns(table, reading, taken)
+    columns = _drop_label_columns(columns, _PREDICTION_RULES)
+    candidates = _find_candidates(columns, _PREDICTION_RULES)
+    if not candidates:
+        candidates = _find_fallback_candidates(table, columns, _PREDICTION_RULES)
+    return _choose_one_group(table, [[column.name] for column in candidates], "predictions")
 
 
-def _references(table: Table, reading: Reading, taken: Sequence[str], any_text: bool = False) -> list[str]:
-    if named := _named_references(table, reading):
-        return named
-    columns = _text_columns(table, [*taken, *filter(None, map(table.find, reading.id_columns))])
-    likely = [column for column in columns if column.holds_captions]
-    has_plain_name = any(map(_plainly_captions, likely))
-    tests: list[_Test] = [
-        _hinted(Hint.REFERENCE),
-        lambda column: _plainly_captions(column) and column.several,
-        # Beside a model's captions, `original_caption` is the truth and `large_caption` another model's.
-        lambda column: column.hint is Hint.TARGET and bool(taken) and not has_plain_name,
-        lambda column: (
-            column.hint is Hint.TARGET
-            or (column.hint is Hint.CAPTION and (column.exact or column.several or not has_plain_name))
-        ),
-        _hinted(Hint.UNKNOWN, *([] if taken else [Hint.OUTPUT])),
-        lambda column: any_text and column.hint is Hint.PREDICTION,
-    ]
+def _choose_reference_columns(
+    table: Table, reading: Reading, taken: Sequence[str], for_training: bool = False
+) -> list[str]:
+    named_columns = _find_named_reference_columns(table, reading)
+    if named_columns:
+        return named_columns
+
+    columns = _available_text_columns(table, reading, taken)
+    caption_columns = [column for column in columns if column.holds_captions]
+    rules = _reference_rules(caption_columns, has_predictions=bool(taken), for_training=for_training)
     if reading.version >= 2:
-        columns = _without_labels(columns, tests)
-        candidates = _candidates(columns, tests)
+        columns = _drop_label_columns(columns, rules)
+        candidates = _find_candidates(columns, rules)
     else:
-        candidates = _first_passing(likely, tests)
-    candidates = candidates or _last_resort(table, columns, [*tests, _is_a_generators_prompt])
+        candidates = _apply_rules(caption_columns, rules)
+
+    if not candidates:
+        candidates = _find_fallback_candidates(table, columns, [*rules, _is_image_generator_prompt])
     if taken and not candidates and not any(column.texts and column.holds_captions for column in columns):
-        raise _one_for_both(table, taken)
-    groups: dict[str, list[_Column]] = {}
-    for column in candidates:
-        stem = text_name(column.name).stem
-        if column.hint is Hint.UNKNOWN and stem:  # `blip` and `blip2` are two models, not two references.
-            groups[column.name] = [column]
+        raise _same_column_error(table, taken)
+    return _choose_one_group(table, _group_numbered_columns(candidates, columns, caption_columns), "references")
+
+
+def _reference_rules(caption_columns: Sequence[TextColumn], has_predictions: bool, for_training: bool) -> list[_Rule]:
+    """Returns the rules for references. `has_predictions` says whether the same table holds the predictions too."""
+    has_exact_caption_name = any(column.has_exact_caption_name for column in caption_columns)
+
+    def is_target_or_caption(column: TextColumn) -> bool:
+        if column.hint is NameHint.CAPTION:
+            return column.exact or column.holds_lists or not has_exact_caption_name
+        return column.hint is NameHint.TARGET
+
+    rules: list[_Rule] = [
+        lambda column: column.hint is NameHint.REFERENCE,
+        lambda column: column.has_exact_caption_name and column.holds_lists,
+    ]
+    if has_predictions and not has_exact_caption_name:
+        # Beside a model's captions, `original_caption` is the ground truth and `large_caption` is another model's.
+        rules.append(lambda column: column.hint is NameHint.TARGET)
+    rules.append(is_target_or_caption)
+
+    last_hints = [NameHint.UNKNOWN] if has_predictions else [NameHint.UNKNOWN, NameHint.OUTPUT]
+    rules.append(lambda column: column.hint in last_hints)
+    if for_training:
+        rules.append(lambda column: column.hint is NameHint.PREDICTION)
+    return rules
+
+
+def _is_image_generator_prompt(column: TextColumn) -> bool:
+    """Returns whether a `prompt` column varies like captions, which is what image generators' data sets call them."""
+    return plain(column.name) == "prompt" and len(set(column.texts)) > len(column.texts) / 2
+
+
+def _group_numbered_columns(
+    candidates: Sequence[TextColumn], text_columns: Sequence[TextColumn], caption_columns: Sequence[TextColumn]
+) -> list[list[str]]:
+    """Returns the candidates as groups, in which `caption_1` is joined by `caption_2` and so on."""
+    groups: dict[str, list[str]] = {}
+    for candidate in candidates:
+        if candidate.hint is NameHint.UNKNOWN and candidate.stem:
+            groups[candidate.name] = [candidate.name]  # `blip` and `blip2` are two models, not two references.
         else:
-            numbered = (each for each in (columns if stem else likely) if text_name(each.name).stem == stem)
-            groups.setdefault(stem, list(numbered))
-    names = [[column.name for column in group] for group in groups.values()]
-    return _the_one(table, names, "references", "reference-column")
+            # A name that is only a number says nothing, so such a column must hold captions to join a group.
+            siblings = text_columns if candidate.stem else caption_columns
+            groups.setdefault(candidate.stem, [column.name for column in siblings if column.stem == candidate.stem])
+    return list(groups.values())
 
 
-def _named_references(table: Table, reading: Reading) -> list[str]:
-    """`caption` stands for `caption_1`, `caption_2` and so on where there is no column of that very name."""
-    names: list[str] = []
-    for name in reading.reference_columns if table.named else ():
-        numbered = [] if table.find(name) else [own for own in table.columns if text_name(own).stem == plain(name)]
-        names += numbered or [require_column(table, name, "reference-column")]
-    return list(dict.fromkeys(names))
+def _find_named_reference_columns(table: Table, reading: Reading) -> list[str]:
+    """Returns the columns that `--reference-column` names.
+
+    `caption` stands for `caption_1`, `caption_2` and so on, if there is no column of exactly that name.
+    """
+    if not table.named:
+        return []
+    columns: list[str] = []
+    for name in reading.reference_columns:
+        numbered_columns = [column for column in table.columns if classify_name(column).stem == plain(name)]
+        if numbered_columns and not table.find(name):
+            columns += numbered_columns
+        else:
+            columns.append(require_column(table, name, "reference-column"))
+    return list(dict.fromkeys(columns))
 
 
-def _text_columns(table: Table, taken: Sequence[str] = ()) -> list[_Column]:
-    columns = []
-    for name in table.columns:
-        hint, exact, _ = text_name(name)
-        if name in taken or name == KEY or (names_ids(name) and not exact and plain(name)):
-            continue
-        try:
-            cells = [[text for text in references_in(cell) if text.strip()] for cell in table.sample(name)]
-        except DataError:
-            # Reading it will name the cell that is at fault, unless it plainly holds numbers.
-            if not exact or all(isinstance(cell, int | float) for cell in table.sample(name)):
-                continue
-            cells = [[str(cell)] for cell in table.sample(name)]
-        several = sum(len(cell) > 1 for cell in cells) > len(cells) / 2
-        columns.append(_Column(name, hint, exact, [text for cell in cells for text in cell[:3]], several))
-    return columns
+def _drop_label_columns(columns: Sequence[TextColumn], rules: Sequence[_Rule]) -> list[TextColumn]:
+    """Returns the columns without those that hold model names, statuses and the like.
 
-
-def _without_labels(columns: Sequence[_Column], tests: Sequence[_Test]) -> list[_Column]:
-    """Leaves out the columns of model names, statuses and the like.
-
-    A model that has collapsed repeats one short caption too, so a column that is plainly named for captions stays,
+    A model that has collapsed repeats one short caption too. So a column that is clearly named for captions stays,
     unless it is one word throughout and another column has sentences.
     """
-    stems_with_sentences = {text_name(column.name).stem for column in _with_sentences(columns, tests)}
-    has_a_rival = bool(stems_with_sentences)
+    stems_with_sentences = {column.stem for column in _find_sentence_columns(columns, rules)}
+    table_has_sentences = bool(stems_with_sentences)
 
-    def is_no_caption(column: _Column) -> bool:
+    def is_label_column(column: TextColumn) -> bool:
         if not column.holds_labels:
             return False
-        if column.names_a_model or not column.exact:
-            return column.names_a_model or column.is_constant or has_a_rival
-        # Beside `caption` with its sentences, `caption_2` would count as a further reference.
-        has_a_sibling = text_name(column.name).stem in stems_with_sentences
-        return has_a_sibling or (has_a_rival and column.is_constant and word_count(column.texts[0]) <= 1)
+        if column.is_named_model:
+            return True
+        if not column.exact:
+            return column.is_constant or table_has_sentences
+        if column.stem in stems_with_sentences:
+            return True  # Beside `caption` with its sentences, `caption_2` would count as a further reference.
+        return table_has_sentences and column.is_constant and word_count(column.texts[0]) <= 1
 
-    return [column for column in columns if not is_no_caption(column)]
-
-
-def _with_sentences(columns: Sequence[_Column], tests: Sequence[_Test]) -> list[_Column]:
-    captions = [column for column in columns if column.holds_captions and not column.holds_labels]
-    return _first_passing([column for column in captions if share(column.texts, is_a_sentence) >= 0.5], tests)
+    return [column for column in columns if not is_label_column(column)]
 
 
-def _candidates(columns: Sequence[_Column], tests: Sequence[_Test]) -> list[_Column]:
-    """Where the names point to a column of labels and the values to another, both are candidates."""
-    by_name = _first_passing([column for column in columns if column.holds_captions], tests)
-    if by_name and all(column.holds_labels for column in by_name):
-        return [*by_name, *_with_sentences(columns, tests)]
-    return by_name
+def _find_sentence_columns(columns: Sequence[TextColumn], rules: Sequence[_Rule]) -> list[TextColumn]:
+    caption_columns = [column for column in columns if column.holds_captions and not column.holds_labels]
+    return _apply_rules([column for column in caption_columns if share(column.texts, is_sentence) >= 0.5], rules)
 
 
-def _first_passing(columns: Sequence[_Column], tests: Sequence[_Test]) -> list[_Column]:
-    for test in tests:
-        if passing := [column for column in columns if test(column)]:
+def _find_candidates(columns: Sequence[TextColumn], rules: Sequence[_Rule]) -> list[TextColumn]:
+    """Returns the likeliest columns. If the names point to labels and another column has sentences, both count."""
+    candidates = _apply_rules([column for column in columns if column.holds_captions], rules)
+    if candidates and all(column.holds_labels for column in candidates):
+        return [*candidates, *_find_sentence_columns(columns, rules)]
+    return candidates
+
+
+def _apply_rules(columns: Sequence[TextColumn], rules: Sequence[_Rule]) -> list[TextColumn]:
+    """Returns the columns that pass the first rule that any passes. Top-level columns win over nested ones."""
+    for rule in rules:
+        passing = [column for column in columns if rule(column)]
+        if passing:
             return [column for column in passing if not is_nested(column.name)] or passing
     return []
 
 
-def _last_resort(table: Table, columns: Sequence[_Column], tests: Sequence[_Test]) -> list[_Column]:
-    """Where no column reads as sentences: one with a known name, or with more than a word, or the only other one."""
-    columns = [column for column in columns if share(column.texts, is_a_prompt) < 0.8 or not table.named]
-    wordy = [column for column in columns if share(column.texts, lambda text: word_count(text) > 1) >= 0.5]
-    lettered = [column for column in columns if len(table.columns) <= 2 and share(column.texts, word_count) > 0.5]
-    known = [column for column in columns if column.exact]
-    return _first_passing(known, tests) or _first_passing(wordy, tests) or _first_passing(lettered, tests)
+def _find_fallback_candidates(table: Table, columns: Sequence[TextColumn], rules: Sequence[_Rule]) -> list[TextColumn]:
+    """Returns the candidates in a table in which no column holds sentences.
+
+    They have a known name, or else several words in a cell, or else any word in a table of at most two columns.
+    """
+    if table.named:
+        columns = [column for column in columns if share(column.texts, is_prompt) < 0.8]
+
+    candidates = _apply_rules([column for column in columns if column.exact], rules)
+    if not candidates:
+        with_phrases = [column for column in columns if share(column.texts, lambda text: word_count(text) > 1) >= 0.5]
+        candidates = _apply_rules(with_phrases, rules)
+    if not candidates and len(table.columns) <= 2:
+        candidates = _apply_rules([column for column in columns if share(column.texts, word_count) > 0.5], rules)
+    return candidates
 
 
-def _the_one(table: Table, names: list[list[str]], what: str, flag: str) -> list[str]:
-    """`names` are the candidates, each a column or a group of numbered columns."""
-    if not names:
+def _choose_one_group(table: Table, groups: list[list[str]], role: str) -> list[str]:
+    """Returns the columns to read for a role, which is "predictions" or "references".
+
+    Each group is one candidate: a column, or some numbered columns. Raises `DataError` if there is no candidate, or if
+    the choice between several would matter.
+    """
+    if not groups:
+        flag = caption_flag(role)
         raise DataError(
-            f"{table.source} has no column that is known to hold {what}, such as 'caption'. It has:"
-            f"{shown(table, list(table.columns)) or ' none.'}\n{_FORM} To name a column, give {option(flag)}."
-            + advice_on_paths(_first_cells(table), flag)
+            f"{table.source} has no column that is known to hold {role}, such as 'caption'. It has:"
+            f"{shown(table, list(table.columns)) or ' none.'}\n{_RECORD_EXAMPLE} To name a column, give {option(flag)}."
+            + suggest_paths(_example_cells(table), flag)
         )
-    filled = [group for group in names if any(map(table.sample, group))] or names
-    flat = [name for group in filled for name in group]
-    if len(filled) == 1 or as_one_column([table.columns[name] for name in flat]):
-        return flat
-    if all(len(group) == 1 and _reads_alike(table, group[0], flat[0]) for group in filled[1:]):
-        return filled[0]
-    raise _choice(table, flat, what, flag)
+
+    groups = [group for group in groups if any(map(table.sample, group))] or groups
+    names: list[str] = []
+    for group in groups:
+        names += group
+
+    if len(groups) == 1 or coalesce_columns([table.columns[name] for name in names]):
+        return names
+    if all(len(group) == 1 and _hold_same_captions(table, group[0], names[0]) for group in groups[1:]):
+        return groups[0]
+    raise _ambiguous_columns_error(table, names, role)
 
 
-def _reads_alike(table: Table, first: str, second: str) -> bool:
-    def read(cell: object) -> list[str]:
-        return [text.strip() for text in references_in(captions_in(cell, last_turn=True))]
+def _hold_same_captions(table: Table, first_column: str, second_column: str) -> bool:
+    def parse(cell: object) -> list[str]:
+        return [text.strip() for text in references_in(parse_captions(cell, last_turn=True))]
 
+    cell_pairs = zip(table.columns[first_column], table.columns[second_column], strict=True)
     try:
-        return all(
-            a == b or read(a) == read(b) for a, b in zip(table.columns[first], table.columns[second], strict=True)
-        )
+        return all(first == second or parse(first) == parse(second) for first, second in cell_pairs)
     except (DataError, ValueError):
         return False
 
 
-def _choice(table: Table, names: Sequence[str], what: str, flag: str) -> DataError:
-    also = ", once for each column that does" if what == "references" else ""
+def _ambiguous_columns_error(table: Table, names: Sequence[str], role: str) -> DataError:
+    repeat_advice = ", once for each column that does" if role == "references" else ""
     return DataError(
-        f"{table.source} has several columns that could hold the {what}:{shown(table, names)}\n"
-        f"Say which with {option(flag)}{also}."
+        f"{table.source} has several columns that could hold the {role}:{shown(table, names)}\n"
+        f"Say which with {option(caption_flag(role))}{repeat_advice}."
     )
 
 
-def _one_for_both(table: Table, names: Sequence[str]) -> DataError:
+def _same_column_error(table: Table, names: Sequence[str]) -> DataError:
     return DataError(
         f"{table.source} is given as both the predictions and the references, and {listed(names)} cannot be both. "
         f"It has:{shown(table, list(table.columns))}\nGive the references in another file, or name two columns with "

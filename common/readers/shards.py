@@ -1,88 +1,113 @@
-"""The files of a data set that `save_to_disk` wrote, or that was downloaded from the Hub, with their splits."""
+"""Finds the files of a data set that `save_to_disk` wrote or that was downloaded from the Hub, and their splits."""
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from capcritic.common.errors import DataError, listed
-from capcritic.common.readers.listing import entries_of, visible_files
+from capcritic.common.readers.listing import list_entries, visible_files
 from capcritic.common.readers.rows import kind_of_split, split_named
-from capcritic.common.readers.webdataset import is_a_shard
+from capcritic.common.readers.webdataset import is_tar_shard
 
-_is_columnar = re.compile(r".*\.(?:parquet|arrow)", re.IGNORECASE).fullmatch
-_is_text = re.compile(r".*\.(?:jsonl?|ndjson|[ct]sv)(?:\.gz)?", re.IGNORECASE).fullmatch
+SplitByFile = dict[Path, str | None]
+"""Data files, each with the split that its name or its folder gives it, if any."""
+
+_is_columnar_file = re.compile(r".*\.(?:parquet|arrow)", re.IGNORECASE).fullmatch
+_is_text_file = re.compile(r".*\.(?:jsonl?|ndjson|[ct]sv)(?:\.gz)?", re.IGNORECASE).fullmatch
 _SHARD_NUMBER = re.compile(r"[-_.]?\d{3,}(?:-of-\d+(?:-[0-9a-f]+)?)?$")
-_TAR_NUMBER = re.compile(r"[-_.]?\d*(?:-of-\d+)?\.(?:tar|tar\.gz|tgz)$", re.IGNORECASE)
+_TAR_NUMBER_AND_SUFFIX = re.compile(r"[-_.]?\d*(?:-of-\d+)?\.(?:tar|tar\.gz|tgz)$", re.IGNORECASE)
 
 
-def saved_to_disk(folder: Path) -> dict[Path, str | None]:
-    entries = entries_of(folder)
+def find_saved_dataset_files(folder: Path) -> SplitByFile:
+    """Returns the Arrow files in a folder that `save_to_disk` wrote, and nothing for any other folder."""
+    entries = list_entries(folder)
     if "dataset_dict.json" in entries:
-        splits = _names_in(entries["dataset_dict.json"], "splits")
-        return {file: split_named(split) for split in splits for file in _saved_split(folder / split)}
-    return dict.fromkeys(_saved_split(folder)) if {"state.json", "dataset_info.json"} <= entries.keys() else {}
+        files: SplitByFile = {}
+        for split in _read_listed_names(entries["dataset_dict.json"], "splits"):
+            files |= dict.fromkeys(_saved_split_files(folder / split), split_named(split))
+        return files
+    if "state.json" in entries and "dataset_info.json" in entries:
+        return dict.fromkeys(_saved_split_files(folder))
+    return {}
 
 
-def split_files(folder: Path) -> dict[Path, str | None]:
-    """Parquet or Arrow files, or else text files that are named after their splits."""
-    files = visible_files(folder)
-    if columnar := [path for path in files if _is_columnar(path.name)]:
-        found = {path: _split_of(path.relative_to(folder)) for path in columnar}
-    else:
-        named = {path: _split_of(path.relative_to(folder)) for path in files if _is_text(path.name)}
-        found = {
-            path: split
-            for path, split in named.items()
-            if split and kind_of_split(path.name) and path.parent in (folder, folder / "data")
-        }
-    return _one_data_set(found, folder)
+def find_split_files(folder: Path) -> SplitByFile:
+    """Returns the folder's Parquet or Arrow files, or else its text files that are named after their splits."""
+    paths = visible_files(folder)
+    files = _infer_splits([path for path in paths if _is_columnar_file(path.name)], folder)
+    if not files:
+        text_files = _infer_splits([path for path in paths if _is_text_file(path.name)], folder)
+        for path, split in text_files.items():
+            if split and kind_of_split(path.name) and path.parent in (folder, folder / "data"):
+                files[path] = split
+    _require_one_data_set(files, folder)
+    return files
 
 
-def tar_files(folder: Path) -> dict[Path, str | None]:
-    """WebDataset shards."""
-    shards = filter(is_a_shard, visible_files(folder))
-    return _one_data_set({path: _split_of(path.relative_to(folder)) for path in shards}, folder)
+def find_tar_shards(folder: Path) -> SplitByFile:
+    """Returns the folder's WebDataset shards."""
+    files = _infer_splits([path for path in visible_files(folder) if is_tar_shard(path)], folder)
+    _require_one_data_set(files, folder)
+    return files
 
 
-def _one_data_set(found: dict[Path, str | None], folder: Path) -> dict[Path, str | None]:
+def _require_one_data_set(files: SplitByFile, folder: Path) -> None:
     # Shards of one split differ only in their numbers. Anything else is another language, version or task.
-    series: dict[str | None, set[str]] = {}
-    for path, split in found.items():
-        series.setdefault(split, set()).add(str(path.parent.relative_to(folder) / _series(path)))
-    if mixed := next((names for names in series.values() if len(names) > 1), None):
-        raise DataError(
-            f"{folder} holds several data sets: {listed(sorted(mixed))}. Name the one folder or file to read."
-        )
-    if None in series and len(series) > 1:
-        raise DataError(
-            f"{folder} holds files that are named after splits, and {listed([*series[None]])}, which is not."
-        )
-    return found
+    prefixes_by_split: dict[str | None, set[str]] = {}
+    for path, split in files.items():
+        prefix = path.parent.relative_to(folder) / _shard_prefix(path)
+        prefixes_by_split.setdefault(split, set()).add(str(prefix))
+
+    for prefixes in prefixes_by_split.values():
+        if len(prefixes) > 1:
+            raise DataError(
+                f"{folder} holds several data sets: {listed(sorted(prefixes))}. Name the one folder or file to read."
+            )
+    if None in prefixes_by_split and len(prefixes_by_split) > 1:
+        without_split = listed(list(prefixes_by_split[None]))
+        raise DataError(f"{folder} holds files that are named after splits, and {without_split}, which is not.")
 
 
-def _series(path: Path) -> str:
-    if is_a_shard(path):
-        return _TAR_NUMBER.sub("", path.name).lower()
-    return _SHARD_NUMBER.sub("", path.name.partition(".")[0] if _is_text(path.name) else path.stem).lower()
+def _shard_prefix(path: Path) -> str:
+    """Returns a file's name in lower case, without its shard number and its suffix."""
+    if is_tar_shard(path):
+        return _TAR_NUMBER_AND_SUFFIX.sub("", path.name).lower()
+    stem = path.name.partition(".")[0] if _is_text_file(path.name) else path.stem
+    return _SHARD_NUMBER.sub("", stem).lower()
 
 
-def _split_of(relative: Path) -> str | None:
-    name = _series(relative)
-    if "-of-" in relative.name and name not in ("data", "part", "shard") and relative.suffix == ".parquet":
-        return split_named(name)  # The Hub's own naming, in which a split may be called anything.
-    return kind_of_split(name) or next(
-        (split_named(part) for part in relative.parts[-2::-1] if kind_of_split(part)), None
-    )
+def _infer_splits(paths: Iterable[Path], folder: Path) -> SplitByFile:
+    return {path: _infer_split(path.relative_to(folder)) for path in paths}
 
 
-def _saved_split(folder: Path) -> list[Path]:
-    """Only the files that it lists, since `map` leaves caches of other versions beside them."""
-    return [folder / name for name in _names_in(folder / "state.json", "_data_files")]
+def _infer_split(relative_path: Path) -> str | None:
+    """Returns the split that a file's name gives, or else the one that its nearest folder's name gives."""
+    prefix = _shard_prefix(relative_path)
+    # In the Hub's own naming, such as `holdout-00000-of-00002.parquet`, a split may be called anything.
+    has_hub_name = "-of-" in relative_path.name and relative_path.suffix == ".parquet"
+    if has_hub_name and prefix not in ("data", "part", "shard"):
+        return split_named(prefix)
+
+    split = kind_of_split(prefix)
+    if split:
+        return split
+    for folder_name in reversed(relative_path.parts[:-1]):
+        if kind_of_split(folder_name):
+            return split_named(folder_name)
+    return None
 
 
-def _names_in(path: Path, key: str) -> list[str]:
+def _saved_split_files(folder: Path) -> list[Path]:
+    """Returns only the files that `state.json` lists, since `map` leaves caches of other versions beside them."""
+    return [folder / name for name in _read_listed_names(folder / "state.json", "_data_files")]
+
+
+def _read_listed_names(path: Path, key: str) -> list[str]:
+    """Returns the names of the files or folders that one of `save_to_disk`'s JSON files lists under `key`."""
     try:
-        names = [each["filename"] if isinstance(each, dict) else each for each in json.loads(path.read_bytes())[key]]
+        entries = json.loads(path.read_bytes())[key]
+        names = [entry["filename"] if isinstance(entry, dict) else entry for entry in entries]
         if any(Path(name).name != name or name == ".." for name in names):
             raise ValueError("it names a file outside its folder")
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:

@@ -1,7 +1,7 @@
-"""Captions in small files that are named after their photos: `.txt`, `.caption` or `.json`."""
+"""Reads captions from sidecars: `.txt`, `.caption` or `.json` files that are named after their photos."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,213 +9,287 @@ from typing import Any, NamedTuple
 
 from capcritic.common.errors import DataError
 from capcritic.common.matching import IMAGE_SUFFIX
-from capcritic.common.readers.cells import MISSING, captions_in
+from capcritic.common.readers.cells import MISSING, parse_captions
 from capcritic.common.readers.json_text import parse_json
 from capcritic.common.readers.lines import Lines, decode_text, read_text
 from capcritic.common.readers.listing import visible_files
-from capcritic.common.readers.names import names_captions, names_ids, plain
+from capcritic.common.readers.names import is_caption_name, is_id_name, plain
 from capcritic.common.readers.options import Reading, option
 from capcritic.common.readers.prose import ends_a_sentence, is_a_tag_list, share
-from capcritic.common.readers.roles import require_one_of
-from capcritic.common.readers.rows import SPLIT_NAMES, Embedded, Purpose
-from capcritic.common.readers.sidecar_lines import filled, lines_are_references, one_caption
+from capcritic.common.readers.roles import require_unambiguous
+from capcritic.common.readers.rows import SPLIT_NAMES, EmbeddedPhoto, Purpose
+from capcritic.common.readers.sidecar_lines import join_caption_lines, lines_are_references, non_blank_lines
 from capcritic.common.readers.table import Table
 
 _TEXT_SUFFIXES = ("txt", "caption")
-SUFFIXES = (*_TEXT_SUFFIXES, "json")
-_FILES_PROBED = 20
-_is_an_image = re.compile(rf"[^.].*{IMAGE_SUFFIX}", re.DOTALL).fullmatch
+SIDECAR_SUFFIXES = (*_TEXT_SUFFIXES, "json")
+_JSON_FILES_PROBED = 20
+_TEXT_FILES_SAMPLED = 100
+_is_photo_name = re.compile(rf"[^.].*{IMAGE_SUFFIX}", re.DOTALL).fullmatch
 
 _TextFiles = list[list[str] | None]
-"""For each sample, the stripped lines of one kind of sidecar, or None if it has no such file."""
+"""The stripped lines of each sample's sidecar with one suffix, or None for a sample that has no such file."""
 
 
 class Sidecar(NamedTuple):
+    """A file that holds the captions or the metadata of one photo."""
+
     path: Path
     content: bytes | None = None
     """The file's bytes, if it is a member of an archive."""
 
-    def text(self, reading: Reading) -> str:
-        return read_text(self.path, reading) if self.content is None else decode_text(self.content, self.path, reading)
+    def read_text(self, reading: Reading) -> str:
+        if self.content is None:
+            return read_text(self.path, reading)
+        return decode_text(self.content, self.path, reading)
 
 
 class Sample(NamedTuple):
-    photo: str | Embedded
+    """A photo with its sidecars."""
+
+    photo: str | EmbeddedPhoto
     sidecars: Mapping[str, Sidecar]
     """The sidecar files, by suffix."""
     path: Path
-    """The photo's, for messages about a sample that has no sidecar."""
+    """The photo's path, for messages about a sample that has no sidecar."""
 
 
 def read_sidecar_folder(folder: Path, purpose: Purpose, reading: Reading) -> tuple[Table, bool]:
-    """The sidecars in the folder and those below it, and whether the photos are there too."""
-    suffixes = SUFFIXES if reading.version >= 2 else ("txt",)
+    """Returns the table of the sidecars in a folder and its subfolders, and whether the photos are there too."""
+    samples, has_photos = _find_samples(folder, SIDECAR_SUFFIXES if reading.version >= 2 else ("txt",))
+    table = table_from_samples(samples, str(folder), purpose, reading)
+
+    # A photo such as train/1.jpg is in the split that its top folder is named after.
+    photo_names = table.columns.get("image", ())
+    splits = [SPLIT_NAMES.get(name.partition("/")[0].lower()) if "/" in name else None for name in photo_names]
+    if any(splits):
+        table = replace(table, splits=splits)
+    return table, has_photos
+
+
+def _find_samples(folder: Path, suffixes: Sequence[str]) -> tuple[list[Sample], bool]:
+    """Returns a sample for each photo, or for each name of sidecars if there are no photos, and whether there are."""
     depth = len(folder.parts)  # Path.relative_to would take as long as reading the files.
-    paths = {"/".join(path.parts[depth:]): path for path in visible_files(folder)}
-    by_stem: dict[str, dict[str, Sidecar]] = {}
-    spellings: dict[str, str] = {}
-    for name, path in paths.items():
+    path_by_name = {"/".join(path.parts[depth:]): path for path in visible_files(folder)}
+
+    sidecars_by_stem: dict[str, dict[str, Sidecar]] = {}
+    stem_spellings: dict[str, str] = {}
+    for name, path in path_by_name.items():
         stem, _, suffix = name.rpartition(".")
         if suffix.lower() in suffixes:
-            by_stem.setdefault(stem.lower(), {})[suffix.lower()] = Sidecar(path)
-            spellings.setdefault(stem.lower(), stem)
+            sidecars_by_stem.setdefault(stem.lower(), {})[suffix.lower()] = Sidecar(path)
+            stem_spellings.setdefault(stem.lower(), stem)
 
-    photos = [name for name, path in paths.items() if _is_an_image(path.name)]
     samples = []
-    for name in photos:
-        sidecars = by_stem.get(name.lower().rpartition(".")[0], {}) | by_stem.get(name.lower(), {})
-        samples.append(Sample(name, sidecars, paths[name]))
-    if not photos:
-        # Without photos to go by, a JSON file beside text files is a log or a configuration.
-        with_text = {stem: files for stem, files in by_stem.items() if files.keys() != {"json"}}
-        stems = with_text or (by_stem if len(by_stem) > 1 else {})
-        samples = [Sample(spellings[stem], sidecars, folder) for stem, sidecars in stems.items()]
+    for name, path in path_by_name.items():
+        if _is_photo_name(path.name):
+            # Both 1.txt and 1.jpg.txt belong to 1.jpg.
+            stem = name.lower().rpartition(".")[0]
+            sidecars = sidecars_by_stem.get(stem, {}) | sidecars_by_stem.get(name.lower(), {})
+            samples.append(Sample(name, sidecars, path))
+    if samples:
+        return samples, True
 
-    table = table_of_samples(samples, str(folder), purpose, reading)
-    names = table.columns.get("image", ())
-    splits = [SPLIT_NAMES.get(name.partition("/")[0].lower()) if "/" in name else None for name in names]
-    return replace(table, splits=splits) if any(splits) else table, bool(photos)
+    # Without photos to go by, a JSON file that is alone or beside text files is a log or a configuration.
+    stems = [stem for stem, sidecars in sidecars_by_stem.items() if sidecars.keys() != {"json"}]
+    if not stems and len(sidecars_by_stem) > 1:
+        stems = list(sidecars_by_stem)
+    return [Sample(stem_spellings[stem], sidecars_by_stem[stem], folder) for stem in stems], False
 
 
-def table_of_samples(samples: Sequence[Sample], source: str, purpose: Purpose, reading: Reading) -> Table:
-    """Each kind of text file is a column, and so is each field of the JSON. It is empty if none holds a caption."""
-    texts = _text_files(samples, reading)
-    named = {plain(name) for name in (*reading.named_columns, *(condition.field for condition in reading.where))}
-    prose = {suffix: files for suffix, files in texts.items() if suffix in named or not _are_tags(files)}
-    json_has_captions = _json_has_captions(samples, prose, reading)
-    kept = prose if prose or json_has_captions else texts
-    reads_json = any("json" in sample.sidecars for sample in samples) and bool(json_has_captions or named - {*texts})
+def table_from_samples(samples: Sequence[Sample], source: str, purpose: Purpose, reading: Reading) -> Table:
+    """Returns a table with a column for each suffix of text files, and one for each field of the JSON files.
 
-    columns = {suffix: _captions_in(files, source, purpose, reading) for suffix, files in kept.items()}
-    is_one_column = len(texts) == 1 and not reads_json
-    if is_one_column:
-        columns = {"caption": columns.popitem()[1]}
+    The table is empty if no sidecar holds a caption.
+    """
+    all_texts = _read_text_files(samples, reading)
+    caption_texts, reads_json = _choose_sidecars(samples, all_texts, reading)
+    has_named_columns = len(all_texts) != 1 or reads_json
+
+    columns: dict[str, list[Any]] = {}
+    for suffix, files in caption_texts.items():
+        columns[suffix if has_named_columns else "caption"] = _parse_text_files(files, source, purpose, reading)
     if reads_json:
-        columns |= _json_columns(samples, columns, source, reading)
-    if len(kept) == 1:  # With two kinds, a photo may have either.
-        name = next(iter(columns))
-        columns[name] = [[] if cell is MISSING else cell for cell in columns[name]]
+        columns |= _read_json_columns(samples, list(columns), source, reading)
+    if len(caption_texts) == 1:
+        # A photo without the file has no captions. With two suffixes the cell stays missing, as it may have either.
+        text_column = next(iter(columns))
+        columns[text_column] = [[] if cell is MISSING else cell for cell in columns[text_column]]
 
-    suffixes = [*kept, "json"] if reads_json else list(kept)
+    suffixes = [*caption_texts, "json"] if reads_json else list(caption_texts)
 
     def place(row: int) -> str:
-        sidecars = samples[row].sidecars
-        return str(next((sidecars[suffix].path for suffix in suffixes if suffix in sidecars), samples[row].path))
+        sample = samples[row]
+        sidecar_paths = [sample.sidecars[suffix].path for suffix in suffixes if suffix in sample.sidecars]
+        return str(sidecar_paths[0] if sidecar_paths else sample.path)
 
-    table = Table.of_columns([("image", [sample.photo for sample in samples]), *columns.items()], source, place)
-    table = replace(table, named=not is_one_column)
-    if reading.kept_columns:
-        table = replace(table, hidden_columns=_json_fields(samples, source, reading).unflattened_columns())
+    photos = [sample.photo for sample in samples]
+    table = Table.from_columns([("image", photos), *columns.items()], source, place)
+    table = replace(table, named=has_named_columns)
     if not columns:
         return table.only([])
-    rivals = [name for name in table.columns if name in (*kept, "caption", "captions", "json.caption")]
-    if len(rivals) > 1 and not reading.names_captions(purpose):
-        require_one_of(table, rivals, purpose)
+    if reading.kept_columns:
+        table = replace(table, hidden_columns=_read_json_table(samples, source, reading).unflattened_columns())
+
+    candidates = [name for name in table.columns if name in (*caption_texts, "caption", "captions", "json.caption")]
+    if len(candidates) > 1 and not reading.has_caption_column(purpose):
+        require_unambiguous(table, candidates, purpose)
+
     if purpose == "predictions":
-        return table.only(
-            [row for row, sample in enumerate(samples) if not sample.sidecars.keys().isdisjoint(suffixes)]
-        )
+        rows = [row for row, sample in enumerate(samples) if not sample.sidecars.keys().isdisjoint(suffixes)]
+        return table.only(rows)
     return table
 
 
-def _text_files(samples: Sequence[Sample], reading: Reading) -> dict[str, _TextFiles]:
-    """Returns the lines by suffix, leaving out a kind of which no file has any text."""
+def _read_text_files(samples: Sequence[Sample], reading: Reading) -> dict[str, _TextFiles]:
+    """Returns the text sidecars' lines by suffix, leaving out a suffix whose files are all blank."""
+    files_by_suffix = {}
+    for suffix in _TEXT_SUFFIXES:
+        files = [_read_lines(sample.sidecars.get(suffix), reading) for sample in samples]
+        if any(lines and non_blank_lines(lines) for lines in files):
+            files_by_suffix[suffix] = files
+    return files_by_suffix
 
-    def lines_of(sidecar: Sidecar | None) -> list[str] | None:
-        if sidecar is None:
-            return None
-        return [line.strip() for line in Lines.of(sidecar.text(reading), sidecar.path).texts]
 
-    kinds = {suffix: [lines_of(sample.sidecars.get(suffix)) for sample in samples] for suffix in _TEXT_SUFFIXES}
-    return {suffix: files for suffix, files in kinds.items() if any(map(filled, filter(None, files)))}
+def _read_lines(sidecar: Sidecar | None, reading: Reading) -> list[str] | None:
+    if sidecar is None:
+        return None
+    lines = Lines.from_text(sidecar.read_text(reading), sidecar.path)
+    return [line.strip() for line in lines.texts]
+
+
+def _choose_sidecars(
+    samples: Sequence[Sample], all_texts: dict[str, _TextFiles], reading: Reading
+) -> tuple[dict[str, _TextFiles], bool]:
+    """Returns the text files to take captions from, and whether to read the JSON files too.
+
+    Files of tags are used only if the user names their suffix, or if nothing else holds captions.
+    """
+    user_columns = {plain(name) for name in reading.named_columns}
+    user_columns |= {plain(condition.field) for condition in reading.where}
+    prose_texts = {
+        suffix: files for suffix, files in all_texts.items() if suffix in user_columns or not _are_tags(files)
+    }
+    json_has_captions = _json_has_captions(samples, prose_texts, reading)
+
+    user_names_json_field = bool(user_columns - all_texts.keys())
+    has_json = any("json" in sample.sidecars for sample in samples)
+    reads_json = has_json and (json_has_captions or user_names_json_field)
+    caption_texts = prose_texts if prose_texts or json_has_captions else all_texts
+    return caption_texts, reads_json
+
+
+def _sample_files(files: _TextFiles) -> list[list[str]]:
+    step = len(files) // _TEXT_FILES_SAMPLED + 1
+    return [lines for lines in files[::step] if lines]
 
 
 def _are_tags(files: _TextFiles) -> bool:
-    texts = ["\n".join(lines) for lines in files[:: len(files) // 100 + 1] if lines and filled(lines)]
+    texts = ["\n".join(lines) for lines in _sample_files(files) if non_blank_lines(lines)]
     return share(texts, is_a_tag_list) > 0.5
 
 
-def _json_has_captions(samples: Sequence[Sample], prose: Mapping[str, _TextFiles], reading: Reading) -> bool:
-    """Beside text files, the JSON is usually only about the photo or repeats them, so a few files are probed."""
-    rows = [row for row, sample in enumerate(samples) if "json" in sample.sidecars][:_FILES_PROBED]
-    for row in rows:
-        if not prose:
-            if any(map(names_captions, _record_in(samples[row].sidecars["json"], reading))):
+def _json_has_captions(samples: Sequence[Sample], prose_texts: Mapping[str, _TextFiles], reading: Reading) -> bool:
+    """Returns whether the first few JSON files have captions of their own.
+
+    Beside text files, the JSON usually holds only metadata, or repeats their captions.
+    """
+    rows = [row for row, sample in enumerate(samples) if "json" in sample.sidecars]
+    for row in rows[:_JSON_FILES_PROBED]:
+        sidecar = samples[row].sidecars["json"]
+        if not prose_texts:
+            if any(is_caption_name(key) for key in _read_json_record(sidecar, reading)):
                 return True
             continue
+
         with suppress(DataError):
-            record = _record_in(samples[row].sidecars["json"], reading)
-            words = " ".join(captions_in(record.get("caption") or record.get("captions"))).split()
-            if words and all(" ".join(files[row] or ()).split() != words for files in prose.values()):
+            record = _read_json_record(sidecar, reading)
+            json_words = _split_words(parse_captions(record.get("caption") or record.get("captions")))
+            if json_words and all(_split_words(files[row] or []) != json_words for files in prose_texts.values()):
                 return True
     return False
 
 
-def _record_in(sidecar: Sidecar, reading: Reading) -> dict[str, Any]:
-    document = parse_json(sidecar.text(reading), str(sidecar.path))
+def _split_words(texts: Sequence[str]) -> list[str]:
+    return " ".join(texts).split()
+
+
+def _read_json_record(sidecar: Sidecar | None, reading: Reading) -> dict[str, Any]:
+    if sidecar is None:
+        return {}
+    document = parse_json(sidecar.read_text(reading), str(sidecar.path))
     return document if isinstance(document, dict) else {"caption": document}
 
 
-def _json_fields(samples: Sequence[Sample], source: str, reading: Reading) -> Table:
-    records = [_record_in(sample.sidecars["json"], reading) if "json" in sample.sidecars else {} for sample in samples]
-    return Table.of_records(records, source, lambda row: str(samples[row].path))
+def _read_json_table(samples: Sequence[Sample], source: str, reading: Reading) -> Table:
+    records = [_read_json_record(sample.sidecars.get("json"), reading) for sample in samples]
+    return Table.from_records(records, source, lambda row: str(samples[row].path))
 
 
-def _json_columns(
-    samples: Sequence[Sample], texts: Mapping[str, Any], source: str, reading: Reading
+def _read_json_columns(
+    samples: Sequence[Sample], text_columns: Collection[str], source: str, reading: Reading
 ) -> dict[str, list[Any]]:
-    """A field that could be taken for the photo's own name, or for a text file, is named as in `json.url`."""
-    fields = _json_fields(samples, source, reading)
+    """Returns a column for each field of the JSON files.
+
+    A field that could be mistaken for the photo's own name, or for a text file's column, is named as in `json.url`.
+    """
     columns = {}
-    for name, cells in fields.columns.items():
-        is_taken = names_ids(name) or plain(name) in texts
-        columns[f"json.{name}" if is_taken else name] = [None if cell is MISSING else cell for cell in cells]
+    for name, cells in _read_json_table(samples, source, reading).columns.items():
+        needs_prefix = is_id_name(name) or plain(name) in text_columns
+        columns[f"json.{name}" if needs_prefix else name] = [None if cell is MISSING else cell for cell in cells]
     return columns
 
 
-def _captions_in(files: _TextFiles, source: str, purpose: Purpose, reading: Reading) -> list[Any]:
+def _parse_text_files(files: _TextFiles, source: str, purpose: Purpose, reading: Reading) -> list[Any]:
+    """Returns the list of captions in each file, or `MISSING` where there is no file."""
     if purpose == "predictions":
-        return [MISSING if lines is None else ["\n".join(filled(lines))] for lines in files]
+        return [MISSING if lines is None else ["\n".join(non_blank_lines(lines))] for lines in files]
+
+    one_reference_per_line: bool | None
     if reading.version < 2 or reading.reference_separator:
-        by_line: bool | None = True
+        one_reference_per_line = True
     elif reading.reference_separator == "":
-        by_line = False
+        one_reference_per_line = False
     else:
-        files = _without_lines_of_tags(files)
-        by_line = lines_are_references([*filter(None, files)])
-    if by_line is None:
-        raise _two_readings(files, source)
+        files = _drop_tag_lines(files)
+        one_reference_per_line = lines_are_references([lines for lines in files if lines])
+    if one_reference_per_line is None:
+        raise _ambiguous_lines_error(files, source)
 
-    def captions(lines: list[str]) -> list[str]:
-        if by_line or not filled(lines):
-            return filled(lines)
-        return [one_caption(lines, keep_paragraphs=purpose == "training")]
+    def parse(lines: list[str]) -> list[str]:
+        texts = non_blank_lines(lines)
+        if one_reference_per_line or not texts:
+            return texts
+        return [join_caption_lines(lines, keep_paragraphs=purpose == "training")]
 
-    return [MISSING if lines is None else captions(lines) for lines in files]
+    return [MISSING if lines is None else parse(lines) for lines in files]
 
 
-def _without_lines_of_tags(files: _TextFiles) -> _TextFiles:
-    """Some tools write a photo's tags on a line of their own, above or below its caption."""
+def _drop_tag_lines(files: _TextFiles) -> _TextFiles:
+    """Removes the line of tags that some tools write above or below a caption, if most files have one."""
 
-    def is_tags(line: str) -> bool:
+    def is_tag_line(line: str) -> bool:
         return line.count(",") >= 3 and is_a_tag_list(line) and not ends_a_sentence(line)
 
-    def has_both(lines: list[str]) -> bool:
-        return any(map(is_tags, lines)) and any(map(ends_a_sentence, lines))
+    def has_tags_and_sentence(lines: list[str]) -> bool:
+        return any(is_tag_line(line) for line in lines) and any(ends_a_sentence(line) for line in lines)
 
-    sample = [lines for lines in files[:: len(files) // 100 + 1] if lines]
-    if sum(map(has_both, sample)) <= len(sample) / 2:
+    def without_tags(lines: list[str]) -> list[str]:
+        return [line for line in lines if not is_tag_line(line)]
+
+    sample = _sample_files(files)
+    if sum(has_tags_and_sentence(lines) for lines in sample) <= len(sample) / 2:
         return files
-    return [lines and [line for line in lines if not is_tags(line)] for lines in files]
+    return [None if lines is None else without_tags(lines) for lines in files]
 
 
-def _two_readings(files: _TextFiles, source: str) -> DataError:
-    lines = next(lines for lines in files if lines and len(filled(lines)) > 1)
-    starts = [line[:60] for line in filled(lines)[:3]]
-    by_line = option("reference-separator", r"'\n'")
+def _ambiguous_lines_error(files: _TextFiles, source: str) -> DataError:
+    lines = next(lines for lines in files if lines and len(non_blank_lines(lines)) > 1)
+    as_references = [line[:60] for line in non_blank_lines(lines)[:3]]
+    as_one_caption = join_caption_lines(lines, keep_paragraphs=False)[:180]
+    split_option = option("reference-separator", r"'\n'")
     return DataError(
         f"The text files in {source} can be read in two ways:\n"
-        f"  a reference on each line, such as {starts!r}, with {by_line}\n"
-        f"  one caption in each file, such as {one_caption(lines, False)[:180]!r}, with "
-        f"{option('reference-separator', 'none')}"
+        f"  a reference on each line, such as {as_references!r}, with {split_option}\n"
+        f"  one caption in each file, such as {as_one_caption!r}, with {option('reference-separator', 'none')}"
     )

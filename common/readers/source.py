@@ -1,4 +1,4 @@
-"""A table whose columns have their roles: each record's captions, keys and split."""
+"""A table whose columns have been given roles, so that each record's captions, keys and split are known."""
 
 import shlex
 from collections.abc import Callable, Sequence
@@ -10,184 +10,272 @@ from typing import Any, Self
 
 from capcritic.common.completions import extract_for_references
 from capcritic.common.errors import DataError, listed
-from capcritic.common.readers.cells import MISSING, SPELT_NULLS, as_list, captions_in, is_null, references_in
+from capcritic.common.readers.cells import MISSING, NULL_STRINGS, as_list, is_null, parse_captions, references_in
 from capcritic.common.readers.exports import with_caption_fields
-from capcritic.common.readers.extracting import extracted, require_no_json, require_within
+from capcritic.common.readers.extracting import extract_captions, require_max_length, require_no_json
 from capcritic.common.readers.joined_references import require_separate
 from capcritic.common.readers.keys import Keys, Kind, find_keys, positions
 from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS
 from capcritic.common.readers.names import plain
 from capcritic.common.readers.options import Reading, option
-from capcritic.common.readers.paths import advice_on_paths
-from capcritic.common.readers.roles import caption_columns
+from capcritic.common.readers.paths import suggest_paths
+from capcritic.common.readers.roles import choose_caption_columns
 from capcritic.common.readers.rows import Purpose, split_named
-from capcritic.common.readers.table import Table, as_one_column, sample_of
+from capcritic.common.readers.table import Table, coalesce_columns, sample_cells
 
 # VizWiz marks spam, and the stock sentence for a photo that is too poor to describe. Its own API leaves both out.
 _UNUSABLE_FLAGS = ("is_rejected", "is_precanned")
+_LIST_OPENINGS = ("['", '["', "[{", "[[")
 
 
 @dataclass(frozen=True)
 class Source:
+    """A table of predictions or references, with the captions, keys and split of each record."""
+
     table: Table
     columns: list[str]
-    """Those that the captions came from."""
+    """The names of the columns that the captions came from."""
     captions: list[list[str]]
-    """Of each record. Predictions may be empty; references never are."""
+    """The captions of each record. A prediction may be an empty string, but a reference never is."""
     keys: Keys
     splits: Sequence[str | None] | None
     notes: list[str]
-    """What was left out or changed, for the user to know."""
+    """Messages that tell the user what was left out or changed."""
     purpose: Purpose
     reading: Reading
 
     @classmethod
     def of(cls, table: Table, purpose: Purpose, reading: Reading, columns: list[str] | None = None) -> Self:
+        """Gives the table's columns their roles. `columns` are those of the captions, if they are already known."""
         if columns is None:
             table, reading = with_caption_fields(table, purpose, reading)
-            columns = caption_columns(table, purpose, reading)
+            columns = choose_caption_columns(table, purpose, reading)
+
         notes: list[str] = []
-        if purpose == "predictions":
-            captions = predictions_as_written(table, columns)
-        else:
-            captions = _without_flagged(table, _references(table, columns, reading.reference_separator), notes)
-        extract = reading.extract if purpose == "predictions" else extract_for_references(reading.extract)
-        captions = extracted(captions, extract, purpose, table, notes)
-        require_within(MAX_CAPTION_CHARACTERS, captions, table)
-        if extract is True:
-            require_no_json(captions, columns[0], purpose, table)
-        if purpose != "predictions" and (blank := countOf(chain.from_iterable(captions), "")):
-            first = next(row for row, cell in enumerate(captions) if "" in cell)
-            notes.append(f"{blank:,} blank or null reference(s) are left out, the first at {table.place(first)}.")
-            captions = [[*filter(None, cell)] for cell in captions]
-        keys = find_keys(table, columns, purpose, reading)
-        return cls(table, columns, captions, keys, _splits(table, captions, purpose), notes, purpose, reading)
+        captions = _read_captions(table, columns, purpose, reading, notes)
+        return cls(
+            table=table,
+            columns=columns,
+            captions=captions,
+            keys=find_keys(table, columns, purpose, reading),
+            splits=_read_splits(table, captions, purpose),
+            notes=notes,
+            purpose=purpose,
+            reading=reading,
+        )
 
     @property
     def name(self) -> str:
+        """The source's name in messages."""
         return self.table.source
 
     def only(self, rows: Sequence[int]) -> Self:
-        keys = [replace(key, values=[key.values[row] for row in rows]) for key in self.keys.all]
-        photos = self.keys.photos and [self.keys.photos[row] for row in rows]
-        captions, splits = [self.captions[row] for row in rows], self.splits and [self.splits[row] for row in rows]
-        keys = [positions(len(rows)) if key.kind is Kind.POSITION else key for key in keys]
+        """Returns a source of the records at those positions."""
+
+        def take(values: Sequence[Any]) -> list[Any]:
+            return [values[row] for row in rows]
+
+        keys = [
+            positions(len(rows)) if key.kind is Kind.POSITION else replace(key, values=take(key.values))
+            for key in self.keys.all
+        ]
+        photos = take(self.keys.photos) if self.keys.photos else self.keys.photos
         return replace(
             self,
             table=self.table.only(rows),
-            captions=captions,
+            captions=take(self.captions),
             keys=replace(self.keys, all=keys, photos=photos),
-            splits=splits,
+            splits=take(self.splits) if self.splits else self.splits,
         )
 
     def described(self, key: object) -> str:
-        """Such as "results.csv ('output', by 'image_id')"."""
-        return f"{self.name} ({f'{listed(self.columns)}, ' if self.table.named else ''}by {key})"
+        """Returns what was read and by which key, such as "results.csv ('output', by 'image_id')"."""
+        if self.table.named:
+            return f"{self.name} ({listed(self.columns)}, by {key})"
+        return f"{self.name} (by {key})"
 
 
-def _cells(
-    table: Table, name: str, cells: Sequence[Any], read: Callable[[Any], list[str]], flag: str
+def summary_of(references: Sequence[Sequence[str]]) -> str:
+    """Returns a count of the images and their references, such as "4 images, 3 to 5 references each"."""
+    counts = {len(texts) for texts in references}
+    fewest = min(counts, default=0)
+    most = max(counts, default=0)
+    count_range = f"{fewest:,}" if fewest == most else f"{fewest:,} to {most:,}"
+
+    image_noun = "image" if len(references) == 1 else "images"
+    reference_noun = "reference" if count_range == "1" else "references"
+    return f"{len(references):,} {image_noun}, {count_range} {reference_noun} each"
+
+
+def predictions_as_written(table: Table, columns: Sequence[str]) -> list[list[str]]:
+    """Returns each record's predictions, before any caption is extracted from them."""
+    if len(columns) == 1:
+        cells = table.columns[columns[0]]
+    else:
+        coalesced = coalesce_columns([table.columns[name] for name in columns])
+        assert coalesced is not None, "Several columns are chosen only if no record has two of them."
+        cells = coalesced
+
+    # One answer may happen to look like a list, so cells are parsed as lists only if most of the column does.
+    sample = sample_cells(cells)
+    list_count = sum(isinstance(cell, str) and cell.lstrip().startswith(_LIST_OPENINGS) for cell in sample)
+    holds_lists = list_count > len(sample) / 2
+
+    def parse(cell: object) -> list[str]:
+        if cell is None:
+            raise _null_prediction_error(table, columns[0])
+        if holds_lists and isinstance(cell, str):
+            cell = as_list(cell)
+        return parse_captions(cell, last_turn=True)
+
+    return _parse_cells(table, columns[0], cells, parse, "prediction-column")
+
+
+def _null_prediction_error(table: Table, column: str) -> DataError:
+    message = 'a prediction is text, not None. To score it as saying nothing, write "".'
+    if table.named:
+        message += f" To leave out such rows, give {option('where', shlex.quote(f'{column}!='))}."
+    return DataError(message)
+
+
+def _read_captions(
+    table: Table, columns: Sequence[str], purpose: Purpose, reading: Reading, notes: list[str]
 ) -> list[list[str]]:
-    found = []
+    """Returns each record's captions, extracted and checked. Appends to `notes` what was changed or left out."""
+    if purpose == "predictions":
+        captions = predictions_as_written(table, columns)
+        extract = reading.extract
+    else:
+        captions = _read_references(table, columns, reading.reference_separator)
+        captions = _drop_flagged_references(table, captions, notes)
+        extract = extract_for_references(reading.extract)
+
+    captions = extract_captions(captions, extract, purpose, table, notes)
+    require_max_length(MAX_CAPTION_CHARACTERS, captions, table)
+    if extract is True:
+        require_no_json(captions, columns[0], purpose, table)
+
+    if purpose == "predictions":
+        return captions
+    return _drop_blank_references(table, captions, notes)
+
+
+def _parse_cells(
+    table: Table, column: str, cells: Sequence[Any], parse: Callable[[Any], list[str]], flag: str
+) -> list[list[str]]:
+    """Returns the stripped captions of each cell. An error from `parse` is given the cell's place and column."""
+    captions = []
     for row, cell in enumerate(cells):
         try:
             if cell is MISSING:
                 raise DataError("this record lacks it.")
-            found.append([text.strip() for text in read(cell)])
+            captions.append([text.strip() for text in parse(cell)])
         except DataError as error:
-            column = f"{name!r}: " if table.named else ""
-            paths = advice_on_paths({name: cell}, flag) if isinstance(cell, list | dict) else ""
-            raise DataError(f"{table.place(row)}: {column}{error}{paths}") from None
-    return found
+            column_prefix = f"{column!r}: " if table.named else ""
+            advice = suggest_paths({column: cell}, flag) if isinstance(cell, list | dict) else ""
+            raise DataError(f"{table.place(row)}: {column_prefix}{error}{advice}") from None
+    return captions
 
 
-def predictions_as_written(table: Table, columns: Sequence[str]) -> list[list[str]]:
-    cells = as_one_column([table.columns[name] for name in columns]) if len(columns) > 1 else table.columns[columns[0]]
-    assert cells is not None, "Several columns are chosen only if no record has two of them."
-    # One model's answer may happen to look like a list. Only a column of them is one.
-    sample = sample_of(cells)
-    are_lists = sum(isinstance(cell, str) and cell.lstrip()[:2] in ("['", '["', "[{", "[[") for cell in sample)
+def _read_references(table: Table, columns: Sequence[str], separator: str | None) -> list[list[str]]:
+    """Returns each record's references, from one column or from several numbered ones."""
+    read_column = _read_only_reference_column if len(columns) == 1 else _read_numbered_reference_column
+    references_by_column = []
+    for column in columns:
+        references = read_column(table, column, separator)
+        if separator is None:
+            where = f"{table.source}: {column!r}" if table.named else table.source
+            require_separate(sample_cells(references), where, plural=table.named and plain(column).endswith("s"))
+        references_by_column.append(references)
 
-    def read(cell: object) -> list[str]:
-        if cell is None:
-            leave_out = f" To leave out such rows, give {option('where', shlex.quote(f'{columns[0]}!='))}."
-            raise DataError(
-                f'a prediction is text, not None. To score it as saying nothing, write "".{leave_out * table.named}'
-            )
-        return captions_in(as_list(cell) if isinstance(cell, str) and are_lists > len(sample) / 2 else cell, True)
-
-    return _cells(table, columns[0], cells, read, "prediction-column")
+    if len(columns) == 1:
+        return references_by_column[0]
+    return [list(chain(*cells)) for cells in zip(*references_by_column, strict=True)]
 
 
-def _references(table: Table, columns: Sequence[str], separator: str | None) -> list[list[str]]:
-    def read(cell: object) -> list[str]:
+def _read_only_reference_column(table: Table, column: str, separator: str | None) -> list[list[str]]:
+    cells = table.columns[column]
+    if not separator:
+        references = _read_plain_strings(cells)
+        if references is not None:
+            return references
+    return _parse_cells(table, column, cells, lambda cell: references_in(cell, separator), "reference-column")
+
+
+def _read_numbered_reference_column(table: Table, column: str, separator: str | None) -> list[list[str]]:
+    """Reads a column such as `caption_5`, which an image with fewer captions leaves empty."""
+
+    def parse(cell: object) -> list[str]:
+        if is_null(cell) or (isinstance(cell, str) and not cell.strip()):
+            return []
         return references_in(cell, separator)
 
-    def read_one_of_several(cell: object) -> list[str]:
-        """Of numbered columns, an image with fewer captions leaves some empty."""
-        return [] if is_null(cell) or (isinstance(cell, str) and not cell.strip()) else read(cell)
-
-    def column(name: str) -> list[list[str]]:
-        cells = table.columns[name]
-        if len(columns) > 1:
-            found = _cells(
-                table,
-                name,
-                [None if cell is MISSING else cell for cell in cells],
-                read_one_of_several,
-                "reference-column",
-            )
-        elif separator or (found := _plain_texts(cells)) is None:  # type: ignore[assignment]
-            found = _cells(table, name, cells, read, "reference-column")
-        if separator is None:
-            where = f"{table.source}: {name!r}" if table.named else table.source
-            require_separate(sample_of(found), where, plural=table.named and plain(name).endswith("s"))
-        return found
-
-    by_column = [*map(column, columns)]
-    return by_column[0] if len(columns) == 1 else [[*chain(*cells)] for cells in zip(*by_column, strict=True)]
+    cells = [None if cell is MISSING else cell for cell in table.columns[column]]
+    return _parse_cells(table, column, cells, parse, "reference-column")
 
 
-def _plain_texts(cells: Sequence[Any]) -> list[list[str]] | None:
-    """The usual case, far quicker: every cell is text or a list of it, and none spells a list or a null."""
+def _read_plain_strings(cells: Sequence[Any]) -> list[list[str]] | None:
+    """Reads the usual column far more quickly than `references_in` does, or returns None if it is not that usual.
+
+    Every cell must be a string or a list of strings, and no string may spell a list or a null.
+    """
     try:
-        found = [[str.strip(cell)] if type(cell) is not list else [*map(str.strip, cell)] for cell in cells]
+        references = [list(map(str.strip, cell)) if type(cell) is list else [str.strip(cell)] for cell in cells]
     except TypeError:
         return None
-    if not SPELT_NULLS.isdisjoint(chain.from_iterable(found)):
+    if not NULL_STRINGS.isdisjoint(chain.from_iterable(references)):
         return None
-    joined = "\n" + "\n".join(chain.from_iterable(found))
-    return None if "\n[" in joined or "\n(" in joined or "\narray(" in joined else found
+
+    all_lines = "\n" + "\n".join(chain.from_iterable(references))
+    if "\n[" in all_lines or "\n(" in all_lines or "\narray(" in all_lines:
+        return None
+    return references
 
 
-def _without_flagged(table: Table, captions: list[list[str]], notes: list[str]) -> list[list[str]]:
-    flags = [table.columns[name] for name in map(table.find, _UNUSABLE_FLAGS) if name]
-    flagged = {row for cells in flags for row, cell in enumerate(cells) if str(cell).lower() in ("true", "1", "1.0")}
-    if flagged:
-        notes.append(f"{table.source}: {len(flagged):,} rejected or precanned caption(s) are left out.")
-    return [[] if row in flagged else cell for row, cell in enumerate(captions)] if flagged else captions
+def _drop_flagged_references(table: Table, captions: list[list[str]], notes: list[str]) -> list[list[str]]:
+    flagged_rows: set[int] = set()
+    for flag in _UNUSABLE_FLAGS:
+        column = table.find(flag)
+        if column:
+            cells = table.columns[column]
+            flagged_rows.update(row for row, cell in enumerate(cells) if str(cell).lower() in ("true", "1", "1.0"))
+    if not flagged_rows:
+        return captions
+
+    notes.append(f"{table.source}: {len(flagged_rows):,} rejected or precanned caption(s) are left out.")
+    return [[] if row in flagged_rows else texts for row, texts in enumerate(captions)]
 
 
-def _splits(table: Table, captions: list[list[str]], purpose: Purpose) -> Sequence[str | None] | None:
+def _drop_blank_references(table: Table, captions: list[list[str]], notes: list[str]) -> list[list[str]]:
+    blank_count = countOf(chain.from_iterable(captions), "")
+    if not blank_count:
+        return captions
+
+    first_row = next(row for row, texts in enumerate(captions) if "" in texts)
+    notes.append(f"{blank_count:,} blank or null reference(s) are left out, the first at {table.place(first_row)}.")
+    return [list(filter(None, texts)) for texts in captions]
+
+
+def _read_splits(table: Table, captions: list[list[str]], purpose: Purpose) -> Sequence[str | None] | None:
+    """Returns each record's split, from the layout of the files or from a `split` column, or None without either."""
     if table.splits:
         return table.splits
-    if (name := table.find("split")) is None:
-        # Other keys are the user's own, but a mistyped split would silently mix test images into training.
-        typos = get_close_matches("split", [*map(plain, table.columns)], 1, cutoff=0.8)
-        if typos and purpose != "predictions":
-            raise DataError(f"{table.place(0)}: '{typos[0]}' is not a key that is read. Did you mean 'split'?")
+    column = table.find("split")
+    if column is None:
+        if purpose != "predictions":
+            _require_no_misspelt_split(table)
         return None
-    splits = [None if is_null(cell) else split_named(str(cell)) or None for cell in table.columns[name]]
-    unsplit = [row for row, split in enumerate(splits) if split is None and captions[row]]
-    if purpose != "predictions" and unsplit and any(splits):
-        raise DataError(
-            f"{table.place(unsplit[0])}: no 'split', though other images have one. Give it for all, or none."
-        )
+
+    splits = [None if is_null(cell) else split_named(str(cell)) or None for cell in table.columns[column]]
+    rows_without_split = [row for row, split in enumerate(splits) if split is None and captions[row]]
+    if purpose != "predictions" and rows_without_split and any(splits):
+        place = table.place(rows_without_split[0])
+        raise DataError(f"{place}: no 'split', though other images have one. Give it for all, or none.")
     return splits
 
 
-def summary_of(references: Sequence[Sequence[str]]) -> str:
-    """Such as "4 images, 3 to 5 references each"."""
-    counts = {len(texts) for texts in references}
-    each = " to ".join(f"{count:,}" for count in sorted({min(counts, default=0), max(counts, default=0)}))
-    return f"{len(references):,} image{'s' * (len(references) != 1)}, {each} reference{'s' * (each != '1')} each"
+def _require_no_misspelt_split(table: Table) -> None:
+    """Raises `DataError` for a column such as `splt`. Ignoring it would silently mix test images into training."""
+    typos = get_close_matches("split", [plain(name) for name in table.columns], n=1, cutoff=0.8)
+    if typos:
+        raise DataError(f"{table.place(0)}: '{typos[0]}' is not a key that is read. Did you mean 'split'?")

@@ -1,150 +1,165 @@
-"""Records in columns. Every file, frame and dict becomes one of these before any column is given a role."""
+"""Records stored by column. Every file, data frame and dict becomes a `Table` before any column is given a role."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain
 from typing import Any, Self
 
 from capcritic.common.errors import DataError
-from capcritic.common.readers.cells import MISSING, is_null, is_one_caption, photo_in_messages
+from capcritic.common.readers.cells import MISSING, find_photo_in_messages, is_caption_record, is_null
 from capcritic.common.readers.names import plain
 
 KEY = "(key)"
-"""The column of a dict's keys, or of a frame's index."""
+"""The name of the column that holds a dict's keys, or a data frame's index."""
+
+Columns = dict[str, Sequence[Any]]
+"""The cells of each column, by the column's name."""
+
 _SAMPLE_SIZE = 60
-_MOST_NESTED_KEYS, _DEEPEST_NESTING = 50, 3
-_MOST_EMPTY_CELLS_FOR_ONE_FILLED = 20
+_MAX_NESTED_KEYS = 50
+_MAX_FLATTEN_DEPTH = 3
+# Records with few keys in common would make a huge, nearly empty table.
+_MAX_CELLS_PER_FILLED_CELL = 20
+_CELLS_ALWAYS_ALLOWED = 100_000
 
 
 @dataclass(frozen=True)
 class Table:
+    """Columns of equal length, with a cell for each record of the data."""
+
     source: str
-    """Its name in messages."""
-    columns: dict[str, Sequence[Any]]
+    """The table's name in messages, such as a file's path."""
+    columns: Columns
     place: Callable[[int], str]
-    """Where a record is, for messages."""
+    """A function that says where a record is, for messages, such as "captions.csv, line 7"."""
     named: bool = True
-    """False where the format has no names for columns, so that the reader made them up."""
+    """Whether the data names its columns. If it does not, the reader made the names up."""
     from_text: bool = False
-    """Every cell is text, so an id such as "42" may have been a number."""
+    """Whether the format has only text, so that an id such as "42" may have been a number."""
     splits: Sequence[str | None] | None = None
-    """Each record's, where the layout gives them and no column does."""
+    """The split of each record, where the layout of the files gives it and no column does."""
     spare_lines: int = 0
-    """Blank lines at the end of a text file. They may be empty captions, or nothing."""
-    hidden_columns: dict[str, Sequence[Any]] = field(default_factory=dict)
+    """The number of blank lines at the end of a text file. They may be empty captions, or mean nothing."""
+    hidden_columns: Columns = field(default_factory=dict)
     """Fields that only `Reading.kept_columns` can reach, and that are never given a role.
 
     They are nested records as they were before flattening, and fields that a format's reader leaves out of `columns`.
     """
 
     def __len__(self) -> int:
-        return len(next(iter(self.columns.values()), ()))
+        first_column = next(iter(self.columns.values()), ())
+        return len(first_column)
 
     @property
     def is_lines(self) -> bool:
-        """Text with a caption on each line, and nothing else."""
+        """Whether the table is a text file with a caption on each line, and nothing else."""
         return self.from_text and not self.named and len(self.columns) == 1
 
     @classmethod
-    def of_records(cls, records: Sequence[Mapping[Any, Any]], source: str, place: Callable[[int], str]) -> Self:
+    def from_records(cls, records: Sequence[Mapping[Any, Any]], source: str, place: Callable[[int], str]) -> Self:
+        """Returns a table with a column for each key. The cell of a record that lacks the key is `MISSING`."""
         keys = dict.fromkeys(chain.from_iterable(records))
-        if len(keys) * len(records) > _MOST_EMPTY_CELLS_FOR_ONE_FILLED * sum(map(len, records)) + 100_000:
+        filled_cells = sum(map(len, records))
+        if len(keys) * len(records) > _MAX_CELLS_PER_FILLED_CELL * filled_cells + _CELLS_ALWAYS_ALLOWED:
             raise DataError(f"{source}: its records have {len(keys):,} different keys, and few of them in common.")
-        return cls.of_columns([(key, [record.get(key, MISSING) for record in records]) for key in keys], source, place)
+
+        columns = []
+        for key in keys:
+            columns.append((key, [record.get(key, MISSING) for record in records]))
+        return cls.from_columns(columns, source, place)
 
     @classmethod
-    def of_columns(
-        cls, given: Iterable[tuple[object, Sequence[Any]]], source: str, place: Callable[[int], str]
+    def from_columns(
+        cls, columns: Iterable[tuple[object, Sequence[Any]]], source: str, place: Callable[[int], str]
     ) -> Self:
-        """A record within a record gives columns such as `doc.image_id`."""
-        columns: dict[str, Sequence[Any]] = {}
-        spellings: dict[str, str] = {}
+        """Returns a table of (name, cells) pairs. Nested records are flattened into columns such as `doc.image_id`."""
         flat_columns: list[tuple[str, Sequence[Any]]] = []
-        nested_columns: dict[str, Sequence[Any]] = {}
-        for key, values in given:
+        nested_columns: Columns = {}
+        for key, cells in columns:
             name = str(key).strip()
-            flattened = list(_flattened(name, values))
+            flattened = list(_flatten(name, cells))
             flat_columns += flattened
             if flattened[0][0] != name:
-                nested_columns[name] = values
-        for name, values in flat_columns:
-            first = spellings.setdefault(plain(name), name)
-            if first in columns and (joined := as_one_column([columns[first], values])):
-                columns[first] = joined  # Records that spell one key in two ways.
-            else:
-                columns[f"{name} {len(columns) + 1}" if name in columns else name] = values
-        return cls(source, columns, place, hidden_columns=nested_columns)
+                nested_columns[name] = cells
+        return cls(source, _merge_spellings(flat_columns), place, hidden_columns=nested_columns)
 
     @classmethod
     def joined(cls, parts: Sequence[Self], source: str) -> Self:
-        """One below the other. A column that a part lacks, such as a test split's captions, is empty there."""
+        """Concatenates tables. A column that a part lacks, such as a test split's captions, is None there."""
         if len(parts) == 1:
             return replace(parts[0], source=source)
-        names = {plain(name) + str(name == KEY): name for part in parts[::-1] for name in part.columns}
-        starts = [0, *accumulate(map(len, parts))]
+
+        first_rows = [0, *accumulate(len(part) for part in parts)]
 
         def place(row: int) -> str:
-            number = bisect_right(starts, row) - 1
-            return parts[number].place(row - starts[number])
+            part_index = bisect_right(first_rows, row) - 1
+            return parts[part_index].place(row - first_rows[part_index])
 
-        def stacked(name: str) -> list[Any]:
-            return [value for part in parts for value in part.columns.get(part.find(name) or name, [None] * len(part))]
+        splits: list[str | None] = []
+        for part in parts:
+            splits += part.splits or [None] * len(part)
 
-        splits = [split for part in parts for split in part.splits or [None] * len(part)]
-        named, from_text = any(part.named for part in parts), all(part.from_text for part in parts)
-        columns: dict[str, Sequence[Any]] = {name: stacked(name) for name in names.values()}
-        return cls(source, columns, place, named, from_text, splits if any(splits) else None, 0, _stack_hidden(parts))
+        return cls(
+            source,
+            _concatenate_columns(parts),
+            place,
+            named=any(part.named for part in parts),
+            from_text=all(part.from_text for part in parts),
+            splits=splits if any(splits) else None,
+            hidden_columns=_concatenate_hidden_columns(parts),
+        )
 
-    def unflattened_columns(self) -> dict[str, Sequence[Any]]:
+    def with_split(self, split: str | None) -> Self:
+        """Returns the table with all of its records in that split, or unchanged if `split` is None."""
+        return replace(self, splits=[split] * len(self)) if split else self
+
+    def only(self, rows: Sequence[int]) -> Self:
+        """Returns a table of the records at those positions, which may repeat."""
+
+        def take(cells: Sequence[Any]) -> list[Any]:
+            return [cells[row] for row in rows]
+
+        return replace(
+            self,
+            columns={name: take(cells) for name, cells in self.columns.items()},
+            place=lambda row: self.place(rows[row]),
+            splits=take(self.splits) if self.splits else self.splits,
+            hidden_columns={name: take(cells) for name, cells in self.hidden_columns.items()},
+        )
+
+    def find(self, name: str) -> str | None:
+        """Returns the name of the column that a user means, whatever its letter case and spacing, or None."""
+        if name in self.columns:
+            return name
+        return next((column for column in self.columns if plain(column) == plain(name)), None)
+
+    def find_first(self, names: Iterable[str]) -> str | None:
+        """Returns the column for the first of these names that the table has, or None."""
+        for name in names:
+            column = self.find(name)
+            if column:
+                return column
+        return None
+
+    def sample(self, name: str) -> list[Any]:
+        """Returns some non-empty cells from all parts of a column."""
+        return sample_cells(self.columns[name])
+
+    def unflattened_columns(self) -> Columns:
         """Returns every field as the data has it, with nested records whole."""
         hidden = self.hidden_columns
         return {name: cells for name, cells in self.columns.items() if name.partition(".")[0] not in hidden} | hidden
 
-    def in_split(self, split: str | None) -> Self:
-        return replace(self, splits=[split] * len(self)) if split else self
 
-    def only(self, rows: Sequence[int]) -> Self:
-        columns: dict[str, Sequence[Any]] = {name: [cells[row] for row in rows] for name, cells in self.columns.items()}
-        splits = self.splits and [self.splits[row] for row in rows]
-        hidden: dict[str, Sequence[Any]] = {}
-        for name, cells in self.hidden_columns.items():
-            hidden[name] = [cells[row] for row in rows]
-        return replace(
-            self, columns=columns, place=lambda row: self.place(rows[row]), splits=splits, hidden_columns=hidden
-        )
-
-    def find(self, name: str) -> str | None:
-        """The column that a user means, whatever its letter case and spacing."""
-        return name if name in self.columns else next((own for own in self.columns if plain(own) == plain(name)), None)
-
-    def sample(self, name: str) -> list[Any]:
-        return sample_of(self.columns[name])
+def sample_cells(cells: Sequence[Any]) -> list[Any]:
+    """Returns some non-empty cells at even distances, or the first non-empty ones if those are all empty."""
+    step = (len(cells) // _SAMPLE_SIZE) | 1  # An odd step sees both kinds of row where two kinds alternate.
+    return _non_empty(cells[::step]) or _non_empty(cells)[:_SAMPLE_SIZE]
 
 
-def _stack_hidden(parts: Sequence[Table]) -> dict[str, Sequence[Any]]:
-    stacked: dict[str, Sequence[Any]] = {}
-    for name in dict.fromkeys(chain.from_iterable(part.hidden_columns for part in parts)):
-        cells: list[Any] = []
-        for part in parts:
-            # A field that is flattened in one part may be an ordinary column in another.
-            cells += part.hidden_columns.get(name) or part.columns.get(name) or [None] * len(part)
-        stacked[name] = cells
-    return stacked
-
-
-def sample_of(values: Sequence[Any]) -> list[Any]:
-    """Some filled cells, from all parts of a column."""
-
-    def filled(cells: Sequence[Any]) -> list[Any]:
-        return [cell for cell in cells if not is_null(cell) and not (isinstance(cell, str | list) and not cell)]
-
-    step = len(values) // _SAMPLE_SIZE | 1
-    return filled(values[::step]) or filled(values)[:_SAMPLE_SIZE]
-
-
-def as_one_column(columns: Sequence[Sequence[Any]]) -> list[Any] | None:
-    """The columns as one, if no record has two of them."""
+def coalesce_columns(columns: Sequence[Sequence[Any]]) -> list[Any] | None:
+    """Returns the columns as one, or None if any record has a cell in two of them."""
     merged = []
     for cells in zip(*columns, strict=True):
         present = [cell for cell in cells if cell is not MISSING]
@@ -154,18 +169,70 @@ def as_one_column(columns: Sequence[Sequence[Any]]) -> list[Any] | None:
     return merged
 
 
-def _flattened(name: str, values: Sequence[Any], depth: int = 0) -> Iterable[tuple[str, Sequence[Any]]]:
-    sample = sample_of(values)
-    nested = sample and all(isinstance(cell, Mapping) and not is_one_caption(cell) for cell in sample)
-    keys = dict.fromkeys(key for cell in sample for key in cell) if nested else {}
-    if not 0 < len(keys) <= _MOST_NESTED_KEYS or depth == _DEEPEST_NESTING:
-        yield name, values
-        if sample and photo_in_messages(sample[0]):
-            yield f"{name}.image", [*map(photo_in_messages, values)]
+def _non_empty(cells: Sequence[Any]) -> list[Any]:
+    return [cell for cell in cells if not is_null(cell) and not (isinstance(cell, str | list) and not cell)]
+
+
+def _flatten(name: str, cells: Sequence[Any], depth: int = 0) -> Iterator[tuple[str, Sequence[Any]]]:
+    """Yields a column for each key if the cells are records, and otherwise the column itself."""
+    sample = sample_cells(cells)
+    keys: dict[Any, None] = {}
+    if all(isinstance(cell, Mapping) and not is_caption_record(cell) for cell in sample):
+        keys = dict.fromkeys(chain.from_iterable(sample))
+
+    if not keys or len(keys) > _MAX_NESTED_KEYS or depth == _MAX_FLATTEN_DEPTH:
+        yield name, cells
+        if sample and find_photo_in_messages(sample[0]):
+            yield f"{name}.image", [find_photo_in_messages(cell) for cell in cells]
         return
-    if len(sample) < len(values):  # A key that few records have, such as `error`, may be missing from the sample.
-        every_key = dict.fromkeys(chain.from_iterable(cell for cell in values if isinstance(cell, dict)))
-        keys = keys | every_key if len(every_key) <= _MOST_NESTED_KEYS else keys
+
+    if len(sample) < len(cells):  # A key that few records have, such as `error`, may be missing from the sample.
+        all_keys = dict.fromkeys(chain.from_iterable(cell for cell in cells if isinstance(cell, dict)))
+        if len(all_keys) <= _MAX_NESTED_KEYS:
+            keys |= all_keys
     for key in keys:
-        inner = [cell.get(key) if isinstance(cell, Mapping) else None for cell in values]
-        yield from _flattened(f"{name}.{key}", inner, depth + 1)
+        inner_cells = [cell.get(key) if isinstance(cell, Mapping) else None for cell in cells]
+        yield from _flatten(f"{name}.{key}", inner_cells, depth + 1)
+
+
+def _merge_spellings(named_cells: Iterable[tuple[str, Sequence[Any]]]) -> Columns:
+    """Merges the columns of a key that records spell in several ways, and numbers any other name that repeats."""
+    columns: Columns = {}
+    first_spellings: dict[str, str] = {}
+    for name, cells in named_cells:
+        first_spelling = first_spellings.setdefault(plain(name), name)
+        merged = coalesce_columns([columns[first_spelling], cells]) if first_spelling in columns else None
+        if merged:
+            columns[first_spelling] = merged
+        elif name in columns:
+            columns[f"{name} {len(columns) + 1}"] = cells
+        else:
+            columns[name] = cells
+    return columns
+
+
+def _concatenate_columns(parts: Sequence[Table]) -> Columns:
+    # Going backwards lets the earliest part's spelling win. `KEY` stays apart from a column that is named "key".
+    spellings: dict[tuple[str, bool], str] = {}
+    for part in reversed(parts):
+        for name in part.columns:
+            spellings[plain(name), name == KEY] = name
+
+    columns: Columns = {}
+    for name in spellings.values():
+        cells: list[Any] = []
+        for part in parts:
+            cells += part.columns.get(part.find(name) or name, [None] * len(part))
+        columns[name] = cells
+    return columns
+
+
+def _concatenate_hidden_columns(parts: Sequence[Table]) -> Columns:
+    columns: Columns = {}
+    for name in dict.fromkeys(chain.from_iterable(part.hidden_columns for part in parts)):
+        cells: list[Any] = []
+        for part in parts:
+            # A field that is flattened in one part may be an ordinary column in another.
+            cells += part.hidden_columns.get(name) or part.columns.get(name) or [None] * len(part)
+        columns[name] = cells
+    return columns
