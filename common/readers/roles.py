@@ -191,11 +191,16 @@ def _group_numbered_columns(
     for candidate in candidates:
         if candidate.hint is NameHint.UNKNOWN and candidate.stem:
             groups[candidate.name] = [candidate.name]  # `blip` and `blip2` are two models, not two references.
+        elif candidate.stem:
+            groups.setdefault(candidate.stem, _names_with_stem(text_columns, candidate.stem))
         else:
-            # A name that is only a number says nothing, so such a column must hold captions to join a group.
-            siblings = text_columns if candidate.stem else caption_columns
-            groups.setdefault(candidate.stem, [column.name for column in siblings if column.stem == candidate.stem])
+            # A name that is only a number says nothing, so such columns must hold captions, unless none of them does.
+            groups.setdefault("", _names_with_stem(caption_columns, "") or _names_with_stem(candidates, ""))
     return list(groups.values())
+
+
+def _names_with_stem(columns: Sequence[TextColumn], stem: str) -> list[str]:
+    return [column.name for column in columns if column.stem == stem]
 
 
 def _find_named_reference_columns(table: Table, reading: Reading) -> list[str]:

@@ -213,3 +213,14 @@ def test_what_is_ambiguous_or_wrong_is_named(tmp_path, name, content, message):
     with pytest.raises(DataError, match=message) as raised:
         read_references(saved(tmp_path, name, content))
     assert name in str(raised.value)
+
+
+def test_short_captions_are_read_from_columns_that_are_only_numbered():
+    records = [
+        {"image": "a.jpg", "0": "brown dog", "1": "small dog"},
+        {"image": "b.jpg", "0": "black cat", "1": "old cat"},
+    ]
+
+    rows = read_references(records)
+
+    assert [row.captions for row in rows] == [["brown dog", "small dog"], ["black cat", "old cat"]]
