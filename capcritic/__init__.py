@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from capcritic.common.errors import CapcriticError, CapcriticWarning, DataError, listed, needs_extra
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from capcritic.reward_server.rewards.own import Given
     from capcritic.reward_server.rewards.registry import Weights
     from capcritic.reward_server.scorer import Scorer
+    from capcritic.services.train.dry_run import DryRun
     from capcritic.services.train.run import Run
 
 __all__ = [
@@ -39,14 +40,16 @@ __all__ = [
     "train",
 ]
 __version__: str
-# Imported when first used, so that a command starts quickly.
+# The module that defines each exported class. It is imported on first use, so that a command starts quickly.
 _MODULES = {
-    **dict.fromkeys(("Batch", "Reward"), "reward_server.rewards.base"),
     "Accumulator": "accumulator",
+    "Batch": "reward_server.rewards.base",
     "Model": "embedder.serving.models",
+    "Reward": "reward_server.rewards.base",
     "Scorer": "reward_server.scorer",
     "Settings": "common.settings",
 }
+_EVALUATOR_KEYWORDS = frozenset({"device", "tokenizer", "split", "idf", "skip_unknown", "images"})
 
 
 def __getattr__(name: str) -> Any:
@@ -54,7 +57,8 @@ def __getattr__(name: str) -> Any:
         return import_module("importlib.metadata").version(__name__)
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    module = import_module(f"{__name__}.{_MODULES[name]}")
+    return getattr(module, name)
 
 
 def evaluate(
@@ -68,21 +72,25 @@ def evaluate(
     skip_unknown: bool = False,
     **options: Any,
 ) -> "Evaluation":
-    """Score one raw caption per image as pycocoevalcap does. The result has `scores`, `per_image` and `signature`.
+    """Scores one raw caption per image, as pycocoevalcap does.
 
-    `predictions`, `references` and `idf` are each a path, a dict from id to captions, a list of records such as
-    `{"image_id": 42, "caption": "a dog"}`, a DataFrame, a Series or a `datasets` object. Or the first two are plain
-    lists in the same order. Where they could be read in two ways, the error names the keyword that settles it:
+    The result has `scores`, `per_image` and `signature`. Its `example` shows one image as it was scored.
+
+    `predictions`, `references` and `idf` may each be a path, a dict from image id to captions, a list of records such
+    as `{"image_id": 42, "caption": "a dog"}`, a DataFrame, a Series or a `datasets` object. The first two may also be
+    plain lists in the same order. If an input could be read in two ways, the error names the keyword that settles it:
     `id_column`, `photo_column`, `prediction_column`, `reference_column`, `reference_separator`, `where`, `line_ids` or
-    `encoding`. A column may be a path into the records. Prompts, reasoning, wrappers and markers are cut from the
-    captions, unless `extract` says otherwise. The result's `example` shows one image as it was scored.
+    `encoding`. A column may be a path into nested records. Prompts, reasoning, chatty wrappers and special tokens are
+    removed from the captions, unless `extract` says otherwise.
 
-    `metrics` are bleu, rouge_l and cider by default. They may be meteor, spice, or any reward, your own too. With
-    `idf`, CIDEr takes its document frequencies from those references, which gives a few images, or one, a meaningful
-    score. `images` has the photos, `device` runs any models, and a keyword that is named as a reward has its settings.
+    `metrics` are bleu, rouge_l and cider by default. They may also be meteor, spice, or any reward, including your own.
+    With `idf`, CIDEr takes its document frequencies from those references, which makes the score of a few images, or
+    of one, meaningful. `images` gives the photos, and `device` is where any models run. A keyword with the name of a
+    reward gives that reward's settings, as in `hinge={"margin": 0.5}`.
     """
     evaluator = _evaluator(metrics, tokenizer=tokenizer, split=split, idf=idf, skip_unknown=skip_unknown, **options)
-    result = evaluator.evaluate(evaluator.pair([predictions], references)[0])
+    paired = evaluator.pair([predictions], references)[0]
+    result = evaluator.evaluate(paired)
     _warn(result.warnings)
     return result
 
@@ -90,70 +98,114 @@ def evaluate(
 def compare(
     a: "Captions", b: "Captions", references: "Captions", *, resamples: int = 1000, seed: int = 0, **options: Any
 ) -> "Comparison":
-    """Tell whether B's captions score differently from A's, by a paired bootstrap over the images that they share.
+    """Tests whether system B scores differently from system A, by a paired bootstrap over the images that they share.
 
-    The options are `evaluate`'s. `prediction_column` may be a pair of names, A's and B's. With
-    `system_column`, `a` and `b` are the same table, and that column names the two systems in it.
+    It takes the options of `evaluate`. `prediction_column` may be a pair of names, A's and then B's. If both systems
+    are in one table, give that table as both `a` and `b`, and as `system_column` the column that names the system.
     """
     from capcritic.reward_server.evaluation.standings import standings_of
 
     system_column = options.pop("system_column", None)
-    columns = options.get("prediction_column")
+    prediction_columns = options.get("prediction_column")
+    if not isinstance(prediction_columns, list | tuple):
+        prediction_columns = ()
     evaluator = _evaluator(**options)
+
     if system_column:
         systems = evaluator.systems_in([a, b], system_column)
         if len(systems) != 2:
             raise DataError(f"compare takes two systems, and there are {listed([*systems])}. Choose two with where=.")
         a, b = systems.values()
-    first, second = evaluator.pair([a, b], references, columns if isinstance(columns, list | tuple) else ())
-    result = standings_of(evaluator, {"A": first, "B": second}, resamples, seed).of_two(evaluator)
+
+    paired_a, paired_b = evaluator.pair([a, b], references, prediction_columns)
+    standings = standings_of(evaluator, {"A": paired_a, "B": paired_b}, resamples, seed)
+    result = standings.of_two(evaluator)
     _warn(result.warnings)
     return result
+
+
+@overload
+def train(
+    data: str | PathLike[str] | None = None,
+    *,
+    out: str | PathLike[str],
+    dry_run: Literal[False] = False,
+    rewards: "Weights | None" = None,
+    settings: Mapping[str, Any] | Iterable[str] = (),
+    **options: Any,
+) -> "Run": ...
+
+
+@overload
+def train(
+    data: str | PathLike[str] | None = None,
+    *,
+    out: str | PathLike[str] | None = None,
+    dry_run: Literal[True],
+    rewards: "Weights | None" = None,
+    settings: Mapping[str, Any] | Iterable[str] = (),
+    **options: Any,
+) -> "DryRun": ...
 
 
 def train(
     data: str | PathLike[str] | None = None,
     *,
-    out: str | PathLike[str],
+    out: str | PathLike[str] | None = None,
+    dry_run: bool = False,
     rewards: "Weights | None" = None,
     settings: Mapping[str, Any] | Iterable[str] = (),
     **options: Any,
-) -> "Run":
-    """Train a captioner with cross-entropy, then with REINFORCE. The same call resumes a run that was stopped.
+) -> "Run | DryRun":
+    """Trains a captioner with cross-entropy and then with REINFORCE. The same call resumes a run that was stopped.
 
-    `rewards` are weights by name, function or `Reward`, and `settings` are the recipe's, as in `{"rl.steps": 500}`. The
-    options are those of `capcritic train`, with `start` for `--from` and `backend` for `--rewards`. The run that it
-    returns has `scores`, `report` and `captioner`.
+    `out` is the run's folder. `rewards` maps each reward, given as a name, a function or a `Reward`, to its weight.
+    `settings` changes the recipe, as in `{"rl.steps": 500}`. The other options are those of `capcritic train`, with
+    `start` for `--from` and `backend` for `--rewards`. The run that is returned has `scores`, `report` and `captioner`.
+
+    With `dry_run=True`, nothing is trained and `out` is optional. The result then has the resolved `recipe` and the
+    `sources` of its values, and it prints as a TOML file that can be given as `recipe`.
     """
     from capcritic.common.settings import validated
     from capcritic.services.options import TrainOptions
 
-    options |= {"data": data, "out": out, "rewards": rewards, "settings": settings}
-    given = validated(TrainOptions, options, "the call of train")
+    options.update(data=data, out=out, dry_run=dry_run, rewards=rewards, settings=settings)
+    train_options = validated(TrainOptions, options, "the call of train")
     with needs_extra("train"):
         from capcritic.services.train import launch
 
-    return launch.train(given)
+    if train_options.dry_run:
+        return launch.dry_run(train_options)
+    return launch.train(train_options)
 
 
 def load_captioner(path: str | PathLike[str], *, device: str = "auto") -> "PhotoCaptioner":
-    """Load a model folder, or the best model of a run folder, to caption photos with."""
+    """Loads a model folder, or the best model of a run folder, to caption photos with."""
     with needs_extra("train"):
         from capcritic.embedder.devices import choose_device
         from capcritic.learner.inference import PhotoCaptioner
         from capcritic.learner.saved_model import SavedModel, find_model
 
-    return PhotoCaptioner(SavedModel.load(find_model(Path(path))), choose_device(device))
+    model = SavedModel.load(find_model(Path(path)))
+    return PhotoCaptioner(model, choose_device(device))
 
 
 def _evaluator(metrics: Any = None, **options: Any) -> "Evaluator":
+    """Builds an evaluator from keywords, each of which is for a reward, for the evaluator itself or for the readers."""
     from capcritic.common.readers.options import Reading
     from capcritic.reward_server.evaluation.evaluator import Evaluator
     from capcritic.reward_server.rewards.registry import tables_among
 
-    names, tables = {"device", "tokenizer", "split", "idf", "skip_unknown", "images"}, tables_among(options)
-    reading = Reading.of(**{name: options[name] for name in options.keys() - tables - names})
-    return Evaluator.of(metrics, tables, reading=reading, **{name: options[name] for name in names & options.keys()})
+    reward_tables = tables_among(options)
+    evaluator_keywords = {}
+    reading_keywords = {}
+    for name, value in options.items():
+        if name in _EVALUATOR_KEYWORDS:
+            evaluator_keywords[name] = value
+        elif name not in reward_tables:
+            reading_keywords[name] = value
+
+    return Evaluator.of(metrics, reward_tables, reading=Reading.of(**reading_keywords), **evaluator_keywords)
 
 
 def _warn(messages: Iterable[str]) -> None:

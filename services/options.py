@@ -1,168 +1,359 @@
-"""What each command can be told. A field is a keyword in Python and, where it has an `Option`, a flag too."""
+"""The options of each command. Every field is a keyword in Python, and a field with an `Option` is also a flag."""
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, SkipValidation
+from pydantic import BeforeValidator, Field, SkipValidation, model_validator
 from typer import Argument, Option
 
 from capcritic.common.files import users_folder
 from capcritic.common.readers.options import Reading, ReadingKeywords
 from capcritic.common.settings import Settings
 
-_Text = Annotated[str | None, BeforeValidator(lambda given: os.fspath(given) if isinstance(given, Path) else given)]
-_Names = SkipValidation[list[str] | None]
-_Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting, as in hinge.margin=1.")]
-_Images = Annotated[Path | None, Option(metavar="DIR", help="The photos' folder, if it is not beside the captions.")]
-_Tokenizer = Annotated[str, Option(metavar="NAME", help="ptb, unicode, whitespace or simple. auto: ptb if it can.")]
-Device = Annotated[str, Option(help="auto (CUDA if there is one), cpu, cuda or cuda:N.")]
+_READING_PANEL = "Reading captions"
+_ACTORS_PANEL = "Reward actors"
 
 
-def _reading(metavar: str, text: str) -> Any:
-    return Option(metavar=metavar, help=text, rich_help_panel="Reading captions")
+def _path_to_string(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, Path) else value
 
 
-def _actors(text: str) -> Any:
-    return Option(metavar="N", help=text, rich_help_panel="Reward actors")
+def _reading_option(metavar: str, help_text: str) -> Any:
+    return Option(metavar=metavar, help=help_text, rich_help_panel=_READING_PANEL)
+
+
+def _actor_option(help_text: str) -> Any:
+    return Option(metavar="N", help=help_text, rich_help_panel=_ACTORS_PANEL)
 
 
 def default_store() -> Path:
+    """Returns the folder in which `capcritic serve` keeps reference sets unless it is given another."""
     return users_folder("XDG_DATA_HOME", ".local/share")
 
 
+_NameOrPath = Annotated[str | None, BeforeValidator(_path_to_string)]
+# Python callers may also give one name by itself, so `Reading` validates these.
+_Names = SkipValidation[list[str] | None]
+_Overrides = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change one setting, as in hinge.margin=1. You can repeat this flag."),
+]
+_ImagesFolder = Annotated[
+    Path | None,
+    Option(metavar="DIR", help="The folder of the photos, if they are not beside the captions."),
+]
+_Tokenizer = Annotated[
+    str,
+    Option(
+        metavar="NAME",
+        help="How captions are split into words: ptb, unicode, whitespace or simple. "
+        "auto uses ptb, or unicode for a script that ptb cannot split.",
+    ),
+]
+Device = Annotated[str, Option(help="Where models run: auto (CUDA if it is available), cpu, cuda or cuda:N.")]
+
+
 class _ReadingOptions(Settings, defer_build=True):
-    id_column: Annotated[_Names, _reading("NAME", "The images' ids. Twice if two files differ.")] = None
-    photo_column: Annotated[str | None, _reading("NAME", "The photos, or their paths.")] = None
-    reference_column: Annotated[_Names, _reading("NAME|PATH", "The references. Repeat it for several columns.")] = None
-    reference_separator: Annotated[str | None, _reading("TEXT", "Between references in one cell, or none.")] = None
-    encoding: Annotated[str | None, _reading("[FILE=]NAME", "Of text that is not UTF-8 or UTF-16, as gbk.")] = None
+    """The options that say how to read a file of captions, where that cannot be guessed."""
+
+    id_column: Annotated[
+        _Names,
+        _reading_option("NAME", "The column of image ids. Give it twice if two files name it differently."),
+    ] = None
+    photo_column: Annotated[
+        str | None,
+        _reading_option("NAME", "The column that holds the photos or their paths."),
+    ] = None
+    reference_column: Annotated[
+        _Names,
+        _reading_option("NAME|PATH", "The column of reference captions. Repeat the flag for several columns."),
+    ] = None
+    reference_separator: Annotated[
+        str | None,
+        _reading_option("TEXT", "The text between several references in one cell, or `none` to never split a cell."),
+    ] = None
+    encoding: Annotated[
+        str | None,
+        _reading_option("[FILE=]NAME", "The encoding of text files that are not UTF-8 or UTF-16, such as gbk."),
+    ] = None
     extract: Annotated[
         SkipValidation[str],
-        _reading(
+        _reading_option(
             "auto|tags|none|PATTERN",
-            "auto cuts prompts, reasoning, wrappers and markers, and tags only reasoning, answer tags and markers. "
-            "A pattern's first group is the caption.",
+            "How to find the caption in a model's output. auto removes prompts, reasoning, chatty wrappers and special "
+            "tokens. tags removes only reasoning, answer tags and special tokens. With a regular expression, its "
+            "first group is the caption.",
         ),
     ] = "auto"
-    where: Annotated[_Names, _reading("NAME=VALUE", "Read only these rows, as in lang=en. It may be repeated.")] = None
+    where: Annotated[
+        _Names,
+        _reading_option("NAME=VALUE", "Read only the rows that match, as in lang=en. You can repeat this flag."),
+    ] = None
     line_ids: Annotated[
         bool | None,
         Option(
             "--line-ids/--no-line-ids",
-            help="Whether the numbers that start a file's lines are ids.",
-            rich_help_panel="Reading captions",
+            help="Whether a number at the start of each line is an image id, and not part of the caption.",
+            rich_help_panel=_READING_PANEL,
         ),
     ] = None
 
     @property
     def reading(self) -> Reading:
-        return Reading.of(**{name: value for name, value in self if name in ReadingKeywords.__optional_keys__})
+        """Returns these options in the form that the readers take."""
+        keywords = {name: value for name, value in self if name in ReadingKeywords.__optional_keys__}
+        return Reading.of(**keywords)
 
 
 class EvaluateOptions(_ReadingOptions):
+    """The options of `capcritic evaluate` and `capcritic compare`."""
+
     metrics: Annotated[
         list[str] | None,
         Option(
-            metavar="NAME,...", help="Default: bleu, rouge_l, cider. Or meteor, clipscore, any reward, my_module:Class."
+            metavar="NAME,...",
+            help="The metrics to compute, such as meteor, clipscore, any reward, or your own my_module:Class. "
+            "Default: bleu, rouge_l, cider.",
         ),
     ] = None
     tokenizer: _Tokenizer = "auto"
-    split: Annotated[str | None, Option(metavar="S", help="Score only this split, such as val or test.")] = None
-    idf: Annotated[Path | None, Option(metavar="FILE", help="Take CIDEr's frequencies from these references.")] = None
-    skip_unknown: Annotated[bool, Option("--skip-unknown", help="Leave out predictions with no references.")] = False
-    overrides: _Set = None
-    images: _Images = None
+    split: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Score only this split of the references, such as val or test."),
+    ] = None
+    idf: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Take CIDEr's document frequencies from the references in this file."),
+    ] = None
+    skip_unknown: Annotated[
+        bool,
+        Option("--skip-unknown", help="Leave out predictions for images that have no references."),
+    ] = False
+    overrides: _Overrides = None
+    images: _ImagesFolder = None
     device: Device = "auto"
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False
+    as_json: Annotated[bool, Option("--json", help="Print the results as one JSON object.")] = False
     table_format: Annotated[
-        str | None, Option("--format", metavar="markdown|latex|csv|json", help="Print a table with a row for a system.")
+        str | None,
+        Option("--format", metavar="markdown|latex|csv|json", help="Print a table with one row for each system."),
     ] = None
     names: Annotated[
-        list[str] | None, Option("--name", metavar="TEXT", help="Once for each system, in place of its file's name.")
+        list[str] | None,
+        Option("--name", metavar="TEXT", help="A system's name, in place of its file's. Give it once for each system."),
     ] = None
-    html: Annotated[Path | None, Option(metavar="FILE", help="Write a page with the scores, and captions to read.")] = (
-        None
-    )
-    prediction_column: Annotated[_Names, _reading("NAME|PATH", "The model's captions. To compare, each system's.")] = (
-        None
-    )
+    html: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write an HTML page with the scores and some example captions."),
+    ] = None
+    prediction_column: Annotated[
+        _Names,
+        _reading_option("NAME|PATH", "The column of the model's captions. With compare, give one for each system."),
+    ] = None
 
 
 class PoolOptions(_ReadingOptions):
+    """The options of the commands that can score captions in Ray actors."""
+
     reward_actors: Annotated[
-        int | None, Field(ge=1, le=256), _actors("How many score captions. Default: 1, or a cluster's scorer CPUs.")
+        int | None,
+        Field(ge=1, le=256),
+        _actor_option("The number of actors that score captions. Default: 1, or one for each scorer CPU of a cluster."),
     ] = None
-    embedding_replicas: Annotated[int, Field(ge=1, le=64), _actors("How many run the rewards' models.")] = 1
-    embedding_cache_mib: Annotated[int, Field(ge=0), _actors("The memory for those models' vectors, in all.")] = 2048
+    embedding_replicas: Annotated[
+        int,
+        Field(ge=1, le=64),
+        _actor_option("The number of actors that run the rewards' models, such as text encoders."),
+    ] = 1
+    embedding_cache_mib: Annotated[
+        int,
+        Field(ge=0),
+        _actor_option("The total memory, in MiB, for caching the vectors that those models compute."),
+    ] = 2048
     cluster: Any = None
-    """The one that the command line has joined for `ray`."""
+    """The cluster that the command line has already joined for `--ray`."""
 
 
 class TrainOptions(PoolOptions):
-    data: Annotated[Path | None, Argument(help="A caption file or a data set's folder. Default: a sample.")] = None
-    out: Annotated[Path, Option(metavar="RUN", help="The run's folder. The same command resumes it.")]
-    val: Annotated[Path | None, Option(metavar="FILE", help="Validation captions, if DATA has none.")] = None
-    test: Annotated[Path | None, Option(metavar="FILE", help="Test captions, if DATA has none.")] = None
-    images: _Images = None
-    features: Annotated[Path | None, Option(metavar="PATH", help="Precomputed ones: .npy, .npz, HDF5 or TSV.")] = None
-    objects: Annotated[Path | None, Option(metavar="PATH", help="Precomputed features for the object stream.")] = None
+    """The options of `capcritic train`."""
+
+    data: Annotated[
+        Path | None,
+        Argument(help="A file of captions, or a data set's folder. Default: a built-in sample of drawn shapes."),
+    ] = None
+    out: Annotated[
+        Path | None,
+        Option(
+            metavar="RUN",
+            help="The run's folder, which is required except with --dry-run. Repeat the command to resume the run.",
+        ),
+    ] = None
+    dry_run: Annotated[
+        bool,
+        Option("--dry-run", help="Print every setting and where its value comes from, as TOML, and train nothing."),
+    ] = False
+    val: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="The validation captions, if DATA has no validation split."),
+    ] = None
+    test: Annotated[Path | None, Option(metavar="FILE", help="The test captions, if DATA has no test split.")] = None
+    images: _ImagesFolder = None
+    features: Annotated[
+        Path | None,
+        Option(metavar="PATH", help="Precomputed image features to use in place of photos: .npy, .npz, HDF5 or TSV."),
+    ] = None
+    objects: Annotated[
+        Path | None,
+        Option(metavar="PATH", help="Precomputed features of detected objects, for a captioner with an object stream."),
+    ] = None
     recipe: Annotated[
-        _Text,
-        Option(metavar="NAME|FILE", help="Such as distinctive, td-att or sc-rank. Default: fitted to DATA."),
+        _NameOrPath,
+        Option(
+            metavar="NAME|FILE",
+            help="A TOML file of settings, or a built-in recipe such as distinctive, td-att or sc-rank. "
+            "Default: settings that are fitted to DATA.",
+        ),
     ] = None
     default_recipe: Annotated[
-        str | None, Option(metavar="NAME", help="A built-in one, for a new run that has no --recipe or --from.")
+        str | None,
+        Option(metavar="NAME", help="A built-in recipe to use only if the run is new and has no --recipe or --from."),
     ] = None
-    overrides: _Set = None
-    start: Annotated[Path | None, Option("--from", metavar="RUN", help="Skip XE: start RL from this model.")] = None
+    overrides: _Overrides = None
+    start: Annotated[
+        Path | None,
+        Option("--from", metavar="RUN", help="Skip XE, and start RL from the model in this run or model folder."),
+    ] = None
     model: Annotated[
-        _Text,
+        _NameOrPath,
         Option(metavar="ID[@REVISION]|FOLDER", help="Fine-tune this transformers model, such as SmolVLM or BLIP."),
     ] = None
-    skip_xe: Annotated[bool, Option("--skip-xe", help="Take that model straight to RL.")] = False
-    freeze_encoder: Annotated[bool, Option("--freeze-encoder", help="Leave the image encoder, and cache it.")] = False
-    accumulate: Annotated[int | None, Option(metavar="N", help="Split each batch in N, to save memory.")] = None
+    skip_xe: Annotated[bool, Option("--skip-xe", help="Skip XE, and take the --model straight to RL.")] = False
+    freeze_encoder: Annotated[
+        bool,
+        Option("--freeze-encoder", help="Do not train the image encoder, so that its features can be cached."),
+    ] = False
+    accumulate: Annotated[
+        int | None,
+        Option(metavar="N", help="Accumulate each batch's gradient over N micro-batches, to save memory."),
+    ] = None
     more_rewards: Annotated[
         list[str] | None,
-        Option("--reward", metavar="NAME[=WEIGHT]", help="Mix in one of our rewards, or your my_module:function."),
+        Option(
+            "--reward",
+            metavar="NAME[=WEIGHT]",
+            help="Add a built-in reward, or your own my_module:function, to the recipe's. You can repeat this flag.",
+        ),
     ] = None
     device: Device = "auto"
-    backend: Annotated[str, Option("--rewards", metavar="ray|inline|URL", help="Where captions are scored.")] = "ray"
-    ray: Annotated[str | None, Option(metavar="ADDRESS", help="A cluster's HOST:PORT, or `auto` for one here.")] = None
+    backend: Annotated[
+        str,
+        Option(
+            "--rewards",
+            metavar="ray|inline|URL",
+            help="Where captions are scored: in Ray actors, in this process, or by the reward service at a URL.",
+        ),
+    ] = "ray"
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="The Ray cluster to use: HOST:PORT, or `auto` for the one on this machine."),
+    ] = None
     learners: Annotated[
-        int | None, Field(ge=1, le=4096), Option(help="Share each batch among this many, with a GPU each if any.")
+        int | None,
+        Field(ge=1, le=4096),
+        Option(help="The number of data-parallel processes that share each batch. Each gets a GPU if there are any."),
     ] = None
     cache: Annotated[
         Path | None,
-        Option(envvar="CAPCRITIC_CACHE", help="Where features and vectors are kept. Default: ~/.cache/capcritic."),
+        Option(
+            envvar="CAPCRITIC_CACHE",
+            help="The folder in which image features and text vectors are cached. Default: ~/.cache/capcritic.",
+        ),
     ] = None
     rewards: Any = None
+    """The `rewards` of a Python call, which replace the recipe's."""
     settings: Any = ()
+    """The `settings` of a Python call, which act as `--set` does."""
+
+    @model_validator(mode="after")
+    def _require_out(self) -> Self:
+        if self.out is None and not self.dry_run:
+            raise ValueError("out: give the run's folder, as --out RUN (in Python, out=). Only a dry run needs none.")
+        return self
 
 
 class ServeOptions(PoolOptions):
-    references: Annotated[Path | None, Option(metavar="FILE", help="The default reference set, in any format.")] = None
-    split: Annotated[str | None, Option(metavar="S", help="Take only this split of it.")] = None
-    run: Annotated[
-        Path | None, Option("--run", metavar="RUN", help="Without it: this run's training captions, once it has begun.")
+    """The options of `capcritic serve`."""
+
+    references: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="The reference captions for requests that name no reference set, in any format."),
     ] = None
-    images: _Images = None
+    split: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Use only this split of --references, such as train."),
+    ] = None
+    run: Annotated[
+        Path | None,
+        Option(
+            "--run",
+            metavar="RUN",
+            help="Without --references, use this run's training captions as the references, once the run has begun.",
+        ),
+    ] = None
+    images: _ImagesFolder = None
     tokenizer: _Tokenizer = "auto"
     rewards: Annotated[
-        list[str] | None, Option(metavar="NAME,...", help="Those with a model, and my_module:Class. Others are free.")
+        list[str] | None,
+        Option(
+            metavar="NAME,...",
+            help="More rewards to serve: any that needs a model or a download, such as hinge, and your own "
+            "my_module:Class. Rewards that need neither, such as cider, are always served.",
+        ),
     ] = None
-    overrides: _Set = None
-    host: Annotated[str, Option(help="Beyond loopback, set CAPCRITIC_API_KEY or give --no-auth.")] = "127.0.0.1"
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000
-    no_auth: Annotated[bool, Option("--no-auth", help="Let anyone who reaches the server use it.")] = False
-    deadline: Annotated[float, Field(gt=0, le=86_400), Option(metavar="SECONDS", help="For a whole request.")] = 60
+    overrides: _Overrides = None
+    host: Annotated[
+        str,
+        Option(
+            help="The address to listen on. For any but a loopback address, set CAPCRITIC_API_KEY or give --no-auth."
+        ),
+    ] = "127.0.0.1"
+    port: Annotated[int, Option(min=0, max=65535, help="The port to listen on. 0 picks a free one.")] = 8000
+    no_auth: Annotated[
+        bool,
+        Option("--no-auth", help="Let anyone who can reach the server use it without an API key."),
+    ] = False
+    deadline: Annotated[
+        float,
+        Field(gt=0, le=86_400),
+        Option(metavar="SECONDS", help="The time limit for answering one request."),
+    ] = 60
     store: Annotated[
         Path | None,
-        Option(metavar="DIR", envvar="CAPCRITIC_STORE", help="Where sets are kept. Default: ~/.local/share/capcritic."),
+        Option(
+            metavar="DIR",
+            envvar="CAPCRITIC_STORE",
+            help="The folder in which reference sets are stored. Default: ~/.local/share/capcritic.",
+        ),
     ] = None
-    redis: Annotated[str | None, Option(metavar="URL", envvar="CAPCRITIC_REDIS", help="Or keep them here.")] = None
-    max_sets: Annotated[int, Option(min=0, help="How many sets clients may fill the store to.")] = 256
-    workers: Annotated[int, Field(ge=1, le=256), Option(metavar="N", help="Processes, for several cores.")] = 1
-    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Score on Ray: HOST:PORT, `auto` or `local`.")] = None
+    redis: Annotated[
+        str | None,
+        Option(metavar="URL", envvar="CAPCRITIC_REDIS", help="Store reference sets in this Redis, not in a folder."),
+    ] = None
+    max_sets: Annotated[
+        int,
+        Option(min=0, help="Clients may add reference sets until the store holds this many."),
+    ] = 256
+    workers: Annotated[
+        int,
+        Field(ge=1, le=256),
+        Option(metavar="N", help="The number of server processes. Raise it to use several cores."),
+    ] = 1
+    ray: Annotated[
+        str | None,
+        Option(
+            metavar="ADDRESS",
+            help="Score in Ray actors: on the cluster at HOST:PORT, on this machine's cluster (`auto`), "
+            "or on a private Ray that the server starts (`local`).",
+        ),
+    ] = None
     device: Device = "auto"

@@ -6,6 +6,7 @@ import io
 import re
 import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -22,8 +23,10 @@ from capcritic.services.cli import cluster as cluster_commands
 from capcritic.services.cluster import secret_files
 from capcritic.services.options import Device, EvaluateOptions, ServeOptions, TrainOptions
 
-_References = Annotated[Path, typer.Argument(help="A caption file or a data set's folder, in any format that is read.")]
-_looks_like_a_metric = re.compile(r"[\w,;@-]+|.+:\w+").fullmatch
+_References = Annotated[Path, typer.Argument(help="The reference captions: a file or a data set's folder.")]
+_METRIC_NAMES = re.compile(r"[\w,;@-]+|.+:\w+")
+_INTERRUPTED_STATUS = 130  # What a shell reports for a command that Ctrl-C ends.
+
 app = typer.Typer(
     help="Score image captions, serve caption rewards, and train captioners with reinforcement learning.",
     no_args_is_help=True,
@@ -32,8 +35,8 @@ app = typer.Typer(
 )
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         print(f"capcritic {capcritic.__version__}")
         raise typer.Exit
 
@@ -47,24 +50,35 @@ def _root(
     pass
 
 
+def _flag_parameters(options_class: type[Settings]) -> list[Parameter]:
+    """Returns a keyword parameter, annotated as typer expects, for each field that has an `Option` or an `Argument`."""
+    parameters = []
+    for name, field in options_class.model_fields.items():
+        default = Parameter.empty if field.is_required() else field.default
+        for info in field.metadata:
+            if isinstance(info, ParameterInfo):
+                annotation = Annotated[field.annotation, info]  # type: ignore[name-defined]
+                parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation))
+    return parameters
+
+
 def _with_options(command: Callable[..., None]) -> Callable[..., None]:
-    """The fields of the command's first parameter become its flags."""
-    first, *own = signature(command).parameters.values()
-    kind: type[Settings] = first.annotation
-    flags = [
-        Parameter(name, Parameter.KEYWORD_ONLY, default=field.default, annotation=Annotated[field.annotation, info])
-        for name, field in kind.model_fields.items()
-        for info in field.metadata
-        if isinstance(info, ParameterInfo)
-    ]
-    flags = [each.replace(default=each.empty) if kind.model_fields[each.name].is_required() else each for each in flags]
+    """Decorates a command whose first parameter is a class of options, so that the fields of that class are flags."""
+    options_parameter, *other_parameters = signature(command).parameters.values()
+    options_class: type[Settings] = options_parameter.annotation
+    flags = _flag_parameters(options_class)
 
     @wraps(command)
-    def call(**given: Any) -> None:
-        command(validated(kind, {each.name: given.pop(each.name) for each in flags}, "the command"), **given)
+    def call(**arguments: Any) -> None:
+        flag_values = {}
+        for flag in flags:
+            flag_values[flag.name] = arguments.pop(flag.name)
+        command(validated(options_class, flag_values, "the command"), **arguments)
 
-    call.__annotations__ = {each.name: each.annotation for each in (*own, *flags)}
-    vars(call)["__signature__"] = Signature([*own, *flags])
+    # typer builds the command line from the signature and the annotations.
+    parameters = [*other_parameters, *flags]
+    call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    vars(call)["__signature__"] = Signature(parameters)
     return call
 
 
@@ -73,19 +87,29 @@ def _with_options(command: Callable[..., None]) -> Callable[..., None]:
 def evaluate(
     options: EvaluateOptions,
     context: typer.Context,
-    predictions: Annotated[Path, typer.Argument(help="One caption per image, such as a COCO results file.")],
+    predictions: Annotated[Path, typer.Argument(help="A file with one caption per image, such as COCO results.")],
     references: _References,
     per_image: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write each image's scores to a .csv, .tsv, .json or .jsonl.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Write each image's scores to a .csv, .tsv, .json or .jsonl file."),
     ] = None,
 ) -> None:
-    """Score captions as pycocoevalcap does, without Java. Several files of references may follow, line by line."""
+    """Score captions as pycocoevalcap does, without Java.
+
+    If each reference file has one caption per line, you can give several, and their lines are matched in order.
+    """
     from capcritic.services.cli.evaluating import evaluate_files
 
     # In `--metrics bleu cider`, the parser sees the second name as one more file.
-    names = [each for each in context.args if options.metrics and not Path(each).is_file()]
-    files = [references, *(Path(each) for each in context.args if each not in names)]
-    evaluate_files(options, names, predictions, files, per_image)
+    metric_names = []
+    reference_files = [references]
+    for argument in context.args:
+        if options.metrics and not Path(argument).is_file():
+            metric_names.append(argument)
+        else:
+            reference_files.append(Path(argument))
+
+    evaluate_files(options, metric_names, predictions, reference_files, per_image)
 
 
 @app.command()
@@ -93,30 +117,46 @@ def evaluate(
 def compare(
     options: EvaluateOptions,
     files: Annotated[
-        list[str], typer.Argument(metavar="A B [C...] REFERENCES", help="Systems' predictions, the baseline's first.")
+        list[str],
+        typer.Argument(
+            metavar="A B [C...] REFERENCES",
+            help="Each system's predictions, with the baseline first, and then the references.",
+        ),
     ],
     resamples: Annotated[
         int | None,
         typer.Option(
-            min=100, max=1_000_000, help="How often the images are redrawn. Default: 1,000, or more for many systems."
+            min=100, max=1_000_000, help="The number of bootstrap resamples. Default: 1,000, or more for many systems."
         ),
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, help="Of the redrawing.")] = 0,
-    more_references: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Another, line by line.")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="The random seed of the bootstrap.")] = 0,
+    more_references: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="A further file of references, with one caption per line.")
+    ] = None,
     system_column: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Take all systems from one file, by their names in this column.")
+        str | None,
+        typer.Option(metavar="NAME", help="Read all systems from one file, in which this column names the system."),
     ] = None,
 ) -> None:
-    """Put systems in one table, and tell by a paired bootstrap which score differently from the first."""
+    """Score several systems in one table, and test by a paired bootstrap which of them differ from the first."""
     from capcritic.services.cli.evaluating import compare_files
 
     # In `--metrics bleu cider`, the parser sees the second name as one more file.
-    names = [each for each in files if options.metrics and _looks_like_a_metric(each) and not Path(each).exists()]
-    paths = [Path(each) for each in files if each not in names]
-    compare_files(options, names, paths[:-1], [*paths[-1:], *(more_references or ())], resamples, seed, system_column)
+    metric_names = []
+    paths = []
+    for argument in files:
+        if options.metrics and _METRIC_NAMES.fullmatch(argument) and not Path(argument).exists():
+            metric_names.append(argument)
+        else:
+            paths.append(Path(argument))
+
+    prediction_files = paths[:-1]
+    reference_files = paths[-1:] + (more_references or [])
+    compare_files(options, metric_names, prediction_files, reference_files, resamples, seed, system_column)
 
 
-def _cluster_at(address: str | None, for_learners: bool = False) -> Any:
+def _join_cluster(address: str | None, for_learners: bool = False) -> Any:
+    """Joins the cluster that `--ray` names and returns it, or returns None if it names no cluster."""
     secret_files.use_secrets()
     if address is None or address.lower() == "local":
         return None
@@ -129,13 +169,26 @@ def _cluster_at(address: str | None, for_learners: bool = False) -> Any:
 @app.command()
 @_with_options
 def train(options: TrainOptions) -> None:
-    """Train a captioner with cross-entropy (XE), then with REINFORCE, and score both."""
+    """Train a captioner with cross-entropy (XE) and then with reinforcement learning (RL), and score both models."""
+    if options.dry_run:
+        _print_dry_run(options)
+        return
+
     try:
-        given = dict(options) | {"cluster": _cluster_at(options.ray, for_learners=bool(options.learners))}
-        show(repr(capcritic.train(**given)))
+        keywords = dict(options)
+        keywords["cluster"] = _join_cluster(options.ray, for_learners=bool(options.learners))
+        show(repr(capcritic.train(**keywords)))
     except KeyboardInterrupt:
         say("Stopped. The same command goes on from here.")
-        raise typer.Exit(130) from None
+        raise typer.Exit(_INTERRUPTED_STATUS) from None
+
+
+def _print_dry_run(options: TrainOptions) -> None:
+    # Standard output must hold only the TOML, even if a library or the user's reward prints something.
+    with redirect_stdout(sys.stderr):
+        result = capcritic.train(**dict(options))
+    # TOML is UTF-8, whatever the terminal's encoding is.
+    typer.echo(repr(result).encode("utf-8"), nl=False)
 
 
 @app.command()
@@ -143,7 +196,7 @@ def train(options: TrainOptions) -> None:
 def serve(options: ServeOptions) -> None:
     """Serve caption rewards over HTTP, to any trainer."""
     try:
-        cluster = _cluster_at(options.ray)
+        cluster = _join_cluster(options.ray)
     except KeyboardInterrupt:
         return
     with needs_extra("serve"):
@@ -154,14 +207,20 @@ def serve(options: ServeOptions) -> None:
 
 @app.command()
 def caption(
-    run: Annotated[Path, typer.Argument(help="A run (its best model is used) or a model folder.")],
+    run: Annotated[Path, typer.Argument(help="A model folder, or a run folder, whose best model is then used.")],
     images: Annotated[
-        list[Path], typer.Argument(help="Photos, or folders of them; .npy or .npz files for a model of --features.")
+        list[Path],
+        typer.Argument(
+            help="Photos, or folders of photos. For a model trained with --features, give .npy or .npz files."
+        ),
     ],
     objects: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="The images' objects, for a two-stream model of --objects.")
+        Path | None,
+        typer.Option(metavar="PATH", help="The images' object features, for a model trained with --objects."),
     ] = None,
-    beam: Annotated[int | None, typer.Option(help="Beam width; 1 is greedy. Default: as in training.")] = None,
+    beam: Annotated[
+        int | None, typer.Option(help="The beam width, where 1 is greedy decoding. Default: as in training.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list in COCO's results format.")] = False,
     device: Device = "auto",
 ) -> None:
@@ -174,10 +233,15 @@ def caption(
 
 @app.command()
 def export(
-    run: Annotated[Path, typer.Argument(help="A run of --model (its best model is used) or a model folder.")],
-    out: Annotated[Path, typer.Argument(help="A new folder.")],
+    run: Annotated[
+        Path,
+        typer.Argument(
+            help="A model folder that was trained with --model, or such a run, whose best model is then used."
+        ),
+    ],
+    out: Annotated[Path, typer.Argument(help="The new folder to write the model to.")],
 ) -> None:
-    """Write a fine-tuned model with its adapter merged in, for transformers alone."""
+    """Write a fine-tuned model with any LoRA adapter merged in, so that transformers loads it without capcritic."""
     with needs_extra("train"):
         from capcritic.learner.saved_model import export_whole
 
@@ -187,12 +251,15 @@ def export(
 
 @app.command()
 def report(
-    runs: Annotated[list[Path], typer.Argument(help="One run, or several to compare. They may be unfinished.")],
+    runs: Annotated[list[Path], typer.Argument(help="One run folder, or several to compare. They may be unfinished.")],
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Default: RUN/report.html, or for several, ./report.html.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="The page to write. Default: RUN/report.html, or ./report.html for several runs."
+        ),
     ] = None,
 ) -> None:
-    """Write one self-contained HTML page of what runs did."""
+    """Write a self-contained HTML report of one or more training runs."""
     with needs_extra("train"):
         from capcritic.services.report.writing import write_report
 
@@ -200,7 +267,7 @@ def report(
 
 
 @app.command()
-def gpu_check(device: Annotated[str, typer.Option(help="cuda or cuda:N.")] = "cuda") -> None:
+def gpu_check(device: Annotated[str, typer.Option(help="The GPU to check: cuda or cuda:N.")] = "cuda") -> None:
     """Check decoding and both training steps on a GPU, with no data and no download."""
     with needs_extra("train"):
         from capcritic.learner.device_check import check_device
@@ -212,12 +279,16 @@ app.add_typer(cluster_commands.app)
 
 
 def main() -> None:
+    """Runs the `capcritic` command, and prints any error of ours as a message with no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A word that the terminal cannot show must not lose the results.
         sys.stdout.reconfigure(errors="backslashreplace")
+
     if sys.argv[1:2] in (["evaluate"], ["compare"]):
-        # These are brief and make no cycles. Looking for some, on the way and at exit, would be a third of their time.
+        # These commands are brief and make no reference cycles. Garbage collection, while they run and at exit, would
+        # take a third of their time.
         gc.disable()
         atexit.register(gc.freeze)
+
     try:
         app()
     except CapcriticError as error:

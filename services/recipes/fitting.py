@@ -1,184 +1,278 @@
-"""Settings that are chosen from the training captions. docs/recipes.md has the rules."""
+"""The rules that fit batch sizes, stage lengths and decoding to the amount of training data.
+
+docs/recipes.md gives the same rules in words.
+"""
 
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
-from capcritic.common.console import say
-from capcritic.common.tokenizer import tokenize
 from capcritic.embedder.images.backbone import EncoderSettings
-from capcritic.embedder.precision import has_int8
-from capcritic.learner.policies.captioner import Captioner
-from capcritic.learner.saved_model import SavedModel
 from capcritic.learner.settings import MAX_LENGTH, ModelSettings
-from capcritic.learner.training.length_probe import room_for_its_captions
-from capcritic.services.recipes import Recipe, with_values
-from capcritic.services.train.data import TrainingData
+from capcritic.services.recipes.facts import ModelFacts, TrainingFacts
+from capcritic.services.recipes.layers import Layers
+from capcritic.services.recipes.schema import Recipe
 
 TOKENIZER = "model.tokenizer"
-_FOR_ANY_MODEL = frozenset(
-    {TOKENIZER, "decoding.max_length", "decoding.min_length", "xe.patience", "rl.patience", "rl.micro_batches"}
+LENGTH_LIMIT = "decoding.max_length"
+
+_FITTED_FOR_ANY_MODEL = frozenset(
+    {TOKENIZER, LENGTH_LIMIT, "decoding.min_length", "xe.patience", "rl.patience", "rl.micro_batches"}
 )
-_FOR_AN_ADAPTER = _FOR_ANY_MODEL | {"rl.steps", "xe.validate_every", "rl.validate_every"}
-_FOR_A_NEW_MODEL = _FOR_ANY_MODEL | {
-    *("model.dropout", "model.min_word_count", "decoding.no_repeat", "decoding.never_last", "decoding.unseen_cost"),
-    *("xe.batch_size", "xe.epochs", "xe.lr", "xe.validate_every", "rl.batch_size", "rl.steps", "rl.validate_every"),
+_FITTED_FOR_LORA = _FITTED_FOR_ANY_MODEL | {"rl.steps", "xe.validate_every", "rl.validate_every"}
+_FITTED_FROM_SCRATCH = _FITTED_FOR_LORA | {
     "encoder.precision",
+    "model.dropout",
+    "model.min_word_count",
+    "decoding.no_repeat",
+    "decoding.never_last",
+    "decoding.unseen_cost",
+    "xe.batch_size",
+    "xe.epochs",
+    "xe.lr",
+    "rl.batch_size",
 }
 
-# From this many captions on, a recipe's own batch and epochs serve, and its model needs no help to write sentences.
+# From this many captions on, the default batch size and epochs serve, and the model writes whole sentences unaided.
 _ENOUGH_CAPTIONS = 12_800
-_SMALLEST_XE_BATCH, _FEWEST_STEPS, _XE_VALIDATIONS = 16, 200, 8
-_IMAGES_FOR_A_FULL_BATCH, _RL_EPOCHS, _RL_VALIDATIONS = 1000, 27, 10
-_FEW_CAPTIONS, _DROPOUT_FOR_FEW, _UNSEEN_COST = 800, 0.5, 1.5
+_FEW_CAPTIONS = 800
+_DROPOUT_FOR_FEW_CAPTIONS = 0.5
+_UNSEEN_COST_FOR_FEW_CAPTIONS = 1.5
+
+_MIN_XE_BATCH_SIZE = 16
+_PHOTOS_FOR_FULL_RL_BATCH = 1000
+_MIN_STEPS = 200
+_MIN_LORA_RL_STEPS = 50
+_RL_EPOCHS = 27
+_LORA_RL_EPOCHS = 3
+
+_XE_VALIDATIONS = 8
+_RL_VALIDATIONS = 10
+_PHOTOS_PER_LORA_VALIDATION = 50
 _PATIENCE = 4
-_MOST_CUT_OFF, _LEAST_COVERED, _MOST_THAT_REPEAT = 0.05, 0.9, 0.15
-_USUAL_WORDS, _TIMES_TO_TELL, _SELDOM = 1000, 2, 0.1
-_CAPTIONS_SAMPLED = 50_000
-_PHOTOS_FOR_INT8 = 4000  # For fewer, it saves too little to be worth a change in the features.
 
-_RL_OF_AN_ADAPTER = (3, 50)  # Its passes over the photos, and its fewest steps.
-_PHOTOS_FOR_A_VALIDATION = 50
+_MAX_TRUNCATED_FRACTION = 0.05
+_MIN_VOCABULARY_COVERAGE = 0.9
+_MAX_REPEATING_FRACTION = 0.15
+_NO_REPEAT_SIZES = range(2, 9)
+_COMMON_WORD_COUNT = 1000
+_MIN_OCCURRENCES = 2  # One occurrence says nothing about whether a word can end a caption.
+_RARE_ENDING_FRACTION = 0.1
+_PHOTOS_FOR_INT8 = 4000  # For fewer photos, int8 saves too little time to be worth a change in the features.
 
-Words = Sequence[Sequence[str]]
-
-
-def fittable_for(model: ModelSettings) -> frozenset[str]:
-    return _FOR_AN_ADAPTER if model.lora_rank else _FOR_ANY_MODEL if model.pretrained else _FOR_A_NEW_MODEL
+TokenizedCaptions = Sequence[Sequence[str]]
 
 
-def fitted(
-    recipe: Recipe,
-    left_open: Collection[str],
-    data: TrainingData,
-    model: Captioner | None,
-    learners: int,
-    device: torch.device,
-) -> Recipe:
-    """`model` is the one that the run starts from, if it exists already."""
-    captions = [caption for photo in data.photos["train"] for caption in photo.example.captions]
-    sample = captions[:: math.ceil(len(captions) / _CAPTIONS_SAMPLED)]
-    words = [tokenize(caption, recipe.model.tokenizer) for caption in sample]
-    chosen: dict[str, Any] = {}
-
-    def choose(values: dict[str, Any]) -> Recipe:
-        chosen.update({key: value for key, value in values.items() if key in left_open})
-        return with_values(recipe, chosen)
-
-    lengths = [len(model.vocabulary.encode(each)) for each in sample] if model else [len(each) + 1 for each in words]
-    longer = _room_for(lengths, recipe.decoding.max_length, model.longest_caption if model else MAX_LENGTH)
-    recipe = choose(longer if "decoding.max_length" in left_open else {})
-    recipe = choose(_guards(words) if longer or len(captions) < _ENOUGH_CAPTIONS else {})
-    recipe = choose({"decoding.unseen_cost": _UNSEEN_COST} if len(captions) <= _FEW_CAPTIONS and not model else {})
-    recipe = choose({"model.min_word_count": _word_count(words, recipe.model.min_word_count)})
-    recipe = choose({"model.dropout": _dropout(len(captions), recipe.model.dropout)})
-    recipe = choose(_batches(recipe, len(captions), len(data.photos["train"]), learners))
-    recipe = choose(_lengths_of_stages(recipe, len(captions), len(data.photos["train"]) + len(data.uncaptioned)))
-    recipe = choose(_validations(recipe, len(captions), len(data.photos["val"])))
-    recipe = choose({"encoder.precision": "int8"} if has_int8(device) and _suits_int8(recipe, data) else {})
-    if chosen:
-        brief = {key: f"[{len(each)} words]" if isinstance(each, list) else each for key, each in chosen.items()}
-        shown = ", ".join(f"{key}={value}" for key, value in sorted(brief.items()))
-        say(f"Chosen for {len(captions):,} training captions: {shown}. --set changes any of these.")
-    return recipe
+def fittable_keys(model: ModelSettings) -> frozenset[str]:
+    """Returns the keys of the settings that can be fitted to the data for this kind of model."""
+    if model.lora_rank:
+        return _FITTED_FOR_LORA
+    if model.pretrained:
+        return _FITTED_FOR_ANY_MODEL
+    return _FITTED_FROM_SCRATCH
 
 
-def with_room_for_the_model(
-    recipe: Recipe, left_open: Collection[str], model: SavedModel, data: TrainingData, learners: int
-) -> Recipe:
-    """Fits the length limit to a pretrained model that goes straight to RL, whose prompt decides how much it writes."""
-    say("Sampling some captions, to fit the length limit to them.")
-    examples = [photo.example for photo in data.photos["train"]]
-    usual = recipe.decoding.max_length
-    limit = room_for_its_captions(model, examples, usual, recipe.rl.temperature, recipe.seed)
-    if limit == usual:
-        return recipe
-    chosen = {"decoding.max_length": limit}
-    if "rl.micro_batches" in left_open:
-        # A step's memory grows with its tokens, so the batch is split as many times as its captions are longer.
-        chosen["rl.micro_batches"] = min(math.ceil(limit / usual), recipe.rl.batch_size // learners)
-    shown = ", ".join(f"{key}={value}" for key, value in chosen.items())
-    say(f"The model writes more than {usual} tokens, so {shown}. --set changes these.")
-    return with_values(recipe, chosen)
+def format_settings(values: Mapping[str, Any]) -> str:
+    """Returns settings as a note shows them, such as `rl.steps=200, xe.lr=0.001`."""
+    parts = []
+    for key, value in values.items():
+        shown = f"[{len(value)} words]" if isinstance(value, list) else value
+        parts.append(f"{key}={shown}")
+    return ", ".join(parts)
 
 
-def _suits_int8(recipe: Recipe, data: TrainingData) -> bool:
-    """Only the default backbone is known to lose nothing by it."""
-    is_known = recipe.encoder.model == EncoderSettings().model and not recipe.xe.finetune_encoder
-    is_used = "image" in recipe.model.sources and "image" not in data.precomputed
-    return is_known and is_used and len(data.photos["train"]) >= _PHOTOS_FOR_INT8
+def fit_to_training_split(
+    layers: Layers, open_keys: Collection[str], model: ModelFacts, data: TrainingFacts
+) -> list[str]:
+    """Fits the settings in `open_keys` to the training split, and returns a note that lists what was chosen."""
+    fitted: dict[str, Any] = {}
+
+    def fit(values: Mapping[str, Any]) -> Recipe:
+        """Adds the values of open settings to the data's layer, and returns the recipe that the next rule sees."""
+        fitted.update(layers.fit({key: value for key, value in values.items() if key in open_keys}))
+        return layers.build()
+
+    recipe = layers.build()
+    length_limits = _length_limits(data.token_counts, recipe.decoding.max_length, model.max_caption_tokens)
+    if LENGTH_LIMIT in open_keys:
+        recipe = fit(length_limits)
+    if length_limits or data.caption_count < _ENOUGH_CAPTIONS:
+        recipe = fit(_decoding_constraints(data.words))
+    # This cost needs the training captions' trigrams, which are counted only when a new model is built.
+    if data.caption_count <= _FEW_CAPTIONS and not model.earlier_recipe:
+        recipe = fit({"decoding.unseen_cost": _UNSEEN_COST_FOR_FEW_CAPTIONS})
+
+    recipe = fit({"model.min_word_count": _min_word_count(data.words, recipe.model.min_word_count)})
+    recipe = fit({"model.dropout": _dropout(data.caption_count, recipe.model.dropout)})
+
+    recipe = fit(_batch_sizes(recipe, data))
+    recipe = fit(_stage_lengths(recipe, data))
+    recipe = fit(_validation_schedule(recipe, data))
+    if _suits_int8(recipe, data):
+        fit({"encoder.precision": "int8"})
+
+    if not fitted:
+        return []
+    shown = format_settings(dict(sorted(fitted.items())))
+    return [f"Chosen for {data.caption_count:,} training captions: {shown}. --set changes any of these."]
 
 
-def _room_for(lengths: Sequence[int], usual: int, most: float) -> dict[str, int]:
-    """Search favours short captions, and CIDEr gives one that is far too short nothing."""
-    shortest, typical, longest = np.quantile(lengths, [0.1, 1 - _MOST_CUT_OFF, 0.99], method="higher").tolist()
-    if typical <= usual:
+def fit_to_sampled_length(layers: Layers, open_keys: Collection[str], limit: int, learner_count: int) -> list[str]:
+    """Raises the length limit to what a pretrained model's own captions need, and returns a note if it changes."""
+    recipe = layers.build()
+    current_limit = recipe.decoding.max_length
+    if limit == current_limit:
+        return []
+
+    values = {LENGTH_LIMIT: limit}
+    if "rl.micro_batches" in open_keys:
+        # A step's memory grows with its tokens, so the batch is split by the factor by which captions get longer.
+        photos_per_learner = recipe.rl.batch_size // learner_count
+        values["rl.micro_batches"] = min(math.ceil(limit / current_limit), photos_per_learner)
+
+    fitted = layers.fit(values)
+    return [f"The model writes more than {current_limit} tokens, so {format_settings(fitted)}. --set changes these."]
+
+
+def _length_limits(token_counts: Sequence[int], current_limit: int, model_limit: float) -> dict[str, int]:
+    """Returns wider length limits if the current one would truncate too many captions, and otherwise nothing.
+
+    The minimum rises too, because beam search favours short captions, and CIDEr gives one that is far too short 0.
+    """
+    quantiles = [0.1, 1 - _MAX_TRUNCATED_FRACTION, 0.99]
+    shortest, typical_longest, longest = np.quantile(token_counts, quantiles, method="higher").tolist()
+    if typical_longest <= current_limit:
         return {}
-    longest = int(min(longest, most, MAX_LENGTH))
-    return {"decoding.max_length": longest, "decoding.min_length": min(shortest, longest) - 1}
+
+    max_length = int(min(longest, model_limit, MAX_LENGTH))
+    return {LENGTH_LIMIT: max_length, "decoding.min_length": min(shortest, max_length) - 1}
 
 
-def _guards(words: Words) -> dict[str, Any]:
-    """With little to learn from, a model loops and stops halfway. It is kept from what people seldom do."""
-
-    def repeats(caption: Sequence[str], size: int) -> bool:
-        runs = [tuple(caption[at : at + size]) for at in range(len(caption) - size + 1)]
-        return len(set(runs)) < len(runs)
-
-    sizes = (size for size in range(2, 9) if np.mean([repeats(each, size) for each in words]) <= _MOST_THAT_REPEAT)
-    counts, last = Counter(word for each in words for word in each), Counter(each[-1] for each in words)
-    usual = [(word, count) for word, count in counts.most_common(_USUAL_WORDS) if count >= _TIMES_TO_TELL]
-    never_last = sorted(word for word, count in usual if last[word] < _SELDOM * count)
-    return {"decoding.no_repeat": next(sizes, 0), "decoding.never_last": never_last}
-
-
-def _word_count(words: Words, usual: int) -> int:
-    """Words that were seen once are only noise, unless they are most of the text."""
-    counts = np.array([*Counter(word for caption in words for word in caption).values()])
-    covered = {least: counts[counts >= least].sum() / counts.sum() for least in range(usual, 1, -1)}
-    enough = (least for least, share in covered.items() if share >= _LEAST_COVERED)
-    return next(enough, 2 if covered.get(2, 0) > 0.5 else 1)
-
-
-def _dropout(captions: int, usual: float) -> float:
-    shortfall = np.clip(math.log(_ENOUGH_CAPTIONS / captions) / math.log(_ENOUGH_CAPTIONS / _FEW_CAPTIONS), 0, 1)
-    return round(usual + float(shortfall) * (_DROPOUT_FOR_FEW - usual), 2)
-
-
-def _batches(recipe: Recipe, captions: int, images: int, learners: int) -> dict[str, float]:
-    xe, rl = recipe.xe, recipe.rl
-    halvings = max(math.ceil(math.log2(_ENOUGH_CAPTIONS / captions)), 0)
-    for_xe = min(max(xe.batch_size >> halvings, _SMALLEST_XE_BATCH), xe.batch_size)
-    for_rl = rl.batch_size if images >= _IMAGES_FOR_A_FULL_BATCH else rl.batch_size // 2
+def _decoding_constraints(captions: TokenizedCaptions) -> dict[str, Any]:
+    """Forbids what people seldom write, because a model with little training data loops and stops mid-sentence."""
     return {
-        "xe.batch_size": max(for_xe, learners * xe.micro_batches),
-        "xe.lr": round(xe.lr * (for_xe / xe.batch_size) ** (1 / 3), 5) if for_xe < xe.batch_size else xe.lr,
-        "rl.batch_size": max(for_rl, learners * rl.micro_batches),
+        "decoding.no_repeat": _shortest_rarely_repeated_ngram(captions),
+        "decoding.never_last": _words_that_rarely_end(captions),
     }
 
 
-def _lengths_of_stages(recipe: Recipe, captions: int, images: int) -> dict[str, int]:
-    passes, fewest = _RL_OF_AN_ADAPTER if recipe.model.lora_rank else (_RL_EPOCHS, _FEWEST_STEPS)
-    epochs = recipe.xe.epochs * max(_ENOUGH_CAPTIONS / captions, 1) ** 0.4
-    steps = 10 * math.ceil(passes * images / recipe.rl.batch_size / 10)
+def _shortest_rarely_repeated_ngram(captions: TokenizedCaptions) -> int:
+    """Returns the smallest n for which few captions repeat an n-gram, or 0 if there is none."""
+    for size in _NO_REPEAT_SIZES:
+        repeating_fraction = np.mean([_repeats_ngram(words, size) for words in captions])
+        if repeating_fraction <= _MAX_REPEATING_FRACTION:
+            return size
+    return 0
+
+
+def _repeats_ngram(words: Sequence[str], size: int) -> bool:
+    ngrams = [tuple(words[start : start + size]) for start in range(len(words) - size + 1)]
+    return len(set(ngrams)) < len(ngrams)
+
+
+def _words_that_rarely_end(captions: TokenizedCaptions) -> list[str]:
+    ending_counts = Counter(words[-1] for words in captions)
+    rare_endings = []
+    for word, count in _count_words(captions).most_common(_COMMON_WORD_COUNT):
+        if count >= _MIN_OCCURRENCES and ending_counts[word] < _RARE_ENDING_FRACTION * count:
+            rare_endings.append(word)
+    return sorted(rare_endings)
+
+
+def _count_words(captions: TokenizedCaptions) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for words in captions:
+        counts.update(words)
+    return counts
+
+
+def _min_word_count(captions: TokenizedCaptions, default: int) -> int:
+    """Returns the highest count threshold, up to `default`, at which the vocabulary covers enough of the text."""
+    counts = np.array(list(_count_words(captions).values()))
+
+    def coverage(threshold: int) -> float:
+        return counts[counts >= threshold].sum() / counts.sum()
+
+    for threshold in range(default, 1, -1):
+        if coverage(threshold) >= _MIN_VOCABULARY_COVERAGE:
+            return threshold
+
+    # Words that occur once are only noise, unless they are most of the text.
+    if default >= 2 and coverage(2) > 0.5:
+        return 2
+    return 1
+
+
+def _dropout(caption_count: int, default: float) -> float:
+    """Interpolates, on a log scale of the caption count, from the default to the dropout for few captions."""
+    shortfall = math.log(_ENOUGH_CAPTIONS / caption_count) / math.log(_ENOUGH_CAPTIONS / _FEW_CAPTIONS)
+    shortfall = float(np.clip(shortfall, 0, 1))
+    return round(default + shortfall * (_DROPOUT_FOR_FEW_CAPTIONS - default), 2)
+
+
+def _batch_sizes(recipe: Recipe, data: TrainingFacts) -> dict[str, float]:
+    """Returns smaller batches for less data, and an XE learning rate to match."""
+    halvings = max(math.ceil(math.log2(_ENOUGH_CAPTIONS / data.caption_count)), 0)
+    xe_batch_size = max(recipe.xe.batch_size >> halvings, _MIN_XE_BATCH_SIZE)
+    xe_batch_size = min(xe_batch_size, recipe.xe.batch_size)
+
+    xe_lr = recipe.xe.lr
+    if xe_batch_size < recipe.xe.batch_size:
+        xe_lr = round(xe_lr * (xe_batch_size / recipe.xe.batch_size) ** (1 / 3), 5)
+
+    rl_batch_size = recipe.rl.batch_size
+    if data.photo_count < _PHOTOS_FOR_FULL_RL_BATCH:
+        rl_batch_size //= 2
+
+    # Every micro-batch of every learner needs at least one example.
     return {
-        "xe.epochs": math.ceil(max(epochs, _FEWEST_STEPS / math.ceil(captions / recipe.xe.batch_size))),
-        "rl.steps": min(max(steps, fewest), recipe.rl.steps),
+        "xe.batch_size": max(xe_batch_size, data.learner_count * recipe.xe.micro_batches),
+        "xe.lr": xe_lr,
+        "rl.batch_size": max(rl_batch_size, data.learner_count * recipe.rl.micro_batches),
     }
 
 
-def _validations(recipe: Recipe, captions: int, validation_images: int) -> dict[str, int]:
-    """Few, since on a small split, the best of many would be the luckiest."""
-    xe_steps = recipe.xe.epochs * math.ceil(captions / recipe.xe.batch_size)
-    # An adapter hardly overfits in its few passes, so its last step is a better guess than a small split's choice.
-    most = max(validation_images // _PHOTOS_FOR_A_VALIDATION, 1) if recipe.model.lora_rank else _RL_VALIDATIONS
+def _stage_lengths(recipe: Recipe, data: TrainingFacts) -> dict[str, int]:
+    """Returns more XE epochs for less data, and the RL steps for a fixed number of passes over the photos."""
+    xe_epochs = recipe.xe.epochs * max(_ENOUGH_CAPTIONS / data.caption_count, 1) ** 0.4
+    min_xe_epochs = _MIN_STEPS / _xe_steps_per_epoch(recipe, data)
+
+    rl_epochs = _LORA_RL_EPOCHS if recipe.model.lora_rank else _RL_EPOCHS
+    min_rl_steps = _MIN_LORA_RL_STEPS if recipe.model.lora_rank else _MIN_STEPS
+    photo_count = data.photo_count + data.uncaptioned_photo_count
+    rl_steps = 10 * math.ceil(rl_epochs * photo_count / recipe.rl.batch_size / 10)
+
     return {
-        "xe.validate_every": max(math.ceil(xe_steps / min(_XE_VALIDATIONS, most)), 1),
-        "rl.validate_every": max(recipe.rl.steps // min(_RL_VALIDATIONS, most), 1),
+        "xe.epochs": math.ceil(max(xe_epochs, min_xe_epochs)),
+        "rl.steps": min(max(rl_steps, min_rl_steps), recipe.rl.steps),
+    }
+
+
+def _validation_schedule(recipe: Recipe, data: TrainingFacts) -> dict[str, int]:
+    """Returns a schedule with few validations, because on a small split the best of many is only the luckiest."""
+    max_validations = _RL_VALIDATIONS
+    if recipe.model.lora_rank:
+        # An adapter hardly overfits in its few passes, so its last step is a better guess than a small split's choice.
+        max_validations = max(data.validation_photo_count // _PHOTOS_PER_LORA_VALIDATION, 1)
+
+    xe_steps = recipe.xe.epochs * _xe_steps_per_epoch(recipe, data)
+    return {
+        "xe.validate_every": max(math.ceil(xe_steps / min(_XE_VALIDATIONS, max_validations)), 1),
+        "rl.validate_every": max(recipe.rl.steps // min(_RL_VALIDATIONS, max_validations), 1),
         "xe.patience": _PATIENCE,
         "rl.patience": _PATIENCE,
     }
+
+
+def _xe_steps_per_epoch(recipe: Recipe, data: TrainingFacts) -> int:
+    return math.ceil(data.caption_count / recipe.xe.batch_size)
+
+
+def _suits_int8(recipe: Recipe, data: TrainingFacts) -> bool:
+    """Returns whether to extract features in int8. Only the default encoder is known to lose nothing by it."""
+    is_default_encoder = recipe.encoder.model == EncoderSettings().model and not recipe.xe.finetune_encoder
+    runs_encoder = "image" in recipe.model.sources and not data.has_image_features
+    return data.supports_int8 and is_default_encoder and runs_encoder and data.photo_count >= _PHOTOS_FOR_INT8

@@ -1,44 +1,43 @@
-"""`capcritic.train`, from its options to a finished run."""
+"""Carries out `capcritic train`: resolves the recipe, checks everything, and then runs the stages.
 
+Everything that can be wrong with the options is found before any long work starts.
+"""
+
+from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
 from capcritic.common.console import say
-from capcritic.common.errors import SettingError, needs_extra, suggest
+from capcritic.common.dataset import Example
+from capcritic.common.errors import SettingError, needs_extra
 from capcritic.common.files import default_cache
 from capcritic.embedder.devices import choose_device
 from capcritic.embedder.pretrained import weights_digest
-from capcritic.learner.policies.pretrained.families import is_chat_model
 from capcritic.learner.saved_model import SavedModel, find_model
 from capcritic.learner.training.team import Team
-from capcritic.reward_server.rewards.default import announce
+from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.language_check import require_readable
 from capcritic.services.cluster.guarded_ray import Cluster
 from capcritic.services.cluster.secret_files import use_secrets
 from capcritic.services.cluster.supervisor import node_in_cluster
 from capcritic.services.options import TrainOptions
-from capcritic.services.recipes import Recipe, builtin_recipes
-from capcritic.services.recipes.choice import (
-    overrides_of,
-    resolve_recipe,
-    with_suited_chat,
-    with_suited_rewards,
-    with_suited_tokenizer,
-    with_training_options,
-)
-from capcritic.services.recipes.fitting import TOKENIZER, fitted, with_room_for_the_model
+from capcritic.services.recipes import Recipe
+from capcritic.services.recipes.layers import Source, source_keys
 from capcritic.services.report.judge import JUDGE, Judge
 from capcritic.services.report.other_rewards import OtherRewards
 from capcritic.services.report.writing import ensure_report, lacks_a_judgment, lacks_findings
 from capcritic.services.train.advice import advice_for_few_photos
 from capcritic.services.train.backends import BackendPlan, backend_named
 from capcritic.services.train.data import DataPaths, TrainingData, load_data, read_all
+from capcritic.services.train.dry_run import DryRun
 from capcritic.services.train.partly_captioned import rewards_without_references
 from capcritic.services.train.pipeline import Pipeline
 from capcritic.services.train.ray_needs import Learners, ray_for, shared_bytes_for
+from capcritic.services.train.recipe_inputs import RecipeResolver, read_flags
 from capcritic.services.train.reward_plan import (
     check_rewards,
     plan_rewards,
@@ -48,149 +47,309 @@ from capcritic.services.train.reward_plan import (
     user_code_versions,
 )
 from capcritic.services.train.run import Run
-from capcritic.services.train.run_folder import SAMPLE_FOLDER, RunFolder, open_run
+from capcritic.services.train.run_folder import JUDGE_SETTING, SAMPLE_FOLDER, RunFolder, keys_given_by_user, open_run
 from capcritic.services.train.run_references import keep_references
 from capcritic.services.train.sample import write_sample
 from capcritic.services.train.starting_point import earlier_model, new_model, pretrained_model, require_fitting_data
 
 
+@dataclass(frozen=True)
+class _Command:
+    """A command's options, in the form that the stages below use."""
+
+    options: TrainOptions
+    paths: DataPaths
+    cache: Path
+    device: torch.device
+    backend: str
+    learners: Learners | None
+    earlier: SavedModel | None
+    """The model that `--from` names."""
+    resolver: RecipeResolver
+
+
+@dataclass(frozen=True)
+class _Captions:
+    """The data's captions, with the recipe and the rewards as far as those captions decide them."""
+
+    path: Path
+    paths: DataPaths
+    """The command's paths, with the reading rules that a resumed run began with."""
+    examples: list[Example]
+    recipe: Recipe
+    rewards: Mapping[str, Reward]
+    is_new_run: bool
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    """The final recipe, the checked photos, and the model to start from, which is None if a new one is trained."""
+
+    recipe: Recipe
+    data: TrainingData
+    model: SavedModel | None
+
+
+@dataclass(frozen=True)
+class _Scoring:
+    """All that scores captions: the rewards to train on, and the report's measures that are still to be taken."""
+
+    plan: BackendPlan
+    judge: Judge | None
+    report_rewards: OtherRewards | None
+
+
 def train(options: TrainOptions) -> Run:
+    """Starts the run in `options.out` or resumes it, and returns it when it is finished."""
+    assert options.out is not None, "the options require it for all but a dry run"
     use_secrets()
-    with ExitStack() as held:
-        held.enter_context(torch.random.fork_rng(devices=[]))  # Training seeds it at every step.
+
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))  # Training seeds the generator at every step.
         cluster = options.cluster
-        if options.ray and not cluster and options.ray.lower() != "local":
-            cluster, _ = held.enter_context(node_in_cluster(options.ray, bool(options.learners)))
-        return _train(options, options.cache or default_cache(), cluster)
+        if not cluster and options.ray and _names_a_cluster(options):
+            cluster, _ = stack.enter_context(node_in_cluster(options.ray, bool(options.learners)))
+
+        command = _read_command(options, is_on_cluster=bool(cluster))
+        run = stack.enter_context(open_run(options.out))
+
+        # Resolve the recipe. The rewards are checked halfway, so that a wrong one fails before any photo is read.
+        captions = _read_captions(command, run, sample_folder=run.path / SAMPLE_FOLDER)
+        scoring = _plan_scoring(command, run, captions, cluster)
+        inputs = _load_inputs(command, captions)
+
+        model = _check_everything(command, run, captions, inputs, scoring)
+        _record_start(command, run, inputs, model, scoring.plan)
+
+        _run_stages(command, run, inputs, model, scoring.plan)
+        ensure_report(run, inputs.data, scoring.judge, scoring.report_rewards)
+        return Run(run, inputs.recipe.decoding.beam, inputs.data.photos["val"], str(command.device))
 
 
-def _train(options: TrainOptions, cache: Path, cluster: Cluster | None) -> Run:
-    """Everything that can be wrong with the options is found before any long work starts."""
-    files = (options.data, options.val, options.test, options.images, options.features, options.objects)
-    paths = DataPaths(*files, options.reading)
+def dry_run(options: TrainOptions) -> DryRun:
+    """Resolves the recipe as `train` would. It writes to no run folder, joins no cluster and trains nothing."""
+    use_secrets()
+    with torch.random.fork_rng(devices=[]), TemporaryDirectory() as scratch:
+        command = _read_command(options, is_on_cluster=_names_a_cluster(options))
+        run = RunFolder(options.out or Path(scratch))
+        captions = _read_captions(command, run, sample_folder=Path(scratch) / SAMPLE_FOLDER)
+
+        if not captions.is_new_run:
+            return DryRun(captions.recipe, _resumed_sources(command, captions.recipe), captions.rewards)
+
+        recipe = _load_inputs(command, captions).recipe
+        return DryRun(recipe, command.resolver.resolution.sources, captions.rewards)
+
+
+def _names_a_cluster(options: TrainOptions) -> bool:
+    return bool(options.ray) and str(options.ray).lower() != "local"
+
+
+def _resumed_sources(command: _Command, recipe: Recipe) -> dict[str, Source]:
+    sources = dict.fromkeys(source_keys(recipe.model_dump()), Source.RESUMED_RUN)
+    judge_source = command.resolver.resolution.sources[JUDGE_SETTING]
+    if JUDGE_SETTING in keys_given_by_user(command.resolver.resolution, command.resolver.built_in):
+        sources[JUDGE_SETTING] = judge_source
+    return sources
+
+
+def _read_command(options: TrainOptions, is_on_cluster: bool) -> _Command:
+    """Checks the options, loads any `--from` model, and resolves the recipe as far as is possible without the data."""
+    paths = DataPaths(
+        captions=options.data,
+        val=options.val,
+        test=options.test,
+        images=options.images,
+        features=options.features,
+        objects=options.objects,
+        reading=options.reading,
+    )
     learners = Learners(options.learners, options.device.lower()) if options.learners else None
     # On a cluster, learners may have GPUs that this machine lacks.
-    device = choose_device("cpu" if learners and cluster else options.device)
-    backend, overrides = backend_named(options.backend), overrides_of(options)
+    device = choose_device("cpu" if learners and is_on_cluster else options.device)
+    backend = backend_named(options.backend)
+
+    flags = read_flags(options)
     earlier = earlier_model(options.start) if options.start else None
-    trained = earlier.card.recipe if earlier else None
-    named, added = _recipe_named(options), options.more_rewards or ()
-    is_chat = (lambda _: earlier.is_chat) if earlier else is_chat_model  # Its base may be gone, or have moved.
-    asked = resolve_recipe(named, bool(options.data), overrides, trained, added, is_chat)
-    paths.precomputed(asked.recipe.model)
+    resolver = RecipeResolver(options, flags, earlier)
+    paths.precomputed(resolver.resolution.recipe.model)  # This raises if the features do not suit the model.
 
-    with open_run(options.out) as run:
-        is_new = run.recipe is None
-        if not is_new:
-            paths = replace(paths, reading=paths.reading.at_version(run.record.reading_version))
-        if paths.reading.version < 2:  # When such a run began, `--reward` added to cider whatever the data.
-            asked = asked._replace(added=None)
-        captions = paths.captions or write_sample(run.path / SAMPLE_FOLDER)
-        examples = read_all(captions, paths, cache, may_be_bare=bool(earlier or asked.recipe.model.pretrained))
-        asked = with_suited_chat(asked, examples)
-        recipe = with_training_options(with_suited_rewards(asked, examples))
-        if not is_new:
-            recipe = run.resumed(asked._replace(recipe=recipe))
-        if learners:
-            learners.require_fitting(recipe, asked.left_open if is_new else ())
-        plan = plan_rewards(options, backend, rewards_of(recipe, options), cluster, str(device), cache)
-        judge = _judge_of(recipe, paths, str(device), cache) if lacks_a_judgment(run, recipe) else None
-        others = OtherRewards(recipe, str(device)) if judge or lacks_findings(run) else None
-        if examples[0].is_bare:
-            require_no_captions_needed(recipe, plan, captions, with_xe=not earlier)
-        if is_new:
-            for default in recipe.rl.rewards.keys() - asked.recipe.rl.rewards.keys():
-                announce(default)
-        if is_new and TOKENIZER in asked.left_open:
-            recipe = with_suited_tokenizer(recipe, examples)
-        model = earlier or (pretrained_model(recipe, name) if (name := recipe.model.pretrained) else None)
-        if is_new:
-            judges = [*(others.rewards.values() if others else ()), *([judge.reward] if judge else ())]
-            require_readable([*plan.rewards.values(), *judges], [one.captions for one in examples if one.captions])
-        uses_uncaptioned = bool(rewards_without_references(plan.rewards, recipe.rl.rewards))
-        data = load_data(examples, captions, paths, recipe, uses_uncaptioned)
-        if is_new and data.is_captioned("train"):
-            captioner = model.captioner if model else None
-            recipe = fitted(recipe, asked.left_open, data, captioner, options.learners or 1, device)
-        # After XE, a model writes captions as long as the references. Without it, only the model can tell.
-        if is_new and model and not earlier and not recipe.xe.epochs and "decoding.max_length" in asked.left_open:
-            recipe = with_room_for_the_model(recipe, asked.left_open, model.to(device), data, options.learners or 1)
-        if is_new and not earlier and (advice := advice_for_few_photos(recipe, data, paths, options.out)):
-            say(advice)
-        if earlier:
-            require_fitting_data(earlier, data)
-        if not run.is_finished:
-            check_rewards(plan, others, recipe, data)
-        model = model or new_model(recipe, data)
-        if recipe.decoding.max_length > (longest := model.captioner.longest_caption):
-            raise SettingError(f"The model has room for {longest} tokens after its prompt. Lower decoding.max_length.")
-        for source, size in model.card.precomputed.items():
-            section = "encoder" if source == "image" else "objects"
-            say(f"Using features of size {size}, so the recipe's {section} settings do not apply.")
+    return _Command(
+        options=options,
+        paths=paths,
+        cache=options.cache or default_cache(),
+        device=device,
+        backend=backend,
+        learners=learners,
+        earlier=earlier,
+        resolver=resolver,
+    )
 
-        environment = {"device": str(device), "threads": str(torch.get_num_threads()), "rewards": backend}
-        # Not an input, so that a run can go on once a fault in the user's code is mended.
-        environment |= user_code_versions(plan)
-        inputs = _inputs_of(recipe, data, model, plan, is_from_earlier=earlier is not None)
-        if not (run.is_finished or learners):
-            model.check(device)
-        run.begin(recipe, asked, inputs, environment | {"learners": str(options.learners or 1)})
-        if data.is_captioned("train"):
-            keep_references(run.path, data.references("train"))
 
-        if run.is_finished:
-            say(f"{run.path} is finished, and is left as it is.")
+def _read_captions(command: _Command, run: RunFolder, sample_folder: Path) -> _Captions:
+    """Reads the captions, resolves the recipe again with what they show, and imports the rewards."""
+    resolver = command.resolver
+    is_new_run = not run.has_begun
+
+    paths = command.paths
+    if not is_new_run:
+        paths = replace(paths, reading=paths.reading.at_version(run.record.reading_version))
+    path = paths.captions or write_sample(sample_folder)
+
+    is_trained = bool(command.earlier or resolver.resolution.recipe.model.pretrained)
+    examples = read_all(path, paths, command.cache, may_be_bare=is_trained)
+
+    if is_new_run:
+        resolver.add_captions(examples)
+        recipe = resolver.resolution.recipe
+    else:
+        resolver.add_resumed_captions(examples, paths.reading.version)
+        recipe = run.resume_recipe(resolver.resolution, resolver.built_in)
+
+    if command.learners:
+        command.learners.require_fitting(recipe, resolver.resolution.open_keys if is_new_run else ())
+
+    rewards = rewards_of(recipe, command.options)
+    return _Captions(path=path, paths=paths, examples=examples, recipe=recipe, rewards=rewards, is_new_run=is_new_run)
+
+
+def _plan_scoring(command: _Command, run: RunFolder, captions: _Captions, cluster: Cluster | None) -> _Scoring:
+    """Finds the models or the service that will score captions, and checks that they suit the data's captions."""
+    recipe = captions.recipe
+    device = str(command.device)
+    plan = plan_rewards(command.options, command.backend, captions.rewards, cluster, device, command.cache)
+
+    judge = None
+    if lacks_a_judgment(run, recipe):
+        if command.paths.features:
+            say("The run has features in place of photos, so the report has no judge.")
         else:
-            shared_bytes = shared_bytes_for(data, plan, sum(model.captioner.inputs.values()))
-            with ray_for(plan, options.reward_actors, learners, shared_bytes) as plan:
-                if learners:
-                    _train_in_learners(options, learners, recipe, data, plan, cache)
-                    run.reload()
-                else:
-                    Pipeline(run, recipe, data, model.to(device), cache).run(plan, is_from_earlier=earlier is not None)
-        ensure_report(run, data, judge, others)
-        return Run(run, recipe.decoding.beam, data.photos["val"], str(device))
+            judge = Judge(recipe.reward_tables.get(JUDGE, {}), device, command.cache)
+    report_rewards = OtherRewards(recipe, device) if judge or lacks_findings(run) else None
+
+    if captions.examples[0].is_bare:
+        require_no_captions_needed(recipe, plan, captions.path, with_xe=not command.earlier)
+
+    if captions.is_new_run:
+        all_rewards = list(plan.rewards.values())
+        if report_rewards:
+            all_rewards.extend(report_rewards.rewards.values())
+        if judge:
+            all_rewards.append(judge.reward)
+        require_readable(all_rewards, [example.captions for example in captions.examples if example.captions])
+
+    return _Scoring(plan, judge, report_rewards)
 
 
-def _recipe_named(options: TrainOptions) -> str | None:
-    """A run that began without the default goes on without it."""
-    if options.recipe or options.start or not (default := options.default_recipe):
-        return options.recipe
-    if default.lower() not in builtin_recipes():
-        raise SettingError(f"--default-recipe takes a built-in recipe. {suggest(default, builtin_recipes())}")
-    run = RunFolder(options.out)
-    return default if run.recipe is None or run.record.built_in == default.lower() else None
+def _load_inputs(command: _Command, captions: _Captions) -> _Inputs:
+    """Loads any pretrained model, checks and splits the photos, and resolves a new run's recipe for the last time."""
+    recipe = captions.recipe
+    model = command.earlier
+    if model is None and recipe.model.pretrained:
+        model = pretrained_model(recipe, recipe.model.pretrained)
+
+    uses_uncaptioned = bool(rewards_without_references(captions.rewards, recipe.rl.rewards))
+    data = load_data(captions.examples, captions.path, captions.paths, recipe, uses_uncaptioned)
+
+    if captions.is_new_run:
+        command.resolver.add_training_split(data, model, command.options.learners or 1, command.device)
+        recipe = command.resolver.resolution.recipe
+    return _Inputs(recipe, data, model)
 
 
-def _judge_of(recipe: Recipe, paths: DataPaths, device: str, cache: Path) -> Judge | None:
-    if paths.features:
-        say("The run has features in place of photos, so the report has no judge.")
-        return None
-    return Judge(recipe.reward_tables.get(JUDGE, {}), device, cache)
+def _check_everything(
+    command: _Command, run: RunFolder, captions: _Captions, inputs: _Inputs, scoring: _Scoring
+) -> SavedModel:
+    """Checks that the model, the data and the rewards suit each other, and returns the model to train."""
+    recipe = inputs.recipe
+    if command.earlier:
+        require_fitting_data(command.earlier, inputs.data)
+    elif captions.is_new_run:
+        advice = advice_for_few_photos(recipe, inputs.data, command.paths, run.path)
+        if advice:
+            say(advice)
+
+    if not run.is_finished:
+        check_rewards(scoring.plan, scoring.report_rewards, recipe, inputs.data)
+
+    model = inputs.model or new_model(recipe, inputs.data)
+    max_tokens = model.captioner.longest_caption
+    if recipe.decoding.max_length > max_tokens:
+        raise SettingError(f"The model has room for {max_tokens} tokens after its prompt. Lower decoding.max_length.")
+
+    for source, size in model.card.precomputed.items():
+        section = "encoder" if source == "image" else "objects"
+        say(f"Using features of size {size}, so the recipe's {section} settings do not apply.")
+    return model
 
 
-def _inputs_of(
-    recipe: Recipe, data: TrainingData, model: SavedModel, plan: BackendPlan, is_from_earlier: bool
-) -> dict[str, str]:
-    """Digests of all that a run must have again to go on."""
-    inputs = {"data (captions, splits or photos)": data.digest()}
+def _record_start(command: _Command, run: RunFolder, inputs: _Inputs, model: SavedModel, plan: BackendPlan) -> None:
+    """Writes a new run's `run.json`, or checks that a resumed run has the inputs that it began with."""
+    environment = {"device": str(command.device), "threads": str(torch.get_num_threads()), "rewards": command.backend}
+    # The user's code is not among the digests, so that a run can go on once a fault in that code is fixed.
+    environment.update(user_code_versions(plan))
+    environment["learners"] = str(command.options.learners or 1)
+    digests = _input_digests(inputs, model, plan, is_from_earlier=command.earlier is not None)
+
+    # This comes after the digests, since it moves the model to the device. Learners each check their own copy.
+    if not (run.is_finished or command.learners):
+        model.check(command.device)
+
+    resolver = command.resolver
+    if not run.has_begun:
+        run.create_record(inputs.recipe, resolver.resolution, resolver.built_in, digests)
+    run.begin(digests, environment)
+
+    if inputs.data.is_captioned("train"):
+        keep_references(run.path, inputs.data.references("train"))
+
+
+def _input_digests(inputs: _Inputs, model: SavedModel, plan: BackendPlan, is_from_earlier: bool) -> dict[str, str]:
+    """Returns a digest of each thing that must be the same when the run is resumed."""
+    digests = {"data (captions, splits or photos)": inputs.data.digest()}
     for source, fingerprint in model.fingerprints.items():
-        inputs["image encoder" if source == "image" else "object detector"] = fingerprint
-    inputs |= reward_model_digests(plan)
-    if is_from_earlier or recipe.model.pretrained:
-        inputs["--from model" if is_from_earlier else "pretrained model"] = weights_digest(model.captioner)
-    return inputs
+        digests["image encoder" if source == "image" else "object detector"] = fingerprint
+    digests.update(reward_model_digests(plan))
+
+    if is_from_earlier:
+        digests["--from model"] = weights_digest(model.captioner)
+    elif inputs.recipe.model.pretrained:
+        digests["pretrained model"] = weights_digest(model.captioner)
+    return digests
 
 
-def _train_in_learners(
-    options: TrainOptions, learners: Learners, recipe: Recipe, data: TrainingData, plan: BackendPlan, cache: Path
-) -> None:
+def _run_stages(command: _Command, run: RunFolder, inputs: _Inputs, model: SavedModel, plan: BackendPlan) -> None:
+    """Runs the stages that are not yet finished, in this process or in Ray's learners."""
+    if run.is_finished:
+        say(f"{run.path} is finished, and is left as it is.")
+        return
+
+    feature_size = sum(model.captioner.inputs.values())
+    shared_bytes = shared_bytes_for(inputs.data, plan, feature_size)
+    with ray_for(plan, command.options.reward_actors, command.learners, shared_bytes) as started_plan:
+        if command.learners:
+            _run_in_learners(command, command.learners, run.path, inputs, started_plan)
+            run.reload()
+        else:
+            pipeline = Pipeline(run, inputs.recipe, inputs.data, model.to(command.device), command.cache)
+            pipeline.run(started_plan, is_from_earlier=command.earlier is not None)
+
+
+def _run_in_learners(command: _Command, learners: Learners, out: Path, inputs: _Inputs, plan: BackendPlan) -> None:
     with needs_extra("train"):
         from capcritic.services.cluster.learners import run_learners
 
-    def work(team: Team, device: torch.device) -> None:
-        model = SavedModel.load(find_model(options.start)) if options.start else new_model(recipe, data)
-        team.each(lambda: model.check(device))
-        Pipeline(RunFolder(options.out), recipe, data, model.to(device), cache, team).run(plan, bool(options.start))
+    # `train_learner` is pickled with what it refers to. Each learner loads its own model, so none must be among that.
+    start = command.options.start
+    cache = command.cache
+    recipe = inputs.recipe
+    data = inputs.data
 
-    run_learners(work, learners.placement, options.out, None if plan.cluster else torch.get_num_threads())
+    def train_learner(team: Team, device: torch.device) -> None:
+        model = SavedModel.load(find_model(start)) if start else new_model(recipe, data)
+        team.each(lambda: model.check(device))
+        pipeline = Pipeline(RunFolder(out), recipe, data, model.to(device), cache, team)
+        pipeline.run(plan, is_from_earlier=start is not None)
+
+    threads = None if plan.cluster else torch.get_num_threads()
+    run_learners(train_learner, learners.placement, out, threads)

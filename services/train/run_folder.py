@@ -1,4 +1,4 @@
-"""A run's folder: who may write to it, what it was started with, and how far it has come."""
+"""A run's folder: its lock, and its `run.json`, which records how the run began and how far it has come."""
 
 import time
 from collections.abc import Iterator
@@ -13,139 +13,196 @@ from capcritic.common.console import say
 from capcritic.common.errors import SettingError, StorageError, bulleted
 from capcritic.common.files import draft_of, read_record, write_json, writing
 from capcritic.common.readers.options import READING_VERSION
-from capcritic.services.recipes import Recipe, build_recipe, differences, keys_of, read_recipe, upgraded
-from capcritic.services.recipes.choice import Asked
-from capcritic.services.train.sample import is_our_sample
+from capcritic.services.recipes import Recipe, build_recipe, differences, read_recipe, upgraded
+from capcritic.services.recipes.resolution import Resolution
+from capcritic.services.recipes.schema import setting_keys
+from capcritic.services.train.sample import is_built_in_sample
 
-SAMPLE_FOLDER, REPORT = "sample", "report.html"
-_RECORD, _LOCK = "run.json", ".lock"
-_BEFORE_THE_RECORD = {_LOCK, *(draft_of(Path(name)).name for name in (SAMPLE_FOLDER, _RECORD))}
+SAMPLE_FOLDER = "sample"
+REPORT = "report.html"
+JUDGE_SETTING = "report.judge"
+"""The one setting that may change when a run is resumed, since it changes nothing that is trained."""
+_RECORD = "run.json"
+_LOCK = ".lock"
+# What a command may leave in the folder if it is killed before it has written the record.
+_FILES_BEFORE_RECORD = {_LOCK, draft_of(Path(SAMPLE_FOLDER)).name, draft_of(Path(_RECORD)).name}
 
 Scores = dict[str, float]
 
 
 class StageRecord(BaseModel):
+    """How long a finished stage ran, and at which step it had its best model."""
+
     steps: int
     best_step: int
 
 
 class RunRecord(BaseModel):
+    """The content of `run.json`."""
+
     format_version: int = 5
     recipe: dict[str, Any]
     built_in: str | None = None
+    """The built-in recipe that the command named, or "". It is None in the records of early releases."""
     given: list[str] = Field(default_factory=list)
-    """The built-in recipe that the command named, and the settings that it gave. Earlier versions do not say."""
+    """The keys of the settings that the user gave, in flags or in a recipe file. Early releases left it empty."""
     inputs: dict[str, str]
-    """Digests of the data, the encoders and the `--from` model. A run goes on only with the same ones."""
+    """Digests of the data, the encoders and the `--from` model. A run is resumed only with the same ones."""
     reading_version: int = 1
-    """The version of the rules by which its captions were read. Earlier releases had only the first."""
+    """The version of the rules by which the run's captions were read. Early releases had only version 1."""
     environment: dict[str, str]
-    """What may change between starts, though it can change the rounding."""
+    """The device, the back end and the like. These may change between starts, though that can change the rounding."""
     stages: dict[str, StageRecord] = Field(default_factory=dict)
-    """Those that have finished."""
+    """The stages that have finished."""
     seconds: dict[str, float] = Field(default_factory=dict)
-    """Spent outside the stages, by activity, over all starts."""
+    """The time spent outside the stages, by activity, summed over all starts."""
     as_it_came: dict[str, Scores] | None = None
-    """A pretrained model's scores before XE, by split. They join the results as `start`."""
+    """A pretrained model's zero-shot scores, by split. They join the results under the name `start`."""
     results: dict[str, dict[str, Scores]] | None = None
-    """By model, then by split. Written last: a run that has results is finished."""
+    """The scores by model and then by split. They are written last, so a run that has results is finished."""
+
+
+def keys_given_by_user(resolution: Resolution, built_in: str) -> frozenset[str]:
+    """Returns the keys of the settings that the user wrote down, which must not change when a run is resumed.
+
+    A built-in recipe's settings are not among them, so that a release may change one without stranding older runs.
+    """
+    if built_in:
+        return resolution.flag_keys
+    return resolution.flag_keys | resolution.recipe_keys
 
 
 class RunFolder:
+    """Reads and writes the record of the run in a folder, which need not exist yet."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._record = read_record(RunRecord, path / _RECORD) if (path / _RECORD).exists() else None
+        self._record: RunRecord | None = None
+        if (path / _RECORD).exists():
+            self.reload()
 
     @property
-    def record(self) -> RunRecord:
-        assert self._record is not None, "begin() comes first"
-        return self._record
-
-    @property
-    def recipe(self) -> Recipe | None:
-        """The one that it was begun with."""
-        stored = upgraded(self._record.recipe, resumed=True) if self._record else None
-        return None if stored is None else build_recipe(stored, str(self.path / _RECORD))
+    def has_begun(self) -> bool:
+        return self._record is not None
 
     @property
     def is_finished(self) -> bool:
         return self._record is not None and self._record.results is not None
 
-    def resumed(self, asked: Asked) -> Recipe:
-        """The recipe that it was begun with, whatever the defaults are now, unless the command asks for another."""
-        stored, record = self.recipe, self.record
+    @property
+    def record(self) -> RunRecord:
+        assert self._record is not None, "create_record() comes first"
+        return self._record
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """Returns the recipe that the run began with, or None if it has not begun."""
+        if self._record is None:
+            return None
+        return build_recipe(upgraded(self._record.recipe, resumed=True), str(self.path / _RECORD))
+
+    def resume_recipe(self, resolution: Resolution, built_in: str) -> Recipe:
+        """Returns the recipe that the run began with, even where a default has changed since.
+
+        Raises `SettingError` if the command, whose settings are `resolution`, asks for something else.
+        """
+        stored = self.recipe
         assert stored is not None
-        if "report.judge" in asked.given:  # It changes nothing that was trained.
-            stored = stored.model_copy(update={"report": asked.recipe.report})
-        changes, chosen = differences(stored, asked.recipe), {*asked.given, *record.given}
-        changes.pop("report.judge", None)
-        if record.built_in is None:
-            chosen |= keys_of(read_recipe(asked.built_in)) if asked.built_in else set()
-        elif record.built_in != asked.built_in:
-            chosen |= changes.keys() - asked.left_open
-        # The data would give one that was set by hand some other value than the one that the command shows.
-        changes |= {key: f"{key}: was set, and now is not" for key in asked.left_open & chosen}
-        self._refuse_changes([line for key, line in changes.items() if key in chosen])
-        if kept := [line.partition(" -> ")[0] for key, line in changes.items() if key not in asked.left_open]:
+        given_keys = keys_given_by_user(resolution, built_in)
+        if JUDGE_SETTING in given_keys:
+            stored = stored.model_copy(update={"report": resolution.recipe.report})
+
+        changes = differences(stored, resolution.recipe)
+        changes.pop(JUDGE_SETTING, None)
+
+        # These are the settings that the user chose, in this command or in the one that began the run.
+        chosen_keys = set(given_keys) | set(self.record.given)
+        if self.record.built_in is None:
+            if built_in:
+                chosen_keys |= setting_keys(read_recipe(built_in))
+        elif self.record.built_in != built_in:
+            chosen_keys |= changes.keys() - resolution.open_keys
+
+        # A setting that was given then, and is left to the data now, would get another value than it had.
+        for key in resolution.open_keys & chosen_keys:
+            changes[key] = f"{key}: was set, and now is not"
+        self._refuse_changes([line for key, line in changes.items() if key in chosen_keys])
+
+        kept = [line.partition(" -> ")[0] for key, line in changes.items() if key not in resolution.open_keys]
+        if kept:
             say(f"{self.path} keeps these settings that it began with, which a new run would not get:{bulleted(kept)}")
         return stored
 
-    def begin(self, recipe: Recipe, asked: Asked, inputs: dict[str, str], environment: dict[str, str]) -> None:
-        """Record a new run, or check that this is the one that was started here."""
-        command: dict[str, Any] = {"recipe": recipe.model_dump(mode="json"), "built_in": asked.built_in}
-        command["reading_version"] = READING_VERSION
-        self._record = self._record or RunRecord(given=sorted(asked.given), inputs=inputs, environment={}, **command)
-        stored = self._record
-        changed = [name for name in stored.inputs | inputs if stored.inputs.get(name) != inputs.get(name)]
+    def create_record(self, recipe: Recipe, resolution: Resolution, built_in: str, inputs: dict[str, str]) -> None:
+        """Makes the record of a new run, which `begin` then writes."""
+        self._record = RunRecord(
+            recipe=recipe.model_dump(mode="json"),
+            built_in=built_in,
+            given=sorted(keys_given_by_user(resolution, built_in)),
+            inputs=inputs,
+            reading_version=READING_VERSION,
+            environment={},
+        )
+
+    def begin(self, inputs: dict[str, str], environment: dict[str, str]) -> None:
+        """Checks that the digests in `inputs` are those that the run began with, and records this start."""
+        recorded_inputs = self.record.inputs
+        changed = [name for name in recorded_inputs | inputs if recorded_inputs.get(name) != inputs.get(name)]
         self._refuse_changes([f"{name}: not the same" for name in changed])
+
         for name, value in environment.items():
-            if (last := stored.environment.get(name, value)) != value and stored.results is None:
+            last = self.record.environment.get(name, value)
+            if last == value:
+                continue
+            if not self.is_finished:
                 say(f"Going on with {name} {value}; this run last had {last}.")
-            elif last != value and name.endswith("version"):
+            elif name.endswith("version"):
                 say(f"Warning: this run had {name} {last}, not {value}. To train on the new code, give another --out.")
-        if stored.results is None:
-            stored.environment = environment
+
+        if not self.is_finished:
+            self.record.environment = environment
             self.save()
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
+        """Adds the time that the block takes to the record's total for this activity."""
         started = time.perf_counter()
         yield
         self.record.seconds[activity] = self.record.seconds.get(activity, 0) + time.perf_counter() - started
 
     def reload(self) -> None:
-        """After other processes have trained in it."""
+        """Reads the record from disk, as is needed after other processes have trained in the folder."""
         self._record = read_record(RunRecord, self.path / _RECORD)
 
     def save(self) -> None:
+        """Writes the record to `run.json`."""
         write_json(self.path / _RECORD, self.record.model_dump(mode="json"))
 
     def _refuse_changes(self, changes: list[str]) -> None:
-        if changes:
-            state = "an unfinished" if self.record.results is None else "a finished"
-            raise SettingError(
-                f"{self.path} holds {state} run that differs from this command:{bulleted(changes)}\n"
-                "Repeat the run's own command, or give another --out (with --from to start from its model)."
-            )
-
-
-def _comes_before_the_record(entry: Path) -> bool:
-    return entry.name in _BEFORE_THE_RECORD or (entry.name == SAMPLE_FOLDER and is_our_sample(entry))
+        if not changes:
+            return
+        state = "a finished" if self.is_finished else "an unfinished"
+        raise SettingError(
+            f"{self.path} holds {state} run that differs from this command:{bulleted(changes)}\n"
+            "Repeat the run's own command, or give another --out (with --from to start from its model)."
+        )
 
 
 @contextmanager
 def open_run(path: Path) -> Iterator[RunFolder]:
-    """Hold the folder alone. The system releases the lock if the process is killed."""
+    """Creates the folder if need be, and locks it. The operating system releases the lock if the process is killed."""
     existed = path.exists()
     with writing(path):
         path.mkdir(parents=True, exist_ok=True)
-        if not (path / _RECORD).exists() and not all(map(_comes_before_the_record, path.iterdir())):
+        if not _is_run_or_empty(path):
             raise StorageError(f"{path} is not empty, and is not a run. Give a new folder as --out.")
+
         lock = FileLock(path / _LOCK)
         try:
             lock.acquire(blocking=False)
         except Timeout as error:
             raise StorageError(f"Another process is training in {path}.") from error
+
     try:
         yield RunFolder(path)
     finally:
@@ -154,3 +211,14 @@ def open_run(path: Path) -> Iterator[RunFolder]:
             with suppress(OSError):
                 (path / _LOCK).unlink(missing_ok=True)
                 path.rmdir()
+
+
+def _is_run_or_empty(path: Path) -> bool:
+    """Returns whether the folder holds a run, or at most what a command writes before the record."""
+    if (path / _RECORD).exists():
+        return True
+    for entry in path.iterdir():
+        is_sample = entry.name == SAMPLE_FOLDER and is_built_in_sample(entry)
+        if not is_sample and entry.name not in _FILES_BEFORE_RECORD:
+            return False
+    return True

@@ -45,7 +45,7 @@ class _Thing:
         return f"{self.colour} {self.shape}"
 
 
-def is_our_sample(folder: Path) -> bool:
+def is_built_in_sample(folder: Path) -> bool:
     return (folder / _MARK).exists()
 
 
@@ -53,7 +53,7 @@ def write_sample(folder: Path, count: int = 1000, seed: int = 0) -> Path:
     """Draw the scenes, unless they are there already, and return the path of their JSONL file."""
     listing = folder / "captions.jsonl"
     if not listing.exists():
-        if folder.exists() and not is_our_sample(folder):
+        if folder.exists() and not is_built_in_sample(folder):
             raise StorageError(f"{folder} exists, and is not the built-in sample. Give a new folder as --out.")
         rng = random.Random(seed)
         with replacing_folder(folder) as draft:

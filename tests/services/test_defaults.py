@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from resolving import resolved
 from runs import invoke, metrics, record, train
 
 import capcritic
@@ -16,9 +17,8 @@ from capcritic.common.errors import SettingError
 from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.saved_model import find_model
 from capcritic.services.recipes import Recipe, differences, upgraded
-from capcritic.services.recipes.choice import resolve_recipe, with_suited_rewards
-from capcritic.services.recipes.fitting import fitted
 from capcritic.services.train.data import DataPaths, TrainingData, read_all
+from capcritic.services.train.recipe_inputs import measure_training
 
 TINY = ("encoder.model=scratch", "encoder.image_size=32", "model.hidden_size=48", "model.embedding_size=24")
 BRIEF = ("xe.epochs=1", "rl.steps=0")
@@ -78,8 +78,7 @@ def test_a_photo_is_never_in_both_val_and_test(scenes, tmp_path, capsys, copies,
 )
 def test_on_long_references_a_reward_adds_to_the_critic(added, rewards):
     examples = [Example("1", Path("1.png"), ("the dog is on the grass with a ball " * 5,), "train")]
-    asked = resolve_recipe(None, True, (), added=added)
-    assert with_suited_rewards(asked, examples).rl.rewards == rewards
+    assert resolved(added=added, examples=examples).rl.rewards == rewards
 
 
 @pytest.mark.parametrize(("rewards", "has_kl"), [("chrf=1", True), ("hinge=1", True), ("chrf=1,cider=1", False)])
@@ -130,10 +129,10 @@ def test_long_captions_are_learnt_and_written_whole(scenes, tmp_path):
 
 def test_flickr8k_keeps_its_recipe(flickr8k, tmp_path):
     examples = [each for each in read_all(flickr8k, DataPaths(flickr8k), tmp_path) if each.split == "train"]
-    asked = resolve_recipe(None, True, ())
-    recipe, left_open = asked.recipe, asked.left_open
     data = TrainingData({"train": [CaptionedPhoto(each, b"") for each in examples], "val": []}, {})
-    chosen, on_a_gpu = (fitted(recipe, left_open, data, None, 1, torch.device(each)) for each in ("cpu", "cuda"))
+    recipe = resolved()
+    chosen = resolved(training=measure_training(data, "simple", None, 1, torch.device("cpu")))
+    on_a_gpu = resolved(training=measure_training(data, "simple", None, 1, torch.device("cuda")))
     assert differences(recipe, on_a_gpu).keys() == {"xe.patience", "rl.patience", "xe.validate_every"}
     assert differences(on_a_gpu, chosen).keys() == {"encoder.precision"}
     assert chosen.xe.validate_every == 235  # An epoch, as without it.

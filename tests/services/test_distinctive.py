@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 import pytest
+from resolving import resolution_for, resolved
 from runs import QUICK, metrics, outcome, record, train
 from servers import Service
 
@@ -14,7 +15,6 @@ from capcritic.client import RewardClient
 from capcritic.common.dataset import Example
 from capcritic.common.photos import Photo
 from capcritic.common.readers.examples import read_examples
-from capcritic.services.recipes.choice import resolve_recipe, with_suited_rewards
 from capcritic.services.report.judge import Judge, judged_groups
 
 
@@ -51,21 +51,22 @@ def test_balanced_weights_do_not_depend_on_a_rewards_unit(scenes, finished_run, 
 
 
 def test_the_recipe_goes_with_the_sample_a_pretrained_model_and_long_captions():
-    usual, on_the_sample = resolve_recipe("distinctive", True, ()), resolve_recipe("distinctive", False, ())
-    pretrained = resolve_recipe("distinctive", True, ["model.pretrained=mine"])
-    later = resolve_recipe("distinctive", True, (), pretrained.recipe.model_dump())
-    for asked in (usual, on_the_sample, pretrained, later):
-        assert [*asked.recipe.rl.rewards] == ["cider", "hinge"] and asked.recipe.report.judge
-    assert {"xe.epochs", "rl.steps"} <= usual.left_open
+    usual = resolution_for("distinctive")
+    on_the_sample = resolution_for("distinctive", is_sample=True)
+    pretrained = resolution_for("distinctive", ["model.pretrained=mine"])
+    later = resolution_for("distinctive", earlier=pretrained.recipe.model_dump())
+    for resolution in (usual, on_the_sample, pretrained, later):
+        assert [*resolution.recipe.rl.rewards] == ["cider", "hinge"] and resolution.recipe.report.judge
+    assert {"xe.epochs", "rl.steps"} <= usual.open_keys
     assert (on_the_sample.recipe.encoder.model, on_the_sample.recipe.rl.steps) == ("scratch", 200)
     assert pretrained.recipe.rl.lr == later.recipe.rl.lr == 1e-5
     long = [Example(number, None, ("a dog runs on the grass by a tree. " * 20,), None) for number in range(3)]
-    assert [*with_suited_rewards(usual, long).rl.rewards] == ["critic", "hinge"]
+    assert [*resolved("distinctive", examples=long).rl.rewards] == ["critic", "hinge"]
 
 
 def test_in_another_language_the_recipe_uses_no_english_model_that_was_not_named(scenes):
     def suited(examples, *settings):
-        recipe = with_suited_rewards(resolve_recipe("distinctive", True, settings), examples)
+        recipe = resolved("distinctive", settings, examples=examples)
         return recipe.hinge.encoder.rpartition("/")[2], recipe.report.judge
 
     german = [Example(number, None, ("Ein Hund rennt auf der Wiese.",), None) for number in range(3)]
@@ -78,8 +79,8 @@ def test_an_earlier_model_hands_on_only_the_hinge_settings_that_it_trained_with(
     paper = {"margin": 0.2, "unpaired": "mean", "bank": 128}
     for rewards, margin in (({"cider": 1}, 1), ({"hinge": 1}, 0.2)):
         earlier = {"rl": {"rewards": rewards}, "hinge": paper}
-        assert resolve_recipe(None, True, (), earlier, added=["hinge"]).recipe.hinge.margin == margin
-        assert resolve_recipe("distinctive", True, (), earlier).recipe.hinge.margin == 1
+        assert resolved(earlier=earlier, added=["hinge"]).hinge.margin == margin
+        assert resolved("distinctive", earlier=earlier).hinge.margin == 1
 
 
 def test_a_default_recipe_is_only_for_a_new_run(scenes, finished_run, judges, text_encoder, tmp_path):

@@ -127,5 +127,5 @@ def test_captions_that_are_cut_off_are_logged_reported_and_never_better(bare, wo
     (run.path / "findings.json").write_text(json.dumps(findings))
     run.report.unlink()
     page = train_on_length(bare, wordy_model, run.path, **{"decoding.max_length": 3}).report.read_text()
-    assert "Cut off at the length limit" in page and "marred by" in page
+    assert "Cut off at the length limit" in page and "captions suffer from" in page
     assert "higher, but flawed" in page and "<small>better</small>" not in page

@@ -2,13 +2,13 @@ import re
 from pathlib import Path
 
 import pytest
+from resolving import resolution_for, resolved
 from runs import ROOT
 
 from capcritic.common.dataset import Example
 from capcritic.common.errors import SettingError
-from capcritic.services.recipes import Recipe, build_recipe, builtin_recipes, read_recipe, with_values
-from capcritic.services.recipes.choice import resolve_recipe, with_suited_chat
-from capcritic.services.recipes.for_model import LONG_PROMPT, SHORT_PROMPT
+from capcritic.services.recipes import Recipe, build_recipe, builtin_recipes, read_recipe
+from capcritic.services.recipes.model_layer import LONG_PROMPT, SHORT_PROMPT
 
 
 def recipe(name, *overrides):
@@ -22,57 +22,53 @@ def test_builtin_recipes_survive_being_stored(name):
 
 def test_a_recipe_file_sits_on_the_same_defaults_as_no_recipe(tmp_path):
     (tmp_path / "empty.toml").touch()
-    recipes = [resolve_recipe(name, True, ()).recipe for name in (None, "flickr8k", str(tmp_path / "empty.toml"))]
+    recipes = [resolved(name) for name in (None, "flickr8k", str(tmp_path / "empty.toml"))]
     assert recipes == [Recipe()] * 3 and Recipe().model.kind == "attentive"
 
 
 def test_a_reward_is_one_however_its_name_is_spelt():
-    assert resolve_recipe(None, True, (), added=["CIDEr-D=0", "ROUGE_L=2"]).recipe.rl.rewards == {
-        "cider": 0,
-        "ROUGE_L": 2,
-    }
+    assert resolved(added=["CIDEr-D=0", "ROUGE_L=2"]).rl.rewards == {"cider": 0, "ROUGE_L": 2}
 
 
 def test_a_pretrained_model_gets_its_own_defaults_however_it_is_named(tmp_path):
     (tmp_path / "mine.toml").write_text('[model]\npretrained = "mine"\n[rl]\ngamma = 0.5')
-    from_file = resolve_recipe(str(tmp_path / "mine.toml"), True, ()).recipe
-    from_flags = resolve_recipe(None, True, ["model.pretrained=mine", "rl.gamma=0.5"]).recipe
-    assert from_file == from_flags == resolve_recipe("pretrained", True, ["model.pretrained=mine", "rl.gamma=0.5"])[0]
-    adapted, whole = (
-        resolve_recipe(None, True, ["model.pretrained=mine", *more], is_chat=lambda name: True).recipe
-        for more in ([], ["model.lora_rank=0"])
-    )
+    from_file = resolved(tmp_path / "mine.toml")
+    from_flags = resolved(None, ["model.pretrained=mine", "rl.gamma=0.5"])
+    assert from_file == from_flags == resolved("pretrained", ["model.pretrained=mine", "rl.gamma=0.5"])
+    adapted = resolved(None, ["model.pretrained=mine"], is_chat=True)
+    whole = resolved(None, ["model.pretrained=mine", "model.lora_rank=0"], is_chat=True)
     assert adapted.model.lora_rank and adapted.xe.lr > whole.xe.lr == from_flags.xe.lr
     assert from_flags.xe.finetune_encoder and not (adapted.xe.finetune_encoder or whole.xe.finetune_encoder)
 
 
 @pytest.mark.parametrize(("is_chat", "more"), [(True, []), (True, ["model.lora_rank=0"]), (False, [])])
-def test_a_fine_tuned_model_goes_on_with_any_recipe(is_chat, more, tmp_path, capsys):
-    (own := tmp_path / "mine.toml").write_text('[model]\nprompt = "Name the dish."\n[rl]\ngamma = 0.5')
-    first = resolve_recipe(str(own), True, ["model.pretrained=mine", *more], is_chat=lambda name: is_chat).recipe
+def test_a_fine_tuned_model_goes_on_with_any_recipe(is_chat, more, tmp_path):
+    file = tmp_path / "mine.toml"
+    file.write_text('[model]\nprompt = "Name the dish."\n[rl]\ngamma = 0.5')
+    first = resolved(file, ["model.pretrained=mine", *more], is_chat=is_chat)
 
     def going_on(name):
-        return resolve_recipe(name, True, (), first.model_dump(), is_chat=lambda name: is_chat).recipe
+        return resolution_for(name, earlier=first.model_dump(), is_chat=is_chat)
 
-    assert going_on(str(own)) == first and going_on("pretrained").rl.lr == first.rl.lr
-    assert not capsys.readouterr().err
-    assert all(going_on(name).model == first.model for name in builtin_recipes())
-    assert "model.streams" in capsys.readouterr().err  # SC-RANK's, which does not apply.
+    assert going_on(file).recipe == first and going_on("pretrained").recipe.rl.lr == first.rl.lr
+    assert not going_on(file).notes and not going_on("pretrained").notes
+    assert all(going_on(name).recipe.model == first.model for name in builtin_recipes())
+    assert "model.streams" in going_on("sc-rank").notes[0]  # It does not apply.
 
 
 def test_a_chat_models_prompt_and_judge_suit_its_training_captions():
-    asked = resolve_recipe(None, True, ["model.pretrained=mine"], is_chat=lambda name: True)
-    short, long = "a dog runs on the grass with a ball", "The dog runs on the grass, and then it sits down. " * 12
+    short = "a dog runs on the grass with a ball"
+    long = "The dog runs on the grass, and then it sits down. " * 12
 
-    def suited(asked, training, held_out):
+    def suited(training, held_out, overrides=(), earlier=None):
         examples = [Example(0, Path(), (training,), "train"), *[Example(1, Path(), (held_out,), "val")] * 5]
-        recipe = with_suited_chat(asked, examples).recipe
+        recipe = resolved(None, overrides, earlier=earlier, is_chat=True, examples=examples)
         return recipe.model.prompt, recipe.report.rewards
 
-    assert suited(asked, short, long) == (SHORT_PROMPT, ["critic"])
-    assert suited(asked, long, short) == (LONG_PROMPT, ["critic"])
-    inherited = asked._replace(recipe=with_values(asked.recipe, {"report.rewards": ["chrf", "critic"]}))
-    assert suited(inherited, "ein Hund läuft über eine Wiese", short) == (SHORT_PROMPT, ["chrf"])
+    assert suited(short, long, ["model.pretrained=mine"]) == (SHORT_PROMPT, ["critic"])
+    assert suited(long, short, ["model.pretrained=mine"]) == (LONG_PROMPT, ["critic"])
+    earlier = resolved(None, ["model.pretrained=mine", "report.rewards=['chrf', 'critic']"], is_chat=True).model_dump()
+    assert suited("ein Hund läuft über eine Wiese", short, earlier=earlier) == (SHORT_PROMPT, ["chrf"])
 
 
 @pytest.mark.parametrize("name", ["td-fc", "td-att"])

@@ -1,0 +1,95 @@
+"""The settings that follow from the model: a pretrained one, that of an earlier run, or the sample's captioner."""
+
+from capcritic.common.errors import SettingError, bulleted
+from capcritic.common.settings import Layer
+from capcritic.learner.settings import ModelSettings
+from capcritic.services.recipes.facts import Defaults
+from capcritic.services.recipes.files import RecipeFile
+from capcritic.services.recipes.schema import (
+    Recipe,
+    build_recipe,
+    differences,
+    merge_layers,
+    setting_keys,
+    without_settings,
+)
+
+SHORT_PROMPT = "Write a short caption for this photo."
+LONG_PROMPT = "Describe this photo in detail."
+TRAINED_SECTIONS = ("encoder", "objects", "model", "xe")
+"""The sections that describe how a `--from` model was built and trained, which a new run therefore cannot change."""
+
+_CHAT_MODEL: Layer = {
+    "model": {"prompt": SHORT_PROMPT, "lora_rank": 16},
+    "report": {"rewards": ["critic"]},
+}
+_OTHER_PRETRAINED_MODEL: Layer = {"xe": {"finetune_encoder": True}}
+# An adapter's learning rates would ruin the model's own weights. These are usual values, and are not tuned.
+_FULL_FINE_TUNING: Layer = {
+    "xe": {"batch_size": 32, "lr": 5e-5},
+    "rl": {"lr": 1e-5, "temperature": 1.0},
+    "checkpoint": {"every_seconds": 600},  # A checkpoint is four times the size of the model.
+}
+
+
+def pretrained_layer(defaults: Defaults, model: ModelSettings, is_chat: bool) -> Layer:
+    """Returns the settings for fine-tuning a pretrained model. Those for training from scratch would ruin it."""
+    layer = merge_layers(defaults.pretrained, _CHAT_MODEL if is_chat else _OTHER_PRETRAINED_MODEL)
+
+    uses_lora = is_chat
+    if "lora_rank" in model.model_fields_set:
+        uses_lora = model.lora_rank > 0
+
+    if uses_lora:
+        return layer
+    return merge_layers(layer, _FULL_FINE_TUNING)
+
+
+def earlier_run_layer(defaults: Defaults, earlier: Recipe, is_chat: bool, recipe: RecipeFile) -> Layer:
+    """Returns the settings that a run takes from its `--from` model."""
+    if recipe.rules.inherit:
+        # A recipe is named to change something, so the earlier run does not hand on what it has a new default for.
+        layer = without_settings(earlier.model_dump(), setting_keys(recipe.defaults))
+    elif earlier.model.pretrained:
+        layer = pretrained_layer(defaults, earlier.model, is_chat)
+    else:
+        layer = {}
+    return layer | trained_sections(earlier)
+
+
+def trained_sections(earlier: Recipe) -> Layer:
+    """Returns the sections of a `--from` model's recipe that a new run cannot change."""
+    return earlier.model_dump(include=set(TRAINED_SECTIONS))
+
+
+def without_trained_sections(layer: Layer) -> Layer:
+    """Returns the sections of a layer that still apply to a `--from` model."""
+    return {name: table for name, table in layer.items() if name not in TRAINED_SECTIONS}
+
+
+def note_ignored_settings(earlier: Recipe, model_layer: Layer, recipe: RecipeFile) -> list[str]:
+    """Returns a note that lists the recipe's settings which do not apply to the `--from` model, if there are any."""
+    # A recipe that names a kind of captioner describes another model. Any other only changes settings of this one.
+    if "model.kind" in setting_keys(recipe.settings):
+        model_layer = without_trained_sections(model_layer)
+    described = build_recipe(merge_layers(recipe.defaults, model_layer, recipe.settings), recipe.label)
+
+    ignored = _trained_differences(earlier, described)
+    if not ignored:
+        return []
+    return [
+        f"The --from model is trained already, so these settings of {recipe.label} do not apply:{bulleted(ignored)}"
+    ]
+
+
+def require_continuable(earlier: Recipe, recipe: Recipe) -> None:
+    """Raises `SettingError` if RL cannot go on from the `--from` model with this recipe."""
+    changed = _trained_differences(earlier, recipe)
+    if changed:
+        raise SettingError(f"The --from model is trained already, so --set cannot change these:{bulleted(changed)}")
+    if recipe.rl.steps == 0:
+        raise SettingError("--from starts RL, but rl.steps is 0. Add --set rl.steps=N.")
+
+
+def _trained_differences(earlier: Recipe, recipe: Recipe) -> list[str]:
+    return [line for key, line in differences(earlier, recipe).items() if key.partition(".")[0] in TRAINED_SECTIONS]
