@@ -51,6 +51,7 @@ from capcritic.services.train.run_folder import JUDGE_SETTING, SAMPLE_FOLDER, Ru
 from capcritic.services.train.run_references import keep_references
 from capcritic.services.train.sample import write_sample
 from capcritic.services.train.starting_point import earlier_model, new_model, pretrained_model, require_fitting_data
+from capcritic.services.train.stored_code import require_named_by_user
 
 
 @dataclass(frozen=True)
@@ -209,6 +210,7 @@ def _read_captions(command: _Command, run: RunFolder, sample_folder: Path) -> _C
     if command.learners:
         command.learners.require_fitting(recipe, resolver.resolution.open_keys if is_new_run else ())
 
+    require_named_by_user(recipe, resolver.resolution.named_rewards, is_resumed=not is_new_run)
     rewards = rewards_of(recipe, command.options)
     return _Captions(path=path, paths=paths, examples=examples, recipe=recipe, rewards=rewards, is_new_run=is_new_run)
 
