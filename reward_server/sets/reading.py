@@ -1,4 +1,4 @@
-"""From what a user has read or named to a set's references and photos."""
+"""Builds a set's references, columns and photos from the rows that were read and the photos that a user named."""
 
 import io
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,7 +18,7 @@ from capcritic.common.tokenizer import tokenizer_for
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 Images = str | PathLike[str] | Mapping[Any, Any] | list[Any]
-"""The photos' folder, or each one by its image's id or place."""
+"""The photos' folder, a dict of photos by image id, or a list of them in the order of the references."""
 
 
 def keeping_columns(reading: Reading, names: Sequence[str], are_required: bool) -> Reading:
@@ -29,79 +29,103 @@ def keeping_columns(reading: Reading, names: Sequence[str], are_required: bool) 
 def columns_of(rows: Sequence[Row]) -> dict[str, list[Any]]:
     """Returns the kept columns of these rows, each with a value for each row."""
     columns = {}
-    for name in rows[0].columns if rows else ():
+    names = rows[0].columns if rows else {}
+    for name in names:
         columns[name] = [row.columns[name] for row in rows]
     return columns
 
 
 def references_of(rows: Iterable[Row]) -> dict[str, list[str]]:
+    """Returns the references by image id. Raises if two splits use the same id."""
     references: dict[str, list[str]] = {}
     for row in rows:
-        if references.setdefault(str(row.label), row.captions) is not row.captions:
+        image_id = str(row.label)
+        if image_id in references:
             raise DataError(
                 f"{row.place}: id {row.label} is in several splits. Take one of them, with --split (split=)."
             )
+        references[image_id] = row.captions
     return references
 
 
 def set_of(rows: Sequence[Row], tokenizer: str, **fields: Any) -> CaptionSet:
-    """`tokenizer` may be `auto`."""
+    """Returns the set of these rows. `tokenizer` may be `auto`, and `fields` are further fields of the set."""
     references = references_of(rows)
-    if blank := [image_id for image_id, texts in references.items() if not texts]:
-        raise DataError(f"Image(s) {listed(blank)} have no reference with a word in it.")
+    without_references = [image_id for image_id, texts in references.items() if not texts]
+    if without_references:
+        raise DataError(f"Image(s) {listed(without_references)} have no reference with a word in it.")
     tokenizer = tokenizer_for(chain.from_iterable(references.values()), tokenizer)
-    return CaptionSet.of(references, tokenizer, **{"columns": columns_of(rows), **fields})
+    return CaptionSet.of(references, tokenizer, columns=columns_of(rows), **fields)
 
 
 def photos_of(rows: Sequence[Row], source: object, images: Images | None) -> list[Photo]:
-    """Without `images`, they are looked for beside `source`, which the rows were read from, as training does."""
+    """Returns each row's photo. Without `images`, they are looked for beside `source`, where the rows were read."""
     if isinstance(images, list | tuple):
-        if [row.label for row in rows] != [*range(len(images))]:
+        if [row.label for row in rows] != list(range(len(images))):
             raise DataError("images= is a folder, a dict by id, or a list beside a plain list of references as long.")
-        return [*map(photo_of, images)]
+        return [photo_of(image) for image in images]
+
     if isinstance(images, Mapping):
-        by_id = {str(image_id): photo for image_id, photo in images.items()}
-        if lacking := [row.label for row in rows if str(row.label) not in by_id]:
-            raise DataError(f"images= has no photo for {len(lacking):,} image(s): {listed(lacking)}.")
+        by_id = {str(image_id): image for image_id, image in images.items()}
+        missing = [row.label for row in rows if str(row.label) not in by_id]
+        if missing:
+            raise DataError(f"images= has no photo for {len(missing):,} image(s): {listed(missing)}.")
         return [photo_of(by_id[str(row.label)]) for row in rows]
+
     file = Path(source) if isinstance(source, str | PathLike) else Path()
-    paths = locate_photos(rows, file, file if file.is_dir() else file.parent, None if images is None else Path(images))
-    if lacking := [row.label for row, path in zip(rows, paths, strict=True) if not path.is_file()]:
+    root = file if file.is_dir() else file.parent
+    paths = locate_photos(rows, file, root, None if images is None else Path(images))
+    missing = [row.label for row, path in zip(rows, paths, strict=True) if not path.is_file()]
+    if missing:
         raise DataError(
-            f"A reward looks at the photos, and {len(lacking):,} of them were not found: {listed(lacking)}. "
+            f"A reward looks at the photos, and {len(missing):,} of them were not found: {listed(missing)}. "
             "Give their folder as --images DIR (images= in Python)."
         )
-    return [*map(Photo.of, paths)]
+    return [Photo.of(path) for path in paths]
 
 
 def photos_by_id(images: Images | None) -> dict[str, Photo]:
-    """For a set with no references."""
-    if not isinstance(images := images or {}, Mapping):
+    """Returns the photos of a set that has no references, by image id."""
+    if not images:
+        return {}
+    if not isinstance(images, Mapping):
         raise SettingError("With no references to name the photos, images= is a dict of them by id.")
-    return {str(image_id): photo_of(each) for image_id, each in images.items()}
+    return {str(image_id): photo_of(image) for image_id, image in images.items()}
 
 
 def photos_if_wanted(rows: Sequence[Row], source: object, images: Images | None, are_needed: bool) -> list[Photo]:
-    """Those that are needed and not named need not be found, since they may come with each call instead."""
+    """Returns the photos in `images`, or else those beside `source` if a reward needs them.
+
+    It is no error if the latter are not found, since each call may bring its photos instead.
+    """
     if images:
         return photos_of(rows, source, images)
-    with suppress(DataError):
-        return photos_of(rows, source, None) if are_needed else []
+    if are_needed:
+        with suppress(DataError):
+            return photos_of(rows, source, None)
     return []
 
 
-def photo_of(given: Any, keep_bytes: bool = False) -> Photo:
-    """Takes a path, a file's bytes or a PIL image. With `keep_bytes`, the caller may then write over the file."""
-    if isinstance(given, Photo):
-        return given
-    if isinstance(given, Mapping) and given.keys() == {"bytes", "path"}:  # As `datasets` holds one, undecoded.
-        given = given["bytes"] or given["path"]
-    if isinstance(given, str | PathLike | bytes):
-        return Photo.of(given if isinstance(given, bytes) else Path(given), keep_bytes)
-    if not hasattr(given, "getexif"):
-        raise DataError(f"A photo is a path, a file's bytes or a PIL image, not {given!r:.80}.")
+def photo_of(image: Any, keep_bytes: bool = False) -> Photo:
+    """Returns a path, a file's bytes or a PIL image as a `Photo`.
+
+    With `keep_bytes`, a file is read at once, so the caller may then write over it.
+    """
+    if isinstance(image, Photo):
+        return image
+    if isinstance(image, Mapping) and image.keys() == {"bytes", "path"}:
+        # This is how `datasets` holds an image that it has not decoded.
+        image = image["bytes"] or image["path"]
+    if isinstance(image, bytes):
+        return Photo.of(image, keep_bytes)
+    if isinstance(image, str | PathLike):
+        return Photo.of(Path(image), keep_bytes)
+    if not hasattr(image, "getexif"):
+        raise DataError(f"A photo is a path, a file's bytes or a PIL image, not {image!r:.80}.")
+
     with needs_extra("models"):
         from capcritic.embedder.images.files import upright_rgb
 
-    upright_rgb(given).save(file := io.BytesIO(), "PNG", compress_level=1)
+    file = io.BytesIO()
+    upright_rgb(image).save(file, "PNG", compress_level=1)
     return Photo.of(file.getvalue())

@@ -1,12 +1,12 @@
 """Has the rewards' models read the references and photos while XE trains, so that RL finds them cached."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from threading import Event
 
 from capcritic.common.batching import batches_by_weight, in_a_thread
-from capcritic.common.errors import RewardError
+from capcritic.common.errors import OwnCodeError, RewardError
 from capcritic.embedder.serving.models import Models, weight_of
 from capcritic.reward_server.rewards import calls
 from capcritic.reward_server.rewards.base import Reward
@@ -15,20 +15,26 @@ from capcritic.reward_server.sets.caption_set import CaptionSet
 
 @contextmanager
 def reading_ahead(models: Models, rewards: Iterable[Reward], data: CaptionSet) -> Iterator[None]:
-    """It gets as far as it can while the block runs."""
-    is_over = Event()
+    """Encodes the rewards' recurring inputs in a thread, and gets as far as it can while the block runs."""
+    should_stop = Event()
 
     def read() -> None:
-        for model, inputs in (each for reward in rewards for each in calls.recurring_inputs(reward, data)):
-            for part in batches_by_weight(inputs, partial(weight_of, model), model.characters_per_slice):
-                if is_over.is_set():
-                    return
-                models.encode(model, (), part)
+        for reward in rewards:
+            for model, inputs in calls.recurring_inputs(reward, data):
+                for batch in batches_by_weight(inputs, partial(weight_of, model), model.characters_per_slice):
+                    if should_stop.is_set():
+                        return
+                    models.encode(model, (), batch)
 
     reading = in_a_thread(read)
     try:
         yield
     finally:
-        is_over.set()
-    with suppress(RewardError):  # RL asks again, and reports a failure that lasts.
+        should_stop.set()
+    try:
         reading.result()
+    except OwnCodeError:
+        raise
+    except RewardError:
+        # RL will ask the models again, and report a failure that lasts.
+        pass

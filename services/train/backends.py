@@ -1,4 +1,4 @@
-"""A run's reward back end, with a reference set for each split."""
+"""Connects a run to what computes its rewards: this process, Ray's actors or a service."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -29,26 +29,31 @@ from capcritic.services.cluster.guarded_ray import Cluster
 if TYPE_CHECKING:
     from capcritic.services.cluster.pools import Pools
 
-# Time for a service to restart, or to prepare a reward.
+# This leaves a service the time to restart, or to prepare a reward.
 _WAIT_SECONDS = 600
 Publisher = Callable[[CaptionSet, Mapping[str, Reward], str], str]
-"""Makes a set ready for these rewards, under a label, and gives its name."""
+"""A function that prepares a set for some rewards, labels it for people, and returns the set's name."""
 
 
 @dataclass(frozen=True)
 class BackendPlan:
+    """Where a run's rewards and their models run."""
+
     name: str
-    """ray, inline, or a service's URL."""
+    """The back end: `ray`, `inline` or a service's URL."""
     rewards: Mapping[str, Reward]
-    """Those that RL trains on."""
+    """The rewards that RL trains on."""
     server: ServerPlan
+    """How to start the model server."""
     service: ServiceInfo | None = None
+    """What the service says of itself, if the back end is a URL."""
     cluster: Cluster | None = None
     pools: "Pools | None" = None
-    """For ray, once they have started."""
+    """The pools of Ray actors, once they have started."""
 
     @property
     def runs_models_on_our_cores(self) -> bool:
+        """Whether the rewards' models run on the CPU of the learner's own machine."""
         return bool(self.server.rewards) and self.server.device == "cpu" and self.cluster is None
 
     @property
@@ -59,9 +64,11 @@ class BackendPlan:
 
     @property
     def needs_whole_sets(self) -> bool:
+        """Whether the sets must also have the photos, the columns and the references as they were written."""
         return any(is_own(name) or "photo" in reward.needs for name, reward in self.rewards.items())
 
     def observer(self, run: str) -> Observer | None:
+        """Returns what exports the learner's metrics to Prometheus, if the run is on a cluster."""
         if self.cluster is None:
             return None
         from capcritic.services.cluster.learner_metrics import LearnerMetrics
@@ -70,7 +77,7 @@ class BackendPlan:
 
 
 def backend_named(name: str) -> str:
-    """Ray is not imported: its guards are not yet set."""
+    """Returns the checked value of `--rewards`. It must not import Ray, whose guards are not set yet."""
     if is_a_url(name):
         return name
     if name.lower() not in ("ray", "inline"):
@@ -82,42 +89,56 @@ def backend_named(name: str) -> str:
 
 
 def require_service(url: str, rewards: Mapping[str, Reward]) -> ServiceInfo:
-    """Raises unless it answers, and would score these rewards as they are set."""
-    if own := next(filter(is_own, rewards), None):
-        raise SettingError(f"A reward service runs no code of its clients, so {own} needs --rewards ray or inline.")
+    """Returns the service's description. Raises unless it answers and serves these rewards with these settings."""
+    for name in rewards:
+        if is_own(name):
+            raise SettingError(
+                f"A reward service runs no code of its clients, so {name} needs --rewards ray or inline."
+            )
+
     with RewardClient(url, deadline=15) as client:
         info = client.info()
     for name, reward in rewards.items():
         if name not in info.rewards:
             raise SettingError(f"{url} does not serve {name}. Start it with --rewards cider,{name}.")
-        for key, ours in server_settings(reward).items():
-            if (theirs := info.settings.get(name, {}).get(key)) != ours:
-                raise SettingError(f"{url} has {name}.{key} = {theirs!r}, but the recipe has {ours!r}.")
+        for key, recipe_value in server_settings(reward).items():
+            served_value = info.settings.get(name, {}).get(key)
+            if served_value != recipe_value:
+                raise SettingError(f"{url} has {name}.{key} = {served_value!r}, but the recipe has {recipe_value!r}.")
     return info.model_copy(update={"scorer_version": SCORER_VERSION})
 
 
 @contextmanager
 def reward_backend(plan: BackendPlan, team: Team) -> Iterator[tuple[RewardBackend, Publisher]]:
+    """Yields the back end that scores requests, and the function that gives it a set."""
     if plan.service:
         say(f"Sending the reference sets to {plan.name}.")
         with closing(RemoteRewards(plan.name, _WAIT_SECONDS, plan.service)) as service:
-            yield service, lambda data, _, label: service.upload(data, label)
+            yield service, lambda data, rewards, label: service.upload(data, label)
         return
-    shared_by_set: dict[str | None, dict[str, PreparedReward]] = {}
-
-    def prepared(data: CaptionSet, rewards: Mapping[str, Reward]) -> PreparedSet:
-        ready = prepare_set(data, rewards, models, shared_by_set.get(data.ranked_as))
-        # Only the states that another split may use are kept, so that the rest can be freed once it is sent.
-        shared_by_set[data.name] = {name: entry for name, entry in ready.rewards.items() if shares_state(entry.reward)}
-        return ready
 
     models = plan.pools.models if plan.pools else ModelServer(plan.server)
+    shared_by_set: dict[str | None, dict[str, PreparedReward]] = {}
+
+    def prepare(data: CaptionSet, rewards: Mapping[str, Reward]) -> PreparedSet:
+        prepared = prepare_set(data, rewards, models, shared_by_set.get(data.ranked_as))
+        # Only the states that another split may use are kept, so that the rest can be freed once it is sent.
+        shared = {name: entry for name, entry in prepared.rewards.items() if shares_state(entry.reward)}
+        shared_by_set[data.name] = shared
+        return prepared
+
     if plan.pools is None:
         inline = InlineRewards(models)
-        yield inline, lambda data, rewards, _: inline.add(prepared(data, rewards))
+        yield inline, lambda data, rewards, label: inline.add(prepare(data, rewards))
         return
+
     from capcritic.reward_server.backends.pool import RayRewards
 
     with closing(RayRewards(plan.pools.scorers, models)) as pool:
-        # One learner prepares each set, so that a node holds one copy however many learners there are.
-        yield pool, lambda data, rewards, _: pool.add(team.once(lambda: pool.store(prepared(data, rewards))))
+
+        def publish(data: CaptionSet, rewards: Mapping[str, Reward], label: str) -> str:
+            # One learner prepares each set, so that a node holds one copy however many learners there are.
+            stored = team.once(lambda: pool.store(prepare(data, rewards)))
+            return pool.add(stored)
+
+        yield pool, publish

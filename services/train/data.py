@@ -1,9 +1,10 @@
-"""From `capcritic train`'s data arguments to checked images in their splits."""
+"""Reads the data that `capcritic train` is given, checks its photos, and divides them into splits."""
 
 import hashlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,10 @@ _CAPTION_SUFFIXES = frozenset("arrow caption csv json jsonl ndjson parquet tab t
 
 @dataclass(frozen=True)
 class DataPaths:
+    """The paths that `capcritic train` was given, and the options for reading them."""
+
     captions: Path | None
-    """None for the built-in sample."""
+    """The training captions, or None for the built-in sample."""
     val: Path | None = None
     test: Path | None = None
     images: Path | None = None
@@ -43,7 +46,7 @@ class DataPaths:
             raise SettingError("--val, --test, --images, --features and --objects need DATA, the training captions.")
 
     def precomputed(self, model: ModelSettings) -> dict[Source, Path]:
-        """The paths of precomputed features, once they are known to suit the model's streams."""
+        """Returns the paths of any precomputed features. Raises if they do not suit the model's streams."""
         paths: dict[Source, Path | None] = {"image": self.features, "objects": self.objects}
         if model.pretrained and (self.features or self.objects):
             raise SettingError("A pretrained model reads the photos itself, so it takes no --features or --objects.")
@@ -64,6 +67,8 @@ class DataPaths:
 
 @dataclass(frozen=True)
 class TrainingData:
+    """The checked photos of each split, and any precomputed features."""
+
     photos: dict[Split, list[CaptionedPhoto]]
     precomputed: dict[Source, GivenFeatures]
     uncaptioned: Sequence[CaptionedPhoto] = ()
@@ -76,23 +81,31 @@ class TrainingData:
         return bool(self.photos[split][0].example.captions)
 
     def caption_set(self, split: Split, model: ModelSettings, whole: bool = False) -> CaptionSet:
-        """If it is to be `whole`, it also has the photos, and the references as they are written."""
-        spelt = written = self.references(split)
+        """Returns a split as rewards read it. A `whole` set also has the photos, columns and unchanged references."""
+        photos = self.photos[split]
+        if not self.is_captioned(split):
+            return _set_of_photos(photos, model)
+
+        as_written = self.references(split)
+        references = as_written
         if split == "train" and not model.pretrained:
             # chrF reads raw text, and must not reward capitals and punctuation that the captioner cannot write.
-            spelt = {key: tuple(_as_tokens(text, model.tokenizer) for text in texts) for key, texts in written.items()}
-        if not self.is_captioned(split):
-            return _set_of_photos(self.photos[split], model)
-        photos = [*map(_photo_for_rewards, self.photos[split])] if whole else []
-        as_written = [*written.values()] if whole else ()
-        columns = _columns_for_rewards(self.photos[split]) if whole else {}
-        return CaptionSet.of(spelt, model.tokenizer, photos=photos, as_written=as_written, columns=columns)
+            references = {image_id: _respelt(texts, model.tokenizer) for image_id, texts in as_written.items()}
+        if not whole:
+            return CaptionSet.of(references, model.tokenizer)
+        return CaptionSet.of(
+            references,
+            model.tokenizer,
+            photos=[_photo_for_rewards(photo) for photo in photos],
+            as_written=list(as_written.values()),
+            columns=_columns_for_rewards(photos),
+        )
 
     def uncaptioned_set(self, model: ModelSettings) -> CaptionSet:
         return _set_of_photos(self.uncaptioned, model)
 
     def digest(self) -> str:
-        """Of the content alone, so that the data can be moved between starts."""
+        """Returns a hash of the data's content. It leaves out the paths, so a run resumes after the data has moved."""
         digest = hashlib.sha256()
         for split, members in [*self.photos.items(), ("uncaptioned", self.uncaptioned)]:
             for photo in members:
@@ -106,108 +119,136 @@ def _photo_for_rewards(photo: CaptionedPhoto) -> Photo:
 
 
 def _set_of_photos(photos: Sequence[CaptionedPhoto], model: ModelSettings) -> CaptionSet:
-    """The set keeps its photos even if no reward looks at them, since without references only they name it."""
+    """Returns a set without references. It has the photos even if no reward needs them, since its name is their hash."""
     ids = [str(photo.example.image_id) for photo in photos]
     return CaptionSet(
-        ids, (), [*map(_photo_for_rewards, photos)], model.tokenizer, columns=_columns_for_rewards(photos)
+        ids, (), [_photo_for_rewards(photo) for photo in photos], model.tokenizer, columns=_columns_for_rewards(photos)
     )
 
 
 def _columns_for_rewards(photos: Sequence[CaptionedPhoto]) -> dict[str, list[Any]]:
     """Returns the columns that the rewards asked for, each with a value for each photo."""
     columns = {}
-    for name in photos[0].example.columns if photos else ():
+    names = photos[0].example.columns if photos else {}
+    for name in names:
         columns[name] = [photo.example.columns.get(name) for photo in photos]
     return columns
 
 
-def _as_tokens(text: str, tokenizer: str) -> str:
-    return join_tokens(tokenize(text, tokenizer), tokenizer)
+def _respelt(texts: Sequence[str], tokenizer: str) -> tuple[str, ...]:
+    """Returns the texts as a captioner with this tokenizer would write them."""
+    return tuple(join_tokens(tokenize(text, tokenizer), tokenizer) for text in texts)
 
 
 def load_data(
     examples: list[Example], captions: Path, paths: DataPaths, recipe: Recipe, uses_uncaptioned: bool = False
 ) -> TrainingData:
-    """With `uses_uncaptioned`, RL has a reward for the training photos that have no captions."""
+    """Checks the examples' photos and features, and divides them into splits.
+
+    `uses_uncaptioned` says that RL has a reward for the training photos that have no captions.
+    """
     feature_paths = paths.precomputed(recipe.model)
+    # A run must go on with the photos that it began on. Reading version 1 skipped the uncaptioned ones as damaged.
+    has_current_reading = paths.reading.version >= 2
     uncaptioned: list[Example] = []
-    # A run must go on with the photos that it began on. Those of version 1 skipped the uncaptioned as damaged.
-    is_current = paths.reading.version >= 2
-    if is_current:
-        examples, uncaptioned = _without_uncaptioned(examples, uses_uncaptioned)
+    if has_current_reading:
+        examples, uncaptioned = _set_uncaptioned_apart(examples, uses_uncaptioned)
+
     tokenizer = recipe.model.tokenizer
-    texts = [caption for example in examples for caption in example.captions]
-    if warning := unsplit_warning(texts, tokenizer, "--set model.tokenizer=unicode"):
+    texts = list(chain.from_iterable(example.captions for example in examples))
+    warning = unsplit_warning(texts, tokenizer, "--set model.tokenizer=unicode")
+    if warning:
         say(f"Warning: {warning}")
+
     precomputed = {
         source: GivenFeatures(path, examples + uncaptioned, source) for source, path in feature_paths.items()
     }
     checks: list[Callable[[Example], bytes]] = [features.check for features in precomputed.values()]
-    if from_photos := [FLAGS[source] for source in recipe.model.sources if source not in precomputed]:
+    missing_feature_flags = [FLAGS[source] for source in recipe.model.sources if source not in precomputed]
+    if missing_feature_flags:
+        # These features must be computed from the photos themselves.
         if not any(example.path.exists() for example in examples):
             raise DataError(
-                f"None of the {len(examples):,} photos of {captions} was found, such as {examples[0].path}. "
-                f"Give their folder as --images DIR, or precomputed features as {' PATH '.join(from_photos)} PATH."
+                f"None of the {len(examples):,} photos of {captions} was found, such as {examples[0].path}. Give "
+                f"their folder as --images DIR, or precomputed features as {' PATH '.join(missing_feature_flags)} PATH."
             )
         checks.insert(0, check_photo)
-    photos = usable_photos(examples, recipe.data, checks, tokenizer, separate_val_and_test=is_current)
+
+    photos = usable_photos(examples, recipe.data, checks, tokenizer, separate_val_and_test=has_current_reading)
     return TrainingData(photos, precomputed, further_training_photos(uncaptioned, photos, recipe.data, checks))
 
 
-def _without_uncaptioned(examples: list[Example], uses_them: bool) -> tuple[list[Example], list[Example]]:
-    """The images with captions, and those without that RL trains on. Validation and test images need captions."""
+def _set_uncaptioned_apart(examples: list[Example], trains_on_them: bool) -> tuple[list[Example], list[Example]]:
+    """Returns the images with captions, and those without that RL trains on. Held-out images need captions."""
     captioned = [example for example in examples if example.captions or example.is_bare]
     uncaptioned = [example for example in examples if not (example.captions or example.is_bare)]
     if not (captioned and uncaptioned):
         return examples, []
-    training_split = "train" if any(example.split for example in captioned) else None
-    used = [replace(example, is_bare=True) for example in uncaptioned if uses_them and example.split == training_split]
-    names = listed([example.image_id for example in uncaptioned])
-    if uses_them:
+
+    if trains_on_them:
+        training_split = "train" if any(example.split for example in captioned) else None
+        used = [replace(example, is_bare=True) for example in uncaptioned if example.split == training_split]
         outcome = f"RL trains on {len(used):,} of them, by the rewards that need no references."
     else:
+        used = []
         outcome = "They are left out. RL would use them with a reward that needs no references, such as image_match."
+    names = listed([example.image_id for example in uncaptioned])
     say(f"{len(uncaptioned):,} of {len(examples):,} images have no caption: {names}. {outcome}")
     return captioned, used
 
 
-def _read(path: Path, paths: DataPaths, cache: Path, may_be_bare: bool) -> list[Example]:
-    if not (may_be_bare and path.is_dir() and (photos := _photos_alone_in(path))):
-        return read_examples(path, paths.images, paths.reading, cache)
-    say(f"{path} has {len(photos):,} photos and no captions.")
-    names = [photo.relative_to(path).as_posix() for photo in photos]
-    splits = [kind_of_split(name.partition("/")[0]) if "/" in name else None for name in names]
-    return [
-        Example(name, photo, (), split if "train" in splits else None, True)
-        for name, photo, split in zip(names, photos, splits, strict=True)
-    ]
-
-
-def _photos_alone_in(folder: Path) -> list[Path]:
-    """None of them if a file there may hold captions, since to pass over it would train on the wrong reward."""
-    others = (file for file in visible_files(folder) if not file.name.lower().startswith(("readme", "licen")))
-    return (
-        []
-        if any(_CAPTION_SUFFIXES.intersection(file.name.lower().split(".")[1:]) for file in others)
-        else images_in(folder)
-    )
-
-
 def read_all(captions: Path, paths: DataPaths, cache: Path, may_be_bare: bool = False) -> list[Example]:
-    """With `may_be_bare`, a folder of photos needs no captions."""
-    examples = _read(captions, paths, cache, may_be_bare)
-    held_out: dict[Split, Path | None] = {"val": paths.val, "test": paths.test}
-    for split, path in held_out.items():
+    """Reads the training data and any `--val` and `--test`. `may_be_bare` allows a folder of photos alone."""
+    examples = _read_one(captions, paths, cache, may_be_bare)
+    held_out_paths: dict[Split, Path | None] = {"val": paths.val, "test": paths.test}
+    for split, path in held_out_paths.items():
         if path is None:
             continue
         if any(example.split == split for example in examples):
             raise DataError(f"{captions} has a {split} split of its own, so --{split} cannot be given too.")
         if not any(example.split for example in examples):
             examples = [replace(example, split="train") for example in examples]
-        added = _read(path, replace(paths, reading=paths.reading.for_another_file()), cache, examples[0].is_bare)
-        # Those that are in training too are left out of it later, with any other copies.
-        scored = {example.path for example in examples if example.split in held_out}
-        if twice := [example.image_id for example in added if example.path in scored]:
-            raise DataError(f"{len(twice):,} image(s) of {path} are in another split too: {listed(twice)}.")
+
+        paths_for_split = replace(paths, reading=paths.reading.for_another_file())
+        added = _read_one(path, paths_for_split, cache, may_be_bare=examples[0].is_bare)
+        # A photo that is also in training is no error: it is left out of training later, as any other copy is.
+        held_out_photos = {example.path for example in examples if example.split in held_out_paths}
+        in_both = [example.image_id for example in added if example.path in held_out_photos]
+        if in_both:
+            raise DataError(f"{len(in_both):,} image(s) of {path} are in another split too: {listed(in_both)}.")
         examples += [replace(example, split=split) for example in added]
     return examples
+
+
+def _read_one(path: Path, paths: DataPaths, cache: Path, may_be_bare: bool) -> list[Example]:
+    """Reads one file or folder."""
+    photos = _photos_without_captions(path) if may_be_bare and path.is_dir() else []
+    if not photos:
+        return read_examples(path, paths.images, paths.reading, cache)
+
+    say(f"{path} has {len(photos):,} photos and no captions.")
+    names = [photo.relative_to(path).as_posix() for photo in photos]
+    splits = [_split_of_subfolder(name) for name in names]
+    has_splits = "train" in splits
+    return [
+        Example(name, photo, captions=(), split=split if has_splits else None, is_bare=True)
+        for name, photo, split in zip(names, photos, splits, strict=True)
+    ]
+
+
+def _split_of_subfolder(relative_path: str) -> Split | None:
+    subfolder, slash, _ = relative_path.partition("/")
+    return kind_of_split(subfolder) if slash else None
+
+
+def _photos_without_captions(folder: Path) -> list[Path]:
+    """Returns the folder's photos, or none if a file there may hold captions.
+
+    To overlook such a file would train on the wrong reward.
+    """
+    for file in visible_files(folder):
+        name = file.name.lower()
+        suffixes = name.split(".")[1:]
+        if not name.startswith(("readme", "licen")) and _CAPTION_SUFFIXES.intersection(suffixes):
+            return []
+    return images_in(folder)

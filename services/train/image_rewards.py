@@ -13,17 +13,22 @@ _FILE = "image_rewards.json"
 _IMAGES_AT_ONCE = 64
 
 ByModel = dict[str, list[float]]
+"""Each model's score for each image of a split."""
 
 
 class ImageRewards(BaseModel):
+    """The content of a run's image_rewards.json."""
+
     format_version: int = 1
     splits: dict[str, dict[str, ByModel]] = {}
     """The scores by split, then by reward. A model's scores are in the order of its predictions."""
 
     @classmethod
     def read(cls, run: Path) -> "ImageRewards":
-        """A run that an earlier release finished has none."""
-        return read_record(cls, run / _FILE) if (run / _FILE).exists() else cls()
+        """Reads a run's scores. They are empty for a run that an earlier release finished."""
+        if not (run / _FILE).exists():
+            return cls()
+        return read_record(cls, run / _FILE)
 
     def write(self, run: Path) -> None:
         write_json(run / _FILE, self.model_dump())

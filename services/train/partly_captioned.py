@@ -16,11 +16,16 @@ def rewards_without_references(rewards: Mapping[str, Reward], weights: Mapping[s
 
     There are none if only the built-in penalties are left of a mix, since by themselves those pay for saying little.
     """
-    trained = {canonical(name) for name, weight in weights.items() if weight}
-    free = {name: reward for name, reward in rewards.items() if name in trained and not needs_references(reward)}
-    free = {name: reward for name, reward in free.items() if "image_vectors" not in reward.needs}
-    judges_content = any(is_own(name) or "photo" in reward.needs for name, reward in free.items())
-    return free if judges_content or free.keys() == trained else {}
+    trained_names = {canonical(name) for name, weight in weights.items() if weight}
+    usable = {}
+    for name, reward in rewards.items():
+        if name in trained_names and not needs_references(reward) and "image_vectors" not in reward.needs:
+            usable[name] = reward
+
+    judges_content = any(is_own(name) or "photo" in reward.needs for name, reward in usable.items())
+    if judges_content or usable.keys() == trained_names:
+        return usable
+    return {}
 
 
 @dataclass(frozen=True)
@@ -49,8 +54,12 @@ class PartlyCaptionedRewards:
 
         def in_the_requests_order() -> ScoreAnswer:
             answer = with_references.result()
-            by_kind = {False: iter(answer.items), True: iter(without_references.result().items)}
-            items = [next(by_kind[item.image_id in self.uncaptioned_ids]) for item in request.items]
+            captioned_answers = iter(answer.items)
+            uncaptioned_answers = iter(without_references.result().items)
+            items = []
+            for item in request.items:
+                is_uncaptioned = item.image_id in self.uncaptioned_ids
+                items.append(next(uncaptioned_answers if is_uncaptioned else captioned_answers))
             return answer.model_copy(update={"items": items})
 
         return in_a_thread(in_the_requests_order)

@@ -1,9 +1,11 @@
 """What a run needs of Ray: a local one or a cluster, the reward pools on it, and room for its learners."""
 
+import json
 import sys
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import torch
@@ -19,25 +21,26 @@ if TYPE_CHECKING:
     from capcritic.common.actors.placement import Placement
 
 _BYTES_FOR_VECTORS = 128 * 2**20
-# A set takes about 20 for English, and 25 for a script whose every character is a token.
+# For each byte of text, a set takes about 20 bytes in English, and 25 in a script whose every character is a token.
 _SET_BYTES_PER_TEXT_BYTE = 25
 
 
 @dataclass(frozen=True)
 class Learners:
+    """The data-parallel learners that `--learners` asks for."""
+
     count: int
     device: str
-    """auto, cpu or cuda."""
+    """The kind of device: `auto`, `cpu` or `cuda`."""
 
     def require_fitting(self, recipe: Recipe, left_open: Collection[str]) -> None:
+        """Raises if a batch is too small to share. A setting in `left_open` will be fitted, so it is not checked."""
         if self.device not in ("auto", "cpu", "cuda"):
             raise SettingError("With --learners, Ray gives each its GPU, so --device is auto, cpu or cuda.")
         stages = {"xe": recipe.xe, "rl": recipe.rl}
         for name, stage in stages.items():
-            if (
-                stage.batch_size < (needed := self.count * stage.micro_batches)
-                and f"{name}.batch_size" not in left_open
-            ):
+            needed = self.count * stage.micro_batches
+            if stage.batch_size < needed and f"{name}.batch_size" not in left_open:
                 raise SettingError(
                     f"{self.count} learners share each batch, so {name}.batch_size must be {needed} or more."
                 )
@@ -46,56 +49,83 @@ class Learners:
     def placement(self) -> "Placement":
         from capcritic.common.actors.placement import Placement
 
-        return Placement("learner", self.count, 0 if self.device == "cpu" else 1, self.device == "auto")
+        gpus_per_learner = 0 if self.device == "cpu" else 1
+        can_do_without_gpus = self.device == "auto"
+        return Placement("learner", self.count, gpus_per_learner, can_do_without_gpus)
 
 
 @contextmanager
 def ray_for(
     plan: BackendPlan, actors: int | None, learners: Learners | None, shared_bytes: int
 ) -> Iterator[BackendPlan]:
-    """Gives the plan with its pools. A run that needs no Ray gets none."""
+    """Starts or joins Ray, and yields the plan with its actor pools. A run that needs no Ray gets none."""
+    cluster = plan.cluster
+    needs_pools = plan.name == "ray"
+    if not (cluster or needs_pools or learners):
+        yield plan
+        return
+
     with ExitStack() as started:
-        cluster, with_pools = plan.cluster, plan.name == "ray"
-        has_models = with_pools and bool(plan.server.rewards)
         if cluster:
             started.enter_context(cluster_ray(cluster))
-        elif with_pools or learners:
-            scorers, replicas = (actors or 1) * with_pools, plan.server.replicas * has_models
-            servers = f" and {replicas} embedding server(s) on {plan.server.device}" if has_models else ""
-            say(f"Starting a local Ray with {scorers} reward actor(s){servers}.")
-            cpus = scorers + replicas + (learners.count if learners else 0)
-            started.enter_context(local_ray(cpus, shared_bytes, torch.cuda.device_count() if learners else 0))
-        if cluster or with_pools or learners:
-            started.enter_context(_sent_whole(plan))
+        else:
+            started.enter_context(_start_local_ray(plan, actors, learners, shared_bytes))
+        started.enter_context(_pickling_user_code_by_value(plan))
         if learners:
             learners.placement.require_room(cluster.patience_seconds if cluster else 0)
-        if with_pools:
+        if needs_pools:
             from capcritic.services.cluster.pools import started_pools
 
-            plan = replace(plan, pools=started.enter_context(started_pools(cluster, actors, plan.server)))
-            if learners:  # The pools may have taken the room.
+            pools = started.enter_context(started_pools(cluster, actors, plan.server))
+            plan = replace(plan, pools=pools)
+            if learners:
+                # The pools may have taken the room that the learners had.
                 learners.placement.require_room()
         yield plan
 
 
+def _start_local_ray(
+    plan: BackendPlan, actors: int | None, learners: Learners | None, shared_bytes: int
+) -> AbstractContextManager[object]:
+    """Returns a private Ray with one CPU for each actor and learner."""
+    scorer_count = 0
+    model_server_count = 0
+    if plan.name == "ray":
+        scorer_count = actors or 1
+        model_server_count = plan.server.replicas if plan.server.rewards else 0
+    servers = f" and {model_server_count} embedding server(s) on {plan.server.device}" if model_server_count else ""
+    say(f"Starting a local Ray with {scorer_count} reward actor(s){servers}.")
+
+    learner_count = learners.count if learners else 0
+    gpu_count = torch.cuda.device_count() if learners else 0
+    return local_ray(scorer_count + model_server_count + learner_count, shared_bytes, gpu_count)
+
+
 @contextmanager
-def _sent_whole(plan: BackendPlan) -> Iterator[None]:
-    """An actor may be unable to import a reward that was given as an object, so the object's code is sent with it."""
+def _pickling_user_code_by_value(plan: BackendPlan) -> Iterator[None]:
+    """Sends the code of a reward that was passed as an object with it, since an actor may be unable to import it."""
     from ray import cloudpickle
 
-    given = {sys.modules.get(origin.module or "") for origin in plan.user_code}
+    modules = {sys.modules.get(origin.module or "") for origin in plan.user_code}
     with ExitStack() as registered:
-        for module in (each for each in given if each and "-packages" not in getattr(each, "__file__", "-packages")):
-            cloudpickle.register_pickle_by_value(module)
-            registered.callback(cloudpickle.unregister_pickle_by_value, module)
+        for module in modules:
+            file = getattr(module, "__file__", None)
+            # An installed package is on every node, and code without a file is pickled by value anyway.
+            if file and "-packages" not in file:
+                cloudpickle.register_pickle_by_value(module)
+                registered.callback(cloudpickle.unregister_pickle_by_value, module)
         yield
 
 
 def shared_bytes_for(data: TrainingData, plan: BackendPlan, image_vector_size: int) -> int:
-    photos = [photo for members in data.photos.values() for photo in members]
-    sets = _SET_BYTES_PER_TEXT_BYTE * sum(
-        len(" ".join(each.example.captions).encode(errors="replace")) for each in photos
-    )
-    if any("image_vectors" in reward.needs for reward in plan.rewards.values()):  # The sets go in again, with those.
-        sets += sets + 4 * image_vector_size * len(photos)
-    return sets + _BYTES_FOR_VECTORS * bool(plan.server.rewards)
+    """Returns how large Ray's object store must be to hold the run's sets."""
+    examples = [photo.example for photo in chain.from_iterable(data.photos.values())]
+    text_bytes = sum(len(" ".join(example.captions).encode(errors="replace")) for example in examples)
+    set_bytes = _SET_BYTES_PER_TEXT_BYTE * text_bytes
+    if any("image_vectors" in reward.needs for reward in plan.rewards.values()):
+        # The sets are stored a second time, with the images' float32 vectors.
+        set_bytes = 2 * set_bytes + 4 * image_vector_size * len(examples)
+
+    column_bytes = sum(len(json.dumps(dict(example.columns))) for example in examples if example.columns)
+    vector_bytes = _BYTES_FOR_VECTORS if plan.server.rewards else 0
+    return set_bytes + column_bytes + vector_bytes

@@ -12,7 +12,7 @@ from capcritic.reward_server.backends.remote import is_a_url
 from capcritic.reward_server.rewards import calls
 from capcritic.reward_server.rewards.base import Reward, combined, needed_columns, needs_references
 from capcritic.reward_server.rewards.own import is_own
-from capcritic.reward_server.rewards.registry import canonical, find_rewards, name_of, weights_of
+from capcritic.reward_server.rewards.registry import Tables, canonical, find_rewards, name_of, weights_of
 from capcritic.reward_server.rewards.traits import shares_state
 from capcritic.services.cluster.guarded_ray import Cluster
 from capcritic.services.options import TrainOptions
@@ -24,12 +24,26 @@ from capcritic.services.train.data import TrainingData
 
 
 def rewards_of(recipe: Recipe, options: TrainOptions) -> dict[str, Reward]:
-    tables, names = recipe.reward_tables, [*map(canonical, recipe.rl.rewards)]
-    for name in tables.keys() - {*names, *map(canonical, recipe.report.rewards), *[JUDGE] * recipe.report.judge}:
+    """Returns the rewards that RL trains on, by canonical name, with the recipe's settings."""
+    tables = recipe.reward_tables
+    names = [canonical(name) for name in recipe.rl.rewards]
+    _note_unused_tables(tables, names, recipe)
+    if not recipe.rl.steps:
+        return {}
+
+    # A reward that was passed as an object is used as it is, and not imported by its name.
+    objects = [reward for reward in weights_of(options.rewards or ()) if not isinstance(reward, str)]
+    object_names = {name_of(reward) for reward in objects}
+    other_names = [name for name in names if name not in object_names]
+    return find_rewards([*objects, *other_names], {name: tables[name] for name in names if name in tables})
+
+
+def _note_unused_tables(tables: Tables, trained_names: list[str], recipe: Recipe) -> None:
+    used_names = {*trained_names, *map(canonical, recipe.report.rewards)}
+    if recipe.report.judge:
+        used_names.add(JUDGE)
+    for name in tables.keys() - used_names:
         say(f"rl.rewards has no {name}, so the recipe's {name} settings do not apply.")
-    objects = [each for each in weights_of(options.rewards or ()) if not isinstance(each, str)]
-    given = [*objects, *(name for name in names if name not in map(name_of, objects))]
-    return find_rewards(given, {name: tables[name] for name in tables.keys() & names}) if recipe.rl.steps else {}
 
 
 def plan_rewards(
@@ -40,56 +54,81 @@ def plan_rewards(
     device: str,
     cache: Path,
 ) -> BackendPlan:
+    """Decides where the rewards and their models will run. Raises if a service does not offer them."""
     if is_a_url(backend):
-        return BackendPlan(backend, rewards, ServerPlan(()), require_service(backend, rewards), cluster)
+        service = require_service(backend, rewards)
+        return BackendPlan(backend, rewards, ServerPlan(()), service=service, cluster=cluster)
     if cluster and backend == "ray":
+        # The cluster's nodes may have GPUs that this machine lacks.
         device = "cpu" if options.device.lower() == "cpu" else "auto"
-    with_models = [reward for reward in rewards.values() if reward.models]
+
+    with_models = {name: reward for name, reward in rewards.items() if reward.models}
     # A cluster's nodes do not have this folder, and a user's model may be changed between runs with no new fingerprint.
-    is_kept = not cluster and not any(is_own(name) for name, reward in rewards.items() if reward.models)
-    shared = cache.absolute() if is_kept else None
-    server = ServerPlan(with_models, device, options.embedding_cache_mib, options.embedding_replicas, shared)
-    return BackendPlan(backend, rewards, with_fingerprints(server), None, cluster)
+    can_cache_on_disk = not cluster and not any(is_own(name) for name in with_models)
+    server = ServerPlan(
+        rewards=list(with_models.values()),
+        device=device,
+        cache_mib=options.embedding_cache_mib,
+        replicas=options.embedding_replicas,
+        shared=cache.absolute() if can_cache_on_disk else None,
+    )
+    return BackendPlan(backend, rewards, with_fingerprints(server), cluster=cluster)
 
 
 def require_no_captions_needed(recipe: Recipe, plan: BackendPlan, folder: Path, with_xe: bool) -> None:
-    needing = [f"the reward {name}" for name, reward in plan.rewards.items() if needs_references(reward)]
-    needing += ["xe.epochs"] * bool(with_xe and recipe.xe.epochs)
-    needing += ["rl.xe_weight"] * bool(recipe.rl.xe_weight)
+    """Raises if anything in the run needs captions, which the photos in `folder` do not have."""
+    needing_captions = [f"the reward {name}" for name, reward in plan.rewards.items() if needs_references(reward)]
+    if with_xe and recipe.xe.epochs:
+        needing_captions.append("xe.epochs")
+    if recipe.rl.xe_weight:
+        needing_captions.append("rl.xe_weight")
     if recipe.rl.judged_by == BY_CIDER and "cider" not in plan.rewards:
-        needing.append("rl.best_by=cider")
-    if needing:
-        raise SettingError(f"{folder} has no captions, and these need some: {', '.join(needing)}.")
+        needing_captions.append("rl.best_by=cider")
+    if needing_captions:
+        raise SettingError(f"{folder} has no captions, and these need some: {', '.join(needing_captions)}.")
 
 
 def check_rewards(plan: BackendPlan, others: OtherRewards | None, recipe: Recipe, data: TrainingData) -> None:
-    corpus, val = (data.caption_set(split, recipe.model, plan.needs_whole_sets) for split in ("train", "val"))
+    """Raises if the trained rewards, or the report's `others`, could not score this data."""
+    train_set = data.caption_set("train", recipe.model, plan.needs_whole_sets)
+    val_set = data.caption_set("val", recipe.model, plan.needs_whole_sets)
     for name in needed_columns(plan.rewards.values()):
-        if name not in corpus.columns:
+        if name not in train_set.columns:
             raise SettingError(f"A reward asks for the column {name!r}, and a folder of photos alone has no columns.")
+
     for reward in plan.rewards.values():
         calls.require_installed(reward)
-        calls.check_data(reward, corpus, corpus)
-        calls.check_data(reward, val, corpus if shares_state(reward) else val)
-    for name, reward in others.rewards.items() if others else ():
+        calls.check_data(reward, train_set, train_set)
+        calls.check_data(reward, val_set, train_set if shares_state(reward) else val_set)
+
+    report_rewards = others.rewards if others else {}
+    for name, reward in report_rewards.items():
         if "image_vectors" in reward.needs:
             raise SettingError(f"report.rewards cannot have {name} in a form that reads the captioner's features.")
         if data.is_captioned("val"):
-            calls.check_data(reward, val, val)
+            calls.check_data(reward, val_set, val_set)
 
 
 def reward_model_digests(plan: BackendPlan) -> dict[str, str]:
-    inputs: dict[str, str] = {}
-    by_model = plan.server.fingerprints
+    """Returns a digest of each reward's models, under the title that run.json stores it with.
+
+    A run resumes only with the same models.
+    """
+    digests: dict[str, str] = {}
+    model_fingerprints = plan.server.fingerprints
     for name, reward in plan.rewards.items():
-        if is_own(name) and reward.models:
-            inputs[f"models of {name}"] = combined(by_model[model.key] for model in reward.models)
-    for name, each in plan.rewards.items():
-        if not is_own(name) and (title := " and ".join(model.title for model in each.models)):
-            found = plan.service.fingerprints[name] if plan.service else calls.fingerprint(each, by_model)
-            inputs[title] = combined([inputs.get(title, ""), found])
-    return inputs
+        if not reward.models:
+            continue
+        if is_own(name):
+            digests[f"models of {name}"] = combined(model_fingerprints[model.key] for model in reward.models)
+            continue
+
+        title = " and ".join(model.title for model in reward.models)
+        fingerprint = plan.service.fingerprints[name] if plan.service else calls.fingerprint(reward, model_fingerprints)
+        digests[title] = combined([digests.get(title, ""), fingerprint])
+    return digests
 
 
 def user_code_versions(plan: BackendPlan) -> dict[str, str]:
+    """Returns a digest of the source code of each of the user's rewards, under the title that run.json gives it."""
     return {f"{origin.name} at version": origin.digest for origin in plan.user_code}
