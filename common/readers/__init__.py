@@ -82,7 +82,7 @@ def read_references(
     images = merge_records(source)
     require_one_kind_of_row(source, images.owners)
     assign_image_ids(images.rows)
-    attach_kept_columns([(source, images)], reading.kept_columns)
+    attach_kept_columns([(source, images)], reading.kept_columns, reading.requires_kept_columns)
     rows = of_split(images.rows, split, source.name)
 
     if told is not None:

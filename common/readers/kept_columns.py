@@ -27,14 +27,17 @@ _Cells = Iterable[tuple[int, Any]]
 """A column's cells, each with the number of its record. A record that has a list of annotations may have several."""
 
 
-def attach_kept_columns(parts: Sequence[tuple[Source, Images]], names: Sequence[str]) -> None:
+def attach_kept_columns(parts: Sequence[tuple[Source, Images]], names: Sequence[str], are_required: bool = True) -> None:
     """Fills `Row.columns` for the merged images of each part of one data set.
 
-    A part that lacks a column, as a test split may, has None there. Raises `DataError` if every part lacks it.
+    A part that lacks a column, as a test split may, has None there. If every part lacks it, that is a `DataError`, or
+    with `are_required=False` the column is left out.
     """
     for name in names:
         cells_by_part = [_find_cells(source, name) for source, _ in parts]
         if all(cells is None for cells in cells_by_part):
+            if not are_required:
+                continue
             raise _missing_column_error(name, [source for source, _ in parts])
 
         for (source, images), cells in zip(parts, cells_by_part, strict=True):

@@ -50,6 +50,8 @@ class Reading:
     version: int = READING_VERSION
     kept_columns: tuple[str, ...] = ()
     """The columns or paths that rewards ask for, whose values go to `Row.columns`. Code sets this, and users do not."""
+    requires_kept_columns: bool = True
+    """Whether it is an error if the data lacks one of those columns. Otherwise the column is left out."""
 
     @classmethod
     def of(cls, **keywords: Unpack[ReadingKeywords]) -> Self:

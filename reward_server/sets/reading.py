@@ -23,7 +23,7 @@ Images = str | PathLike[str] | Mapping[Any, Any] | list[Any]
 
 def keeping_columns(reading: Reading, names: Sequence[str], are_required: bool) -> Reading:
     """Returns a reading that also keeps these columns. They need not be there if each call can bring them instead."""
-    return replace(reading, kept_columns=tuple(names))
+    return replace(reading, kept_columns=tuple(names), requires_kept_columns=are_required)
 
 
 def columns_of(rows: Sequence[Row]) -> dict[str, list[Any]]:

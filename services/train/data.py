@@ -119,7 +119,7 @@ def _photo_for_rewards(photo: CaptionedPhoto) -> Photo:
 
 
 def _set_of_photos(photos: Sequence[CaptionedPhoto], model: ModelSettings) -> CaptionSet:
-    """Returns a set without references. It has the photos even if no reward needs them, since its name is their hash."""
+    """Returns a set without references. It always has the photos, since its name is their hash."""
     ids = [str(photo.example.image_id) for photo in photos]
     return CaptionSet(
         ids, (), [_photo_for_rewards(photo) for photo in photos], model.tokenizer, columns=_columns_for_rewards(photos)

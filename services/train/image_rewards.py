@@ -13,7 +13,7 @@ _FILE = "image_rewards.json"
 _IMAGES_AT_ONCE = 64
 
 ByModel = dict[str, list[float]]
-"""Each model's score for each image of a split."""
+"""The scores of a split's images, by the model that captioned them."""
 
 
 class ImageRewards(BaseModel):
