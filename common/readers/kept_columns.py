@@ -27,7 +27,9 @@ _Cells = Iterable[tuple[int, Any]]
 """A column's cells, each with the number of its record. A record that has a list of annotations may have several."""
 
 
-def attach_kept_columns(parts: Sequence[tuple[Source, Images]], names: Sequence[str], are_required: bool = True) -> None:
+def attach_kept_columns(
+    parts: Sequence[tuple[Source, Images]], names: Sequence[str], are_required: bool = True
+) -> None:
     """Fills `Row.columns` for the merged images of each part of one data set.
 
     A part that lacks a column, as a test split may, has None there. If every part lacks it, that is a `DataError`, or
