@@ -1,4 +1,4 @@
-"""Captioning photos with a saved model."""
+"""Captions photos with a saved model."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice, zip_longest
@@ -15,21 +15,22 @@ from capcritic.common.errors import DataError, SettingError
 from capcritic.embedder.images.files import open_image, upright_rgb
 from capcritic.embedder.images.precomputed import NUMPY_SUFFIXES, Regions, as_regions, read_numpy_file
 from capcritic.learner.data.features import encoder_batch_size
-from capcritic.learner.data.given_features import batch_of
+from capcritic.learner.data.given_features import collate_regions
 from capcritic.learner.policies.captioner import Features, Source
 from capcritic.learner.saved_model import ModelCard, SavedModel
-from capcritic.learner.settings import MAX_BEAM
-from capcritic.learner.training.evaluation import describe
+from capcritic.learner.settings import MAX_BEAM, DecodingSettings
+from capcritic.learner.training.evaluation import predict
 
 ImageInput = str | PathLike[str] | Image.Image | NDArray[Any]
+"""One image: a photo's path, a PIL image, or precomputed features as a numpy file or array."""
 
 
 class PhotoCaptioner:
-    """What `capcritic.load_captioner` returns."""
+    """A trained model that is ready to caption photos. `capcritic.load_captioner` returns one."""
 
     def __init__(self, model: SavedModel, device: torch.device) -> None:
         self._model = model.to(device)
-        self._readers = model.readers()
+        self._extractors = model.feature_extractors()
 
     @overload
     def caption(  # type: ignore[overload-overlap]
@@ -42,77 +43,105 @@ class PhotoCaptioner:
     ) -> list[str]: ...
 
     def caption(self, images: Any, *, beam: int | None = None, objects: Any = None) -> str | list[str]:
-        """One caption for a path or PIL image, or a list for several. `beam` defaults to that of training.
+        """Returns one caption for a path or a PIL image, or a list of captions for several.
 
-        A model that was trained on precomputed features takes those instead: numpy files or arrays. If it has two
-        streams and its objects were precomputed, `objects` gives them, in the order of `images`.
+        `beam` is the width of the beam search, and defaults to the width that the model was validated with.
+
+        A model that was trained on precomputed features takes those instead of photos, as numpy files or arrays. If it
+        has two streams and its objects were precomputed, `objects` gives them, in the order of `images`.
         """
-        if isinstance(images, str | PathLike | Image.Image) or (
-            isinstance(images, np.ndarray) and images.dtype.kind == "f"
-        ):
+        if _is_single_image(images):
             return self.caption([images], beam=beam, objects=None if objects is None else [objects])[0]
-        model, decoding = self._model, self._model.card.decoding
-        if beam is not None:
-            if not isinstance(beam, int) or not 1 <= beam <= MAX_BEAM:
-                raise SettingError(f"beam must be a whole number from 1 to {MAX_BEAM}, not {beam!r}.")
-            decoding = decoding.model_copy(update={"beam": beam})
-        require_fitting_objects(model.card, objects is not None, "objects=")
 
-        inputs = (self._open(*pair) for pair in _paired(images, objects))
+        decoding = self._decoding_settings(beam)
+        require_fitting_objects(self._model.card, objects is not None, "objects=")
+        captioner = self._model.captioner
+        batch_size = encoder_batch_size(captioner.device)
+
+        # The inputs are read lazily, so that only one batch is in memory.
+        inputs = (self._preprocess(image, its_objects) for image, its_objects in _pair_with_objects(images, objects))
         captions: list[str] = []
-        while batch := list(islice(inputs, encoder_batch_size(model.captioner.device))):
-            features: Features = {}
-            for source in model.card.model.sources:
-                tensors = [each[source] for each in batch]
-                if reader := self._readers.get(source):
-                    features |= reader.features(tensors)
-                else:
-                    features |= batch_of([regions.numpy() for regions in tensors], source, model.captioner.device)
-            captions += describe(model.captioner, features, decoding)
-        return captions
+        while True:
+            batch = list(islice(inputs, batch_size))
+            if not batch:
+                return captions
+            predictions = predict(captioner, self._extract_features(batch), decoding)
+            captions.extend(prediction.text for prediction in predictions)
 
-    def _open(self, image: ImageInput, objects: ImageInput) -> dict[Source, Any]:
-        """For each stream, the photo's pixels or the precomputed regions."""
-        opened = {
-            source: torch.from_numpy(regions_for(objects if source == "objects" else image, size))
-            for source, size in self._model.card.precomputed.items()
-        }
-        if self._readers:
+    def _decoding_settings(self, beam: int | None) -> DecodingSettings:
+        decoding = self._model.card.decoding
+        if beam is None:
+            return decoding
+        if not isinstance(beam, int) or not 1 <= beam <= MAX_BEAM:
+            raise SettingError(f"beam must be a whole number from 1 to {MAX_BEAM}, not {beam!r}.")
+        return decoding.model_copy(update={"beam": beam})
+
+    def _preprocess(self, image: ImageInput, objects: ImageInput) -> dict[Source, Any]:
+        """Returns one image's input for each stream: its encoder's input, or its precomputed regions."""
+        inputs: dict[Source, Any] = {}
+        for source, size in self._model.card.precomputed.items():
+            inputs[source] = regions_for(objects if source == "objects" else image, size)
+
+        if self._extractors:
             if isinstance(image, np.ndarray):
                 raise DataError("This model takes paths or PIL images, not arrays.")
             photo = upright_rgb(image) if isinstance(image, Image.Image) else open_image(Path(image))
-            for source, reader in self._readers.items():
-                opened[source] = reader.opened(photo)
-        return opened
+            for source, extractor in self._extractors.items():
+                inputs[source] = extractor.preprocess(photo)
+        return inputs
+
+    def _extract_features(self, batch: list[dict[Source, Any]]) -> Features:
+        features: Features = {}
+        for source in self._model.card.model.sources:
+            inputs = [image_inputs[source] for image_inputs in batch]
+            if source in self._extractors:
+                features |= self._extractors[source].extract(inputs)
+            else:
+                features |= collate_regions(inputs, source, self._model.captioner.device)
+        return features
 
 
-def require_fitting_objects(card: ModelCard, given: bool, how: str) -> None:
-    """Objects come apart from the images only where a model needs both, and cannot detect them itself."""
-    needed = card.object_size is not None and card.model.streams == "both"
-    if needed and not given:
-        raise SettingError(f"This model was trained on precomputed objects too. Give each image's with {how}.")
-    if given and not needed:
-        raise SettingError(f"This model takes one input for each image, so {how} does not apply.")
+def require_fitting_objects(card: ModelCard, has_objects: bool, option: str) -> None:
+    """Raises `SettingError` unless objects are supplied exactly when the model needs them. `option` supplies them.
+
+    A model needs them apart from the images only if it has two streams, and has no detector to find them itself.
+    """
+    needs_objects = card.object_size is not None and card.model.streams == "both"
+    if needs_objects and not has_objects:
+        raise SettingError(f"This model was trained on precomputed objects too. Give each image's with {option}.")
+    if has_objects and not needs_objects:
+        raise SettingError(f"This model takes one input for each image, so {option} does not apply.")
 
 
-def _paired(images: Iterable[ImageInput], objects: Iterable[ImageInput] | None) -> Iterator[tuple[Any, Any]]:
+def regions_for(image: ImageInput, size: int) -> Regions:
+    """Loads precomputed features from an array or a numpy file. Raises `DataError` unless they are [regions, size]."""
+    if isinstance(image, np.ndarray):
+        label = "An array"
+        regions = as_regions(image, label)
+    else:
+        label = str(image)
+        if isinstance(image, Image.Image) or Path(image).suffix.lower() not in NUMPY_SUFFIXES:
+            raise DataError(f"{label}: this model was trained on precomputed features, so it takes .npy or .npz files.")
+        regions = read_numpy_file(Path(image))
+
+    if regions.shape[1] != size:
+        raise DataError(f"{label}: features of size {regions.shape[1]}, but the model takes {size}.")
+    return regions
+
+
+def _is_single_image(images: Any) -> bool:
+    if isinstance(images, np.ndarray):
+        return images.dtype.kind == "f"  # An array of floats is one image's features. Any other is a list, as of paths.
+    return isinstance(images, str | PathLike | Image.Image)
+
+
+def _pair_with_objects(images: Iterable[ImageInput], objects: Iterable[ImageInput] | None) -> Iterator[tuple[Any, Any]]:
+    """Yields each image with its objects. If no objects are given, the image is the input of the object stream too."""
     if objects is None:
-        yield from ((image, image) for image in images)
+        for image in images:
+            yield image, image
         return
     for image, its_objects in zip_longest(images, objects):
         if image is None or its_objects is None:
             raise DataError("images and objects must have the same length.")
         yield image, its_objects
-
-
-def regions_for(image: ImageInput, size: int) -> Regions:
-    place = "An array" if isinstance(image, np.ndarray) else str(image)
-    if isinstance(image, np.ndarray):
-        regions = as_regions(image, place)
-    elif isinstance(image, Image.Image) or Path(image).suffix.lower() not in NUMPY_SUFFIXES:
-        raise DataError(f"{place}: this model was trained on precomputed features, so it takes .npy or .npz files.")
-    else:
-        regions = read_numpy_file(Path(image))
-    if regions.shape[1] != size:
-        raise DataError(f"{place}: features of size {regions.shape[1]}, but the model takes {size}.")
-    return regions

@@ -1,4 +1,4 @@
-"""Randomness as a function of the seed and the step. A resumed run needs no generator state to repeat itself."""
+"""Randomness as a function of the seed and the step, so a resumed run repeats itself without any generator state."""
 
 import hashlib
 from functools import lru_cache
@@ -8,18 +8,24 @@ from numpy.typing import NDArray
 
 
 def derive_seed(*parts: int | str) -> int:
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
+    """Returns a 56-bit seed that depends on all of `parts`, such as the run's seed, a stage's name and a step."""
+    digest = hashlib.sha256(repr(parts).encode()).digest()
+    return int.from_bytes(digest[:7])
 
 
 def batch_rows(seed: int, count: int, batch_size: int, step: int) -> NDArray[np.int64]:
-    """Batch number `step` of an endless stream that goes through `range(count)` in a new order each epoch."""
-    start, stop = step * batch_size, (step + 1) * batch_size
-    return np.concatenate(
-        [
-            _epoch_order(seed, count, epoch)[max(start - epoch * count, 0) : stop - epoch * count]
-            for epoch in range(start // count, (stop - 1) // count + 1)
-        ]
-    )
+    """Returns batch number `step` of an endless stream that goes through `range(count)` in a new order each epoch."""
+    start = step * batch_size
+    stop = start + batch_size
+    first_epoch = start // count
+    last_epoch = (stop - 1) // count
+
+    pieces = []
+    for epoch in range(first_epoch, last_epoch + 1):
+        epoch_start = epoch * count
+        order = _epoch_order(seed, count, epoch)
+        pieces.append(order[max(start - epoch_start, 0) : stop - epoch_start])
+    return np.concatenate(pieces)
 
 
 @lru_cache(maxsize=2)

@@ -16,44 +16,54 @@ from capcritic.common.errors import DamagedError, StorageError
 from capcritic.common.files import read_record, replacing_folder, write_json
 from capcritic.embedder.images.backbone import EncoderDescription, ImageEncoder
 from capcritic.embedder.images.detector import Detector
-from capcritic.learner.data.features import ImageSet, PhotoReader, cached_images, reader_of
+from capcritic.learner.data.chat_features import cached_chat_images, compute_chat_features
+from capcritic.learner.data.features import FeatureExtractor, ImageSet, build_extractor, cached_images
 from capcritic.learner.data.photos import CaptionedPhoto
-from capcritic.learner.data.prompts import cached_prompts, prompt_features
 from capcritic.learner.policies.captioner import Captioner, Source
-from capcritic.learner.policies.pretrained.chat_storage import ChatHalves, load_adapted, load_chat, require_faithful
+from capcritic.learner.policies.pretrained.chat_storage import (
+    ChatModel,
+    check_incremental_decoding,
+    load_adapted,
+    load_chat,
+)
 from capcritic.learner.policies.pretrained.families import is_chat_model
-from capcritic.learner.policies.pretrained.storage import ImageTower, load_halves, save_whole
-from capcritic.learner.policies.pretrained.text_half import PretrainedCaptioner
+from capcritic.learner.policies.pretrained.storage import ImageTower, load_captioner_and_tower, save_full_model
+from capcritic.learner.policies.pretrained.text_decoder import PretrainedCaptioner
 from capcritic.learner.policies.vocabulary import Vocabulary
 from capcritic.learner.settings import DecodingSettings, ModelSettings
 
 MODELS_FOLDER = "models"
-_CARD, _WEIGHTS = "model.json", "captioner.safetensors"
+"""The subfolder of a run that has one model folder for each stage."""
+_CARD_FILE = "model.json"
+_WEIGHTS_FILE = "captioner.safetensors"
 _ENCODER_FOLDERS: dict[Source, str] = {"image": "encoder", "objects": "detector"}
 
 
 class ModelCard(BaseModel):
+    """The content of a model folder's `model.json`, which is all that is needed to rebuild the model."""
+
     format_version: int = 6
     stage: str
+    """The stage that produced the weights: `start`, `xe` or `rl`."""
     val_cider: float | None = None
     val_gain: float | None = None
-    """For an RL model that was chosen by its reward: by how much that is above the starting model's."""
+    """The validation reward minus the starting model's, if this is an RL model that was chosen by its reward."""
     model: ModelSettings
     decoding: DecodingSettings
     encoder: EncoderDescription | None
     feature_size: int | None = None
-    """Of the precomputed features that a model without an encoder takes."""
+    """The size of the precomputed features that the model takes, if it has no encoder."""
     detector: EncoderDescription | None = None
     object_size: int | None = None
-    """The same two for the object stream."""
+    """The size of the precomputed objects that the model takes, if it has an object stream and no detector."""
     recipe: dict[str, Any]
-    """How it was trained. Captioning does not need it; `--from` starts from it."""
+    """The recipe that the model was trained with. Captioning does not need it, and `--from` starts from it."""
     words: list[str]
-    """Empty for a pretrained model. Its files, encoder and tokenizer included, are as transformers saves them."""
+    """The vocabulary. It is empty for a pretrained model, whose tokenizer and encoder are saved by transformers."""
     trigrams: list[int] = Field(default_factory=list)
-    """For `decoding.unseen_cost`."""
+    """The packed trigrams of the training captions, for `decoding.unseen_cost`."""
     base_digest: str | None = None
-    """Of the weights that its LoRA adapter was trained on, which are not in the folder."""
+    """The digest of the weights that a LoRA adapter was trained on, which are not in the folder."""
     digests: dict[str, str] = Field(default_factory=dict)
     """The SHA-256 of each file of weights, by its path in the folder. Earlier versions have none."""
 
@@ -66,188 +76,218 @@ class ModelCard(BaseModel):
 
 @dataclass
 class SavedModel:
-    """One of our own captioners. Its subclasses hold all that differs for a pretrained one."""
+    """A captioner with its card and its image encoders, which are saved and loaded together.
+
+    This class is for a captioner that is trained from scratch. Its subclasses are for pretrained models.
+    """
 
     card: ModelCard
     captioner: Captioner
     encoders: dict[Source, ImageEncoder]
     is_chat: ClassVar[bool] = False
 
-    def save(self, folder: Path) -> None:
-        with replacing_folder(folder) as draft:
-            try:
-                self._save_weights(draft)
-            except SafetensorError as error:  # How its writer reports a full disk.
-                raise OSError(str(error)) from error
-            files = sorted(draft.rglob("*.safetensors"))
-            self.card.digests = {file.relative_to(draft).as_posix(): _digest_of(file) for file in files}
-            write_json(draft / _CARD, self.card.model_dump(mode="json"))
+    @classmethod
+    def untrained(cls, card: ModelCard, encoders: dict[Source, ImageEncoder]) -> Self:
+        """Builds the captioner that the card describes, with random weights."""
+        encoder_sizes = {source: encoder.feature_shape[-1] for source, encoder in encoders.items()}
+        known_sizes = card.precomputed | encoder_sizes
+        if set(known_sizes) != set(card.model.sources):
+            raise StorageError(f"A {_CARD_FILE} needs an encoder or a size for each stream of its model.")
 
-    def _save_weights(self, folder: Path) -> None:
-        (folder / _WEIGHTS).write_bytes(safetensors.torch.save(self.captioner.state_dict()))
-        for source, encoder in self.encoders.items():
-            encoder.save(folder / _ENCODER_FOLDERS[source])
+        sizes = {source: known_sizes[source] for source in card.model.sources}  # The streams are built in this order.
+        vocabulary = Vocabulary(card.words, card.model.tokenizer, card.trigrams)
+        return cls(card, card.model.build(vocabulary, sizes), encoders)
 
     @staticmethod
     def pretrained(card: ModelCard, name: str) -> "SavedModel":
+        """Loads a transformers model, by its name on the hub or its folder."""
         if is_chat_model(name):
-            return _SavedChat.of(card, load_chat(name, card.model))
-        captioner, tower = load_halves(name, card.model)
-        return _SavedWhole(card, captioner, {"image": tower})
-
-    @classmethod
-    def untrained(cls, card: ModelCard, encoders: dict[Source, ImageEncoder]) -> Self:
-        known = card.precomputed | {source: encoder.feature_shape[-1] for source, encoder in encoders.items()}
-        if set(known) != set(card.model.sources):
-            raise StorageError(f"A {_CARD} needs an encoder or a size for each stream of its model.")
-        sizes = {source: known[source] for source in card.model.sources}
-        return cls(card, card.model.build(Vocabulary(card.words, card.model.tokenizer, card.trigrams), sizes), encoders)
+            return _SavedChatModel.wrap(card, load_chat(name, card.model))
+        captioner, tower = load_captioner_and_tower(name, card.model)
+        return _SavedImageToTextModel(card, captioner, {"image": tower})
 
     @staticmethod
     def load(folder: Path) -> "SavedModel":
-        card = _checked_card(folder)
+        """Loads a model folder of any kind onto the CPU. Raises `StorageError` if it is damaged."""
+        card = _read_verified_card(folder)
         if card.model.lora_rank:
-            return _SavedChat.of(card, load_adapted(folder.resolve(), card.model, card.base_digest))
+            return _SavedChatModel.wrap(card, load_adapted(folder.resolve(), card.model, card.base_digest))
         if card.model.pretrained:
             return SavedModel.pretrained(card, str(folder.resolve()))
+
         encoders: dict[Source, ImageEncoder] = {}
         if card.encoder:
             encoders["image"] = ImageEncoder.load(folder / _ENCODER_FOLDERS["image"], card.encoder)
         if card.detector:
             encoders["objects"] = Detector.load(folder / _ENCODER_FOLDERS["objects"], card.detector)
-        with torch.random.fork_rng(devices=[]):  # Loading leaves the caller's random numbers alone.
+
+        with torch.random.fork_rng(devices=[]):  # Loading must not change the caller's random numbers.
             model = SavedModel.untrained(card, encoders)
         try:
-            model.captioner.load_state_dict(safetensors.torch.load_file(folder / _WEIGHTS))
+            model.captioner.load_state_dict(safetensors.torch.load_file(folder / _WEIGHTS_FILE))
         except (OSError, SafetensorError, RuntimeError) as error:
-            raise StorageError(f"Cannot load {folder / _WEIGHTS}: {error}") from error
+            raise StorageError(f"Cannot load {folder / _WEIGHTS_FILE}: {error}") from error
         return model
 
-    def as_saved(self, folder: Path) -> "SavedModel":
-        """This model as it was at another stage, on the same device. This one may be used up."""
+    def reload(self, folder: Path) -> "SavedModel":
+        """Returns this model as a stage saved it in `folder`, on the same device. Do not use `self` afterwards."""
         return SavedModel.load(folder).to(self.captioner.device)
 
-    def whole(self) -> "SavedModel":
-        """With any adapter merged in, so that transformers alone loads it. This one may be used up."""
+    def save(self, folder: Path) -> None:
+        """Writes the model, and replaces `folder` only once all of it has been written."""
+        with replacing_folder(folder) as draft:
+            try:
+                self._save_weights(draft)
+            except SafetensorError as error:  # This is how safetensors reports a full disk.
+                raise OSError(str(error)) from error
+            weight_files = sorted(draft.rglob("*.safetensors"))
+            self.card.digests = {file.relative_to(draft).as_posix(): _hash_file(file) for file in weight_files}
+            write_json(draft / _CARD_FILE, self.card.model_dump(mode="json"))
+
+    def _save_weights(self, folder: Path) -> None:
+        (folder / _WEIGHTS_FILE).write_bytes(safetensors.torch.save(self.captioner.state_dict()))
+        for source, encoder in self.encoders.items():
+            encoder.save(folder / _ENCODER_FOLDERS[source])
+
+    def prepare_export(self) -> "SavedModel":
+        """Returns a model that transformers alone can load, with any adapter merged. Do not use `self` afterwards."""
         raise StorageError("Only a model that was trained with --model can be exported for transformers.")
 
     def to(self, device: torch.device) -> Self:
+        """Moves the captioner and the encoders to `device` in place, and returns this model."""
         self.captioner.to(device)
         for encoder in self.encoders.values():
             encoder.to(device)
         return self
 
     def check(self, device: torch.device) -> None:
-        """Raises if it could not be trained there."""
+        """Raises `SettingError` if the model could not be trained on `device`. Only a chat model needs this check."""
 
     @property
     def fingerprints(self) -> dict[Source, str]:
+        """A digest of each image encoder, which changes whenever its features would."""
         return {source: encoder.fingerprint() for source, encoder in self.encoders.items()}
 
-    def cached(self, photos: Sequence[CaptionedPhoto], source: Source, root: Path, label: str) -> ImageSet:
-        """The photos' features for one stream, from the cache, which is filled first."""
-        return cached_images(photos, self.encoders[source], root, label)
+    def cached_images(self, photos: Sequence[CaptionedPhoto], source: Source, cache_root: Path, label: str) -> ImageSet:
+        """Fills the feature cache for one stream, and returns a set that reads the photos' features from it."""
+        return cached_images(photos, self.encoders[source], cache_root, label)
 
-    def readers(self) -> dict[Source, PhotoReader]:
-        """For photos that are seen once."""
-        return {source: reader_of(encoder) for source, encoder in self.encoders.items()}
+    def feature_extractors(self) -> dict[Source, FeatureExtractor]:
+        """Returns an extractor for each stream that has an encoder, for photos that are not worth caching."""
+        return {source: build_extractor(encoder) for source, encoder in self.encoders.items()}
 
 
-class _SavedWhole(SavedModel):
+class _SavedImageToTextModel(SavedModel):
+    """A pretrained model that has no chat template, such as BLIP. It is saved whole, in the format of transformers."""
+
     def _save_weights(self, folder: Path) -> None:
-        captioner, tower = cast(PretrainedCaptioner, self.captioner), cast(ImageTower, self.encoders["image"])
-        save_whole(captioner, tower, self.card.decoding, folder)
+        captioner = cast(PretrainedCaptioner, self.captioner)
+        tower = cast(ImageTower, self.encoders["image"])
+        save_full_model(captioner, tower, self.card.decoding, folder)
 
-    def whole(self) -> SavedModel:
+    def prepare_export(self) -> SavedModel:
         return self
 
 
 @dataclass
-class _SavedChat(SavedModel):
-    """It has no encoder of its own to train or save, since its vision half is frozen inside it."""
+class _SavedChatModel(SavedModel):
+    """A chat model. `encoders` is empty, since its vision tower stays frozen inside it."""
 
-    halves: ChatHalves
+    chat_model: ChatModel
     is_chat = True
 
     @classmethod
-    def of(cls, card: ModelCard, halves: ChatHalves) -> Self:
-        return cls(card.model_copy(update={"base_digest": halves.base_digest}), halves.captioner, {}, halves)
+    def wrap(cls, card: ModelCard, chat_model: ChatModel) -> Self:
+        """Returns a saved model for `chat_model`, with a copy of the card that has the digest of its base weights."""
+        card = card.model_copy(update={"base_digest": chat_model.base_digest})
+        return cls(card=card, captioner=chat_model.captioner, encoders={}, chat_model=chat_model)
+
+    def reload(self, folder: Path) -> SavedModel:
+        if not self.chat_model.lora:
+            return super().reload(folder)
+        # Only the adapter is read, since a device may have no room for the base model twice.
+        card = _read_verified_card(folder)
+        self.chat_model.load_adapter_weights(folder)
+        return self.wrap(card, self.chat_model)
 
     def _save_weights(self, folder: Path) -> None:
-        self.halves.save(self.card.decoding, folder)
+        self.chat_model.save(self.card.decoding, folder)
 
-    def as_saved(self, folder: Path) -> SavedModel:
-        if not self.halves.lora:
-            return super().as_saved(folder)
-        card = _checked_card(folder)
-        self.halves.read_adapter(folder)  # A device may have no room for the base model twice.
-        return self.of(card, self.halves)
-
-    def whole(self) -> SavedModel:
-        if not self.halves.lora:
+    def prepare_export(self) -> SavedModel:
+        if not self.chat_model.lora:
             return self
         self.card.model = self.card.model.model_copy(update={"lora_rank": 0})
         self.card.recipe["model"]["lora_rank"] = 0
-        return self.of(self.card, self.halves.merged())
+        return self.wrap(self.card, self.chat_model.merge_adapter())
 
     def to(self, device: torch.device) -> Self:
-        self.halves.move(device)
+        self.chat_model.move(device)
         return self
 
     def check(self, device: torch.device) -> None:
-        require_faithful(self.to(device).halves, str(self.card.model.pretrained))
+        self.to(device)
+        check_incremental_decoding(self.chat_model, str(self.card.model.pretrained))
 
     @property
     def fingerprints(self) -> dict[Source, str]:
-        return {"image": self.halves.tower.fingerprint()}
+        return {"image": self.chat_model.tower.fingerprint()}
 
-    def cached(self, photos: Sequence[CaptionedPhoto], source: Source, root: Path, label: str) -> ImageSet:
-        return cached_prompts(photos, self.halves.tower, root, label)
+    def cached_images(self, photos: Sequence[CaptionedPhoto], source: Source, cache_root: Path, label: str) -> ImageSet:
+        return cached_chat_images(photos, self.chat_model.tower, cache_root, label)
 
-    def readers(self) -> dict[Source, PhotoReader]:
-        tower = self.halves.tower
-        return {"image": PhotoReader(tower.opened, partial(prompt_features, tower))}
+    def feature_extractors(self) -> dict[Source, FeatureExtractor]:
+        tower = self.chat_model.tower
+        return {"image": FeatureExtractor(preprocess=tower.preprocess, extract=partial(compute_chat_features, tower))}
 
 
 def export_whole(path: Path, out: Path) -> None:
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+    """Saves the model at `path`, or a run's best model, into the new folder `out`, for plain transformers to load."""
+    is_empty_folder = out.is_dir() and not any(out.iterdir())
+    if out.exists() and not is_empty_folder:
         raise StorageError(f"{out} exists. Give a new folder.")
-    SavedModel.load(find_model(path)).whole().save(out)
+    model = SavedModel.load(find_model(path))
+    model.prepare_export().save(out)
+
+
+def find_model(path: Path) -> Path:
+    """Returns `path` if it is a model folder. If it is a run, returns the model that did best in validation."""
+    if (path / _CARD_FILE).is_file():
+        return path
+
+    # A folder whose name starts with a dot is a draft that is still being written.
+    folders = [card_file.parent for card_file in sorted(path.glob(f"{MODELS_FOLDER}/[!.]*/{_CARD_FILE}"))]
+    if not folders:
+        reason = "holds no model (a run has one after its first validation)" if path.exists() else "does not exist"
+        raise StorageError(f"{path} {reason}. Give a run folder, or a model folder with a {_CARD_FILE}.")
+
+    cards = {folder: read_card(folder) for folder in folders}
+    chosen_by_reward = any(card.val_gain is not None for card in cards.values())
+    if chosen_by_reward:
+        return max(folders, key=lambda folder: cards[folder].val_gain or 0)
+    return max(folders, key=lambda folder: cards[folder].val_cider or 0)
 
 
 def read_card(folder: Path) -> ModelCard:
-    return read_record(ModelCard, folder / _CARD)
+    """Reads a model folder's card, without loading or verifying its weights."""
+    return read_record(ModelCard, folder / _CARD_FILE)
 
 
-def _checked_card(folder: Path) -> ModelCard:
-    """The card, once the weights beside it are known to be those that were saved."""
+def _read_verified_card(folder: Path) -> ModelCard:
+    """Reads a model folder's card. Raises `DamagedError` if the weights beside it are not those that were saved."""
     card = read_card(folder)
     for file in sorted(folder.rglob("*.safetensors")):
-        expected = card.digests.get(file.relative_to(folder).as_posix())
-        if expected is not None and _digest_of(file) != expected:
+        expected_digest = card.digests.get(file.relative_to(folder).as_posix())
+        if expected_digest is not None and _hash_file(file) != expected_digest:
             raise DamagedError(
                 f"{file} is damaged: its content is not what was saved. Restore it from a copy. If you changed it on "
-                f"purpose, remove 'digests' from {folder / _CARD}."
+                f"purpose, remove 'digests' from {folder / _CARD_FILE}."
             )
     return card
 
 
-def _digest_of(path: Path) -> str:
+def _hash_file(path: Path) -> str:
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
-
-
-def find_model(path: Path) -> Path:
-    """`path` itself if it is a model folder; for a run, the best of its models on the validation split."""
-    if (path / _CARD).is_file():
-        return path
-    folders = [card.parent for card in sorted(path.glob(f"{MODELS_FOLDER}/[!.]*/{_CARD}"))]
-    if not folders:
-        reason = "holds no model (a run has one after its first validation)" if path.exists() else "does not exist"
-        raise StorageError(f"{path} {reason}. Give a run folder, or a model folder with a {_CARD}.")
-    cards = {folder: read_card(folder) for folder in folders}
-    by_reward = any(card.val_gain is not None for card in cards.values())
-    return max(folders, key=lambda folder: (cards[folder].val_gain if by_reward else cards[folder].val_cider) or 0)

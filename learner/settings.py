@@ -1,4 +1,4 @@
-"""The learner's settings. docs/recipes.md says what each one does."""
+"""The learner's sections of a recipe. docs/recipes.md says what each setting does."""
 
 import math
 from collections.abc import Mapping
@@ -14,15 +14,26 @@ from capcritic.learner.policies import CAPTIONERS
 from capcritic.learner.policies.captioner import Captioner, Source
 from capcritic.learner.policies.vocabulary import Vocabulary
 
-MAX_BEAM, MAX_LENGTH, MAX_LORA_RANK = 100, 2000, 1024
+MAX_BEAM = 100
+MAX_LENGTH = 2000
+MAX_LORA_RANK = 1024
+DEFAULT_KL_WEIGHT = 0.02
 BY_CIDER = {"cider": 1.0}
-_USUAL_KL_WEIGHT = 0.02
+"""The weights of the validation scores when the best model is chosen by CIDEr alone."""
+
 LayerSize = Annotated[int, Field(ge=1, le=16_384)]
 BatchSize = Annotated[int, Field(ge=1, le=65_536)]
-_SOURCES: dict[str, tuple[Source, ...]] = {"global": ("image",), "objects": ("objects",), "both": ("image", "objects")}
+
+_SOURCES_BY_STREAMS: dict[str, tuple[Source, ...]] = {
+    "global": ("image",),
+    "objects": ("objects",),
+    "both": ("image", "objects"),
+}
 
 
 class ModelSettings(Settings):
+    """The `model` section: which captioner is trained, and its sizes."""
+
     pretrained: str | None = Field(default=None, min_length=1)
     prompt: str = Field(default="", max_length=2000)
     lora_rank: int = Field(default=0, ge=0, le=MAX_LORA_RANK)
@@ -38,20 +49,20 @@ class ModelSettings(Settings):
 
     @field_validator("kind")
     @classmethod
-    def _known(cls, kind: str) -> str:
+    def _check_kind(cls, kind: str) -> str:
         if kind not in CAPTIONERS:
             raise ValueError(f"there is no captioner '{kind}'. {suggest(kind, CAPTIONERS)}")
         return kind
 
     @field_validator("tokenizer")
     @classmethod
-    def _known_tokenizer(cls, name: str) -> str:
+    def _check_tokenizer(cls, name: str) -> str:
         if name.lower() not in TOKENIZERS:
             raise ValueError(f"there is no tokenizer '{name}'. {suggest(name, TOKENIZERS)}")
         return name.lower()
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_combination(self) -> Self:
         if (self.prompt or self.lora_rank or self.image_options) and not self.pretrained:
             raise ValueError("only a pretrained model takes a prompt, a lora_rank or image_options")
         if self.streams != "global" and self.pretrained:
@@ -62,9 +73,11 @@ class ModelSettings(Settings):
 
     @property
     def sources(self) -> tuple[Source, ...]:
-        return _SOURCES[self.streams]
+        """The source of the features of each of the model's streams."""
+        return _SOURCES_BY_STREAMS[self.streams]
 
     def build(self, vocabulary: Vocabulary, sizes: Mapping[Source, int]) -> Captioner:
+        """Builds an untrained captioner. `sizes` has the length of the feature vectors of each source."""
         return CAPTIONERS[self.kind](
             vocabulary,
             sizes,
@@ -75,6 +88,8 @@ class ModelSettings(Settings):
 
 
 class DecodingSettings(Settings):
+    """The `decoding` section: how captions are searched for, and their length limit, which RL uses too."""
+
     beam: int = Field(default=3, ge=1, le=MAX_BEAM)
     max_length: int = Field(default=20, ge=1, le=MAX_LENGTH)
     min_length: int = Field(default=1, ge=1, le=MAX_LENGTH)
@@ -84,11 +99,15 @@ class DecodingSettings(Settings):
 
 
 class CheckpointSettings(Settings):
+    """The `checkpoint` section: how often checkpoints are written, and how many are kept."""
+
     every_seconds: float = Field(default=60, ge=0)
     keep: PositiveInt = 2
 
 
 class StageSettings(Settings):
+    """The settings that the `xe` and `rl` sections have in common."""
+
     batch_size: BatchSize
     lr: PositiveFloat
     optimizer: Literal["adam", "rmsprop"] = "adam"
@@ -101,19 +120,25 @@ class StageSettings(Settings):
     micro_batches: PositiveInt = 1
 
     @model_validator(mode="after")
-    def _batch_divides(self) -> Self:
+    def _check_micro_batches(self) -> Self:
         if self.micro_batches > self.batch_size:
             raise ValueError("micro_batches cannot exceed batch_size")
         return self
 
     def lr_factor(self, steps_done: int, total_steps: int) -> float:
-        _, factor = max((drop for drop in self.lr_drops if drop[0] <= steps_done), default=(0, 1.0))
+        """Returns the multiplier of the learning rate: that of the latest of `lr_drops`, times the schedule's."""
+        factor = 1.0
+        for drop_step, drop_factor in sorted(self.lr_drops):
+            if drop_step <= steps_done:
+                factor = drop_factor
         if self.schedule == "cosine":
             factor *= (1 + math.cos(math.pi * steps_done / total_steps)) / 2
         return factor
 
 
 class XeSettings(StageSettings):
+    """The `xe` section: the cross-entropy stage."""
+
     epochs: float = Field(default=8, ge=0)
     batch_size: BatchSize = 128
     lr: PositiveFloat = 2e-3
@@ -122,6 +147,8 @@ class XeSettings(StageSettings):
 
 
 class RlSettings(StageSettings):
+    """The `rl` section: the reinforcement learning stage."""
+
     steps: int = Field(default=5000, ge=0)
     batch_size: BatchSize = 32
     lr: PositiveFloat = 3e-4
@@ -141,25 +168,35 @@ class RlSettings(StageSettings):
 
     @property
     def reward_options(self) -> dict[str, Any]:
-        """A recipe adds the options that rewards declare to these settings, and every request carries them."""
+        """The options that rewards declare, which a recipe adds to this section, and every score request carries."""
         return {key: value for key, value in self if key not in RlSettings.model_fields and value is not None}
 
     def anchored(self, by_a_reward: bool) -> Self:
-        """With a KL term by default where neither a reward nor an XE term hold the text in place."""
-        usual = 0.0 if by_a_reward or self.xe_weight else _USUAL_KL_WEIGHT
-        return self.model_copy(update={"kl_weight": usual if self.kl_weight is None else self.kl_weight})
+        """Returns these settings with `kl_weight` filled in, if it is not set.
+
+        The default is 0 if an XE term or a reward keeps the captions fluent. `by_a_reward` says whether a reward does.
+        """
+        if self.kl_weight is not None:
+            return self
+        needs_kl_penalty = not by_a_reward and not self.xe_weight
+        return self.model_copy(update={"kl_weight": DEFAULT_KL_WEIGHT if needs_kl_penalty else 0.0})
 
     @property
     def trained_rewards(self) -> dict[str, float]:
-        return {name: weight for name, weight in self.rewards.items() if weight and self.rl_weight}
+        """The weights of the rewards that contribute to the gradient."""
+        if not self.rl_weight:
+            return {}
+        return {name: weight for name, weight in self.rewards.items() if weight}
 
     @property
     def judged_by(self) -> dict[str, float]:
         """The weights of the validation scores that choose the best model."""
-        return self.trained_rewards if self.trained_rewards and self.best_by == "reward" else BY_CIDER
+        if self.best_by == "reward" and self.trained_rewards:
+            return self.trained_rewards
+        return BY_CIDER
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_combination(self) -> Self:
         if self.baseline not in CAPTION_BASELINES and self.samples < 2:
             raise ValueError(f"baseline '{self.baseline}' compares an image's samples, so samples must be 2 or more")
         if not self.xe_weight and not self.rl_weight:

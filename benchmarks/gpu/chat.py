@@ -13,7 +13,7 @@ from capcritic.embedder.pretrained import quiet
 from capcritic.learner.device_check import Finding
 from capcritic.learner.policies.captioner import State
 from capcritic.learner.policies.decoding import sample
-from capcritic.learner.policies.pretrained.chat_storage import ChatHalves, load_chat
+from capcritic.learner.policies.pretrained.chat_storage import ChatModel, load_chat
 from capcritic.learner.policies.teacher_forcing import rescore
 from capcritic.learner.settings import ModelSettings
 
@@ -26,14 +26,14 @@ def chat_findings(device: torch.device) -> Iterator[Finding]:
     for family in tiny_chat.CHAT_FAMILIES:
         with tempfile.TemporaryDirectory() as folder, quiet():
             name = str(tiny_chat.save_chat_model(folder, family))
-            halves = load_chat(name, ModelSettings(pretrained=name, prompt="a big dog", lora_rank=4))
-        yield from ((f"{family:10} {what}", value, most) for what, value, most in _findings(halves, device))
+            chat_model = load_chat(name, ModelSettings(pretrained=name, prompt="a big dog", lora_rank=4))
+        yield from ((f"{family:10} {what}", value, most) for what, value, most in _findings(chat_model, device))
 
 
-def _findings(halves: ChatHalves, device: torch.device) -> Iterator[Finding]:
-    model, most = halves.captioner, 0.2 if uses_bf16(device) else 1e-3
-    expected = _prompts_read(halves, torch.device("cpu"))["logits"].detach().softmax(1)
-    state = _prompts_read(halves, device)
+def _findings(chat_model: ChatModel, device: torch.device) -> Iterator[Finding]:
+    model, most = chat_model.captioner, 0.2 if uses_bf16(device) else 1e-3
+    expected = _prompts_read(chat_model, torch.device("cpu"))["logits"].detach().softmax(1)
+    state = _prompts_read(chat_model, device)
     moved = (state["logits"].detach().float().softmax(1).cpu() - expected).abs().sum(1).max() / 2
     yield "first token's probability that is elsewhere in float32 on the CPU", float(moved), most
 
@@ -49,9 +49,11 @@ def _findings(halves: ChatHalves, device: torch.device) -> Iterator[Finding]:
     yield "adapter weights with no finite gradient", sum(g is None or not g.isfinite().all() for g in gradients), 0
 
 
-def _prompts_read(halves: ChatHalves, device: torch.device) -> State:
-    halves.move(device)
-    tower = halves.tower
-    features = tower.features([tower.seen(each) | tower.asked(each) for each in map(tower.opened, PHOTOS)])
+def _prompts_read(chat_model: ChatModel, device: torch.device) -> State:
+    chat_model.move(device)
+    tower = chat_model.tower
+    features = tower.collate(
+        [tower.encode_image(each) | tower.prompt_inputs(each) for each in map(tower.preprocess, PHOTOS)]
+    )
     with autocast(device):
-        return halves.captioner.encode(features)
+        return chat_model.captioner.encode(features)

@@ -22,7 +22,7 @@ from capcritic.embedder.serving.server import ModelServer
 from capcritic.embedder.text.sentences import SentenceModel
 from capcritic.learner.device_check import Finding
 from capcritic.learner.policies.decoding import sample
-from capcritic.learner.policies.pretrained.storage import load_halves
+from capcritic.learner.policies.pretrained.storage import load_captioner_and_tower
 from capcritic.learner.policies.teacher_forcing import rescore
 from capcritic.learner.settings import ModelSettings
 
@@ -34,7 +34,7 @@ def pretrained_findings(device: torch.device) -> Iterator[Finding]:
     for family in tiny_pretrained.FAMILIES:
         with tempfile.TemporaryDirectory() as folder, quiet():
             name = str(tiny_pretrained.save_captioner(folder, family))
-            model, tower = load_halves(name, ModelSettings(pretrained=name))
+            model, tower = load_captioner_and_tower(name, ModelSettings(pretrained=name))
         with autocast(device):
             state = model.to(device).encode({"grid": torch.randn(8, *tower.feature_shape, device=device)})
             samples = sample(model, state, 20, copies=5)

@@ -1,4 +1,4 @@
-"""A split's photos with their captions, after each has been checked."""
+"""Checks a data set's photos and captions, divides them into splits, and keeps copies of a photo in one split."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,110 +11,144 @@ from capcritic.common.settings import DataSettings
 from capcritic.common.tokenizer import TRAINING_TOKENIZER, tokenize
 from capcritic.embedder.images.files import check_image
 
+Check = Callable[[Example], bytes]
+"""A function that returns a digest of an image's photo or features, and raises `DataError` if it cannot read them."""
+
 
 @dataclass(frozen=True)
 class CaptionedPhoto:
+    """An image that has passed its checks, with digests that identify its content."""
+
     example: Example
     digest: bytes
-    """Of the file, or of the features that stand in for it."""
+    """The digest of the photo's file, or of the precomputed features that stand in for it."""
     objects_digest: bytes = b""
-    """Of precomputed objects, where they come as well."""
+    """The digest of its precomputed objects, if it has those as well."""
+
+
+Splits = dict[Split, list[CaptionedPhoto]]
 
 
 def check_photo(example: Example) -> bytes:
+    """Returns the digest of the image's file. Raises `DataError` if it is missing or cannot be decoded."""
     return check_image(example.path)
 
 
 def usable_photos(
     examples: list[Example],
     settings: DataSettings,
-    checks: Sequence[Callable[[Example], bytes]] = (check_photo,),
+    checks: Sequence[Check] = (check_photo,),
     tokenizer: str = TRAINING_TOKENIZER,
     separate_val_and_test: bool = True,
-) -> dict[Split, list[CaptionedPhoto]]:
-    """By split. Images that are missing, unreadable or uncaptioned are named, and left out if they are few."""
-    outcomes = _checked(examples, settings.max_skipped, checks, tokenizer)
-    contents = [each.digest if isinstance(each, CaptionedPhoto) else number for number, each in enumerate(outcomes)]
-    drawn = fill_splits(examples, settings.split_seed, contents if settings.separate_copies else None)
-    photos = [
-        replace(photo, example=replace(photo.example, split=example.split))
-        for photo, example in zip(outcomes, drawn, strict=True)
-        if isinstance(photo, CaptionedPhoto)
-    ]
-    splits = {split: [photo for photo in photos if photo.example.split == split] for split in SPLITS}
-    unused = len(photos) - sum(map(len, splits.values()))
-    splits["train"] = _without_held_out(splits["train"], splits, settings.separate_copies)
-    splits |= _val_and_test_apart(splits["val"], splits["test"], separate_val_and_test and settings.separate_copies)
+) -> Splits:
+    """Returns the usable images of each split that has any.
+
+    Images that are missing, unreadable or uncaptioned are listed and left out. Raises `DataError` if they are more than
+    `data.max_skipped` allows, or if a split is too small.
+    """
+    outcomes = _check_all(examples, settings.max_skipped, checks, tokenizer)
+    photos = _assign_splits(examples, outcomes, settings)
+    splits: Splits = {}
+    for split in SPLITS:
+        splits[split] = [photo for photo in photos if photo.example.split == split]
+    unused_count = len(photos) - sum(len(members) for members in splits.values())
+
+    splits["train"] = _drop_held_out_copies(splits["train"], splits, drop=settings.separate_copies)
+    _drop_val_test_overlap(splits, drop=separate_val_and_test and settings.separate_copies)
+
     sizes = ", ".join(f"{len(members):,} {split}" for split, members in splits.items())
-    say(f"Images: {sizes}" + (f"; {unused:,} are in no split and are not used." if unused else "."))
+    unused_note = f"; {unused_count:,} are in no split and are not used" if unused_count else ""
+    say(f"Images: {sizes}{unused_note}.")
+
+    if not splits["test"]:  # Only the test split is optional.
+        del splits["test"]
     for split, members in splits.items():
-        if len(members) < MIN_SCORED_IMAGES and (members or split != "test"):
+        if len(members) < MIN_SCORED_IMAGES:
             raise DataError(
                 f"The {split} split has {len(members)} usable image(s), and needs at least {MIN_SCORED_IMAGES}."
             )
-    return {split: members for split, members in splits.items() if members}
-
-
-def further_training_photos(
-    examples: list[Example],
-    splits: dict[Split, list[CaptionedPhoto]],
-    settings: DataSettings,
-    checks: Sequence[Callable[[Example], bytes]],
-) -> list[CaptionedPhoto]:
-    """The usable ones of some images without captions, less any copies of the validation and test photos."""
-    if not examples:
-        return []
-    outcomes = _checked(examples, settings.max_skipped, checks, TRAINING_TOKENIZER)
-    photos = [photo for photo in outcomes if isinstance(photo, CaptionedPhoto)]
-    return _without_held_out(photos, splits, settings.separate_copies)
-
-
-def _val_and_test_apart(
-    val: list[CaptionedPhoto], test: list[CaptionedPhoto], separate: bool
-) -> dict[Split, list[CaptionedPhoto]]:
-    """Models are chosen on val, so a photo in both makes test err high. Test stays whole if val can spare them."""
-    shared = {photo.digest for photo in val} & {photo.digest for photo in test}
-    splits: dict[Split, list[CaptionedPhoto]] = {"val": val, "test": test}
-    if not shared:
-        return splits
-    outcome = "Models are chosen on val, so test errs high"
-    if separate:
-        val_can_spare_them = sum(photo.digest not in shared for photo in val) >= MIN_SCORED_IMAGES
-        giver: Split = "val" if val_can_spare_them else "test"
-        splits[giver] = [photo for photo in splits[giver] if photo.digest not in shared]
-        outcome = f"They are left out of {giver}"
-    say(f"Warning: {len(shared):,} photo(s) are in both val and test. {outcome}.")
     return splits
 
 
-def _without_held_out(
-    photos: list[CaptionedPhoto], splits: dict[Split, list[CaptionedPhoto]], separate: bool
+def further_training_photos(
+    examples: list[Example], splits: Splits, settings: DataSettings, checks: Sequence[Check]
 ) -> list[CaptionedPhoto]:
-    held_out = {photo.digest for photo in [*splits["val"], *splits.get("test", ())]}
+    """Returns the usable images among some that have no captions, without any copies of validation or test photos."""
+    if not examples:
+        return []
+    outcomes = _check_all(examples, settings.max_skipped, checks, TRAINING_TOKENIZER)
+    photos = [outcome for outcome in outcomes if isinstance(outcome, CaptionedPhoto)]
+    return _drop_held_out_copies(photos, splits, drop=settings.separate_copies)
+
+
+def _assign_splits(
+    examples: list[Example], outcomes: list[CaptionedPhoto | str], settings: DataSettings
+) -> list[CaptionedPhoto]:
+    """Returns the usable photos, after drawing any splits that the data does not have."""
+    content_keys = None
+    if settings.separate_copies:
+        # Copies of a photo have the same key, and so go to the same split. An unusable image has a key of its own.
+        content_keys = [
+            outcome.digest if isinstance(outcome, CaptionedPhoto) else index for index, outcome in enumerate(outcomes)
+        ]
+    split_examples = fill_splits(examples, settings.split_seed, content_keys)
+
+    photos = []
+    for outcome, split_example in zip(outcomes, split_examples, strict=True):
+        if isinstance(outcome, CaptionedPhoto):
+            example = replace(outcome.example, split=split_example.split)
+            photos.append(replace(outcome, example=example))
+    return photos
+
+
+def _drop_val_test_overlap(splits: Splits, *, drop: bool) -> None:
+    """Warns of photos that are in both val and test, and if `drop` is set, removes them from one of the two in place.
+
+    Models are chosen on val, so such photos inflate the test scores. The test split stays whole if val can spare them.
+    """
+    shared = {photo.digest for photo in splits["val"]} & {photo.digest for photo in splits["test"]}
+    if not shared:
+        return
+
+    consequence = "Models are chosen on val, so test errs high"
+    if drop:
+        left_in_val = sum(photo.digest not in shared for photo in splits["val"])
+        reduced_split: Split = "val" if left_in_val >= MIN_SCORED_IMAGES else "test"
+        splits[reduced_split] = [photo for photo in splits[reduced_split] if photo.digest not in shared]
+        consequence = f"They are left out of {reduced_split}"
+    say(f"Warning: {len(shared):,} photo(s) are in both val and test. {consequence}.")
+
+
+def _drop_held_out_copies(photos: list[CaptionedPhoto], splits: Splits, *, drop: bool) -> list[CaptionedPhoto]:
+    """Warns of training photos that are also in val or test. Returns `photos`, without those if `drop` is set."""
+    held_out = {photo.digest for photo in splits["val"] + splits.get("test", [])}
     copies = [photo.example.image_id for photo in photos if photo.digest in held_out]
     if copies:
-        outcome = "They are left out of training" if separate else "With data.separate_copies off, scores err high"
-        say(f"Warning: {len(copies):,} training photo(s) are in val or test too: {listed(copies)}. {outcome}.")
-    return [photo for photo in photos if not (separate and photo.digest in held_out)]
+        consequence = "They are left out of training" if drop else "With data.separate_copies off, scores err high"
+        say(f"Warning: {len(copies):,} training photo(s) are in val or test too: {listed(copies)}. {consequence}.")
+    if not drop:
+        return photos
+    return [photo for photo in photos if photo.digest not in held_out]
 
 
-def _checked(
-    examples: Sequence[Example], max_skipped: float, checks: Sequence[Callable[[Example], bytes]], tokenizer: str
+def _check_all(
+    examples: Sequence[Example], max_skipped: float, checks: Sequence[Check], tokenizer: str
 ) -> list[CaptionedPhoto | str]:
+    """Returns `_check_example` of each example. Raises `DataError` if the fraction that fail is above `max_skipped`."""
     outcomes = []
     pool = ThreadPoolExecutor()
     try:
         with progress("Checking images", len(examples)) as advance:
-            for outcome in pool.map(lambda example: _check(example, checks, tokenizer), examples):
+            for outcome in pool.map(lambda example: _check_example(example, checks, tokenizer), examples):
                 outcomes.append(outcome)
                 advance(1, "")
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(cancel_futures=True)  # After Ctrl-C, a `with` block would wait for all the remaining checks.
 
     problems = [outcome for outcome in outcomes if isinstance(outcome, str)]
-    share = len(problems) / len(examples)
-    summary = f"{len(problems):,} of {len(examples):,} images ({share:.2%})"
-    if share > max_skipped:
+    failed_fraction = len(problems) / len(examples)
+    summary = f"{len(problems):,} of {len(examples):,} images ({failed_fraction:.2%})"
+    if failed_fraction > max_skipped:
         raise DataError(
             f"{summary} cannot be used, and data.max_skipped allows {max_skipped:.2%}:{bulleted(problems)}\n"
             "Repair them, or raise the limit with --set data.max_skipped=SHARE (0 to 1)."
@@ -124,12 +158,13 @@ def _checked(
     return outcomes
 
 
-def _check(example: Example, checks: Sequence[Callable[[Example], bytes]], tokenizer: str) -> CaptionedPhoto | str:
-    """The photo, or what is wrong with it."""
+def _check_example(example: Example, checks: Sequence[Check], tokenizer: str) -> CaptionedPhoto | str:
+    """Returns the photo without any captions that have no words, or else a message that says what is wrong with it."""
     try:
         digests = [check(example) for check in checks]
     except DataError as error:
         return str(error)
+
     captions = tuple(caption for caption in example.captions if tokenize(caption, tokenizer))
     if not captions and not example.is_bare:
         return f"{example.path}: no caption with a word in it"

@@ -1,4 +1,4 @@
-"""The captioners by name. A new one is a class and a line here."""
+"""The captioners, their decoding, and their vocabularies. Nothing here knows about rewards."""
 
 from capcritic.learner.policies import lstm
 from capcritic.learner.policies.conv import ConvCaptioner
@@ -10,3 +10,4 @@ CAPTIONERS: dict[str, type[lstm.LstmCaptioner | ConvCaptioner]] = {
     "attentive": lstm.AttentiveCaptioner,
     "conv": ConvCaptioner,
 }
+"""The built-in captioners, by the name that `model.kind` takes. To add one, write a class and list it here."""

@@ -1,4 +1,4 @@
-"""What every captioner provides. Decoding and the losses are written against this alone."""
+"""`Captioner`, the base class of every model that can be trained. Decoding and the losses use nothing else."""
 
 import math
 from abc import ABC, abstractmethod
@@ -11,93 +11,158 @@ from torch import Tensor, nn
 
 from capcritic.learner.policies.vocabulary import Vocabulary
 
-# Named tensors whose first dimension is the batch: "pooled" [B, D], "grid" [B, R, D] with "grid_mask" [B, R], and
-# "objects" with "objects_mask" likewise.
 Features = dict[str, Tensor]
+"""A batch's image features, by name. `Captioner.encode` lists the names and shapes."""
 State = dict[str, Tensor]
-# What features describe: the whole image ("pooled" and "grid"), or the objects that a detector found in it.
+"""All that a captioner remembers between tokens, by name. The first dimension of every tensor is the row."""
 Source = Literal["image", "objects"]
+"""The origin of some features: the whole image ("pooled" and "grid"), or a detector's objects ("objects")."""
 FeatureKind = Literal["pooled", "grid", "cells"]
+"""The output of an image encoder: one vector, a vector for each patch, or the patches averaged into a few cells."""
 
-# Its exponential is exactly 0, yet unlike -inf it gives no NaN when multiplied by that 0.
-_IMPOSSIBLE = -1e9
+# The exponential of this is exactly 0. Unlike -inf, it gives no NaN when it is multiplied by that 0, as in an entropy.
+_BANNED_LOGIT = -1e9
 
 
 def row_count(state: State) -> int:
+    """Returns the number of rows in `state`, which is the first dimension of any of its tensors."""
     return len(next(iter(state.values())))
 
 
 def mean_region(regions: Tensor, mask: Tensor) -> Tensor:
-    """Of each image's own, without its padding."""
+    """Averages `regions` [images, regions, size] to [images, size], leaving out those where `mask` is False."""
     return (regions * mask[:, :, None]).sum(1) / mask.sum(1, keepdim=True)
 
 
 class Captioner(nn.Module, ABC):
+    """A model that writes a caption one token at a time, from an image's features.
+
+    A subclass sets `feature_kind`, and implements three methods:
+
+    - `encode` turns a batch of features into a state, once for each image.
+    - `step` reads one token for each row and predicts the next. Sampling and beam search call it.
+    - `forward` does the same for whole captions at once, by teacher forcing. The XE loss calls it.
+
+    In eval mode, `step` and `forward` must give the same logits for the same tokens. Both return raw logits, with one
+    column for each of the `len(self.vocabulary)` tokens. Token 1, `END`, ends a caption and pads it. It is also the
+    first input, where it stands for the start.
+
+    A state is a dict of tensors whose first dimension is the row. There is one row for each image at first. Decoding
+    then calls `select` to copy, drop and reorder rows, so that each stands for a partly written caption. Everything
+    that depends on the image or on earlier tokens must therefore be in the state, and not in attributes.
+    """
+
     feature_kind: ClassVar[FeatureKind]
-    """What it asks of an image encoder."""
+    """The kind of features that the captioner needs from the image encoder."""
     parallel_forward: ClassVar[bool] = False
-    """Whether `forward` reads all positions at once, which makes its gradient cheaper than that of the steps."""
+    """Whether `forward` reads all positions at once, as a transformer does.
+
+    If so, RL samples without a gradient, and gets it from one teacher-forced pass, which is cheaper. If not, RL
+    differentiates through the calls of `step`.
+    """
     standardizes: ClassVar[bool] = True
-    """Whether it reads its features through their mean and deviation in the training set."""
+    """Whether the captioner calls `standardized`, so that training must measure the features' mean and deviation."""
     beams_at_once: ClassVar[int] = 384
-    """How many a split is decoded with."""
+    """The number of beams in one evaluation batch."""
     longest_caption: float = math.inf
-    """In tokens."""
+    """The most tokens that a caption can have, for a model with a fixed number of positions."""
+
     feature_mean: Tensor
     feature_std: Tensor
     _policy_bias: Tensor
 
     def __init__(self, vocabulary: Vocabulary, inputs: Mapping[str, int]) -> None:
-        """`inputs` has the size of each of the features that it reads."""
+        """`inputs` names the features that the captioner reads, with the size of their vectors: `{"grid": 768}`."""
         super().__init__()
-        self.vocabulary, self.inputs = vocabulary, dict(inputs)
-        self.register_buffer("feature_mean", torch.zeros(sum(inputs.values())))
-        self.register_buffer("feature_std", torch.ones(sum(inputs.values())))
+        self.vocabulary = vocabulary
+        self.inputs = dict(inputs)
+
+        total_size = sum(inputs.values())
+        self.register_buffer("feature_mean", torch.zeros(total_size))
+        self.register_buffer("feature_std", torch.ones(total_size))
+
         bias = torch.zeros(len(vocabulary))
-        bias[vocabulary.banned_tokens] = _IMPOSSIBLE
+        bias[vocabulary.banned_tokens] = _BANNED_LOGIT
         self.register_buffer("_policy_bias", bias, persistent=False)
 
     @abstractmethod
     def encode(self, features: Features) -> State:
-        """The state before the first token."""
+        """Returns the state before the first token, with one row for each image.
+
+        `features` is on the model's device, and holds:
+
+        - "pooled" [images, size], if `feature_kind` is "pooled";
+        - "grid" [images, regions, size] and "grid_mask" [images, regions], if it is "grid" or "cells". The mask is
+          False for the padding of an image that has fewer regions than the others;
+        - "objects" and "objects_mask", shaped like those two, if the model has an object stream.
+
+        An LSTM might return `{"hidden": [images, hidden_size], "cell": [images, hidden_size]}`.
+        """
 
     @abstractmethod
     def forward(self, state: State, inputs: Tensor, mask: Tensor) -> Tensor:
-        """Teacher forcing. Gives the logits that follow each of `inputs[mask]`, so padding costs nothing."""
+        """Returns the logits of the token after each of `inputs[mask]`, as [mask.sum(), vocabulary].
 
-    def forward_samples(self, state: State, inputs: Tensor, mask: Tensor, prefixes: Tensor) -> tuple[Tensor, Tensor]:
-        """`forward` for several captions of each of the state's rows, where equal `prefixes` need be read only once.
+        `state` is from `encode`, and has one row for each caption. `inputs` [captions, length] holds the captions'
+        tokens shifted right by one, so its first column is `END`. `mask` [captions, length] is False for the padding at
+        the end of each row. The logits at a position may depend only on the inputs up to that position.
 
-        Gives logits, and for each of `inputs[mask]`, which of them are its own.
+        If you compute logits as [captions, length, vocabulary], return `logits[mask]`. It is faster to apply the mask
+        before the output layer, so that padding costs nothing there.
         """
-        logits = self(repeat_rows(self, state, len(inputs) // row_count(state)), inputs, mask)
-        return logits, torch.arange(len(logits), device=self.device)
 
     @abstractmethod
     def step(self, state: State, tokens: Tensor) -> tuple[Tensor, State]:
-        """Read one token per row. Gives the next token's logits, and the new state."""
+        """Reads one token for each row, and returns the next token's logits [rows, vocabulary] and the new state.
+
+        `tokens` [rows] is all `END` on the first call. `state` is from `encode`, `select` or the last `step`. Return a
+        new dict, and change neither `state` nor its tensors in place, because one state is decoded from several times.
+        """
 
     def select(self, state: State, rows: Tensor) -> State:
-        """Keep, repeat or reorder rows."""
+        """Returns a state whose row i is row `rows[i]` of `state`. `rows` [new_rows] may repeat, omit and reorder rows.
+
+        Sampling uses this to give an image several captions, and beam search to follow its best beams. Override it only
+        if the state holds something that cannot be indexed along its first dimension, such as a key-value cache object.
+        """
         return {name: tensor.index_select(0, rows) for name, tensor in state.items()}
 
+    def forward_samples(self, state: State, inputs: Tensor, mask: Tensor, prefixes: Tensor) -> tuple[Tensor, Tensor]:
+        """Runs `forward` on several captions for each row of `state`. The captions of one row are adjacent in `inputs`.
+
+        Returns logits [n, vocabulary], and for each of `inputs[mask]`, the index of its row in them. Overriding this is
+        only an optimisation: positions with equal `prefixes` [captions, length] have equal logits, and can share a row.
+        """
+        captions_per_row = len(inputs) // row_count(state)
+        logits = self(repeat_rows(self, state, captions_per_row), inputs, mask)
+        return logits, torch.arange(len(logits), device=self.device)
+
     def policy(self, logits: Tensor, temperature: float = 1.0) -> Tensor:
-        """The log-probabilities that captions are decoded from, and that RL trains: never the unknown word."""
+        """Turns logits into the log-probabilities that captions are decoded from, and that RL trains.
+
+        The vocabulary's banned tokens, such as the unknown word, get a probability of 0.
+        """
         return torch.log_softmax(torch.add(self._policy_bias, logits, alpha=1 / temperature), dim=-1)
 
     def statistics(self, name: str) -> tuple[Tensor, Tensor]:
-        """Views of one input's mean and deviation."""
-        sizes, place = list(self.inputs.values()), list(self.inputs).index(name)
-        return self.feature_mean.split(sizes)[place], self.feature_std.split(sizes)[place]
+        """Returns the mean and standard deviation of the input `name`, as views of the buffers that store them."""
+        sizes = list(self.inputs.values())
+        index = list(self.inputs).index(name)
+        return self.feature_mean.split(sizes)[index], self.feature_std.split(sizes)[index]
 
     def standardized(self, features: Features, name: str) -> Tensor:
+        """Returns `features[name]`, standardized with its mean and standard deviation in the training set."""
         mean, deviation = self.statistics(name)
         return (features[name] - mean) / deviation
 
     def frozen_copy(self) -> Self:
-        """As it is now, whatever training does to this one. The two share the weights that are not trained."""
-        shared = [self.vocabulary, *(weight for weight in self.parameters() if not weight.requires_grad)]
-        return deepcopy(self, {id(each): each for each in shared}).eval().requires_grad_(False)
+        """Returns a copy that training does not change, to be the reference model of the KL penalty.
+
+        To save memory, the copy shares the vocabulary and the weights that are not trained.
+        """
+        frozen_weights = [weight for weight in self.parameters() if not weight.requires_grad]
+        memo = {id(shared): shared for shared in [self.vocabulary, *frozen_weights]}
+        return deepcopy(self, memo).eval().requires_grad_(False)
 
     @property
     def device(self) -> torch.device:
@@ -105,5 +170,6 @@ class Captioner(nn.Module, ABC):
 
 
 def repeat_rows(model: Captioner, state: State, times: int) -> State:
-    """Each row `times` times in a row, so that an image is encoded once for all its captions."""
-    return model.select(state, torch.arange(row_count(state) * times, device=model.device) // times)
+    """Returns a state with `times` adjacent copies of each row, so an image is encoded once for all its captions."""
+    rows = torch.arange(row_count(state) * times, device=model.device) // times
+    return model.select(state, rows)

@@ -1,4 +1,4 @@
-"""The one-layer LSTM captioners. They differ in `encode`, `advance` and `look`."""
+"""The one-layer LSTM captioners, which differ in where the image enters: `encode`, `advance` or `readout`."""
 
 import math
 from abc import abstractmethod
@@ -14,10 +14,12 @@ from capcritic.learner.policies.vocabulary import Vocabulary
 
 
 class LstmCaptioner(Captioner):
-    # The input, forget and output gates, then the cell input.
+    """The word embedding, recurrence and output layer that all the LSTM captioners share."""
+
     gate_blocks: ClassVar[int] = 4
-    recurrent: ClassVar[tuple[str, ...]] = ("hidden", "cell")
-    """The parts of the state that `advance` reads."""
+    """The number of `hidden_size` blocks in a gate layer: the input, forget and output gates, then the cell input."""
+    recurrent_keys: ClassVar[tuple[str, ...]] = ("hidden", "cell")
+    """The entries of the state that `advance` reads."""
 
     def __init__(
         self,
@@ -28,7 +30,8 @@ class LstmCaptioner(Captioner):
         embedding_size: int,
         dropout: float,
     ) -> None:
-        super().__init__(vocabulary, {"pooled" if self.feature_kind == "pooled" else "grid": sizes["image"]})
+        input_name = "pooled" if self.feature_kind == "pooled" else "grid"
+        super().__init__(vocabulary, {input_name: sizes["image"]})
         self.hidden_size = hidden_size
         self.embedding = nn.Embedding(len(vocabulary), embedding_size)
         self.input_gates = nn.Linear(embedding_size, self.gate_blocks * hidden_size)
@@ -38,56 +41,68 @@ class LstmCaptioner(Captioner):
         self.add_image_layers(sizes["image"], hidden_size, embedding_size)
 
     @abstractmethod
-    def add_image_layers(self, feature_size: int, hidden_size: int, embedding_size: int) -> None: ...
+    def add_image_layers(self, feature_size: int, hidden_size: int, embedding_size: int) -> None:
+        """Creates the layers through which this kind of captioner reads the image."""
 
     @abstractmethod
     def advance(self, state: State, word_gates: Tensor) -> State:
-        """One step of the recurrence."""
+        """Returns the state after one step of the recurrence, given the input word's share of the gates."""
 
-    def look(self, state: State, hidden: Tensor) -> Tensor:
-        """The output layer's input, for hidden states [rows, positions, size]. It does not feed the recurrence."""
+    def readout(self, state: State, hidden: Tensor) -> Tensor:
+        """Turns `hidden` [rows, positions, size] into the output layer's input, which does not feed the recurrence."""
         return hidden
 
     def step(self, state: State, tokens: Tensor) -> tuple[Tensor, State]:
         state = self.advance(state, self._word_gates(tokens))
-        return self.output(self.dropout(self.look(state, state["hidden"][:, None])[:, 0])), state
+        readout = self.readout(state, state["hidden"][:, None])[:, 0]
+        return self.output(self.dropout(readout)), state
 
     def forward(self, state: State, inputs: Tensor, mask: Tensor) -> Tensor:
-        # Only the recurrence runs token by token. With the longest captions first, finished ones fall off the end.
+        # Only the recurrence runs token by token. The longest captions come first, so finished ones drop off the end.
         packed = pack_padded_sequence(inputs, mask.sum(1).cpu(), batch_first=True, enforce_sorted=False)
         assert packed.sorted_indices is not None
-        going, hidden = self.select({name: state[name] for name in self.recurrent}, packed.sorted_indices), []
+        active_state = self.select({key: state[key] for key in self.recurrent_keys}, packed.sorted_indices)
+
+        hidden_by_position = []
         for word_gates in self._word_gates(packed.data).split(packed.batch_sizes.tolist()):
-            if len(word_gates) < len(going["hidden"]):
-                going = {name: rows[: len(word_gates)] for name, rows in going.items()}
-            going = self.advance(going, word_gates)
-            hidden.append(going["hidden"])
-        padded, _ = pad_packed_sequence(
-            packed._replace(data=torch.cat(hidden)), batch_first=True, total_length=mask.shape[1]
-        )
-        return self.output(self.dropout(self.look(state, padded)[mask]))
+            active_count = len(word_gates)
+            if active_count < len(active_state["hidden"]):
+                active_state = {key: tensor[:active_count] for key, tensor in active_state.items()}
+            active_state = self.advance(active_state, word_gates)
+            hidden_by_position.append(active_state["hidden"])
+
+        packed_hidden = packed._replace(data=torch.cat(hidden_by_position))
+        hidden, _ = pad_packed_sequence(packed_hidden, batch_first=True, total_length=mask.shape[1])
+        return self.output(self.dropout(self.readout(state, hidden)[mask]))
 
     def zero_state(self, rows: int) -> State:
-        # In the buffers' type, so that under autocast the cell still accumulates in float32.
+        """Returns a hidden state and a cell of zeros."""
+        # They have the buffers' type, so that under autocast the cell still accumulates in float32.
         zeros = self.feature_mean.new_zeros(rows, self.hidden_size)
         return {"hidden": zeros, "cell": zeros}
 
     def update_cell(self, state: State, gates: Tensor, cell_input: Tensor) -> State:
-        write, keep, read = gates.sigmoid().chunk(3, dim=1)
-        cell = keep * state["cell"] + write * cell_input
-        return state | {"hidden": read * cell.tanh(), "cell": cell}
+        """Returns the next state, given the three gates before their sigmoid, and the activated cell input."""
+        input_gate, forget_gate, output_gate = gates.sigmoid().chunk(3, dim=1)
+        cell = forget_gate * state["cell"] + input_gate * cell_input
+        return state | {"hidden": output_gate * cell.tanh(), "cell": cell}
 
-    def plain_step(self, state: State, input_gates: Tensor) -> State:
-        """The textbook LSTM update."""
-        gates, cell_input = (input_gates + self.hidden_gates(state["hidden"])).split(3 * self.hidden_size, dim=1)
+    def lstm_step(self, state: State, input_gates: Tensor) -> State:
+        """Returns the state after a standard LSTM update, given the input's share of the gates."""
+        gates, cell_input = self._pre_activations(state, input_gates)
         return self.update_cell(state, gates, cell_input.tanh())
+
+    def _pre_activations(self, state: State, input_gates: Tensor) -> tuple[Tensor, Tensor]:
+        """Adds the hidden state's share to the input's, and returns the sum as the three gates and the cell input."""
+        gates, cell_input = (input_gates + self.hidden_gates(state["hidden"])).split(3 * self.hidden_size, dim=1)
+        return gates, cell_input
 
     def _word_gates(self, tokens: Tensor) -> Tensor:
         return self.input_gates(self.dropout(self.embedding(tokens)))
 
 
 class FcCaptioner(LstmCaptioner):
-    """The LSTM reads the pooled image once, as if it were a word before the start token."""
+    """An LSTM that reads the pooled image once, as if it were a word before the start token."""
 
     feature_kind = "pooled"
 
@@ -96,17 +111,17 @@ class FcCaptioner(LstmCaptioner):
 
     def encode(self, features: Features) -> State:
         image = self.image(self.standardized(features, "pooled"))
-        return self.plain_step(self.zero_state(len(image)), self.input_gates(image))
+        return self.lstm_step(self.zero_state(len(image)), self.input_gates(image))
 
     def advance(self, state: State, word_gates: Tensor) -> State:
-        return self.plain_step(state, word_gates)
+        return self.lstm_step(state, word_gates)
 
 
 class Att2inCaptioner(LstmCaptioner):
-    """Additive attention over the image grid feeds the cell input, and not the gates."""
+    """An LSTM with additive attention over the image grid, which feeds the cell input and not the gates."""
 
     feature_kind = "grid"
-    recurrent = ("hidden", "cell", "regions", "keys", "padding")
+    recurrent_keys = ("hidden", "cell", "regions", "keys", "padding")
     gate_blocks = 5  # The cell input is the larger of two blocks (maxout).
 
     def add_image_layers(self, feature_size: int, hidden_size: int, embedding_size: int) -> None:
@@ -118,8 +133,8 @@ class Att2inCaptioner(LstmCaptioner):
 
     def encode(self, features: Features) -> State:
         regions = self.dropout(self.image(self.standardized(features, "grid")))
-        image = {"regions": regions, "keys": self.attention_keys(regions), "padding": ~features["grid_mask"]}
-        return self.zero_state(len(regions)) | image
+        image_state = {"regions": regions, "keys": self.attention_keys(regions), "padding": ~features["grid_mask"]}
+        return self.zero_state(len(regions)) | image_state
 
     def advance(self, state: State, word_gates: Tensor) -> State:
         query = self.attention_query(state["hidden"])
@@ -127,38 +142,39 @@ class Att2inCaptioner(LstmCaptioner):
         attention = scores.masked_fill(state["padding"], -torch.inf).softmax(dim=1)
         attended = torch.bmm(attention[:, None], state["regions"]).squeeze(1)
 
-        gates, cell_input = (word_gates + self.hidden_gates(state["hidden"])).split(3 * self.hidden_size, dim=1)
-        cell_input = torch.maximum(*(cell_input + self.attended_cell_input(attended)).chunk(2, dim=1))
-        return self.update_cell(state, gates, cell_input)
+        gates, cell_inputs = self._pre_activations(state, word_gates)
+        first_block, second_block = (cell_inputs + self.attended_cell_input(attended)).chunk(2, dim=1)
+        return self.update_cell(state, gates, torch.maximum(first_block, second_block))
 
 
 class GuidedCaptioner(LstmCaptioner):
-    """The pooled image is added to the LSTM's input and output at every step."""
+    """An LSTM that has the pooled image added to its input and to its output at every step."""
 
     feature_kind: ClassVar[FeatureKind] = "pooled"
-    recurrent = ("hidden", "cell", "image_gates")
+    recurrent_keys = ("hidden", "cell", "image_gates")
 
     def add_image_layers(self, feature_size: int, hidden_size: int, embedding_size: int) -> None:
         self.image = nn.Linear(feature_size, hidden_size)
         self.image_gates = nn.Linear(hidden_size, self.gate_blocks * hidden_size, bias=False)
 
     def encode(self, features: Features) -> State:
-        return self.guided_by(self.standardized(features, "pooled"))
+        return self.encode_pooled(self.standardized(features, "pooled"))
 
-    def guided_by(self, pooled: Tensor) -> State:
+    def encode_pooled(self, pooled: Tensor) -> State:
+        """Returns the state before the first token, from one standardized vector for each image."""
         image = self.dropout(self.image(self.dropout(pooled)).relu())
         # The image's share of the gates is the same at every step, so it is computed once.
         return self.zero_state(len(image)) | {"image": image, "image_gates": self.image_gates(image)}
 
     def advance(self, state: State, word_gates: Tensor) -> State:
-        return self.plain_step(state, word_gates + state["image_gates"])
+        return self.lstm_step(state, word_gates + state["image_gates"])
 
-    def look(self, state: State, hidden: Tensor) -> Tensor:
+    def readout(self, state: State, hidden: Tensor) -> Tensor:
         return hidden + state["image"][:, None]
 
 
 class AttentiveCaptioner(GuidedCaptioner):
-    """The guided captioner, whose output also gets the cells of the image that its state points to."""
+    """The guided captioner, whose output also gets dot-product attention over the cells of the image."""
 
     feature_kind = "cells"
 
@@ -167,13 +183,16 @@ class AttentiveCaptioner(GuidedCaptioner):
         self.regions = nn.Linear(feature_size, hidden_size)
 
     def encode(self, features: Features) -> State:
-        cells, mask = self.standardized(features, "grid"), features["grid_mask"]
-        # One dropout mask for all of an image's cells, which are too alike for separate masks to hide anything.
-        regions = self.regions(cells * self.dropout(torch.ones_like(cells[:, :1])))
-        return self.guided_by(mean_region(cells, mask)) | {"regions": regions, "padding": ~mask}
+        cells = self.standardized(features, "grid")
+        mask = features["grid_mask"]
 
-    def look(self, state: State, hidden: Tensor) -> Tensor:
+        # All of an image's cells share one dropout mask, since they are too alike for separate masks to hide anything.
+        dropout_mask = self.dropout(torch.ones_like(cells[:, :1]))
+        regions = self.regions(cells * dropout_mask)
+        return self.encode_pooled(mean_region(cells, mask)) | {"regions": regions, "padding": ~mask}
+
+    def readout(self, state: State, hidden: Tensor) -> Tensor:
         regions = state["regions"]
         scores = hidden @ regions.mT / math.sqrt(self.hidden_size)
         attention = scores.masked_fill(state["padding"][:, None], -torch.inf).softmax(dim=2)
-        return super().look(state, hidden) + attention @ regions
+        return super().readout(state, hidden) + attention @ regions

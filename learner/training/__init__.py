@@ -1,1 +1,1 @@
-"""The loop that both stages share, with its checkpoints, logs and team of learners."""
+"""The training loop that both stages share, with its checkpoints, logs, validation and data parallelism."""

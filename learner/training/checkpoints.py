@@ -1,4 +1,4 @@
-"""A stage's whole state as one safetensors file, written atomically."""
+"""Checkpoints: a stage's whole state as one safetensors file, which is written atomically."""
 
 import hashlib
 import json
@@ -16,76 +16,89 @@ from capcritic.common.console import say
 from capcritic.common.errors import DamagedError, StorageError
 from capcritic.common.files import parse_record, write_atomically, writing
 
+_STEP_DIGITS = 9
+
 
 class Progress(BaseModel):
+    """The counters of a stage. They are stored as JSON in a checkpoint's metadata."""
+
     format_version: int = 4
     step: int = 0
+    """The number of updates that have been made."""
     best_step: int = 0
+    """The step at which the best model was validated."""
     best_cider: float | None = None
-    """That of the best model."""
+    """The validation CIDEr of the best model."""
     best_score: float | None = None
-    """What made it the best. Earlier versions chose by CIDEr, and have none."""
+    """The weighted validation score that chose the best model. Earlier versions chose by CIDEr, and have none."""
     validations_since_best: int = 0
     owes_validation: bool = False
-    """This step's validation could not get its rewards."""
+    """Whether this step's validation could not get its rewards, and must be repeated when the stage resumes."""
     digest: str | None = None
     """The SHA-256 of the other fields and of every tensor. Earlier versions have none."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """All that is needed to resume a stage."""
+
     progress: Progress
     weights: dict[str, Tensor]
     best_weights: dict[str, Tensor]
     optimizer: dict[int, dict[str, Tensor]]
+    """The optimizer's state for each parameter, by the parameter's index."""
 
 
 class Checkpoints:
-    """The newest few checkpoints of one stage."""
+    """The checkpoint files of one stage, of which the newest `keep` are kept."""
 
     def __init__(self, folder: Path, stage: str, keep: int) -> None:
-        self._folder, self._stage, self._keep = folder, stage, keep
+        self._folder = folder
+        self._stage = stage
+        self._keep = keep
 
     def paths(self) -> list[Path]:
-        """Oldest first."""
-        return sorted(self._folder.glob(f"{self._stage}-{'[0-9]' * 9}.safetensors"))
+        """Returns the paths of the stage's checkpoints, oldest first."""
+        any_step = "[0-9]" * _STEP_DIGITS
+        return sorted(self._folder.glob(f"{self._stage}-{any_step}.safetensors"))
 
     def save(self, checkpoint: Checkpoint) -> None:
-        groups = {"weights": checkpoint.weights, "best": checkpoint.best_weights}
-        groups |= {f"optimizer{index}": state for index, state in checkpoint.optimizer.items()}
-        tensors = {
-            f"{group}/{name}": tensor.cpu().contiguous()
-            for group, members in groups.items()
-            for name, tensor in members.items()
-        }
-        # safetensors refuses two names for one tensor, which is what a tied embedding has.
-        last_names = {tensor.data_ptr(): name for name, tensor in tensors.items()}
-        tensors |= {name: each.clone() for name, each in tensors.items() if last_names[each.data_ptr()] != name}
-        digest = _digest_of(checkpoint.progress.model_dump_json(), tensors)
+        """Writes the checkpoint, and then deletes those that are too old to keep."""
+        tensors = _flatten_tensors(checkpoint)
+        digest = _compute_digest(checkpoint.progress.model_dump_json(), tensors)
         progress = checkpoint.progress.model_copy(update={"digest": digest})
-        content = safetensors.torch.save(tensors, {"progress": progress.model_dump_json()})
-        write_atomically(self._folder / f"{self._stage}-{checkpoint.progress.step:09d}.safetensors", content)
+        content = safetensors.torch.save(tensors, metadata={"progress": progress.model_dump_json()})
+
+        write_atomically(self._folder / f"{self._stage}-{progress.step:0{_STEP_DIGITS}d}.safetensors", content)
         self.prune(self._keep)
 
     def prune(self, keep: int) -> None:
+        """Deletes all but the newest `keep` checkpoints, and any drafts left by a process that was killed mid-write."""
         with writing(self._folder):
-            # Drafts are what a kill in the middle of a write leaves.
-            for path in [*self.paths()[:-keep], *self._folder.glob(".*.draft")]:
+            old_checkpoints = self.paths()[:-keep]
+            drafts = list(self._folder.glob(".*.draft"))
+            for path in old_checkpoints + drafts:
                 path.unlink()
 
     def set_aside_damaged(self) -> None:
-        """Renames the damaged ones that are newer than the newest whole one. With no whole one, it is an error."""
+        """Renames the damaged checkpoints that are newer than the newest intact one, so that they are not loaded.
+
+        Raises `StorageError`, and renames nothing, if every checkpoint is damaged.
+        """
+        paths = self.paths()
         damaged: dict[Path, DamagedError] = {}
-        for path in reversed(self.paths()):
+        for path in reversed(paths):
             try:
                 _load(path)
                 break
             except DamagedError as error:
                 damaged[path] = error
-        if damaged and len(damaged) == len(self.paths()):
-            causes = "\n".join(map(str, damaged.values()))
+
+        if damaged and len(damaged) == len(paths):
+            causes = "\n".join(str(cause) for cause in damaged.values())
             raise StorageError(
-                f"{causes}\nNo earlier checkpoint is whole. Delete the damaged to train {self._stage.upper()} again."
+                f"{causes}\nNo earlier checkpoint is whole. "
+                f"Delete the damaged files to train {self._stage.upper()} again."
             )
         for path, cause in damaged.items():
             with writing(path):
@@ -93,35 +106,56 @@ class Checkpoints:
             say(f"Warning: {cause} It is set aside, and the run goes on from the checkpoint before.")
 
     def load_newest(self) -> Checkpoint | None:
+        """Returns the newest checkpoint, or None if the stage has none."""
         paths = self.paths()
         return _load(paths[-1]) if paths else None
 
 
+def _flatten_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Returns all of a checkpoint's tensors on the CPU, under keys of the form "GROUP/NAME"."""
+    groups = {"weights": checkpoint.weights, "best": checkpoint.best_weights}
+    for index, state in checkpoint.optimizer.items():
+        groups[f"optimizer{index}"] = state
+
+    tensors = {}
+    addresses = set()
+    for group, members in groups.items():
+        for name, tensor in members.items():
+            stored = tensor.cpu().contiguous()
+            if stored.data_ptr() in addresses:  # safetensors refuses two names for one tensor, as in a tied embedding.
+                stored = stored.clone()
+            addresses.add(stored.data_ptr())
+            tensors[f"{group}/{name}"] = stored
+    return tensors
+
+
 def _load(path: Path) -> Checkpoint:
+    """Reads a checkpoint. Raises `DamagedError` if it cannot be parsed, or does not match its digest."""
     try:
         with safe_open(path, "pt") as file:
-            progress_json = (file.metadata() or {}).get("progress", "")
+            metadata = file.metadata() or {}
+            progress_json = metadata.get("progress", "")
             progress = parse_record(Progress, progress_json, path)
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (not a mapping)
     except SafetensorError as error:
         raise DamagedError(f"{path} is damaged ({error}).") from error
     except OSError as error:
         raise StorageError(f"Cannot read {path}: {error.strerror or error}.") from error
-    if progress.digest not in (None, _digest_of(progress_json, tensors)):
+    if progress.digest is not None and progress.digest != _compute_digest(progress_json, tensors):
         raise DamagedError(f"{path} is damaged: its content is not what was written.")
 
-    groups: dict[str, dict[str, Tensor]] = {"weights": {}, "best": {}}
+    groups: dict[str, dict[str, Tensor]] = {}
     for key, tensor in tensors.items():
         group, _, name = key.partition("/")
         groups.setdefault(group, {})[name] = tensor
-    weights = groups.pop("weights")
-    best_weights = groups.pop("best")
+    weights = groups.pop("weights", {})
+    best_weights = groups.pop("best", {})
     optimizer = {int(group.removeprefix("optimizer")): state for group, state in groups.items()}
     return Checkpoint(progress, weights, best_weights, optimizer)
 
 
-def _digest_of(progress_json: str, tensors: Mapping[str, Tensor]) -> str:
-    """Hashes the fields as they are stored, so the digest holds even if a later version reads them otherwise."""
+def _compute_digest(progress_json: str, tensors: Mapping[str, Tensor]) -> str:
+    """Hashes the fields as they are stored, so that the digest holds even if a later version parses them otherwise."""
     fields = json.loads(progress_json) | {"digest": None}
     digest = hashlib.sha256(json.dumps(fields, sort_keys=True).encode())
     for name, tensor in sorted(tensors.items()):

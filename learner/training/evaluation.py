@@ -1,9 +1,9 @@
-"""Captioning a whole split, and scoring it."""
+"""Captions a whole split, and scores the captions."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,38 +12,53 @@ from capcritic.common.caption_stats import caption_stats
 from capcritic.common.messages import RewardBackend, ScoreItem, ScoreRequest
 from capcritic.embedder.devices import autocast
 from capcritic.learner.data.features import ImageSet
-from capcritic.learner.policies.beam_search import NO_RULES, SearchRules, beam_search
+from capcritic.learner.policies.beam_search import beam_search
 from capcritic.learner.policies.captioner import Captioner, Features
 from capcritic.learner.policies.decoding import greedy
+from capcritic.learner.policies.search_rules import NO_RULES, SearchRules
 from capcritic.learner.settings import DecodingSettings
 from capcritic.learner.training.team import SINGLE_LEARNER, Team
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A model's caption for each image of a split, and the mean of each reward and statistic over those captions."""
+
     captions: list[str]
     scores: dict[str, float]
 
 
-def describe(model: Captioner, features: Features, decoding: DecodingSettings) -> list[str]:
-    return _search(model, features, decoding)[0]
+class Prediction(NamedTuple):
+    """One image's caption."""
+
+    text: str
+    cut_off: bool
+    """Whether the length limit ended the caption."""
 
 
 @torch.no_grad()
-def _search(model: Captioner, features: Features, decoding: DecodingSettings) -> tuple[list[str], list[bool]]:
-    """Returns each image's caption, and whether the length limit cut it off."""
+def predict(model: Captioner, features: Features, decoding: DecodingSettings) -> list[Prediction]:
+    """Captions a batch of images by beam search, or by greedy decoding where that gives the same result."""
+    rules = SearchRules(
+        min_length=decoding.min_length,
+        no_repeat=decoding.no_repeat,
+        never_last=tuple(decoding.never_last),
+        unseen_cost=decoding.unseen_cost,
+    )
     model.eval()
     with autocast(model.device):
         state = model.encode(features)
-        rules = SearchRules(decoding.min_length, decoding.no_repeat, tuple(decoding.never_last), decoding.unseen_cost)
         if decoding.beam == 1 and rules == NO_RULES:
             captions = greedy(model, state, decoding.max_length)
         else:
             captions = beam_search(model, state, decoding.max_length, decoding.beam, rules)
+
     texts, ended = captions.decode(model.vocabulary)
-    if decoding.never_last:  # That rule forces an end in the last place, which is the limit's doing too.
-        return texts, captions.mask[:, -1].tolist()
-    return texts, [not has_ended for has_ended in ended]
+    cut_off = [not has_ended for has_ended in ended]
+    if decoding.never_last:
+        # That rule forces an end token into the last position, so a caption that reaches it was ended by the limit.
+        cut_off = captions.mask[:, -1].tolist()
+    return [Prediction(text, is_cut_off) for text, is_cut_off in zip(texts, cut_off, strict=True)]
 
 
 @torch.no_grad()
@@ -53,43 +68,61 @@ def evaluate(
     decoding: DecodingSettings,
     rewards: RewardBackend,
     reference_set: str,
-    also: Iterable[str] = (),
-    options: Mapping[str, Any] | None = None,
+    *,
+    extra_rewards: Iterable[str] = (),
+    reward_options: Mapping[str, Any] | None = None,
     learners: Team = SINGLE_LEARNER,
 ) -> Evaluation:
-    """The rewards `also`, and CIDEr-D if there are references, without the end token. The set is this split's own."""
-    names = dict.fromkeys([*(["cider"] if images.examples[0].captions else []), *also], 1.0)
-    own = np.arange(len(images.examples))[learners.shard(len(images.examples))]
+    """Captions every image, and scores the captions by `extra_rewards`, and by CIDEr-D if the split has references.
+
+    `reference_set` must be this split's own. As in any evaluation, the end token is not scored.
+    """
+    has_references = bool(images.examples[0].captions)
+    weights = {"cider": 1.0} if has_references else {}
+    weights |= dict.fromkeys(extra_rewards, 1.0)
+    local_rows = np.arange(len(images.examples))[learners.shard(len(images.examples))]
     batch_size = max(1, model.beams_at_once // decoding.beam)
 
-    def score_own() -> list[tuple[str, bool, dict[str, list[float]]]]:
-        captions: list[str] = []
-        cut_off: list[bool] = []
+    def evaluate_shard() -> tuple[list[Prediction], list[dict[str, list[float]]]]:
+        """Returns the prediction and the rewards for each of this learner's images."""
+        predictions = []
         answers = []
-        for rows in (own[start : start + batch_size] for start in range(0, len(own), batch_size)):
+        for start in range(0, len(local_rows), batch_size):
+            rows = local_rows[start : start + batch_size]
             with autocast(model.device):
                 features = images.features(rows)
-            texts, were_cut_off = _search(model, features, decoding)
+            batch_predictions = predict(model, features, decoding)
+            predictions.extend(batch_predictions)
+
             items = [
-                ScoreItem(image_id=str(images.examples[row].image_id), captions=[text])
-                for row, text in zip(rows, texts, strict=True)
+                ScoreItem(image_id=str(images.examples[row].image_id), captions=[prediction.text])
+                for row, prediction in zip(rows, batch_predictions, strict=True)
             ]
             request = ScoreRequest(
                 items=items,
                 reference_set=reference_set,
-                rewards=names,
+                rewards=weights,
                 extract=False,
                 filler_penalty=False,
-                **(options or {}),
+                **(reward_options or {}),
             )
-            answers.append(rewards.submit(request))
-            captions += texts
-            cut_off += were_cut_off
-        components = [item.components for answer in answers for item in answer.result().items]
-        return [*zip(captions, cut_off, components, strict=True)]
+            answers.append(rewards.submit(request))  # It is scored while the next batch is decoded.
 
-    scored = [row for share in learners.each(score_own) for row in share]
-    captions, cut_off, components = map(list, zip(*scored, strict=True))
-    means = {name: fmean(by_reward[name][0] for by_reward in components) for name in names}
-    style = caption_stats(captions, model.vocabulary.tokenizer) | {"cut_off": fmean(cut_off)}
-    return Evaluation(captions, means | style)
+        components: list[dict[str, list[float]]] = []
+        for answer in answers:
+            components.extend(item.components for item in answer.result().items)
+        return predictions, components
+
+    all_predictions = []
+    all_components = []
+    for predictions, components in learners.each(evaluate_shard):
+        all_predictions.extend(predictions)
+        all_components.extend(components)
+
+    texts = [prediction.text for prediction in all_predictions]
+    scores = {}
+    for name in weights:
+        scores[name] = fmean(image_rewards[name][0] for image_rewards in all_components)
+    scores |= caption_stats(texts, model.vocabulary.tokenizer)
+    scores["cut_off"] = fmean(prediction.cut_off for prediction in all_predictions)
+    return Evaluation(texts, scores)

@@ -1,4 +1,4 @@
-"""Holding back Ctrl-C and SIGTERM until a step is whole."""
+"""Defers Ctrl-C and SIGTERM, so that training can finish its step and save it."""
 
 import signal
 import threading
@@ -8,28 +8,34 @@ from contextlib import contextmanager
 from types import FrameType
 
 # Wrappers such as `timeout` deliver one signal twice: to the process, and to its group.
-_ECHO_SECONDS = 0.5
+_DUPLICATE_SIGNAL_SECONDS = 0.5
 
 
 @contextmanager
 def deferred_interrupts() -> Iterator[threading.Event]:
-    """The first signal sets the event, and becomes a KeyboardInterrupt when the block ends. A second is immediate."""
-    requested, requested_at = threading.Event(), 0.0
+    """Yields an event that the first SIGINT or SIGTERM sets, and raises `KeyboardInterrupt` when the block then ends.
 
-    def handle(number: int, frame: FrameType | None) -> None:
-        nonlocal requested_at
-        if not requested.is_set():
-            requested_at = time.monotonic()
-            requested.set()
-        elif time.monotonic() - requested_at > _ECHO_SECONDS:
+    A second signal raises `KeyboardInterrupt` at once.
+    """
+    interrupted = threading.Event()
+    interrupted_at = 0.0
+
+    def handle_signal(signal_number: int, frame: FrameType | None) -> None:
+        nonlocal interrupted_at
+        if not interrupted.is_set():
+            interrupted_at = time.monotonic()
+            interrupted.set()
+        elif time.monotonic() - interrupted_at > _DUPLICATE_SIGNAL_SECONDS:
             raise KeyboardInterrupt
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, handle) for number in numbers}
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():  # Python lets no other thread set a handler.
+        for signal_number in (signal.SIGINT, signal.SIGTERM):
+            previous_handlers[signal_number] = signal.signal(signal_number, handle_signal)
     try:
-        yield requested
+        yield interrupted
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-    if requested.is_set():
+        for signal_number, handler in previous_handlers.items():
+            signal.signal(signal_number, handler)
+    if interrupted.is_set():
         raise KeyboardInterrupt

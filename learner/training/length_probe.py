@@ -1,4 +1,4 @@
-"""Finds how long a pretrained model's captions are, so that the length limit does not cut them off."""
+"""Measures how long a pretrained model's captions are, so that the length limit does not cut them off."""
 
 import math
 from collections.abc import Sequence
@@ -12,9 +12,10 @@ from capcritic.learner.policies.decoding import sample
 from capcritic.learner.saved_model import SavedModel
 
 LONGEST_FITTED = 512
+"""The highest length limit, in tokens, that is chosen automatically."""
 _PHOTOS = 6
-_SAMPLES = 3
-# A few samples show the usual length, and thousands have a longer tail.
+_SAMPLES_PER_PHOTO = 3
+# A few samples show the usual length, and the thousands that training draws have a longer tail.
 _HEADROOM = 1.25
 
 
@@ -22,17 +23,23 @@ _HEADROOM = 1.25
 def room_for_its_captions(
     model: SavedModel, examples: Sequence[Example], usual: int, temperature: float, seed: int
 ) -> int:
-    """The limit in tokens: `usual`, unless samples of some of these photos need more."""
+    """Returns a length limit in tokens: `usual`, unless the model's samples for a few of these photos need more."""
     captioner = model.captioner.eval()
-    most = int(min(LONGEST_FITTED, captioner.longest_caption))
-    reader = model.readers()["image"]
+    max_length = int(min(LONGEST_FITTED, captioner.longest_caption))
+    extractor = model.feature_extractors()["image"]
+    stride = math.ceil(len(examples) / _PHOTOS)
+
     torch.manual_seed(seed)
     lengths: list[int] = []
-    for example in examples[:: math.ceil(len(examples) / _PHOTOS)]:
-        features = reader.features([reader.opened(open_image(example.path))])
+    for example in examples[::stride]:
+        features = extractor.extract([extractor.preprocess(open_image(example.path))])
         with autocast(captioner.device):
-            samples = sample(captioner, captioner.encode(features), most, copies=_SAMPLES, temperature=temperature)
+            state = captioner.encode(features)
+            samples = sample(captioner, state, max_length, copies=_SAMPLES_PER_PHOTO, temperature=temperature)
         lengths += samples.mask.sum(1).tolist()
-    # The longest may be a sample that loops, which no limit would let end.
-    needed = sorted(lengths)[-2]
-    return usual if needed <= usual else min(math.ceil(_HEADROOM * needed), most)
+
+    # The longest is left out, since it may be a sample that loops, which no limit would let end.
+    second_longest = sorted(lengths)[-2]
+    if second_longest <= usual:
+        return usual
+    return min(math.ceil(_HEADROOM * second_longest), max_length)

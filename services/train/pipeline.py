@@ -1,7 +1,7 @@
-"""The stages of a run, in order: features, XE, RL, predictions. Each is skipped or resumed if it was begun before."""
+"""Runs the stages of training in order: features, XE, RL, predictions. One that ran before is skipped or resumed."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -15,8 +15,8 @@ from capcritic.common.errors import OwnCodeError, RequestError
 from capcritic.common.files import write_json
 from capcritic.common.messages import RewardBackend, ScoreItem, ScoreRequest
 from capcritic.embedder.devices import keeping_freed_memory, uses_bf16
-from capcritic.learner.data import features
-from capcritic.learner.data.features import ImageSet, image_vectors, joined, live_images
+from capcritic.learner.data.feature_statistics import fit_standardization, image_vectors
+from capcritic.learner.data.features import ImageSet, joined, live_images
 from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.objectives import Objective
 from capcritic.learner.objectives.balance import balanced_weights
@@ -26,8 +26,9 @@ from capcritic.learner.policies.captioner import Source
 from capcritic.learner.saved_model import MODELS_FOLDER, SavedModel
 from capcritic.learner.settings import BY_CIDER, RlSettings, StageSettings
 from capcritic.learner.training.evaluation import Evaluation, evaluate
+from capcritic.learner.training.run_log import Observer
 from capcritic.learner.training.team import SINGLE_LEARNER, Team
-from capcritic.learner.training.trainer import Stage, Trainer, weighted
+from capcritic.learner.training.trainer import Stage, Trainer, weighted_score
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import BUILT_IN, canonical, set_tables
@@ -41,15 +42,23 @@ from capcritic.services.train.image_rewards import ByModel, ImageRewards, scores
 from capcritic.services.train.partly_captioned import PartlyCaptionedRewards, rewards_without_references
 from capcritic.services.train.run_folder import RunFolder, Scores, StageRecord
 
-_NOTABLE_SHARE = 0.1
+# XE warns if the length limit truncates more than this fraction of the training captions.
+_TRUNCATION_WARNING_FRACTION = 0.1
 
 
 def predictions_path(run: Path, split: str, model: str) -> Path:
+    """Returns the file that has the captions of one model (`start`, `xe` or `rl`) for one split."""
     return run / "predictions" / f"{split}-{model}.json"
 
 
 class Pipeline:
+    """One training run, from its features to its predictions. Each learner runs the same pipeline."""
+
+    # `run` sets these.
+    _plan: BackendPlan
     _rewards: RewardBackend
+    _publisher: Publisher
+    _observer: Observer | None
 
     def __init__(
         self,
@@ -60,248 +69,382 @@ class Pipeline:
         cache: Path,
         learners: Team = SINGLE_LEARNER,
     ) -> None:
-        self._run, self._recipe, self._data, self._model, self._learners = run, recipe, data, model, learners
-        self._finetunes = recipe.xe.finetune_encoder and recipe.xe.epochs > 0 and "image" in model.encoders
+        self._run = run
+        self._recipe = recipe
+        self._data = data
+        self._model = model
         self._cache = cache
-        self._validated_rewards: tuple[str, ...] = ()
+        self._learners = learners
+        self._finetunes_encoder = recipe.xe.finetune_encoder and recipe.xe.epochs > 0 and "image" in model.encoders
+
         self._images: dict[Split, ImageSet] = {}
-        self._sets: dict[Split, str] = {}
+        self._set_names: dict[Split, str] = {}
+        """The name of each split's reference set, as the reward back end knows it."""
+        self._validation_rewards: tuple[str, ...] = ()
+        """The rewards that validation computes beside CIDEr-D. There are none until XE is over."""
 
-    def run(self, backend: BackendPlan, is_from_earlier: bool) -> None:
-        recipe, learners, model = self._recipe, self._learners, self._model
-        size = f"{len(model.card.words):,} words" if model.card.words else f"{len(model.captioner.vocabulary):,} tokens"
-        precision = "bf16" if uses_bf16(model.captioner.device) else "float32"
-        say(f"Training on {model.captioner.device} in {precision}, with a vocabulary of {size}.")
-        with_xe = not is_from_earlier and recipe.xe.epochs > 0
-        self._observer = backend.observer(self._run.path.absolute().name)
-        needs_xe = with_xe and "xe" not in self._run.record.stages
-        if with_xe and not needs_xe:
-            self._load("xe")
-        finetuning = needs_xe and self._finetunes
-        with reward_backend(backend, learners) as (self._rewards, publish):
-            self._publish(backend, publish, with_vectors=False)
-            self._open_images(live=finetuning)
-            first = "xe" if with_xe or self._model.card.stage == "xe" else "start"
-            if needs_xe:
-                self._score_as_it_came()
-                with self._reading_ahead(backend):
-                    self._train_xe()
-                self._load("xe")  # As a resumed run does, so that the two go on alike.
-            elif not with_xe:
-                learners.once(
-                    partial(
-                        self._save,
-                        first,
-                        self._evaluate("val").scores["cider"] if self._data.is_captioned("val") else None,
-                    )
-                )
-            if finetuning:
-                self._open_images(live=False)
-            if any("image_vectors" in reward.needs for reward in backend.rewards.values()):
-                self._publish(backend, publish, with_vectors=True)
-            self._validated_rewards = tuple(recipe.rl.rewards) if recipe.rl.steps else ()
-            if recipe.rl.steps and "rl" not in self._run.record.stages:
-                self._train_rl(backend, publish)
+    def run(self, plan: BackendPlan, is_from_earlier: bool) -> None:
+        """Runs what remains of the run. `is_from_earlier` says that the model is from `--from`, and so needs no XE."""
+        self._plan = plan
+        self._announce_model()
+        self._observer = plan.observer(self._run.path.absolute().name)
+
+        has_xe = not is_from_earlier and self._recipe.xe.epochs > 0
+        xe_is_pending = has_xe and "xe" not in self._run.record.stages
+        if has_xe and not xe_is_pending:
+            self._load_model("xe")
+        first_model = "xe" if has_xe or self._model.card.stage == "xe" else "start"
+
+        with reward_backend(plan, self._learners) as (self._rewards, self._publisher):
+            self._publish_reference_sets(with_vectors=False)
+            self._open_images(finetuning=xe_is_pending and self._finetunes_encoder)
+            if xe_is_pending:
+                self._run_xe_stage()
+            elif not has_xe:
+                self._save_starting_model(first_model)
+
+            if self._rewards_need_image_vectors():
+                self._publish_reference_sets(with_vectors=True)
+            model_names = [first_model]
+            if self._recipe.rl.steps:
+                model_names.append("rl")
+                self._validation_rewards = tuple(self._recipe.rl.rewards)
+                if "rl" not in self._run.record.stages:
+                    self._train_rl()
+
             with self._run.timing("predictions"):
-                results = {name: self._predict_saved(name) for name in [first, "rl"][: 2 if recipe.rl.steps else 1]}
-                if self._run.record.as_it_came:
-                    results = {"start": self._run.record.as_it_came} | results
-                self._keep_image_rewards(backend, publish, list(results))
+                results = self._predict_with_all(model_names)
+                self._save_image_rewards(list(results))
         self._run.record.results = results
-        learners.once(self._run.save)
-
-    def _keep_image_rewards(self, plan: BackendPlan, publish: Publisher, models: list[str]) -> None:
-        """Scores each model's predictions by the trained rewards, so that the report can give gains and intervals."""
-        names = [name for name in self._recipe.rl.trained_rewards if canonical(name) not in BY_CIDER]
-        if not (names and self._recipe.rl.steps):
-            return
-        kept = ImageRewards()
-        for split in (split for split in self._images if split != "train"):
-            try:
-                with_vectors = any("image_vectors" in reward.needs for reward in plan.rewards.values())
-                is_ready = self._is_rewarded(split) and (split == "val" or not with_vectors)
-                name = (
-                    self._sets[split] if is_ready else self._published(plan, publish, split, plan.rewards, with_vectors)
-                )
-                kept.splits[split] = self._learners.once(partial(self._image_rewards, split, name, names, models))
-            except (OwnCodeError, RequestError) as error:  # A user's reward may know only the images that it trains on.
-                say(f"Warning: the report has no trained rewards for the {split} split. {error}")
-        self._learners.once(partial(kept.write, self._run.path))
-
-    def _image_rewards(self, split: Split, set_name: str, names: list[str], models: list[str]) -> dict[str, ByModel]:
-        by_reward: dict[str, ByModel] = {name: {} for name in names}
-        for model in models:
-            predictions = json.loads(predictions_path(self._run.path, split, model).read_bytes())
-            scores = scores_of(predictions, self._rewards, set_name, names, self._recipe.rl.reward_options)
-            for name in names:
-                by_reward[name][model] = scores[name]
-        return by_reward
-
-    def _publish(self, plan: BackendPlan, publish: Publisher, with_vectors: bool) -> None:
-        """One set per split: the reward knows only training captions, and a score has its own split's frequencies.
-
-        The images' vectors are those that the captioner reads, so rewards that need them wait until XE is over.
-        """
-        ready = {name: each for name, each in plan.rewards.items() if with_vectors or "image_vectors" not in each.needs}
-        for split in (split for split in self._data.photos if not (with_vectors and split == "test")):
-            rewards = ready if self._is_rewarded(split) else {}
-            self._sets[split] = self._published(plan, publish, split, rewards, with_vectors)
-            if split == "train" and (own := dict.fromkeys(filter(is_own, rewards), 1.0)):
-                say(f"Trying {', '.join(own)} on a reference, and on an empty caption, which a sample can be.")
-                data = self._data.caption_set(split, self._recipe.model)
-                item = ScoreItem(image_id=data.ids[0], captions=data.trial_captions)
-                trial = ScoreRequest(items=[item], reference_set=self._sets[split], rewards=own)
-                self._learners.each(self._rewards.submit(trial).result)
-
-    def _published(
-        self, plan: BackendPlan, publish: Publisher, split: Split, rewards: Mapping[str, Reward], with_vectors: bool
-    ) -> str:
-        """Makes the split's set ready for these rewards and for CIDEr-D, and gives its name."""
-        rewards = {name: BUILT_IN[name] for name in BY_CIDER if self._data.is_captioned(split)} | dict(rewards)
-        shares = split != "train" and any(shares_state(reward) for reward in rewards.values())
-        data = replace(
-            self._data.caption_set(split, self._recipe.model, plan.needs_whole_sets),
-            settings=set_tables(rewards),
-            image_vectors=image_vectors(self._model.captioner, self._images[split]) if with_vectors else None,
-            ranked_as=self._sets["train"] if shares else None,
-        )
-        return publish(named(data), rewards, f"capcritic train: {split}")
-
-    def _is_rewarded(self, split: Split) -> bool:
-        """The test split has the metrics alone, unless it has no references for them."""
-        return split != "test" or not self._data.is_captioned(split)
-
-    def _open_images(self, live: bool) -> None:
-        sources = self._recipe.model.sources
-        with self._run.timing("features"):
-            for split in self._data.photos:
-                self._images[split] = joined(
-                    [self._open(self._data.photos[split], split, source, live) for source in sources]
-                )
         self._learners.once(self._run.save)
 
-    def _open(self, photos: list[CaptionedPhoto], split: Split, source: Source, live: bool) -> ImageSet:
+    def _announce_model(self) -> None:
+        captioner = self._model.captioner
+        words = self._model.card.words
+        size = f"{len(words):,} words" if words else f"{len(captioner.vocabulary):,} tokens"
+        precision = "bf16" if uses_bf16(captioner.device) else "float32"
+        say(f"Training on {captioner.device} in {precision}, with a vocabulary of {size}.")
+
+    # Reference sets
+
+    def _publish_reference_sets(self, with_vectors: bool) -> None:
+        """Gives the reward back end one reference set for each split.
+
+        The training reward then knows only the training captions, and each split is scored with its own frequencies.
+        An image's vector comes from the features that the captioner reads, which XE may change. So the rewards that
+        need image vectors are left out until this is called again `with_vectors`, after XE.
+        """
+        ready_rewards = {
+            name: reward for name, reward in self._plan.rewards.items() if with_vectors or not _needs_vectors(reward)
+        }
+        for split in self._data.photos:
+            if with_vectors and split == "test":
+                continue
+            rewards = ready_rewards if self._is_scored_by_rewards(split) else {}
+            self._set_names[split] = self._publish_split(split, rewards, with_vectors)
+            if split == "train":
+                self._try_user_rewards([name for name in rewards if is_own(name)])
+
+    def _publish_split(self, split: Split, rewards: Mapping[str, Reward], with_vectors: bool) -> str:
+        """Prepares the split's reference set for these rewards and for CIDEr-D, and returns its name."""
+        if self._data.is_captioned(split):
+            rewards = {"cider": BUILT_IN["cider"], **rewards}
+        uses_training_state = split != "train" and any(shares_state(reward) for reward in rewards.values())
+        caption_set = replace(
+            self._data.caption_set(split, self._recipe.model, self._plan.needs_whole_sets),
+            settings=set_tables(rewards),
+            image_vectors=image_vectors(self._model.captioner, self._images[split]) if with_vectors else None,
+            ranked_as=self._set_names["train"] if uses_training_state else None,
+        )
+        return self._publisher(named(caption_set), rewards, f"capcritic train: {split}")
+
+    def _try_user_rewards(self, names: list[str]) -> None:
+        """Calls the user's own rewards once, so that a fault in them shows before any training."""
+        if not names:
+            return
+        say(f"Trying {', '.join(names)} on a reference, and on an empty caption, which a sample can be.")
+        caption_set = self._data.caption_set("train", self._recipe.model)
+        item = ScoreItem(image_id=caption_set.ids[0], captions=caption_set.trial_captions)
+        request = ScoreRequest(items=[item], reference_set=self._set_names["train"], rewards=dict.fromkeys(names, 1.0))
+        answer = self._rewards.submit(request)
+        self._learners.each(answer.result)
+
+    def _is_scored_by_rewards(self, split: Split) -> bool:
+        """Returns whether the run's rewards score the split. Test gets only CIDEr-D, unless it has no references."""
+        return split != "test" or not self._data.is_captioned(split)
+
+    def _rewards_need_image_vectors(self) -> bool:
+        return any(_needs_vectors(reward) for reward in self._plan.rewards.values())
+
+    # Features
+
+    def _open_images(self, finetuning: bool) -> None:
+        """Opens the features of every split. While `finetuning`, they come from the encoder and not from the cache."""
+        with self._run.timing("features"):
+            for split, photos in self._data.photos.items():
+                self._images[split] = self._open_all_streams(photos, split, finetuning)
+        self._learners.once(self._run.save)
+
+    def _open_all_streams(self, photos: list[CaptionedPhoto], split: Split, finetuning: bool) -> ImageSet:
+        return joined([self._open_stream(photos, split, source, finetuning) for source in self._recipe.model.sources])
+
+    def _open_stream(self, photos: list[CaptionedPhoto], split: Split, source: Source, finetuning: bool) -> ImageSet:
         if source in self._data.precomputed:
             return self._data.precomputed[source].images(photos, self._model.captioner.device)
-        finetuned = self._finetunes and source == "image"
-        if finetuned and live:
-            return live_images(photos, self._model.encoders[source])
-        # Features from a fine-tuned encoder serve no other run, and go when the run is deleted.
-        cache = (self._run.path if finetuned else self._cache) / "features"
-        return self._model.cached(photos, source, cache, f"{'Features' if source == 'image' else 'Objects'} ({split})")
 
-    def _reading_ahead(self, plan: BackendPlan) -> AbstractContextManager[None]:
-        """Not where the models would only take the learner's cores."""
-        models, shares_cores = getattr(self._rewards, "models", None), self._model.captioner.device.type == "cpu"
-        if (
-            not (models and plan.server.rewards)
-            or self._learners.rank
-            or (shares_cores and plan.runs_models_on_our_cores)
-        ):
+        cache_root = self._cache
+        if self._finetunes_encoder and source == "image":
+            if finetuning:
+                return live_images(photos, self._model.encoders[source])
+            # A fine-tuned encoder's features serve no other run, so they are kept with the run and deleted with it.
+            cache_root = self._run.path
+        title = "Features" if source == "image" else "Objects"
+        return self._model.cached_images(photos, source, cache_root / "features", label=f"{title} ({split})")
+
+    # Training
+
+    def _run_xe_stage(self) -> None:
+        self._score_zero_shot()
+        with self._prefetch_for_reward_models():
+            self._train_xe()
+        # The saved model is loaded, as it is in a resumed run, so that the two go on alike.
+        self._load_model("xe")
+        if self._finetunes_encoder:
+            self._open_images(finetuning=False)
+
+    def _score_zero_shot(self) -> None:
+        """Writes and scores a pretrained model's captions before XE. That model is not saved, so this cannot wait."""
+        record = self._run.record
+        if self._model.card.stage != "start" or record.as_it_came:
+            return
+        with self._run.timing("predictions"):
+            scores = self._predict("start")
+        record.as_it_came = scores
+        self._learners.once(self._run.save)
+        say(f"The model's zero-shot validation CIDEr is {scores['val']['cider']:.3f}.")
+
+    def _prefetch_for_reward_models(self) -> AbstractContextManager[None]:
+        """Returns a context in which the rewards' models encode the training set in the background, to fill caches."""
+        models = getattr(self._rewards, "models", None)
+        if not models or not self._plan.server.rewards or self._learners.rank != 0:
             return nullcontext()
-        data = self._data.caption_set("train", self._recipe.model, plan.needs_whole_sets)
-        return reading_ahead(models, plan.server.rewards, data)
+        if self._model.captioner.device.type == "cpu" and self._plan.runs_models_on_our_cores:
+            return nullcontext()  # The models would only take the learner's cores.
+        caption_set = self._data.caption_set("train", self._recipe.model, self._plan.needs_whole_sets)
+        return reading_ahead(models, self._plan.server.rewards, caption_set)
 
     def _train_xe(self) -> None:
-        recipe, captioner, images = self._recipe, self._model.captioner, self._images["train"]
+        recipe = self._recipe
+        captioner = self._model.captioner
+        images = self._images["train"]
         if recipe.model.standardize and captioner.standardizes:
-            features.fit_standardization(captioner, images)
+            fit_standardization(captioner, images)
+
         trained: list[tuple[nn.Module, float]] = [(captioner, recipe.xe.lr)]
-        if self._finetunes:
+        if self._finetunes_encoder:
             trained.append((self._model.encoders["image"], recipe.xe.encoder_lr))
-        objective = CrossEntropy(captioner, images, recipe.xe, recipe.decoding.max_length, recipe.seed, self._learners)
-        if objective.truncated_fraction > _NOTABLE_SHARE:
+
+        max_length = recipe.decoding.max_length
+        objective = CrossEntropy(
+            captioner, images, recipe.xe, max_length=max_length, seed=recipe.seed, learners=self._learners
+        )
+        if objective.truncated_fraction > _TRUNCATION_WARNING_FRACTION:
             say(
                 f"Warning: {objective.truncated_fraction:.0%} of the training captions are cut off at "
-                f"{recipe.decoding.max_length} tokens. For longer ones, start a run with a higher decoding.max_length."
+                f"{max_length} tokens. For longer ones, start a run with a higher decoding.max_length."
             )
-        self._train(objective, recipe.xe, trained)
+        self._train_stage(objective, recipe.xe, trained, selection_weights=BY_CIDER)
 
-    def _train_rl(self, backend: BackendPlan, publish: Publisher) -> None:
-        recipe, captioner = self._recipe, self._model.captioner
-        trained = (backend.rewards[canonical(name)] for name, weight in recipe.rl.rewards.items() if weight)
-        settings = recipe.rl.anchored(by_a_reward=not all(map(needs_kl_penalty, trained)))
+    def _train_rl(self) -> None:
+        recipe = self._recipe
+        captioner = self._model.captioner
+        settings = self._rl_settings()
+        if self._data.uncaptioned:
+            images, rewards = self._include_uncaptioned_photos()
+        else:
+            images = self._images["train"]
+            rewards = self._rewards
+
+        objective = Reinforce(
+            captioner,
+            images,
+            settings,
+            max_length=recipe.decoding.max_length,
+            seed=recipe.seed,
+            rewards=rewards,
+            reference_set=self._set_names["train"],
+            # torch's threads spin while they wait for each other, so two pools on the same cores are far slower.
+            overlap_scoring=not self._plan.runs_models_on_our_cores,
+            learners=self._learners,
+        )
+        self._train_stage(objective, settings, [(captioner, recipe.rl.lr)], selection_weights=settings.judged_by)
+
+    def _rl_settings(self) -> RlSettings:
+        """Returns the recipe's RL settings, with the default KL weight and any balanced weights filled in."""
+        recipe = self._recipe
+        weighted_rewards = [self._plan.rewards[canonical(name)] for name, weight in recipe.rl.rewards.items() if weight]
+        a_reward_checks_fluency = not all(needs_kl_penalty(reward) for reward in weighted_rewards)
+        settings = recipe.rl.anchored(a_reward_checks_fluency)
         if settings.kl_weight and recipe.rl.kl_weight is None:
             say(f"These rewards hardly see grammar, so rl.kl_weight={settings.kl_weight} holds the text in place.")
-        images = self._images["train"]
-        scoring = (recipe.decoding.max_length, recipe.seed, self._rewards, self._sets["train"])
-        if settings.balance and settings.rl_weight:
-            weights = self._learners.once(lambda: balanced_weights(captioner, images, settings, *scoring))
-            settings = settings.model_copy(update={"rewards": weights})
-        if self._data.uncaptioned:
-            images, rewards = self._with_uncaptioned(backend, publish)
-            scoring = (recipe.decoding.max_length, recipe.seed, rewards, self._sets["train"])
-        # torch's threads spin while they wait for each other, so two sets on the same cores are far slower.
-        overlap = not backend.runs_models_on_our_cores
-        objective = Reinforce(captioner, images, settings, *scoring, overlap_scoring=overlap, learners=self._learners)
-        self._train(objective, settings, [(captioner, recipe.rl.lr)])
+        if not (settings.balance and settings.rl_weight):
+            return settings
 
-    def _with_uncaptioned(self, plan: BackendPlan, publish: Publisher) -> tuple[ImageSet, RewardBackend]:
-        """All the training photos, and a back end that scores the uncaptioned ones by the rewards that can."""
+        measure_weights = partial(
+            balanced_weights,
+            self._model.captioner,
+            self._images["train"],
+            settings,
+            max_length=recipe.decoding.max_length,
+            seed=recipe.seed,
+            rewards=self._rewards,
+            reference_set=self._set_names["train"],
+        )
+        return settings.model_copy(update={"rewards": self._learners.once(measure_weights)})
+
+    def _include_uncaptioned_photos(self) -> tuple[ImageSet, RewardBackend]:
+        """Returns all the training photos, and a back end that scores the uncaptioned ones by the rewards that can."""
         photos = [*self._data.photos["train"], *self._data.uncaptioned]
         with self._run.timing("features"):
-            images = joined([self._open(photos, "train", source, live=False) for source in self._recipe.model.sources])
-        rewards = rewards_without_references(plan.rewards, self._recipe.rl.rewards)
-        data = named(self._data.uncaptioned_set(self._recipe.model))
-        set_name = publish(data, rewards, "capcritic train: uncaptioned")
-        return images, PartlyCaptionedRewards(self._rewards, frozenset(data.ids), set_name, rewards.keys())
+            images = self._open_all_streams(photos, "train", finetuning=False)
 
-    def _train(self, objective: Objective, settings: StageSettings, trained: list[tuple[nn.Module, float]]) -> None:
+        rewards = rewards_without_references(self._plan.rewards, self._recipe.rl.rewards)
+        uncaptioned_set = named(self._data.uncaptioned_set(self._recipe.model))
+        set_name = self._publisher(uncaptioned_set, rewards, "capcritic train: uncaptioned")
+        return images, PartlyCaptionedRewards(self._rewards, frozenset(uncaptioned_set.ids), set_name, rewards.keys())
+
+    def _train_stage(
+        self,
+        objective: Objective,
+        settings: StageSettings,
+        trained: Sequence[tuple[nn.Module, float]],
+        selection_weights: Mapping[str, float],
+    ) -> None:
+        """Trains one stage to its end, saves its best model, and records the stage as finished."""
         self._model.card.stage = objective.name
-        judged_by = settings.judged_by if isinstance(settings, RlSettings) else BY_CIDER
-        start = None if judged_by == BY_CIDER else weighted(self._evaluate("val").scores, judged_by)
+        start_score = None
+        if selection_weights != BY_CIDER:
+            start_score = weighted_score(self._evaluate("val").scores, selection_weights)
+
+        def save_best(cider: float | None, score: float) -> None:
+            gain = None if start_score is None else score - start_score
+            self._save_model(objective.name, val_cider=cider, val_gain=gain)
+
         stage = Stage(
             objective,
             settings,
             trained,
             validate=lambda: self._evaluate("val").scores,
-            on_best=lambda cider, score: self._save(objective.name, cider, None if start is None else score - start),
+            on_best=save_best,
             start_cider=self._model.card.val_cider,
             validation_images=len(self._images["val"].examples),
-            judged_by=judged_by,
+            selection_weights=selection_weights,
         )
-        recipe = self._recipe
+        trainer = Trainer(
+            stage,
+            self._run.path,
+            self._recipe.checkpoint,
+            seed=self._recipe.seed,
+            learners=self._learners,
+            observer=self._observer,
+        )
         with keeping_freed_memory(self._model.captioner.device):
-            progress = Trainer(
-                stage, self._run.path, recipe.checkpoint, recipe.seed, self._learners, self._observer
-            ).run()
+            progress = trainer.run()
         self._run.record.stages[objective.name] = StageRecord(steps=progress.step, best_step=progress.best_step)
         self._learners.once(self._run.save)
 
-    def _score_as_it_came(self) -> None:
-        """A pretrained model is not saved before XE, so its captions are written now."""
-        if self._model.card.stage == "start" and not self._run.record.as_it_came:
-            with self._run.timing("predictions"):
-                self._run.record.as_it_came = self._predict("start")
-            self._learners.once(self._run.save)
-            say(f"As it came, the model's validation CIDEr is {self._run.record.as_it_came['val']['cider']:.3f}.")
+    # Predictions
 
-    def _predict_saved(self, name: str) -> dict[str, Scores]:
-        self._load(name)
-        return self._predict(name)
+    def _predict_with_all(self, model_names: list[str]) -> dict[str, dict[str, Scores]]:
+        """Writes the predictions of each saved model, and returns the scores by model and split, zero-shot first."""
+        results = {}
+        if self._run.record.as_it_came:
+            results["start"] = self._run.record.as_it_came
+        for name in model_names:
+            self._load_model(name)
+            results[name] = self._predict(name)
+        return results
 
-    def _predict(self, name: str) -> dict[str, Scores]:
-        """Score the model, and write its captions in COCO's results format."""
+    def _predict(self, model_name: str) -> dict[str, Scores]:
+        """Writes the current model's captions in COCO's results format, and returns their scores by split."""
         scores: dict[str, Scores] = {}
-        for split in (split for split in self._images if split != "train"):
+        for split in self._held_out_splits():
             evaluation = self._evaluate(split)
             pairs = zip(self._images[split].examples, evaluation.captions, strict=True)
             rows = [{"image_id": example.image_id, "caption": caption} for example, caption in pairs]
-            self._learners.once(partial(write_json, predictions_path(self._run.path, split, name), rows))
+            self._learners.once(partial(write_json, predictions_path(self._run.path, split, model_name), rows))
             scores[split] = evaluation.scores
         return scores
 
     def _evaluate(self, split: Split) -> Evaluation:
-        recipe, images, references = self._recipe, self._images[split], self._sets[split]
-        also = self._validated_rewards if self._is_rewarded(split) else ()
-        scoring = (self._rewards, references, also, recipe.rl.reward_options)
-        return evaluate(self._model.captioner, images, recipe.decoding, *scoring, self._learners)
+        return evaluate(
+            self._model.captioner,
+            self._images[split],
+            self._recipe.decoding,
+            rewards=self._rewards,
+            reference_set=self._set_names[split],
+            extra_rewards=self._validation_rewards if self._is_scored_by_rewards(split) else (),
+            reward_options=self._recipe.rl.reward_options,
+            learners=self._learners,
+        )
 
-    def _save(self, name: str, val_cider: float | None, val_gain: float | None = None) -> None:
+    def _held_out_splits(self) -> list[Split]:
+        return [split for split in self._images if split != "train"]
+
+    def _save_image_rewards(self, model_names: list[str]) -> None:
+        """Saves the trained rewards of each predicted caption, so that the report can give gains and intervals."""
+        reward_names = [name for name in self._recipe.rl.trained_rewards if canonical(name) != "cider"]
+        if not reward_names or not self._recipe.rl.steps:
+            return
+
+        image_rewards = ImageRewards()
+        for split in self._held_out_splits():
+            try:
+                set_name = self._set_with_all_rewards(split)
+                score = partial(self._score_predictions, split, set_name, reward_names, model_names)
+                image_rewards.splits[split] = self._learners.once(score)
+            except (OwnCodeError, RequestError) as error:  # A user's reward may know only the images that it trains on.
+                say(f"Warning: the report has no trained rewards for the {split} split. {error}")
+        self._learners.once(partial(image_rewards.write, self._run.path))
+
+    def _set_with_all_rewards(self, split: Split) -> str:
+        """Returns the name of a reference set of the split that every reward can score, and publishes it if need be."""
+        with_vectors = self._rewards_need_image_vectors()
+        lacks_vectors = with_vectors and split == "test"
+        if self._is_scored_by_rewards(split) and not lacks_vectors:
+            return self._set_names[split]
+        return self._publish_split(split, self._plan.rewards, with_vectors)
+
+    def _score_predictions(
+        self, split: Split, set_name: str, reward_names: list[str], model_names: list[str]
+    ) -> dict[str, ByModel]:
+        """Returns the score of each of the split's predictions, by reward and then by model."""
+        by_reward: dict[str, ByModel] = {name: {} for name in reward_names}
+        for model_name in model_names:
+            predictions = json.loads(predictions_path(self._run.path, split, model_name).read_bytes())
+            scores = scores_of(predictions, self._rewards, set_name, reward_names, self._recipe.rl.reward_options)
+            for reward_name in reward_names:
+                by_reward[reward_name][model_name] = scores[reward_name]
+        return by_reward
+
+    # Saved models
+
+    def _save_starting_model(self, name: str) -> None:
+        """Saves the model that RL starts from, in a run that has no XE stage."""
+        val_cider = self._evaluate("val").scores["cider"] if self._data.is_captioned("val") else None
+        self._learners.once(lambda: self._save_model(name, val_cider))
+
+    def _save_model(self, name: str, val_cider: float | None, val_gain: float | None = None) -> None:
         card = self._model.card
-        card.val_cider, card.val_gain, card.decoding = val_cider, val_gain, self._recipe.decoding
+        card.val_cider = val_cider
+        card.val_gain = val_gain
+        card.decoding = self._recipe.decoding
         card.recipe = self._recipe.model_dump(mode="json")
         self._model.save(self._run.path / MODELS_FOLDER / name)
 
-    def _load(self, name: str) -> None:
-        self._model = self._model.as_saved(self._run.path / MODELS_FOLDER / name)
+    def _load_model(self, name: str) -> None:
+        self._model = self._model.reload(self._run.path / MODELS_FOLDER / name)
+
+
+def _needs_vectors(reward: Reward) -> bool:
+    return "image_vectors" in reward.needs

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tiny import SIZES, random_features
 from torch.nn import functional
 
-from capcritic.learner.policies.conv import KERNEL, LAYERS
+from capcritic.learner.policies.conv import KERNEL_SIZE, LAYER_COUNT
 from capcritic.learner.policies.decoding import Captions
 from capcritic.learner.policies.teacher_forcing import teacher_forced_logits
 from capcritic.learner.policies.vocabulary import END, Vocabulary
@@ -63,10 +63,10 @@ def test_it_is_the_published_architecture():
         given = features[stream.name][0]
         words, regions = stream.word(stream.embedding(inputs[0])), stream.regions(given)
         hidden = torch.cat([words, stream.image(given.mean(0)).relu().expand_as(words)], dim=1)
-        assert len(stream.layers) == LAYERS == KERNEL == 5
+        assert len(stream.layers) == LAYER_COUNT == KERNEL_SIZE == 5
         for layer in stream.layers:
-            kernel = layer.convolution.weight.unflatten(1, (KERNEL, -1)).transpose(1, 2)
-            convolved = functional.conv1d(hidden.T, kernel, layer.convolution.bias, padding=KERNEL - 1)[:, :9].T
+            kernel = layer.convolution.weight.unflatten(1, (KERNEL_SIZE, -1)).transpose(1, 2)
+            convolved = functional.conv1d(hidden.T, kernel, layer.convolution.bias, padding=KERNEL_SIZE - 1)[:, :9].T
             gated = convolved[:, :8] * convolved[:, 8:].sigmoid()
             attended = functional.scaled_dot_product_attention((layer.query(gated) + words) * half, regions, regions)
             hidden = ((gated + layer.attended(attended)) * half + layer.shortcut(hidden)) * half

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from tiny import distributions, every_caption, random_features, tiny_captioner, token_log_probs
 
 from capcritic.learner.policies import CAPTIONERS
-from capcritic.learner.policies.beam_search import SearchRules, beam_search
+from capcritic.learner.policies.beam_search import beam_search
 from capcritic.learner.policies.captioner import repeat_rows
 from capcritic.learner.policies.decoding import greedy, sample
+from capcritic.learner.policies.search_rules import SearchRules
 from capcritic.learner.policies.teacher_forcing import rescore
 from capcritic.learner.policies.vocabulary import END, UNKNOWN
 

@@ -7,7 +7,8 @@ from capcritic.common.errors import DataError
 from capcritic.common.readers.examples import read_examples
 from capcritic.embedder.images.backbone import EncoderSettings, ImageEncoder
 from capcritic.embedder.images.files import check_image
-from capcritic.learner.data.features import ImageSet, cached_images, fit_standardization, image_vectors, live_images
+from capcritic.learner.data.feature_statistics import fit_standardization, image_vectors
+from capcritic.learner.data.features import ImageSet, cached_images, live_images
 from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.services.train.sample import write_sample
 

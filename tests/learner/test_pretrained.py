@@ -12,10 +12,11 @@ from tiny_pretrained import FAMILIES, plain_model, save_captioner
 
 from capcritic.common.errors import SettingError
 from capcritic.learner.objectives.losses import cross_entropy_loss
-from capcritic.learner.policies.beam_search import SearchRules, beam_search
+from capcritic.learner.policies.beam_search import beam_search
 from capcritic.learner.policies.decoding import Captions, greedy, sample
-from capcritic.learner.policies.pretrained.storage import load_halves, save_whole
+from capcritic.learner.policies.pretrained.storage import load_captioner_and_tower, save_full_model
 from capcritic.learner.policies.pretrained.subwords import SubwordVocabulary
+from capcritic.learner.policies.search_rules import SearchRules
 from capcritic.learner.policies.teacher_forcing import rescore
 from capcritic.learner.policies.vocabulary import END
 from capcritic.learner.settings import DecodingSettings, ModelSettings
@@ -28,8 +29,8 @@ def folder(request, tmp_path_factory):
     return save_captioner(tmp_path_factory.mktemp(request.param), request.param)
 
 
-def halves(folder, prompt=""):
-    captioner, tower = load_halves(str(folder), ModelSettings(pretrained=str(folder), prompt=prompt))
+def load_small_model(folder, prompt=""):
+    captioner, tower = load_captioner_and_tower(str(folder), ModelSettings(pretrained=str(folder), prompt=prompt))
     with torch.no_grad():  # So that captions end, at different lengths.
         head = captioner.family.decoder.get_output_embeddings()
         head.weight[captioner.vocabulary.end_id] *= 3
@@ -52,7 +53,7 @@ def own_logits(model, processor, vocabulary, photo, tokens):
 def test_sampled_rescored_and_the_models_own_log_probabilities_and_gradients_agree(
     folder, prompt, temperature, tmp_path
 ):
-    captioner, tower = halves(folder, prompt)
+    captioner, tower = load_small_model(folder, prompt)
     vocabulary, state = captioner.vocabulary, state_of(captioner, tower)
     with torch.no_grad():
         samples = sample(captioner, state, 12, copies=8, temperature=temperature)
@@ -60,7 +61,7 @@ def test_sampled_rescored_and_the_models_own_log_probabilities_and_gradients_agr
     assert len(mask.sum(1).unique()) > 1, "there must be padding"
     torch.testing.assert_close(again.log_probs[mask], samples.log_probs[mask], atol=1e-4, rtol=1e-4)
 
-    save_whole(captioner, tower, DecodingSettings(), tmp_path)
+    save_full_model(captioner, tower, DecodingSettings(), tmp_path)
     (model, processor), expected = plain_model(tmp_path), []
     for row, tokens in enumerate(each[own].tolist() for each, own in zip(samples.tokens, mask, strict=True)):
         logits = own_logits(model, processor, vocabulary, PHOTOS[row // 8], tokens) / temperature
@@ -77,7 +78,7 @@ def test_sampled_rescored_and_the_models_own_log_probabilities_and_gradients_agr
 
 
 def test_linear_layers_read_no_padding_and_each_shared_beginning_once(folder):
-    captioner, tower = halves(folder, "a big")
+    captioner, tower = load_small_model(folder, "a big")
     state, tokens_read = state_of(captioner, tower), []
     with torch.no_grad():
         samples = sample(captioner, state, 12, copies=8, temperature=0.3)
@@ -92,7 +93,7 @@ def test_linear_layers_read_no_padding_and_each_shared_beginning_once(folder):
 
 @torch.no_grad()
 def test_first_words_are_drawn_from_the_whole_distribution(folder):
-    captioner, tower = halves(folder)
+    captioner, tower = load_small_model(folder)
     state = captioner.select(state_of(captioner, tower), torch.tensor([0]))
     counts = sample(captioner, state, 1, copies=20_000).tokens[:, 0].bincount(minlength=len(captioner.vocabulary))
     expected = captioner.policy(captioner.step(state, torch.tensor([END]))[0])[0].exp()
@@ -102,8 +103,8 @@ def test_first_words_are_drawn_from_the_whole_distribution(folder):
 
 @torch.no_grad()
 def test_a_saved_model_generates_our_captions_without_us(folder, tmp_path):
-    captioner, tower = halves(folder)
-    save_whole(captioner, tower, DecodingSettings(beam=1, max_length=8), tmp_path)
+    captioner, tower = load_small_model(folder)
+    save_full_model(captioner, tower, DecodingSettings(beam=1, max_length=8), tmp_path)
     (model, processor), tokenizer = plain_model(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
     # BLIP's generate does not read the folder's defaults.
     options = {"generation_config": model.generation_config} if model.config.model_type == "blip" else {}
@@ -116,10 +117,10 @@ def test_a_saved_model_generates_our_captions_without_us(folder, tmp_path):
 
 
 def test_a_saved_frozen_encoder_finds_its_cached_features(folder, tmp_path):
-    captioner, tower = halves(folder)
+    captioner, tower = load_small_model(folder)
     before = tower.fingerprint()
-    save_whole(captioner, tower, DecodingSettings(), tmp_path)
-    assert halves(tmp_path)[1].fingerprint() == before
+    save_full_model(captioner, tower, DecodingSettings(), tmp_path)
+    assert load_small_model(tmp_path)[1].fingerprint() == before
 
 
 def test_no_tensor_is_left_on_the_wrong_device(folder):
@@ -133,13 +134,13 @@ def test_no_tensor_is_left_on_the_wrong_device(folder):
         return loss.item()
 
     uniforms = torch.rand(5, 6, 1)
-    expected, parts = work(*halves(folder)), halves(folder)
+    expected, parts = work(*load_small_model(folder)), load_small_model(folder)
     with second_device() as device:
         assert work(*(part.to(device) for part in parts)) == pytest.approx(expected, rel=0.01)
 
 
 def test_captions_stay_text(folder):
-    vocabulary = halves(folder)[0].vocabulary
+    vocabulary = load_small_model(folder)[0].vocabulary
     assert vocabulary.decode(vocabulary.encode(" a big red circle\n")) == "a big red circle"
     tokens = vocabulary.encode("a [SEP] <|endoftext|> dog")
     assert Captions(torch.tensor([tokens])).mask.all() and vocabulary.decode(tokens).endswith("dog")
@@ -159,14 +160,14 @@ def test_captions_stay_text(folder):
 def test_another_kind_of_model_is_refused_by_its_configuration(tmp_path, config, message):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(SettingError, match=message):
-        load_halves(str(tmp_path), ModelSettings())
+        load_captioner_and_tower(str(tmp_path), ModelSettings())
 
 
 def test_a_model_without_its_tokenizer_is_refused(tmp_path):
     for path in save_captioner(tmp_path, "blip").glob("tokenizer*"):
         path.unlink()
     with pytest.raises(SettingError, match="tokenizer"):
-        load_halves(str(tmp_path), ModelSettings())
+        load_captioner_and_tower(str(tmp_path), ModelSettings())
 
 
 @pytest.mark.parametrize("caption", ["a man's t-shirt isn't red, at 3.50 or 1,000.", "dogs, 2 and/or 3"])

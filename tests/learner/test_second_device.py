@@ -14,7 +14,8 @@ from capcritic.embedder.images.backbone import EncoderSettings, ImageEncoder
 from capcritic.embedder.images.detector import Detector, DetectorSettings
 from capcritic.embedder.images.files import check_image
 from capcritic.embedder.text.sentences import SentenceModel
-from capcritic.learner.data.features import ImageSet, cached_images, fit_standardization, image_vectors, joined
+from capcritic.learner.data.feature_statistics import fit_standardization, image_vectors
+from capcritic.learner.data.features import ImageSet, cached_images, joined
 from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.objectives.rl import Reinforce
 from capcritic.learner.objectives.xe import CrossEntropy

@@ -1,4 +1,4 @@
-"""A second device, on any machine: tensors that say they are on `meta`, hold real values, and mix as CUDA's do."""
+"""A fake GPU for any machine. Its tensors claim to be on `meta`, hold real values, and obey CUDA's rules on mixing."""
 
 from contextlib import contextmanager
 
@@ -9,81 +9,106 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 DEVICE = torch.device("meta")
 aten = torch.ops.aten
-# With CUDA too, these take tensors from the host after their first argument.
-_TAKE_HOST_TENSORS = {aten.index, aten.index_put, aten.index_put_, aten.copy_, aten._pack_padded_sequence}
-# Each makes the host wait for CUDA: it reads a value, or its result's shape depends on one.
-_WAITING = {aten._local_scalar_dense, aten.nonzero, aten._unique2, aten.masked_select, aten.equal, aten.is_nonzero}
+# On CUDA too, these operations accept CPU tensors after their first argument.
+_ACCEPT_CPU_ARGUMENTS = {aten.index, aten.index_put, aten.index_put_, aten.copy_, aten._pack_padded_sequence}
+# These operations make the host wait for CUDA, because they read a value, or their result's shape depends on one.
+_SYNCING = {aten._local_scalar_dense, aten.nonzero, aten._unique2, aten.masked_select, aten.equal, aten.is_nonzero}
 syncs = []
-"""What would have made the host wait. Tests clear it."""
+"""The names of the calls that would have made the host wait for a GPU. Tests clear this list."""
 
 
 class OnDevice(torch.Tensor):
+    """A tensor on the fake device, which wraps a CPU tensor."""
+
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, held):
-        layout = {"strides": held.stride(), "storage_offset": held.storage_offset(), "dtype": held.dtype}
-        tensor = torch.Tensor._make_wrapper_subclass(cls, held.shape, device=DEVICE, **layout)
-        tensor.held = held
+    def __new__(cls, cpu_tensor):
+        tensor = torch.Tensor._make_wrapper_subclass(
+            cls,
+            cpu_tensor.shape,
+            device=DEVICE,
+            strides=cpu_tensor.stride(),
+            storage_offset=cpu_tensor.storage_offset(),
+            dtype=cpu_tensor.dtype,
+        )
+        tensor.cpu_tensor = cpu_tensor
         return tensor
 
     @classmethod
     def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
-        return _run(operation, args, kwargs or {})
+        return _dispatch(operation, args, kwargs or {})
 
     def tolist(self):
         syncs.append("tolist")
-        return self.held.tolist()
+        return self.cpu_tensor.tolist()
 
     def __repr__(self):
-        return f"OnDevice({self.held})"
+        return f"OnDevice({self.cpu_tensor})"
 
 
-def _run(operation, args, kwargs):
-    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-    there = [each for each in tensors if isinstance(each, OnDevice)]
-    here = [each for each in tensors if not isinstance(each, OnDevice) and each.ndim]
-    if there and here and not (operation.overloadpacket in _TAKE_HOST_TENSORS and tensors[0] is there[0]):
+def _dispatch(operation, args, kwargs):
+    """Runs an operation on the wrapped CPU tensors, after checking its devices and recording any sync."""
+    kind = operation.overloadpacket
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    on_device = [tensor for tensor in tensors if isinstance(tensor, OnDevice)]
+    on_cpu = [tensor for tensor in tensors if not isinstance(tensor, OnDevice) and tensor.ndim]  # Scalars may mix.
+    if on_device and on_cpu and not (kind in _ACCEPT_CPU_ARGUMENTS and tensors[0] is on_device[0]):
         raise RuntimeError(f"{operation} was given tensors on two devices")
-    target = kwargs.get("device") or (DEVICE if there else None)
-    is_masked = operation.overloadpacket is aten.index and any(each.dtype == torch.bool for each in tensors[1:])
-    crosses = operation.overloadpacket is aten._to_copy and bool(there) != (target == DEVICE)
-    if crosses or (there and (here or is_masked or operation.overloadpacket in _WAITING)):
+
+    result_device = kwargs.get("device") or (DEVICE if on_device else None)
+    indexes_by_mask = kind is aten.index and any(tensor.dtype == torch.bool for tensor in tensors[1:])
+    changes_device = kind is aten._to_copy and bool(on_device) != (result_device == DEVICE)
+    if changes_device or (on_device and (on_cpu or indexes_by_mask or kind in _SYNCING)):
         syncs.append(str(operation))
-    if target == DEVICE and "device" in kwargs:
+
+    if result_device == DEVICE and "device" in kwargs:
         kwargs = kwargs | {"device": torch.device("cpu")}
-    held_args, held_kwargs = tree_map_only(OnDevice, lambda each: each.held, (args, kwargs))
-    result = operation(*held_args, **held_kwargs)
-    if operation is aten._pack_padded_sequence.default and there:  # The batch sizes stay on the host.
+    cpu_args, cpu_kwargs = tree_map_only(OnDevice, lambda tensor: tensor.cpu_tensor, (args, kwargs))
+    result = operation(*cpu_args, **cpu_kwargs)
+    if operation is aten._pack_padded_sequence.default and on_device:  # The batch sizes stay on the host.
         return OnDevice(result[0]), result[1]
-    if target != DEVICE:
+    if result_device != DEVICE:
         return result
-    given = {id(each.held): each for each in there}
-    return tree_map_only(torch.Tensor, lambda each: given[id(each)] if id(each) in given else OnDevice(each), result)
+
+    # An in-place operation must return the wrapper that it was given.
+    wrappers = {id(tensor.cpu_tensor): tensor for tensor in on_device}
+
+    def wrap(tensor):
+        return wrappers[id(tensor)] if id(tensor) in wrappers else OnDevice(tensor)
+
+    return tree_map_only(torch.Tensor, wrap, result)
 
 
-class _Factories(TorchDispatchMode):
+class _FactoryMode(TorchDispatchMode):
+    """Catches the operations that have no `OnDevice` argument, such as `torch.zeros(..., device=DEVICE)`."""
+
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        return _run(operation, args, kwargs or {})
+        return _dispatch(operation, args, kwargs or {})
 
 
-class _Literals(TorchFunctionMode):
-    """torch skips the values of a literal that is made on `meta`."""
+class _LiteralMode(TorchFunctionMode):
+    """Catches the calls that make a tensor from Python or numpy values, since on `meta` torch drops those values."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if function is torch.Tensor.new_tensor and isinstance(args[0], OnDevice):
             syncs.append("new_tensor")
-            return OnDevice(args[0].held.new_tensor(*args[1:], **kwargs))
+            return OnDevice(args[0].cpu_tensor.new_tensor(*args[1:], **kwargs))
         if function is torch.tensor and kwargs.get("device") == DEVICE:
             syncs.append("tensor")
             return OnDevice(function(*args, **kwargs | {"device": "cpu"}))
         if function is torch.Tensor.__getitem__ and isinstance(args[0], OnDevice) and not torch.is_tensor(args[1]):
-            index = args[1] if isinstance(args[1], tuple) else (args[1],)
-            return args[0][tuple(torch.tensor(each) if hasattr(each, "tobytes") else each for each in index)]
+            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+            return args[0][tuple(_numpy_to_tensor(index) for index in indices)]
         return function(*args, **kwargs)
+
+
+def _numpy_to_tensor(index):
+    return torch.tensor(index) if hasattr(index, "tobytes") else index
 
 
 @contextmanager
 def second_device():
-    with _Factories(), _Literals():
+    """Yields the fake device, which works only within the block."""
+    with _FactoryMode(), _LiteralMode():
         yield DEVICE

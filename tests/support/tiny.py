@@ -13,15 +13,24 @@ FEATURES = 5
 SIZES = {"image": FEATURES, "objects": 3}
 _TRANSFORMER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 _PATCHES = _TRANSFORMER | {"image_size": 32, "patch_size": 8}
-_DETR_HALF = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+_DETR_SIZES = {
+    "encoder_layers": 1,
+    "encoder_attention_heads": 2,
+    "encoder_ffn_dim": 16,
+    "decoder_layers": 1,
+    "decoder_attention_heads": 2,
+    "decoder_ffn_dim": 16,
+}
 
 
 def tiny_captioner(kind, words="abcdef", seed=0, sharpness=1.0, dropout=0.0):
+    """Returns a captioner with random weights. A higher `sharpness` scales them up, so that it is more confident."""
     torch.manual_seed(seed)
     model = CAPTIONERS[kind](Vocabulary(list(words)), SIZES, hidden_size=8, embedding_size=6, dropout=dropout)
+    # Through the five layers of `conv`, the factor would compound until rounding decided the words.
+    scaled_module = model.output if kind == "conv" else model
     with torch.no_grad():
-        # Through five layers, the factor would compound until rounding decided the words.
-        for weight in (model.output if kind == "conv" else model).parameters():
+        for weight in scaled_module.parameters():
             weight *= sharpness
     return model.eval()
 
@@ -33,14 +42,20 @@ def random_features(rows, regions=4):
 
 
 def every_caption(model, max_length):
-    """All token sequences that decoding can give: those that end, and those cut off."""
+    """Returns every token sequence that decoding can give: those that end, and then those that are cut off."""
     words = range(END + 1, len(model.vocabulary))
-    ended = [(*body, END) for length in range(max_length) for body in itertools.product(words, repeat=length)]
-    return ended + list(itertools.product(words, repeat=max_length))
+    captions = []
+    for length in range(max_length):
+        captions.extend((*body, END) for body in itertools.product(words, repeat=length))
+    captions.extend(itertools.product(words, repeat=max_length))
+    return captions
 
 
 def distributions(model, features, row, prefix):
-    """Log-probabilities from END on, at the start and after each token, with none of the decoders' batching."""
+    """Returns the log-probabilities of `END` and of each word, at the start and after each token of `prefix`.
+
+    It steps one row at a time, so it shares none of the decoders' batching.
+    """
     state = model.encode({name: tensor[row : row + 1] for name, tensor in features.items()})
     log_probs = []
     for previous in (END, *prefix):
@@ -50,11 +65,13 @@ def distributions(model, features, row, prefix):
 
 
 def token_log_probs(model, features, row, tokens, temperature=1):
+    """Returns the log-probability of each of `tokens`, as a caption of the image at `row`."""
     log_probs = (distributions(model, features, row, tokens[:-1]) / temperature).log_softmax(1)
     return log_probs[torch.arange(len(tokens)), torch.tensor(tokens) - END]
 
 
 def save_backbone(folder, family="vit", seed=0):
+    """Saves a model with random weights for use as an image encoder, and returns its folder."""
     torch.manual_seed(seed)
     models = {
         # With a classifier and no pooler, as ViT is published.
@@ -78,12 +95,14 @@ def save_backbone(folder, family="vit", seed=0):
 
 
 def save_detector(folder, queries=9):
+    """Saves a DETR model with random weights, and returns its folder."""
     torch.manual_seed(0)
     resnet = transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic", out_indices=[2]
     )
-    sizes = {f"{half}_{size}": value for half in ("encoder", "decoder") for size, value in _DETR_HALF.items()}
-    config = transformers.DetrConfig(backbone_config=resnet, d_model=16, num_queries=queries, init_std=0.5, **sizes)
+    config = transformers.DetrConfig(
+        backbone_config=resnet, d_model=16, num_queries=queries, init_std=0.5, **_DETR_SIZES
+    )
     transformers.DetrForObjectDetection(config).save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps({"image_processor_type": "DetrImageProcessor"}))
     return folder

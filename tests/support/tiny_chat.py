@@ -19,10 +19,10 @@ _TEMPLATE = (
 
 
 def _tokenizer(**image_tokens):
-    learnt = ByteLevelBPETokenizer()
-    learnt.train_from_iterator([" ".join(WORDS)] * 2, vocab_size=600, show_progress=False)
+    trained = ByteLevelBPETokenizer()
+    trained.train_from_iterator([" ".join(WORDS)] * 2, vocab_size=600, show_progress=False)
     special = {"bos_token": "<s>", "eos_token": "<end>", "pad_token": "<pad>", "extra_special_tokens": image_tokens}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=learnt._tokenizer, **special)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer, **special)
 
 
 def _processor(family):
@@ -44,18 +44,23 @@ def _processor(family):
 
 
 def save_chat_model(folder, family, seed=0):
-    """In bf16, as they are published. Its generation defaults are far from plain sampling, so a leak would show."""
+    """Saves a chat model with random weights in bf16, as such models are published, and returns its folder.
+
+    Its generation defaults are far from plain sampling, so that a test notices if they are applied.
+    """
     torch.manual_seed(seed)
     processor = _processor(family)
     tokenizer = processor.tokenizer
-    ends = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+    special_ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
     text = (
-        _SIZES | ends | {"hidden_size": 32, "head_dim": 16, "num_key_value_heads": 1, "vocab_size": len(tokenizer) + 2}
+        _SIZES
+        | special_ids
+        | {"hidden_size": 32, "head_dim": 16, "num_key_value_heads": 1, "vocab_size": len(tokenizer) + 2}
     )
     shared = {"vision_config": _VISION, "image_token_id": tokenizer.convert_tokens_to_ids("<image>")}
     if family == "smolvlm":
         config = transformers.Idefics3Config(
-            text_config=text, scale_factor=2, pad_token_id=ends["pad_token_id"], **shared
+            text_config=text, scale_factor=2, pad_token_id=special_ids["pad_token_id"], **shared
         )
     elif family == "gemma3":
         text |= {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
@@ -70,25 +75,29 @@ def save_chat_model(folder, family, seed=0):
         config = transformers.LlavaConfig(text_config=text, **shared)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     with torch.no_grad():
-        model.get_output_embeddings().weight.normal_(0, 0.15)[tokenizer.eos_token_id] *= 4  # So that captions end.
+        output_weight = model.get_output_embeddings().weight.normal_(0, 0.15)
+        output_weight[tokenizer.eos_token_id] *= 4  # This makes captions end.
         for name, weight in model.named_parameters():
             if "mm_input_projection" in name:  # Gemma's starts at 0, which would hide the photo.
                 weight.normal_()
     model.generation_config.update(do_sample=True, top_k=2, temperature=0.1, repetition_penalty=5.0)
-    for part in (model.bfloat16(), processor):
-        part.save_pretrained(folder)
+    model.bfloat16().save_pretrained(folder)
+    processor.save_pretrained(folder)
     return folder
 
 
 class QwenProcessor(transformers.Qwen3VLProcessor):
-    """Without the video processor, which needs torchvision. So it cannot be saved."""
+    """Qwen3-VL's processor without its video processor, which needs torchvision. It therefore cannot be saved."""
 
     def check_argument_for_proper_class(self, name, argument):
         return type(argument)
 
 
 def save_qwen(folder):
-    """Gives its processor. It places a photo's tokens in two dimensions, and adds more of it to later layers."""
+    """Saves a Qwen3-VL model with random weights, and returns its processor.
+
+    This family gives a photo's tokens two-dimensional positions, and adds further image features to its first layers.
+    """
     torch.manual_seed(0)
     tokenizer = _tokenizer(
         image_token="<image>", video_token="<video>", vision_start_token="<v>", vision_end_token="</v>"
@@ -107,11 +116,12 @@ def save_qwen(folder):
 
 
 def plain_inputs(folder, photo, prompt):
-    """As someone without capcritic makes them."""
+    """Returns the model's inputs for a photo and a prompt, as a user of plain transformers would make them."""
     turn = {"role": "user", "content": [{"type": "image", "image": photo}, {"type": "text", "text": prompt}]}
     options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
     return transformers.AutoProcessor.from_pretrained(folder).apply_chat_template([turn], **options)
 
 
 def plain_chat_model(folder):
+    """Loads the model as a user of plain transformers would."""
     return transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).eval()

@@ -1,1 +1,5 @@
-"""A transformers image-to-text model, as an image encoder and a captioner like the others."""
+"""Pretrained transformers models, each split into a vision tower and a `Captioner`.
+
+Chat models, such as SmolVLM, are in the `chat_*` modules. Image-to-text models that have no chat template, such as BLIP
+and GIT, are in `families`, `storage` and `text_decoder`.
+"""

@@ -31,7 +31,7 @@ class Conversation:
         self.prompt_text = before_reply.rstrip(" ")
         """All the text before the caption, without trailing spaces."""
         self.leading_space = before_reply[len(self.prompt_text) :]
-        """Those trailing spaces. Most tokenizers make a space part of the next word, so they go with the caption."""
+        """The spaces between the prompt and the caption. Most tokenizers make them part of the caption's first word."""
         self.closing_text = after_reply
         """All the text after the caption."""
 

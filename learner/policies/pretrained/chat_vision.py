@@ -1,4 +1,4 @@
-"""The vision half of a chat model. It turns a photo into the whole prompt, whose length may depend on the photo."""
+"""A chat model's vision tower. It turns a photo into the whole prompt, whose length may depend on the photo."""
 
 import hashlib
 import inspect
@@ -17,35 +17,54 @@ from capcritic.embedder.images.record_cache import Record
 from capcritic.embedder.pretrained import fingerprint_of
 from capcritic.learner.policies.captioner import Features
 
-# In a photo's record, this prefix marks the vectors of its tokens.
-_SEEN = "seen/"
-_TILING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
+# In a photo's cached record, the names of the vision tower's outputs begin with this.
+_IMAGE_OUTPUT_PREFIX = "seen/"
+# These are the names that different image processors have for splitting a photo into tiles.
+_TILING_OPTIONS = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
 
 
 def set_image_options(processor: Any, options: Mapping[str, Any]) -> None:
-    """Tiles are off unless they are asked for: SmolVLM's would make every photo cost 13 to 17 times as much."""
-    images = processor.image_processor
-    if unknown := sorted(options.keys() - images.to_dict().keys()):
+    """Applies `model.image_options` to the processor's image processor.
+
+    Tiling is off unless `options` turn it on, since SmolVLM's would make every photo cost 13 to 17 times as much.
+    """
+    image_processor = processor.image_processor
+    config = image_processor.to_dict()
+    unknown = sorted(options.keys() - config.keys())
+    if unknown:
         raise ValueError(f"its image processor has no option {unknown[0]!r}, which model.image_options names")
-    untiled = {name: False for name in _TILING if getattr(images, name, False)}
-    processor.image_processor = type(images).from_dict(images.to_dict() | untiled | dict(options))
+
+    tiling_off = {name: False for name in _TILING_OPTIONS if getattr(image_processor, name, False)}
+    processor.image_processor = type(image_processor).from_dict(config | tiling_off | dict(options))
 
 
-class ChatTower:
-    """Its weights stay in the model, and are never trained."""
+class ChatVisionTower:
+    """The processor and frozen vision encoder of a chat model. The encoder's weights stay inside the model.
+
+    `preprocess` turns a photo into the model's inputs. `encode_image` and `prompt_inputs` make two records of those,
+    which can be cached. `collate` joins several photos' records into a batch of features.
+    """
 
     def __init__(self, model: Any, processor: Any, prompt: str) -> None:
-        self.processor, self._model, self._prompt = processor, model, prompt
-        start = processor.tokenizer.bos_token
-        self._adds_start = not (start and prompt.startswith(start))
-        processor.tokenizer("")  # Its first call changes its settings, which two threads must not do at once.
+        """`prompt` is the rendered chat template, up to the start of the caption."""
+        self.processor = processor
+        self._model = model
+        self._prompt = prompt
 
-        text = {id(each) for part in (model.get_decoder(), model.get_output_embeddings()) for each in part.parameters()}
-        own = nn.ParameterList(each for each in model.parameters() if id(each) not in text)
-        own.config = model.config
-        self._fingerprint = fingerprint_of(own, processor.image_processor.to_json_string())
+        start_token = processor.tokenizer.bos_token
+        prompt_has_start_token = start_token and prompt.startswith(start_token)
+        self._add_special_tokens = not prompt_has_start_token
+        # A tokenizer's first call changes its settings, which two threads must not do at once.
+        processor.tokenizer("")
+
+        text_weights = chain(model.get_decoder().parameters(), model.get_output_embeddings().parameters())
+        text_weight_ids = {id(weight) for weight in text_weights}
+        vision_weights = nn.ParameterList(weight for weight in model.parameters() if id(weight) not in text_weight_ids)
+        vision_weights.config = model.config
+        self._fingerprint = fingerprint_of(vision_weights, processor.image_processor.to_json_string())
 
     def fingerprint(self) -> str:
+        """Returns a digest of the vision encoder's weights, and of the settings that shape its output."""
         return self._fingerprint
 
     @property
@@ -54,77 +73,145 @@ class ChatTower:
 
     @property
     def cache_keys(self) -> tuple[str, str]:
-        """For `seen` and for `asked`. Another prompt leaves the first as it is, unless the vision half reads text."""
-        trial = self.opened(Image.new("RGB", (64, 64)))
+        """The keys of the caches for `encode_image` and for `prompt_inputs`.
 
-        def key(inputs: Mapping[str, Tensor]) -> str:
-            numbers = b"".join(inputs[name].numpy().tobytes() for name in sorted(self.asked(inputs)))
-            return hashlib.sha256(self._fingerprint.encode() + numbers).hexdigest()[:32]
+        Changing the prompt does not change the first key, unless the vision encoder reads the text too.
+        """
+        trial_inputs = self.preprocess(Image.new("RGB", (64, 64)))
+        precision = "bf16" if uses_bf16(self.device) else "fp32"
+        image_key = f"{self._digest(self._vision_inputs(trial_inputs))}-{precision}"
+        prompt_key = f"{self._digest(trial_inputs)}-prompt"
+        return image_key, prompt_key
 
-        return f"{key(self._for_vision(trial))}-{'bf16' if uses_bf16(self.device) else 'fp32'}", f"{key(trial)}-prompt"
+    def _digest(self, inputs: Mapping[str, Tensor]) -> str:
+        """Returns a digest of the fingerprint and of those `inputs` that are not pixels."""
+        content = b"".join(inputs[name].numpy().tobytes() for name in sorted(self.prompt_inputs(inputs)))
+        return hashlib.sha256(self._fingerprint.encode() + content).hexdigest()[:32]
 
-    def opened(self, image: Image.Image) -> dict[str, Tensor]:
-        """The model's inputs for one photo."""
-        options = {"add_special_tokens": self._adds_start, "input_data_format": "channels_last"}
-        return dict(self.processor(text=[self._prompt], images=[[image]], return_tensors="pt", **options))
+    def preprocess(self, image: Image.Image) -> dict[str, Tensor]:
+        """Returns the model's inputs for one photo and the prompt."""
+        inputs = self.processor(
+            text=[self._prompt],
+            images=[[image]],
+            return_tensors="pt",
+            add_special_tokens=self._add_special_tokens,
+            input_data_format="channels_last",
+        )
+        return dict(inputs)
 
     @torch.no_grad()
-    def seen(self, inputs: Mapping[str, Tensor]) -> Record:
-        """In float16, as the cache keeps it, so that a photo gets the same caption in training and after it."""
-        taken = {name: each.to(self.device) for name, each in self._for_vision(inputs).items()}
+    def encode_image(self, inputs: Mapping[str, Tensor]) -> Record:
+        """Runs the vision encoder on one photo's inputs, and returns the embeddings of its image tokens.
+
+        They are in float16, as the cache keeps them, so that a photo gets the same caption in training and after it.
+        """
+        vision_inputs = {name: tensor.to(self.device) for name, tensor in self._vision_inputs(inputs).items()}
         with autocast(self.device):
-            output = self._model.base_model.get_image_features(**taken, return_dict=True)
-        # Some models, such as Qwen3-VL, add more of the photo to their first layers.
-        fields = (name for name in output if name == "pooler_output" or name.endswith("_features"))
-        return {name: each.half().cpu() for field in fields for name, each in _leaves(_SEEN + field, output[field])}
+            output = self._model.base_model.get_image_features(**vision_inputs, return_dict=True)
+
+        record = {}
+        for field in output:
+            # Some models, such as Qwen3-VL, have further `*_features`, which they add to their first layers.
+            if field == "pooler_output" or field.endswith("_features"):
+                for name, tensor in _flatten_nested(_IMAGE_OUTPUT_PREFIX + field, output[field]):
+                    record[name] = tensor.half().cpu()
+        return record
 
     @staticmethod
-    def asked(inputs: Mapping[str, Tensor]) -> Record:
-        """The prompt's tokens, and whatever else the processor gives beside pixels."""
-        return {name: each for name, each in inputs.items() if not ("pixel" in name or each.is_floating_point())}
+    def prompt_inputs(inputs: Mapping[str, Tensor]) -> Record:
+        """Returns the prompt's token ids, and whatever else the processor gives that is not pixels."""
+        return {
+            name: tensor for name, tensor in inputs.items() if "pixel" not in name and not tensor.is_floating_point()
+        }
 
-    def _for_vision(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        taken = inspect.signature(self._model.base_model.get_image_features).parameters
-        return {name: each for name, each in inputs.items() if name in taken}
+    def _vision_inputs(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Returns those of the inputs that the vision encoder takes."""
+        parameters = inspect.signature(self._model.base_model.get_image_features).parameters
+        return {name: tensor for name, tensor in inputs.items() if name in parameters}
 
-    def features(self, records: Sequence[Record]) -> Features:
-        """From each photo's `seen | asked`: those under its row's number, and its mean token as "pooled"."""
-        features = {f"{row}:{name}": each for row, record in enumerate(records) for name, each in record.items()}
-        tokens = (next(each for name, each in record.items() if "pooler_output" in name) for record in records)
-        features["pooled"] = torch.stack([each.flatten(0, -2).float().mean(0) for each in tokens])
-        return {name: each.to(self.device) for name, each in features.items()}
+    def collate(self, records: Sequence[Record]) -> Features:
+        """Makes a batch from each photo's `encode_image(inputs) | prompt_inputs(inputs)`.
+
+        The photos' tensors may differ in shape, so each is kept apart, as "ROW:NAME". "pooled" [photos, size] has the
+        mean of each photo's image tokens.
+        """
+        features = {}
+        mean_tokens = []
+        for row, record in enumerate(records):
+            for name, tensor in record.items():
+                features[f"{row}:{name}"] = tensor
+            image_tokens = next(tensor for name, tensor in record.items() if "pooler_output" in name)
+            mean_tokens.append(image_tokens.flatten(0, -2).float().mean(0))
+        features["pooled"] = torch.stack(mean_tokens)
+        return {name: tensor.to(self.device) for name, tensor in features.items()}
 
 
-def model_inputs(features: Features, padding: int, dtype: torch.dtype) -> dict[str, Any]:
-    """`ChatTower.features` as the model takes them. Prompts are padded in front, so that all replies start together."""
-    by_name: dict[str, list[Tensor]] = {}
-    for key, each in features.items():
-        if name := key.partition(":")[2]:
-            by_name.setdefault(name, []).append(each.to(dtype) if each.is_floating_point() else each)
-    shapes = [each.shape for each in by_name["input_ids"]]
-    inputs: dict[str, Any] = {}
-    seen: dict[str, Any] = {}
-    for name, parts in by_name.items():
-        field, *places = name.removeprefix(_SEEN).split("/")
-        if not name.startswith(_SEEN):
-            is_by_token = [each.shape for each in parts] == shapes
-            value = padding if name == "input_ids" else 0
-            inputs[name] = pad_sequence([*chain(*parts)], True, value, "left") if is_by_token else torch.cat(parts)
-        elif not places:
-            seen[field] = torch.cat(parts)
-        else:  # A list with an entry for each photo, or such a list for each of several layers.
-            seen.setdefault(field, {}).setdefault(tuple(map(int, places[:-1])), []).extend(parts)
-    output = BaseModelOutputWithPooling()
-    for field, held in seen.items():
-        output[field] = held if isinstance(held, Tensor) else held.get(()) or [held[at] for at in sorted(held)]
-    if len(set(shapes)) == 1:  # With no mask, attention takes its fast path.
+def build_model_inputs(features: Features, pad_id: int, dtype: torch.dtype) -> dict[str, Any]:
+    """Converts the result of `ChatVisionTower.collate` to keyword arguments of the model's `forward`."""
+    prompt_tensors: dict[str, list[Tensor]] = {}
+    image_tensors: dict[str, list[Tensor]] = {}
+    for key, tensor in features.items():
+        _, _, name = key.partition(":")
+        if not name:  # "pooled" is not an input of the model.
+            continue
+        if tensor.is_floating_point():
+            tensor = tensor.to(dtype)
+        if name.startswith(_IMAGE_OUTPUT_PREFIX):
+            image_tensors.setdefault(name.removeprefix(_IMAGE_OUTPUT_PREFIX), []).append(tensor)
+        else:
+            prompt_tensors.setdefault(name, []).append(tensor)
+
+    inputs: dict[str, Any] = _batch_prompts(prompt_tensors, pad_id)
+    inputs["mm_encoder_outputs"] = {"image": _batch_image_outputs(image_tensors)}
+    return inputs
+
+
+def _batch_prompts(tensors_by_name: dict[str, list[Tensor]], pad_id: int) -> dict[str, Tensor]:
+    """Joins the photos' prompt inputs. They are padded on the left, so that all the replies start together."""
+    prompt_shapes = [ids.shape for ids in tensors_by_name["input_ids"]]
+    inputs = {}
+    for name, tensors in tensors_by_name.items():
+        has_value_per_token = [tensor.shape for tensor in tensors] == prompt_shapes
+        if has_value_per_token:
+            rows = list(chain.from_iterable(tensors))
+            padding = pad_id if name == "input_ids" else 0
+            inputs[name] = pad_sequence(rows, batch_first=True, padding_value=padding, padding_side="left")
+        else:
+            inputs[name] = torch.cat(tensors)
+
+    if len(set(prompt_shapes)) == 1:  # There is no padding, and without a mask, attention takes its fast path.
         inputs.pop("attention_mask", None)
-    return inputs | {"mm_encoder_outputs": {"image": output}}
+    return inputs
 
 
-def _leaves(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+def _batch_image_outputs(tensors_by_path: dict[str, list[Tensor]]) -> BaseModelOutputWithPooling:
+    """Joins the photos' vision outputs, and restores the nesting that `_flatten_nested` removed.
+
+    A field is one tensor, or a list with an entry for each photo, or such a list for each of several layers.
+    """
+    output = BaseModelOutputWithPooling()
+    lists_by_field: dict[str, dict[tuple[int, ...], list[Tensor]]] = {}
+    for path, tensors in tensors_by_path.items():
+        field, *indices = path.split("/")
+        if not indices:
+            output[field] = torch.cat(tensors)
+            continue
+        layer = tuple(int(index) for index in indices[:-1])  # It is empty if the field is not a list of layers.
+        lists_by_layer = lists_by_field.setdefault(field, {})
+        lists_by_layer.setdefault(layer, []).extend(tensors)
+
+    for field, lists_by_layer in lists_by_field.items():
+        if () in lists_by_layer:
+            output[field] = lists_by_layer[()]
+        else:
+            output[field] = [lists_by_layer[layer] for layer in sorted(lists_by_layer)]
+    return output
+
+
+def _flatten_nested(path: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+    """Yields each tensor in nested lists, with a path such as "PATH/0/1"."""
     if isinstance(value, Tensor):
-        yield name, value
-    else:
-        for place, each in enumerate(value):
-            yield from _leaves(f"{name}/{place}", each)
+        yield path, value
+        return
+    for index, child in enumerate(value):
+        yield from _flatten_nested(f"{path}/{index}", child)

@@ -1,4 +1,4 @@
-"""What differs between the kinds of model: where the two halves are, which tokens frame a caption, how text is read."""
+"""The families of image-to-text models: where each keeps its vision tower and decoder, and how to call them."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -11,12 +11,18 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 from capcritic.embedder.pretrained import loading, located, require_whole_model
 
+_USE_TRL = "Train it with TRL, and give that capcritic's rewards through capcritic.adapters.TrlReward."
+
 
 class Family(ABC):
+    """An adapter for one class of transformers model that has no chat template."""
+
     class_name: ClassVar[str]
-    tower: ClassVar[str]
-    """The image half's name in the model."""
+    """The name of the model's class in transformers."""
+    tower_path: ClassVar[str]
+    """The path of the vision tower among the model's submodules."""
     cross_attends: ClassVar[bool] = True
+    """Whether the decoder reads the image by cross-attention, and not as tokens before the text."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -24,113 +30,148 @@ class Family(ABC):
     @property
     @abstractmethod
     def decoder(self) -> Any:
-        """The part that has the text's configuration and the output layer."""
+        """The submodule that has the text configuration and the output layer."""
 
     @abstractmethod
-    def start_and_end(self, pieces: Any) -> tuple[int | None, int | None]:
-        """As the model's own `generate` has them."""
+    def start_and_end_ids(self, hf_tokenizer: Any) -> tuple[int | None, int | None]:
+        """Returns the ids with which the model's `generate` starts and ends a caption."""
 
-    def prepared(self, image: Tensor) -> Tensor:
+    def project_image(self, image: Tensor) -> Tensor:
+        """Converts the vision tower's output to what the decoder reads."""
         return image
 
-    def read(self, ids: Tensor, image: Tensor, cache: Any) -> Tensor:
-        """The logits after `ids`, which follow what the cache holds and are added to it."""
+    def run_decoder(self, ids: Tensor, image: Tensor, cache: Any) -> Tensor:
+        """Returns the logits after each of `ids`, which follow the tokens in the KV cache and are added to it."""
         return self.decoder(input_ids=ids, encoder_hidden_states=image, cache=cache, use_cache=True).logits
 
 
-class GivenOutput(nn.Module):
-    """Takes the image half's place in the model. It is handed that half's output, which may come from the cache."""
+class PassThroughTower(nn.Module):
+    """A stand-in for a model's vision tower. It is given the real tower's output as its pixels, and returns that.
+
+    The model can then run on features that come from the feature cache.
+    """
 
     def forward(self, pixel_values: Tensor, **_: Any) -> SimpleNamespace:
         return SimpleNamespace(last_hidden_state=pixel_values[:, 0])
 
 
 class VisionEncoderDecoder(Family):
-    class_name, tower = "VisionEncoderDecoderModel", "encoder"
+    """Any image encoder joined to any text decoder, such as ViT and GPT-2."""
+
+    class_name = "VisionEncoderDecoderModel"
+    tower_path = "encoder"
 
     @property
     def decoder(self) -> Any:
         return self.model.decoder
 
-    def start_and_end(self, pieces: Any) -> tuple[int | None, int | None]:
-        # A model that was just joined from two parts has these only in its decoder, or in its tokenizer.
-        places = (self.model.generation_config, self.model.config, self.decoder.config, pieces)
-        start = first_id(places, "decoder_start_token_id", "bos_token_id", "cls_token_id")
-        return start, first_id(places, "eos_token_id", "sep_token_id")
+    def start_and_end_ids(self, hf_tokenizer: Any) -> tuple[int | None, int | None]:
+        # A model that was just joined from two parts has these ids only in its decoder, or in its tokenizer.
+        configs = (self.model.generation_config, self.model.config, self.decoder.config, hf_tokenizer)
+        start_id = find_token_id(configs, "decoder_start_token_id", "bos_token_id", "cls_token_id")
+        end_id = find_token_id(configs, "eos_token_id", "sep_token_id")
+        return start_id, end_id
 
-    def prepared(self, image: Tensor) -> Tensor:
-        return self.model.enc_to_dec_proj(image) if hasattr(self.model, "enc_to_dec_proj") else image
+    def project_image(self, image: Tensor) -> Tensor:
+        if hasattr(self.model, "enc_to_dec_proj"):
+            return self.model.enc_to_dec_proj(image)
+        return image
 
 
 class Blip(Family):
-    class_name, tower = "BlipForConditionalGeneration", "vision_model"
+    """BLIP's captioning model."""
+
+    class_name = "BlipForConditionalGeneration"
+    tower_path = "vision_model"
 
     @property
     def decoder(self) -> Any:
         return self.model.text_decoder
 
-    def start_and_end(self, pieces: Any) -> tuple[int | None, int | None]:
+    def start_and_end_ids(self, hf_tokenizer: Any) -> tuple[int | None, int | None]:
         return self.decoder.config.bos_token_id, self.decoder.config.sep_token_id
 
 
 class Git(Family):
-    class_name, tower, cross_attends = "GitForCausalLM", "git.image_encoder", False
+    """GIT, whose decoder reads the image as tokens before the text."""
+
+    class_name = "GitForCausalLM"
+    tower_path = "git.image_encoder"
+    cross_attends = False
 
     @property
     def decoder(self) -> Any:
         return self.model
 
-    def start_and_end(self, pieces: Any) -> tuple[int | None, int | None]:
-        places = (self.model.generation_config, self.model.config)
-        return first_id(places, "bos_token_id"), first_id(places, "eos_token_id")
+    def start_and_end_ids(self, hf_tokenizer: Any) -> tuple[int | None, int | None]:
+        configs = (self.model.generation_config, self.model.config)
+        return find_token_id(configs, "bos_token_id"), find_token_id(configs, "eos_token_id")
 
-    def read(self, ids: Tensor, image: Tensor, cache: Any) -> Tensor:
-        # The image's tokens come first in the cache, and do not count as positions.
-        held = cache.get_seq_length()
-        first = held - image.shape[1] if held else 0
-        positions = self.model.git.embeddings.position_ids[:, first : first + ids.shape[1]]
-        pixels = None if held else image[:, None]
+    def run_decoder(self, ids: Tensor, image: Tensor, cache: Any) -> Tensor:
+        cached_length = cache.get_seq_length()
+        if cached_length:
+            # The image's tokens come first in the cache, and do not count as positions.
+            first_position = cached_length - image.shape[1]
+            pixels = None
+        else:
+            first_position = 0
+            pixels = image[:, None]
+        positions = self.model.git.embeddings.position_ids[:, first_position : first_position + ids.shape[1]]
         return self.model(ids, position_ids=positions, pixel_values=pixels, cache=cache, use_cache=True).logits
 
 
 FAMILIES: dict[str, type[Family]] = {"vision-encoder-decoder": VisionEncoderDecoder, "blip": Blip, "git": Git}
+"""The families, by the `model_type` in a model's configuration."""
 
 
-def family_of(name: str) -> type[Family] | None:
-    """From the configuration alone. None is a chat model, which needs no family. Raises ValueError for any other."""
-    source, place = located(name)
-    config, _ = transformers.PreTrainedConfig.get_config_dict(source, **place)
-    kind, classes = config.get("model_type"), config.get("architectures") or []
-    if kind is None:
+def detect_family(name: str) -> type[Family] | None:
+    """Returns the model's family, or None for a chat model, which needs none. Only the configuration is read.
+
+    Raises `ValueError` for a model that cannot be trained.
+    """
+    source, hub_options = located(name)
+    config, _ = transformers.PreTrainedConfig.get_config_dict(source, **hub_options)
+    model_type = config.get("model_type")
+    architectures = config.get("architectures") or []
+    if model_type is None:
         require_whole_model(name)
         raise ValueError("it has no config.json with a model_type")
-    family = FAMILIES.get(kind)
-    if family and config.get("num_image_with_embedding"):
-        raise ValueError("it describes videos, not images")
-    if family and classes in ([], [family.class_name]):
-        return family
-    writer = None if family else MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind)
-    if writer and not config.get("is_encoder_decoder") and _takes_cached_photos(getattr(transformers, writer)):
-        return None
-    if writer or "AutoModelForCausalLM" in config.get("auto_map", {}):
-        raise ValueError(
-            f"a {kind} model {'does not take its photos as tokens of a chat' if writer else 'needs its own code'}. "
-            "Train it with TRL, and give that capcritic's rewards through capcritic.adapters.TrlReward."
-        )
-    known = ", ".join(each.class_name for each in FAMILIES.values())
-    raise ValueError(f"it is a {', '.join(classes) or kind}, not a chat model that sees photos, nor one of {known}.")
+
+    if model_type in FAMILIES:
+        family = FAMILIES[model_type]
+        if config.get("num_image_with_embedding"):
+            raise ValueError("it describes videos, not images")
+        if architectures in ([], [family.class_name]):
+            return family
+    elif model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        class_name = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[model_type]
+        if not config.get("is_encoder_decoder") and _accepts_image_features(getattr(transformers, class_name)):
+            return None
+        raise ValueError(f"a {model_type} model does not take its photos as tokens of a chat. {_USE_TRL}")
+
+    if "AutoModelForCausalLM" in config.get("auto_map", {}):
+        raise ValueError(f"a {model_type} model needs its own code. {_USE_TRL}")
+    description = ", ".join(architectures) or model_type
+    supported = ", ".join(family.class_name for family in FAMILIES.values())
+    raise ValueError(f"it is a {description}, not a chat model that sees photos, nor one of {supported}.")
 
 
 def is_chat_model(name: str) -> bool:
+    """Returns whether the model is a chat model. Raises `SettingError` for a model that cannot be trained."""
     with loading(f"'{name}'", "a captioner"):
-        return family_of(name) is None
+        return detect_family(name) is None
 
 
-def _takes_cached_photos(model_class: Any) -> bool:
+def _accepts_image_features(model_class: Any) -> bool:
+    """Returns whether the model's `forward` can take its vision tower's cached output in place of pixels."""
     return "mm_encoder_outputs" in inspect.signature(model_class.forward).parameters
 
 
-def first_id(places: tuple[Any, ...], *names: str) -> int | None:
-    ids = (getattr(place, name, None) for name in names for place in places)
-    found = next((each for each in ids if each not in (None, [])), None)
-    return found[0] if isinstance(found, list) else found
+def find_token_id(configs: tuple[Any, ...], *attributes: str) -> int | None:
+    """Returns the first token id that is set, trying each attribute on all of `configs` before the next attribute."""
+    for attribute in attributes:
+        for config in configs:
+            value = getattr(config, attribute, None)
+            if value not in (None, []):
+                return value[0] if isinstance(value, list) else value
+    return None

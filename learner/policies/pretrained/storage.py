@@ -1,4 +1,4 @@
-"""A transformers model as two halves, one for images and one for text: loading them, and saving them whole."""
+"""Loads an image-to-text model as a captioner and a vision tower, and saves the two as one transformers model again."""
 
 from pathlib import Path
 from typing import Any
@@ -10,17 +10,21 @@ from torch import Tensor, nn
 
 from capcritic.embedder.images.backbone import EncoderDescription, ImageEncoder
 from capcritic.embedder.pretrained import fingerprint_of, load_part, load_weights, loading, quiet
-from capcritic.learner.policies.pretrained.families import GivenOutput, family_of
+from capcritic.learner.policies.pretrained.families import Family, PassThroughTower, detect_family
 from capcritic.learner.policies.pretrained.subwords import SubwordVocabulary
-from capcritic.learner.policies.pretrained.text_half import PretrainedCaptioner
+from capcritic.learner.policies.pretrained.text_decoder import PretrainedCaptioner
 from capcritic.learner.policies.vocabulary import END
 from capcritic.learner.settings import DecodingSettings, ModelSettings
 
 
 class ImageTower(ImageEncoder):
+    """An image-to-text model's vision tower and image processor, wrapped as an `ImageEncoder`."""
+
     def __init__(self, backbone: nn.Module, processor: Any) -> None:
         self.processor = processor
-        if self.pixels(Image.new("RGB", (64, 96))).shape != self.pixels(Image.new("RGB", (96, 64))).shape:
+        portrait = self.pixels(Image.new("RGB", (64, 96)))
+        landscape = self.pixels(Image.new("RGB", (96, 64)))
+        if portrait.shape != landscape.shape:
             raise ValueError("its image processor does not give every photo the same size")
         super().__init__(backbone, EncoderDescription(kind="grid", preprocessing=None))
 
@@ -34,68 +38,89 @@ class ImageTower(ImageEncoder):
         return fingerprint_of(self.backbone, self.processor.to_json_string())
 
 
-def load_halves(name: str, settings: ModelSettings) -> tuple[PretrainedCaptioner, ImageTower]:
+def load_captioner_and_tower(name: str, settings: ModelSettings) -> tuple[PretrainedCaptioner, ImageTower]:
+    """Loads a model that is not a chat model, and takes its vision tower out, so that its features can be cached."""
     with loading(f"'{name}'", "a captioner"):
-        kind = family_of(name)
-        assert kind is not None
+        family_class = detect_family(name)
+        assert family_class is not None
         if settings.lora_rank or settings.image_options:
             raise ValueError("model.lora_rank and model.image_options are for chat models, and it is none")
-        processor = load_part(transformers.AutoImageProcessor, name)
-        pieces = load_part(transformers.AutoTokenizer, name)
-        if len(pieces) <= len(pieces.all_special_ids):  # What transformers makes up when the files are missing.
-            raise ValueError("it has no tokenizer. Save one into its folder with save_pretrained")
-        family = kind(load_weights(getattr(transformers, kind.class_name), name, None))
 
-        size, (start, end) = len(family.decoder.get_output_embeddings().weight), family.start_and_end(pieces)
-        if start is None or end is None:
-            raise ValueError("its generation configuration needs a decoder_start_token_id and an eos_token_id")
-        if max(len(pieces) - 1, start, end) >= size:
-            raise ValueError(f"its tokenizer has ids beyond the model's {size:,}. Call resize_token_embeddings")
-        tower = ImageTower(family.model.get_submodule(kind.tower), processor)
-        family.model.set_submodule(kind.tower, GivenOutput())
-        vocabulary = SubwordVocabulary(pieces, size, start, end, settings.prompt, settings.tokenizer)
-        captioner = PretrainedCaptioner(family, vocabulary, tower.feature_shape[-1]).eval()
-        _require_a_working_cache(captioner, tower)
+        processor = load_part(transformers.AutoImageProcessor, name)
+        hf_tokenizer = load_part(transformers.AutoTokenizer, name)
+        # If the tokenizer's files are missing, transformers makes one up that has only special tokens.
+        if len(hf_tokenizer) <= len(hf_tokenizer.all_special_ids):
+            raise ValueError("it has no tokenizer. Save one into its folder with save_pretrained")
+        family = family_class(load_weights(getattr(transformers, family_class.class_name), name, None))
+        vocabulary = _build_vocabulary(family, hf_tokenizer, settings)
+
+        tower = ImageTower(family.model.get_submodule(family.tower_path), processor)
+        family.model.set_submodule(family.tower_path, PassThroughTower())
+        captioner = PretrainedCaptioner(family, vocabulary, feature_size=tower.feature_shape[-1]).eval()
+        _check_kv_cache(captioner, tower)
     return captioner, tower
 
 
+def _build_vocabulary(family: Family, hf_tokenizer: Any, settings: ModelSettings) -> SubwordVocabulary:
+    """Returns the model's vocabulary. Raises `ValueError` if the tokenizer does not fit the model."""
+    size = len(family.decoder.get_output_embeddings().weight)
+    start_id, end_id = family.start_and_end_ids(hf_tokenizer)
+    if start_id is None or end_id is None:
+        raise ValueError("its generation configuration needs a decoder_start_token_id and an eos_token_id")
+    if max(len(hf_tokenizer) - 1, start_id, end_id) >= size:
+        raise ValueError(f"its tokenizer has ids beyond the model's {size:,}. Call resize_token_embeddings")
+    return SubwordVocabulary(
+        hf_tokenizer, size, start_id=start_id, end_id=end_id, prompt=settings.prompt, tokenizer=settings.tokenizer
+    )
+
+
 @torch.no_grad()
-def _require_a_working_cache(captioner: PretrainedCaptioner, tower: ImageTower) -> None:
-    """Any language model can be a decoder. With one that fails this, RL would train what it did not sample."""
+def _check_kv_cache(captioner: PretrainedCaptioner, tower: ImageTower) -> None:
+    """Raises `ValueError` if decoding token by token disagrees with teacher forcing.
+
+    Any language model can be a decoder, and with one that fails this, RL would not train the policy that it sampled.
+    """
     state = captioner.encode({"grid": torch.randn(1, *tower.feature_shape)})
     inputs = torch.tensor([[END, END + 1, END + 2]])
-    for tokens, expected in zip(inputs.T, captioner(state, inputs, inputs >= 0), strict=True):
+    forced_logits = captioner(state, inputs, torch.ones_like(inputs, dtype=torch.bool))
+    for tokens, expected in zip(inputs.T, forced_logits, strict=True):
         logits, state = captioner.step(state, tokens)
         if not torch.allclose(logits[0].softmax(0), expected.softmax(0), rtol=0.01, atol=1e-7):
             raise ValueError("its decoder gives other probabilities token by token than for a whole caption")
 
 
-def generation_defaults(vocabulary: SubwordVocabulary, decoding: DecodingSettings, **more: int) -> Any:
-    """The decoding that the model was validated with, for transformers' `generate`."""
-    padding = vocabulary.hf_tokenizer.pad_token_id
+def build_generation_config(vocabulary: SubwordVocabulary, decoding: DecodingSettings, **token_ids: int) -> Any:
+    """Returns a `GenerationConfig` with which transformers' `generate` decodes as the model was validated."""
+    pad_id = vocabulary.hf_tokenizer.pad_token_id
     return transformers.GenerationConfig(
         eos_token_id=vocabulary.end_id,
-        pad_token_id=vocabulary.end_id if padding is None else padding,
+        pad_token_id=vocabulary.end_id if pad_id is None else pad_id,
         suppress_tokens=vocabulary.banned_ids or None,
         min_new_tokens=decoding.min_length,
         max_new_tokens=decoding.max_length,
         num_beams=decoding.beam,
         no_repeat_ngram_size=decoding.no_repeat or None,
         length_penalty=0.0 if decoding.beam > 1 else None,
-        **more,
+        **token_ids,
     )
 
 
-def save_whole(captioner: PretrainedCaptioner, tower: ImageTower, decoding: DecodingSettings, folder: Path) -> None:
-    model, place, vocabulary = captioner.model, captioner.family.tower, captioner.vocabulary
-    start = vocabulary.prompt_ids[0]
-    model.generation_config = generation_defaults(
-        vocabulary, decoding, bos_token_id=start, decoder_start_token_id=start
+def save_full_model(
+    captioner: PretrainedCaptioner, tower: ImageTower, decoding: DecodingSettings, folder: Path
+) -> None:
+    """Saves the model with its vision tower, tokenizer and image processor, so that transformers alone can load it."""
+    model = captioner.model
+    vocabulary = captioner.vocabulary
+    start_id = vocabulary.prompt_ids[0]
+    model.generation_config = build_generation_config(
+        vocabulary, decoding, bos_token_id=start_id, decoder_start_token_id=start_id
     )
-    model.set_submodule(place, tower.backbone)
+
+    tower_path = captioner.family.tower_path
+    model.set_submodule(tower_path, tower.backbone)
     try:
         with quiet():
-            for part in (model, vocabulary.hf_tokenizer, tower.processor):
-                part.save_pretrained(folder)
+            for component in (model, vocabulary.hf_tokenizer, tower.processor):
+                component.save_pretrained(folder)
     finally:
-        model.set_submodule(place, GivenOutput())
+        model.set_submodule(tower_path, PassThroughTower())

@@ -1,6 +1,6 @@
 import pytest
 
-from capcritic.learner.training.reward_drift import drift_warning
+from capcritic.learner.training.reward_hacking import reward_hacking_warning
 
 
 def log(*validations):
@@ -12,13 +12,13 @@ def log(*validations):
 
 
 def test_a_rising_reward_with_falling_cider_is_named_with_its_figures():
-    warning = drift_warning(log((-0.3, -0.3, 0.5), (-0.2, -0.2, 0.6), (-0.1, -0.2, 0.5)), 0.4)
+    warning = reward_hacking_warning(log((-0.3, -0.3, 0.5), (-0.2, -0.2, 0.6), (-0.1, -0.2, 0.5)), 0.4)
     assert "Since step 400, the reward has risen from -0.200 to -0.150" in warning
     assert "fallen from 0.600 to 0.500" in warning
 
 
 def test_the_model_that_rl_starts_from_counts():
-    assert "Since step 0" in drift_warning(log((-0.3, -0.2, 0.4)), 0.5)
+    assert "Since step 0" in reward_hacking_warning(log((-0.3, -0.2, 0.4)), 0.5)
 
 
 @pytest.mark.parametrize(
@@ -34,4 +34,4 @@ def test_the_model_that_rl_starts_from_counts():
     ids=["both rise", "noise", "both fall", "recovered", "level reward", "no reward"],
 )
 def test_nothing_else_warns(records):
-    assert drift_warning(records, 0.5) is None
+    assert reward_hacking_warning(records, 0.5) is None
