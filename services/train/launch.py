@@ -48,9 +48,14 @@ from capcritic.services.train.reward_plan import (
 )
 from capcritic.services.train.run import Run
 from capcritic.services.train.run_folder import JUDGE_SETTING, SAMPLE_FOLDER, RunFolder, keys_given_by_user, open_run
-from capcritic.services.train.run_references import keep_references
+from capcritic.services.train.run_references import write_run_references
 from capcritic.services.train.sample import write_sample
-from capcritic.services.train.starting_point import earlier_model, new_model, pretrained_model, require_fitting_data
+from capcritic.services.train.starting_point import (
+    earlier_model,
+    new_model,
+    pretrained_model,
+    require_matching_features,
+)
 from capcritic.services.train.stored_code import require_named_by_user
 
 
@@ -265,7 +270,7 @@ def _check_everything(
     """Checks that the model, the data and the rewards suit each other, and returns the model to train."""
     recipe = inputs.recipe
     if command.earlier:
-        require_fitting_data(command.earlier, inputs.data)
+        require_matching_features(command.earlier, inputs.data)
     elif captions.is_new_run:
         advice = advice_for_few_photos(recipe, inputs.data, command.paths, run.path)
         if advice:
@@ -303,7 +308,7 @@ def _record_start(command: _Command, run: RunFolder, inputs: _Inputs, model: Sav
     run.begin(digests, environment)
 
     if inputs.data.is_captioned("train"):
-        keep_references(run.path, inputs.data.references("train"))
+        write_run_references(run.path, inputs.data.references("train"))
 
 
 def _input_digests(inputs: _Inputs, model: SavedModel, plan: BackendPlan, is_from_earlier: bool) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""A run's training captions, kept in its folder for `serve --run`."""
+"""Stores a run's training captions in its folder, where `capcritic serve --run` reads them."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,23 +12,31 @@ from capcritic.common.readers.documents import table_of_pairs
 from capcritic.common.readers.options import Reading
 from capcritic.common.readers.rows import Row
 
-REFERENCES = "references.json"
+_FILE_NAME = "references.json"
 
 
 class RunReferences(BaseModel):
+    """The content of `references.json`."""
+
     format_version: int = 1
     references: Mapping[str, Sequence[str]]
+    """The training captions, by image id."""
 
 
-def keep_references(run: Path, references: Mapping[str, Sequence[str]]) -> None:
-    if not (run / REFERENCES).exists():
-        write_json(run / REFERENCES, RunReferences(references=references).model_dump(mode="json"))
+def write_run_references(run: Path, references: Mapping[str, Sequence[str]]) -> None:
+    """Writes the training captions to the run's folder, unless they are there already."""
+    path = run / _FILE_NAME
+    if not path.exists():
+        write_json(path, RunReferences(references=references).model_dump(mode="json"))
 
 
 def kept_references(run: Path) -> list[Row] | None:
-    """None until the run has begun."""
-    if not (run / REFERENCES).exists():
+    """Returns the training captions of the run in this folder, or None if it has not begun."""
+    path = run / _FILE_NAME
+    if not path.exists():
         return None
-    kept = read_record(RunReferences, run / REFERENCES).references
-    as_the_run_has_them = Reading(reference_separator="", extract=TAGS)
-    return read_references(table_of_pairs(kept.items(), str(run / REFERENCES)), as_the_run_has_them)
+
+    references = read_record(RunReferences, path).references
+    # The run has read and cleaned these captions already, so they must not be split or trimmed again.
+    reading = Reading(reference_separator="", extract=TAGS)
+    return read_references(table_of_pairs(references.items(), str(path)), reading)

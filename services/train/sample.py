@@ -1,4 +1,4 @@
-"""The built-in sample: seeded scenes of a large and a small shape, with five captions each."""
+"""Draws the built-in sample: random scenes of a large and a small shape, with five captions each."""
 
 import json
 import math
@@ -11,8 +11,9 @@ from PIL import Image, ImageDraw
 from capcritic.common.errors import StorageError
 from capcritic.common.files import replacing_folder
 
-_SIDE = 96
-_MARK = ".drawn-by-capcritic"
+_IMAGE_SIZE = 96
+_CAPTIONS_PER_SCENE = 5
+_MARKER_FILE = ".drawn-by-capcritic"
 _COLOURS = {
     "red": (220, 40, 40),
     "green": (40, 170, 70),
@@ -23,6 +24,7 @@ _COLOURS = {
 _BACKGROUNDS = {"white": (245, 245, 245), "grey": (130, 130, 130), "black": (20, 20, 20)}
 _SHAPES = ("circle", "triangle", "cross")
 
+# Each caption template with its relative frequency.
 # As with people's captions, the likeliest wording is short and vague, which leaves RL something to find.
 _TEMPLATES = {
     "A {large}.": 3,
@@ -37,7 +39,9 @@ _TEMPLATES = {
 
 
 @dataclass(frozen=True)
-class _Thing:
+class _Figure:
+    """A coloured shape in a scene. As a string, it is what a caption calls it."""
+
     colour: str
     shape: str
 
@@ -46,39 +50,48 @@ class _Thing:
 
 
 def is_built_in_sample(folder: Path) -> bool:
-    return (folder / _MARK).exists()
+    """Returns whether `write_sample` wrote this folder."""
+    return (folder / _MARKER_FILE).exists()
 
 
 def write_sample(folder: Path, count: int = 1000, seed: int = 0) -> Path:
-    """Draw the scenes, unless they are there already, and return the path of their JSONL file."""
-    listing = folder / "captions.jsonl"
-    if not listing.exists():
-        if folder.exists() and not is_built_in_sample(folder):
-            raise StorageError(f"{folder} exists, and is not the built-in sample. Give a new folder as --out.")
-        rng = random.Random(seed)
-        with replacing_folder(folder) as draft:
-            (draft / _MARK).touch()
-            lines = []
-            for number in range(count):
-                name = f"scene-{number:04d}.png"
-                picture, captions = _scene(rng)
-                picture.save(draft / name)
-                lines.append(json.dumps({"image": name, "captions": captions}) + "\n")
-            (draft / listing.name).write_text("".join(lines), encoding="utf-8")
-    return listing
+    """Draws the scenes, unless they are in the folder already, and returns the path of their JSONL file."""
+    captions_file = folder / "captions.jsonl"
+    if captions_file.exists():
+        return captions_file
+    if folder.exists() and not is_built_in_sample(folder):
+        raise StorageError(f"{folder} exists, and is not the built-in sample. Give a new folder as --out.")
+
+    rng = random.Random(seed)
+    with replacing_folder(folder) as draft:
+        (draft / _MARKER_FILE).touch()
+        lines = []
+        for number in range(count):
+            name = f"scene-{number:04d}.png"
+            picture, captions = _random_scene(rng)
+            picture.save(draft / name)
+            lines.append(json.dumps({"image": name, "captions": captions}) + "\n")
+        (draft / captions_file.name).write_text("".join(lines), encoding="utf-8")
+    return captions_file
 
 
-def _scene(rng: random.Random) -> tuple[Image.Image, list[str]]:
+def _random_scene(rng: random.Random) -> tuple[Image.Image, list[str]]:
+    """Returns a picture and its captions. The order of the random draws must stay, or old runs could not resume."""
     background = rng.choice(list(_BACKGROUNDS))
-    large, small = (_Thing(colour, rng.choice(_SHAPES)) for colour in rng.sample(list(_COLOURS), 2))
-    picture = Image.new("RGB", (_SIDE, _SIDE), _BACKGROUNDS[background])
+    large_colour, small_colour = rng.sample(list(_COLOURS), 2)
+    large = _Figure(large_colour, rng.choice(_SHAPES))
+    small = _Figure(small_colour, rng.choice(_SHAPES))
+
+    # The two figures lie on opposite sides of the centre, along a line at a random angle.
+    picture = Image.new("RGB", (_IMAGE_SIZE, _IMAGE_SIZE), _BACKGROUNDS[background])
     canvas = ImageDraw.Draw(picture)
     angle = rng.uniform(0, math.tau)
-    for thing, distance, radius in ((large, 20, rng.uniform(22, 26)), (small, -32, rng.uniform(11, 14))):
-        _draw(canvas, thing, _SIDE / 2 + distance * math.cos(angle), _SIDE / 2 + distance * math.sin(angle), radius)
+    _draw(canvas, large, angle, distance=20, radius=rng.uniform(22, 26))
+    _draw(canvas, small, angle, distance=-32, radius=rng.uniform(11, 14))
 
-    captions = [
-        template.format(
+    captions = []
+    for template in rng.choices(list(_TEMPLATES), list(_TEMPLATES.values()), k=_CAPTIONS_PER_SCENE):
+        caption = template.format(
             large=large,
             small=small,
             background=background,
@@ -86,20 +99,22 @@ def _scene(rng: random.Random) -> tuple[Image.Image, list[str]]:
             little=rng.choice(("small", "little")),
             near=rng.choice(("next to", "beside", "near")),
         )
-        for template in rng.choices(list(_TEMPLATES), list(_TEMPLATES.values()), k=5)
-    ]
+        captions.append(caption)
     return picture, captions
 
 
-def _draw(canvas: ImageDraw.ImageDraw, thing: _Thing, x: float, y: float, radius: float) -> None:
-    fill = _COLOURS[thing.colour]
+def _draw(canvas: ImageDraw.ImageDraw, figure: _Figure, angle: float, distance: float, radius: float) -> None:
+    """Draws a figure at this angle and distance from the picture's centre."""
+    x = _IMAGE_SIZE / 2 + distance * math.cos(angle)
+    y = _IMAGE_SIZE / 2 + distance * math.sin(angle)
+    fill = _COLOURS[figure.colour]
 
     def box(half_width: float, half_height: float) -> tuple[float, float, float, float]:
         return x - half_width, y - half_height, x + half_width, y + half_height
 
-    if thing.shape == "circle":
+    if figure.shape == "circle":
         canvas.ellipse(box(radius, radius), fill)
-    elif thing.shape == "triangle":
+    elif figure.shape == "triangle":
         canvas.regular_polygon((x, y, 1.1 * radius), 3, fill=fill)
     else:
         canvas.rectangle(box(radius, 0.3 * radius), fill)

@@ -1,4 +1,4 @@
-"""The model that a run starts from: a new one, a pretrained one, or that of an earlier run."""
+"""Builds or loads the model that a run starts from: a new one, a pretrained one, or that of an earlier run."""
 
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from capcritic.services.train.data import TrainingData
 
 
 def earlier_model(path: Path) -> SavedModel:
+    """Loads the model that `--from` names, which for a run folder is its best one."""
     folder = find_model(path)
     model = SavedModel.load(folder)
     say(f"Starting from {folder}, the {model.card.stage.upper()} model.")
@@ -26,26 +27,40 @@ def earlier_model(path: Path) -> SavedModel:
 
 
 def pretrained_model(recipe: Recipe, name: str) -> SavedModel:
-    stored = recipe.model_dump(mode="json")
-    card = ModelCard(stage="start", model=recipe.model, decoding=recipe.decoding, encoder=None, recipe=stored, words=[])
+    """Loads a transformers model by its name on the hub or its folder."""
+    card = ModelCard(
+        stage="start",
+        model=recipe.model,
+        decoding=recipe.decoding,
+        encoder=None,
+        recipe=recipe.model_dump(mode="json"),
+        words=[],
+    )
     model = SavedModel.pretrained(card, name)
     if recipe.xe.finetune_encoder and not model.encoders:
-        raise SettingError("A chat model's vision half stays frozen, so xe.finetune_encoder does not apply to it.")
+        raise SettingError("A chat model's vision encoder stays frozen, so xe.finetune_encoder does not apply to it.")
     return model
 
 
 def new_model(recipe: Recipe, data: TrainingData) -> SavedModel:
+    """Returns the model for a run without `--from`: the recipe's pretrained one, or else one with random weights."""
     if recipe.model.pretrained:
         return pretrained_model(recipe, recipe.model.pretrained)
-    captions = [caption for photo in data.photos["train"] for caption in photo.example.captions]
+
+    captions: list[str] = []
+    for photo in data.photos["train"]:
+        captions.extend(photo.example.captions)
     vocabulary = Vocabulary.count(captions, recipe.model.min_word_count, recipe.model.tokenizer)
     if not vocabulary.words:
         raise DataError(
             f"No word occurs {recipe.model.min_word_count} times in the training captions. Lower model.min_word_count."
         )
+
+    # Each stream of the model reads either precomputed features or an encoder's output.
     sizes = {source: features.size() for source, features in data.precomputed.items()}
     encoders = {source: _new_encoder(recipe, source) for source in recipe.model.sources if source not in sizes}
     descriptions = {source: encoder.description for source, encoder in encoders.items()}
+
     torch.manual_seed(derive_seed(recipe.seed, "weights"))
     card = ModelCard(
         stage="xe",
@@ -62,13 +77,20 @@ def new_model(recipe: Recipe, data: TrainingData) -> SavedModel:
     return SavedModel.untrained(card, encoders)
 
 
-def require_fitting_data(earlier: SavedModel, data: TrainingData) -> None:
+def require_matching_features(earlier: SavedModel, data: TrainingData) -> None:
+    """Raises `DataError` unless the data has the inputs that the `--from` model was trained on, photos or features."""
     for source in earlier.card.model.sources:
-        wanted = earlier.card.precomputed.get(source)
-        given = data.precomputed[source].size() if source in data.precomputed else None
-        if wanted != given:
-            took, gets = (f"{FLAGS[source]} of size {size}" if size else "photos" for size in (wanted, given))
-            raise DataError(f"The --from model was trained on {took}, and cannot go on with {gets}.")
+        trained_size = earlier.card.precomputed.get(source)
+        data_size = data.precomputed[source].size() if source in data.precomputed else None
+        if trained_size != data_size:
+            raise DataError(
+                f"The --from model was trained on {_describe_input(source, trained_size)}, "
+                f"and cannot go on with {_describe_input(source, data_size)}."
+            )
+
+
+def _describe_input(source: Source, feature_size: int | None) -> str:
+    return f"{FLAGS[source]} of size {feature_size}" if feature_size else "photos"
 
 
 def _new_encoder(recipe: Recipe, source: Source) -> ImageEncoder:
