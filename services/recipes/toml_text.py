@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from capcritic.common.errors import SettingError
+from capcritic.reward_server.rewards.registry import BUILT_IN
 from capcritic.services.recipes.schema import USER_TABLES, Recipe, flatten_layer
 
 _HEADER = "# Every setting of this run, each with where its value comes from. The file can be given as --recipe."
@@ -16,7 +17,11 @@ def format_recipe(recipe: Recipe, comments: Mapping[str, str]) -> str:
     """Returns a recipe file that resolves to exactly these values. `comments` has one for each dotted key."""
     values = recipe.model_dump(mode="json")
     user_tables = values.pop(USER_TABLES)
-    tables = {name: table for name, table in values.items() if isinstance(table, dict)} | user_tables
+
+    # The rewards' tables go last, since a run uses few of them.
+    table_names = [name for name, value in values.items() if isinstance(value, dict)]
+    table_names.sort(key=lambda name: name in BUILT_IN)
+    tables = {name: values[name] for name in table_names} | user_tables
 
     lines = [_HEADER, ""]
     for key, value in values.items():
