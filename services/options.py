@@ -306,7 +306,7 @@ class ServeOptions(PoolOptions):
         list[str] | None,
         Option(
             metavar="NAME,...",
-            help="More rewards to serve: any that needs a model or a download, such as hinge, and your own "
+            help="More rewards to serve: any that needs a model (hinge) or an extra package (meteor), and your own "
             "my_module:Class. Rewards that need neither, such as cider, are always served.",
         ),
     ] = None
