@@ -1,4 +1,4 @@
-"""Caption rewards for TRL, ms-swift, verl, EasyR1 and OpenRLHF. docs/trainers.md is their manual."""
+"""Reward functions for TRL, ms-swift, verl, EasyR1 and OpenRLHF. docs/trainers.md shows how to use them."""
 
 from capcritic.reward_server.adapters.openrlhf import OpenRlhfReward
 from capcritic.reward_server.adapters.swift import SwiftReward

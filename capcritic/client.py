@@ -1,4 +1,4 @@
-"""The client of `capcritic serve`, and what it answers with. docs/service.md is its manual."""
+"""The Python client of `capcritic serve`, with its request, answer and error types. See docs/service.md."""
 
 from capcritic.common.errors import DeadlineError, RequestError
 from capcritic.common.messages import ScoreAnswer, ScoreItem

@@ -1,1 +1,1 @@
-"""Rewards in the forms that other trainers call. docs/trainers.md is their manual."""
+"""Reward functions with the signatures that other RL trainers call. docs/trainers.md shows how to use them."""

@@ -1,4 +1,8 @@
-"""What a trainer's model wrote, as an item that can always be scored; its score; and whether scores teach anything."""
+"""What all adapters do with a completion, which is the text that a trainer's model generated.
+
+`Completion` turns any text into an item that can be scored, `scored` turns the answers into rewards and logged
+metrics, and `SignalMonitor` warns if those rewards give the model little to learn from.
+"""
 
 import logging
 import warnings
@@ -6,179 +10,225 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from pathlib import PureWindowsPath
 from threading import Lock
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self
 
 from capcritic.common.completions import MAX_COMPLETION_CHARACTERS, caption_in
 from capcritic.common.completions.reasoning import opened_by
 from capcritic.common.completions.turns import as_a_reply
-from capcritic.common.errors import CapcriticWarning, DataError, RequestError, SettingError
+from capcritic.common.errors import CapcriticWarning, DataError, RequestError
 from capcritic.common.messages import AnswerItem, ScoreItem
-from capcritic.common.readers import Captions
 from capcritic.common.readers.cells import as_list
 from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS
 from capcritic.common.readers.options import Reading
+from capcritic.reward_server.labels import Label
 from capcritic.reward_server.rewards.needs import PROMPT
-from capcritic.reward_server.rewards.request_options import TRAINING_COVERAGE_WEIGHT
-from capcritic.reward_server.scorer import Label, Scorer, plain, sendable, text_of_prompt
+from capcritic.reward_server.scorer_arguments import prompt_as_text, sendable, to_python
 from capcritic.reward_server.scoring.completion_batch import has_a_word
 
 Labels = Literal["ids", "references"]
-_LEAST_SIGNAL, _HIGH_SHARE, _WINDOW = 1e-3, 0.5, 64
-_log = logging.getLogger("capcritic")
+"""How a trainer's label is read when it is a single string: as an image's id, or as the image's one reference."""
+
+# An exact comparison with zero would miss rewards that are as good as zero. CIDEr-D can fall to 1e-8 and stay positive.
+_ZERO_TOLERANCE_PER_UNIT_WEIGHT = 1e-3
+# The monitor reports each time that it has seen at least this many completions.
+_REPORT_WINDOW_COMPLETIONS = 64
+# The monitor warns if more than this fraction of the rewards are zero, or of the groups are tied.
+_WARNING_FRACTION = 0.5
+
+_logger = logging.getLogger("capcritic")
 
 
 def least_signal(weights: Mapping[str, float]) -> float:
-    """A reward, or a gap between two, below this is as good as none. CIDEr-D falls to 1e-8 without reaching 0."""
-    return _LEAST_SIGNAL * sum(map(abs, weights.values()))
+    """Returns the size up to which a reward, or the difference between two rewards, counts as zero."""
+    total_weight = sum(abs(weight) for weight in weights.values())
+    return _ZERO_TOLERANCE_PER_UNIT_WEIGHT * total_weight
 
 
 @dataclass(frozen=True)
 class Completion:
+    """One completion, as a request item with a single caption."""
+
     item: ScoreItem
     too_long: bool
+    """Whether the text was over the length limit, in which case the item has an empty caption in its place."""
 
     @classmethod
-    def of(cls, text: str, label: Label, reading: Reading, ended: bool = True, prompt: str = "") -> Self:
-        """One that is over the limit is scored as saying nothing."""
+    def from_text(cls, text: str, label: Label, reading: Reading, ended: bool = True, prompt: str = "") -> Self:
+        """Prepares a model's text for scoring. Text that is too long is scored as empty, so it cannot stop a run.
+
+        `ended` is False if the text was cut off. `prompt` is only used to see whether it opens a reasoning tag.
+        """
         text = sendable(text)
         if reading.extract:
             text = opened_by(prompt) + text
         if reading.extract is True and len(text) <= MAX_COMPLETION_CHARACTERS:
             text = as_a_reply(text)
-        too_long = len(text) > MAX_CAPTION_CHARACTERS and (
-            len(text) > MAX_COMPLETION_CHARACTERS
-            or len(caption_in(text, reading.extract).caption) > MAX_CAPTION_CHARACTERS
-        )
-        return cls(label.item(captions=["" if too_long else text], ended=[ended]), too_long)
 
-    @classmethod
-    def labelled(cls, text: str, value: Any, labels: Labels, reading: Reading, *rest: Any) -> Self:
-        """One text is an id or a reference, as `labels` says. To guess would score a mistyped id as a reference."""
-        found = None
-        if isinstance(value := plain(value), Mapping) and not value.keys().isdisjoint({"image_id", "references"}):
-            found = Label.of(value.get("image_id"), value.get("references"), reading)
-        elif isinstance(value, Real) or (isinstance(value, str) and labels == "ids" and not _spells_a_list(value)):
-            found = Label.of(value, None, reading)
-        elif isinstance(value, Iterable):
-            found = Label.of(None, value, reading)
-        if found is None:
-            raise RequestError(f"A label must be an image's id or its references, not {value!r:.80}.")
-        return cls.of(text, found, reading, *rest)
+        # Extraction only shortens a text, so a short text needs no further check.
+        too_long = len(text) > MAX_CAPTION_CHARACTERS and _is_too_long_after_extraction(text, reading)
+        caption = "" if too_long else text
+        return cls(label.to_score_item(captions=[caption], ended=[ended]), too_long)
 
     def add_columns(self, names: Iterable[str], row: Mapping[str, Any]) -> None:
-        """Gives the item the values that a trainer's row has of these columns. A stored set may have the others."""
+        """Copies the named columns from a row of the trainer's data into the item.
+
+        A column that the row lacks is skipped, because the reference set may have it.
+        """
         columns = {}
         for name in names:
             if name in row:
-                columns[name] = [text_of_prompt(row[name]) if name == PROMPT else plain(row[name])]
+                value = prompt_as_text(row[name]) if name == PROMPT else to_python(row[name])
+                columns[name] = [value]
         if columns:
             self.item.columns = columns
 
     @property
-    def group(self) -> int:
-        """The same for all completions of one image."""
-        return hash((self.item.image_id, self.item.image and self.item.image.digest, *(self.item.references or ())))
+    def group_key(self) -> int:
+        """A hash that is the same for all completions of one image."""
+        photo_digest = self.item.image.digest if self.item.image else None
+        references = self.item.references or ()
+        return hash((self.item.image_id, photo_digest, *references))
+
+
+def _is_too_long_after_extraction(text: str, reading: Reading) -> bool:
+    """Returns whether the caption inside a text is over its limit, or the text is too long to look for one."""
+    if len(text) > MAX_COMPLETION_CHARACTERS:
+        return True
+    return len(caption_in(text, reading.extract).caption) > MAX_CAPTION_CHARACTERS
+
+
+def parse_trainer_label(value: Any, label_kind: Labels, reading: Reading) -> Label:
+    """Reads the one value that verl, EasyR1 and OpenRLHF pass from each row: an id, references, or a dict of both.
+
+    `label_kind` says whether a single string is an id or a reference. It is not guessed, because a mistyped id would
+    then be scored as a reference.
+    """
+    value = to_python(value)
+    label = None
+    if isinstance(value, Mapping) and ("image_id" in value or "references" in value):
+        label = Label.of(value.get("image_id"), value.get("references"), reading)
+    elif _is_image_id(value, label_kind):
+        label = Label.of(value, None, reading)
+    elif isinstance(value, Iterable):
+        label = Label.of(None, value, reading)
+
+    if label is None:
+        raise RequestError(f"A label must be an image's id or its references, not {value!r:.80}.")
+    return label
+
+
+def _is_image_id(value: Any, label_kind: Labels) -> bool:
+    if isinstance(value, str):
+        return label_kind == "ids" and not _is_list_literal(value)
+    return isinstance(value, Real)
+
+
+def _is_list_literal(text: str) -> bool:
+    """Returns whether the text is a list that was written out, such as `["a dog", "a cat"]`."""
+    try:
+        return as_list(text) is not text
+    except DataError:
+        return True  # It is a malformed list. Reading it as references will raise an error that says what is wrong.
 
 
 @dataclass(frozen=True)
-class Scored:
+class CompletionResult:
+    """The reward of one completion, and the metrics that the trainer logs for it."""
+
     score: float
     logs: dict[str, float]
-    """Each reward before it is weighted, what filler cost, and flags as 0 or 1. Every completion has the same keys."""
-    least_signal: float
+    """The unweighted rewards, the filler penalty, and flags as 0 or 1. All results have the same keys."""
+    zero_tolerance: float
+    """The size up to which this reward, or its difference from another, counts as zero."""
 
 
 def scored(
     completions: Sequence[Completion], answers: Sequence[AnswerItem], weights: Mapping[str, float]
-) -> list[Scored]:
-    results, least = [], least_signal(weights)
-    for completion, answer in zip(completions, answers, strict=True):
-        (reward,), (filler,), (caption,) = (
-            answer.rewards,
-            answer.filler or [0.0],
-            answer.extracted or completion.item.captions,
-        )
-        logs = {name: values[0] for name, values in answer.components.items()} | {"filler": filler}
-        flags = {
-            "zero_reward": abs(reward + filler) <= least,
-            "empty": not has_a_word(caption or "") and not completion.too_long,
-            "too_long": completion.too_long or bool(answer.too_long),
-            "extracted": answer.extracted is not None,
-            "unfinished": caption is None,
-        }
-        results.append(Scored(reward, logs | {name: float(flag) for name, flag in flags.items()}, least))
-    return results
+) -> list[CompletionResult]:
+    """Returns each completion's result, given the answer to its item and the weights of the rewards."""
+    tolerance = least_signal(weights)
+    return [
+        _build_result(completion, answer, tolerance) for completion, answer in zip(completions, answers, strict=True)
+    ]
 
 
-def _spells_a_list(text: str) -> bool:
-    try:
-        return as_list(text) is not text
-    except DataError:
-        return True  # Reading it as one will say what is wrong.
+def _build_result(completion: Completion, answer: AnswerItem, tolerance: float) -> CompletionResult:
+    (reward,) = answer.rewards
+    filler_penalty = answer.filler[0] if answer.filler else 0.0
+    # The extracted caption is None if the completion's reasoning never closed.
+    caption = answer.extracted[0] if answer.extracted else completion.item.captions[0]
 
-
-class WatchedScorer(Scorer):
-    """What every adapter scores with."""
-
-    def __init__(self, source: Captions | None, labels: Labels = "ids", **options: Any) -> None:
-        if labels not in get_args(Labels):
-            raise SettingError(f"labels= must be 'ids' or 'references', not {labels!r}.")
-        for_training: dict[str, Any] = {"end_token": True, "coverage_weight": TRAINING_COVERAGE_WEIGHT}
-        super().__init__(source, **(for_training | options))
-        self.labels, self.signal = labels, SignalMonitor()
-
-    def id_of_file(self, path: str) -> str:
-        """The id that the references have for that photo, or else its file's name."""
-        return self._backend.id_of_file(path) or PureWindowsPath(path).name  # It takes both kinds of slash.
-
-    def score_completions(self, completions: Sequence[Completion]) -> list[Scored]:
-        # One row with references in another language must not stop a run that is under way.
-        items = [completion.item for completion in completions]
-        answers = self.answer(items, check_language=not self._has_scored)
-        results = scored(completions, answers, self.weights)
-        self.signal.see(completions, results)
-        return results
+    logs = {name: values[0] for name, values in answer.components.items()}
+    logs["filler"] = filler_penalty
+    logs["zero_reward"] = float(abs(reward + filler_penalty) <= tolerance)
+    logs["empty"] = float(not has_a_word(caption or "") and not completion.too_long)
+    logs["too_long"] = float(completion.too_long or bool(answer.too_long))
+    logs["extracted"] = float(answer.extracted is not None)
+    logs["unfinished"] = float(caption is None)
+    return CompletionResult(reward, logs, tolerance)
 
 
 class SignalMonitor:
-    """Counts across calls, since a trainer may send one completion at a time, or part of a group."""
+    """Warns once if most rewards are zero or most groups are tied, because the policy then has little to learn from.
+
+    A group is the completions of one image, and it is tied if they all got the same reward. The counts carry over from
+    one call to the next, because a trainer may send one completion at a time, or only part of a group.
+    """
+
+    tied_fraction: float
+    """The fraction of the recent groups that are tied. A group with only one completion is not counted."""
 
     def __init__(self) -> None:
-        self._groups: dict[int, list[Scored]] = defaultdict(list)
-        self._lock, self._warned = Lock(), False
-        self.tied_share = 0.0
-        """Of the groups of two or more among the latest completions."""
-
-    def see(self, completions: Sequence[Completion], results: Sequence[Scored]) -> None:
-        with self._lock:
-            for completion, result in zip(completions, results, strict=True):
-                self._groups[completion.group].append(result)
-            if groups := [group for group in self._groups.values() if len(group) > 1]:
-                self.tied_share = sum(map(_is_tied, groups)) / len(groups)
-            if (count := sum(map(len, self._groups.values()))) >= _WINDOW:
-                zeros = sum(each.logs["zero_reward"] for group in self._groups.values() for each in group)
-                self._groups.clear()
-                self._report(count, zeros / count)
+        self.tied_fraction = 0.0
+        self._results_by_group: dict[int, list[CompletionResult]] = defaultdict(list)
+        self._lock = Lock()
+        self._has_warned = False
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
+        """Pickles as a new monitor, because a lock cannot be pickled."""
         return SignalMonitor, ()
 
-    def _report(self, count: int, zero_share: float) -> None:
-        shares = (
-            f"Of the last {count:,} completions, {zero_share:.0%} got a reward of 0 or nearly, and "
-            f"{self.tied_share:.0%} of their groups were tied."
+    def see(self, completions: Sequence[Completion], results: Sequence[CompletionResult]) -> None:
+        """Records the results of these completions, and reports on the window of recent results if it is full."""
+        with self._lock:
+            for completion, result in zip(completions, results, strict=True):
+                self._results_by_group[completion.group_key].append(result)
+
+            comparable_groups = [group for group in self._results_by_group.values() if len(group) > 1]
+            if comparable_groups:
+                self.tied_fraction = sum(map(_is_tied, comparable_groups)) / len(comparable_groups)
+
+            completion_count = sum(map(len, self._results_by_group.values()))
+            if completion_count >= _REPORT_WINDOW_COMPLETIONS:
+                zero_fraction = self._count_zero_rewards() / completion_count
+                self._results_by_group.clear()
+                self._report(completion_count, zero_fraction)
+
+    def _count_zero_rewards(self) -> float:
+        count = 0.0
+        for group in self._results_by_group.values():
+            for result in group:
+                count += result.logs["zero_reward"]
+        return count
+
+    def _report(self, completion_count: int, zero_fraction: float) -> None:
+        summary = (
+            f"Of the last {completion_count:,} completions, {zero_fraction:.0%} got a reward of 0 or nearly, and "
+            f"{self.tied_fraction:.0%} of their groups were tied."
         )
-        _log.info(shares)
-        if max(zero_share, self.tied_share) > _HIGH_SHARE and not self._warned:
-            self._warned = True
+        _logger.info(summary)
+
+        is_weak_signal = max(zero_fraction, self.tied_fraction) > _WARNING_FRACTION
+        if is_weak_signal and not self._has_warned:
+            self._has_warned = True
             advice = (
-                "chrf and soft_match give partial credit where cider gives none; if samples are alike, sample hotter."
+                "The policy learns nothing from a group whose rewards are all the same. chrf and soft_match give "
+                "partial credit where cider gives none. If the samples are alike, raise the sampling temperature."
             )
-            warnings.warn(f"{shares} A tied group teaches nothing. {advice}", CapcriticWarning, stacklevel=2)
+            warnings.warn(f"{summary} {advice}", CapcriticWarning, stacklevel=2)
 
 
-def _is_tied(group: Sequence[Scored]) -> bool:
-    scores = [each.score for each in group]
-    return max(scores) - min(scores) <= group[0].least_signal
+def _is_tied(group: Sequence[CompletionResult]) -> bool:
+    scores = [result.score for result in group]
+    return max(scores) - min(scores) <= group[0].zero_tolerance

@@ -1,109 +1,103 @@
-"""OpenRLHF's contract. Its query is the prompt and the response decoded together, special tokens and all."""
+"""The reward function for OpenRLHF. The service's `/v1/openrlhf` route shares the functions in this file."""
 
-import re
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
 from typing import Any
 
-from capcritic.common.completions.wrappers import is_structure
 from capcritic.common.errors import RequestError
 from capcritic.common.readers import Captions
 from capcritic.common.readers.options import Reading
-from capcritic.reward_server.adapters.completions import Completion, Labels, Scored, SignalMonitor, WatchedScorer
+from capcritic.reward_server.adapters.completion_scorer import CompletionScorer
+from capcritic.reward_server.adapters.completions import (
+    Completion,
+    CompletionResult,
+    Labels,
+    SignalMonitor,
+    parse_trainer_label,
+)
+from capcritic.reward_server.adapters.openrlhf_query import extract_response
 from capcritic.reward_server.rewards.needs import PROMPT
 
-_SPECIAL = r"<[^\s<>]{1,60}>|\[(?:CLS|SEP|PAD|UNK|BOS|EOS|/?INST)\]"
-_special = re.compile(_SPECIAL)
-_pieces = re.compile(rf"(?P<special>{_SPECIAL})|[^\s<\[]+|\S").finditer
-_ends_on_special = re.compile(rf"(?:{_SPECIAL})\Z").search
-# OpenRLHF cuts the start off a long prompt. What is left must be this long to be told from a chance match.
-_LEAST_OVERLAP = 24
-_MOST_TRIES = 50
+
+class OpenRlhfReward:
+    """A reward function for OpenRLHF. Assign it to `reward_func` in the Python file that you give to OpenRLHF:
+
+        reward_func = OpenRlhfReward("http://HOST:8000", rewards={"cider": 1, "chrf": 0.5})
+
+    Args:
+        source: The URL of a reward service, or references in any form that `capcritic.evaluate` takes. Give None if
+            every label holds its own references.
+        labels: How to read a label that is a single string: `"ids"` for an image's id, or `"references"` for the
+            image's one reference.
+        **options: `rewards`, and the options of `capcritic.Scorer`. docs/trainers.md lists them with their defaults.
+    """
+
+    def __init__(self, source: Captions | None, *, labels: Labels = "ids", **options: Any) -> None:
+        self._scorer = CompletionScorer(source, labels, **options)
+
+    def __call__(self, queries: Sequence[str], prompts: Sequence[str], labels: Sequence[Any]) -> dict[str, Any]:
+        """Scores the response in each query.
+
+        Args:
+            queries: Each sample's prompt and response, decoded together with their special tokens.
+            prompts: Each sample's prompt.
+            labels: Each sample's image id, or its references, or a dict with `image_id` or `references`. A dict may
+                also hold the columns that a reward of your own asks for.
+
+        Returns:
+            A dict with the rewards under both `rewards` and `scores`, and a dict of metrics under `extra_logs`. Each
+            value is a number if there is one query, and otherwise a list.
+        """
+        completions = completions_of(
+            queries,
+            prompts,
+            labels,
+            label_kind=self._scorer.label_kind,
+            reading=self._scorer.reading,
+            columns=self._scorer.needed_columns,
+        )
+        results = self._scorer.score_completions(completions)
+        return reply_of(results, self._scorer.monitor)
 
 
 def completions_of(
     queries: Sequence[str],
     prompts: Sequence[str],
     labels: Sequence[Any],
-    kind: Labels,
+    label_kind: Labels,
     reading: Reading,
     columns: Sequence[str] = (),
 ) -> list[Completion]:
-    """Returns each query's response, ready to score. `columns` are looked for in the labels that are dicts."""
+    """Returns each query's response, ready to be scored.
+
+    `columns` names the columns that the rewards ask for. They come from the prompt, and from labels that are dicts.
+    """
     if not len(queries) == len(prompts) == len(labels):
         raise RequestError(f"There are {len(queries)} queries, {len(prompts)} prompts and {len(labels)} labels.")
+
     completions = []
-    for query, prompt, label in zip(queries, prompts, labels, strict=True):
-        response = _response(query, prompt).rstrip()
-        end = _ends_on_special(response, max(len(response) - 64, 0))
-        # Only the end token is dropped. Any other tag is the policy's own, as it is for every other trainer.
-        text = response[: end.start()] if end and not is_structure(end[0]) else response
-        completion = Completion.labelled(text, label, kind, reading, bool(end), prompt)
+    for query, prompt, raw_label in zip(queries, prompts, labels, strict=True):
+        response, ended = extract_response(query, prompt)
+        label = parse_trainer_label(raw_label, label_kind, reading)
+        completion = Completion.from_text(response, label, reading, ended=ended, prompt=prompt)
         if columns:
-            label_fields = label if isinstance(label, Mapping) else {}
+            label_fields = raw_label if isinstance(raw_label, Mapping) else {}
             completion.add_columns(columns, {**label_fields, PROMPT: prompt})
         completions.append(completion)
     return completions
 
 
-def reply_of(results: Sequence[Scored], signal: SignalMonitor) -> dict[str, Any]:
-    def one_or_all(values: list[float]) -> float | list[float]:
-        return values[0] if len(values) == 1 else values
+def reply_of(results: Sequence[CompletionResult], monitor: SignalMonitor) -> dict[str, Any]:
+    """Returns the results in the form that OpenRLHF expects from a reward function."""
+    rewards = _unwrap_if_single([result.score for result in results])
 
-    rows = [result.logs | {"tied_groups": signal.tied_share} for result in results]
-    rewards = one_or_all([result.score for result in results])
-    logs = {key: one_or_all([row[key] for row in rows]) for key in (rows[0] if rows else ())}
-    return {"rewards": rewards, "scores": rewards, "extra_logs": logs}
-
-
-def _response(query: str, prompt: str) -> str:
-    """Decoding moves spaces, and a vision model's processor repeats its image token, so both are looked past."""
-    left = _prompt_characters("".join(_special.sub(" ", query).split()), "".join(_special.sub(" ", prompt).split()))
-    position = 0
-    for piece in _pieces(query) if left else ():
-        if not piece["special"]:
-            position, left = piece.start() + min(left, len(piece[0])), left - len(piece[0])
-            if left <= 0:
-                break
-    return query[_past_closing_tokens(query, position, prompt) :]
+    extra_logs = {}
+    if results:
+        for name in results[0].logs:
+            extra_logs[name] = _unwrap_if_single([result.logs[name] for result in results])
+        extra_logs["tied_groups"] = _unwrap_if_single([monitor.tied_fraction] * len(results))
+    return {"rewards": rewards, "scores": rewards, "extra_logs": extra_logs}
 
 
-def _past_closing_tokens(query: str, position: int, prompt: str) -> int:
-    """Where the response starts, if the prompt's words end at `position` and special tokens follow them."""
-    closing = [*takewhile(lambda piece: piece["special"], reversed([*_pieces(prompt)]))]
-    if not closing:
-        return position
-    run = [*takewhile(lambda piece: piece["special"], _pieces(query, position))]
-    last = closing[0][0]
-    places = [at for at, piece in enumerate(run) if piece[0] == last]
-    if places:
-        at = places[min(sum(piece[0] == last for piece in closing), len(places)) - 1]
-        run = [*run[:at], *takewhile(lambda piece: piece[0] == last, run[at:])]
-    else:  # The processor has put other tokens in its place.
-        run = [*takewhile(lambda piece: not is_structure(piece[0]), run)]
-    return run[-1].end() if run else position
-
-
-def _prompt_characters(query: str, prompt: str) -> int:
-    if query.startswith(prompt):
-        return len(prompt)
-    start = 0
-    for _ in range(_MOST_TRIES):
-        start = prompt.find(query[:_LEAST_OVERLAP], start + 1)
-        if start < 0 or len(query) < _LEAST_OVERLAP:
-            break
-        if query.startswith(prompt[start:]):
-            return len(prompt) - start
-    raise RequestError(f"The query {query[:60]!r} does not start with its prompt, so its response cannot be told.")
-
-
-class OpenRlhfReward:
-    """`source` is a service's URL, or references as `capcritic.evaluate` takes them. See docs/trainers.md."""
-
-    def __init__(self, source: Captions | None, *, labels: Labels = "ids", **options: Any) -> None:
-        self._scorer = WatchedScorer(source, labels, **options)
-
-    def __call__(self, queries: Sequence[str], prompts: Sequence[str], labels: Sequence[Any]) -> dict[str, Any]:
-        scorer = self._scorer
-        completions = completions_of(queries, prompts, labels, scorer.labels, scorer.reading, scorer.needed_columns)
-        return reply_of(self._scorer.score_completions(completions), self._scorer.signal)
+def _unwrap_if_single(values: list[float]) -> float | list[float]:
+    """Returns a single value as a bare number, which is what OpenRLHF expects when it sends one sample."""
+    return values[0] if len(values) == 1 else values

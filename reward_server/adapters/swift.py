@@ -1,4 +1,4 @@
-"""A reward for ms-swift's GRPO trainer, which calls it much as TRL does."""
+"""The reward function for ms-swift's GRPO trainer, which calls it in much the same way as TRL does."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,19 +8,27 @@ from capcritic.reward_server.adapters.trl import TrlReward
 
 
 class SwiftReward(TrlReward):
-    """`source` is a service's URL, or references as `capcritic.evaluate` takes them. See docs/trainers.md.
+    """A reward function for ms-swift. Register it in a plugin file, and give its name to `--reward_funcs`:
 
-    ms-swift builds a named reward with its own settings as `args`, none of which matter here.
+        orms["caption"] = partial(SwiftReward, "references.json")
+
+    If the data set has no `image_id` column, each image is identified by the file name in the `images` column.
+
+    Args:
+        source: The URL of a reward service, or references in any form that `capcritic.evaluate` takes. Give None if
+            every row brings its own references or photo.
+        args: The training arguments that ms-swift passes to every reward that it builds. They are ignored.
+        **options: The options of `TrlReward`.
     """
 
     def __init__(self, source: Captions | None, *, args: object = None, **options: Any) -> None:
         super().__init__(source, **options)
-        self._column_was_named = "image_column" in options or "references_column" in options
-        self._has_a_source = source is not None
+        user_named_a_column = "image_column" in options or "references_column" in options
+        self._may_use_file_names_as_ids = source is not None and not user_named_a_column
 
-    def _id_column(self, columns: Mapping[str, Any]) -> str:
-        """A data set in ms-swift's own format has no ids, so there the photos' file names serve."""
-        usual = super()._id_column(columns)
-        if usual in columns or self._column_was_named or not self._has_a_source or "images" not in columns:
-            return usual
-        return "images"
+    def _choose_id_column(self, columns: Mapping[str, Any]) -> str:
+        """Falls back on the column of photos, because a data set in ms-swift's own format has no ids."""
+        id_column = super()._choose_id_column(columns)
+        if id_column not in columns and "images" in columns and self._may_use_file_names_as_ids:
+            return "images"
+        return id_column

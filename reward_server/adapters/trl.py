@@ -1,6 +1,6 @@
-"""A reward function for TRL's `GRPOTrainer`."""
+"""The reward function for TRL's `GRPOTrainer`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby
 from statistics import fmean
 from typing import Any
@@ -9,15 +9,29 @@ from capcritic.common.completions.reasoning import opened_by
 from capcritic.common.errors import RequestError, listed
 from capcritic.common.photos import Photo
 from capcritic.common.readers import Captions
-from capcritic.common.readers.cells import text_of_message
-from capcritic.reward_server.adapters.completions import Completion, WatchedScorer
+from capcritic.reward_server.adapters.completion_scorer import CompletionScorer
+from capcritic.reward_server.adapters.completions import Completion, CompletionResult
+from capcritic.reward_server.adapters.trl_text import TrainerTokenizer, completion_as_text
+from capcritic.reward_server.labels import Label
 from capcritic.reward_server.rewards.needs import PROMPT
-from capcritic.reward_server.scorer import Label
 from capcritic.reward_server.sets.reading import photo_of
 
 
 class TrlReward:
-    """`source` is a service's URL, or references as `capcritic.evaluate` takes them. See docs/trainers.md."""
+    """A reward function for TRL's `GRPOTrainer`.
+
+        reward = TrlReward("references.json", rewards={"cider": 1, "chrf": 0.5})
+        trainer = GRPOTrainer(model, reward_funcs=reward, train_dataset=data_set)
+
+    Args:
+        source: The URL of a reward service, or references in any form that `capcritic.evaluate` takes. Give None if
+            every row brings its own references or photo.
+        image_column: The column of the data set that holds each row's image id.
+        references_column: A column that holds each row's own references. The data set then needs no ids.
+        eos_token_id: One or more token ids that end a completion, besides those that the trainer stops on.
+        name: The name under which TRL logs this reward. The default is made from the names of the rewards.
+        **options: `rewards`, and the options of `capcritic.Scorer`. docs/trainers.md lists them with their defaults.
+    """
 
     def __init__(
         self,
@@ -29,55 +43,82 @@ class TrlReward:
         name: str | None = None,
         **options: Any,
     ) -> None:
-        self._scorer = WatchedScorer(source, **options)
-        self._image_column, self._references_column = image_column, references_column
-        self._end_ids = {eos_token_id} if isinstance(eos_token_id, int) else set(eos_token_id or ())
+        self._scorer = CompletionScorer(source, **options)
+        self._image_column = image_column
+        self._references_column = references_column
         self._name = name
+        if isinstance(eos_token_id, int):
+            self._extra_end_token_ids = {eos_token_id}
+        else:
+            self._extra_end_token_ids = set(eos_token_id or ())
 
     @property
     def __name__(self) -> str:
-        """TRL logs under it."""
+        """The name under which TRL logs this reward."""
         return self._name or "_".join(self._scorer.weights)
 
     def __call__(self, completions: Sequence[Any], **columns: Any) -> list[float | None]:
-        """None for a row with no id, references or photo, which TRL takes to be of another task."""
-        labels = self._labels(len(completions), columns)
-        # TRL hands no reward function its tokenizer or the ids that it stops on, such as Gemma's <end_of_turn>. But it
-        # does hand over a method of the trainer, which has them.
+        """Returns the reward of each completion.
+
+        A row with no id, no references and no photo gets None, which tells TRL that the row belongs to another task.
+
+        Args:
+            completions: The model's outputs, each as text or as a list of messages.
+            **columns: The data set's columns, with one entry for each completion. TRL adds `prompts`,
+                `completion_ids` and `log_metric`, which are all optional here.
+        """
+        labels = self._read_labels(len(completions), columns)
+        completions_by_row = self._prepare_completions(completions, labels, columns)
+        results = self._scorer.score_completions(list(completions_by_row.values()))
+
+        log_metric = columns.get("log_metric")
+        if results and log_metric:
+            self._log_metrics(results, log_metric)
+
+        rewards: list[float | None] = [None] * len(labels)
+        for row, result in zip(completions_by_row, results, strict=True):
+            rewards[row] = result.score
+        return rewards
+
+    def _prepare_completions(
+        self, completions: Sequence[Any], labels: Sequence[Label | None], columns: Mapping[str, Any]
+    ) -> dict[int, Completion]:
+        """Returns the completions that have a label, ready to be scored, by their position in the batch."""
+        # TRL passes neither its tokenizer nor the ids that it stops on, such as that of Gemma's <end_of_turn>. But
+        # `log_metric` is a bound method of the trainer, and the trainer has both.
         trainer = getattr(columns.get("log_metric"), "__self__", None)
-        end_ids = self._end_ids.union(getattr(trainer, "eos_token_ids", ()))
-        absent = [None] * len(completions)
-        rows = zip(
-            completions,
-            labels,
-            columns.get("prompts", absent),
-            columns.get("completion_ids", absent),
-            _endings(len(completions), columns, end_ids),
-            strict=True,
-        )
-        data_columns = self._data_columns(columns)
-        batch = []
-        for row, (completion, label, prompt, token_ids, ended) in enumerate(rows):
+        tokenizer = TrainerTokenizer(trainer, self._extra_end_token_ids)
+
+        missing = [None] * len(completions)
+        prompts = columns.get("prompts", missing)
+        completion_ids = columns.get("completion_ids", missing)
+        endings = _read_endings(len(completions), columns, tokenizer)
+        data_columns = self._select_data_columns(columns)
+        reading = self._scorer.reading
+
+        completions_by_row = {}
+        rows = zip(completions, labels, prompts, completion_ids, endings, strict=True)
+        for row, (raw_completion, label, prompt, token_ids, ended) in enumerate(rows):
             if label is None:
                 continue
-            text = _text_of(completion)
-            prompt_text = _as_the_model_read_it(prompt, trainer)
-            if self._scorer.reading.extract and opened_by(prompt_text):
-                text = _with_its_reasoning(completion, token_ids, end_ids, trainer)
-            scorable = Completion.of(text, label, self._scorer.reading, ended, prompt_text)
-            scorable.add_columns(data_columns, {name: values[row] for name, values in data_columns.items()})
-            batch.append(scorable)
-        results = self._scorer.score_completions(batch)
 
-        if results and (log := columns.get("log_metric")):
-            for key in results[0].logs:
-                log(f"rewards/{self.__name__}/{key}", fmean(result.logs[key] for result in results))
-            log(f"rewards/{self.__name__}/tied_groups", self._scorer.signal.tied_share)
-        scores = (result.score for result in results)
-        return [next(scores) if label else None for label in labels]
+            text = completion_as_text(raw_completion)
+            prompt_text = tokenizer.render_prompt(prompt)
+            if reading.extract and opened_by(prompt_text):
+                # TRL may have parsed the closing reasoning tag away, or dropped it as a special token.
+                decoded = tokenizer.decode_with_special_tokens(token_ids)
+                if decoded is not None:
+                    text = decoded
 
-    def _data_columns(self, columns: Mapping[str, Any]) -> dict[str, Sequence[Any]]:
-        """Returns the trainer's columns that the rewards ask for."""
+            completion = Completion.from_text(text, label, reading, ended=ended, prompt=prompt_text)
+            if data_columns:
+                row_values = {name: values[row] for name, values in data_columns.items()}
+                completion.add_columns(data_columns, row_values)
+            completions_by_row[row] = completion
+        return completions_by_row
+
+    def _select_data_columns(self, columns: Mapping[str, Any]) -> dict[str, Sequence[Any]]:
+        """Returns those of the trainer's columns that the rewards ask for."""
         available = dict(columns)
         # TRL passes the prompts as `prompts`, and ms-swift passes whole conversations as `messages`.
         prompts = columns.get("prompts", columns.get("messages"))
@@ -85,38 +126,60 @@ class TrlReward:
             available[PROMPT] = prompts
         return {name: available[name] for name in self._scorer.needed_columns if name in available}
 
-    def _id_column(self, columns: Mapping[str, Any]) -> str:
+    def _log_metrics(self, results: Sequence[CompletionResult], log_metric: Callable[[str, float], Any]) -> None:
+        prefix = f"rewards/{self.__name__}"
+        for metric in results[0].logs:
+            log_metric(f"{prefix}/{metric}", fmean(result.logs[metric] for result in results))
+        log_metric(f"{prefix}/tied_groups", self._scorer.monitor.tied_fraction)
+
+    def _choose_id_column(self, columns: Mapping[str, Any]) -> str:
+        """Returns the name of the column that identifies each row's image. `SwiftReward` overrides this."""
         return self._image_column
 
-    def _labels(self, count: int, columns: Mapping[str, Any]) -> list[Label | None]:
-        id_column = self._id_column(columns)
-        needed = self._references_column or id_column
-        photos = _photos_in(columns) if self._scorer.looks_at_photos else None
-        if needed not in columns and (self._references_column or photos is None):
-            raise RequestError(
-                f"The data set has no column '{needed}', only {listed(list(columns))}. Name the images' ids as "
-                "image_column=, or their references as references_column=."
-            )
-        absent = [None] * count
-        image_ids = map(self._id_in, columns.get(id_column, absent))
-        references = columns[self._references_column] if self._references_column else absent
-        rows = zip(image_ids, references, photos or absent, strict=True)
-        return [Label.of(image_id, texts, self._scorer.reading, photo) for image_id, texts, photo in rows]
+    def _read_labels(self, row_count: int, columns: Mapping[str, Any]) -> list[Label | None]:
+        """Returns each row's label, or None for a row that has no id, no references and no photo."""
+        id_column = self._choose_id_column(columns)
+        photos = _load_photo_column(columns) if self._scorer.looks_at_photos else None
 
-    def _id_in(self, cell: Any) -> Any:
-        """A cell may hold a row's photos in place of an id, as ms-swift's `images` does."""
+        if self._references_column:
+            _require_column(self._references_column, columns)
+        elif photos is None:
+            _require_column(id_column, columns)
+
+        missing = [None] * row_count
+        id_cells = columns.get(id_column, missing)
+        references_cells = columns[self._references_column] if self._references_column else missing
+
+        labels = []
+        for id_cell, references, photo in zip(id_cells, references_cells, photos or missing, strict=True):
+            image_id = self._read_image_id(id_cell)
+            labels.append(Label.of(image_id, references, self._scorer.reading, photo))
+        return labels
+
+    def _read_image_id(self, cell: Any) -> Any:
+        """Returns the image id in a cell. The cell may hold the row's photo instead, as ms-swift's `images` does."""
         if not isinstance(cell, list | tuple | Mapping):
             return cell
-        photo = _one_photo(cell)
+
+        photo = _unwrap_single_photo(cell)
         if photo is None:
             return None
         path = photo.get("path") if isinstance(photo, Mapping) else photo
         if not isinstance(path, str):
-            raise RequestError("A row's photo has no path to know it by. Give the data set a column 'image_id'.")
-        return self._scorer.id_of_file(path)
+            raise RequestError("A row's photo has no path to identify it by. Give the data set a column 'image_id'.")
+        return self._scorer.image_id_for_photo(path)
 
 
-def _one_photo(cell: Any) -> Any:
+def _require_column(name: str, columns: Mapping[str, Any]) -> None:
+    if name not in columns:
+        raise RequestError(
+            f"The data set has no column '{name}', only {listed(list(columns))}. Name the images' ids as "
+            "image_column=, or their references as references_column=."
+        )
+
+
+def _unwrap_single_photo(cell: Any) -> Any:
+    """Returns the photo in a cell, which may be a list of one photo. Returns None for an empty list."""
     if not isinstance(cell, list | tuple):
         return cell
     if len(cell) > 1:
@@ -124,69 +187,28 @@ def _one_photo(cell: Any) -> Any:
     return cell[0] if cell else None
 
 
-def _photos_in(columns: Mapping[str, Any]) -> list[Photo | None] | None:
-    """From TRL's column `image`, or `images`, where a row has a list."""
-    if (column := columns.get("images", columns.get("image"))) is None:
+def _load_photo_column(columns: Mapping[str, Any]) -> list[Photo | None] | None:
+    """Returns each row's photo from TRL's column `images` or `image`, or None if there is no such column."""
+    cells = columns.get("images", columns.get("image"))
+    if cells is None:
         return None
+
     photos: list[Photo | None] = []
-    for given, copies in groupby(column):  # A prompt's completions are side by side, and its photo is read once.
-        photo = _one_photo(given)
-        photos += [None if photo is None else photo_of(photo)] * len([*copies])
+    # The completions of one prompt are adjacent, so grouping equal neighbours reads each prompt's photo only once.
+    for cell, equal_cells in groupby(cells):
+        image = _unwrap_single_photo(cell)
+        photo = None if image is None else photo_of(image)
+        photos.extend(photo for _ in equal_cells)
     return photos
 
 
-def _endings(count: int, columns: Mapping[str, Any], end_ids: set[int]) -> list[bool]:
-    """Whether each completion ended, or was cut off. ms-swift says so itself, and TRL gives the tokens."""
-    if end_ids and "completion_ids" in columns:
-        return [_did_end(token_ids, end_ids) for token_ids in columns["completion_ids"]]
+def _read_endings(row_count: int, columns: Mapping[str, Any], tokenizer: TrainerTokenizer) -> list[bool]:
+    """Returns whether each completion ended, with False for one that was cut off at the length limit."""
+    # TRL passes the tokens, whereas ms-swift says why each completion stopped.
+    if tokenizer.end_token_ids and "completion_ids" in columns:
+        return [tokenizer.has_ended(token_ids) for token_ids in columns["completion_ids"]]
     if "is_truncated" in columns:
         return [not is_truncated for is_truncated in columns["is_truncated"]]
     if "finish_reason" in columns:
         return [reason != "length" for reason in columns["finish_reason"]]
-    return [True] * count
-
-
-def _did_end(token_ids: Sequence[int], end_ids: set[int]) -> bool:
-    return len(token_ids) > 0 and int(token_ids[-1]) in end_ids
-
-
-def _as_the_model_read_it(prompt: Any, trainer: Any) -> str:
-    """A list of messages goes through the trainer's chat template, since that may be what opens the reasoning."""
-    if not isinstance(prompt, list):
-        return prompt if isinstance(prompt, str) else ""
-    processor = getattr(trainer, "processing_class", None)
-    if processor is None:
-        is_prefilled = bool(prompt) and isinstance(prompt[-1], Mapping) and prompt[-1].get("role") == "assistant"
-        return text_of_message(prompt[-1]) if is_prefilled else ""
-    if hasattr(processor, "tokenizer"):  # A vision model's template takes its content only in parts.
-        prompt = [*map(_in_parts, prompt)]
-    template = getattr(trainer, "chat_template", None)
-    options = getattr(trainer, "chat_template_kwargs", None) or {}
-    return processor.apply_chat_template(
-        prompt, chat_template=template, add_generation_prompt=True, tokenize=False, **options
-    )
-
-
-def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    if isinstance(message.get("content"), str):
-        return {**message, "content": [{"type": "text", "text": message["content"]}]}
-    return message
-
-
-def _with_its_reasoning(completion: Any, token_ids: Sequence[int] | None, end_ids: set[int], trainer: Any) -> str:
-    """The completion with the tag that closes its reasoning, which TRL may have parsed away or dropped as special."""
-    processor = getattr(trainer, "processing_class", None)
-    if processor is None or token_ids is None:
-        return _text_of(completion)
-    without_the_end = token_ids[:-1] if _did_end(token_ids, end_ids) else token_ids
-    return processor.decode(without_the_end, skip_special_tokens=False)
-
-
-def _text_of(completion: Any) -> str:
-    """Of a conversation, what the assistant said last."""
-    if isinstance(completion, str):
-        return completion
-    if not isinstance(completion, Sequence) or not all(isinstance(message, Mapping) for message in completion):
-        raise RequestError(f"A completion must be text or a list of messages, not {completion!r:.80}.")
-    said = [message for message in completion if message.get("role", "assistant") == "assistant"]
-    return text_of_message(said[-1]) if said else ""
+    return [True] * row_count

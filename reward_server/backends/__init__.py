@@ -1,1 +1,1 @@
-"""Where a request is answered: in this process, in a pool of Ray actors, or by a service."""
+"""The back ends that answer a scoring request: this process, a pool of Ray actors, or a reward service."""

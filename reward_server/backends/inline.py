@@ -1,19 +1,19 @@
-"""Rewards computed in the caller's own process."""
+"""The back end that computes rewards in the caller's own process."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
 
-from capcritic.common.errors import RequestError, RewardError
+from capcritic.common.errors import RewardError
 from capcritic.common.messages import ScoreAnswer, ScoreRequest
 from capcritic.embedder.serving.models import Models
+from capcritic.reward_server.backends.shared import find_requested_set
 from capcritic.reward_server.scoring.answers import score
 from capcritic.reward_server.scoring.prepared_set import PreparedSet
 
-Held = TypeVar("Held")
-
 
 class InlineRewards:
+    """Scores each request in the thread that submits it."""
+
     is_in_this_process = True
 
     def __init__(self, models: Models) -> None:
@@ -21,25 +21,23 @@ class InlineRewards:
         self._sets: dict[str, PreparedSet] = {}
 
     def scorer_for(self, prepared: PreparedSet) -> Callable[[ScoreRequest], ScoreAnswer]:
+        """Returns a function that scores any request against this reference set."""
         return lambda request: score(request, prepared, self.models)
 
     def check(self) -> None:
-        """There is nothing that could have died."""
+        """Does nothing, because this back end has no other process whose health could be checked."""
 
     def add(self, prepared: PreparedSet) -> str:
+        """Makes a reference set available to `submit`, and returns the name that requests must use for it."""
         self._sets[prepared.name] = prepared
         return prepared.name
 
     def submit(self, request: ScoreRequest) -> Future[ScoreAnswer]:
+        """Scores the request at once, and returns a future that already holds the answer or the `RewardError`."""
         future: Future[ScoreAnswer] = Future()
         try:
-            future.set_result(score(request, find_set(self._sets, request), self.models))
+            prepared = find_requested_set(self._sets, request)
+            future.set_result(score(request, prepared, self.models))
         except RewardError as error:
             future.set_exception(error)
         return future
-
-
-def find_set(sets: Mapping[str, Held], request: ScoreRequest) -> Held:
-    if request.reference_set is None or request.reference_set not in sets:
-        raise RequestError(f"There is no reference set {request.reference_set}.")
-    return sets[request.reference_set]

@@ -1,4 +1,7 @@
-"""Rewards computed by a pool of Ray actors."""
+"""The back end that computes rewards in a pool of Ray actors.
+
+One process owns the pool through `ScorerPool`. Any number of processes send it requests, each through a `RayRewards`.
+"""
 
 import math
 from collections.abc import Callable
@@ -16,109 +19,151 @@ from capcritic.common.actors.keeper import Keeper
 from capcritic.common.actors.placement import Placement
 from capcritic.common.actors.roster import PoolAddress
 from capcritic.common.deadline import Deadline, seconds_left
-from capcritic.common.messages import ScoreAnswer, ScoreRequest
+from capcritic.common.messages import ScoreAnswer, ScoreItem, ScoreRequest
 from capcritic.embedder.serving.models import Models
 from capcritic.embedder.serving.replicas import DEADLINE_SECONDS as MODEL_DEADLINE_SECONDS
-from capcritic.reward_server.backends.inline import find_set
+from capcritic.reward_server.backends.shared import find_requested_set, merge_answers
 from capcritic.reward_server.rewards.registry import canonical
 from capcritic.reward_server.scoring.answers import SCORER_VERSION, score
 from capcritic.reward_server.scoring.prepared_set import PreparedSet
 
 DEADLINE_SECONDS = 120
-# Below this, one more round trip costs more than the scoring that it shares.
+# With fewer images in a call, the round trip to one more actor takes longer than the scoring that it saves.
 _MIN_IMAGES_PER_CALL = 32
-_SETS_PER_ACTOR = 8
-_REQUESTS_AT_ONCE, _MOST_SUBMITTED = 4, 16
-_BUCKETS = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120]
+_MAX_CACHED_SETS_PER_ACTOR = 8
+_MAX_CONCURRENT_REQUESTS = 4
+# This counts the requests that are being scored and those that are queued behind them.
+_MAX_PENDING_REQUESTS = 16
+_LATENCY_BUCKET_SECONDS = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120]
 
 
 @dataclass(frozen=True)
 class StoredSet:
-    """A reference set stays in Ray's object store for as long as this is kept. Each node holds one copy."""
+    """A handle to a prepared reference set in Ray's object store.
+
+    The set stays in the store for as long as this handle is kept. Each node holds one copy of it.
+    """
 
     name: str
     with_models: frozenset[str]
-    """Those of its rewards that wait for the model server."""
+    """The names of the set's rewards that call the model server."""
     reference: Any
-    """Passed inside this, since Ray would unpack a bare one again for every call."""
+    """The set's `ObjectRef`. Ray would deserialize the set for every call if this were an argument of its own."""
 
 
 class RewardActor:
-    """Holds only views of reference sets in the node's object store, so a new one needs no setting up."""
+    """A Ray actor that scores requests.
+
+    Its only state is a cache of views into the node's object store, so a replacement actor needs no setting up.
+    """
 
     def __init__(self) -> None:
-        self._unpack: Callable[[Any], Any] = lru_cache(_SETS_PER_ACTOR)(ray.get)
-        self._captions = Counter("capcritic_captions_scored", "Captions scored, baseline captions apart.")
-        self._seconds = Histogram("capcritic_reward_seconds", "One reward's time in one call.", _BUCKETS, ("reward",))
+        self._load_set: Callable[[Any], Any] = lru_cache(_MAX_CACHED_SETS_PER_ACTOR)(ray.get)
+        self._captions_scored = Counter("capcritic_captions_scored", "Captions scored, baseline captions apart.")
+        self._reward_seconds = Histogram(
+            "capcritic_reward_seconds",
+            description="One reward's time in one call.",
+            boundaries=_LATENCY_BUCKET_SECONDS,
+            tag_keys=("reward",),
+        )
 
     def version(self) -> int:
+        """Returns the actor's scorer version, so that a caller with another version can refuse to use it."""
         return SCORER_VERSION
 
     def score(self, request: ScoreRequest, stored: StoredSet, models: Models, seconds: float) -> ScoreAnswer:
+        """Scores a request against a stored set. `seconds` is the time that is left until the caller's deadline."""
         with Deadline(seconds).applied():
-            answer = score(request, self._unpack(stored.reference), models, self._observe)
+            prepared = self._load_set(stored.reference)
+            answer = score(request, prepared, models, timer=self._record_reward_time)
         if request.items:
-            self._captions.inc(sum(len(item.captions) for item in request.items))
+            self._captions_scored.inc(sum(len(item.captions) for item in request.items))
         return answer
 
-    def _observe(self, reward: str, seconds: float) -> None:
-        self._seconds.observe(seconds, {"reward": reward})
+    def _record_reward_time(self, reward: str, seconds: float) -> None:
+        self._reward_seconds.observe(seconds, {"reward": reward})
 
 
 class ScorerPool:
-    """Keeps the actors running, until it is closed."""
+    """Starts the reward actors, and replaces any that fail, until it is closed.
+
+    `calls_at_once` is the number of calls that each actor runs concurrently. With more than one, an actor can answer
+    other calls while one of them waits for the model server.
+    """
 
     def __init__(self, placement: Placement, calls_at_once: int = 1) -> None:
-        """An actor that takes several calls at once can answer others while one waits for the model server."""
         self.address = PoolAddress("reward scorer", SCORER_VERSION, calls_at_once, DEADLINE_SECONDS)
-        self._keeper = Keeper(self.address, RewardActor, placement, lambda slot: ())
+        # The last argument gives each actor's constructor arguments, and `RewardActor` takes none.
+        self._supervisor = Keeper(self.address, RewardActor, placement, lambda slot: ())
 
     def close(self) -> None:
-        self._keeper.close()
+        self._supervisor.close()
 
 
 class RayRewards:
-    """One process's use of a pool. It shares each request among the actors."""
+    """A client of a pool of reward actors. It splits each request among the actors, and merges their answers."""
 
     is_in_this_process = False
 
     def __init__(self, pool: PoolAddress, models: Models, deadline_seconds: float = DEADLINE_SECONDS) -> None:
-        self.models, self.dispatcher, self._deadline_seconds = models, Dispatcher(pool), deadline_seconds
+        self.models = models
+        self.dispatcher = Dispatcher(pool)
+        self._deadline_seconds = deadline_seconds
         self._sets: dict[str, StoredSet] = {}
-        self._waiters = ThreadPoolExecutor(_REQUESTS_AT_ONCE, "rewards")
-        self._room = BoundedSemaphore(_MOST_SUBMITTED)
+        self._executor = ThreadPoolExecutor(_MAX_CONCURRENT_REQUESTS, thread_name_prefix="rewards")
+        self._pending_slots = BoundedSemaphore(_MAX_PENDING_REQUESTS)
 
     def scorer_for(self, prepared: PreparedSet) -> Callable[[ScoreRequest], ScoreAnswer]:
+        """Returns a function that scores any request against this set, which stays stored while the function lives."""
         return partial(self._score, self.store(prepared))
 
     def store(self, prepared: PreparedSet) -> StoredSet:
-        with_models = frozenset(name for name, (reward, _) in prepared.rewards.items() if reward.models)
-        return StoredSet(prepared.name, with_models, ray.put(prepared.packed()))
+        """Puts a reference set in Ray's object store, and returns a handle that other processes can use too."""
+        rewards_with_models = frozenset(name for name, (reward, _) in prepared.rewards.items() if reward.models)
+        return StoredSet(prepared.name, rewards_with_models, ray.put(prepared.packed()))
 
     def add(self, stored: StoredSet) -> str:
+        """Makes a stored set available to `submit`, and returns the name that requests must use for it."""
         self._sets[stored.name] = stored
         return stored.name
 
     def submit(self, request: ScoreRequest) -> Future[ScoreAnswer]:
-        """Waits while too many earlier requests are unanswered."""
-        self._room.acquire()
-        answer = self._waiters.submit(lambda: self._score(find_set(self._sets, request), request))
-        answer.add_done_callback(lambda _: self._room.release())
-        return answer
+        """Starts scoring a request, and returns a future. It blocks while too many earlier requests are pending."""
+
+        def score_request() -> ScoreAnswer:
+            stored = find_requested_set(self._sets, request)
+            return self._score(stored, request)
+
+        self._pending_slots.acquire()
+        future = self._executor.submit(score_request)
+        future.add_done_callback(lambda _: self._pending_slots.release())
+        return future
 
     def check(self) -> None:
+        """Raises `RewardError` unless one of the actors answers a health check in time."""
         self.dispatcher.check(self._deadline_seconds)
 
     def close(self) -> None:
         self.dispatcher.close()
-        self._waiters.shutdown(cancel_futures=True)
+        self._executor.shutdown(cancel_futures=True)
 
     def _score(self, stored: StoredSet, request: ScoreRequest) -> ScoreAnswer:
-        actors = len(self.dispatcher.roster.ready()) or 1
-        size = max(math.ceil(len(request.items) / actors), _MIN_IMAGES_PER_CALL)
-        shares = [request.items[start : start + size] for start in range(0, len(request.items), size)] or [[]]
-        calls = [(request.model_copy(update={"items": items}), stored, self.models, seconds_left()) for items in shares]
-        waits_for_models = not stored.with_models.isdisjoint(map(canonical, request.rewards))
-        seconds = self._deadline_seconds + (MODEL_DEADLINE_SECONDS if waits_for_models else 0)
-        answers: list[ScoreAnswer] = self.dispatcher.map("score", calls, seconds)
-        return answers[0].model_copy(update={"items": [item for answer in answers for item in answer.items]})
+        calls = []
+        for shard in self._split_among_actors(request.items):
+            shard_request = request.model_copy(update={"items": shard})
+            calls.append((shard_request, stored, self.models, seconds_left()))
+
+        timeout_seconds = self._deadline_seconds
+        if any(canonical(name) in stored.with_models for name in request.rewards):
+            timeout_seconds += MODEL_DEADLINE_SECONDS
+
+        answers: list[ScoreAnswer] = self.dispatcher.map("score", calls, timeout_seconds)
+        return merge_answers(answers)
+
+    def _split_among_actors(self, items: list[ScoreItem]) -> list[list[ScoreItem]]:
+        """Splits items into at most one shard for each ready actor. An empty request still gets one, empty, shard."""
+        if not items:
+            return [[]]
+        actor_count = len(self.dispatcher.roster.ready()) or 1
+        shard_size = max(math.ceil(len(items) / actor_count), _MIN_IMAGES_PER_CALL)
+        return [items[start : start + shard_size] for start in range(0, len(items), shard_size)]

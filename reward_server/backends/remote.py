@@ -1,4 +1,4 @@
-"""Rewards computed by a service."""
+"""The back end that sends requests to a reward service over HTTP."""
 
 from concurrent.futures import Future
 from contextlib import suppress
@@ -11,6 +11,7 @@ from capcritic.common.errors import RequestError
 from capcritic.common.messages import ScoreAnswer, ScoreItem, ScoreRequest
 from capcritic.common.photos import Photo
 from capcritic.common.readers.documents import table_of_pairs
+from capcritic.reward_server.backends.shared import merge_answers
 from capcritic.reward_server.http import limits
 from capcritic.reward_server.http.bodies import ServiceInfo
 from capcritic.reward_server.http.client import RewardClient
@@ -19,105 +20,165 @@ from capcritic.reward_server.rewards.registry import built_in, canonical
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.stored_form import named
 
-# JSON takes up to six bytes for a character.
-_CHARACTERS_PER_REQUEST = limits.SCORE_BODY_BYTES // 8
-_LEAST_PER_ITEM, _LEAST_PER_CAPTION = 1000, _CHARACTERS_PER_REQUEST // limits.CAPTIONS_PER_REQUEST
-_REQUESTS_AT_ONCE = 2
+# JSON takes up to six bytes for one character, and the rest is left for keys and punctuation.
+_MAX_CHARACTERS_PER_REQUEST = limits.SCORE_BODY_BYTES // 8
+# Even a tiny item or caption counts as this long, so that a request also stays within the service's other limits.
+_MIN_CHARACTERS_PER_ITEM = 1000
+_MIN_CHARACTERS_PER_CAPTION = _MAX_CHARACTERS_PER_REQUEST // limits.CAPTIONS_PER_REQUEST
+# Base64 takes four bytes for every three, so five bytes of a photo fit in the eight that a character is allowed.
+_PHOTO_BYTES_PER_CHARACTER = 5
+_MAX_CONCURRENT_REQUESTS = 2
 
 
 class RemoteRewards:
-    """Pins what the server was at first, so that one which comes back changed is an error and not another reward."""
+    """Scores requests on a reward service, and retries a failing service for up to `wait_seconds`.
+
+    Every request is pinned to the reference set, scorer version and models that the service first reported, or to
+    those in `pinned`. If the service restarts with anything else, the result is an error and not a different reward.
+    """
 
     def __init__(self, url: str, wait_seconds: float, pinned: ServiceInfo | None = None) -> None:
-        self._url, self._wait_seconds, self._pinned = url, wait_seconds, pinned
-        self._client, self._turns = RewardClient(url, deadline=wait_seconds, retries=None), Semaphore(_REQUESTS_AT_ONCE)
-        self._photos: dict[str, dict[str, Photo]] = {}
-        self._only_photos: set[str] = set()
+        self._url = url
+        self._wait_seconds = wait_seconds
+        self._pinned_info = pinned
+        self._client = RewardClient(url, deadline=wait_seconds, retries=None)
+        self._request_slots = Semaphore(_MAX_CONCURRENT_REQUESTS)
+        # This holds the photos of each set that was passed to `upload`, by the set's name and then by image id.
+        self._photos_by_set: dict[str, dict[str, Photo]] = {}
+        # A set without references is never sent, so the service does not know these names.
+        self._photo_only_sets: set[str] = set()
 
     @property
     def info(self) -> ServiceInfo:
-        """What the service said of itself when it was first asked."""
-        if self._pinned is None:
-            self._pinned = self._client.info()
-        return self._pinned
+        """The service's description of itself, from the first time that it was asked."""
+        if self._pinned_info is None:
+            self._pinned_info = self._client.info()
+        return self._pinned_info
 
     def default_reward(self, reference_set: str | None) -> str | None:
-        """None if the service has no set to choose by."""
-        if name := reference_set or self.info.reference_set:
-            return next(iter(self._client.answer(ScoreRequest(items=[], reference_set=name)).rewards or ()), None)
-        return None
+        """Returns the service's default reward for a set, or for the service's own set if `reference_set` is None.
+
+        Returns None if the service has no set from which to choose a default.
+        """
+        set_name = reference_set or self.info.reference_set
+        if not set_name:
+            return None
+
+        # When a request names no rewards, the answer says which the service chose.
+        answer = self._client.answer(ScoreRequest(items=[], reference_set=set_name))
+        if not answer.rewards:
+            return None
+        return next(iter(answer.rewards))
 
     def answer(self, request: ScoreRequest) -> ScoreAnswer:
-        """One that is past the service's limits is sent in parts."""
+        """Scores a request and waits for the answer. A request over the service's size limits is sent in parts."""
         info = self.info
-        request = self._with_photos(request)
-        pins = {
+        request = self._attach_photos(request)
+
+        fingerprints = [info.fingerprints.get(canonical(name), "") for name in request.rewards]
+        pinned_fields = {
             "reference_set": request.reference_set or info.reference_set,
             "scorer_version": info.scorer_version,
-            "encoder": combined(info.fingerprints.get(canonical(name), "") for name in request.rewards) or None,
+            "encoder": combined(fingerprints) or None,
         }
-        parts = [*batches_by_weight(request.items, _size, _CHARACTERS_PER_REQUEST)] or [[]]
-        answers = [self._client.answer(request.model_copy(update={"items": items, **pins})) for items in parts]
-        return answers[0].model_copy(update={"items": [item for answer in answers for item in answer.items]})
+
+        batches = list(batches_by_weight(request.items, _size_in_characters, _MAX_CHARACTERS_PER_REQUEST))
+        if not batches:
+            batches.append([])  # An empty request is still sent, so that the service checks it.
+
+        answers = []
+        for items in batches:
+            part = request.model_copy(update={"items": items, **pinned_fields})
+            answers.append(self._client.answer(part))
+        return merge_answers(answers)
 
     def submit(self, request: ScoreRequest) -> Future[ScoreAnswer]:
-        def in_turn() -> ScoreAnswer:
-            with self._turns:
+        """Starts scoring a request in another thread, and returns a future for its answer."""
+
+        def wait_for_slot_and_answer() -> ScoreAnswer:
+            with self._request_slots:
                 return self.answer(request)
 
-        return in_a_thread(in_turn)
+        return in_a_thread(wait_for_slot_and_answer)
 
     def upload(self, data: CaptionSet, label: str) -> str:
-        """Its photos go with each request instead, since a training split's may be any size in all."""
+        """Stores a set's references on the service, and returns the name that requests must use for the set.
+
+        The photos are not uploaded, because there is no bound on the total size of a training split's photos. They
+        stay here, and each request carries those that it needs.
+        """
         if data.references:
-            name = self._create_set(named(replace(data, photos=())), label)
+            without_photos = named(replace(data, photos=()))
+            set_name = self._get_or_create_set(without_photos, label)
         else:
-            self._only_photos.add(name := data.name)
-        self._photos[name] = dict(zip(data.ids, data.photos, strict=False))
-        return name
-
-    def _with_photos(self, request: ScoreRequest) -> ScoreRequest:
-        photos = self._photos.get(request.reference_set or "") or {}
-        sends_photos = bool(photos) and any("photo" in built_in(name).needs for name in request.rewards)
-        is_stored = request.reference_set not in self._only_photos
-        if is_stored and not sends_photos:
-            return request
-        changes = [
-            {"image": photos[item.image_id] if sends_photos else None, "image_id": item.image_id if is_stored else ""}
-            for item in request.items
-        ]
-        items = [item.model_copy(update=each) for item, each in zip(request.items, changes, strict=True)]
-        return request.model_copy(
-            update={"items": items, "reference_set": request.reference_set if is_stored else None}
-        )
-
-    def _create_set(self, data: CaptionSet, label: str) -> str:
-        with suppress(RequestError):  # One that is there already needs no upload, and no admin key.
-            return self._client.get_set(data.name).reference_set
-        return self._client.create_set(
-            table_of_pairs(zip(data.ids, data.references, strict=True), "references"),
-            label=label,
-            reference_separator="none",
-            extract=False,
-            tokenizer=data.tokenizer,
-            image_vectors=None if data.image_vectors is None else dict(zip(data.ids, data.image_vectors, strict=True)),
-            ranked_as=data.ranked_as,
-            **dict[str, Any](data.settings),
-        ).reference_set
+            set_name = data.name
+            self._photo_only_sets.add(set_name)
+        self._photos_by_set[set_name] = dict(zip(data.ids, data.photos, strict=False))
+        return set_name
 
     def close(self) -> None:
         self._client.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteRewards, (self._url, self._wait_seconds, self._pinned)
+        """Pickles only the address and the pinned information. The copy opens its own connections."""
+        return RemoteRewards, (self._url, self._wait_seconds, self._pinned_info)
+
+    def _attach_photos(self, request: ScoreRequest) -> ScoreRequest:
+        """Returns the request with each item's photo, if a reward needs it.
+
+        If the request's set was never sent to the service, the set's name and the image ids are removed too.
+        """
+        photos = self._photos_by_set.get(request.reference_set or "", {})
+        sends_photos = bool(photos) and any("photo" in built_in(name).needs for name in request.rewards)
+        service_has_set = request.reference_set not in self._photo_only_sets
+        if service_has_set and not sends_photos:
+            return request
+
+        items = []
+        for item in request.items:
+            photo = photos[item.image_id] if sends_photos else None
+            image_id = item.image_id if service_has_set else ""
+            items.append(item.model_copy(update={"image": photo, "image_id": image_id}))
+
+        set_name = request.reference_set if service_has_set else None
+        return request.model_copy(update={"items": items, "reference_set": set_name})
+
+    def _get_or_create_set(self, data: CaptionSet, label: str) -> str:
+        # A set that the service already has needs no upload, and so no admin key.
+        with suppress(RequestError):
+            return self._client.get_set(data.name).reference_set
+
+        references = table_of_pairs(zip(data.ids, data.references, strict=True), "references")
+        image_vectors = None
+        if data.image_vectors is not None:
+            image_vectors = dict(zip(data.ids, data.image_vectors, strict=True))
+        reward_settings: dict[str, Any] = dict(data.settings)
+
+        summary = self._client.create_set(
+            references,
+            label=label,
+            reference_separator="none",
+            extract=False,
+            tokenizer=data.tokenizer,
+            image_vectors=image_vectors,
+            ranked_as=data.ranked_as,
+            **reward_settings,
+        )
+        return summary.reference_set
 
 
 def is_a_url(source: object) -> bool:
     return isinstance(source, str) and "://" in source
 
 
-def _size(item: ScoreItem) -> int:
-    texts = (item.image_id, *item.captions, item.baseline_caption or "", *(item.references or ()))
-    photo = len(item.image.read()) // 5 if item.image else 0  # Base64 takes four bytes for three.
-    columns = len(item.model_dump_json(include={"prompts", "columns"})) if item.prompts or item.columns else 0
-    return max(sum(map(len, texts)) + photo + columns, _LEAST_PER_ITEM, _LEAST_PER_CAPTION * len(item.captions))
+def _size_in_characters(item: ScoreItem) -> int:
+    """Returns how much of a request's budget of characters an item uses."""
+    texts = [item.image_id, *item.captions, item.baseline_caption or ""]
+    texts.extend(item.references or ())
+    size = sum(map(len, texts))
+
+    if item.image:
+        size += len(item.image.read()) // _PHOTO_BYTES_PER_CHARACTER
+    if item.prompts or item.columns:
+        size += len(item.model_dump_json(include={"prompts", "columns"}))
+    return max(size, _MIN_CHARACTERS_PER_ITEM, _MIN_CHARACTERS_PER_CAPTION * len(item.captions))

@@ -1,6 +1,9 @@
-"""What answers a `Scorer`: references in this process, or a service."""
+"""The two sources that can answer a `Scorer`'s requests: references in this process, and a reward service.
 
-from collections.abc import Collection, Iterable, Mapping
+Both classes have the same public members, so `Scorer` need not know which one it has.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,8 +11,9 @@ from capcritic.common.console import say, tell
 from capcritic.common.errors import SettingError
 from capcritic.common.matching import IdsByFile, Names
 from capcritic.common.messages import ScoreAnswer, ScoreRequest
-from capcritic.common.readers import read_references
+from capcritic.common.readers import Captions, read_references
 from capcritic.common.readers.options import Reading, ReadingKeywords
+from capcritic.common.readers.rows import Row
 from capcritic.common.tokenizer import AUTO, tokenizer_named
 from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import ModelServer
@@ -26,32 +30,40 @@ from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.reading import keeping_columns, photos_by_id, photos_if_wanted, set_of
 from capcritic.reward_server.sets.summary import summarize
 
-_OF_FILES = ReadingKeywords.__optional_keys__ - {"extract", "reference_separator"}
-LOCAL_OPTIONS = {"split", "tokenizer", "images", "device", *registry.BUILT_IN, *_OF_FILES}
+# The two options that are left out also apply to the text in a call, so they are useful with a service too.
+_FILE_READ_OPTIONS = ReadingKeywords.__optional_keys__ - {"extract", "reference_separator"}
+LOCAL_OPTIONS = {"split", "tokenizer", "images", "device", *registry.BUILT_IN, *_FILE_READ_OPTIONS}
+"""The options of `Scorer` that only apply when it scores in this process."""
+
+_DEFAULT_WAIT_SECONDS = 300
 
 
 class RemoteSource:
-    def __init__(self, url: Any, given: Iterable[Given] | None, options: Mapping[str, Any], _: Reading) -> None:
-        if local := sorted(name for name in options if name in LOCAL_OPTIONS or is_own(name)):
-            raise SettingError(f"{local[0]}= is for local references. On a server, its operator or the set decides it.")
-        for each in given or ():
-            if not isinstance(each, str):
-                name = registry.name_of(each)
-                raise SettingError(f"A service runs no code of its clients. Serve {name}, and give that name.")
-            if not is_own(registry.name_of(each)):
-                registry.built_in(each)
-        self._service, self._reference_set = RemoteRewards(url, options.get("wait", 300)), options.get("reference_set")
+    """Answers requests by sending them to a reward service. `chosen_rewards` is None if the user chose no rewards."""
+
+    def __init__(self, url: str, chosen_rewards: Iterable[Given] | None, options: Mapping[str, Any]) -> None:
+        local_options = sorted(name for name in options if name in LOCAL_OPTIONS or is_own(name))
+        if local_options:
+            raise SettingError(
+                f"{local_options[0]}= is for local references. On a server, its operator or the set decides it."
+            )
+        if chosen_rewards is not None:
+            _require_reward_names(chosen_rewards)
+
+        self._service = RemoteRewards(url, options.get("wait", _DEFAULT_WAIT_SECONDS))
+        self._reference_set = options.get("reference_set")
 
     @cached_property
     def default_reward(self) -> str | None:
+        """The name of the service's default reward, or None if it has no reference set from which to choose one."""
         return self._service.default_reward(self._reference_set)
 
-    def id_of_file(self, path: str) -> str | None:
-        """A service does not tell its ids."""
+    def find_image_id(self, photo_path: str) -> str | None:
+        """Returns None, because a service does not list its images."""
         return None
 
     def needs_of(self, name: str) -> Collection[str]:
-        """Returns what a reward needs. Only the service knows that for its operator's own rewards."""
+        """Returns the inputs that a reward needs. Only the service knows them for a reward that its operator wrote."""
         if is_own(name):
             return self._service.info.needs.get(name, ())
         return registry.built_in(name).needs
@@ -60,60 +72,116 @@ class RemoteSource:
         return self._service.answer(request)
 
 
+def _require_reward_names(rewards: Iterable[Given]) -> None:
+    """Raises `SettingError` unless every reward is a name that a service could have."""
+    for reward in rewards:
+        name = registry.name_of(reward)
+        if not isinstance(reward, str):
+            raise SettingError(f"A service runs no code of its clients. Serve {name}, and give that name.")
+        if not is_own(name):
+            registry.built_in(reward)  # This raises an error for a misspelt name.
+
+
 class LocalSource:
+    """Answers requests in this process. `chosen_rewards` is None if the user chose no rewards."""
+
+    default_reward: str | None
+    """The name of the default reward, if the user chose no rewards and gave references or photos to choose it from."""
+
     def __init__(
-        self, references: Any, given: Iterable[Given] | None, options: Mapping[str, Any], reading: Reading
+        self,
+        references: Captions | None,
+        chosen_rewards: Iterable[Given] | None,
+        options: Mapping[str, Any],
+        reading: Reading,
     ) -> None:
         if "reference_set" in options:
             raise SettingError("reference_set= names a set on a server, so it goes with a URL.")
-        tokenizer, images = tokenizer_named(options.get("tokenizer", AUTO)), options.get("images")
-        tables = registry.tables_among(options)
-        # The rewards that the user named are loaded first, since they say which columns to read.
-        rewards = {} if given is None else registry.find_rewards(given, tables)
-        reading = keeping_columns(reading, needed_columns(rewards.values()), are_required=False)
-        told: list[str] = []
-        rows = [] if references is None else read_references(references, reading, options.get("split"), told)
-        if told:
-            tell(*told)
-        self._names = [Names(str(row.label), row.image or str(row.label)) for row in rows]
-        can_choose = given is None and (rows or images)
-        self.default_reward = default_reward([row.captions for row in rows]) if can_choose else None
-        if given is None:
-            rewards = registry.find_rewards([self.default_reward or LONG], tables)
-        self._rewards = rewards
-        for reward in rewards.values():
+        tokenizer = tokenizer_named(options.get("tokenizer", AUTO))
+        images = options.get("images")
+        reward_settings = registry.tables_among(options)
+
+        # Rewards that the user chose are loaded before the references, because they say which columns to read.
+        self._rewards = {} if chosen_rewards is None else registry.find_rewards(chosen_rewards, reward_settings)
+        reading = keeping_columns(reading, needed_columns(self._rewards.values()), are_required=False)
+        rows = [] if references is None else _read_rows(references, reading, options.get("split"))
+        references_by_image = [row.captions for row in rows]
+        self._image_names = [Names(str(row.label), row.image or str(row.label)) for row in rows]
+
+        # The default reward is loaded after the references, because it depends on their length.
+        self.default_reward = None
+        if chosen_rewards is None:
+            if rows or images:
+                self.default_reward = default_reward(references_by_image)
+            self._rewards = registry.find_rewards([self.default_reward or LONG], reward_settings)
+
+        for reward in self._rewards.values():
             calls.require_installed(reward)
-        require_readable(rewards.values(), [row.captions for row in rows])
-        needs = {need for reward in rewards.values() for need in reward.needs}
+        require_readable(self._rewards.values(), references_by_image)
+
         if references is None:
-            for name, reward in ((name, each) for name, each in rewards.items() if "corpus" in each.needs):
-                raise SettingError(
-                    f"{name} needs a corpus, since {traits_of(reward).corpus_reason}. Give Scorer all your references."
-                )
-            photos = photos_by_id(images)
-            self._data = CaptionSet([*photos], (), [*photos.values()], tokenizer)
+            self._data = self._build_set_without_references(images, tokenizer)
         else:
-            self._data = set_of(rows, tokenizer, photos=photos_if_wanted(rows, references, images, "photo" in needs))
-            for warning in summarize(self._data).warnings if "corpus" in needs else ():
-                say(f"Warning: {warning}")
-        self._plan = ServerPlan([*rewards.values()], options.get("device", "cpu"))
-        # Where the first call may show that the default does not suit, no model is downloaded before it.
-        self._ready = None if given is None and not self.default_reward else self._prepared()
+            self._data = self._build_reference_set(rows, references, images, tokenizer)
 
-    @cached_property
-    def _ids_by_file(self) -> IdsByFile:
-        return IdsByFile(self._names)
+        self._server_plan = ServerPlan(list(self._rewards.values()), options.get("device", "cpu"))
+        self._prepared: tuple[PreparedSet, ModelServer] | None = None
+        # With no chosen reward and nothing to base a default on, the first call may show that the fallback does not
+        # suit the data. No model is downloaded until then.
+        if chosen_rewards is not None or self.default_reward:
+            self._prepared = self._load_models_and_prepare()
 
-    def id_of_file(self, path: str) -> str | None:
-        return self._ids_by_file.get(path)
+    def find_image_id(self, photo_path: str) -> str | None:
+        """Returns the id that the references give to the photo at this path, or None if they do not have it."""
+        return self._ids_by_file.get(photo_path)
 
     def needs_of(self, name: str) -> Collection[str]:
+        """Returns the inputs that a reward needs."""
         return self._rewards[registry.canonical(name)].needs
 
     def answer(self, request: ScoreRequest) -> ScoreAnswer:
-        self._ready = self._ready or self._prepared()
-        return score(request, *self._ready)
+        if self._prepared is None:
+            self._prepared = self._load_models_and_prepare()
+        prepared_set, models = self._prepared
+        return score(request, prepared_set, models)
 
-    def _prepared(self) -> tuple[PreparedSet, ModelServer]:
-        models = ModelServer(self._plan)
+    @cached_property
+    def _ids_by_file(self) -> IdsByFile:
+        return IdsByFile(self._image_names)
+
+    def _any_reward_needs(self, need: str) -> bool:
+        return any(need in reward.needs for reward in self._rewards.values())
+
+    def _build_set_without_references(self, images: Any, tokenizer: str) -> CaptionSet:
+        """Returns a set that holds only the user's photos, if there are any."""
+        for name, reward in self._rewards.items():
+            if "corpus" in reward.needs:
+                reason = traits_of(reward).corpus_reason
+                raise SettingError(f"{name} needs a corpus, since {reason}. Give Scorer all your references.")
+
+        photos = photos_by_id(images)
+        return CaptionSet(ids=list(photos), references=(), photos=list(photos.values()), tokenizer=tokenizer)
+
+    def _build_reference_set(
+        self, rows: Sequence[Row], references: Captions, images: Any, tokenizer: str
+    ) -> CaptionSet:
+        """Returns the set that holds the rows. If a reward is fitted to it, any warnings about the set are printed."""
+        photos = photos_if_wanted(rows, references, images, self._any_reward_needs("photo"))
+        data = set_of(rows, tokenizer, photos=photos)
+        if self._any_reward_needs("corpus"):
+            for warning in summarize(data).warnings:
+                say(f"Warning: {warning}")
+        return data
+
+    def _load_models_and_prepare(self) -> tuple[PreparedSet, ModelServer]:
+        models = ModelServer(self._server_plan)
         return prepare_set(self._data, self._rewards, models), models
+
+
+def _read_rows(references: Captions, reading: Reading, split: str | None) -> list[Row]:
+    """Reads the references, and prints any messages from the reader."""
+    messages: list[str] = []
+    rows = read_references(references, reading, split, messages)
+    if messages:
+        tell(*messages)
+    return rows
