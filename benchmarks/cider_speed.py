@@ -1,6 +1,9 @@
-"""CIDEr-D on batches of 250 unseen captions, strings in, on one thread: capcritic against two peers.
+"""Times CIDEr-D in capcritic, pycocoevalcap and sacreeos, and checks that their scores agree.
 
-Usage: python -m benchmarks.cider_speed [DATA]. Without DATA: Flickr8k from ../shared/data, or else generated text.
+Each implementation gets batches of 250 new captions as strings, and runs on one thread.
+
+Usage: python -m benchmarks.cider_speed [DATA]. Without DATA, it uses Flickr8k from ../shared/data, or else generated
+text.
 """
 
 import random
@@ -14,7 +17,7 @@ import numpy as np
 from pycocoevalcap.cider.cider import Cider
 from sacreeos.metric.cider_d import CiderD
 
-from benchmarks.corpus import IMAGES, SAMPLES, load_corpus, prepared_set, unseen_batch
+from benchmarks.corpus import IMAGES, SAMPLES, Corpus, load_corpus, prepared_set, unseen_batch
 from capcritic.common.messages import ScoreItem, ScoreRequest
 from capcritic.common.tokenizer import tokenizer_function
 from capcritic.embedder.serving.server import NO_MODELS
@@ -22,79 +25,134 @@ from capcritic.reward_server.rewards.cider import CiderIndex, build_index, cider
 from capcritic.reward_server.scoring.answers import score
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
-ROUNDS, BATCHES_PER_ROUND = 8, 5
-TOLERANCE = 1e-6
+ROUNDS = 8
+BATCHES_PER_ROUND = 5
+MAX_SCORE_DIFFERENCE = 1e-6
 PEERS = ("pycocoevalcap", "sacreeos")
 
+CaptionBatch = tuple[list[int], list[str]]
+"""The image of each caption, as its position in the corpus, and the captions."""
+BatchScorer = Callable[[list[int], list[str]], Sequence[float]]
 
-def make_scorers(corpus: list[list[str]]) -> dict[str, Callable[[list[int], list[str]], Sequence[float]]]:
-    references = prepared_set({f"{image:09d}": texts for image, texts in enumerate(corpus)})
+
+def make_scorers(corpus: Corpus) -> dict[str, BatchScorer]:
+    """Returns a function that scores a batch for each implementation, by its title in the printed table."""
+    reference_set = prepared_set({f"{image:09d}": texts for image, texts in enumerate(corpus)})
+    _, cider_index = reference_set.rewards["cider"]
     sacreeos = CiderD(corpus_refss=corpus)
 
-    def whole_request(images: list[int], captions: list[str]) -> list[float]:
+    def score_with_pycocoevalcap(images: list[int], captions: list[str]) -> Sequence[float]:
+        references = {row: corpus[image] for row, image in enumerate(images)}
+        candidates = {row: [caption] for row, caption in enumerate(captions)}
+        _, scores = Cider().compute_score(references, candidates)
+        return scores
+
+    def score_with_sacreeos(images: list[int], captions: list[str]) -> Sequence[float]:
+        references = [corpus[image] for image in images]
+        _, scores = sacreeos.compute(captions, references)
+        return scores
+
+    def score_with_our_kernel(images: list[int], captions: list[str]) -> Sequence[float]:
+        return run_cider_kernel(cider_index, images, captions)
+
+    def score_with_our_request(images: list[int], captions: list[str]) -> Sequence[float]:
         items = [
             ScoreItem(image_id=f"{images[start]:09d}", captions=captions[start : start + SAMPLES])
             for start in range(0, len(images), SAMPLES)
         ]
-        answer = score(ScoreRequest(items=items, reference_set=references.name), references, NO_MODELS)
-        return [reward for item in answer.items for reward in item.rewards]
+        request = ScoreRequest(items=items, reference_set=reference_set.name)
+        rewards = []
+        for item in score(request, reference_set, NO_MODELS).items:
+            rewards.extend(item.rewards)
+        return rewards
 
     return {
-        "pycocoevalcap": lambda images, captions: Cider().compute_score(
-            {n: corpus[image] for n, image in enumerate(images)}, {n: [text] for n, text in enumerate(captions)}
-        )[1],
-        "sacreeos": lambda images, captions: sacreeos.compute(captions, [corpus[image] for image in images])[1],
-        "capcritic kernel": lambda images, captions: plain_cider(references.rewards["cider"][1], images, captions),
-        "capcritic request": whole_request,
+        "pycocoevalcap": score_with_pycocoevalcap,
+        "sacreeos": score_with_sacreeos,
+        "capcritic kernel": score_with_our_kernel,
+        "capcritic request": score_with_our_request,
     }
 
 
-def plain_cider(index: CiderIndex, images: Sequence[int], captions: list[str]) -> list[float]:
-    tokenized = [*map(tokenizer_function("simple"), captions)]
-    return cider_d(index, np.array(images), tokenized, np.ones(len(captions), np.bool_), end_token=False).tolist()
+def run_cider_kernel(index: CiderIndex, images: Sequence[int], captions: list[str]) -> list[float]:
+    """Tokenizes the captions and scores them with the compiled kernel, without the overhead of a request."""
+    tokenized = list(map(tokenizer_function("simple"), captions))
+    ended = np.ones(len(captions), np.bool_)
+    return cider_d(index, np.array(images), tokenized, ended, end_token=False).tolist()
+
+
+def score_with_batch_frequencies(corpus: Corpus, batches: list[CaptionBatch]) -> list[float]:
+    """Returns our scores when the document frequencies come from each batch alone, as they do in pycocoevalcap."""
+    scores = []
+    for images, captions in batches:
+        batch_references = CaptionSet(references=[corpus[image] for image in images])
+        scores.extend(run_cider_kernel(build_index(batch_references), range(len(images)), captions))
+    return scores
+
+
+def time_batches(scorer: BatchScorer, batches: list[CaptionBatch]) -> tuple[list[float], list[float]]:
+    """Returns the seconds that each batch took, and the scores of all the captions."""
+    seconds = []
+    scores: list[float] = []
+    for images, captions in batches:
+        started = time.perf_counter()
+        batch_scores = scorer(images, captions)
+        seconds.append(time.perf_counter() - started)
+        scores.extend(batch_scores)
+    return seconds, scores
+
+
+def print_speed_table(seconds_by_scorer: dict[str, list[float]]) -> None:
+    median_seconds = {title: median(seconds) for title, seconds in seconds_by_scorer.items()}
+
+    speedup_headers = [f"{'x ' + peer:>16}" for peer in PEERS]
+    print(f"{'':18} {'ms a batch':>10} {'captions/s':>11}", *speedup_headers)
+    for title, seconds in median_seconds.items():
+        captions_per_second = IMAGES * SAMPLES / seconds
+        speedups = [f"{median_seconds[peer] / seconds:16.1f}" for peer in PEERS]
+        print(f"{title:18} {1000 * seconds:10.2f} {captions_per_second:11,.0f}", *speedups)
 
 
 def main() -> int:
+    """Runs the benchmark, and returns the exit status, which is 1 if our scores differ from a peer's."""
     rng = random.Random(0)
-    name, corpus = load_corpus(Path(sys.argv[1]) if len(sys.argv) > 1 else None, rng)
-    seen = {text for texts in corpus for text in texts}
+    data_path = Path(sys.argv[1]) if len(sys.argv) > 1 else None
+    corpus_name, corpus = load_corpus(data_path, rng)
+
+    seen_captions: set[str] = set()
+    for references in corpus:
+        seen_captions.update(references)
+
     scorers = make_scorers(corpus)
-    warm_up = unseen_batch(corpus, seen, rng)
+    warm_up_batch = unseen_batch(corpus, seen_captions, rng)
     for scorer in scorers.values():
-        scorer(*warm_up)
+        scorer(*warm_up_batch)
 
-    seconds: dict[str, list[float]] = {title: [] for title in scorers}
-    errors = dict.fromkeys(PEERS, 0.0)
-    for _ in range(ROUNDS):  # The scorers take turns, so that a change in the machine's speed reaches them all.
-        batches = [unseen_batch(corpus, seen, rng) for _ in range(BATCHES_PER_ROUND)]
-        scores: dict[str, list[float]] = {title: [] for title in scorers}
+    seconds_by_scorer: dict[str, list[float]] = {title: [] for title in scorers}
+    max_differences = dict.fromkeys(PEERS, 0.0)
+    # The scorers take turns, so that a change in the machine's speed affects them all alike.
+    for _ in range(ROUNDS):
+        batches = [unseen_batch(corpus, seen_captions, rng) for _ in range(BATCHES_PER_ROUND)]
+        scores_by_scorer = {}
         for title, scorer in scorers.items():
-            for batch in batches:
-                started = time.perf_counter()
-                result = scorer(*batch)
-                seconds[title].append(time.perf_counter() - started)
-                scores[title] += list(result)
-        # pycocoevalcap takes its document frequencies from the batch, so ours is given the same to compare.
-        like_for_like = [
-            value
-            for images, captions in batches
-            for value in plain_cider(
-                build_index(CaptionSet((), [corpus[image] for image in images])), range(len(images)), captions
-            )
-        ]
-        for peer, ours in zip(PEERS, (like_for_like, scores["capcritic kernel"]), strict=True):
-            errors[peer] = max(errors[peer], np.abs(np.subtract(scores[peer], ours)).max())
+            seconds, scores = time_batches(scorer, batches)
+            seconds_by_scorer[title].extend(seconds)
+            scores_by_scorer[title] = scores
 
-    medians = {title: median(times) for title, times in seconds.items()}
-    print(f"{name}: {len(corpus):,} images; the median of {ROUNDS * BATCHES_PER_ROUND} batches of {IMAGES * SAMPLES}\n")
-    print(f"{'':18} {'ms a batch':>10} {'captions/s':>11}", *(f"{'x ' + peer:>16}" for peer in PEERS))
-    for title, taken in medians.items():
-        ratios = (f"{medians[peer] / taken:16.1f}" for peer in PEERS)
-        print(f"{title:18} {1000 * taken:10.2f} {IMAGES * SAMPLES / taken:11,.0f}", *ratios)
-    print(
-        "\nLargest difference in one caption's score:", ", ".join(f"{peer} {gap:.1e}" for peer, gap in errors.items())
-    )
-    return 0 if max(errors.values()) <= TOLERANCE else 1
+        our_scores_by_peer = {
+            "pycocoevalcap": score_with_batch_frequencies(corpus, batches),
+            "sacreeos": scores_by_scorer["capcritic kernel"],
+        }
+        for peer, our_scores in our_scores_by_peer.items():
+            differences = np.abs(np.subtract(scores_by_scorer[peer], our_scores))
+            max_differences[peer] = max(max_differences[peer], differences.max())
+
+    batch_count = ROUNDS * BATCHES_PER_ROUND
+    print(f"{corpus_name}: {len(corpus):,} images; the median of {batch_count} batches of {IMAGES * SAMPLES}\n")
+    print_speed_table(seconds_by_scorer)
+    differences_text = ", ".join(f"{peer} {difference:.1e}" for peer, difference in max_differences.items())
+    print(f"\nLargest difference in one caption's score: {differences_text}")
+    return 0 if max(max_differences.values()) <= MAX_SCORE_DIFFERENCE else 1
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
-"""A reference set of COCO's size: its build against pycocoevalcap's, its memory, and its cost per caption. Linux only.
+"""Measures a reference set of COCO's size: its cost for each caption, its memory, and the time that it takes to build.
 
-Usage: python -m benchmarks.large_set [DATA]. Its references are DATA's, spliced, so that they have new n-grams.
+Usage: python -m benchmarks.large_set [DATA]. It runs only on Linux.
+
+The large set's references are spliced together from those in DATA, so that they have new n-grams.
 """
 
 import os
@@ -10,31 +12,56 @@ import time
 from contextlib import closing
 from pathlib import Path
 from statistics import median
+from typing import TYPE_CHECKING
 
 import psutil
 from pycocoevalcap.cider.cider_scorer import CiderScorer
 
-from benchmarks.corpus import IMAGES_IN_A_STEP, SAMPLES, load_corpus, prepared_set, spliced, step_request
-from capcritic.common.messages import ScoreRequest
+from benchmarks.corpus import IMAGES_IN_A_STEP, SAMPLES, Corpus, load_corpus, prepared_set, spliced, step_request
+from capcritic.common.messages import ScoreItem, ScoreRequest
 from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import NO_MODELS
 from capcritic.reward_server.scoring.answers import score
 from capcritic.reward_server.scoring.prepared_set import PreparedSet
 from capcritic.services.cluster.guarded_ray import local_ray
 
-IMAGES, ACTORS, STEPS = 123_000, 4, 300
+if TYPE_CHECKING:
+    from capcritic.reward_server.backends.pool import RayRewards
+
+LARGE_SET_IMAGES = 123_000
+REFERENCES_PER_IMAGE = 5
+ACTORS = 4
+STEPS = 300
+# The two sets take long turns, so that the small one has the processor's caches to itself.
+STEPS_PER_TURN = 50
+WARM_UP_STEPS = 40
+# With this many calls for each actor, every actor gets at least one.
+PROCESS_ID_CALLS_PER_ACTOR = 8
+ACTOR_TIMEOUT_SECONDS = 60
 MIB = 2**20
 
-Corpus = list[list[str]]
+
+def grow_corpus(corpus: Corpus, rng: random.Random) -> Corpus:
+    """Returns a corpus of COCO's size, whose references are spliced from those of a smaller one."""
+    large_corpus = []
+    for image in range(LARGE_SET_IMAGES):
+        # An image with too few references repeats them.
+        repeated_references = corpus[image % len(corpus)] * REFERENCES_PER_IMAGE
+        large_corpus.append([spliced(text, corpus, rng) for text in repeated_references[:REFERENCES_PER_IMAGE]])
+    return large_corpus
 
 
-def build(corpus: Corpus) -> PreparedSet:
+def build_set(corpus: Corpus) -> PreparedSet:
     return prepared_set({str(image): texts for image, texts in enumerate(corpus)})
 
 
-def peer_seconds(corpus: Corpus) -> float:
-    """It makes the references' vectors only while it scores, so it is given empty captions, which cost nothing."""
-    started, scorer = time.process_time(), CiderScorer()
+def time_pycocoevalcap_build(corpus: Corpus) -> float:
+    """Returns the CPU seconds that pycocoevalcap takes to build the document frequencies and the references' vectors.
+
+    It builds the vectors only while it scores, so it is given empty captions, which cost nothing to score.
+    """
+    started = time.process_time()
+    scorer = CiderScorer()
     for references in corpus:
         scorer += ("", references)
     scorer.compute_doc_freq()
@@ -42,23 +69,80 @@ def peer_seconds(corpus: Corpus) -> float:
     return time.process_time() - started
 
 
-def requests_for(corpus: Corpus, built: PreparedSet, rng: random.Random) -> list[ScoreRequest]:
-    return [step_request(corpus, set(), rng, "cider", built.name) for _ in range(STEPS)]
+def make_requests(corpus: Corpus, reference_set: PreparedSet, rng: random.Random) -> list[ScoreRequest]:
+    return [step_request(corpus, set(), rng, "cider", reference_set.name) for _ in range(STEPS)]
 
 
-def microseconds_a_caption(sets: list[tuple[PreparedSet, list[ScoreRequest]]]) -> list[float]:
-    seconds: list[list[float]] = [[] for _ in sets]
-    for first in range(0, STEPS, 50):  # In long turns, so that the small set has the processor's caches to itself.
-        for taken, (built, requests) in zip(seconds, sets, strict=True):
-            for request in requests[first : first + 50]:
-                started = time.perf_counter()
-                score(request, built, NO_MODELS)
-                taken.append(time.perf_counter() - started)
-    return [1e6 * median(taken) / (IMAGES_IN_A_STEP * SAMPLES) for taken in seconds]
+def time_requests(reference_set: PreparedSet, requests: list[ScoreRequest]) -> list[float]:
+    """Returns the seconds that each request takes to score in this process."""
+    seconds = []
+    for request in requests:
+        started = time.perf_counter()
+        score(request, reference_set, NO_MODELS)
+        seconds.append(time.perf_counter() - started)
+    return seconds
 
 
-def report_memory(small: PreparedSet, large: PreparedSet, requests: list[ScoreRequest]) -> None:
-    with local_ray(cpus=ACTORS, shared_bytes=large.nbytes):
+def report_caption_cost(
+    small_set: PreparedSet,
+    small_requests: list[ScoreRequest],
+    large_set: PreparedSet,
+    large_requests: list[ScoreRequest],
+) -> None:
+    """Prints the time that one caption takes against the large set, beside its time against the small one."""
+    small_seconds = []
+    large_seconds = []
+    for start in range(0, STEPS, STEPS_PER_TURN):
+        turn = slice(start, start + STEPS_PER_TURN)
+        small_seconds += time_requests(small_set, small_requests[turn])
+        large_seconds += time_requests(large_set, large_requests[turn])
+
+    captions_per_step = IMAGES_IN_A_STEP * SAMPLES
+    small_cost = 1e6 * median(small_seconds) / captions_per_step
+    large_cost = 1e6 * median(large_seconds) / captions_per_step
+    ratio = large_cost / small_cost
+    print(f"a caption: {large_cost:.1f} microseconds, against {small_cost:.1f}: {ratio:.2f} times as long")
+
+
+def find_actor_processes(backend: "RayRewards") -> list[psutil.Process]:
+    """Waits until all the reward actors are ready, and returns their processes."""
+    while len(backend.dispatcher.roster.ready()) < ACTORS:
+        time.sleep(0.5)
+
+    calls = [(lambda _: os.getpid(),)] * (PROCESS_ID_CALLS_PER_ACTOR * ACTORS)
+    process_ids = set(backend.dispatcher.map("__ray_call__", calls, ACTOR_TIMEOUT_SECONDS))
+    assert len(process_ids) == ACTORS
+    return [psutil.Process(process_id) for process_id in process_ids]
+
+
+def score_on_every_actor(backend: "RayRewards", reference_set: PreparedSet, requests: list[ScoreRequest]) -> None:
+    """Scores the requests against a set. They are merged into larger ones, so that each actor gets a part."""
+    set_name = backend.add(backend.store(reference_set))
+    for start in range(0, len(requests), ACTORS):
+        items: list[ScoreItem] = []
+        for request in requests[start : start + ACTORS]:
+            items.extend(request.items)
+        merged_request = requests[0].model_copy(update={"items": items, "reference_set": set_name})
+        backend.submit(merged_request).result()
+
+
+def mean_private_mib(processes: list[psutil.Process]) -> float:
+    """Returns the mean resident memory that the processes do not share."""
+    private_bytes = 0
+    for process in processes:
+        memory = process.memory_info()
+        private_bytes += memory.rss - memory.shared
+    return private_bytes / len(processes) / MIB
+
+
+def report_memory(small_set: PreparedSet, large_set: PreparedSet, large_requests: list[ScoreRequest]) -> None:
+    """Prints the large set's size in Ray's object store, and each actor's own memory before and after it uses it."""
+    # The actors first score against the small set, so that what any scoring allocates is not blamed on the large one.
+    warm_up_items = [item.model_copy(update={"image_id": "0"}) for item in large_requests[0].items]
+    warm_up_request = large_requests[0].model_copy(update={"items": warm_up_items})
+
+    with local_ray(cpus=ACTORS, shared_bytes=large_set.nbytes):
+        # Ray must not be imported until `local_ray` has set its guards.
         import ray
 
         from capcritic.reward_server.backends.pool import RayRewards
@@ -66,43 +150,50 @@ def report_memory(small: PreparedSet, large: PreparedSet, requests: list[ScoreRe
 
         with (
             started_pools(None, ACTORS, ServerPlan(())) as pools,
-            closing(RayRewards(pools.scorers, NO_MODELS)) as pool,
+            closing(RayRewards(pools.scorers, NO_MODELS)) as backend,
         ):
-            while len(pool.dispatcher.roster.ready()) < ACTORS:
-                time.sleep(0.5)
-            ids = set(pool.dispatcher.map("__ray_call__", [(lambda _: os.getpid(),)] * 8 * ACTORS, 60))
-            assert len(ids) == ACTORS
+            processes = find_actor_processes(backend)
+            score_on_every_actor(backend, small_set, [warm_up_request] * WARM_UP_STEPS)
+            mib_before = mean_private_mib(processes)
+            score_on_every_actor(backend, large_set, large_requests)
+            mib_after = mean_private_mib(processes)
 
-            def private_after(built: PreparedSet, items: list[ScoreRequest]) -> float:
-                name = pool.add(pool.store(built))
-                for start in range(0, len(items), ACTORS):  # Each actor gets a share.
-                    joined = [item for request in items[start : start + ACTORS] for item in request.items]
-                    pool.submit(items[0].model_copy(update={"items": joined, "reference_set": name})).result()
-                memory = [psutil.Process(each).memory_info() for each in ids]
-                return sum(each.rss - each.shared for each in memory) / ACTORS / MIB
+            object_ref = backend.store(large_set).reference
+            locations = ray.experimental.get_object_locations([object_ref])
+            shared_mib = locations[object_ref]["object_size"] / MIB
 
-            known = [item.model_copy(update={"image_id": "0"}) for item in requests[0].items]
-            before = private_after(small, [requests[0].model_copy(update={"items": known})] * 40)
-            after = private_after(large, requests)
-            stored = pool.store(large).reference
-            shared = ray.experimental.get_object_locations([stored])[stored]["object_size"] / MIB
-    print(f"memory: {shared:.0f} MiB a node, shared. Each of {ACTORS} actors has {before:.1f} MiB of its own before it")
-    print(f"uses the set, and {after:.1f} after")
+    print(
+        f"memory: {shared_mib:.0f} MiB a node, shared. Each of {ACTORS} actors has {mib_before:.1f} MiB of its own "
+        f"before it\nuses the set, and {mib_after:.1f} after"
+    )
 
 
 def main() -> None:
     rng = random.Random(0)
-    title, corpus = load_corpus(Path(sys.argv[1]) if sys.argv[1:] else None, rng)
-    grown = [[spliced(text, corpus, rng) for text in (corpus[n % len(corpus)] * 5)[:5]] for n in range(IMAGES)]
-    small, started = build(corpus), time.process_time()
-    large, ours = build(grown), time.process_time() - started
-    requests = requests_for(grown, large, rng)
-    costs = microseconds_a_caption([(small, requests_for(corpus, small, rng)), (large, requests)])
-    print(f"{IMAGES:,} images with 5 references each, from {title}'s {len(corpus):,}")
-    print(f"a caption: {costs[1]:.1f} microseconds, against {costs[0]:.1f}: {costs[1] / costs[0]:.2f} times as long")
-    report_memory(small, large, requests)
-    theirs = peer_seconds(grown)
-    print(f"building: {ours:.1f} s of a core, against pycocoevalcap's {theirs:.0f}: {ours / theirs:.3f} of its time")
+    data_path = Path(sys.argv[1]) if len(sys.argv) > 1 else None
+    corpus_name, small_corpus = load_corpus(data_path, rng)
+    large_corpus = grow_corpus(small_corpus, rng)
+
+    small_set = build_set(small_corpus)
+    started = time.process_time()
+    large_set = build_set(large_corpus)
+    build_seconds = time.process_time() - started
+
+    large_requests = make_requests(large_corpus, large_set, rng)
+    small_requests = make_requests(small_corpus, small_set, rng)
+
+    print(
+        f"{LARGE_SET_IMAGES:,} images with {REFERENCES_PER_IMAGE} references each, "
+        f"from {corpus_name}'s {len(small_corpus):,}"
+    )
+    report_caption_cost(small_set, small_requests, large_set, large_requests)
+    report_memory(small_set, large_set, large_requests)
+
+    peer_seconds = time_pycocoevalcap_build(large_corpus)
+    print(
+        f"building: {build_seconds:.1f} s of a core, against pycocoevalcap's {peer_seconds:.0f}: "
+        f"{build_seconds / peer_seconds:.3f} of its time"
+    )
 
 
 if __name__ == "__main__":
