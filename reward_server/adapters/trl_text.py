@@ -1,5 +1,6 @@
 """Turns the prompts and completions that TRL passes to a reward function into the text that the model read or wrote."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ class TrainerTokenizer:
         self._trainer = trainer
         self._processor = getattr(trainer, "processing_class", None)
         self.end_token_ids = extra_end_token_ids.union(getattr(trainer, "eos_token_ids", ()))
+        self._rendered_prompts: dict[str, str] = {}
 
     def has_ended(self, token_ids: Sequence[int]) -> bool:
         """Returns whether a completion's last token is an end token, which means that it was not cut off."""
@@ -33,7 +35,12 @@ class TrainerTokenizer:
             return ""
         if self._processor is None:
             return _prefilled_reply(prompt)
-        return self._apply_chat_template(prompt)
+
+        # TRL passes a copy of the prompt with each of its completions, and a chat template is slow.
+        key = json.dumps(prompt, default=_placeholder_for_object, skipkeys=True)
+        if key not in self._rendered_prompts:
+            self._rendered_prompts[key] = self._apply_chat_template(prompt)
+        return self._rendered_prompts[key]
 
     def decode_with_special_tokens(self, token_ids: Sequence[int] | None) -> str | None:
         """Returns a completion's text with all its special tokens but the end token, or None if that is impossible."""
@@ -54,6 +61,14 @@ class TrainerTokenizer:
         return processor.apply_chat_template(
             messages, chat_template=template, add_generation_prompt=True, tokenize=False, **template_options
         )
+
+
+def _placeholder_for_object(value: Any) -> str:
+    """Returns the text that stands for an object in a prompt's cache key, where JSON has no type for that object."""
+    # A template puts the same token in the place of any PIL image, and comparing pixels would cost more than it saves.
+    if hasattr(value, "getexif"):
+        return "<PIL image>"
+    return f"<object {id(value)}>"
 
 
 def _prefilled_reply(messages: list[Any]) -> str:

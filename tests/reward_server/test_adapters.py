@@ -13,6 +13,7 @@ import transformers
 from captions import REFERENCES, rewards_of
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from servers import Service
 
 import capcritic
@@ -151,6 +152,35 @@ def test_reasoning_that_trls_chat_template_opens_must_close(text_encoder, tmp_pa
     (bare,) = TrlReward(REFERENCES)(TEXTS[:1], image_id=[3])
     assert rewards(think=True) == pytest.approx([0, bare])
     assert rewards(think=False)[0] == pytest.approx(bare)
+
+
+def test_the_chat_template_is_applied_once_for_each_distinct_prompt():
+    rendered_requests = []
+
+    class Processor:
+        def apply_chat_template(self, messages, **_):
+            request = messages[0]["content"][1]["text"]
+            rendered_requests.append(request)
+            return "<think>" if request == "Think." else request
+
+    class Trainer:
+        processing_class = Processor()
+
+        def log_metric(self, name, value):
+            pass
+
+    prompts = []
+    for request in ["Describe.", "Describe.", "Think.", "Think."]:
+        # A data set decodes the photo again for each row, so the copies of a prompt hold different objects.
+        content = [{"type": "image", "image": Image.new("RGB", (2, 2))}, {"type": "text", "text": request}]
+        prompts.append([{"role": "user", "content": content}])
+
+    reward = TrlReward(REFERENCES)
+    (expected,) = reward(TEXTS[:1], image_id=[3])
+    rewards = reward(TEXTS[:1] * 4, image_id=[3] * 4, prompts=prompts, log_metric=Trainer().log_metric)
+
+    assert rendered_requests == ["Describe.", "Think."]
+    assert rewards == [expected, expected, 0, 0]
 
 
 def test_reasoning_that_a_prefilled_message_opens_must_close():
