@@ -11,15 +11,18 @@ from capcritic.common.errors import CapcriticError, CapcriticWarning, DataError,
 
 if TYPE_CHECKING:
     from capcritic.accumulator import Accumulator
+    from capcritic.common.explanations import Excerpt, Explanation
     from capcritic.common.readers import Captions
     from capcritic.common.settings import Settings
     from capcritic.embedder.serving.models import Model
     from capcritic.learner.inference import PhotoCaptioner
     from capcritic.reward_server.evaluation.bootstrap import Comparison
     from capcritic.reward_server.evaluation.evaluator import Evaluation, Evaluator
-    from capcritic.reward_server.rewards.base import Batch, Reward
+    from capcritic.reward_server.rewards.base import Reward, Scores
+    from capcritic.reward_server.rewards.batch import Batch
     from capcritic.reward_server.rewards.own import Given
     from capcritic.reward_server.rewards.registry import Weights
+    from capcritic.reward_server.rewards.traits import Traits
     from capcritic.reward_server.scorer import Scorer
     from capcritic.services.train.dry_run import DryRun
     from capcritic.services.train.run import Run
@@ -29,10 +32,14 @@ __all__ = [
     "Batch",
     "CapcriticError",
     "CapcriticWarning",
+    "Excerpt",
+    "Explanation",
     "Model",
     "Reward",
     "Scorer",
+    "Scores",
     "Settings",
+    "Traits",
     "__version__",
     "compare",
     "evaluate",
@@ -43,11 +50,15 @@ __version__: str
 # The module that defines each exported class. It is imported on first use, so that a command starts quickly.
 _MODULES = {
     "Accumulator": "accumulator",
-    "Batch": "reward_server.rewards.base",
+    "Batch": "reward_server.rewards.batch",
+    "Excerpt": "common.explanations",
+    "Explanation": "common.explanations",
     "Model": "embedder.serving.models",
     "Reward": "reward_server.rewards.base",
     "Scorer": "reward_server.scorer",
+    "Scores": "reward_server.rewards.base",
     "Settings": "common.settings",
+    "Traits": "reward_server.rewards.traits",
 }
 _EVALUATOR_KEYWORDS = frozenset({"device", "tokenizer", "split", "idf", "skip_unknown", "images"})
 

@@ -19,8 +19,10 @@ from capcritic.embedder.devices import choose_device
 from capcritic.embedder.pretrained import weights_digest
 from capcritic.learner.saved_model import SavedModel, find_model
 from capcritic.learner.training.team import Team
-from capcritic.reward_server.rewards.base import Reward
+from capcritic.reward_server.rewards.base import Reward, needed_columns
 from capcritic.reward_server.rewards.language_check import require_readable
+from capcritic.reward_server.rewards.needs import PROMPT
+from capcritic.reward_server.sets.reading import keeping_columns
 from capcritic.services.cluster.guarded_ray import Cluster
 from capcritic.services.cluster.secret_files import use_secrets
 from capcritic.services.cluster.supervisor import node_in_cluster
@@ -40,6 +42,7 @@ from capcritic.services.train.ray_needs import Learners, ray_for, shared_bytes_f
 from capcritic.services.train.recipe_inputs import RecipeResolver, read_flags
 from capcritic.services.train.reward_plan import (
     check_rewards,
+    load_user_rewards,
     plan_rewards,
     require_no_captions_needed,
     reward_model_digests,
@@ -203,6 +206,14 @@ def _read_captions(command: _Command, run: RunFolder, sample_folder: Path) -> _C
     path = paths.captions or write_sample(sample_folder)
 
     is_trained = bool(command.earlier or resolver.resolution.recipe.model.pretrained)
+    # The user's rewards come first, since they say which of the data's columns to read.
+    user_rewards = load_user_rewards(resolver.resolution.recipe, command.options, resolver.resolution.named_rewards)
+    columns = needed_columns(user_rewards.values())
+    # A chat model answers its own prompt, whatever prompts the data may have.
+    uses_model_prompt = PROMPT in columns and bool(resolver.resolution.recipe.model.prompt)
+    if uses_model_prompt:
+        columns.remove(PROMPT)
+    paths = replace(paths, reading=keeping_columns(paths.reading, columns, are_required=True))
     examples = read_all(path, paths, command.cache, may_be_bare=is_trained)
 
     if is_new_run:
@@ -216,7 +227,9 @@ def _read_captions(command: _Command, run: RunFolder, sample_folder: Path) -> _C
         command.learners.require_fitting(recipe, resolver.resolution.open_keys if is_new_run else ())
 
     require_named_by_user(recipe, resolver.resolution.named_rewards, is_resumed=not is_new_run)
-    rewards = rewards_of(recipe, command.options)
+    rewards = rewards_of(recipe, user_rewards)
+    if uses_model_prompt:
+        examples = [replace(example, columns={**example.columns, PROMPT: recipe.model.prompt}) for example in examples]
     return _Captions(path=path, paths=paths, examples=examples, recipe=recipe, rewards=rewards, is_new_run=is_new_run)
 
 

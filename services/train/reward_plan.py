@@ -1,6 +1,6 @@
 """Finds a run's rewards, and checks them before any long work starts."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from capcritic.common.console import say
@@ -12,7 +12,7 @@ from capcritic.reward_server.backends.remote import is_a_url
 from capcritic.reward_server.rewards import calls
 from capcritic.reward_server.rewards.base import Reward, combined, needed_columns, needs_references
 from capcritic.reward_server.rewards.own import is_own
-from capcritic.reward_server.rewards.registry import Tables, canonical, find_rewards, name_of, weights_of
+from capcritic.reward_server.rewards.registry import Tables, built_in, canonical, find_rewards, name_of, weights_of
 from capcritic.reward_server.rewards.traits import shares_state
 from capcritic.services.cluster.guarded_ray import Cluster
 from capcritic.services.options import TrainOptions
@@ -23,19 +23,27 @@ from capcritic.services.train.backends import BackendPlan, require_service
 from capcritic.services.train.data import TrainingData
 
 
-def rewards_of(recipe: Recipe, options: TrainOptions) -> dict[str, Reward]:
-    """Returns the rewards that RL trains on, by canonical name, with the recipe's settings."""
+def load_user_rewards(recipe: Recipe, options: TrainOptions, trusted_names: Collection[str]) -> dict[str, Reward]:
+    """Imports those of the recipe's rewards that are the user's own, and whose names are trusted."""
+    if not recipe.rl.steps:
+        return {}
+    # A reward that was passed as an object is used as it is, and not imported by its name.
+    objects = [reward for reward in weights_of(options.rewards or ()) if not isinstance(reward, str)]
+    object_names = [name_of(reward) for reward in objects]
+    names = [name for name in recipe.rl.rewards if is_own(name) and name in trusted_names and name not in object_names]
+
+    tables = {name: table for name, table in recipe.reward_tables.items() if name in (*object_names, *names)}
+    return find_rewards([*objects, *names], tables)
+
+
+def rewards_of(recipe: Recipe, user_rewards: Mapping[str, Reward]) -> dict[str, Reward]:
+    """Returns the rewards that RL trains on, by canonical name: the user's own, and the built-in ones."""
     tables = recipe.reward_tables
     names = [canonical(name) for name in recipe.rl.rewards]
     _note_unused_tables(tables, names, recipe)
     if not recipe.rl.steps:
         return {}
-
-    # A reward that was passed as an object is used as it is, and not imported by its name.
-    objects = [reward for reward in weights_of(options.rewards or ()) if not isinstance(reward, str)]
-    object_names = {name_of(reward) for reward in objects}
-    other_names = [name for name in names if name not in object_names]
-    return find_rewards([*objects, *other_names], {name: tables[name] for name in names if name in tables})
+    return {name: user_rewards.get(name) or built_in(name, table=tables.get(name)) for name in names}
 
 
 def _note_unused_tables(tables: Tables, trained_names: list[str], recipe: Recipe) -> None:
