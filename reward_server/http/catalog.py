@@ -1,4 +1,4 @@
-"""The reference sets of a running server: all of them in the store, and those in use ready in memory."""
+"""A running server's reference sets: the store has all of them, and an LRU cache has those in use, ready to score."""
 
 import asyncio
 import math
@@ -17,8 +17,8 @@ from capcritic.common.messages import ScoreAnswer, ScoreRequest
 from capcritic.common.photos import Photo
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.http import limits
-from capcritic.reward_server.http.lanes import Lanes
-from capcritic.reward_server.http.limits import Refusal
+from capcritic.reward_server.http.limits import HttpError
+from capcritic.reward_server.http.work_queues import WorkQueues
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.default import default_reward
 from capcritic.reward_server.rewards.language_check import require_readable
@@ -30,231 +30,348 @@ from capcritic.reward_server.sets.store import SetStore
 from capcritic.reward_server.sets.stored_form import from_bytes, name_of, to_bytes
 from capcritic.reward_server.sets.summary import DamagedSet, SetSummary, summarize
 
-NO_SET = ""
-"""The name of the set without images, for requests whose items bring all that they need."""
-_LOADED_BYTES = 2048 * limits.MIB
-_SECONDS_BETWEEN_SWEEPS = 1
+EMPTY_SET_NAME = ""
+"""The name of a set with no images. It stands in for a stored set when a request's items bring all that they need."""
+_MAX_CACHE_BYTES = 2048 * limits.MIB
+# An estimate of the memory that a set takes as Python objects, for each byte of its stored form.
+_MEMORY_PER_STORED_BYTE = 3
+_STORE_POLL_SECONDS = 1
 
-Scorer = Callable[[ScoreRequest], ScoreAnswer]
-# A set's name, and the slow rewards that it is prepared for.
-_Key = tuple[str, frozenset[str]]
+ScoreFunction = Callable[[ScoreRequest], ScoreAnswer]
+# A cache key is a set's name, and the names of the slow rewards that the entry is prepared for.
+_CacheKey = tuple[str, frozenset[str]]
+_Summaries = list[SetSummary | DamagedSet]
 
 
-class Pool(Protocol):
+class ScoringBackend(Protocol):
+    """Whatever does a server's scoring: its own process, or a pool of Ray actors."""
+
     models: Models
     is_in_this_process: bool
 
-    def scorer_for(self, prepared: PreparedSet) -> Scorer: ...
+    def scorer_for(self, prepared: PreparedSet) -> ScoreFunction:
+        """Returns a function that scores requests against this set."""
 
-    def check(self) -> None: ...
+    def check(self) -> None:
+        """Raises `CapcriticError` if the back end is not answering."""
 
 
 @dataclass(frozen=True)
 class ServiceSettings:
+    """The settings that a server was started with."""
+
     rewards: Mapping[str, Reward]
+    """The rewards that requests may ask for, by name."""
     fingerprints: Mapping[str, str]
-    """By reward."""
+    """The fingerprint of each reward, by name."""
     tokenizer: str
-    most_sets: int
+    """The tokenizer for sets and requests that name none."""
+    max_sets: int
+    """The number of sets that the store may hold."""
     extract: Extract
-    """For requests that do not say."""
+    """The `extract` option for requests that do not set it."""
     photos: Mapping[str, Photo] = field(default_factory=dict)
-    """The default set's, by digest."""
+    """The photos of the default set, by digest."""
 
     @cached_property
-    def quick(self) -> dict[str, Reward]:
-        """Every set is prepared for these, and for the slow others only once they are asked for."""
+    def quick_rewards(self) -> dict[str, Reward]:
+        """The built-in rewards that run no model. Every set is prepared for these when it is loaded.
+
+        All the others are called slow rewards. A set is prepared for a slow reward when a request first asks for it.
+        """
         return {name: reward for name, reward in self.rewards.items() if not (reward.models or is_own(name))}
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedSet:
+    """A reference set that is in memory and ready to score against."""
+
     prepared: PreparedSet
     references: Mapping[str, Sequence[str]]
-    score: Scorer
+    """The reference captions, by image id."""
+    score: ScoreFunction
     nbytes: int
+    """An estimate of the memory that the set takes."""
 
     @property
     def data(self) -> CaptionSet:
+        """The set's images and references."""
         return self.prepared.data
 
     @cached_property
     def default_reward(self) -> str:
+        """The name of the reward for requests that name none."""
         return default_reward(self.data.references)
 
 
 class Catalog:
-    """Used from the event loop alone. A set never changes, so one in memory is right even while the store is down."""
+    """Creates, loads, caches and deletes reference sets. It has no locks, so only the event loop may call it.
 
-    def __init__(self, store: SetStore, pool: Pool, lanes: Lanes, settings: ServiceSettings) -> None:
-        self._store, self._pool, self._lanes, self._settings = store, pool, lanes, settings
-        self._loaded: OrderedDict[_Key, Loaded] = OrderedDict()
-        self._loading: dict[_Key, asyncio.Task[Loaded]] = {}
+    A set never changes, so a cached set is still correct while the store is down.
+    """
+
+    def __init__(self, store: SetStore, backend: ScoringBackend, queues: WorkQueues, settings: ServiceSettings) -> None:
+        self._store = store
+        self._backend = backend
+        self._queues = queues
+        self._settings = settings
+        # The least recently used entry is first.
+        self._cache: OrderedDict[_CacheKey, LoadedSet] = OrderedDict()
+        self._loading_tasks: dict[_CacheKey, asyncio.Task[LoadedSet]] = {}
         self.default: SetSummary | None = None
+        """The summary of the set for requests that name none, if the server has one."""
 
     async def create(self, data: CaptionSet, label: str | None, as_default: bool = False) -> SetSummary:
+        """Stores a set and caches it. With `as_default`, it becomes the set for requests that name none."""
         if data.ranked_as:
-            _require_alike(data, (await self.get(data.ranked_as)).data)
-        summary, loaded = await self._lanes.creating.run(lambda: self._create(data, label, as_default))
-        self.default = summary if as_default else self.default
-        self._keep((summary.reference_set, frozenset()), loaded)
+            ranked_as = await self.get(data.ranked_as)
+            _require_compatible(data, ranked_as.data)
+
+        summary, loaded = await self._queues.uploads.run(lambda: self._build_and_store(data, label, as_default))
+        if as_default:
+            self.default = summary
+        self._add_to_cache((summary.reference_set, frozenset()), loaded)
         return summary
 
-    async def get(self, name: str, slow: frozenset[str] = frozenset()) -> Loaded:
-        key = (name, slow)
-        if key in self._loaded:
-            self._loaded.move_to_end(key)
-            return self._loaded[key]
-        if key not in self._loading:
-            self._start(key, self._prepare(name, slow) if slow else self._load(name))
-        # It goes on past this request's deadline, so that a retry finds it done.
-        return await asyncio.shield(self._loading[key])
+    async def get(self, name: str, slow_rewards: frozenset[str] = frozenset()) -> LoadedSet:
+        """Returns a set that is prepared for the quick rewards and for `slow_rewards`, loading it on a cache miss."""
+        key = (name, slow_rewards)
+        if key in self._cache:
+            self._cache.move_to_end(key)
+            return self._cache[key]
 
-    async def summaries(self) -> list[SetSummary | DamagedSet]:
-        return await self._lanes.store.run(self._store.summaries)
+        if key not in self._loading_tasks:
+            load = self._prepare_slow_rewards(name, slow_rewards) if slow_rewards else self._load(name)
+            self._start_loading(key, load)
+        # The shield lets the loading go on after this request times out, so that a retry finds it done.
+        return await asyncio.shield(self._loading_tasks[key])
+
+    async def summaries(self) -> _Summaries:
+        """Returns a summary of every set in the store, including those that are damaged."""
+        return await self._queues.store_calls.run(self._store.summaries)
 
     async def summary(self, name: str) -> SetSummary:
-        found = _find(await self.summaries(), name)
-        if isinstance(found, DamagedSet):
-            raise _damaged(found.detail)
-        return found
+        """Returns one set's summary. Raises a 404 error if there is no such set, or a 409 error if it is damaged."""
+        summary = _find_summary(await self.summaries(), name)
+        if summary is None:
+            raise _not_found_error(name)
+        if isinstance(summary, DamagedSet):
+            raise _damaged_set_error(summary.detail)
+        return summary
 
     async def delete(self, name: str) -> None:
+        """Deletes a set. Raises a 404 error if there is no such set, or a 409 error if it is still needed."""
         summaries = await self.summaries()
-        _find(summaries, name)
-        if self._is_default(name):
-            raise Refusal(409, f"The server was started with reference set {name}, so it cannot be deleted.")
-        if users := [each.reference_set for each in _whole(summaries) if each.ranked_as == name]:
-            raise Refusal(409, f"Reference set {users[0]} is ranked as {name}. Delete that one first.")
-        await self._lanes.store.run(lambda: self._store.delete(name))
-        self._forget({name})
+        if _find_summary(summaries, name) is None:
+            raise _not_found_error(name)
+        if self._is_pinned(name):
+            raise HttpError(409, f"The server was started with reference set {name}, so it cannot be deleted.")
+        for other in _undamaged(summaries):
+            if other.ranked_as == name:
+                raise HttpError(409, f"Reference set {other.reference_set} is ranked as {name}. Delete that one first.")
 
-    def check(self) -> None:
+        await self._queues.store_calls.run(lambda: self._store.delete(name))
+        self._evict({name})
+
+    def check_store(self) -> None:
+        """Raises `CapcriticError` if the store does not answer. It blocks, and may be called from any thread."""
         self._store.names()
 
-    async def follow_store(self) -> None:
-        """Forget what other servers delete, and put the default set back in a store that has lost it."""
+    async def watch_store(self) -> None:
+        """Polls the store until it is cancelled, since other servers may share the store and change it."""
         while True:
-            await asyncio.sleep(_SECONDS_BETWEEN_SWEEPS)
-            with suppress(CapcriticError), Deadline(limits.SET_SECONDS).applied():  # /readyz tells of the failure.
-                held = {name for name, _ in self._loaded}
-                gone = held - await self._lanes.store.run(self._store.names)
-                self._forget(gone)
-                if self.default and self.default.reference_set in gone:
-                    data = self._loaded[self.default.reference_set, frozenset()].data
-                    await self.create(data, self.default.label, as_default=True)
+            await asyncio.sleep(_STORE_POLL_SECONDS)
+            # A failure of the store is ignored here, because /readyz reports it.
+            with suppress(CapcriticError), Deadline(limits.SET_DEADLINE_SECONDS).applied():
+                await self._sync_with_store()
 
-    def _create(self, data: CaptionSet, label: str | None, as_default: bool) -> tuple[SetSummary, Loaded]:
-        stored = to_bytes(data)
-        name, existing = name_of(stored), self._store.summaries()
-        if not as_default and all(each.reference_set != name for each in existing):
-            if len(existing) >= (most := self._settings.most_sets):
-                raise Refusal(409, f"The store has its limit of {most:,} reference sets. Delete one.")
-            if len(stored) + sum(each.stored_bytes for each in _whole(existing)) > limits.STORED_BYTES:
-                raise Refusal(409, f"The sets would pass the store's {limits.STORED_BYTES >> 30} GiB. Delete one.")
-        loaded = self._build(name, stored)
-        summary = summarize(loaded.data, len(stored))
-        summary.label, summary.created = label, datetime.now(UTC).replace(microsecond=0)
-        if earlier := next((each for each in _whole(existing) if each.reference_set == name), None):
-            # The default set's label is only its file's name, so one that a user gave is kept.
-            summary.label = (earlier.label or label) if as_default else (label or earlier.label)
-            summary.created = earlier.created
-        self._store.put(summary, stored)
+    async def _sync_with_store(self) -> None:
+        """Evicts the sets that other servers have deleted, and stores the default set again if the store lost it."""
+        cached_names = {name for name, _ in self._cache}
+        stored_names = await self._queues.store_calls.run(self._store.names)
+        missing_names = cached_names - stored_names
+        self._evict(missing_names)
+
+        if self.default and self.default.reference_set in missing_names:
+            default_set = self._cache[self.default.reference_set, frozenset()]
+            await self.create(default_set.data, self.default.label, as_default=True)
+
+    def _build_and_store(self, data: CaptionSet, label: str | None, as_default: bool) -> tuple[SetSummary, LoadedSet]:
+        content = to_bytes(data)
+        name = name_of(content)
+        summaries = self._store.summaries()
+        previous = _find_summary(summaries, name)
+        if previous is None and not as_default:
+            self._require_room_in_store(summaries, len(content))
+
+        loaded = self._build(name, content)
+        summary = summarize(loaded.data, len(content))
+        if isinstance(previous, SetSummary):
+            summary.created = previous.created
+            if as_default:
+                # The default set's label is only its file's name, so a label that a user gave takes precedence.
+                summary.label = previous.label or label
+            else:
+                summary.label = label or previous.label
+        else:
+            summary.created = datetime.now(UTC).replace(microsecond=0)
+            summary.label = label
+
+        self._store.put(summary, content)
         return summary, loaded
 
-    def _build(self, name: str, stored: bytes) -> Loaded:
-        settings = self._settings
-        data = from_bytes(name, stored, settings.photos) if name else CaptionSet(tokenizer=settings.tokenizer)
-        quick = {key: each for key, each in settings.quick.items() if data.references or "corpus" not in each.needs}
-        prepared = prepare_set(data, quick, self._pool.models)
-        references = dict(zip(data.ids, data.references, strict=False))
-        return Loaded(prepared, references, self._pool.scorer_for(prepared), prepared.nbytes + 3 * len(stored))
+    def _require_room_in_store(self, summaries: _Summaries, new_bytes: int) -> None:
+        max_sets = self._settings.max_sets
+        if len(summaries) >= max_sets:
+            raise HttpError(409, f"The store has its limit of {max_sets:,} reference sets. Delete one.")
 
-    async def _load(self, name: str) -> Loaded:
-        stored = await self._lanes.store.run(lambda: self._store.get(name)) if name else b""
-        if stored is None:
-            raise _no_such_set(name)
+        used_bytes = sum(summary.stored_bytes for summary in _undamaged(summaries))
+        if used_bytes + new_bytes > limits.MAX_STORED_BYTES:
+            max_gib = limits.MAX_STORED_BYTES // 2**30
+            raise HttpError(409, f"With this set, the store would be over its limit of {max_gib} GiB. Delete a set.")
+
+    def _build(self, name: str, content: bytes) -> LoadedSet:
+        """Parses a set's stored bytes, and prepares the set for the quick rewards."""
+        if name == EMPTY_SET_NAME:
+            data = CaptionSet(tokenizer=self._settings.tokenizer)
+        else:
+            data = from_bytes(name, content, self._settings.photos)
+
+        rewards = self._settings.quick_rewards
+        if not data.references:
+            rewards = {reward_name: reward for reward_name, reward in rewards.items() if "corpus" not in reward.needs}
+        prepared = prepare_set(data, rewards, self._backend.models)
+        return LoadedSet(
+            prepared=prepared,
+            references=dict(zip(data.ids, data.references, strict=False)),
+            score=self._backend.scorer_for(prepared),
+            nbytes=prepared.nbytes + _MEMORY_PER_STORED_BYTE * len(content),
+        )
+
+    async def _load(self, name: str) -> LoadedSet:
+        """Reads a set from the store, and prepares it for the quick rewards."""
+        content: bytes | None = b""
+        if name != EMPTY_SET_NAME:
+            content = await self._queues.store_calls.run(lambda: self._store.get(name))
+        if content is None:
+            raise _not_found_error(name)
+
         try:
-            return await self._lanes.loading.run(lambda: self._build(name, stored))
+            return await self._queues.set_loading.run(lambda: self._build(name, content))
         except StorageError as error:
-            raise _damaged(str(error)) from error
+            raise _damaged_set_error(str(error)) from error
 
-    async def _prepare(self, name: str, slow: frozenset[str]) -> Loaded:
-        """Each reward is prepared once for a set, whichever others it is asked for with."""
-        plain = await self.get(name)
-        data = plain.data
-        prepared = plain.prepared
-        unprepared = {reward_name: self._settings.rewards[reward_name] for reward_name in slow}
-        ranked_as = None
-        if len(slow) > 1:
-            for reward_name in slow:
+    async def _prepare_slow_rewards(self, name: str, slow_rewards: frozenset[str]) -> LoadedSet:
+        """Returns a set that is prepared for these slow rewards, as well as for the quick ones."""
+        base = await self.get(name)
+        data = base.data
+        prepared = base.prepared
+        unprepared: dict[str, Reward] = {}
+        shared_states = None
+        if len(slow_rewards) > 1:
+            # Each reward has a cache entry of its own, so it is prepared only once, whatever it is combined with.
+            for reward_name in slow_rewards:
                 with_one_reward = await self.get(name, frozenset([reward_name]))
                 prepared = prepared.with_rewards(with_one_reward.prepared.rewards)
-            unprepared = {}
-        elif data.ranked_as and all(shares_state(reward) for reward in unprepared.values()):
-            ranked_as = (await self.get(data.ranked_as, slow)).prepared.rewards
+        else:
+            (reward_name,) = slow_rewards
+            unprepared[reward_name] = self._settings.rewards[reward_name]
+            if data.ranked_as and shares_state(unprepared[reward_name]):
+                ranked_as = await self.get(data.ranked_as, slow_rewards)
+                shared_states = ranked_as.prepared.rewards
 
-        def prepare() -> Loaded:
+        def prepare() -> LoadedSet:
             require_readable(unprepared.values(), data.references)
-            ready = prepared.with_rewards(prepare_set(data, unprepared, self._pool.models, ranked_as).rewards)
-            nbytes = plain.nbytes + ready.nbytes - plain.prepared.nbytes
-            return Loaded(ready, plain.references, self._pool.scorer_for(ready), nbytes)
+            newly_prepared = prepare_set(data, unprepared, self._backend.models, shared_states)
+            complete = prepared.with_rewards(newly_prepared.rewards)
+            added_bytes = complete.nbytes - base.prepared.nbytes
+            return LoadedSet(
+                prepared=complete,
+                references=base.references,
+                score=self._backend.scorer_for(complete),
+                nbytes=base.nbytes + added_bytes,
+            )
 
-        return await self._lanes.fitting.run(prepare)
+        return await self._queues.reward_preparation.run(prepare)
 
-    def _start(self, key: _Key, loading: Coroutine[Any, Any, Loaded]) -> None:
-        async def without_deadline() -> Loaded:
+    def _start_loading(self, key: _CacheKey, load: Coroutine[Any, Any, LoadedSet]) -> None:
+        """Runs `load` as a task that all the requests for this key share, and caches its result."""
+
+        async def load_without_deadline() -> LoadedSet:
+            # The task would otherwise inherit the deadline of the request that started it.
             with Deadline(math.inf).applied():
-                return await loading
+                return await load
 
-        def finish(task: asyncio.Task[Loaded]) -> None:
-            del self._loading[key]
-            if not task.cancelled() and task.exception() is None:
-                self._keep(key, task.result())
+        def cache_result(finished_task: asyncio.Task[LoadedSet]) -> None:
+            del self._loading_tasks[key]
+            if not finished_task.cancelled() and finished_task.exception() is None:
+                self._add_to_cache(key, finished_task.result())
 
-        self._loading[key] = asyncio.create_task(without_deadline())
-        self._loading[key].add_done_callback(finish)
+        task = asyncio.create_task(load_without_deadline())
+        self._loading_tasks[key] = task
+        task.add_done_callback(cache_result)
 
-    def _keep(self, key: _Key, loaded: Loaded) -> None:
-        self._loaded[key] = loaded
-        for old in [each for each in self._loaded if each != key and not self._is_default(each[0])]:
-            if sum(each.nbytes for each in self._loaded.values()) <= _LOADED_BYTES:
+    def _add_to_cache(self, key: _CacheKey, loaded: LoadedSet) -> None:
+        """Caches an entry, and then evicts the least recently used of the others while the cache is too large."""
+        self._cache[key] = loaded
+
+        cache_bytes = sum(entry.nbytes for entry in self._cache.values())
+        for old_key in list(self._cache):
+            if cache_bytes <= _MAX_CACHE_BYTES:
                 break
-            del self._loaded[old]
+            old_name, _ = old_key
+            if old_key != key and not self._is_pinned(old_name):
+                evicted = self._cache.pop(old_key)
+                cache_bytes -= evicted.nbytes
 
-    def _forget(self, names: set[str]) -> None:
-        for key in [key for key in self._loaded if key[0] in names and not self._is_default(key[0])]:
-            del self._loaded[key]
+    def _evict(self, names: set[str]) -> None:
+        """Removes all the cache entries of these sets, except for those that are pinned."""
+        for key in list(self._cache):
+            name, _ = key
+            if name in names and not self._is_pinned(name):
+                del self._cache[key]
 
-    def _is_default(self, name: str) -> bool:
-        return name == NO_SET or (self.default is not None and name == self.default.reference_set)
+    def _is_pinned(self, name: str) -> bool:
+        """Returns whether a set must never be evicted or deleted, which holds for the empty set and the default set."""
+        if name == EMPTY_SET_NAME:
+            return True
+        return self.default is not None and name == self.default.reference_set
 
 
-def _require_alike(data: CaptionSet, ranked_as: CaptionSet) -> None:
-    def traits(each: CaptionSet) -> tuple[object, ...]:
-        return each.tokenizer, each.settings, None if each.image_vectors is None else each.image_vectors.shape[1]
-
-    if ranked_as.ranked_as or traits(data) != traits(ranked_as):
+def _require_compatible(data: CaptionSet, ranked_as: CaptionSet) -> None:
+    """Raises `DataError` unless a new set can share the reward states of the set that its `ranked_as` names."""
+    is_compatible = (
+        not ranked_as.ranked_as
+        and data.tokenizer == ranked_as.tokenizer
+        and data.settings == ranked_as.settings
+        and _image_vector_size(data) == _image_vector_size(ranked_as)
+    )
+    if not is_compatible:
         raise DataError(
             "ranked_as must name a set that has no ranked_as of its own, and that has this one's tokenizer, rewards' "
             "settings and size of image vectors."
         )
 
 
-def _whole(summaries: list[SetSummary | DamagedSet]) -> list[SetSummary]:
-    return [each for each in summaries if isinstance(each, SetSummary)]
+def _image_vector_size(data: CaptionSet) -> int | None:
+    return None if data.image_vectors is None else data.image_vectors.shape[1]
 
 
-def _find(summaries: list[SetSummary | DamagedSet], name: str) -> SetSummary | DamagedSet:
-    if found := next((each for each in summaries if each.reference_set == name), None):
-        return found
-    raise _no_such_set(name)
+def _undamaged(summaries: _Summaries) -> list[SetSummary]:
+    return [summary for summary in summaries if isinstance(summary, SetSummary)]
 
 
-def _damaged(cause: str) -> Refusal:
-    """Not a 503, which clients would try again."""
-    return Refusal(409, f"{cause.rstrip('.')}. Create the set again, or delete it.")
+def _find_summary(summaries: _Summaries, name: str) -> SetSummary | DamagedSet | None:
+    for summary in summaries:
+        if summary.reference_set == name:
+            return summary
+    return None
 
 
-def _no_such_set(name: str) -> Refusal:
-    return Refusal(404, f"There is no reference set {name}. GET /v1/reference-sets lists those that there are.")
+def _damaged_set_error(cause: str) -> HttpError:
+    # The status is not 503, because clients retry after a 503, and a retry cannot help here.
+    return HttpError(409, f"{cause.rstrip('.')}. Create the set again, or delete it.")
+
+
+def _not_found_error(name: str) -> HttpError:
+    return HttpError(404, f"There is no reference set {name}. GET /v1/reference-sets lists the stored sets.")

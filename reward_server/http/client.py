@@ -1,4 +1,4 @@
-"""The Python client of the service."""
+"""The Python client of the reward service."""
 
 import base64
 import os
@@ -16,8 +16,9 @@ from capcritic.common.errors import CapcriticWarning, RequestError, RewardError,
 from capcritic.common.messages import Baseline, ScoreAnswer, ScoreItem, ScoreRequest, checked
 from capcritic.common.readers import Captions, read_references
 from capcritic.common.readers.options import Reading
+from capcritic.common.readers.rows import Row
 from capcritic.reward_server.http import bodies, limits
-from capcritic.reward_server.http.bodies import SETS, EvaluateAnswer, ServiceInfo, require_set_name
+from capcritic.reward_server.http.bodies import SETS_PATH, EvaluateAnswer, ServiceInfo, require_set_name
 from capcritic.reward_server.http.transport import Transport
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import SetTables
@@ -31,11 +32,14 @@ from capcritic.reward_server.sets.reading import (
 )
 from capcritic.reward_server.sets.summary import SetSummary
 
-Answer = TypeVar("Answer", bound=BaseModel)
+_Answer = TypeVar("_Answer", bound=BaseModel)
 
 
 class RewardClient:
-    """Calls `capcritic serve`. Threads may share one. Every failure is a `CapcriticError`."""
+    """A client for the server that `capcritic serve` runs. Several threads may share one client.
+
+    A call is retried if the connection is lost or the server is overloaded. Every failure is a `CapcriticError`.
+    """
 
     def __init__(
         self,
@@ -46,13 +50,17 @@ class RewardClient:
         deadline: float = 120,
         retries: int | None = 5,
     ) -> None:
-        """`deadline` is in seconds, for a call with all its retries. With `retries=None`, only it bounds them.
+        """Creates a client, which connects when it is first used.
 
-        The keys default to CAPCRITIC_API_KEY and CAPCRITIC_ADMIN_KEY.
+        `deadline` is the number of seconds for one call with all its retries. With `retries=None`, a call is retried
+        until its deadline. The keys default to the environment variables CAPCRITIC_API_KEY and CAPCRITIC_ADMIN_KEY.
         """
         self._transport = Transport(url, deadline, retries)
-        admin_key, api_key = key_from("CAPCRITIC_ADMIN_KEY", admin_key), key_from("CAPCRITIC_API_KEY", api_key)
-        self._key, self._admin_key = api_key or admin_key, admin_key or api_key
+        admin_key = key_from("CAPCRITIC_ADMIN_KEY", admin_key)
+        api_key = key_from("CAPCRITIC_API_KEY", api_key)
+        # If there is only one key, it is sent with every call.
+        self._api_key = api_key or admin_key
+        self._admin_key = admin_key or api_key
 
     def score(
         self,
@@ -63,14 +71,23 @@ class RewardClient:
         baseline: Baseline | None = None,
         **fields: Any,
     ) -> ScoreAnswer:
-        """An item is such as `{"image_id": 42, "captions": ["a dog", "a cat"]}`. `fields` are the request's others."""
-        fields |= {"items": list(items), "reference_set": reference_set, "rewards": rewards, "baseline": baseline}
-        given = {key: value for key, value in fields.items() if value is not None}
-        return self.answer(checked(bodies.LimitedRequest, **given))
+        """Returns the rewards of each item's captions, and their advantages if there is a `baseline`.
+
+        An item holds the captions of one image, as in `{"image_id": 42, "captions": ["a dog", "a cat"]}`. `rewards`
+        gives each reward's weight, by name. Any other field of /v1/score can be a keyword too, as in `end_token=True`.
+        """
+        fields.update(items=list(items), reference_set=reference_set, rewards=rewards, baseline=baseline)
+        set_fields = {name: value for name, value in fields.items() if value is not None}
+        return self.answer(checked(bodies.LimitedRequest, **set_fields))
 
     def answer(self, request: ScoreRequest) -> ScoreAnswer:
-        answer = self._read(ScoreAnswer, self._transport.call("POST", "/v1/score", self._key, _json(request)))
-        if [len(item.rewards) for item in answer.items] != [len(item.captions) for item in request.items]:
+        """Sends a scoring request that is already built, and returns its answer."""
+        content = self._transport.call("POST", "/v1/score", self._api_key, _serialize(request))
+        answer = self._parse_answer(ScoreAnswer, content)
+
+        caption_counts = [len(item.captions) for item in request.items]
+        reward_counts = [len(item.rewards) for item in answer.items]
+        if reward_counts != caption_counts:
             raise RewardError(f"{self._transport.url} did not answer with one reward for each caption.")
         return answer
 
@@ -87,54 +104,73 @@ class RewardClient:
         columns: Sequence[str] = (),
         **reading: Any,
     ) -> SetSummary:
-        """`references` and `reading` are as for `capcritic.evaluate`. A path is read here, not by the server.
+        """Uploads a reference set, and returns its summary, which has the set's name in `reference_set`.
 
-        `images` are the photos' folder, or a dict of them by id. With a dict, the set needs no references.
+        `references`, `split` and the keywords for reading them are the same as for `capcritic.evaluate`. If
+        `references` is a path, the client reads the file, so the server needs no access to it.
+
+        `images` is the photos' folder, or a dict of the photos by image id. With a dict, the set needs no references.
         `columns` names further columns of `references` to store, for the server's rewards that ask for them.
 
-        A keyword that is named as a reward has the settings that the set chooses for it, as in `hinge={"margin": 1}`.
+        A keyword with the name of a reward gives that reward's settings for this set, as in `hinge={"margin": 1}`.
         """
-        tables = {name: reading.pop(name) for name in SetTables.model_fields if name in reading}
-        user_tables = {name: reading.pop(name) for name in list(reading) if is_own(name)}
-        told: list[str] = []
-        options = keeping_columns(Reading.of(**reading), [columns] if isinstance(columns, str) else columns, True)
-        content: dict[str, Any] = {}
-        if references is not None:
-            content["references"] = references_of(rows := read_references(references, options, split, told))
-            for name, values in columns_of(rows).items():
-                content.setdefault("columns", {})[name] = dict(zip(content["references"], values, strict=True))
-            if images:
-                content["images"] = dict(zip(content["references"], photos_of(rows, references, images), strict=True))
+        built_in_settings = {}
+        custom_settings = {}
+        reading_keywords = {}
+        for name, value in reading.items():
+            if name in SetTables.model_fields:
+                built_in_settings[name] = value
+            elif is_own(name):
+                custom_settings[name] = value
+            else:
+                reading_keywords[name] = value
+        column_names = [columns] if isinstance(columns, str) else columns
+        options = keeping_columns(Reading.of(**reading_keywords), column_names, are_required=True)
+
+        # The reader adds a line about what it read, and then any warnings.
+        reader_messages: list[str] = []
+        if references is None:
+            data_fields: dict[str, Any] = {"images": photos_by_id(images)}
         else:
-            content["images"] = photos_by_id(images)
+            rows = read_references(references, options, split, reader_messages)
+            data_fields = _set_fields_from_rows(rows, references, images)
+
         request = checked(
             bodies.NewSet,
-            **content,
+            **data_fields,
             label=label,
-            reference_separator="none",
+            reference_separator="none",  # The reader has split the references already.
             extract=extract_for_references(options.extract),
             tokenizer=tokenizer,
-            image_vectors=None if image_vectors is None else _as_base64(image_vectors),
+            image_vectors=None if image_vectors is None else _encode_vectors(image_vectors),
             ranked_as=ranked_as,
-            reward_settings=user_tables or None,
-            **tables,
+            reward_settings=custom_settings or None,
+            **built_in_settings,
         )
-        answer = self._transport.call("POST", SETS, self._admin_key, _json(request), limits.SET_SECONDS)
-        summary = self._read(SetSummary, answer)
-        return summary.model_copy(update={"warnings": [*told[1:], *summary.warnings]})
+        content = self._transport.call(
+            "POST", SETS_PATH, self._admin_key, _serialize(request), min_deadline_seconds=limits.SET_DEADLINE_SECONDS
+        )
+        summary = self._parse_answer(SetSummary, content)
+        return summary.model_copy(update={"warnings": [*reader_messages[1:], *summary.warnings]})
 
     def list_sets(self) -> list[SetSummary]:
-        """Each damaged one is left out, with a warning."""
-        found = self._read(bodies.SetList, self._transport.call("GET", SETS, self._key))
-        for each in found.damaged:
-            warnings.warn(each.detail, CapcriticWarning, stacklevel=2)
-        return found.reference_sets
+        """Returns a summary of each stored reference set. A damaged set is left out, with a warning."""
+        content = self._transport.call("GET", SETS_PATH, self._api_key)
+        set_list = self._parse_answer(bodies.SetList, content)
+        for damaged_set in set_list.damaged:
+            warnings.warn(damaged_set.detail, CapcriticWarning, stacklevel=2)
+        return set_list.reference_sets
 
     def get_set(self, name: str) -> SetSummary:
-        return self._read(SetSummary, self._transport.call("GET", f"{SETS}/{require_set_name(name)}", self._key))
+        """Returns the summary of one reference set. Raises `RequestError` if there is no such set."""
+        require_set_name(name)
+        content = self._transport.call("GET", f"{SETS_PATH}/{name}", self._api_key)
+        return self._parse_answer(SetSummary, content)
 
     def delete_set(self, name: str) -> None:
-        self._transport.call("DELETE", f"{SETS}/{require_set_name(name)}", self._admin_key)
+        """Deletes a reference set. Raises `RequestError` if there is no such set, or if the server still needs it."""
+        require_set_name(name)
+        self._transport.call("DELETE", f"{SETS_PATH}/{name}", self._admin_key)
 
     def evaluate(
         self,
@@ -146,7 +182,10 @@ class RewardClient:
         per_image: bool = False,
         extract: Extract | None = None,
     ) -> EvaluateAnswer:
-        """Corpus scores against a stored set. For references that you hold, `capcritic.evaluate` needs no server."""
+        """Returns the corpus scores of `predictions`, a caption for each image id, against a stored reference set.
+
+        If you have the references yourself, `capcritic.evaluate` does this without a server.
+        """
         request = checked(
             bodies.EvaluateRequest,
             predictions={str(image_id): caption for image_id, caption in predictions.items()},
@@ -156,12 +195,16 @@ class RewardClient:
             per_image=per_image,
             extract=extract,
         )
-        return self._read(EvaluateAnswer, self._transport.call("POST", "/v1/evaluate", self._key, _json(request)))
+        content = self._transport.call("POST", "/v1/evaluate", self._api_key, _serialize(request))
+        return self._parse_answer(EvaluateAnswer, content)
 
     def info(self) -> ServiceInfo:
-        return self._read(ServiceInfo, self._transport.call("GET", "/v1/info", self._key))
+        """Returns the server's versions, its default reference set, and the rewards that it serves."""
+        content = self._transport.call("GET", "/v1/info", self._api_key)
+        return self._parse_answer(ServiceInfo, content)
 
     def close(self) -> None:
+        """Closes the client's connections. A `with` block does this when it ends."""
         self._transport.close()
 
     def __enter__(self) -> Self:
@@ -170,29 +213,50 @@ class RewardClient:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _read(self, kind: type[Answer], content: bytes) -> Answer:
+    def _parse_answer(self, model: type[_Answer], content: bytes) -> _Answer:
         try:
-            return kind.model_validate_json(content, extra="ignore")  # A later server may say more.
+            # Unknown fields are ignored, since a later version of the server may add some.
+            return model.model_validate_json(content, extra="ignore")
         except ValidationError as error:
             raise RewardError(f"{self._transport.url} did not answer as capcritic does: {content[:80]!r}") from error
 
 
-def key_from(variable: str, given: str | None = None) -> str | None:
-    key = (given or os.environ.get(variable, "")).strip()
+def key_from(variable: str, explicit_key: str | None = None) -> str | None:
+    """Returns `explicit_key`, or else the key in an environment variable, or None if there is neither."""
+    key = (explicit_key or os.environ.get(variable, "")).strip()
     if not (key.isascii() and key.isprintable()):
         raise SettingError(f"{variable} goes in a header, so it must be printable ASCII.")
     return key or None
 
 
-def _json(request: BaseModel) -> bytes:
+def _serialize(request: BaseModel) -> bytes:
     try:
         return request.model_dump_json(exclude_unset=True, exclude_none=True).encode()
-    except ValueError as error:  # Half a surrogate pair, or a photo that has gone.
+    except ValueError as error:
+        # This happens if a text has half of a surrogate pair, or if a photo's file no longer exists.
         raise RequestError(f"The request cannot be sent: {error}") from None
 
 
-def _as_base64(vectors: Mapping[Any, ArrayLike]) -> dict[str, str]:
-    rows = {str(image_id): np.asarray(vector, "<f4") for image_id, vector in vectors.items()}
-    if wrong := [image_id for image_id, row in rows.items() if row.ndim != 1]:
-        raise RequestError(f"image_vectors.{wrong[0]} has shape {rows[wrong[0]].shape}. Give one flat vector an image.")
-    return {image_id: base64.b64encode(row.tobytes()).decode() for image_id, row in rows.items()}
+def _set_fields_from_rows(rows: Sequence[Row], source: Captions, images: Images | None) -> dict[str, Any]:
+    """Returns the `references` of a new set, with any `columns` and `images`, for rows that were read from `source`."""
+    references_by_id = references_of(rows)
+    image_ids = list(references_by_id)
+    fields: dict[str, Any] = {"references": references_by_id}
+
+    columns = columns_of(rows)
+    if columns:
+        fields["columns"] = {name: dict(zip(image_ids, values, strict=True)) for name, values in columns.items()}
+    if images:
+        fields["images"] = dict(zip(image_ids, photos_of(rows, source, images), strict=True))
+    return fields
+
+
+def _encode_vectors(vectors: Mapping[Any, ArrayLike]) -> dict[str, str]:
+    """Returns each image's vector as little-endian float32 in base64, by image id."""
+    encoded = {}
+    for image_id, vector in vectors.items():
+        array = np.asarray(vector, "<f4")
+        if array.ndim != 1:
+            raise RequestError(f"image_vectors.{image_id} has shape {array.shape}. Give one flat vector an image.")
+        encoded[str(image_id)] = base64.b64encode(array.tobytes()).decode()
+    return encoded

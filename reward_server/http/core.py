@@ -1,4 +1,4 @@
-"""What the routes do, apart from HTTP."""
+"""The logic behind the routes: it checks each request, finds its reference set, and chooses where the work runs."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
@@ -11,13 +11,13 @@ from capcritic.common.messages import ScoreAnswer, ScoreItem, ScoreRequest
 from capcritic.common.readers.documents import table_of_pairs
 from capcritic.common.tokenizer import tokenizer_for
 from capcritic.reward_server.evaluation.evaluator import Evaluator
-from capcritic.reward_server.http import bodies, limits
-from capcritic.reward_server.http.bodies import EvaluateAnswer, EvaluateRequest, ServiceInfo, parse
-from capcritic.reward_server.http.catalog import NO_SET, Catalog, Loaded, Pool, ServiceSettings
-from capcritic.reward_server.http.lanes import Lanes
-from capcritic.reward_server.http.limits import Refusal, workload_of
-from capcritic.reward_server.http.merging import Merger
-from capcritic.reward_server.http.new_sets import set_asked_for
+from capcritic.reward_server.http import limits
+from capcritic.reward_server.http.bodies import EvaluateAnswer, EvaluateRequest, NewSet, ServiceInfo, parse_body
+from capcritic.reward_server.http.catalog import EMPTY_SET_NAME, Catalog, LoadedSet, ScoringBackend, ServiceSettings
+from capcritic.reward_server.http.limits import HttpError, check_workload
+from capcritic.reward_server.http.new_sets import build_uploaded_set
+from capcritic.reward_server.http.request_batching import RequestBatcher
+from capcritic.reward_server.http.work_queues import WorkQueues
 from capcritic.reward_server.rewards.base import Reward, combined
 from capcritic.reward_server.rewards.default import SHORT, default_reward
 from capcritic.reward_server.rewards.own import is_own
@@ -30,202 +30,303 @@ from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.store import SetStore
 from capcritic.reward_server.sets.summary import SetSummary
 
-_QUICK_BYTES, _QUICK_WORK = 256 * 1024, 2_000_000
-# A few captions, for which to call a scorer costs more than to score them.
-_MERGED_BYTES, _MERGED_WORK = 4 * 1024, 10_000
-_LEAST_TEXTS_FOR_MODELS = 64
-_READY_SECONDS = 3
-_NO_SET = (
-    "There is no reference set, and {}. Start the server with --references FILE. Or POST "
-    '{{"references": {{"ID": ["a caption", ...], ...}}}} with all your images to /v1/reference-sets, and send the name '
-    'that it answers as "reference_set".'
-)
+# A request that reaches either of these sizes goes to the slow queue, where it does not delay smaller ones.
+_LARGE_BODY_BYTES = 256 * 1024
+_LARGE_CHARACTERS_READ = 2_000_000
+# A request below both of these sizes is batched. It has so few captions that calling a scorer costs more than they do.
+_SMALL_BODY_BYTES = 4 * 1024
+_SMALL_CHARACTERS_READ = 10_000
+# A request for models counts as at least this many texts, so the queue's capacity also bounds the number of requests.
+_MIN_MODEL_JOB_WEIGHT = 64
+_READINESS_TIMEOUT_SECONDS = 3
 
 
 class RewardService:
-    def __init__(self, settings: ServiceSettings, store: SetStore, pool: Pool, check_models: Callable[[], None]):
-        self.settings, self.lanes, self._pool = settings, Lanes(), pool
-        self.catalog = Catalog(store, pool, self.lanes, settings)
-        self._merger = Merger(self.lanes.quick, pool.is_in_this_process)
-        self._checks = (self.catalog.check, pool.check, check_models)
+    """Scores captions, evaluates corpora and creates reference sets for the routes of one server process."""
 
-    async def start(self, default: CaptionSet | None, label: str | None) -> None:
-        """Do now whatever would make the first request slow."""
-        quick = self.settings.quick
-        small = prepare_set(CaptionSet.of({"1": ["a"]}, self.info().tokenizer), quick, self._pool.models)
-        items = [ScoreItem(image_id="1", captions=["a"])]
-        self._pool.scorer_for(small)(ScoreRequest(items=items, rewards=dict.fromkeys(quick, 1.0)))
-        await self.catalog.get(NO_SET)
-        if default:
-            summary = await self.catalog.create(default, label, as_default=True)
-            for name in self.settings.rewards.keys() - quick:
+    def __init__(
+        self, settings: ServiceSettings, store: SetStore, backend: ScoringBackend, check_models: Callable[[], None]
+    ) -> None:
+        """`check_models` raises `CapcriticError` if the model server is not answering."""
+        self.settings = settings
+        self.lanes = WorkQueues()
+        self.catalog = Catalog(store, backend, self.lanes, settings)
+        self._backend = backend
+        self._batcher = RequestBatcher(self.lanes.quick_scoring, score_in_event_loop=backend.is_in_this_process)
+        self._readiness_checks = (self.catalog.check_store, backend.check, check_models)
+
+    async def start(self, default_set: CaptionSet | None, label: str | None) -> None:
+        """Stores the default set, and does in advance all the work that would make the first request slow."""
+        self._warm_up_quick_rewards()
+        await self.catalog.get(EMPTY_SET_NAME)
+
+        if default_set:
+            summary = await self.catalog.create(default_set, label, as_default=True)
+            slow_rewards = self.settings.rewards.keys() - self.settings.quick_rewards
+            for name in slow_rewards:
                 await self.catalog.get(summary.reference_set, frozenset([name]))
 
     def info(self) -> ServiceInfo:
-        settings, default = self.settings, self.catalog.default
+        """Returns the answer of /v1/info."""
+        rewards = self.settings.rewards
+        default_set = self.catalog.default
         return ServiceInfo(
             version=version("capcritic"),
             scorer_version=SCORER_VERSION,
-            rewards=list(settings.rewards),
-            tokenizer=default.tokenizer if default else tokenizer_for([], settings.tokenizer),
-            reference_set=self._set_named(None) or None,
-            fingerprints={name: each for name, each in settings.fingerprints.items() if each},
-            settings={name: server_settings(each) for name, each in settings.rewards.items() if not is_own(name)},
-            needs={name: list(reward.needs) for name, reward in settings.rewards.items()},
+            rewards=list(rewards),
+            tokenizer=default_set.tokenizer if default_set else tokenizer_for([], self.settings.tokenizer),
+            reference_set=default_set.reference_set if default_set else None,
+            fingerprints={name: digest for name, digest in self.settings.fingerprints.items() if digest},
+            settings={name: server_settings(reward) for name, reward in rewards.items() if not is_own(name)},
+            needs={name: list(reward.needs) for name, reward in rewards.items()},
         )
 
-    async def check(self) -> None:
+    async def check_ready(self) -> None:
+        """Raises `RewardError` unless the store, the scorers and the model server all answer in time."""
         try:
-            with Deadline(_READY_SECONDS).applied():
-                for check in self._checks:
-                    await self.lanes.checking.run(check)
+            with Deadline(_READINESS_TIMEOUT_SECONDS).applied():
+                for check in self._readiness_checks:
+                    await self.lanes.readiness_checks.run(check)
         except CapcriticError as error:
             raise RewardError(f"Not ready. {error}") from error
 
     async def score(self, request: ScoreRequest, body_bytes: int) -> ScoreAnswer:
-        plain = await self.catalog.get(name := self._set_named(request.reference_set))
-        if is_chosen := "rewards" not in request.model_fields_set:
-            request.rewards = {self._default_for(request, plain): 1.0}
-        rewards = self._served(request.rewards)
-        pin, slow = self._require_pins(request, rewards), frozenset(rewards.keys() - self.settings.quick)
+        """Returns the answer to a scoring request. It fills in the request's `rewards` and `extract` if unset."""
+        set_name = self._resolve_set_name(request.reference_set)
+        loaded = await self.catalog.get(set_name)
+
+        uses_default_reward = "rewards" not in request.model_fields_set
+        if uses_default_reward:
+            request.rewards = {self._choose_default_reward(request, loaded): 1.0}
         if "extract" not in request.model_fields_set:
             request.extract = self.settings.extract
-        if not plain.references:
-            _require_no_set_needed(request, rewards)
-        loaded = await self.catalog.get(name, slow) if slow else plain
-        answer = await self._scored(request, body_bytes, loaded, [rewards[each] for each in slow])
-        answer.encoder, answer.rewards = pin, request.rewards if is_chosen else None
+
+        rewards = self._find_rewards(request.rewards)
+        fingerprint = self._check_pins(request, rewards)
+        if not loaded.references:
+            _require_scorable_without_set(request, rewards)
+
+        slow_names = frozenset(rewards.keys() - self.settings.quick_rewards)
+        slow_rewards = []
+        if slow_names:
+            slow_rewards = [rewards[name] for name in slow_names]
+            loaded = await self.catalog.get(set_name, slow_names)
+
+        answer = await self._schedule_scoring(request, body_bytes, loaded, slow_rewards)
+        answer.encoder = fingerprint
+        answer.rewards = request.rewards if uses_default_reward else None
         return answer
 
-    def _scored(
-        self, request: ScoreRequest, body_bytes: int, loaded: Loaded, slow: list[Reward]
-    ) -> Awaitable[ScoreAnswer]:
-        """In the way that suits its cost."""
-
-        def work_on_it() -> ScoreAnswer:
-            if slow:
-                _require_few_pixels(request)
-            return loaded.score(request)
-
-        texts, work = workload_of(request, loaded.references)
-        if any(reward.models for reward in slow):
-            if texts > limits.TEXTS_FOR_MODELS:
-                raise Refusal(413, f"These rewards take {limits.TEXTS_FOR_MODELS:,} captions and references at most.")
-            return self.lanes.with_models.run(work_on_it, max(texts, _LEAST_TEXTS_FOR_MODELS))
-        if slow or is_pattern(request.extract) or body_bytes >= _QUICK_BYTES or work >= _QUICK_WORK:
-            return self.lanes.large.run(work_on_it)
-        if body_bytes < _MERGED_BYTES and work < _MERGED_WORK:
-            return self._merger.score(loaded.score, request)
-        return self.lanes.quick.run(work_on_it)
-
     async def create_set(self, body: bytes) -> SetSummary:
-        asked = await self.lanes.creating.run(lambda: parse(bodies.NewSet, body))
-        data, notes = await self.lanes.creating.run(lambda: set_asked_for(asked, self.settings))
-        summary = await self.catalog.create(data, asked.label)
-        return summary.model_copy(update={"warnings": [*notes, *summary.warnings]})
+        """Stores the reference set in a request's body, and returns its summary."""
+        request = await self.lanes.uploads.run(lambda: parse_body(NewSet, body))
+        data, warnings = await self.lanes.uploads.run(lambda: build_uploaded_set(request, self.settings))
+        summary = await self.catalog.create(data, request.label)
+        return summary.model_copy(update={"warnings": [*warnings, *summary.warnings]})
 
     async def evaluate(self, body: bytes) -> EvaluateAnswer:
-        request, name = await self.lanes.evaluating.run(lambda: parse(EvaluateRequest, body)), NO_SET
-        rewards = self._served(map(str, metric_names(request.metrics)))
-        if request.references is None or request.frozen_idf:
-            if not (name := self._set_named(request.reference_set)):
-                raise RequestError(_NO_SET.format("frozen_idf needs one" if request.references else "no references"))
-        elif request.reference_set:
-            raise RequestError("With references given, reference_set is only for frozen_idf, and that is off.")
-        stored, settings = await self.catalog.get(name), self.settings
-        if name and not stored.references:
-            raise RequestError(f"Reference set {name} has only photos. /v1/score takes it.")
-        photos = dict(zip(stored.data.ids, stored.data.photos, strict=False))
-        if (looking := [each for each in rewards if "photo" in rewards[each].needs]) and not photos:
-            raise RequestError(f"{looking[0]} looks at the photos, so it needs a reference_set that has images.")
-        tokenizer = request.tokenizer or (stored.data.tokenizer if name else settings.tokenizer)
-        evaluator = Evaluator(rewards, self._pool.models, settings.fingerprints, request.metrics is not None, tokenizer)
-        evaluator.images = photos if looking else None
-        evaluator.stored_columns = stored.data
-        return await self.lanes.evaluating.run(lambda: evaluate_corpus(request, stored, evaluator, settings.extract))
+        """Returns the corpus scores that a request's body asks for."""
+        queue = self.lanes.evaluations
+        request = await queue.run(lambda: parse_body(EvaluateRequest, body))
+        rewards = self._find_rewards(str(name) for name in metric_names(request.metrics))
 
-    def _default_for(self, request: ScoreRequest, stored: Loaded) -> str:
-        """By the set, where there is one, so that it is the same for every request of a run."""
-        given = [] if stored.data.ids else [item.references for item in request.items if item.references]
-        name = stored.default_reward if stored.data.ids else default_reward(given) if given else SHORT
+        set_name = self._choose_evaluation_set(request)
+        loaded = await self.catalog.get(set_name)
+        default_tokenizer = self.settings.tokenizer
+        if set_name != EMPTY_SET_NAME:
+            if not loaded.references:
+                raise RequestError(f"Reference set {set_name} has only photos. /v1/score takes it.")
+            default_tokenizer = loaded.data.tokenizer
+
+        photos = dict(zip(loaded.data.ids, loaded.data.photos, strict=False))
+        photo_metrics = [name for name, reward in rewards.items() if "photo" in reward.needs]
+        if photo_metrics and not photos:
+            raise RequestError(f"{photo_metrics[0]} looks at the photos, so it needs a reference_set that has images.")
+
+        metrics_were_named = request.metrics is not None
+        evaluator = Evaluator(
+            rewards,
+            self._backend.models,
+            self.settings.fingerprints,
+            metrics_were_named,
+            tokenizer=request.tokenizer or default_tokenizer,
+            images=photos if photo_metrics else None,
+            stored_columns=loaded.data,
+        )
+        return await queue.run(lambda: evaluate_corpus(request, loaded, evaluator, self.settings.extract))
+
+    def _warm_up_quick_rewards(self) -> None:
+        """Scores one caption with every quick reward, which loads their compiled kernels."""
+        rewards = self.settings.quick_rewards
+        tiny_set = CaptionSet.of({"1": ["a"]}, self.info().tokenizer)
+        scorer = self._backend.scorer_for(prepare_set(tiny_set, rewards, self._backend.models))
+        item = ScoreItem(image_id="1", captions=["a"])
+        scorer(ScoreRequest(items=[item], rewards=dict.fromkeys(rewards, 1.0)))
+
+    def _schedule_scoring(
+        self, request: ScoreRequest, body_bytes: int, loaded: LoadedSet, slow_rewards: list[Reward]
+    ) -> Awaitable[ScoreAnswer]:
+        """Hands a request to the batcher or to the work queue that suits its cost, and returns the answer to await."""
+
+        def score_request() -> ScoreAnswer:
+            # Only slow rewards look at photos.
+            if slow_rewards:
+                _check_pixel_limits(request)
+            return loaded.score(request)
+
+        texts, characters_read = check_workload(request, loaded.references)
+        if any(reward.models for reward in slow_rewards):
+            max_texts = limits.MAX_TEXTS_FOR_MODELS
+            if texts > max_texts:
+                raise HttpError(413, f"These rewards take {max_texts:,} captions and references at most.")
+            return self.lanes.model_scoring.run(score_request, weight=max(texts, _MIN_MODEL_JOB_WEIGHT))
+
+        is_large = body_bytes >= _LARGE_BODY_BYTES or characters_read >= _LARGE_CHARACTERS_READ
+        # A client's regular expression can be slow on text of any size.
+        if slow_rewards or is_large or is_pattern(request.extract):
+            return self.lanes.slow_scoring.run(score_request)
+
+        if body_bytes < _SMALL_BODY_BYTES and characters_read < _SMALL_CHARACTERS_READ:
+            return self._batcher.submit(loaded.score, request)
+        return self.lanes.quick_scoring.run(score_request)
+
+    def _resolve_set_name(self, requested_name: str | None) -> str:
+        """Returns the requested name, or else the default set's, or else that of the empty set."""
+        if requested_name:
+            return requested_name
+        default_set = self.catalog.default
+        return default_set.reference_set if default_set else EMPTY_SET_NAME
+
+    def _choose_evaluation_set(self, request: EvaluateRequest) -> str:
+        """Returns the name of the set that an evaluation uses. That is the empty set if it needs no stored one."""
+        if request.references is not None and not request.frozen_idf:
+            if request.reference_set:
+                raise RequestError("With references given, reference_set is only for frozen_idf, and that is off.")
+            return EMPTY_SET_NAME
+
+        set_name = self._resolve_set_name(request.reference_set)
+        if set_name == EMPTY_SET_NAME:
+            raise _no_set_error("frozen_idf needs one" if request.references else "no references")
+        return set_name
+
+    def _choose_default_reward(self, request: ScoreRequest, loaded: LoadedSet) -> str:
+        """Returns the name of the reward for a request that names none.
+
+        If there is a set, the choice depends on the set alone, so that it is the same for every request of a run.
+        """
+        request_references = []
+        if loaded.data.ids:
+            name = loaded.default_reward
+        else:
+            request_references = [item.references for item in request.items if item.references]
+            name = default_reward(request_references) if request_references else SHORT
+
         if name not in self.settings.rewards:
-            what = "long references" if stored.references or given else "photos alone"
+            kind_of_data = "long references" if loaded.references or request_references else "photos alone"
             raise RequestError(
-                f"The request names no reward, and the default for {what} is {name}. Start the server with "
+                f"The request names no reward, and the default for {kind_of_data} is {name}. Start the server with "
                 f'--rewards {name}, or name another reward, as in "rewards": {{"{SHORT}": 1}}.'
             )
         return name
 
-    def _set_named(self, name: str | None) -> str:
-        default = self.catalog.default
-        return name or (default.reference_set if default else NO_SET)
+    def _find_rewards(self, requested_names: Iterable[str]) -> dict[str, Reward]:
+        """Returns the named rewards. Raises `RequestError` if the server was not started with one of them.
 
-    def _served(self, names: Iterable[str]) -> dict[str, Reward]:
-        """Only those that the server was started with, so that no request can name code."""
-        names = [*map(canonical, names)]
-        for name in (name for name in names if name not in self.settings.rewards):
-            if not is_own(name):
-                built_in(name)
-            raise RequestError(f"This server does not have {name}. Start it with --rewards cider,{name}.")
-        return {name: self.settings.rewards[name] for name in names}
+        Nothing is ever imported by name here, so a request cannot make the server run code of its choosing.
+        """
+        rewards = {}
+        for requested_name in requested_names:
+            name = canonical(requested_name)
+            if name not in self.settings.rewards:
+                if not is_own(name):
+                    built_in(name)  # For a name that no reward has, this raises an error that suggests the right one.
+                raise RequestError(f"This server does not have {name}. Start it with --rewards cider,{name}.")
+            rewards[name] = self.settings.rewards[name]
+        return rewards
 
-    def _require_pins(self, request: ScoreRequest, names: Iterable[str]) -> str | None:
-        """Gives the rewards' fingerprint, if they have one."""
+    def _check_pins(self, request: ScoreRequest, reward_names: Iterable[str]) -> str | None:
+        """Returns the rewards' combined fingerprint, or None if they have none.
+
+        Raises a 409 error if the request pins a different fingerprint or scorer version.
+        """
         if request.scorer_version not in (None, SCORER_VERSION):
-            raise Refusal(409, f"The request pins scorer_version {request.scorer_version}; this is {SCORER_VERSION}.")
-        pin = combined(self.settings.fingerprints[name] for name in names)
-        if pin and request.encoder not in (None, pin):
-            raise Refusal(409, f"The request pins encoder {request.encoder}; this one is {pin}.")
-        return pin or None
+            raise HttpError(409, f"The request pins scorer_version {request.scorer_version}; this is {SCORER_VERSION}.")
+        fingerprint = combined(self.settings.fingerprints[name] for name in reward_names)
+        if fingerprint and request.encoder not in (None, fingerprint):
+            raise HttpError(409, f"The request pins encoder {request.encoder}; this one is {fingerprint}.")
+        return fingerprint or None
 
 
-def _require_no_set_needed(request: ScoreRequest, rewards: dict[str, Reward]) -> None:
-    for name, reward in rewards.items():
-        if "corpus" in reward.needs:
-            raise RequestError(_NO_SET.format(f"{name} needs one: {traits_of(reward).corpus_reason}"))
-        if "references" in reward.needs and any(item.references is None for item in request.items):
-            raise RequestError(_NO_SET.format("an item has no references of its own"))
-
-
-def _require_few_pixels(request: ScoreRequest) -> None:
-    """A small file can hold a vast picture."""
-    if photos := {item.image for item in request.items if item.image}:
-        with needs_extra("models"):
-            from capcritic.embedder.images.files import count_pixels
-
-        pixels = [*map(count_pixels, photos)]
-        if max(pixels) > limits.PIXELS_PER_PHOTO:
-            raise Refusal(413, f"A photo has over {limits.PIXELS_PER_PHOTO:,} pixels. Scale it down.")
-        if sum(pixels) > limits.PIXELS_PER_REQUEST:
-            raise Refusal(413, f"The photos have over {limits.PIXELS_PER_REQUEST:,} pixels in all. Send fewer.")
-
-
-def evaluate_corpus(request: EvaluateRequest, stored: Loaded, evaluator: Evaluator, extract: Extract) -> EvaluateAnswer:
-    reading, held, notes = request.reading(extract), request.references or stored.references, []
+def evaluate_corpus(
+    request: EvaluateRequest, loaded: LoadedSet, evaluator: Evaluator, default_extract: Extract
+) -> EvaluateAnswer:
+    """Scores the request's predictions against its own references, or else against those of the stored set."""
+    reading = request.reading_options(default_extract)
+    references = request.references or loaded.references
+    warnings = []
     if request.references is None:
-        reading = replace(reading, reference_separator="")  # They were split when the set was made.
-        if request.predictions.keys() < held.keys():  # So that the time follows the request, and not the set.
-            covered = f"{len(request.predictions):,} of the {len(held):,} reference images"
-            notes = [f"predictions covers {covered}, and only those are scored."]
-            held = {image_id: held[image_id] for image_id in sorted(request.predictions)}
-    # Tables, since in a dict, ids such as "images" would be taken for the parts of a file.
-    references = table_of_pairs(held.items(), "references" if request.references else "the reference set")
-    evaluator = replace(evaluator, idf=stored.data if request.frozen_idf else None, reading=reading)
+        # A stored set's references were already split when the set was created.
+        reading = replace(reading, reference_separator="")
+        # Keeping only the predicted images makes the time depend on the size of the request, and not of the set.
+        if request.predictions.keys() < references.keys():
+            coverage = f"{len(request.predictions):,} of the {len(references):,} reference images"
+            warnings.append(f"predictions covers {coverage}, and only those are scored.")
+            references = {image_id: references[image_id] for image_id in sorted(request.predictions)}
+
+    # The reader gets tables, because in a dict it would mistake an id such as "images" for a section of a file.
+    source_name = "references" if request.references else "the reference set"
+    reference_table = table_of_pairs(references.items(), source_name)
+    evaluator = replace(evaluator, idf=loaded.data if request.frozen_idf else None, reading=reading)
     try:
-        (pairs,) = evaluator.pair([table_of_pairs(request.predictions.items(), "predictions")], references)
+        prediction_table = table_of_pairs(request.predictions.items(), "predictions")
+        (pairs,) = evaluator.pair([prediction_table], reference_table)
         result = evaluator.evaluate(pairs)
     except DataError as error:
-        raise DataError(_for_a_request(str(error))) from error
+        raise DataError(_reword_for_http(str(error))) from error
+
+    warnings.extend(_reword_for_http(warning) for warning in result.warnings)
+    per_image = None
+    if request.per_image:
+        per_image = {str(image_id): scores for image_id, scores in result.per_image.items()}
     return EvaluateAnswer(
-        scores=result.scores,
-        signature=result.signature,
-        warnings=[*notes, *map(_for_a_request, result.warnings)],
-        read=result.read,
-        per_image={str(key): row for key, row in result.per_image.items()} if request.per_image else None,
+        scores=result.scores, signature=result.signature, warnings=warnings, read=result.read, per_image=per_image
     )
 
 
-def _for_a_request(message: str) -> str:
+def _reword_for_http(message: str) -> str:
+    """Replaces the evaluator's advice about a flag or a Python keyword with advice about the request's fields."""
     return message.replace(
         "as --idf FILE, or as idf= to capcritic.evaluate", 'as a reference set, with "frozen_idf": true'
     )
+
+
+def _require_scorable_without_set(request: ScoreRequest, rewards: dict[str, Reward]) -> None:
+    """Raises `RequestError` if any of the rewards needs references that only a stored set could supply."""
+    for name, reward in rewards.items():
+        if "corpus" in reward.needs:
+            raise _no_set_error(f"{name} needs one: {traits_of(reward).corpus_reason}")
+        if "references" in reward.needs and any(item.references is None for item in request.items):
+            raise _no_set_error("an item has no references of its own")
+
+
+def _no_set_error(reason: str) -> RequestError:
+    return RequestError(
+        f"There is no reference set, and {reason}. Start the server with --references FILE. Or POST "
+        '{"references": {"ID": ["a caption", ...], ...}} with all your images to /v1/reference-sets, and send the name '
+        'that it answers as "reference_set".'
+    )
+
+
+def _check_pixel_limits(request: ScoreRequest) -> None:
+    """Raises a 413 error if the request's photos have too many pixels. A small file can decode to a huge image."""
+    photos = {item.image for item in request.items if item.image}
+    if not photos:
+        return
+    with needs_extra("models"):
+        from capcritic.embedder.images.files import count_pixels
+
+    pixel_counts = [count_pixels(photo) for photo in photos]
+    if max(pixel_counts) > limits.MAX_PIXELS_PER_PHOTO:
+        raise HttpError(413, f"A photo has over {limits.MAX_PIXELS_PER_PHOTO:,} pixels. Scale it down.")
+    if sum(pixel_counts) > limits.MAX_PIXELS_PER_REQUEST:
+        raise HttpError(413, f"The photos have over {limits.MAX_PIXELS_PER_REQUEST:,} pixels in all. Send fewer.")

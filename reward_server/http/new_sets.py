@@ -1,4 +1,4 @@
-"""A request for a reference set, checked and turned into the set."""
+"""Checks a request to create a reference set, and builds the set from it."""
 
 import base64
 from collections.abc import Collection, Mapping
@@ -18,37 +18,53 @@ from capcritic.embedder.serving.models import Vectors
 from capcritic.reward_server.http import limits
 from capcritic.reward_server.http.bodies import NewSet
 from capcritic.reward_server.http.catalog import ServiceSettings
+from capcritic.reward_server.http.limits import HttpError
 from capcritic.reward_server.rewards import calls
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import BUILT_IN, set_tables
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.reading import photos_of, set_of
 
-# Fitting squares a vector's numbers in float32.
-_LARGEST_NUMBER = 1e15
+# Fitting the hinge reward squares the numbers of an image vector in float32, which must not overflow.
+_MAX_VECTOR_VALUE = 1e15
 
 
-def set_asked_for(asked: NewSet, server: ServiceSettings) -> tuple[CaptionSet, list[str]]:
-    """With notes on what was left out."""
-    if not (asked.references or asked.images):
+def build_uploaded_set(request: NewSet, server: ServiceSettings) -> tuple[CaptionSet, list[str]]:
+    """Returns the set that a request describes, and warnings about anything that was left out of it."""
+    _check_size(request)
+    image_vectors = None
+    if request.image_vectors is not None:
+        image_vectors = _stack_image_vectors(request.image_vectors, request.references)
+    settings = _set_settings(request, server, has_image_vectors=image_vectors is not None)
+    tokenizer = server.tokenizer if request.tokenizer is None else request.tokenizer
+    photos = request.images or {}
+    _check_photos(photos, request.references)
+
+    # The reader adds a line about what it read, and then any warnings.
+    reader_messages: list[str] = []
+    if request.references:
+        table = table_of_pairs(request.references.items(), "references")
+        rows = read_references(table, request.reading_options(server.extract), told=reader_messages)
+        data = set_of(rows, tokenizer, image_vectors=image_vectors, settings=settings, ranked_as=request.ranked_as)
+        data = replace(data, photos=photos_of(rows, None, photos) if photos else ())
+    else:
+        data = CaptionSet(
+            ids=list(photos), photos=list(photos.values()), tokenizer=tokenizer_for([], tokenizer), settings=settings
+        )
+    return _with_columns(data, request.columns or {}), reader_messages[1:]
+
+
+def _check_size(request: NewSet) -> None:
+    """Raises an error if the set would be empty, or if its references have too many characters."""
+    if not (request.references or request.images):
         raise DataError("references: Field required, unless the set has images.")
-    characters = sum(len(text) + 1 for texts in asked.references.values() for text in texts)
-    if characters > limits.CHARACTERS_PER_SET:
-        raise limits.Refusal(413, f"The set has over {limits.CHARACTERS_PER_SET:,} characters of references.")
-    vectors = None if asked.image_vectors is None else _matrix(asked.image_vectors, asked.references)
-    tables = _set_settings(asked, server, has_image_vectors=vectors is not None)
-    tokenizer = server.tokenizer if asked.tokenizer is None else asked.tokenizer
-    photos = _checked_photos(asked.images or {}, asked.references)
-    if not asked.references:
-        data = CaptionSet([*photos], (), [*photos.values()], tokenizer_for([], tokenizer), settings=tables)
-        return _with_columns(data, asked.columns or {}), []
-    told: list[str] = []
-    rows = read_references(
-        table_of_pairs(asked.references.items(), "references"), asked.reading(server.extract), told=told
-    )
-    data = set_of(rows, tokenizer, image_vectors=vectors, settings=tables, ranked_as=asked.ranked_as)
-    data = replace(data, photos=photos_of(rows, None, photos) if photos else ())
-    return _with_columns(data, asked.columns or {}), told[1:]
+
+    characters = 0
+    for references in request.references.values():
+        # Each reference counts for one more than its length, so that empty ones count too.
+        characters += sum(map(len, references)) + len(references)
+    if characters > limits.MAX_CHARACTERS_PER_SET:
+        raise HttpError(413, f"The set has over {limits.MAX_CHARACTERS_PER_SET:,} characters of references.")
 
 
 def _set_settings(request: NewSet, server: ServiceSettings, has_image_vectors: bool) -> dict[str, dict[str, Any]]:
@@ -77,6 +93,7 @@ def _set_settings(request: NewSet, server: ServiceSettings, has_image_vectors: b
 
 
 def _with_columns(data: CaptionSet, columns: Mapping[str, Mapping[str, Any]]) -> CaptionSet:
+    """Returns the set with these columns, each of which must have a value for exactly the set's images."""
     values_by_column = {}
     for name, value_by_id in columns.items():
         unmatched = sorted(value_by_id.keys() ^ data.ids)
@@ -86,39 +103,59 @@ def _with_columns(data: CaptionSet, columns: Mapping[str, Mapping[str, Any]]) ->
     return replace(data, columns=values_by_column)
 
 
-def _checked_photos(photos: Mapping[str, Photo], image_ids: Collection[str]) -> Mapping[str, Photo]:
-    """Each is opened now, so that a damaged one does not stop a run later."""
-    if photos and image_ids and (unmatched := sorted(photos.keys() ^ image_ids)):
-        raise DataError(f"images and references must have the same ids, but only one has {listed(unmatched)}.")
-    for image_id, photo in photos.items():
-        with needs_extra("models"):
-            from capcritic.embedder.images.files import count_pixels, open_image
+def _require_same_ids(field_name: str, by_image_id: Mapping[str, object], reference_ids: Collection[str]) -> None:
+    unmatched = sorted(by_image_id.keys() ^ reference_ids)
+    if unmatched:
+        raise DataError(f"{field_name} and references must have the same ids, but only one has {listed(unmatched)}.")
 
+
+def _check_photos(photos: Mapping[str, Photo], reference_ids: Collection[str]) -> None:
+    """Decodes every photo, so that a damaged or oversized one fails the upload, and not a training run later."""
+    if not photos:
+        return
+    if reference_ids:
+        _require_same_ids("images", photos, reference_ids)
+    with needs_extra("models"):
+        from capcritic.embedder.images.files import count_pixels, open_image
+
+    for image_id, photo in photos.items():
         check_deadline()
+        field_path = f"images.{image_id:.80}"
         try:
-            if count_pixels(photo) > limits.PIXELS_PER_PHOTO:
-                raise limits.Refusal(413, f"images.{image_id:.80} has over {limits.PIXELS_PER_PHOTO:,} pixels.")
+            if count_pixels(photo) > limits.MAX_PIXELS_PER_PHOTO:
+                raise HttpError(413, f"{field_path} has over {limits.MAX_PIXELS_PER_PHOTO:,} pixels.")
             open_image(photo)
         except DataError as error:
-            raise DataError(f"images.{image_id:.80}{str(error).removeprefix('A photo')}.") from None
-    return photos
+            # The decoder's message starts with "A photo", and the field's path takes the place of those words.
+            problem = str(error).removeprefix("A photo")
+            raise DataError(f"{field_path}{problem}.") from None
 
 
-def _matrix(vectors: Mapping[str, list[float] | str], image_ids: Collection[str]) -> Vectors:
-    if unmatched := sorted(vectors.keys() ^ image_ids):
-        raise DataError(f"image_vectors and references must have the same ids, but only one has {listed(unmatched)}.")
+def _stack_image_vectors(vectors: Mapping[str, list[float] | str], reference_ids: Collection[str]) -> Vectors:
+    """Returns the vectors as a float32 matrix, with a row for each image in the order of `reference_ids`."""
+    _require_same_ids("image_vectors", vectors, reference_ids)
+
+    max_size = limits.MAX_IMAGE_VECTOR_SIZE
     rows: list[Vectors] = []
-    for image_id in image_ids:
-        given, place = vectors[image_id], f"image_vectors.{image_id}"
-        try:
-            row = np.frombuffer(base64.b64decode(given, validate=True), "<f4") if isinstance(given, str) else given
-        except ValueError:
-            raise DataError(f"{place} is not base64 of float32 numbers.") from None
-        if not 0 < len(row) <= limits.IMAGE_VECTOR_SIZE:
-            raise DataError(f"{place} has {len(row):,} numbers, and must have 1 to {limits.IMAGE_VECTOR_SIZE:,}.")
+    for image_id in reference_ids:
+        field_path = f"image_vectors.{image_id}"
+        row = _decode_vector(vectors[image_id], field_path)
+        if not 0 < len(row) <= max_size:
+            raise DataError(f"{field_path} has {len(row):,} numbers, and must have 1 to {max_size:,}.")
         if rows and len(row) != len(rows[0]):
-            raise DataError(f"{place} has {len(row):,} numbers, and the first image has {len(rows[0]):,}.")
-        if not (np.abs(row) <= _LARGEST_NUMBER).all():
-            raise DataError(f"{place} holds a number that is not finite, or is beyond {_LARGEST_NUMBER:g}.")
+            raise DataError(f"{field_path} has {len(row):,} numbers, and the first image has {len(rows[0]):,}.")
+        # NaN fails this comparison too.
+        if not (np.abs(row) <= _MAX_VECTOR_VALUE).all():
+            raise DataError(f"{field_path} holds a number that is not finite, or is beyond {_MAX_VECTOR_VALUE:g}.")
         rows.append(np.asarray(row, np.float32))
     return np.stack(rows)
+
+
+def _decode_vector(vector: list[float] | str, field_path: str) -> list[float] | Vectors:
+    """Returns a vector's numbers, whether it came as a list or as base64 of little-endian float32."""
+    if not isinstance(vector, str):
+        return vector
+    try:
+        return np.frombuffer(base64.b64decode(vector, validate=True), "<f4")
+    except ValueError:
+        raise DataError(f"{field_path} is not base64 of float32 numbers.") from None

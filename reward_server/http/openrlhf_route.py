@@ -1,8 +1,11 @@
-"""OpenRLHF's remote reward. It can set only a URL, so the options are in the query."""
+"""The /v1/openrlhf route, which serves as OpenRLHF's remote reward model.
+
+OpenRLHF lets a user set only the URL, so the route takes its options from the query string.
+"""
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import lru_cache
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field, ValidationError
 from starlette.datastructures import QueryParams
@@ -14,97 +17,144 @@ from capcritic.common.messages import ExtractField, Name, ScoreAnswer, ScoreRequ
 from capcritic.common.readers.options import Reading
 from capcritic.reward_server.adapters.completions import Completion, Labels, SignalMonitor, scored
 from capcritic.reward_server.adapters.openrlhf import completions_of, reply_of
-from capcritic.reward_server.http.bodies import LimitedRequest, OpenRlhfAnswer, OpenRlhfRequest, parse
-from capcritic.reward_server.http.lanes import Lanes
+from capcritic.reward_server.http.bodies import LimitedRequest, OpenRlhfAnswer, OpenRlhfRequest, parse_body
+from capcritic.reward_server.http.work_queues import WorkQueue
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import BUILT_IN
 from capcritic.reward_server.rewards.request_options import TRAINING_COVERAGE_WEIGHT
 
+# A body below this size is parsed in the event loop, and a larger one on a thread.
 _SMALL_BODY_BYTES = 64 * 1024
-_MOST_TRAINERS = 256
+# This bounds the memory that is spent on remembering which training runs have started.
+_MAX_REMEMBERED_RUNS = 256
+# These query parameters may be repeated, and their values form a list.
+_LIST_PARAMETERS = ("reward", "bad_ending")
 
 
 class OpenRlhfOptions(Message):
+    """The query parameters of /v1/openrlhf."""
+
     reward: list[Name] = Field(default=[])
-    """`NAME` or `NAME:WEIGHT`. Repeat it to mix rewards. Left out: `cider`, or `critic` for long references."""
+    """A reward, as `NAME` or `NAME:WEIGHT`. Repeat the parameter to mix several rewards.
+
+    The default is `cider`, or `critic` if the references are long.
+    """
     reference_set: SetName | None = None
+    """The name of the reference set to score against. The default is the set that the server was started with."""
     labels: Labels = "ids"
-    """What a label is when it is one text: an image's id, or its one reference."""
+    """How to read a label that is a single string: as an image's id (`ids`), or as its one reference (`references`)."""
     end_token: bool = True
+    """Whether the end of each caption is scored as one more word."""
     bad_ending: Annotated[list[Name], Field(max_length=1000)] | None = None
+    """A word that a caption should not end with, for the `ending_penalty` reward. Repeat it for each such word."""
     extract: ExtractField | None = None
-    """`none` keeps the text as it is. A pattern's first group is the caption."""
+    """How to find the caption inside a response. The default is the server's setting.
+
+    With `none`, the whole response is scored. With a regular expression, its first group is the caption.
+    """
     filler_penalty: bool = True
+    """Whether to lower the reward for filler, such as runs of symbols, emoji or tags."""
     coverage_weight: float = TRAINING_COVERAGE_WEIGHT
-    """From 0 to 1, for `critic` and its kin."""
+    """The weight of coverage against faithfulness, from 0 to 1, in `critic` and related rewards."""
     reference_separator: Name | None = None
-    """What stands between several references in one label."""
+    """The mark between several references in one label."""
     scorer_version: int | None = None
+    """The version of the scoring code that you expect. A server with another version refuses the request."""
     encoder: Name | None = None
+    """The rewards' fingerprint that you expect, as /v1/score gives it. A server with another refuses the request."""
 
 
+# A trainer sends the same query string with every sample, so nearly every call is a cache hit.
 @lru_cache(maxsize=64)
-def options_in(query: bytes) -> OpenRlhfOptions:
-    """A trainer sends the same query with each of its samples."""
-    given = QueryParams(query)
-    fields = {key: given.getlist(key) if key in ("reward", "bad_ending") else value for key, value in given.items()}
+def parse_query_options(query_string: bytes) -> OpenRlhfOptions:
+    """Returns the options in a query string. Raises `RequestError` if one of them is invalid."""
+    parameters = QueryParams(query_string)
+    fields: dict[str, Any] = {}
+    for name, value in parameters.items():
+        fields[name] = parameters.getlist(name) if name in _LIST_PARAMETERS else value
+
     try:
         return OpenRlhfOptions.model_validate(fields)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise RequestError(f"{first['loc'][0]:.80} in the query: {first['msg']}.") from None
+        first_error = error.errors()[0]
+        raise RequestError(f"{first_error['loc'][0]:.80} in the query: {first_error['msg']}.") from None
 
 
 class OpenRlhfRoute:
+    """Converts OpenRLHF's requests to scoring requests, and their answers back to OpenRLHF's format."""
+
     def __init__(
         self,
         score: Callable[[ScoreRequest, int], Awaitable[ScoreAnswer]],
-        lanes: Lanes,
-        extract: Extract,
+        slow_queue: WorkQueue,
+        default_extract: Extract,
         columns: Sequence[str],
     ) -> None:
-        """`columns` are those that any of the server's rewards asks for."""
+        """`score` takes a request and its body's size. `columns` are all those that the server's rewards ask for."""
+        self._score = score
+        self._slow_queue = slow_queue
+        self._default_extract = default_extract
         self._columns = columns
-        self._extract = extract
-        self._under_way: set[tuple[str | None, ...]] = set()
-        self._score, self._lanes, self._signal = score, lanes, SignalMonitor()
+        self._signal_monitor = SignalMonitor()
+        # A training run is recognised by its reference set and its rewards.
+        self._started_runs: set[tuple[str | None, ...]] = set()
 
     async def answer(self, body: bytes, options: OpenRlhfOptions) -> OpenRlhfAnswer:
-        extract = self._extract if options.extract is None else options.extract
+        """Returns the rewards for the samples in a request's body."""
+        extract = self._default_extract if options.extract is None else options.extract
         reading = Reading.of(reference_separator=options.reference_separator, extract=extract)
         if len(body) < _SMALL_BODY_BYTES and not is_pattern(extract):
-            completions, request = _translate(body, options, reading, self._columns)
+            completions, request = self._convert_request(body, options, reading)
         else:
-            completions, request = await self._lanes.large.run(
-                lambda: _translate(body, options, reading, self._columns)
-            )
-        # OpenRLHF sends one sample at a time, and one odd row must not lose its reward in a run that is under way.
-        trainer = (options.reference_set, *options.reward)
-        request.check_language = trainer not in self._under_way
+            completions, request = await self._slow_queue.run(lambda: self._convert_request(body, options, reading))
+
+        # The references' language is checked only at the start of a run. OpenRLHF sends one sample at a time, and a
+        # single row in another language must not lose its reward once the run is under way.
+        run_key = (options.reference_set, *options.reward)
+        request.check_language = run_key not in self._started_runs
         answer = await self._score(request, len(body))
-        if completions and len(self._under_way) < _MOST_TRAINERS:
-            self._under_way.add(trainer)
+        if completions and len(self._started_runs) < _MAX_REMEMBERED_RUNS:
+            self._started_runs.add(run_key)
+
         results = scored(completions, answer.items, answer.rewards or request.rewards)
-        self._signal.see(completions, results)
-        return OpenRlhfAnswer(**reply_of(results, self._signal))
+        self._signal_monitor.see(completions, results)
+        return OpenRlhfAnswer(**reply_of(results, self._signal_monitor))
+
+    def _convert_request(
+        self, body: bytes, options: OpenRlhfOptions, reading: Reading
+    ) -> tuple[list[Completion], ScoreRequest]:
+        """Returns the completions in OpenRLHF's request, and the scoring request for them."""
+        samples = parse_body(OpenRlhfRequest, body)
+        completions = completions_of(
+            samples.query, samples.prompts, samples.labels, options.labels, reading, self._columns
+        )
+        weights = dict(map(_split_name_and_weight, options.reward))
+        if len(weights) < len(options.reward):
+            raise RequestError("reward in the query: a reward is named twice.")
+
+        fields: dict[str, Any] = {
+            "items": [completion.item for completion in completions],
+            "reference_set": options.reference_set,
+            "extract": reading.extract,
+            "end_token": options.end_token,
+            "filler_penalty": options.filler_penalty,
+            "bad_endings": options.bad_ending,
+            "coverage_weight": options.coverage_weight,
+            "scorer_version": options.scorer_version,
+            "encoder": options.encoder,
+        }
+        # If `rewards` is left unset, the service chooses the default reward.
+        if weights:
+            fields["rewards"] = weights
+        return completions, checked(LimitedRequest, **fields)
 
 
-def _weighted(asked: str) -> tuple[str, str]:
-    """The name of an operator's reward has a colon too."""
-    name, colon, weight = asked.rpartition(":")
-    is_a_name = not colon or (is_own(asked) and name not in BUILT_IN and not weight[0].isdigit())
-    return (asked, "1") if is_a_name else (name, weight or "1")
-
-
-def _translate(
-    body: bytes, options: OpenRlhfOptions, reading: Reading, columns: Sequence[str]
-) -> tuple[list[Completion], ScoreRequest]:
-    asked = parse(OpenRlhfRequest, body)
-    completions = completions_of(asked.query, asked.prompts, asked.labels, options.labels, reading, columns)
-    weights = dict(map(_weighted, options.reward))
-    if len(weights) < len(options.reward):
-        raise RequestError("reward in the query: a reward is named twice.")
-    fields = options.model_dump(include={"reference_set", "end_token", "filler_penalty", "scorer_version", "encoder"})
-    fields |= {"items": [each.item for each in completions], "bad_endings": options.bad_ending}
-    fields |= {"coverage_weight": options.coverage_weight} | ({"rewards": weights} if weights else {})
-    return completions, checked(LimitedRequest, extract=reading.extract, **fields)
+def _split_name_and_weight(parameter: str) -> tuple[str, str]:
+    """Splits a `reward` parameter of the form `NAME` or `NAME:WEIGHT`. The request's model validates the weight."""
+    name, colon, weight = parameter.rpartition(":")
+    if not colon:
+        return parameter, "1"
+    # A custom reward's name has a colon of its own, as in `module:function`.
+    if is_own(parameter) and name not in BUILT_IN and not weight[0].isdigit():
+        return parameter, "1"
+    return name, weight or "1"

@@ -1,1 +1,1 @@
-"""Starting the reward service."""
+"""The `capcritic serve` command, which starts the reward service and its worker processes."""

@@ -1,4 +1,4 @@
-"""What scores a server's requests: its own threads or Ray actors, and the model server."""
+"""Chooses the rewards that a server offers, and starts what computes them: its own process, or Ray actors."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -10,7 +10,7 @@ from capcritic.common.settings import overridden
 from capcritic.embedder.serving.models import ServerPlan, SlicedModels
 from capcritic.embedder.serving.server import ModelServer, device_named, with_fingerprints
 from capcritic.reward_server.backends.inline import InlineRewards
-from capcritic.reward_server.http.catalog import Pool
+from capcritic.reward_server.http.catalog import ScoringBackend
 from capcritic.reward_server.rewards import calls
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.protocols import NeedsInstalling
@@ -18,46 +18,79 @@ from capcritic.reward_server.rewards.registry import BUILT_IN, find_rewards, nam
 from capcritic.services.cluster.guarded_ray import cluster_ray, local_ray
 from capcritic.services.options import ServeOptions
 
-_SHARED_BYTES = 512 * 2**20
-# More than all of a server's lanes can send, so that calls which wait for a model never fill an actor.
-_CALLS_PER_ACTOR = 96
+# The shared memory that a local Ray gets for reference sets.
+_OBJECT_STORE_BYTES = 512 * 2**20
+# This is more calls than all of a server's work queues can make at once. So calls that are waiting for a model never
+# take all of an actor's slots.
+_MAX_CALLS_PER_ACTOR = 96
 
 
 def served_rewards(names: Sequence[str], overrides: Sequence[str]) -> dict[str, Reward]:
-    """Those that are named, and all that cost nothing to offer."""
-    free = [name for name, reward in BUILT_IN.items() if not reward.models and not isinstance(reward, NeedsInstalling)]
-    rewards = find_rewards([*free, *names_in(names)], overridden({}, overrides))
+    """Returns the named rewards, and every built-in reward that needs no model and nothing more installed."""
+    always_served = []
+    for name, reward in BUILT_IN.items():
+        if not reward.models and not isinstance(reward, NeedsInstalling):
+            always_served.append(name)
+    rewards = find_rewards([*always_served, *names_in(names)], overridden({}, overrides))
+
     for reward in rewards.values():
         calls.require_installed(reward)
-    if name := next((name for name, reward in rewards.items() if "image_vectors" in reward.needs), None):
-        raise SettingError(f"With these settings, {name} needs image vectors. A set that is created with them gets it.")
+    for name, reward in rewards.items():
+        if "image_vectors" in reward.needs:
+            raise SettingError(
+                f"With these settings, {name} needs image vectors. A set that is created with them gets it."
+            )
     return rewards
 
 
-def plan_server(rewards: Mapping[str, Reward], options: ServeOptions, shared: Path | str) -> ServerPlan:
-    with_models, device = [reward for reward in rewards.values() if reward.models], options.device.lower()
+def plan_server(rewards: Mapping[str, Reward], options: ServeOptions, shared_cache: Path | str) -> ServerPlan:
+    """Returns the plan of the model server for these rewards. `shared_cache` is a folder or a Redis URL."""
+    rewards_with_models = [reward for reward in rewards.values() if reward.models]
+
+    device = options.device.lower()
     if options.cluster and device not in ("auto", "cpu", "cuda"):
         raise SettingError("On a cluster, Ray chooses the GPU, so --device is auto, cpu or cuda.")
-    if with_models and not options.cluster:
+    if rewards_with_models and not options.cluster:
         device = device_named(device)
-    replicas = options.embedding_replicas if options.ray else options.workers
-    return with_fingerprints(ServerPlan(with_models, device, options.embedding_cache_mib, replicas, shared))
+
+    plan = ServerPlan(
+        rewards=rewards_with_models,
+        device=device,
+        cache_mib=options.embedding_cache_mib,
+        # Without Ray, each worker process has its own copy of the models.
+        replicas=options.embedding_replicas if options.ray else options.workers,
+        shared=shared_cache,
+    )
+    return with_fingerprints(plan)
 
 
 @contextmanager
-def serving_pool(options: ServeOptions, plan: ServerPlan) -> Iterator[tuple[Pool, Callable[[], None]]]:
-    """Yields the pool, and a check of its model server."""
+def serving_pool(options: ServeOptions, plan: ServerPlan) -> Iterator[tuple[ScoringBackend, Callable[[], None]]]:
+    """Runs the scoring back end during the block. Yields it, and a function that checks its model server's health."""
     if not options.ray:
+        # A model server in this process needs no health check.
         yield InlineRewards(SlicedModels(ModelServer(plan))), lambda: None
         return
-    with ExitStack() as started:
+
+    with ExitStack() as stack:
         say("Starting the Ray actors.")
-        cpus = (options.reward_actors or 1) + plan.replicas * bool(plan.rewards)
         with needs_extra("train"):
-            started.enter_context(cluster_ray(options.cluster) if options.cluster else local_ray(cpus, _SHARED_BYTES))
+            if options.cluster:
+                stack.enter_context(cluster_ray(options.cluster))
+            else:
+                stack.enter_context(local_ray(_count_local_actors(options, plan), _OBJECT_STORE_BYTES))
+
+        # These modules import Ray, which is an optional dependency.
         from capcritic.reward_server.backends.pool import RayRewards
         from capcritic.services.cluster.pools import started_pools
 
-        pools = started.enter_context(started_pools(options.cluster, options.reward_actors, plan, _CALLS_PER_ACTOR))
-        with closing(RayRewards(pools.scorers, SlicedModels(pools.models))) as pool:
-            yield pool, pools.check_models
+        pools = stack.enter_context(started_pools(options.cluster, options.reward_actors, plan, _MAX_CALLS_PER_ACTOR))
+        with closing(RayRewards(pools.scorers, SlicedModels(pools.models))) as backend:
+            yield backend, pools.check_models
+
+
+def _count_local_actors(options: ServeOptions, plan: ServerPlan) -> int:
+    """Returns the number of actors that a local Ray has to run, which is the number of CPUs that it needs."""
+    reward_actors = options.reward_actors or 1
+    model_actors = plan.replicas if plan.rewards else 0
+    return reward_actors + model_actors

@@ -187,7 +187,7 @@ def test_overload_is_a_429_and_passes(service, client):
 def test_slow_work_and_slow_senders_end_at_the_deadline(references_file, tmp_path):
     with Service(tmp_path, "--references", references_file, "--deadline", 1) as service:
         with RewardClient(service.url, retries=0) as client, half_sent(service, b"{}") as stalled:
-            for _ in range(3):  # More than its lane has threads, so the work must really have stopped.
+            for _ in range(3):  # More than its queue has threads, so the work must really have stopped.
                 with pytest.raises(RewardError, match="504: The deadline of 1 seconds"):
                     client.score([{"image_id": "0", "captions": SLOW_CAPTIONS}])
             assert stalled.recv(99).startswith(b"HTTP/1.1 504")

@@ -1,4 +1,4 @@
-"""What makes the server quick changes no answer: merged requests, the quick parser, and several workers."""
+"""What makes the server quick changes no answer: batched requests, the quick parser, and several workers."""
 
 import asyncio
 import json
@@ -23,9 +23,9 @@ from capcritic.client import RequestError, RewardClient
 from capcritic.common.deadline import Deadline, check_deadline
 from capcritic.common.messages import ScoreRequest
 from capcritic.embedder.serving.server import NO_MODELS
-from capcritic.reward_server.http import merging
-from capcritic.reward_server.http.lanes import Lane
-from capcritic.reward_server.http.merging import Merger
+from capcritic.reward_server.http import request_batching
+from capcritic.reward_server.http.request_batching import RequestBatcher
+from capcritic.reward_server.http.work_queues import WorkQueue
 from capcritic.reward_server.scoring.answers import score
 
 ODD_CAPTIONS = ["", "?", "<think>a cat</think> a dog", "<think>never", "**a dog** runs", "a dog !!!!!!!! 😀😀", "狗"]
@@ -52,9 +52,9 @@ def odd_requests(count):
         yield ScoreRequest(items=[item | ({"image_id": "absent", "references": None} if seed == 7 else {})], **options)
 
 
-@pytest.mark.parametrize("scores_here", [True, False])
-def test_merged_requests_get_their_own_answers_and_a_wrong_one_fails_alone(scores_here, monkeypatch):
-    monkeypatch.setattr(merging, "_SECONDS_IN_THE_LOOP", 60)
+@pytest.mark.parametrize("score_in_event_loop", [True, False])
+def test_batched_requests_get_their_own_answers_and_a_wrong_one_fails_alone(score_in_event_loop, monkeypatch):
+    monkeypatch.setattr(request_batching, "_MAX_SECONDS_IN_EVENT_LOOP", 60)
     data, sizes, requests = prepared_set(REFERENCES, "ptb", COMPILED), [], [*odd_requests(150)]
 
     def scorer(request):
@@ -62,8 +62,8 @@ def test_merged_requests_get_their_own_answers_and_a_wrong_one_fails_alone(score
         return score(request, data, NO_MODELS)
 
     async def at_once():
-        merger = Merger(Lane("tests", threads=2, capacity=999), scores_here)
-        answers = [merger.score(scorer, each) for each in requests]
+        batcher = RequestBatcher(WorkQueue("tests", threads=2, capacity=999), score_in_event_loop)
+        answers = [batcher.submit(scorer, each) for each in requests]
         answers[0].cancel()  # Its caller has given up.
         return await asyncio.gather(*answers, return_exceptions=True)
 
@@ -73,8 +73,8 @@ def test_merged_requests_get_their_own_answers_and_a_wrong_one_fails_alone(score
     assert all(answers[at] == score(requests[at], data, NO_MODELS) for at in range(1, 150) if at != 7)
 
 
-@pytest.mark.parametrize("scores_here", [True, False])
-def test_slow_work_leaves_the_event_loop_and_one_callers_deadline_is_no_others(scores_here):
+@pytest.mark.parametrize("score_in_event_loop", [True, False])
+def test_slow_work_leaves_the_event_loop_and_one_callers_deadline_is_no_others(score_in_event_loop):
     data, finished_in = prepared_set(REFERENCES, "ptb"), set()
 
     def slow_scorer(request):
@@ -84,11 +84,11 @@ def test_slow_work_leaves_the_event_loop_and_one_callers_deadline_is_no_others(s
         return score(request, data, NO_MODELS)
 
     async def at_once():
-        merger = Merger(Lane("tests", threads=2, capacity=999), scores_here)
+        batcher = RequestBatcher(WorkQueue("tests", threads=2, capacity=999), score_in_event_loop)
         with Deadline(0.25).applied():
-            hurried = merger.score(slow_scorer, ScoreRequest(items=items(1)))
+            hurried = batcher.submit(slow_scorer, ScoreRequest(items=items(1)))
         return await asyncio.gather(
-            hurried, merger.score(slow_scorer, ScoreRequest(items=items(2))), return_exceptions=True
+            hurried, batcher.submit(slow_scorer, ScoreRequest(items=items(2))), return_exceptions=True
         )
 
     assert asyncio.run(at_once())[1] == score(ScoreRequest(items=items(2)), data, NO_MODELS)

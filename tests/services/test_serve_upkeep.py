@@ -15,7 +15,7 @@ from benchmarks.corpus import prepared_set
 from capcritic.client import RequestError, RewardClient
 from capcritic.reward_server.evaluation.evaluator import Evaluator
 from capcritic.reward_server.http.bodies import EvaluateRequest
-from capcritic.reward_server.http.catalog import Loaded
+from capcritic.reward_server.http.catalog import LoadedSet
 from capcritic.reward_server.http.core import evaluate_corpus
 from capcritic.reward_server.sets import caption_set
 
@@ -63,7 +63,7 @@ def test_a_set_keeps_its_label_and_its_time(references_file, tmp_path):
 
 
 def test_frozen_frequencies_are_not_built_again(monkeypatch):
-    stored = Loaded(prepared_set(REFERENCES, "ptb"), REFERENCES, None, 0)
+    stored = LoadedSet(prepared_set(REFERENCES, "ptb"), REFERENCES, None, 0)
     predictions = {image: REFERENCES[image][0][:-9] for image in ("7", "30")}
     with pytest.warns(capcritic.CapcriticWarning):
         expected = capcritic.evaluate(predictions, REFERENCES, idf=REFERENCES)
