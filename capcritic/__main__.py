@@ -1,4 +1,4 @@
-"""`python -m capcritic`."""
+"""Runs the command line as `python -m capcritic`."""
 
 from capcritic.services.cli.main import main
 

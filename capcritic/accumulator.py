@@ -1,10 +1,11 @@
-"""`capcritic.Accumulator`: a corpus score from a loop that sees one batch at a time, in one process or several."""
+"""`capcritic.Accumulator` computes corpus scores in a loop that sees one batch at a time, in one process or several."""
 
 import sys
 import warnings
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, Self
 
 import capcritic
@@ -16,82 +17,139 @@ from capcritic.reward_server.scorer import Label, column_of, references_column, 
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _Prediction:
+    """One image's caption, with the references that its updates brought, if any."""
+
     caption: str
     references: tuple[str, ...]
 
 
 class Accumulator:
-    """It keeps the text, since CIDEr's frequencies and BLEU's counts are the whole corpus's, and not a batch's.
+    """Collects captions batch by batch with `update`, and scores them all as one corpus with `compute`.
 
-    `references` and the options are `capcritic.evaluate`'s. Without `references`, each update brings its own.
+    It stores the text and not running scores, since CIDEr's frequencies and BLEU's counts depend on the whole corpus.
+    `references` and the options are those of `capcritic.evaluate`. Without `references`, each update brings its own.
     """
 
     def __init__(self, references: Captions | None = None, **options: Any) -> None:
-        # So that a wrong option fails now, and not after an epoch. It is not kept, or its models would hold memory that
-        # training needs.
+        # Making an evaluator checks the options at once, and not after an epoch. It is then thrown away, since its
+        # models would hold memory that training needs.
         capcritic._evaluator(**options)
-        self._references, self._options = references, options
+        self._references = references
+        self._options = options
         self._reading = Reading.of(reference_separator=options.get("reference_separator"))
         self.reset()
 
     def reset(self) -> None:
-        self._by_id: dict[str, _Seen] = {}
-        self._without_ids: list[_Seen] = []
+        """Forgets all captions, ready for the next evaluation."""
+        self._by_id: dict[str, _Prediction] = {}
+        self._without_ids: list[_Prediction] = []
 
     def update(
         self, captions: Iterable[str], references: Iterable[Any] | None = None, image_ids: Iterable[Any] | None = None
     ) -> None:
-        """Each list has an entry for each caption. With ids, an image that a sampler repeats counts once."""
-        texts = [*map(sendable, column_of("captions", captions))]
-        if (references is None) == (self._references is None) or (references is None and image_ids is None):
-            raise RequestError("Give references with each update, or else give them at the start, and image_ids here.")
-        absent = [None] * len(texts)
-        ids = absent if image_ids is None else column_of("image_ids", image_ids, len(texts))
-        by_image = absent if references is None else references_column(references, len(texts))
-        labels = [Label.of(*row, self._reading) or Label() for row in zip(ids, by_image, strict=True)]
+        """Adds one batch. `references` and `image_ids` have an entry for each caption.
+
+        With `image_ids`, an image that a sampler repeats counts once.
+        """
+        texts = [sendable(caption) for caption in column_of("captions", captions)]
+        self._require_one_source_of_references(references, image_ids)
+        labels = self._read_labels(references, image_ids, len(texts))
+
         for text, label in zip(texts, labels, strict=True):
-            if self._by_id.get(label.image_id, _Seen(text, ())).caption != text:
+            earlier = self._by_id.get(label.image_id)
+            if earlier is not None and earlier.caption != text:
                 raise DataError(f"Image {label.image_id!r} has had another caption. Call reset() between evaluations.")
-            self._add(label.image_id, _Seen(text, label.references or ()))
+            self._add(label.image_id, _Prediction(text, label.references or ()))
 
     def merge(self, *others: "Accumulator") -> Self:
-        """Adds what they have seen. An image that several have seen keeps its first caption."""
+        """Adds the captions of other accumulators, and returns this one. A repeated image keeps its first caption."""
         for other in others:
             self._add_all(other._by_id, other._without_ids)
         return self
 
     def compute(self, sync: bool = True) -> Evaluation:
-        """Under torch.distributed, every process must call it, and gets the score of all, unless `sync` is False."""
-        whole, distributed = self, sys.modules.get("torch.distributed")
-        if sync and distributed and distributed.is_available() and distributed.is_initialized():
-            shares: list[Any] = [None] * distributed.get_world_size()
-            distributed.all_gather_object(shares, (self._by_id, self._without_ids))
-            (whole := copy(self)).reset()
-            for share in shares:
-                whole._add_all(*share)
-            if whole._without_ids and len(shares) > 1:
-                padded = "Without image_ids, the images that a sampler repeats to fill its last batch count twice."
-                warnings.warn(padded, CapcriticWarning, stacklevel=2)
-        if bool(whole._by_id) == bool(whole._without_ids):
-            raise DataError(
-                "Give image_ids in all updates or in none." if whole._by_id else "There has been no update."
-            )
-        seen: dict[Any, _Seen] = whole._by_id or dict(enumerate(whole._without_ids))
-        own = {key: list(each.references) for key, each in seen.items()}
-        captions = {key: each.caption for key, each in seen.items()}
-        return capcritic.evaluate(captions, own if self._references is None else self._references, **self._options)
+        """Returns the scores of all captions since the last reset.
 
-    def _add_all(self, by_id: dict[str, _Seen], without_ids: list[_Seen]) -> None:
+        Under torch.distributed, every process must call it, and gets the scores of all processes' captions. With
+        `sync=False`, a process scores only its own.
+        """
+        distributed = _running_torch_distributed() if sync else None
+        if distributed is None:
+            return self._evaluate()
+
+        gathered = self._all_gather(distributed)
+        if gathered._without_ids and distributed.get_world_size() > 1:
+            message = "Without image_ids, the images that a sampler repeats to fill its last batch count twice."
+            warnings.warn(message, CapcriticWarning, stacklevel=2)
+        return gathered._evaluate()
+
+    def _require_one_source_of_references(self, references: object, image_ids: object) -> None:
+        uses_batch_references = self._references is None and references is not None
+        uses_initial_references = self._references is not None and references is None and image_ids is not None
+        if not uses_batch_references and not uses_initial_references:
+            raise RequestError("Give references with each update, or else give them at the start, and image_ids here.")
+
+    def _read_labels(
+        self, references: Iterable[Any] | None, image_ids: Iterable[Any] | None, count: int
+    ) -> list[Label]:
+        """Returns the id and the references of each of a batch's `count` captions."""
+        absent = [None] * count
+        ids = absent if image_ids is None else column_of("image_ids", image_ids, count)
+        reference_lists = absent if references is None else references_column(references, count)
+
+        labels = []
+        for image_id, image_references in zip(ids, reference_lists, strict=True):
+            labels.append(Label.of(image_id, image_references, self._reading) or Label())
+        return labels
+
+    def _all_gather(self, distributed: ModuleType) -> Self:
+        """Returns a new accumulator with the captions of every process."""
+        states: list[Any] = [None] * distributed.get_world_size()
+        distributed.all_gather_object(states, (self._by_id, self._without_ids))
+
+        gathered = copy(self)
+        gathered.reset()
+        for by_id, without_ids in states:
+            gathered._add_all(by_id, without_ids)
+        return gathered
+
+    def _evaluate(self) -> Evaluation:
+        if self._by_id and self._without_ids:
+            raise DataError("Give image_ids in all updates or in none.")
+        if not self._by_id and not self._without_ids:
+            raise DataError("There has been no update.")
+
+        predictions: dict[Any, _Prediction] = self._by_id or dict(enumerate(self._without_ids))
+        captions = {image_id: prediction.caption for image_id, prediction in predictions.items()}
+        references = self._references
+        if references is None:
+            references = {image_id: list(prediction.references) for image_id, prediction in predictions.items()}
+        return capcritic.evaluate(captions, references, **self._options)
+
+    def _add_all(self, by_id: dict[str, _Prediction], without_ids: list[_Prediction]) -> None:
         self._without_ids += without_ids
-        for image_id, seen in by_id.items():
-            self._add(image_id, seen)
+        for image_id, prediction in by_id.items():
+            self._add(image_id, prediction)
 
-    def _add(self, image_id: str, seen: _Seen) -> None:
+    def _add(self, image_id: str, prediction: _Prediction) -> None:
         if not image_id:
-            self._without_ids.append(seen)
+            self._without_ids.append(prediction)
             return
+
+        earlier = self._by_id.get(image_id)
+        if earlier is None:
+            self._by_id[image_id] = prediction
+            return
+
         # A data set with a row for each caption brings an image's references one at a time.
-        held = self._by_id.setdefault(image_id, seen)
-        more = (text for text in seen.references if text not in held.references)
-        self._by_id[image_id] = _Seen(held.caption, (*held.references, *more))
+        new_references = [text for text in prediction.references if text not in earlier.references]
+        self._by_id[image_id] = _Prediction(earlier.caption, (*earlier.references, *new_references))
+
+
+def _running_torch_distributed() -> ModuleType | None:
+    """Returns `torch.distributed` if it has a process group. It never imports torch, which may not be installed."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed
+    return None

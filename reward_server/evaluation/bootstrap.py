@@ -1,81 +1,89 @@
-"""Two systems' scores on the same images, with a paired bootstrap of their difference."""
+"""The paired bootstrap over images: confidence intervals for scores, and tests of two systems' difference."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 
-from capcritic.common.errors import DataError, SettingError, listed
 from capcritic.reward_server.evaluation.metrics import Measured
-from capcritic.reward_server.evaluation.pairing import Pair
 from capcritic.reward_server.rewards.base import Table
 
 CONFIDENCE = 0.95
-_RESAMPLES_AT_ONCE = 50
+# The statistics of many systems do not fit in a processor's cache, so each pass over them serves this many resamples.
+_RESAMPLES_PER_BLOCK = 50
+# A smaller difference is rounding error, which must not tell equal systems apart.
+_ROUNDING_TOLERANCE = 1e-12
 
 
 @dataclass(frozen=True)
 class Difference:
+    """The scores of two systems, A and B, on one metric, with a test of their difference."""
+
     a: float
     b: float
     difference: float
-    """B less A."""
+    """B's score minus A's."""
     interval: tuple[float, float]
+    """The 95% confidence interval of the difference."""
     p_value: float
-    """Two-sided: twice the share of resamples on the less common side of 0."""
+    """The two-sided p-value: twice the fraction of resamples whose difference is on the less common side of 0."""
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """What `capcritic.compare` returns."""
+    """The result of `capcritic.compare`."""
 
     scores: dict[str, Difference]
-    """By the metrics' keys. Each has `a`, `b`, `difference`, a 95% `interval` and a `p_value`."""
+    """The result for each metric's key. It has `a`, `b`, `difference`, a 95% `interval` and a `p_value`."""
     signature: str
+    """One line that identifies the settings and references that the results depend on."""
     images: int
+    """The number of images that both systems cover."""
     read: str
+    """One line that says what was read: the columns, the number of images and the references per image."""
     warnings: list[str]
     example: str = ""
-    """One image's two predictions and one of its references, as they were read and cut."""
-
-
-def shared_images(systems: Mapping[str, list[Pair]], notes: list[str]) -> dict[str, list[Pair]]:
-    # Pairs of one image hold the very same row of references, however each system spells its id.
-    shared = set.intersection(*({id(pair.references) for pair in pairs} for pairs in systems.values()))
-    if len(shared) < 2:
-        raise DataError(f"{' and '.join(systems)} share {len(shared)} image(s), and a comparison needs at least 2.")
-    for name, pairs in systems.items():
-        if alone := [pair.image_id for pair in pairs if id(pair.references) not in shared]:
-            where = f"only in {name}" if len(systems) == 2 else f"in {name} but not in every system"
-            notes.append(f"{len(alone):,} image(s) are {where}, and are left out: {listed(alone)}.")
-    return {name: [pair for pair in pairs if id(pair.references) in shared] for name, pairs in systems.items()}
-
-
-def require_resamples(resamples: int, seed: int) -> None:
-    if not (100 <= resamples <= 1_000_000 and seed >= 0):
-        raise SettingError("resamples is from 100 to 1,000,000, and seed 0 or more.")
+    """One image's two predictions and one of its references, as they were scored."""
 
 
 def resampled(measured: Sequence[Measured], resamples: int, seed: int) -> list[Table]:
-    """Each one's score in every resample. A resample draws images with replacement, the same ones for all."""
-    images, generator = len(measured[0].statistics), np.random.default_rng(seed)
-    together = np.hstack([each.statistics for each in measured])
-    draws = (np.bincount(generator.integers(images, size=images), minlength=images) for _ in range(resamples))
-    ends = np.cumsum([each.statistics.shape[1] for each in measured])
-    # In blocks, since the statistics of many systems do not fit in a processor's cache.
-    blocks = iter(lambda: list(islice(draws, _RESAMPLES_AT_ONCE)), [])
-    sums = np.hsplit(np.vstack([np.array(block, np.float64) @ together for block in blocks]), ends[:-1])
-    return [each.score(np.ascontiguousarray(own)) for each, own in zip(measured, sums, strict=True)]
+    """Returns, for each measurement, its corpus score in every bootstrap resample.
+
+    A resample draws images with replacement. All the measurements get the same draws, which makes the bootstrap paired.
+    """
+    image_count = len(measured[0].statistics)
+    all_statistics = np.hstack([measurement.statistics for measurement in measured])
+    generator = np.random.default_rng(seed)
+
+    block_sums = []
+    for start in range(0, resamples, _RESAMPLES_PER_BLOCK):
+        block_size = min(_RESAMPLES_PER_BLOCK, resamples - start)
+        times_drawn = np.empty((block_size, image_count), np.float64)
+        for resample in range(block_size):
+            drawn_images = generator.integers(image_count, size=image_count)
+            times_drawn[resample] = np.bincount(drawn_images, minlength=image_count)
+        block_sums.append(times_drawn @ all_statistics)
+
+    column_ends = np.cumsum([measurement.statistics.shape[1] for measurement in measured])
+    sums_by_measurement = np.hsplit(np.vstack(block_sums), column_ends[:-1])
+    scores = []
+    for measurement, sums in zip(measured, sums_by_measurement, strict=True):
+        scores.append(measurement.score(np.ascontiguousarray(sums)))
+    return scores
 
 
 def interval_of(scores: Table) -> tuple[float, float]:
-    return tuple(np.quantile(scores, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]).tolist())
+    """Returns the percentile confidence interval of a score, from its value in each resample."""
+    low, high = np.quantile(scores, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]).tolist()
+    return low, high
 
 
 def difference(a: Measured, b: Measured, gaps: Table) -> Difference:
-    """`gaps` are B's resampled scores less A's."""
-    gaps = np.where(np.abs(gaps) < 1e-12, 0, gaps)  # Rounding must not tell equal systems apart.
-    rarer_side = int(min((gaps <= 0).sum(), (gaps >= 0).sum()))
-    of_a, of_b, p_value = a.corpus_score(), b.corpus_score(), min(2 * (rarer_side + 1) / (len(gaps) + 1), 1.0)
-    return Difference(of_a, of_b, of_b - of_a, interval_of(gaps), p_value)
+    """Tests the difference between two systems. `gaps` holds B's score minus A's in each resample."""
+    gaps = np.where(np.abs(gaps) < _ROUNDING_TOLERANCE, 0, gaps)
+    rarer_side_count = int(min((gaps <= 0).sum(), (gaps >= 0).sum()))
+    p_value = min(2 * (rarer_side_count + 1) / (len(gaps) + 1), 1.0)
+
+    score_a = a.corpus_score()
+    score_b = b.corpus_score()
+    return Difference(a=score_a, b=score_b, difference=score_b - score_a, interval=interval_of(gaps), p_value=p_value)

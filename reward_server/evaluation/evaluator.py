@@ -1,67 +1,68 @@
-"""From pairs of predictions and references to scores, with all that a reader of those scores should know."""
+"""Runs an evaluation: pairs predictions with their references, scores them, and collects warnings for the user."""
 
-import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from typing import Any, Self
 
-import numpy as np
-
-from capcritic.common.completions.setting import is_pattern
-from capcritic.common.dataset import FEW_IMAGES, MIN_SCORED_IMAGES
-from capcritic.common.errors import DataError, SettingError, listed
+from capcritic.common.dataset import FEW_IMAGES
+from capcritic.common.errors import DataError, SettingError
 from capcritic.common.explanations import Explanation
-from capcritic.common.readers import Captions, as_far_as_it_applies, read_table
-from capcritic.common.readers.merging import merge_records
-from capcritic.common.readers.mixed_rows import require_one_kind_of_row
+from capcritic.common.readers import Captions, read_table
 from capcritic.common.readers.options import GUESSED, Reading
-from capcritic.common.readers.rows import ImageId, Row, split_named
+from capcritic.common.readers.rows import ImageId, Row
 from capcritic.common.readers.selection import tables_by_system
-from capcritic.common.readers.source import Source, summary_of
 from capcritic.common.readers.table import Table
-from capcritic.common.sentences import MOST_SENTENCES, has_too_many_sentences
-from capcritic.common.tokenizer import AUTO, tokenizer_for, tokenizer_named, unsplit_warning
+from capcritic.common.tokenizer import AUTO, tokenizer_for, tokenizer_named
 from capcritic.embedder.serving.models import Models, ServerPlan
 from capcritic.embedder.serving.server import ModelServer
-from capcritic.reward_server.evaluation.leftovers import require_no_leftovers
-from capcritic.reward_server.evaluation.linking import References
-from capcritic.reward_server.evaluation.metrics import Measured, batch_of, measure
-from capcritic.reward_server.evaluation.pairing import Pair, example_of, pair_up
-from capcritic.reward_server.evaluation.sources import is_same_source, read_sides
-from capcritic.reward_server.evaluation.suspicions import about_predictions
+from capcritic.reward_server.evaluation.metrics import Measured, batch_of, measure, metric_key, rewards_needing
+from capcritic.reward_server.evaluation.pairing import Pair
+from capcritic.reward_server.evaluation.reference_sets import (
+    column_values,
+    have_identical_references,
+    load_idf_corpus,
+    prepare_metrics,
+    require_references,
+    require_words_in_references,
+)
+from capcritic.reward_server.evaluation.score_warnings import (
+    add_new_notes,
+    explain_corpus_need,
+    few_images_warning,
+    prediction_warnings,
+    tokenizer_warnings,
+    wordless_reference_warnings,
+)
+from capcritic.reward_server.evaluation.signature import format_signature
+from capcritic.reward_server.evaluation.sources import is_same_source
+from capcritic.reward_server.evaluation.systems import read_and_pair_systems
 from capcritic.reward_server.rewards import calls
 from capcritic.reward_server.rewards.base import Batch, Reward, needed_columns
 from capcritic.reward_server.rewards.language_check import require_readable
 from capcritic.reward_server.rewards.own import Given
 from capcritic.reward_server.rewards.registry import Tables, find_rewards, metric_names
-from capcritic.reward_server.rewards.settings import set_setting_names
-from capcritic.reward_server.rewards.traits import title_of, traits_of
-from capcritic.reward_server.scoring.prepared_set import PreparedSet, prepare_set
+from capcritic.reward_server.scoring.prepared_set import PreparedSet
 from capcritic.reward_server.sets.caption_set import CaptionSet
-from capcritic.reward_server.sets.reading import Images, columns_of, keeping_columns, photos_of
-
-# Raised whenever the same files and settings would get other scores.
-METRICS_VERSION = 3
-_GIVE_A_CORPUS = "Give a larger corpus, such as the training set, as --idf FILE, or as idf= to capcritic.evaluate."
+from capcritic.reward_server.sets.reading import Images, photos_of
 
 
 @dataclass(frozen=True, repr=False)
 class Evaluation:
-    """What `capcritic.evaluate` returns."""
+    """The result of `capcritic.evaluate`."""
 
     scores: dict[str, float]
-    """For the corpus, with pycocoevalcap's keys and scale."""
+    """Each metric's score for the whole corpus, with pycocoevalcap's keys and on its scale."""
     per_image: dict[ImageId, dict[str, float]]
-    """By the predictions' ids."""
+    """Each image's scores, under the id that the predictions give it."""
     signature: str
-    """One line of the settings and references that the scores depend on."""
+    """One line that identifies the settings and references that the scores depend on."""
     warnings: list[str]
     read: str
-    """One line on what was read: the columns, the images and the references for each."""
+    """One line that says what was read: the columns, the number of images and the references per image."""
     example: str = ""
-    """One prediction and one of its references, as they were read and cut."""
+    """One prediction and one of its references, as they were scored."""
 
     def __repr__(self) -> str:
         return f"Evaluation(scores={self.scores}, signature={self.signature!r}, warnings={self.warnings})"
@@ -69,19 +70,28 @@ class Evaluation:
 
 @dataclass
 class Evaluator:
-    """Settings are checked when it is made, before any file is read. What a user should know gathers in `notes`."""
+    """Scores predictions with a fixed choice of metrics and options.
+
+    Call `pair` first, and then `evaluate` or `measure` on each system's pairs. The options are checked when the
+    evaluator is made, before any file is read. Warnings for the user collect in `notes`.
+    """
 
     rewards: dict[str, Reward]
+    """The metrics, by name."""
     models: Models
     fingerprints: Mapping[str, str]
-    """By reward."""
-    were_named: bool
+    """The fingerprint of each metric, by its name."""
+    metrics_were_named: bool
+    """Whether the user chose the metrics. If so, one that cannot be computed is an error, and is never left out."""
     tokenizer: str = AUTO
     split: str | None = None
     idf: Captions | CaptionSet | None = None
+    """A corpus to take document frequencies from, instead of the references that are scored against."""
     skip_unknown: bool = False
+    """Whether to leave out predictions for images that have no references, instead of raising an error."""
     reading: Reading = GUESSED
     images: Images | None = None
+    """Where to find the photos, for metrics that look at them."""
     stored_columns: CaptionSet | None = None
     """A set to look up the columns that the metrics ask for in, instead of reading them with the references."""
 
@@ -90,208 +100,165 @@ class Evaluator:
         self.read = ""
         self.example = ""
         self.notes: list[str] = []
-        self._sets: dict[tuple[int, ...], PreparedSet] = {}
-        self._source: object = None
+        self._prepared_sets: dict[tuple[int, ...], PreparedSet] = {}
+        self._references: object = None
         for reward in self.rewards.values():
             calls.require_installed(reward)
 
     @classmethod
     def of(cls, metrics: Given | Iterable[Given] | None, tables: Tables, device: str = "cpu", **options: Any) -> Self:
-        """With the metrics' models in this process."""
+        """Returns an evaluator whose metrics run their models in this process. `tables` has the metrics' settings."""
         rewards = find_rewards(metric_names(metrics), tables, "metric")
-        server = ModelServer(ServerPlan([*rewards.values()], device))
-        fingerprints = {name: calls.fingerprint(each, server.plan.fingerprints) for name, each in rewards.items()}
-        return cls(rewards, server, fingerprints, metrics is not None, **options)
+        server = ModelServer(ServerPlan(list(rewards.values()), device))
+        fingerprints = {name: calls.fingerprint(reward, server.plan.fingerprints) for name, reward in rewards.items()}
+        return cls(rewards, server, fingerprints, metrics_were_named=metrics is not None, **options)
 
     def pair(self, systems: Sequence[Captions], references: Captions, columns: Sequence[str] = ()) -> list[list[Pair]]:
-        """For each system. `columns` name a column of predictions for each, where they differ."""
-        if len(columns) > len(systems):
-            raise SettingError("Give --prediction-column once for all systems, or once for each.")
-        self._source, self._sets = references, {}  # They are kept by the identity of rows that are now replaced.
-        readings = [replace(self.reading, prediction_column=name) for name in columns if len(columns) > 1]
-        readings = readings or [self.reading for _ in systems]
-        columns_to_keep = [] if self.stored_columns else needed_columns(self.rewards.values())
-        readings = [keeping_columns(reading, columns_to_keep, are_required=True) for reading in readings]
-        references_reading = keeping_columns(self.reading, columns_to_keep, are_required=True)
-        sources, truth = read_sides([*zip(systems, readings, strict=True)], references, references_reading)
-        known = References(truth, columns_to_keep)
-        self._note([*(note for source in sources for note in source.notes), *truth.notes])
-        paired = [pair_up(source, known, self.split, self.skip_unknown, self.notes) for source in sources]
-        for source, reading, (pairs, _) in zip(sources, readings, paired, strict=True):
-            require_no_leftovers(pairs, source)
-            self._note(about_predictions(pairs, source, truth, bool(reading.prediction_column)))
-        ours = " and ".join(source.described(link.ours) for source, (_, link) in zip(sources, paired, strict=True))
-        counts = summary_of([pair.references.captions for pair in paired[0].pairs])
-        self.read = f"Read {ours} against {truth.described(paired[0].link.theirs)}: {counts}."
-        self.example = example_of([pairs for pairs, _ in paired])
-        return [pairs for pairs, _ in paired]
+        """Reads each system's predictions, and returns them paired with their references.
+
+        `columns` names each system's column of predictions, if the systems use different columns.
+        """
+        self._references = references
+        # The cache is keyed by the identity of reference rows, and the rows are about to be read again.
+        self._prepared_sets = {}
+
+        paired = read_and_pair_systems(
+            systems,
+            references,
+            reading=self.reading,
+            prediction_columns=columns,
+            kept_columns=[] if self.stored_columns else needed_columns(self.rewards.values()),
+            split=self.split,
+            skip_unknown=self.skip_unknown,
+            notes=self.notes,
+        )
+        self.read = paired.summary
+        self.example = paired.example
+        return paired.pairs_by_system
 
     def systems_in(self, predictions: Sequence[Captions], column: str) -> dict[str, Table]:
-        """The systems of a table that has a row for each system and image, by their names in that column."""
+        """Splits one table of several systems' predictions into a table for each system, by the names in `column`."""
         first, *others = predictions
         if any(not is_same_source(first, other) for other in others):
             raise SettingError("--system-column takes the predictions of all systems from one file. Give only that.")
-        return tables_by_system(read_table(first, "predictions", "predictions", self.reading), column, self.reading)
+        table = read_table(first, "predictions", "predictions", self.reading)
+        return tables_by_system(table, column, self.reading)
 
     def evaluate(self, pairs: Sequence[Pair], measured: Mapping[str, Measured] | None = None) -> Evaluation:
+        """Scores one system. Pass the result of `measure` as `measured`, if there is one, to avoid measuring twice."""
         measured = measured or self.measure(pairs)
-        rows = zip(pairs, zip(*(each.image_scores() for each in measured.values()), strict=True), strict=True)
-        per_image = {pair.image_id: dict(zip(measured, row, strict=True)) for pair, row in rows}
-        scores = {key: each.corpus_score() for key, each in measured.items()}
-        return Evaluation(scores, per_image, self.signature(pairs), self.notes, self.read, self.example)
+
+        scores_by_metric = [measurement.image_scores() for measurement in measured.values()]
+        scores_by_image = zip(*scores_by_metric, strict=True)
+        per_image = {}
+        for pair, image_scores in zip(pairs, scores_by_image, strict=True):
+            per_image[pair.image_id] = dict(zip(measured, image_scores, strict=True))
+
+        return Evaluation(
+            scores={key: measurement.corpus_score() for key, measurement in measured.items()},
+            per_image=per_image,
+            signature=self.signature(pairs),
+            warnings=self.notes,
+            read=self.read,
+            example=self.example,
+        )
 
     def measure(self, pairs: Sequence[Pair], system: str = "") -> dict[str, Measured]:
-        """By each metric's key. `system` names these predictions in a note, where there are others."""
+        """Returns each metric's measurement of one system, by the metric's key.
+
+        `system` is the name that warnings about these predictions start with, when several systems are compared.
+        """
         prepared = self.set_of(pairs)
         batch = batch_of([pair.candidate for pair in pairs], prepared.data, self.models)
-        self._look_over(batch, prepared, pairs, system)
-        return {self._key_of(name): each for name, each in measure(batch, prepared.rewards).items()}
+        self._add_score_warnings(batch, prepared, pairs, system)
+
+        measured = measure(batch, prepared.rewards)
+        return {metric_key(name, self.rewards): measurement for name, measurement in measured.items()}
 
     def set_of(self, pairs: Sequence[Pair]) -> PreparedSet:
-        if (rows := tuple(id(pair.references) for pair in pairs)) not in self._sets:  # Systems share their rows.
-            self._sets[rows] = self._prepared_set([pair.references for pair in pairs])
-        return self._sets[rows]
+        """Returns the references of these pairs, prepared for the metrics.
 
-    def explain(self, pairs: Sequence[Pair], rows: Sequence[int]) -> list[Explanation] | None:
-        """These rows' captions, by the last of the metrics that can tell which words the references do not support."""
+        Systems that cover the same images share the same row objects, so their set is prepared only once.
+        """
+        cache_key = tuple(id(pair.references) for pair in pairs)
+        if cache_key not in self._prepared_sets:
+            self._prepared_sets[cache_key] = self._prepare_references([pair.references for pair in pairs])
+        return self._prepared_sets[cache_key]
+
+    def explain(self, pairs: Sequence[Pair], indices: Sequence[int]) -> list[Explanation] | None:
+        """Returns an explanation for the prediction at each of `indices`, or None if no metric gives any.
+
+        They come from the last metric that can tell which words the references do not support.
+        """
         prepared = self.set_of(pairs)
-        batch = batch_of([pairs[row].candidate for row in rows], prepared.data, self.models, rows)
+        batch = batch_of([pairs[index].candidate for index in indices], prepared.data, self.models, indices)
         for reward, state in reversed(list(prepared.rewards.values())):
-            explanations = calls.explain(reward, batch, state) if "references" in reward.needs else None
+            if "references" not in reward.needs:
+                continue
+            explanations = calls.explain(reward, batch, state)
             if explanations:
                 return explanations
         return None
 
     def signature(self, pairs: Sequence[Pair]) -> str:
+        """Returns the line that identifies the settings and references that these pairs' scores depend on."""
+        # This comes first, because preparing the set settles the tokenizer and may leave metrics out.
         prepared = self.set_of(pairs)
-        data = prepared.data
-        fields: dict[str, object] = {"capcritic": METRICS_VERSION, "tok": self.tokenizer}
-        if self._needing("corpus"):
-            fields["idf"] = self._corpus.derived(_digest_of_set) if self._corpus else "refs"
-        if self.split:
-            fields["split"] = split_named(self.split)
-        if (extract := self.reading.extract) is not True:
-            fields["extract"] = digest_of([[extract]]) if is_pattern(extract) else extract or "none"
-        for name, (reward, _) in prepared.rewards.items():
-            if fingerprint := self.fingerprints[name]:
-                own = {key: value for key, value in reward.settings if key in set_setting_names(reward)}
-                fields[name] = "@".join(
-                    filter(None, (traits_of(reward).cited_model, digest_of([[fingerprint, repr(own)]])))
-                )
-        fields |= {"images": len(pairs), "refs": _digest_of_set(data)}
-        if data.photos:
-            fields["photos"] = digest_of([photo.digest] for photo in data.photos)
-        return "|".join(f"{name}:{value}" for name, value in fields.items())
-
-    def _note(self, notes: Iterable[str]) -> None:
-        self.notes += [note for note in dict.fromkeys(notes) if note not in self.notes]
-
-    def _key_of(self, name: str) -> str:
-        whole, dot, part = (name, "", "") if name in self.rewards else name.rpartition(".")
-        title = title_of(self.rewards[whole], whole) if whole in self.rewards else whole
-        return f"{title}{dot}{part}"
-
-    def _needing(self, need: str) -> dict[str, Reward]:
-        return {name: reward for name, reward in self.rewards.items() if need in reward.needs}
-
-    def _prepared_set(self, rows: Sequence[Row]) -> PreparedSet:
-        if unreferenced := [row for row in rows if not row.captions]:
-            raise _no_usable_reference(unreferenced)
-        references = [row.captions for row in rows]
-        self.tokenizer = tokenizer_for(chain.from_iterable(references), self.tokenizer)
-        if self.idf is None and all(sorted(texts) == sorted(references[0]) for texts in references):
-            self._leave_out("one image" if len(rows) == 1 else "images that all have the same references")
-        require_readable(self.rewards.values(), references)
-        photos = photos_of(rows, self._source, self.images) if self.images or self._needing("photo") else ()
-        data = CaptionSet(
-            [str(row.label) for row in rows], references, photos, self.tokenizer, columns=self._columns_of(rows)
+        return format_signature(
+            prepared,
+            fingerprints=self.fingerprints,
+            tokenizer=self.tokenizer,
+            idf_corpus=self._idf_corpus,
+            split=self.split,
+            extract=self.reading.extract,
         )
-        with_words = np.add.reduceat(data.ngrams.lengths > 1, data.image_starts[:-1], dtype=np.int64)
-        if unusable := [rows[at] for at in np.flatnonzero(with_words == 0).tolist()]:
-            raise _no_usable_reference(unusable, self._unsplit([*chain.from_iterable(references)]))
-        if partly := [rows[at].label for at in np.flatnonzero(with_words < np.diff(data.image_starts)).tolist()]:
-            counted = "have a reference with no word in it, which counts as it does in pycocoevalcap"
-            self._note([f"{len(partly):,} image(s) {counted}: {listed(partly)}."])
-        fitted = prepare_set(self._corpus, self._needing("corpus"), self.models).rewards if self._corpus else {}
-        others = {name: each for name, each in self.rewards.items() if not (fitted and "corpus" in each.needs)}
-        held = {**fitted, **prepare_set(data, others, self.models).rewards}
-        return PreparedSet({name: held[name] for name in self.rewards}, data)
-
-    def _columns_of(self, rows: Sequence[Row]) -> dict[str, list[Any]]:
-        stored = self.stored_columns
-        names = needed_columns(self.rewards.values())
-        if stored is None or not names:
-            return columns_of(rows)
-        has_columns = stored.columns.keys() >= set(names)
-        numbers = stored.numbers_of([str(row.label) for row in rows]).tolist() if has_columns else []
-        return {name: stored.column(name, numbers) for name in names}
-
-    def _leave_out(self, cause: str) -> None:
-        """The metrics that need a corpus."""
-        for name, reward in self._needing("corpus").items():
-            reason = f"{cause}: {traits_of(reward).corpus_reason}. {_GIVE_A_CORPUS}"
-            if self.were_named:
-                raise DataError(f"{self._key_of(name)} cannot be computed for {reason}")
-            self._note([f"{self._key_of(name)} is left out for {reason}"])
-            del self.rewards[name]
 
     @cached_property
-    def _corpus(self) -> CaptionSet | None:
-        if self.idf is None or not self._needing("corpus"):
+    def _idf_corpus(self) -> CaptionSet | None:
+        """The corpus that `idf` names, or None if there is none or no metric needs one."""
+        if self.idf is None or not rewards_needing("corpus", self.rewards):
             return None
-        if isinstance(self.idf, CaptionSet):
-            return self.idf if self.idf.tokenizer == self.tokenizer else self.idf.derived(_retokenized, self.tokenizer)
-        table = read_table(self.idf, "idf", "references", self.reading.for_another_file())
-        source = Source.of(table, "references", as_far_as_it_applies(self.reading, table))
-        images = merge_records(source)
-        require_one_kind_of_row(source, images.owners)
-        rows = [row for row in images.rows if row.captions]
-        if len(rows) < MIN_SCORED_IMAGES:
-            raise DataError(f"{source.name} has {len(rows)} captioned image(s), too few for document frequencies.")
-        return CaptionSet([str(row.label) for row in rows], [row.captions for row in rows], tokenizer=self.tokenizer)
+        return load_idf_corpus(self.idf, self.reading, self.tokenizer)
 
-    def _unsplit(self, captions: Sequence[str]) -> str | None:
-        return unsplit_warning(captions, self.tokenizer, '--tokenizer unicode, or tokenizer="unicode"')
+    def _prepare_references(self, rows: Sequence[Row]) -> PreparedSet:
+        require_references(rows)
+        references = [row.captions for row in rows]
+        self.tokenizer = tokenizer_for(chain.from_iterable(references), self.tokenizer)
 
-    def _look_over(self, batch: Batch, prepared: PreparedSet, pairs: Sequence[Pair], system: str) -> None:
-        captions = [*batch.captions, *chain.from_iterable(batch.data.references)]
-        reads_tokens = any(traits_of(reward).reads_tokens for reward in self.rewards.values())
-        unsplit = self._unsplit(captions) if reads_tokens else None
-        notes = [unsplit] if unsplit else []
-        own = [note for reward, state in prepared.rewards.values() for note in calls.warnings(reward, batch, state)]
-        if empty := [pair.image_id for pair, text in zip(pairs, batch.tokenized, strict=True) if not text]:
-            own.insert(0, f"{len(empty):,} prediction(s) have no word, and score as saying nothing: {listed(empty)}.")
-        by_sentence = [self._key_of(name) for name, reward in self.rewards.items() if traits_of(reward).reads_sentences]
-        too_long = [pair.image_id for pair in pairs if has_too_many_sentences(pair.candidate)] if by_sentence else []
-        if too_long:
-            limit = f"have over {MOST_SENTENCES} sentences, and are empty for {', '.join(by_sentence)}"
-            own.append(f"{len(too_long):,} prediction(s) {limit}: {listed(too_long)}.")
-        notes += [f"{system}: {note}" if system else note for note in own]
-        if (images := len((self._corpus or batch.data).ids)) < FEW_IMAGES:
-            needing = self._needing("corpus").items()
-            notes += [few_images_warning(self._key_of(name), reward, images) for name, reward in needing]
-        self._note(notes)
+        if self.idf is None and have_identical_references(references):
+            cause = "one image" if len(rows) == 1 else "images that all have the same references"
+            self._drop_metrics_needing_corpus(cause)
+        require_readable(self.rewards.values(), references)
 
+        needs_photos = self.images or rewards_needing("photo", self.rewards)
+        photos = photos_of(rows, self._references, self.images) if needs_photos else ()
+        image_ids = [str(row.label) for row in rows]
+        columns = column_values(rows, needed_columns(self.rewards.values()), self.stored_columns)
+        data = CaptionSet(image_ids, references, photos, self.tokenizer, columns=columns)
 
-def few_images_warning(key: str, reward: Reward, images: int) -> str:
-    counted = "1 image" if images == 1 else f"{images} images"
-    return f"{key} is unreliable on {counted}: {traits_of(reward).corpus_reason}. {_GIVE_A_CORPUS}"
+        require_words_in_references(data, rows)
+        add_new_notes(self.notes, wordless_reference_warnings(data, rows))
+        return prepare_metrics(self.rewards, data, self._idf_corpus, self.models)
 
+    def _drop_metrics_needing_corpus(self, cause: str) -> None:
+        """Leaves out the default metrics that need a corpus. Raises `DataError` if the user named such a metric."""
+        for name, reward in rewards_needing("corpus", self.rewards).items():
+            key = metric_key(name, self.rewards)
+            reason = f"{cause}: {explain_corpus_need(reward)}"
+            if self.metrics_were_named:
+                raise DataError(f"{key} cannot be computed for {reason}")
+            add_new_notes(self.notes, [f"{key} is left out for {reason}"])
+            del self.rewards[name]
 
-def digest_of(references: Iterable[Sequence[str]]) -> str:
-    """The same for the same captions, whatever the file's format, ids and order."""
-    images = sorted("\0".join(sorted(texts)) for texts in references)
-    return hashlib.sha256("\0\0".join(images).encode(errors="surrogatepass")).hexdigest()[:12]
+    def _add_score_warnings(self, batch: Batch, prepared: PreparedSet, pairs: Sequence[Pair], system: str) -> None:
+        warnings = tokenizer_warnings(batch, self.rewards.values(), self.tokenizer)
 
+        for warning in prediction_warnings(batch, prepared, pairs):
+            warnings.append(f"{system}: {warning}" if system else warning)
 
-def _digest_of_set(data: CaptionSet) -> str:
-    return digest_of(data.references)
-
-
-def _retokenized(data: CaptionSet, tokenizer: str) -> CaptionSet:
-    return CaptionSet(data.ids, data.references, tokenizer=tokenizer, settings=data.settings)
-
-
-def _no_usable_reference(rows: Sequence[Row], advice: str | None = None) -> DataError:
-    found = f"{len(rows):,} image(s) have no reference with a word in it: {listed([row.label for row in rows])}."
-    return DataError(f"{found} See {rows[0].place}. {advice or ''}".strip())
+        corpus = self._idf_corpus or batch.data
+        image_count = len(corpus.ids)
+        if image_count < FEW_IMAGES:
+            for name, reward in rewards_needing("corpus", self.rewards).items():
+                warnings.append(few_images_warning(metric_key(name, self.rewards), reward, image_count))
+        add_new_notes(self.notes, warnings)

@@ -10,9 +10,10 @@ from numpy.typing import ArrayLike
 from capcritic.embedder.serving.models import Models
 from capcritic.embedder.serving.server import NO_MODELS
 from capcritic.reward_server.rewards import calls
-from capcritic.reward_server.rewards.base import Table
+from capcritic.reward_server.rewards.base import Reward, Table
 from capcritic.reward_server.rewards.batch import Batch
 from capcritic.reward_server.rewards.protocols import SummedReward
+from capcritic.reward_server.rewards.traits import title_of
 from capcritic.reward_server.scoring.prepared_set import PreparedReward
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
@@ -70,6 +71,22 @@ def measure(batch: Batch, rewards: Mapping[str, PreparedReward]) -> dict[str, Me
         for part, values in scores.parts.items():
             measured[f"{name}.{part}"] = mean_of(values)
     return measured
+
+
+def metric_key(name: str, rewards: Mapping[str, Reward]) -> str:
+    """Returns the key that a reward, or a `REWARD.PART`, has in the results, such as `CIDEr` for `cider`."""
+    if name in rewards:
+        return title_of(rewards[name], name)
+
+    reward_name, _, part = name.rpartition(".")
+    if reward_name in rewards:
+        return f"{title_of(rewards[reward_name], reward_name)}.{part}"
+    return name
+
+
+def rewards_needing(need: str, rewards: Mapping[str, Reward]) -> dict[str, Reward]:
+    """Returns the rewards that have `need`, such as "corpus" or "photo", among their needs."""
+    return {name: reward for name, reward in rewards.items() if need in reward.needs}
 
 
 def mean_of(values: ArrayLike) -> Measured:

@@ -1,168 +1,256 @@
-"""Giving each prediction its references, and saying what does not fit."""
+"""Gives each of a system's predictions its references, and reports unknown, repeated and missing images."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-from capcritic.common.console import excerpt
 from capcritic.common.errors import DataError, listed
 from capcritic.common.readers import of_split, require_split
-from capcritic.common.readers.keys import Kind
+from capcritic.common.readers.keys import Key, Kind
 from capcritic.common.readers.mixed_rows import require_one_kind_of_row
 from capcritic.common.readers.names import plain
 from capcritic.common.readers.options import option
 from capcritic.common.readers.rows import ImageId, Row, split_named
 from capcritic.common.readers.source import Source
-from capcritic.reward_server.evaluation.linking import Link, References, link_up
+from capcritic.reward_server.evaluation.joining import Join, References, choose_join
 
 
 @dataclass(frozen=True)
 class Pair:
+    """One image's prediction and its references."""
+
     image_id: ImageId
-    """As the predictions have it."""
+    """The image's id, as the predictions write it."""
     candidate: str
+    """The predicted caption."""
     references: Row
 
 
-class Paired(NamedTuple):
+@dataclass(frozen=True)
+class Pairing:
+    """One system's pairs, and the join that they came from."""
+
     pairs: list[Pair]
-    """In the order of the references, so that the order of the predictions changes nothing."""
-    link: Link
+    """The pairs, in the order of the references, so that the order of the predictions changes nothing."""
+    join: Join
 
 
-def pair_up(
+@dataclass(frozen=True)
+class _RecordGroups:
+    """The predictions' records, sorted by what they match. A record is its index in the predictions' table."""
+
+    by_image: dict[int, list[int]]
+    """The records for each image that is scored, under the image's index in `Join.images.rows`."""
+    unknown: list[int]
+    """The records that match no image of any split."""
+    other_split_count: int
+    """The number of records for images outside the split that is scored."""
+
+
+def pair_predictions(
     predictions: Source, references: References, split: str | None, skip_unknown: bool, notes: list[str]
-) -> Paired:
-    name = references.source.name
-    if split and predictions.table is not references.source.table:
-        predictions = _own_split(predictions, split_named(split))
-    require_split(references.source.splits or (), split, name)
-    link = link_up(predictions, references, split)
-    # One table's rows are chosen for both sides at once. Two tables may each have their own `model` column.
-    is_one_table = predictions.table is references.source.table
-    require_one_kind_of_row(predictions, link.found, None if is_one_table else references.source)
-    require_one_kind_of_row(references.source, link.images.owners, None if is_one_table else predictions)
-    rows, labels = link.images.rows, _labels(link)
-    known = of_split(rows, split, name)
-    records: dict[int, list[int]] = {}
-    unmatched, elsewhere = [], 0
-    for record, at in enumerate(link.found):
-        if at is None:
-            unmatched.append(record)
-        elif split and rows[at].split != known[0].split:
-            elsewhere += 1
-        else:
-            records.setdefault(at, []).append(record)
-    if unmatched and split:
-        in_any_split = link_up(predictions, references, None).found
-        elsewhere += sum(in_any_split[record] is not None for record in unmatched)
-        unmatched = [record for record in unmatched if in_any_split[record] is None]
-    if elsewhere:
+) -> Pairing:
+    """Pairs one system's predictions with their references. Warnings for the user are appended to `notes`.
+
+    Raises `DataError` if an image has conflicting predictions, or if an id is unknown and `skip_unknown` is off.
+    """
+    reference_source = references.source
+    if split and predictions.table is not reference_source.table:
+        predictions = _select_split(predictions, split_named(split))
+    require_split(reference_source.splits or (), split, reference_source.name)
+
+    join = choose_join(predictions, references, split)
+    _require_unmixed_tables(join, reference_source)
+    image_ids = _prediction_ids(join)
+    split_rows = of_split(join.images.rows, split, reference_source.name)
+
+    split_name = split_rows[0].split if split else None
+    records = _group_records(join, references, split_name)
+    if records.other_split_count:
         notes.append(
-            f"{predictions.name}: {elsewhere:,} predictions are outside the {known[0].split} split, and are left out."
+            f"{predictions.name}: {records.other_split_count:,} predictions are outside the {split_name} split, "
+            "and are left out."
         )
 
-    problems = _repeats(predictions, records, labels, notes)
-    if unmatched:
-        unknown = (
-            f"{len(unmatched):,} of {len(labels):,} ids are not in {name}: "
-            f"{listed([link.ours.values[record] for record in unmatched])}."
-        )
-        if skip_unknown and records:
-            notes.append(f"{predictions.name}: {unknown} They are left out.")
+    problems = _check_one_prediction_per_image(predictions, records, image_ids, notes)
+    if records.unknown:
+        message = _describe_unknown_ids(join, records, reference_source)
+        if skip_unknown and records.by_image:
+            notes.append(f"{predictions.name}: {message} They are left out.")
         else:
-            problems.append(f"{unknown} {_advice(link, references.source, bool(records), split)}")
-    if not problems and not records:
+            problems.append(f"{message} {_unknown_ids_advice(join, records, reference_source, split)}")
+    if not problems and not records.by_image:
         problems.append(f"No prediction is for an image of the {split} split.")
     if problems:
         raise DataError("\n".join(f"{predictions.name}: {problem}" for problem in problems))
 
-    if not link.exact:
-        at, (record, *_) = next(iter(records.items()))
-        theirs = link.theirs.values[link.images.owners.index(at)]
-        notes.append(f"Images were matched by name: {link.ours.values[record]!r} is {theirs!r}.")
-    pairs = [
-        Pair(labels[first], predictions.captions[first][0], rows[at]) for at, (first, *_) in sorted(records.items())
-    ]
-    if len(pairs) < len(known):
-        notes.append(_partial_note(pairs, known, predictions.name))
-    return Paired(_with_distinct_ids(pairs), link)
+    pairs = _build_pairs(join, records, image_ids)
+    if not join.is_exact:
+        notes.append(_matched_by_name_note(join, records))
+    if len(pairs) < len(split_rows):
+        notes.append(_partial_coverage_note(pairs, split_rows, predictions.name))
+    return Pairing(_make_ids_distinct(pairs), join)
 
 
-def example_of(systems: Sequence[Sequence[Pair]]) -> str:
-    """Lines that show one image as it is scored: each system's prediction, and a reference."""
-    first = systems[0][0]
-    lines = [f"As scored, for image {first.image_id!r:.80}:"]
-    for number, pairs in enumerate(systems, start=1):
-        label = f"system {number}" if len(systems) > 1 else "prediction"
-        lines += [f"  {label:10}  {excerpt(pair.candidate)}" for pair in pairs if pair.references is first.references]
-    lines += [f"  {'reference':10}  {excerpt(reference)}" for reference in first.references.captions[:1]]
-    return "\n".join(lines)
-
-
-def _own_split(predictions: Source, split: str) -> Source:
-    """Predictions that are kept by split may number each from 0."""
+def _select_split(predictions: Source, split: str) -> Source:
+    """Returns only the predictions for `split`, if they have splits. Each split may number its images from 0."""
     splits = predictions.table.splits or ()
-    return predictions.only([row for row, own in enumerate(splits) if own == split]) if split in splits else predictions
+    if split not in splits:
+        return predictions
+    return predictions.only([record for record, record_split in enumerate(splits) if record_split == split])
 
 
-def _labels(link: Link) -> list[ImageId]:
-    """What the predictions call each image: by its id if they have one, even where file names were matched."""
-    keys = link.predictions.keys
-    own = keys.image_id or next((key for key in keys.all if plain(key.name) == "id"), None)
-    fits = own and link.ours.kind is Kind.FILE and None not in own.values
-    values = own.values if own and fits and len(set(own.values)) == len(set(link.ours.values)) else link.ours.values
+def _require_unmixed_tables(join: Join, references: Source) -> None:
+    """Raises `DataError` if either table mixes rows of several kinds, such as those of several models."""
+    predictions = join.predictions
+    if predictions.table is references.table:
+        # One table's rows are chosen for both sides at once.
+        require_one_kind_of_row(predictions, join.matched_images, None)
+        require_one_kind_of_row(references, join.images.owners, None)
+    else:
+        # Two tables may each have their own `model` column.
+        require_one_kind_of_row(predictions, join.matched_images, references)
+        require_one_kind_of_row(references, join.images.owners, predictions)
+
+
+def _prediction_ids(join: Join) -> list[ImageId]:
+    """Returns the id to report for each record. It is the record's own id, even if the join was by file name."""
+    values = join.prediction_key.values
+    id_key = _find_id_key(join.predictions)
+    if id_key and join.prediction_key.kind is Kind.FILE and None not in id_key.values:
+        has_one_id_per_file = len(set(id_key.values)) == len(set(values))
+        if has_one_id_per_file:
+            values = id_key.values
     return ["" if value is None else value for value in values]
 
 
-def _with_distinct_ids(pairs: list[Pair]) -> list[Pair]:
-    if len({pair.image_id for pair in pairs}) == len(pairs):
-        return pairs
-    return [replace(pair, image_id=f"{pair.references.split or at}/{pair.image_id}") for at, pair in enumerate(pairs)]
+def _find_id_key(source: Source) -> Key | None:
+    if source.keys.image_id:
+        return source.keys.image_id
+    for key in source.keys.all:
+        if plain(key.name) == "id":
+            return key
+    return None
 
 
-def _advice(link: Link, references: Source, some_match: bool, split: str | None) -> str:
-    theirs = next((value for value in link.theirs.values if value is not None), None)
-    advice = f"The references have ids such as {theirs!r:.80} (their {link.theirs})."
-    if not split and len(set(references.splits or ())) > 1:
-        advice += " If each of their splits has its own numbers, give --split."
-    if len(link.predictions.keys.all) + len(references.keys.all) > 2:
-        advice += f" To pair by another column, give {option('id-column')}."
-    return advice + (" To score the rest, give --skip-unknown (skip_unknown=True)." if some_match else "")
-
-
-def _repeats(
-    predictions: Source, records: dict[int, list[int]], labels: Sequence[ImageId], notes: list[str]
-) -> list[str]:
-    """Distributed samplers pad the last batch with copies, so those count once."""
-    copies, different, without = 0, [], []
-    for group in records.values():
-        texts = [text for record in group for text in predictions.captions[record]]
-        if not texts:
-            without.append(group[-1])
-        elif len(set(texts)) > 1:
-            different.append(group[-1])
+def _group_records(join: Join, references: References, split: str | None) -> _RecordGroups:
+    rows = join.images.rows
+    by_image: dict[int, list[int]] = {}
+    unmatched = []
+    other_split_count = 0
+    for record, image in enumerate(join.matched_images):
+        if image is None:
+            unmatched.append(record)
+        elif split and rows[image].split != split:
+            other_split_count += 1
         else:
-            copies += len(texts) - 1
+            by_image.setdefault(image, []).append(record)
+
+    unknown = unmatched
+    if unmatched and split:
+        # A record that matches nothing in this split is not an error if its image is in another.
+        matches_in_any_split = choose_join(join.predictions, references, split=None).matched_images
+        unknown = [record for record in unmatched if matches_in_any_split[record] is None]
+        other_split_count += len(unmatched) - len(unknown)
+    return _RecordGroups(by_image, unknown, other_split_count)
+
+
+def _check_one_prediction_per_image(
+    predictions: Source, records: _RecordGroups, image_ids: Sequence[ImageId], notes: list[str]
+) -> list[str]:
+    """Returns error messages about images that have no prediction, or several different ones.
+
+    Identical copies only get a note, since distributed samplers pad their last batch with copies.
+    """
+    copy_count = 0
+    conflicting_records = []
+    empty_records = []
+    for image_records in records.by_image.values():
+        captions = []
+        for record in image_records:
+            captions.extend(predictions.captions[record])
+
+        if not captions:
+            empty_records.append(image_records[-1])
+        elif len(set(captions)) > 1:
+            conflicting_records.append(image_records[-1])
+        else:
+            copy_count += len(captions) - 1
+
     problems = []
-    if different:
+    if conflicting_records:
+        ids = listed([image_ids[record] for record in conflicting_records])
         problems.append(
-            f"{len(different):,} id(s) have more than one prediction (duplicates): "
-            f"{listed([labels[record] for record in different])}. See {predictions.table.place(different[0])}. "
+            f"{len(conflicting_records):,} id(s) have more than one prediction (duplicates): {ids}. "
+            f"See {predictions.table.place(conflicting_records[0])}. "
             "Are the two arguments swapped, or are these lists of words or of beams?"
         )
-    if without:
-        ids = listed([labels[record] for record in without])
-        problems.append(f"{len(without):,} id(s) have an empty list for a prediction: {ids}.")
-    if copies:
-        notes.append(f"{predictions.name}: {copies:,} identical repeat(s) of a prediction count once.")
+    if empty_records:
+        ids = listed([image_ids[record] for record in empty_records])
+        problems.append(f"{len(empty_records):,} id(s) have an empty list for a prediction: {ids}.")
+    if copy_count:
+        notes.append(f"{predictions.name}: {copy_count:,} identical repeat(s) of a prediction count once.")
     return problems
 
 
-def _partial_note(pairs: Sequence[Pair], known: Sequence[Row], name: str) -> str:
-    start = f"{name} covers {len(pairs):,} of the {len(known):,} reference images, and only those are scored."
-    scored, split = {id(pair.references) for pair in pairs}, pairs[0].references.split
-    if split and scored == {id(row) for row in known if row.split == split}:
-        return f"{start} They are the {split} split."
-    missing = [row.label for row in known if id(row) not in scored]
-    return f"{start} Missing ({len(missing):,}): {listed(missing)}."
+def _describe_unknown_ids(join: Join, records: _RecordGroups, references: Source) -> str:
+    all_ids = join.prediction_key.values
+    unknown_ids = [all_ids[record] for record in records.unknown]
+    return f"{len(unknown_ids):,} of {len(all_ids):,} ids are not in {references.name}: {listed(unknown_ids)}."
+
+
+def _unknown_ids_advice(join: Join, records: _RecordGroups, references: Source, split: str | None) -> str:
+    example_id = next((value for value in join.reference_key.values if value is not None), None)
+    advice = f"The references have ids such as {example_id!r:.80} (their {join.reference_key})."
+
+    has_several_splits = len(set(references.splits or ())) > 1
+    if has_several_splits and not split:
+        advice += " If each of their splits has its own numbers, give --split."
+    has_other_keys = len(join.predictions.keys.all) + len(references.keys.all) > 2
+    if has_other_keys:
+        advice += f" To pair by another column, give {option('id-column')}."
+    if records.by_image:
+        advice += " To score the rest, give --skip-unknown (skip_unknown=True)."
+    return advice
+
+
+def _build_pairs(join: Join, records: _RecordGroups, image_ids: Sequence[ImageId]) -> list[Pair]:
+    captions = join.predictions.captions
+    rows = join.images.rows
+    pairs = []
+    for image in sorted(records.by_image):
+        record = records.by_image[image][0]
+        pairs.append(Pair(image_ids[record], captions[record][0], rows[image]))
+    return pairs
+
+
+def _matched_by_name_note(join: Join, records: _RecordGroups) -> str:
+    image, image_records = next(iter(records.by_image.items()))
+    prediction_id = join.prediction_key.values[image_records[0]]
+    reference_record = join.images.owners.index(image)
+    reference_id = join.reference_key.values[reference_record]
+    return f"Images were matched by name: {prediction_id!r} is {reference_id!r}."
+
+
+def _partial_coverage_note(pairs: Sequence[Pair], rows: Sequence[Row], system: str) -> str:
+    """Returns the note for a system that has predictions for only some of `rows`."""
+    coverage = f"{system} covers {len(pairs):,} of the {len(rows):,} reference images, and only those are scored."
+    scored_rows = {id(pair.references) for pair in pairs}
+
+    split = pairs[0].references.split
+    if split and scored_rows == {id(row) for row in rows if row.split == split}:
+        return f"{coverage} They are the {split} split."
+
+    missing = [row.label for row in rows if id(row) not in scored_rows]
+    return f"{coverage} Missing ({len(missing):,}): {listed(missing)}."
+
+
+def _make_ids_distinct(pairs: list[Pair]) -> list[Pair]:
+    """If two images have the same id, puts each image's split, or else its position, in front of every id."""
+    if len({pair.image_id for pair in pairs}) == len(pairs):
+        return pairs
+
+    renamed_pairs = []
+    for position, pair in enumerate(pairs):
+        prefix = pair.references.split or position
+        renamed_pairs.append(replace(pair, image_id=f"{prefix}/{pair.image_id}"))
+    return renamed_pairs

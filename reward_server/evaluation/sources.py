@@ -1,8 +1,10 @@
-"""Reading predictions and references together, since one table may hold both, and lines must be in step."""
+"""Reads the predictions and the references of an evaluation.
+
+They are read together because one table may hold both, and because files of plain lines must be aligned line by line.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 from os import PathLike
 from os.path import isfile
 from pathlib import Path
@@ -16,101 +18,171 @@ from capcritic.common.readers.roles import both_columns, other_text_columns
 from capcritic.common.readers.source import Source
 from capcritic.common.readers.table import Table
 
+_MAX_FILES_NAMED = 3
 
-def read_sides(
-    systems: Sequence[tuple[Captions, Reading]], references: Captions, reading: Reading
+
+def read_sources(
+    systems: Sequence[Captions], system_readings: Sequence[Reading], references: Captions, reference_reading: Reading
 ) -> tuple[list[Source], Source]:
-    """Each system comes with its own reading, which may name its column. Where they share a table, so do sources."""
-    files = list(references) if isinstance(references, list | tuple) and _are_paths(references) else [references]
-    known = [read_table(each, "references", "references", reading) for each in files]
-    tables = [read_table(given, "predictions", "predictions", own) for given, own in systems]
-    if isinstance(references, list | tuple):
-        require_by_image(references, len(tables[0]))
-    require_named_keys([*tables, *known], reading)
-    if all(table.is_lines for table in known):
-        stepped = _in_step([*(table for table in tables if table.is_lines), *known])
-        tables = [stepped.pop(0) if table.is_lines else table for table in tables]
-        known = stepped
-    truth = _as_one(known)
+    """Returns a source for each system, and one for the references.
 
-    are_same = [is_same_source(given, references) for given, _ in systems]
-    share_the_table = [
-        table.columns == truth.columns and (is_same or len(other_text_columns(truth, [])) > 1)
-        for table, is_same in zip(tables, are_same, strict=True)
-    ]
-    readings = [own for _, own in systems]
-    sharing = [at for at, shares in enumerate(share_the_table) if shares]
-    for at in sharing:
-        truth, readings[at] = with_caption_fields(truth, "predictions", readings[at])
-        truth, readings[at] = with_caption_fields(truth, "references", readings[at])
-    columns: list[list[str] | None] = [None] * len(systems)
-    for at in sharing:
-        tables[at] = truth
-        columns[at] = both_columns(truth, readings[at])[0]
-    if sharing:
-        taken = [*chain.from_iterable(filter(None, columns))]
-        shared_reading = readings[sharing[0]]
-        known_source = Source.of(truth, "references", shared_reading, both_columns(truth, shared_reading, taken)[1])
+    Each system has its own read options, which may name its column. If a system's predictions are in the references'
+    table, both sources hold the very same `Table`.
+    """
+    system_tables, reference_table = _read_tables(systems, system_readings, references, reference_reading)
+    is_references_input = [is_same_source(system, references) for system in systems]
+
+    # Systems whose predictions are in the references' table, by their position, with their read options.
+    shared_readings: dict[int, Reading] = {}
+    for index, table in enumerate(system_tables):
+        if _holds_both_sides(table, reference_table, is_references_input[index]):
+            shared_readings[index] = system_readings[index]
+    reference_table, shared_readings = _add_nested_caption_columns(reference_table, shared_readings)
+    shared_columns = {index: both_columns(reference_table, reading)[0] for index, reading in shared_readings.items()}
+
+    if shared_readings:
+        first_reading = next(iter(shared_readings.values()))
+        prediction_columns = []
+        for columns in shared_columns.values():
+            prediction_columns.extend(columns)
+        _, reference_columns = both_columns(reference_table, first_reading, prediction_columns)
+        reference_source = Source.of(reference_table, "references", first_reading, reference_columns)
     else:
-        known_source = Source.of(truth, "references", reading)
-    sources = [
-        Source.of(table, "predictions", own, names) for table, own, names in zip(tables, readings, columns, strict=True)
-    ]
-    for source, is_same in zip(sources, are_same, strict=True):
-        if is_same and source.table is not truth and _texts(source) == _texts(known_source):
-            raise DataError(
-                f"{source.name} is given as both the predictions and the references, and holds only one of them."
-            )
-    return sources, known_source
+        reference_source = Source.of(reference_table, "references", reference_reading)
 
+    sources = []
+    for index, table in enumerate(system_tables):
+        if index in shared_readings:
+            sources.append(Source.of(reference_table, "predictions", shared_readings[index], shared_columns[index]))
+        else:
+            sources.append(Source.of(table, "predictions", system_readings[index]))
 
-def _are_paths(items: Sequence[object]) -> bool:
-    """Text is a caption, unless every item names a file that is there."""
-    return bool(items) and all(map(_is_a_path, items))
-
-
-def _is_a_path(item: object) -> bool:
-    # Path.is_file raises for a caption that is too long to be a file's name.
-    return isinstance(item, PathLike) or (isinstance(item, str) and isfile(item))  # noqa: PTH113
+    for source, is_same_input in zip(sources, is_references_input, strict=True):
+        if is_same_input:
+            _require_both_sides(source, reference_source)
+    return sources, reference_source
 
 
 def is_same_source(first: Captions, second: Captions) -> bool:
+    """Returns whether two inputs are the same file or the same object."""
     if isinstance(first, str | PathLike) and isinstance(second, str | PathLike):
         return Path(first).samefile(second)
     return first is second
 
 
-def _texts(source: Source) -> list[str]:
-    return [" ".join(cell) for cell in source.captions if any(cell)]
+def _read_tables(
+    systems: Sequence[Captions], system_readings: Sequence[Reading], references: Captions, reference_reading: Reading
+) -> tuple[list[Table], Table]:
+    """Returns a table for each system, and one table of all the references."""
+    reference_tables = []
+    for part in _split_into_files(references):
+        reference_tables.append(read_table(part, "references", "references", reference_reading))
+    system_tables = []
+    for system, reading in zip(systems, system_readings, strict=True):
+        system_tables.append(read_table(system, "predictions", "predictions", reading))
+
+    if isinstance(references, list | tuple):
+        require_by_image(references, len(system_tables[0]))
+    require_named_keys([*system_tables, *reference_tables], reference_reading)
+
+    if all(table.is_lines for table in reference_tables):
+        line_systems = [index for index, table in enumerate(system_tables) if table.is_lines]
+        line_tables = [system_tables[index] for index in line_systems]
+        aligned_tables = _align_lines(line_tables + reference_tables)
+        for position, index in enumerate(line_systems):
+            system_tables[index] = aligned_tables[position]
+        reference_tables = aligned_tables[len(line_systems) :]
+    return system_tables, _combine_reference_tables(reference_tables)
 
 
-def _as_one(tables: Sequence[Table]) -> Table:
-    """Files of lines stand side by side, each with another reference for every image. Shards go one below the other."""
-    name = " + ".join(table.source for table in tables[:3]) + (" + ..." if len(tables) > 3 else "")
+def _split_into_files(references: Captions) -> list[Captions]:
+    """Returns the items of a list of files. Any other input, such as a list of captions, is the only item."""
+    if isinstance(references, list | tuple) and references and all(_is_path(item) for item in references):
+        return list(references)
+    return [references]
+
+
+def _is_path(item: object) -> bool:
+    """Returns whether the item is a path object, or text that names an existing file."""
+    # Path.is_file raises for a caption that is too long to be a file's name.
+    return isinstance(item, PathLike) or (isinstance(item, str) and isfile(item))  # noqa: PTH113
+
+
+def _holds_both_sides(system_table: Table, reference_table: Table, is_same_input: bool) -> bool:
+    """Returns whether the two tables are one, with the predictions and the references in different columns."""
+    if system_table.columns != reference_table.columns:
+        return False
+    # Equal tables from two inputs count as one only if they have enough columns of text for both sides.
+    return is_same_input or len(other_text_columns(reference_table, [])) > 1
+
+
+def _add_nested_caption_columns(table: Table, readings: dict[int, Reading]) -> tuple[Table, dict[int, Reading]]:
+    """Adds columns for both sides' captions where they are nested in the records, and updates the read options."""
+    updated_readings = {}
+    for index, reading in readings.items():
+        table, reading = with_caption_fields(table, "predictions", reading)
+        table, reading = with_caption_fields(table, "references", reading)
+        updated_readings[index] = reading
+    return table, updated_readings
+
+
+def _require_both_sides(predictions: Source, references: Source) -> None:
+    """Raises `DataError` if an input that was given as both sides yields the same captions for both."""
+    if predictions.table is not references.table and _caption_texts(predictions) == _caption_texts(references):
+        raise DataError(
+            f"{predictions.name} is given as both the predictions and the references, and holds only one of them."
+        )
+
+
+def _caption_texts(source: Source) -> list[str]:
+    return [" ".join(captions) for captions in source.captions if any(captions)]
+
+
+def _combine_reference_tables(tables: Sequence[Table]) -> Table:
+    """Returns one table for several files of references.
+
+    Files of plain lines become columns, since each has one more reference for every image. Other files are shards, and
+    are concatenated.
+    """
+    name = " + ".join(table.source for table in tables[:_MAX_FILES_NAMED])
+    if len(tables) > _MAX_FILES_NAMED:
+        name += " + ..."
+
     if len(tables) > 1 and all(table.is_lines for table in tables):
         columns = {f"caption_{number}": table.columns["caption"] for number, table in enumerate(tables, start=1)}
         return replace(tables[0], source=name, columns=columns)
-    if any(table.is_lines for table in tables[1:]) or len({frozenset(table.columns) for table in tables}) > 1:
+
+    column_sets = {frozenset(table.columns) for table in tables}
+    if any(table.is_lines for table in tables[1:]) or len(column_sets) > 1:
         raise SettingError(f"{name}: several files of references must all be plain lines, or have the same columns.")
     return Table.joined(tables, name)
 
 
-def _in_step(tables: Sequence[Table]) -> list[Table]:
-    """A blank line is an empty caption if that keeps the files in step, and otherwise nothing."""
+def _align_lines(tables: Sequence[Table]) -> list[Table]:
+    """Returns files of plain lines with the same number of rows. Raises `DataError` if they cannot be aligned.
 
-    def filled(table: Table) -> list[int]:
-        return [row for row, line in enumerate(table.columns["caption"]) if line]
+    A blank line is an empty caption if that keeps the files aligned. Otherwise it is dropped.
+    """
+    filled_rows = [_non_blank_rows(table) for table in tables]
+    max_length = max(len(table) for table in tables)
 
-    longest = max(map(len, tables))
-    if any(len(table) < longest for table in tables):
-        if len({len(filled(table)) for table in tables}) == 1:
-            return [table.only(filled(table)) for table in tables]
-        if any(len(table) + table.spare_lines < longest for table in tables):
+    if any(len(table) < max_length for table in tables):
+        caption_counts = {len(rows) for rows in filled_rows}
+        if len(caption_counts) == 1:
+            return [table.only(rows) for table, rows in zip(tables, filled_rows, strict=True)]
+        if any(len(table) + table.spare_lines < max_length for table in tables):
             counts = ", ".join(f"{table.source} has {len(table):,}" for table in tables)
             raise DataError(f"Files without ids are paired line by line, so they need as many lines: {counts}.")
-    padded = [
-        replace(table, columns={"caption": [*table.columns["caption"], *[""] * (longest - len(table))]})
-        for table in tables
-    ]
-    rows = sorted({row for table in tables for row in filled(table)})
-    return [table.only(rows) for table in padded]
+
+    # Lines that are blank in every file are dropped.
+    kept_rows = sorted(set().union(*filled_rows))
+    return [_pad_with_blank_lines(table, max_length).only(kept_rows) for table in tables]
+
+
+def _non_blank_rows(table: Table) -> list[int]:
+    return [row for row, line in enumerate(table.columns["caption"]) if line]
+
+
+def _pad_with_blank_lines(table: Table, length: int) -> Table:
+    padding = [""] * (length - len(table))
+    return replace(table, columns={"caption": [*table.columns["caption"], *padding]})

@@ -13,7 +13,7 @@ from capcritic.common.settings import overridden
 from capcritic.reward_server.evaluation.bootstrap import CONFIDENCE, Comparison
 from capcritic.reward_server.evaluation.evaluator import Evaluator
 from capcritic.reward_server.evaluation.pairing import Pair
-from capcritic.reward_server.evaluation.standings import MOST_SYSTEMS, Standings, standings_of
+from capcritic.reward_server.evaluation.standings import MAX_SYSTEMS, Standings, standings_of
 from capcritic.services.cli.per_image import check_per_image_path, write_per_image
 from capcritic.services.options import EvaluateOptions
 from capcritic.services.report.tables import TABLE_FORMATS, format_two_systems, metric_column_width
@@ -81,8 +81,8 @@ def compare_files(
     Each of `paths` holds one system's predictions, unless `system_column` names the systems within a file.
     """
     min_files = 1 if system_column else 2
-    if not min_files <= len(paths) <= MOST_SYSTEMS:
-        raise SettingError(f"compare takes the predictions of 2 to {MOST_SYSTEMS} systems, and then the references.")
+    if not min_files <= len(paths) <= MAX_SYSTEMS:
+        raise SettingError(f"compare takes the predictions of 2 to {MAX_SYSTEMS} systems, and then the references.")
 
     evaluator, systems = _read_systems(options, more_metrics, paths, references, system_column)
     names = list(systems)
@@ -125,8 +125,8 @@ def _read_systems(
     predictions: Sequence[Captions] = paths
     if system_column:
         tables = evaluator.systems_in(paths, system_column)
-        if not 2 <= len(tables) <= MOST_SYSTEMS:
-            raise DataError(f"compare takes 2 to {MOST_SYSTEMS} systems, and {paths[0]} has {listed(list(tables))}.")
+        if not 2 <= len(tables) <= MAX_SYSTEMS:
+            raise DataError(f"compare takes 2 to {MAX_SYSTEMS} systems, and {paths[0]} has {listed(list(tables))}.")
         predictions = list(tables.values())
         names = options.names or list(tables)
         _check_system_names(names, system_count=len(tables))
