@@ -1,4 +1,7 @@
-"""What a report needs a run's data for. It is worked out once and kept in the run, so the data may then move."""
+"""The findings are the parts of a report that need the run's data: scores with intervals, style, and a gallery.
+
+They are computed once and stored in the run folder, so that the report can still be written after the data has moved.
+"""
 
 import json
 import random
@@ -10,18 +13,17 @@ import numpy as np
 from pydantic import BaseModel
 
 from capcritic.common.caption_stats import repeated_share
-from capcritic.common.dataset import Example
+from capcritic.common.dataset import Example, Split
 from capcritic.common.errors import StorageError
 from capcritic.common.files import read_record
 from capcritic.common.tokenizer import tokenize
 from capcritic.embedder.serving.server import NO_MODELS
 from capcritic.reward_server.evaluation.bootstrap import interval_of, resampled
-from capcritic.reward_server.evaluation.metrics import Measured, batch_of, mean_of, measure
+from capcritic.reward_server.evaluation.metrics import Measured, mean_of
 from capcritic.reward_server.rewards.registry import canonical, find_rewards
-from capcritic.reward_server.scoring.prepared_set import prepare_set
 from capcritic.services.report.exhibits import IMAGES_IN_A_GROUP, MOST_REFERENCES, Exhibit, style_of, thumbnail
 from capcritic.services.report.judge import JUDGE, Judge, judged_groups
-from capcritic.services.report.other_rewards import OtherRewards
+from capcritic.services.report.other_rewards import OtherRewards, measure_models
 from capcritic.services.train.data import TrainingData
 from capcritic.services.train.image_rewards import ImageRewards
 from capcritic.services.train.pipeline import predictions_path
@@ -29,173 +31,271 @@ from capcritic.services.train.run_folder import RunFolder
 
 FINDINGS = "findings.json"
 RESAMPLES = 1000
-_METRICS = {"CIDEr": "cider", "BLEU-4": "bleu_4", "ROUGE-L": "rouge_l"}
-FINDS, REPEATS = "Finds its photo", "Repeated pairs"
-REWARD_OF = _METRICS | {FINDS: JUDGE, REPEATS: "repetition_penalty"}
-"""A run that trained on a measure's reward is no longer judged fairly by it."""
-_FLAWS = {"bad_endings": "bad endings", "repetition": "repetition"}
-_JUMP, _FAR_ABOVE_PEOPLE = 0.05, 0.15
-_MOST_CUT_OFF = 0.1
+
+# The titles of the report's columns. They are also keys in the stored findings.
+FINDS = "Finds its photo"
+REPEATS = "Repeated pairs"
+_REWARD_BY_METRIC_TITLE = {"CIDEr": "cider", "BLEU-4": "bleu_4", "ROUGE-L": "rouge_l"}
+REWARD_OF = _REWARD_BY_METRIC_TITLE | {FINDS: JUDGE, REPEATS: "repetition_penalty"}
+"""The reward behind each column's title. A column does not judge a run fairly if the run trained on that reward."""
+
+# The key of the references' statistics in `SplitFindings.style`, beside the models' names.
+_REFERENCES = "references"
+# The style statistics that can be flaws, with the words that the report uses for them.
+_FLAW_TITLES = {"bad_endings": "bad endings", "repetition": "repetition"}
+# A rate is a flaw if it is this far above both the previous model's and the references'.
+_MAX_RATE_INCREASE = 0.05
+# It is also a flaw if it is this far above the references', whatever the previous model's was.
+_MAX_RATE_ABOVE_REFERENCES = 0.15
+_MAX_CUT_OFF_RATE = 0.1
+
+_CaptionsByModel = dict[str, list[str]]
 
 
 class Estimate(BaseModel):
+    """A score with its 95% bootstrap confidence interval."""
+
     value: float
     low: float
     high: float
 
 
 class Scored(BaseModel):
+    """One metric's results for the models of a run, in the order that they were trained."""
+
     by_model: dict[str, Estimate]
     gain: Estimate | None
-    """Of the last model over the one before it."""
+    """The last model's gain over the one before it, or None if there is only one model."""
     overall: Estimate | None = None
-    """Of the last model over the first, where there are three."""
+    """The last model's gain over the first, if there are three models."""
 
 
 class SplitFindings(BaseModel):
+    """The findings for one split of the data."""
+
     images: int
     metrics: dict[str, Scored]
+    """The metrics and rewards, by their titles."""
     shares: dict[str, Scored] = {}
+    """The results that are fractions, by their titles: repetition, and retrieval if there was a judge."""
     among: int | None = None
-    """How many photos a caption was to find its own among."""
+    """The number of photos that each caption had to retrieve its own from, or None if there was no judge."""
     style: dict[str, dict[str, float]]
-    """By model, and for "references", of each image's first."""
+    """The style statistics of each model's captions, and under "references" those of each image's first reference."""
 
     @property
     def is_cut_off(self) -> bool:
-        """Whether many of the last model's captions are. It is a flaw even if the model before it had it too."""
-        last = [style for author, style in self.style.items() if author != "references"][-1]
-        return last.get("cut_off", 0) > _MOST_CUT_OFF
+        """Whether many of the last model's captions hit the length limit. That is a flaw even if it is not new."""
+        last_style = self._model_styles()[-1]
+        return last_style.get("cut_off", 0) > _MAX_CUT_OFF_RATE
 
     @property
     def flaws(self) -> list[str]:
-        """What is wrong with the last model's captions, whatever their scores."""
-        models = [style for author, style in self.style.items() if author != "references"]
-        first, last, found = models[-2:][0], models[-1], []
-        for name, title in _FLAWS.items():
-            usual = self.style.get("references", {}).get(name, 0)
-            if name in last and last[name] > min(max(first[name], usual) + _JUMP, usual + _FAR_ABOVE_PEOPLE):
-                found.append(title)
+        """The titles of what is wrong with the last model's captions, whatever their scores."""
+        styles = self._model_styles()
+        last_style = styles[-1]
+        previous_style = styles[-2] if len(styles) > 1 else last_style
+        reference_style = self.style.get(_REFERENCES, {})
+
+        flaws = []
+        for name, title in _FLAW_TITLES.items():
+            if name not in last_style:
+                continue
+            reference_rate = reference_style.get(name, 0)
+            increase_limit = max(previous_style[name], reference_rate) + _MAX_RATE_INCREASE
+            absolute_limit = reference_rate + _MAX_RATE_ABOVE_REFERENCES
+            if last_style[name] > min(increase_limit, absolute_limit):
+                flaws.append(title)
         if self.is_cut_off:
-            found.append("being cut off at decoding.max_length")
-        return found
+            flaws.append("being cut off at decoding.max_length")
+        return flaws
+
+    def _model_styles(self) -> list[dict[str, float]]:
+        return [style for author, style in self.style.items() if author != _REFERENCES]
 
 
 class Findings(BaseModel):
+    """The content of a run's findings.json."""
+
     format_version: int = 2
     splits: dict[str, SplitFindings]
     gallery: dict[str, list[Exhibit]]
-    """From the validation split, so that reading it spends no test data."""
+    """Example images by heading. They are from the validation split, so that reading them spends no test data."""
 
 
 def find(run: RunFolder, data: TrainingData, judge: Judge | None, others: OtherRewards) -> Findings:
+    """Computes the findings of a finished run, from its stored predictions for each split but the training split."""
     assert run.recipe and run.record.results
-    tokenizer, findings = run.recipe.model.tokenizer, Findings(splits={}, gallery={})
-    trained_on = ImageRewards.read(run.path)
-    for split in (split for split in data.photos if split != "train"):
-        examples = [photo.example for photo in data.photos[split]]
-        captions = {model: _captions(run.path, split, model, len(examples)) for model in run.record.results}
-        measured: dict[str, dict[str, Measured]] = {}
-        written = dict(captions)
-        if data.is_captioned(split):
-            referenced = prepare_set(
-                data.caption_set(split, run.recipe.model), find_rewards(_METRICS.values(), {}), NO_MODELS
-            )
-            by_model = {
-                model: measure(batch_of(texts, referenced.data), referenced.rewards)
-                for model, texts in captions.items()
-            }
-            measured = {
-                title: {model: each[name] for model, each in by_model.items()} for title, name in _METRICS.items()
-            }
-            written["references"] = [example.captions[0] for example in examples]
-        if others.rewards:
-            also = others.measured(captions, data.caption_set(split, run.recipe.model, whole=True))
-            measured |= {name: each for name, each in also.items() if name not in _METRICS.values()}
-        for name, scores in trained_on.splits.get(split, {}).items():
-            if canonical(name) not in (*_METRICS.values(), *measured):
-                measured[name] = {model: mean_of(scores[model]) for model in captions}
-        style = {author: style_of(texts, tokenizer) for author, texts in written.items()}
-        for model, by_split in run.record.results.items():
-            if "cut_off" in by_split[split]:
-                style[model]["cut_off"] = by_split[split]["cut_off"]
-        shares = {REPEATS: _scored({model: repetition_of(texts, tokenizer) for model, texts in captions.items()})}
+    tokenizer = run.recipe.model.tokenizer
+    stored_rewards = ImageRewards.read(run.path)
+    findings = Findings(splits={}, gallery={})
+
+    for split, photos in data.photos.items():
+        if split == "train":
+            continue
+        examples = [photo.example for photo in photos]
+        captions = {model: _read_captions(run.path, split, model, len(examples)) for model in run.record.results}
+
+        measured = _measure_split(run, data, split, captions, others)
+        _add_stored_rewards(measured, stored_rewards, split, list(captions))
+
+        shares = {}
         if judge:
-            photos = data.caption_set(split, run.recipe.model, whole=True).photos
-            finds = {model: mean_of(judge.finds(texts, photos)) for model, texts in captions.items()}
-            shares = {FINDS: _scored(finds)} | shares
+            split_photos = data.caption_set(split, run.recipe.model, whole=True).photos
+            hits = {model: mean_of(judge.finds(texts, split_photos)) for model, texts in captions.items()}
+            shares[FINDS] = _bootstrap_models(hits)
+        repetition = {model: repetition_of(texts, tokenizer) for model, texts in captions.items()}
+        shares[REPEATS] = _bootstrap_models(repetition)
+
+        style = _style_by_model(run, split, captions)
+        if data.is_captioned(split):
+            style[_REFERENCES] = style_of([example.captions[0] for example in examples], tokenizer)
+
         findings.splits[split] = SplitFindings(
             images=len(examples),
-            metrics={title: _scored(each) for title, each in measured.items()},
+            metrics={title: _bootstrap_models(by_model) for title, by_model in measured.items()},
             shares=shares,
             among=len(judged_groups(len(examples))[0]) if judge else None,
             style=style,
         )
         if split == "val":
-            cider = {model: each.image_scores() for model, each in measured.get("CIDEr", {}).items()}
-            findings.gallery = _gallery(examples, captions, cider)
+            cider = {model: measurement.image_scores() for model, measurement in measured.get("CIDEr", {}).items()}
+            findings.gallery = _build_gallery(examples, captions, cider)
     return findings
 
 
 def read_findings(run: RunFolder) -> Findings | None:
-    if not (run.path / FINDINGS).exists():
+    """Returns the findings that are stored in the run folder, or None if there are none."""
+    path = run.path / FINDINGS
+    if not path.exists():
         return None
-    assert run.recipe
-    findings = read_record(Findings, run.path / FINDINGS)
-    for split, found in findings.splits.items():
-        # Version 1 has no repetition, but the run's predictions are beside it.
-        if lacking := [
-            model for model, style in found.style.items() if "repetition" not in style and model != "references"
-        ]:
-            with suppress(StorageError):
-                captions = {model: _captions(run.path, split, model, found.images) for model in lacking}
-                found.style |= {model: style_of(texts, run.recipe.model.tokenizer) for model, texts in captions.items()}
+
+    findings = read_record(Findings, path)
+    for split, split_findings in findings.splits.items():
+        _add_missing_repetition(run, split, split_findings)
     return findings
 
 
-def _captions(run: Path, split: str, model: str, count: int) -> list[str]:
-    path = predictions_path(run, split, model)
-    try:
-        return [row["caption"] for row, _ in zip(json.loads(path.read_bytes()), range(count), strict=True)]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise StorageError(f"{path} is missing, or is not as the run wrote it ({error}).") from error
-
-
-def _scored(by_model: Mapping[str, Measured]) -> Scored:
-    values, draws = [each.corpus_score() for each in by_model.values()], resampled([*by_model.values()], RESAMPLES, 0)
-
-    def estimate(value: float, scores: np.ndarray) -> Estimate:
-        low, high = interval_of(scores)
-        return Estimate(value=value, low=low, high=high)
-
-    gains = [estimate(values[-1] - value, draws[-1] - own) for value, own in zip(values[:-1], draws, strict=False)]
-    estimates = dict(zip(by_model, map(estimate, values, draws), strict=True))
-    return Scored(by_model=estimates, gain=gains[-1] if gains else None, overall=gains[0] if gains[1:] else None)
-
-
 def repetition_of(captions: Sequence[str], tokenizer: str) -> Measured:
+    """Measures the fraction of each caption's bigrams that are repeats."""
     return mean_of([repeated_share(tokenize(caption, tokenizer)) for caption in captions])
 
 
-def _gallery(
-    examples: Sequence[Example], captions: Mapping[str, list[str]], cider: Mapping[str, list[float]]
+def _add_missing_repetition(run: RunFolder, split: str, findings: SplitFindings) -> None:
+    """Recomputes style statistics of format version 1, which lack repetition, if the run's predictions are readable."""
+    assert run.recipe
+    models = [author for author, style in findings.style.items() if author != _REFERENCES and "repetition" not in style]
+    with suppress(StorageError):
+        # All are read before any is replaced, so that either every model has the statistic or none has.
+        captions = {model: _read_captions(run.path, split, model, findings.images) for model in models}
+        for model, texts in captions.items():
+            findings.style[model] = style_of(texts, run.recipe.model.tokenizer)
+
+
+def _read_captions(run_path: Path, split: str, model: str, expected_count: int) -> list[str]:
+    path = predictions_path(run_path, split, model)
+    try:
+        captions = [row["caption"] for row in json.loads(path.read_bytes())]
+        if len(captions) != expected_count:
+            raise ValueError(f"it has {len(captions):,} captions for {expected_count:,} images")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise StorageError(f"{path} is missing, or is not as the run wrote it ({error}).") from error
+    return captions
+
+
+def _measure_split(
+    run: RunFolder, data: TrainingData, split: Split, captions: _CaptionsByModel, other_rewards: OtherRewards
+) -> dict[str, dict[str, Measured]]:
+    """Measures the standard metrics and the rewards in `report.rewards`. The result is by title, and then by model."""
+    assert run.recipe
+    standard_names = _REWARD_BY_METRIC_TITLE.values()
+    measured = {}
+
+    if data.is_captioned(split):
+        references = data.caption_set(split, run.recipe.model)
+        by_reward = measure_models(captions, references, find_rewards(standard_names, {}), NO_MODELS)
+        for title, name in _REWARD_BY_METRIC_TITLE.items():
+            measured[title] = by_reward[name]
+
+    if other_rewards.rewards:
+        whole_set = data.caption_set(split, run.recipe.model, whole=True)
+        for name, by_model in other_rewards.measure(captions, whole_set).items():
+            if name not in standard_names:
+                measured[name] = by_model
+    return measured
+
+
+def _add_stored_rewards(
+    measured: dict[str, dict[str, Measured]], stored_rewards: ImageRewards, split: str, models: Sequence[str]
+) -> None:
+    """Adds the rewards that the run trained on, from the scores that it stored, unless they are already measured."""
+    for name, scores_by_model in stored_rewards.splits.get(split, {}).items():
+        canonical_name = canonical(name)
+        if canonical_name not in measured and canonical_name not in _REWARD_BY_METRIC_TITLE.values():
+            measured[name] = {model: mean_of(scores_by_model[model]) for model in models}
+
+
+def _style_by_model(run: RunFolder, split: Split, captions: _CaptionsByModel) -> dict[str, dict[str, float]]:
+    assert run.recipe and run.record.results
+    styles = {}
+    for model, texts in captions.items():
+        styles[model] = style_of(texts, run.recipe.model.tokenizer)
+        # The text does not show whether a caption hit the length limit, so that rate comes from the run's record.
+        recorded_scores = run.record.results[model][split]
+        if "cut_off" in recorded_scores:
+            styles[model]["cut_off"] = recorded_scores["cut_off"]
+    return styles
+
+
+def _bootstrap_models(by_model: Mapping[str, Measured]) -> Scored:
+    """Returns each model's score and the last model's gains, with intervals from one paired bootstrap."""
+    measurements = list(by_model.values())
+    scores = [measurement.corpus_score() for measurement in measurements]
+    resampled_scores = resampled(measurements, RESAMPLES, seed=0)
+
+    def gain_over(index: int) -> Estimate:
+        return _estimate(scores[-1] - scores[index], resampled_scores[-1] - resampled_scores[index])
+
+    return Scored(
+        by_model={model: _estimate(scores[index], resampled_scores[index]) for index, model in enumerate(by_model)},
+        gain=gain_over(-2) if len(scores) >= 2 else None,
+        overall=gain_over(0) if len(scores) >= 3 else None,
+    )
+
+
+def _estimate(value: float, resampled_values: np.ndarray) -> Estimate:
+    low, high = interval_of(resampled_values)
+    return Estimate(value=value, low=low, high=high)
+
+
+def _build_gallery(
+    examples: Sequence[Example], captions: _CaptionsByModel, cider: Mapping[str, list[float]]
 ) -> dict[str, list[Exhibit]]:
-    scores = [*cider.values()] or [[0.0] * len(examples)]
-    gains = np.subtract(scores[-1], scores[-2:][0])
-    order = gains.argsort(kind="stable").tolist()
-    groups = {
-        "Largest gains": [row for row in order[::-1][:IMAGES_IN_A_GROUP] if gains[row] > 0],
-        "Largest losses": [row for row in order[:IMAGES_IN_A_GROUP] if gains[row] < 0],
-        "Drawn at random": random.Random(0).sample(range(len(examples)), min(IMAGES_IN_A_GROUP, len(examples))),
+    """Returns the images whose CIDEr the last model changed most, and some random ones. `cider` may be empty."""
+    scores = list(cider.values())
+    gains = np.subtract(scores[-1], scores[-2]) if len(scores) > 1 else np.zeros(len(examples))
+    ascending = gains.argsort(kind="stable").tolist()
+    descending = ascending[::-1]
+
+    random_count = min(IMAGES_IN_A_GROUP, len(examples))
+    rows_by_heading = {
+        "Largest gains": [row for row in descending[:IMAGES_IN_A_GROUP] if gains[row] > 0],
+        "Largest losses": [row for row in ascending[:IMAGES_IN_A_GROUP] if gains[row] < 0],
+        "Drawn at random": random.Random(0).sample(range(len(examples)), random_count),
     }
 
-    def exhibit(row: int) -> Exhibit:
+    def gallery_image(row: int) -> Exhibit:
+        example = examples[row]
         return Exhibit(
-            name=examples[row].path.name or str(examples[row].image_id),
-            jpeg=thumbnail(examples[row].path),
-            references=[*examples[row].captions[:MOST_REFERENCES]],
+            name=example.path.name or str(example.image_id),
+            jpeg=thumbnail(example.path),
+            references=list(example.captions[:MOST_REFERENCES]),
             captions={model: texts[row] for model, texts in captions.items()},
-            cider={model: values[row] for model, values in cider.items()},
+            cider={model: model_scores[row] for model, model_scores in cider.items()},
         )
 
-    return {title: [*map(exhibit, rows)] for title, rows in groups.items() if rows}
+    gallery = {}
+    for heading, rows in rows_by_heading.items():
+        if rows:
+            gallery[heading] = [gallery_image(row) for row in rows]
+    return gallery

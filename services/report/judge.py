@@ -1,4 +1,7 @@
-"""Whether a caption finds its own photo among others, by a model that the rewards for references never meet."""
+"""Judges captions by text-to-image retrieval: does a caption rank its own photo first among several hundred?
+
+The model is an image-text encoder that the reference-based rewards never use, so training on those cannot game it.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,15 +21,21 @@ from capcritic.reward_server.rewards.registry import BUILT_IN
 from capcritic.reward_server.rewards.settings import with_settings
 
 JUDGE = "image_match"
-"""The reward whose model judges."""
-# The figure falls as photos are added, so every large split is judged among as many.
-AMONG, MOST_PHOTOS = 500, 1000
-_AT_ONCE = 32
+"""The name of the reward whose model is the judge."""
+# Recall falls as photos are added, so a large split is cut into groups of at most this size, to keep splits comparable.
+MAX_GROUP_SIZE = 500
+MAX_PHOTOS_JUDGED = 1000
+_BATCH_SIZE = 32
 
 
 class Judge:
+    """Measures the recall@1 of captions, with the model of the `image_match` reward."""
+
     def __init__(self, table: Mapping[str, Any], device: str, cache: Path) -> None:
-        """A wrong model fails here, before training, but it takes no memory until it is asked."""
+        """Checks the reward's settings in `table`, so that a wrong model fails before training.
+
+        The model is loaded only when it is first used, and takes no memory until then.
+        """
         self.reward = with_settings(BUILT_IN[JUDGE], table, JUDGE)
         self._model = self.reward.models[0]
         self._plan = with_fingerprints(ServerPlan([self.reward], device, shared=cache.absolute()))
@@ -36,29 +45,62 @@ class Judge:
         return ModelServer(self._plan)
 
     def finds(self, captions: Sequence[str], photos: Sequence[Photo]) -> Table:
-        """For each caption of `judged_groups`: 1 if no other photo of its group fits it as well, and otherwise 0."""
-        found = []
-        with progress("Judging captions", sum(map(len, groups := judged_groups(len(photos))))) as advance:
+        """Returns 1 for each caption that fits its own photo better than any other in its group, and 0 for the rest.
+
+        Only the captions in `judged_groups` are judged, and the result is in their order.
+        """
+        groups = judged_groups(len(photos))
+        hits = []
+        with progress("Judging captions", sum(len(group) for group in groups)) as advance:
             for group in groups:
-                parts = []
-                for rows in np.split(group, range(_AT_ONCE, len(group), _AT_ONCE)):
-                    parts.append(self._vectors([captions[row] for row in rows], [photos[row] for row in rows]))
+                caption_batches = []
+                photo_batches = []
+                for start in range(0, len(group), _BATCH_SIZE):
+                    rows = group[start : start + _BATCH_SIZE]
+                    batch_captions = [captions[row] for row in rows]
+                    batch_photos = [photos[row] for row in rows]
+                    caption_vectors, photo_vectors = self._embed(batch_captions, batch_photos)
+                    caption_batches.append(caption_vectors)
+                    photo_batches.append(photo_vectors)
                     advance(len(rows), "")
-                of_captions, of_photos = np.concatenate(parts, axis=1)
-                fits = of_captions @ of_photos.T
-                found.append((fits >= fits.diagonal()[:, None]).sum(axis=1) == 1)
-        return np.concatenate(found).astype(np.float64)
+                hits.append(_ranks_own_photo_first(np.concatenate(caption_batches), np.concatenate(photo_batches)))
+        return np.concatenate(hits).astype(np.float64)
 
-    def _vectors(self, captions: Sequence[str], photos: Sequence[Photo]) -> Vectors:
-        """A caption's is the sum of its sentences', as in `image_match`, so that a long one is read whole."""
-        split = [*map(sentences_in, captions)]
-        rows = self._server.encode(self._model, [each.text for own in split for each in own], photos)[:, :-1]
-        *by_caption, of_photos = np.split(rows, np.cumsum([*map(len, split)]))
-        words = (np.array([len(each.words) for each in own], np.float32) for own in split)
-        return np.stack([[*map(np.matmul, words, by_caption)], of_photos])
+    def _embed(self, captions: Sequence[str], photos: Sequence[Photo]) -> tuple[Vectors, Vectors]:
+        """Returns a vector for each caption, and one for each photo.
+
+        As in `image_match`, a caption's vector is the sum of its sentences' vectors, weighted by their word counts, so
+        that a long caption is read whole.
+        """
+        sentences_by_caption = [sentences_in(caption) for caption in captions]
+        texts: list[str] = []
+        for sentences in sentences_by_caption:
+            texts.extend(sentence.text for sentence in sentences)
+        # The last column holds a photo's score offset, which is not part of the embedding.
+        vectors = self._server.encode(self._model, texts, photos)[:, :-1]
+
+        caption_vectors = []
+        start = 0
+        for sentences in sentences_by_caption:
+            word_counts = np.array([len(sentence.words) for sentence in sentences], np.float32)
+            caption_vectors.append(word_counts @ vectors[start : start + len(sentences)])
+            start += len(sentences)
+        return np.array(caption_vectors), vectors[len(texts) :]
 
 
-def judged_groups(photos: int) -> list[np.ndarray]:
-    """Drawn at random, since a file often lists like photos together."""
-    rows = np.random.default_rng(0).permutation(photos)[:MOST_PHOTOS]
-    return np.array_split(rows, math.ceil(len(rows) / AMONG))
+def _ranks_own_photo_first(caption_vectors: Vectors, photo_vectors: Vectors) -> np.ndarray:
+    """Returns whether each caption is more similar to the photo in its own row than to any other. A tie is a miss."""
+    similarities = caption_vectors @ photo_vectors.T
+    own_similarities = similarities.diagonal()[:, None]
+    ranks = (similarities >= own_similarities).sum(axis=1)
+    return ranks == 1
+
+
+def judged_groups(photo_count: int) -> list[np.ndarray]:
+    """Returns the indices of the photos in each retrieval group.
+
+    The groups are drawn at random, since a file often lists similar photos together.
+    """
+    rows = np.random.default_rng(0).permutation(photo_count)[:MAX_PHOTOS_JUDGED]
+    group_count = math.ceil(len(rows) / MAX_GROUP_SIZE)
+    return np.array_split(rows, group_count)

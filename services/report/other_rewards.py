@@ -1,10 +1,11 @@
-"""The rewards of `report.rewards`, which judge a run's models whether or not it trained on them."""
+"""Scores a run's models with the rewards in `report.rewards`, whether or not the run trained on them."""
 
 from functools import cached_property
 
-from capcritic.embedder.serving.models import ServerPlan
+from capcritic.embedder.serving.models import Models, ServerPlan
 from capcritic.embedder.serving.server import ModelServer, with_fingerprints
 from capcritic.reward_server.evaluation.metrics import Measured, batch_of, measure
+from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.registry import canonical, find_rewards
 from capcritic.reward_server.scoring.prepared_set import prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
@@ -12,23 +13,39 @@ from capcritic.services.recipes import Recipe
 
 
 class OtherRewards:
+    """The rewards that a recipe lists under `report.rewards`, with their frozen models."""
+
     def __init__(self, recipe: Recipe, device: str) -> None:
-        """A wrong model fails here, before training, but it takes no memory until it is asked."""
-        names, tables = [*map(canonical, recipe.report.rewards)], recipe.reward_tables
-        self.rewards = find_rewards(names, {name: tables[name] for name in tables.keys() & names})
-        self._plan = with_fingerprints(ServerPlan([*self.rewards.values()], device))
+        """Checks the rewards' settings, so that a wrong model fails before training.
+
+        The frozen models are loaded only when they are first used, and take no memory until then.
+        """
+        names = [canonical(name) for name in recipe.report.rewards]
+        tables = {name: table for name, table in recipe.reward_tables.items() if name in names}
+        self.rewards = find_rewards(names, tables)
+        self._plan = with_fingerprints(ServerPlan(list(self.rewards.values()), device))
 
     @cached_property
     def _server(self) -> ModelServer:
         return ModelServer(self._plan)
 
-    def measured(self, captions: dict[str, list[str]], data: CaptionSet) -> dict[str, dict[str, Measured]]:
-        """By reward, and then as `captions` are, by model."""
-        usable = {
-            name: each for name, each in self.rewards.items() if data.references or "references" not in each.needs
-        }
-        ready = prepare_set(data, usable, self._server)
-        by_model = {
-            model: measure(batch_of(texts, data, self._server), ready.rewards) for model, texts in captions.items()
-        }
-        return {name: {model: each[name] for model, each in by_model.items()} for name in usable}
+    def measure(self, captions_by_model: dict[str, list[str]], data: CaptionSet) -> dict[str, dict[str, Measured]]:
+        """Returns the measurements by reward and then by model. It skips rewards that need references `data` lacks."""
+        usable_rewards = {}
+        for name, reward in self.rewards.items():
+            if data.references or "references" not in reward.needs:
+                usable_rewards[name] = reward
+        return measure_models(captions_by_model, data, usable_rewards, self._server)
+
+
+def measure_models(
+    captions_by_model: dict[str, list[str]], data: CaptionSet, rewards: dict[str, Reward], frozen_models: Models
+) -> dict[str, dict[str, Measured]]:
+    """Measures each model's captions for the images of `data`. The result is keyed by reward, and then by model."""
+    prepared = prepare_set(data, rewards, frozen_models)
+    measured: dict[str, dict[str, Measured]] = {name: {} for name in rewards}
+    for model, captions in captions_by_model.items():
+        measurements = measure(batch_of(captions, data, frozen_models), prepared.rewards)
+        for name in rewards:
+            measured[name][model] = measurements[name]
+    return measured
