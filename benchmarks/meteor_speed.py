@@ -1,6 +1,6 @@
-"""METEOR against pycocoevalcap's jar, as whole processes from raw text. Ours has no java on its path.
+"""Compares our METEOR with pycocoevalcap's jar, in scores and in speed. Each runs as a whole process, from raw text.
 
-Usage: python -m benchmarks.meteor_speed FOLDER, which has references.json and a file for each system.
+Usage: python -m benchmarks.meteor_speed FOLDER, where FOLDER has references.json and a JSON file for each system.
 """
 
 import json
@@ -9,47 +9,105 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from capcritic.reward_server.evaluation.evaluator import Evaluator
 
-PEER = """
+PYCOCOEVALCAP_SCRIPT = """
 import json, sys
 from pycocoevalcap.meteor.meteor import Meteor
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
-res, gts = (json.load(open(path)) for path in sys.argv[1:3])
-res = {key: [text] for key, text in res.items()}
-gts, res = (PTBTokenizer().tokenize({k: [{"caption": t} for t in v] for k, v in each.items()}) for each in (gts, res))
+
+def tokenize(captions_by_id):
+    records = {}
+    for image_id, captions in captions_by_id.items():
+        records[image_id] = [{"caption": caption} for caption in captions]
+    return PTBTokenizer().tokenize(records)
+
+predictions = json.load(open(sys.argv[1]))
+references = json.load(open(sys.argv[2]))
+gts = tokenize(references)
+res = tokenize({image_id: [caption] for image_id, caption in predictions.items()})
 print(json.dumps(Meteor().compute_score(gts, res)))
 """
 
 
-def timed(command: list[str], **environment: str) -> tuple[float, str]:
-    started = time.perf_counter()
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=True)
-    return time.perf_counter() - started, done.stdout
+@dataclass(frozen=True)
+class MeteorRun:
+    """The scores that one implementation gave one system, and how long its process took."""
+
+    corpus_score: float
+    image_scores: list[float]
+    seconds: float
+
+
+def run_timed(command: list[str], **environment: str) -> tuple[float, str]:
+    """Runs a command, and returns its wall time in seconds and its standard output."""
+    start = time.perf_counter()
+    process = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=True)
+    return time.perf_counter() - start, process.stdout
+
+
+def write_inputs(system: Path, references: Path, folder: Path) -> list[str]:
+    """Writes a system's predictions and their references as dicts by image id, and returns the two files' paths."""
+    (pairs,) = Evaluator.of("bleu", {}).pair([system], references)
+    predictions_file = folder / "predictions.json"
+    predictions_file.write_text(json.dumps({pair.image_id: pair.candidate for pair in pairs}))
+    references_file = folder / "references.json"
+    references_file.write_text(json.dumps({pair.image_id: pair.references.captions for pair in pairs}))
+    return [str(predictions_file), str(references_file)]
+
+
+def run_capcritic(inputs: list[str], folder: Path) -> MeteorRun:
+    """Runs `capcritic evaluate` with an empty PATH, which shows that it needs no Java."""
+    command = [sys.executable, "-m", "capcritic", "evaluate", *inputs, "--metrics=meteor", "--json"]
+
+    # The first run's time does not count, since it may have to build the paraphrase index.
+    per_image_file = folder / "scores.json"
+    run_timed([*command, f"--per-image={per_image_file}"], PATH="")
+    image_scores = [row["METEOR"] for row in json.loads(per_image_file.read_bytes())]
+
+    seconds, output = run_timed(command, PATH="")
+    return MeteorRun(json.loads(output)["scores"]["METEOR"], image_scores, seconds)
+
+
+def run_pycocoevalcap(inputs: list[str]) -> MeteorRun:
+    """Runs pycocoevalcap's tokenizer and its METEOR jar."""
+    seconds, output = run_timed([sys.executable, "-c", PYCOCOEVALCAP_SCRIPT, *inputs])
+    corpus_score, image_scores = json.loads(output)
+    return MeteorRun(corpus_score, image_scores, seconds)
+
+
+def format_row(system: str, capcritic_run: MeteorRun, jar_run: MeteorRun) -> str:
+    """Returns one system's row of the Markdown table."""
+    image_gaps = np.abs(np.subtract(capcritic_run.image_scores, jar_run.image_scores))
+    cells = [
+        system,
+        f"{capcritic_run.corpus_score:.4f}",
+        f"{abs(capcritic_run.corpus_score - jar_run.corpus_score):.0e}",
+        f"{np.mean(image_gaps <= 1e-6):.2%}",
+        f"{capcritic_run.seconds:.1f}",
+        f"{jar_run.seconds:.1f}",
+        f"{jar_run.seconds / capcritic_run.seconds:.1f}",
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
     folder = Path(sys.argv[1])
+    references = folder / "references.json"
+    systems = sorted(path for path in folder.glob("*.json") if path != references)
+
     print("| system | METEOR | its gap from the jar's | captions within 1e-6 | seconds | the jar's | ratio |")
-    for system in sorted(set(folder.glob("*.json")) - {folder / "references.json"}):
-        (pairs,) = Evaluator.of("bleu", {}).pair([system], folder / "references.json")
+    for system in systems:
         with tempfile.TemporaryDirectory() as scratch:
-            files = [Path(scratch, name) for name in ("predictions.json", "references.json", "scores.json")]
-            files[0].write_text(json.dumps({pair.image_id: pair.candidate for pair in pairs}))
-            files[1].write_text(json.dumps({pair.image_id: pair.references.captions for pair in pairs}))
-            inputs = [*map(str, files[:2])]
-            ours = [sys.executable, "-m", "capcritic", "evaluate", *inputs, "--metrics=meteor", "--json"]
-            timed([*ours, f"--per-image={files[2]}"], PATH="")  # This one may have to build the index.
-            (seconds, printed), (theirs, answer) = timed(ours, PATH=""), timed([sys.executable, "-c", PEER, *inputs])
-            by_image = [row["METEOR"] for row in json.loads(files[2].read_bytes())]
-        score, (expected, expected_by_image) = json.loads(printed)["scores"]["METEOR"], json.loads(answer)
-        close = np.mean(np.abs(np.subtract(by_image, expected_by_image)) <= 1e-6)
-        cells = (f"{score:.4f}", f"{abs(score - expected):.0e}", f"{close:.2%}", f"{seconds:.1f}", f"{theirs:.1f}")
-        print(f"| {system.stem} | {' | '.join(cells)} | {theirs / seconds:.1f} |", flush=True)
+            inputs = write_inputs(system, references, Path(scratch))
+            capcritic_run = run_capcritic(inputs, Path(scratch))
+            jar_run = run_pycocoevalcap(inputs)
+        print(format_row(system.stem, capcritic_run, jar_run), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the benchmarks of the hinge reward share: data in its splits, and rewards as training computes them."""
+"""Helpers for the benchmarks of the hinge reward: they load a data set, and compute rewards as training does."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -24,44 +24,61 @@ from capcritic.services.train.data import DataPaths, TrainingData, load_data, re
 RECIPE = "sc-rank-cpu"
 _PAIRS_PER_REQUEST = 256
 
-# An image's id, and a caption.
 Pairs = Sequence[tuple[str, str]]
+"""Pairs of an image's id and a caption."""
 Scorer = Callable[[Pairs], NDArray[np.float64]]
+"""A function that returns the reward of each pair."""
 
 
 def load(path: Path) -> tuple[Recipe, TrainingData]:
+    """Returns the benchmarks' recipe, and the data set at `path` as that recipe would load it."""
     recipe = build_recipe(read_recipe(RECIPE), RECIPE)
     return recipe, data_at(path, recipe)
 
 
 def data_at(path: Path, recipe: Recipe) -> TrainingData:
-    return load_data(read_all(path, DataPaths(path), default_cache()), path, DataPaths(path), recipe)
+    """Loads the data set at `path`, with the splits that training on `recipe` would use."""
+    paths = DataPaths(path)
+    examples = read_all(path, paths, default_cache())
+    return load_data(examples, path, paths, recipe)
 
 
 def hinge_with(settings: Mapping[str, Any]) -> Reward:
+    """Returns the hinge reward with these settings."""
     return with_settings(BUILT_IN["hinge"], settings, "hinge")
 
 
 def server_for(reward: Reward) -> ModelServer:
+    """Returns a model server, in this process, for the reward's frozen models."""
     return ModelServer(ServerPlan([reward], cache_mib=2048))
 
 
 def reward_scorer(name: str, references: PreparedSet, models: Models = NO_MODELS) -> Scorer:
-    def rewards(pairs: Pairs) -> NDArray[np.float64]:
-        items = [ScoreItem(image_id=image_id, captions=[caption]) for image_id, caption in pairs]
-        parts = (items[start : start + _PAIRS_PER_REQUEST] for start in range(0, len(items), _PAIRS_PER_REQUEST))
-        requests = (ScoreRequest(items=part, rewards={name: 1}) for part in parts)
-        return np.array([item.rewards[0] for each in requests for item in score(each, references, models).items])
+    """Returns a function that scores pairs with the named reward, through the same requests as training."""
 
-    return rewards
+    def score_pairs(pairs: Pairs) -> NDArray[np.float64]:
+        items = [ScoreItem(image_id=image_id, captions=[caption]) for image_id, caption in pairs]
+        rewards: list[float] = []
+        for start in range(0, len(items), _PAIRS_PER_REQUEST):
+            request = ScoreRequest(items=items[start : start + _PAIRS_PER_REQUEST], rewards={name: 1})
+            answer = score(request, references, models)
+            rewards.extend(item.rewards[0] for item in answer.items)
+        return np.array(rewards)
+
+    return score_pairs
 
 
 def hinge_scorer(
     hinge: Reward, models: Models, data: TrainingData, split: Split, images: Mapping[Split, Vectors]
 ) -> Scorer:
-    """Fitted on the training split. `images` may be empty for the text variant."""
-    splits: tuple[Split, Split] = ("train", split)
-    train, own = (CaptionSet.of(data.references(each), image_vectors=images.get(each)) for each in splits)
+    """Returns a scorer for `split`, with the hinge reward fitted on the training split.
+
+    `images` has each split's image vectors. It may be empty for the reward's text variant.
+    """
+    training_set = CaptionSet.of(data.references("train"), image_vectors=images.get("train"))
+    scored_set = CaptionSet.of(data.references(split), image_vectors=images.get(split))
+
     rewards = {"hinge": hinge}
-    fitted = prepare_set(train, rewards, models)
-    return reward_scorer("hinge", prepare_set(own, rewards, models, ranked_as=fitted.rewards), models)
+    fitted = prepare_set(training_set, rewards, models)
+    prepared = prepare_set(scored_set, rewards, models, ranked_as=fitted.rewards)
+    return reward_scorer("hinge", prepared, models)

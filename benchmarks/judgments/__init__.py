@@ -1,1 +1,1 @@
-"""How well the rewards agree with people, and the choice of the critic's constants."""
+"""Measures how well the rewards agree with human judgments, and tunes the constants of the critic reward."""

@@ -1,18 +1,27 @@
-"""One table of how well every reward agrees with people. The first run takes about an hour of a core, and resumes.
+"""Prints a table of how well each reward agrees with human judgments.
+
+The first run takes about an hour on one core. The models' outputs are cached on disk, so a stopped run resumes.
 
 Usage: python -m benchmarks.judgments [DATA] [--precision P] [--rewards NAME ...], where DATA has the folders
 `judgments` and `flickr8k`.
 """
 
-from argparse import ArgumentParser
-from collections.abc import Mapping
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.judgments.batches import DATA, KEPT_ROWS, batch_for
-from benchmarks.judgments.kept_rows import KeptRows
-from benchmarks.judgments.sets import Judged, Numbers, flickr8k_experts, halved_sets, pairs, read_lines
+from benchmarks.judgments.batches import DEFAULT_DATA_FOLDER, make_batch
+from benchmarks.judgments.cached_models import CACHE_FILE, DiskCachedModels
+from benchmarks.judgments.sets import (
+    JudgmentSet,
+    ScoreArray,
+    load_flickr8k_experts,
+    load_large_sets,
+    make_pair_set,
+    read_jsonl,
+)
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.rewards import calls
 from capcritic.reward_server.rewards.base import Reward
@@ -20,68 +29,119 @@ from capcritic.reward_server.rewards.registry import BUILT_IN
 from capcritic.reward_server.rewards.settings import with_settings
 from capcritic.reward_server.scoring.prepared_set import prepare_set
 
-REWARDS = ("bleu_4", "rouge_l", "chrf", "cider", "hinge", "soft_match", "entailment", "critic", "image_match")
-_BY_KIND = ("cider", "soft_match", "entailment", "critic")
-MIX = {"critic": 1.0, "image_match": 1.0}
+DEFAULT_REWARDS = ("bleu_4", "rouge_l", "chrf", "cider", "hinge", "soft_match", "entailment", "critic", "image_match")
+# These rewards also get tables that break their results down by the kind of pair.
+BREAKDOWN_REWARDS = ("cider", "soft_match", "entailment", "critic")
+# The weighted sum of these rewards gets a row of its own.
+MIX_WEIGHTS = {"critic": 1.0, "image_match": 1.0}
+
+ScoresByReward = Mapping[str, ScoreArray]
 
 
-def scores_on(judged: Judged, models: Models, asked: Mapping[str, Reward]) -> dict[str, Numbers]:
-    """By each reward that the set has the photos for, or that needs none."""
-    batch = batch_for(judged.cases, models)
-    rewards = {name: each for name, each in asked.items() if batch.photos or "photo" not in each.needs}
-    prepared = prepare_set(batch.data, rewards, models)
-    scores = {name: calls.score(reward, batch, state).values for name, (reward, state) in prepared.rewards.items()}
-    if MIX.keys() <= scores.keys():
-        scores[" + ".join(MIX)] = np.sum([weight * scores[name] for name, weight in MIX.items()], axis=0)
+def score_set(judgments: JudgmentSet, rewards: Mapping[str, Reward], models: Models) -> ScoresByReward:
+    """Returns each reward's scores for the set's cases. Rewards that need photos are skipped if the set has none."""
+    batch = make_batch(judgments.cases, models)
+    usable_rewards = {name: reward for name, reward in rewards.items() if batch.photos or "photo" not in reward.needs}
+
+    scores = {}
+    for name, (reward, state) in prepare_set(batch.data, usable_rewards, models).rewards.items():
+        scores[name] = calls.score(reward, batch, state).values
+
+    if all(name in scores for name in MIX_WEIGHTS):
+        weighted_scores = [weight * scores[name] for name, weight in MIX_WEIGHTS.items()]
+        scores[" + ".join(MIX_WEIGHTS)] = np.sum(weighted_scores, axis=0)
     return scores
 
 
-def cell(judged: Judged, scores: Numbers | None) -> str:
-    return (
-        "" if scores is None else "{:.1f} ({:.1f}, {:.1f})".format(judged.agreement(scores), *judged.interval(scores))
-    )
+def print_row(cells: Sequence[object]) -> None:
+    """Prints one row of a Markdown table."""
+    print(f"| {' | '.join(str(cell) for cell in cells)} |")
 
 
-def print_kinds(title: str, judged: Judged, scores: Mapping[str, Numbers]) -> None:
-    shown, kinds = [name for name in _BY_KIND if name in scores], np.array(judged.kinds)
-    print(f"\n| {title}: pairs right | of | {' | '.join(shown)} |\n|{'---|' * (len(shown) + 2)}")
-    for kind in dict.fromkeys(judged.kinds):
-        right = ((scores[name][::2] > scores[name][1::2])[kinds == kind].sum() for name in shown)
-        print(f"| {kind} | {(kinds == kind).sum()} | {' | '.join(map(str, right))} |")
+def print_header(headings: Sequence[str]) -> None:
+    """Prints the header of a Markdown table."""
+    print_row(headings)
+    print("|" + "---|" * len(headings))
+
+
+def format_agreement(judgments: JudgmentSet, scores: ScoreArray | None) -> str:
+    """Returns the agreement and its confidence interval, or an empty cell if the reward did not score the set."""
+    if scores is None:
+        return ""
+    low, high = judgments.confidence_interval(scores)
+    return f"{judgments.agreement(scores):.1f} ({low:.1f}, {high:.1f})"
+
+
+def print_agreement_table(sets: Mapping[str, JudgmentSet], scores: Mapping[str, ScoresByReward]) -> None:
+    """Prints the main table, with a row for each reward and a column for each set."""
+    print_header(["reward", *sets])
+    # The experts' set has photos, so every reward scored it.
+    for reward in scores["experts"]:
+        cells = [format_agreement(judgments, scores[name].get(reward)) for name, judgments in sets.items()]
+        print_row([f"`{reward}`", *cells])
+
+    sizes = [f"{name} {len(judgments.image_ids):,}" for name, judgments in sets.items()]
+    print("\nPairs or rated captions:", ", ".join(sizes))
+
+
+def print_breakdown(title: str, judgments: JudgmentSet, scores: ScoresByReward) -> None:
+    """Prints how many pairs of each kind every reward ranks correctly."""
+    rewards = [name for name in BREAKDOWN_REWARDS if name in scores]
+    kinds = np.array(judgments.kinds)
+
+    print()
+    print_header([f"{title}: pairs right", "of", *rewards])
+    for kind in dict.fromkeys(judgments.kinds):
+        is_of_kind = kinds == kind
+        correct_counts = []
+        for reward in rewards:
+            is_correct = scores[reward][::2] > scores[reward][1::2]
+            correct_counts.append(is_correct[is_of_kind].sum())
+        print_row([kind, is_of_kind.sum(), *correct_counts])
+
+
+def parse_arguments() -> Namespace:
+    parser = ArgumentParser()
+    parser.add_argument("data", nargs="?", type=Path, default=DEFAULT_DATA_FOLDER)
+    parser.add_argument("--precision", default="float32")
+    parser.add_argument("--rewards", nargs="+", default=DEFAULT_REWARDS)
+    return parser.parse_args()
+
+
+def load_rewards(names: Sequence[str], precision: str) -> dict[str, Reward]:
+    """Returns the built-in rewards with these names. Those that use a model run it at `precision`."""
+    rewards = {}
+    for name in names:
+        reward = BUILT_IN[name]
+        rewards[name] = with_settings(reward, {"precision": precision}, name) if reward.models else reward
+    return rewards
 
 
 def main() -> None:
-    parser = ArgumentParser()
-    parser.add_argument("data", nargs="?", type=Path, default=DATA)
-    parser.add_argument("--precision", default="float32")
-    parser.add_argument("--rewards", nargs="+", default=REWARDS)
-    given = parser.parse_args()
-    folder, rewards = given.data, {name: BUILT_IN[name] for name in given.rewards}
-    rewards |= {
-        name: with_settings(each, {"precision": given.precision}, name) for name, each in rewards.items() if each.models
-    }
-    if not (folder / "judgments").is_dir():
-        print(f"Skipped: agreement with people needs the folders judgments and flickr8k in {folder}.")
+    arguments = parse_arguments()
+    rewards = load_rewards(arguments.rewards, arguments.precision)
+    judgments_folder = arguments.data / "judgments"
+    if not judgments_folder.is_dir():
+        print(f"Skipped: agreement with people needs the folders judgments and flickr8k in {arguments.data}.")
         return
-    sets = halved_sets(folder / "judgments", "reported")
-    sets["D-FOIL"] = pairs(read_lines(folder / "judgments" / "d-foil.jsonl"))
-    sets["experts"] = flickr8k_experts(folder / "flickr8k")
-    probe = pairs(read_lines(folder / "judgments" / "long-probe.jsonl"))
-    models = KeptRows([*rewards.values()], KEPT_ROWS)
-    scores = {name: scores_on(judged, models, rewards) for name, judged in sets.items()}
 
-    print(f"| reward | {' | '.join(sets)} |\n|{'---|' * (len(sets) + 1)}")
-    for reward in scores["experts"]:
-        print(f"| `{reward}` | {' | '.join(cell(judged, scores[name].get(reward)) for name, judged in sets.items())} |")
-    print("\nPairs or rated captions:", ", ".join(f"{name} {len(judged.images):,}" for name, judged in sets.items()))
-    if {"critic", "cider"} <= rewards.keys():
-        gain = scores["CxC"]["critic"], scores["CxC"]["cider"]
-        print("critic's lead over cider on CxC, paired: {:.1f} to {:.1f}".format(*sets["CxC"].interval(*gain)))
-    print_kinds("padded", sets["padded"], scores["padded"])
-    print_kinds("spoiled", sets["spoiled"], scores["spoiled"])
-    print_kinds(
-        "long-probe", probe, scores_on(probe, models, {name: rewards[name] for name in _BY_KIND if name in rewards})
-    )
+    sets = load_large_sets(judgments_folder, "reported")
+    sets["D-FOIL"] = make_pair_set(read_jsonl(judgments_folder / "d-foil.jsonl"))
+    sets["experts"] = load_flickr8k_experts(arguments.data / "flickr8k")
+    long_probe = make_pair_set(read_jsonl(judgments_folder / "long-probe.jsonl"))
+
+    models = DiskCachedModels(list(rewards.values()), CACHE_FILE)
+    scores = {name: score_set(judgments, rewards, models) for name, judgments in sets.items()}
+
+    print_agreement_table(sets, scores)
+    if "critic" in rewards and "cider" in rewards:
+        low, high = sets["CxC"].confidence_interval(scores["CxC"]["critic"], baseline_scores=scores["CxC"]["cider"])
+        print(f"critic's lead over cider on CxC, paired: {low:.1f} to {high:.1f}")
+
+    print_breakdown("padded", sets["padded"], scores["padded"])
+    print_breakdown("spoiled", sets["spoiled"], scores["spoiled"])
+    breakdown_rewards = {name: rewards[name] for name in BREAKDOWN_REWARDS if name in rewards}
+    print_breakdown("long-probe", long_probe, score_set(long_probe, breakdown_rewards, models))
 
 
 if __name__ == "__main__":

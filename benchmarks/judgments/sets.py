@@ -1,4 +1,4 @@
-"""People's judgments of captions, each set with the one figure that says how well a reward agrees with it."""
+"""Loads the test sets of judged captions, and measures how well a reward's scores agree with each."""
 
 import json
 import random
@@ -17,123 +17,200 @@ from capcritic.common.caption_stats import BAD_ENDINGS
 from capcritic.common.tokenizer import tokenize
 
 Half = Literal["tuning", "reported"]
-Numbers = NDArray[np.float64]
-_DRAWS = 300
-_OPENERS = BAD_ENDINGS - {"a", "an", "the", "of"}
+ScoreArray = NDArray[np.float64]
+Record = dict[str, Any]
+"""One line of a JSON Lines file. A pair has the keys `better`, `worse` and `references`, and may have a `kind`."""
+
+_BOOTSTRAP_RESAMPLES = 300
+# The words that start a new phrase, such as "with" and "in".
+_PHRASE_OPENERS = BAD_ENDINGS - {"a", "an", "the", "of"}
+_MIN_WORDS_AFTER_CUTTING = 3
+_FLICKR8K_REFERENCES_PER_IMAGE = 5
 
 
 class Case(NamedTuple):
+    """One caption to score."""
+
     caption: str
     references: tuple[str, ...]
     photo: Path | None = None
 
 
 @dataclass(frozen=True)
-class Judged:
-    """Either pairs, as a better case and then a worse one, or cases with ratings."""
+class JudgmentSet:
+    """A test set whose items are either pairs of a better and a worse caption, or single captions with ratings."""
 
     cases: list[Case]
-    images: list[str]
-    """Of each pair or rated case. Intervals come from drawing images again."""
+    """The captions to score. In a set of pairs, each better case is followed by its worse one."""
+    image_ids: list[str]
+    """The image of each item. The bootstrap resamples images, since one image's items are not independent."""
     kinds: Sequence[str] = ()
-    """Each kind of pair counts as much as any other."""
+    """The kind of each pair. Every kind counts equally, however many pairs it has."""
     ratings: Sequence[Sequence[float]] = ()
+    """People's ratings of each case. A set of pairs has none."""
 
-    def agreement(self, scores: Numbers, rows: Any = slice(None)) -> float:
-        """Kendall's tau-c with the ratings, or the share of pairs that are right, with a tie as a half. Times 100."""
+    def agreement(self, scores: ScoreArray, items: NDArray[np.int64] | slice = slice(None)) -> float:
+        """Returns the agreement of the cases' scores with the judgments of the chosen items, times 100.
+
+        For ratings it is Kendall's tau-c. For pairs it is the fraction ranked correctly, where a tie counts as half.
+        """
         if self.ratings:
-            ratings = np.array(self.ratings)[rows]
-            return 100 * kendalltau(scores[rows].repeat(ratings.shape[1]), ratings.ravel(), variant="c").statistic
-        right, kinds = (1 + np.sign(scores[::2] - scores[1::2]))[rows] / 2, np.array(self.kinds)[rows]
-        return 100 * float(np.mean([right[kinds == kind].mean() for kind in set(kinds)]))
+            ratings = np.array(self.ratings)[items]
+            score_per_rating = scores[items].repeat(ratings.shape[1])
+            return 100 * kendalltau(score_per_rating, ratings.ravel(), variant="c").statistic
 
-    def interval(self, scores: Numbers, rival: Numbers | None = None) -> tuple[float, float]:
-        """At 95%, for the agreement, or for its lead over a rival's."""
+        margins = scores[::2] - scores[1::2]
+        credit = (1 + np.sign(margins[items])) / 2
+        kinds = np.array(self.kinds)[items]
+        accuracy_by_kind = [credit[kinds == kind].mean() for kind in set(kinds)]
+        return 100 * float(np.mean(accuracy_by_kind))
 
-        def drawn(rows: NDArray[np.int64]) -> float:
-            return self.agreement(scores, rows) - (0 if rival is None else self.agreement(rival, rows))
+    def confidence_interval(self, scores: ScoreArray, baseline_scores: ScoreArray | None = None) -> tuple[float, float]:
+        """Returns the 95% bootstrap interval of the agreement, or of its lead over that of `baseline_scores`."""
+        image_ids = np.array(self.image_ids)
+        items_by_image = [np.flatnonzero(image_ids == image_id) for image_id in sorted(set(self.image_ids))]
+        image_count = len(items_by_image)
 
-        rng, images = np.random.default_rng(0), np.array(self.images)
-        by_image = [np.flatnonzero(images == image) for image in sorted(set(self.images))]
-        draws = ([by_image[at] for at in rng.integers(len(by_image), size=len(by_image))] for _ in range(_DRAWS))
-        low, high = np.quantile([drawn(np.concatenate(rows)) for rows in draws], [0.025, 0.975])
+        rng = np.random.default_rng(0)
+        agreements = []
+        for _ in range(_BOOTSTRAP_RESAMPLES):
+            drawn_images = rng.integers(image_count, size=image_count)
+            items = np.concatenate([items_by_image[image] for image in drawn_images])
+            agreement = self.agreement(scores, items)
+            if baseline_scores is not None:
+                agreement -= self.agreement(baseline_scores, items)
+            agreements.append(agreement)
+
+        low, high = np.quantile(agreements, [0.025, 0.975])
         return low, high
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
+def read_jsonl(path: Path) -> list[Record]:
     return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
 
 
-def _image_of(row: dict[str, Any]) -> str:
-    """A pair's true caption was taken out of its image's references, so with it they are the same for each pair."""
-    return row.get("image_id") or min(text.strip().lower() for text in [row["better"], *row["references"]])
+def make_pair_set(records: Sequence[Record]) -> JudgmentSet:
+    """Returns the set of these pairs of a better and a worse caption."""
+    cases = []
+    for record in records:
+        references = tuple(record["references"])
+        cases.append(Case(record["better"], references))
+        cases.append(Case(record["worse"], references))
+
+    image_ids = [_image_id(record) for record in records]
+    kinds = [record.get("kind", "") for record in records]
+    return JudgmentSet(cases, image_ids, kinds=kinds)
 
 
-def _half_of(path: Path, half: Half) -> list[dict[str, Any]]:
-    return [row for row in read_lines(path) if zlib.crc32(_image_of(row).encode()) % 2 == (half == "reported")]
-
-
-def pairs(rows: Iterable[dict[str, Any]]) -> Judged:
-    rows = list(rows)
-    cases = [Case(row[side], tuple(row["references"])) for row in rows for side in ("better", "worse")]
-    return Judged(cases, [*map(_image_of, rows)], kinds=[row.get("kind", "") for row in rows])
-
-
-def _shuffled(rows: Iterable[dict[str, Any]]) -> Judged:
-    """One true caption of each image, against its words in another order."""
-    rng, found = random.Random(0), []
-    for row in {_image_of(row): row for row in rows}.values():
-        worse = words = tokenize(row["better"], "unicode")
-        while worse == words:
-            worse = rng.sample(words, len(words))
-        found.append({"better": " ".join(words), "worse": " ".join(worse), "references": row["references"]})
-    return pairs(found)
-
-
-def _cut_short(rows: Iterable[dict[str, Any]]) -> Judged:
-    """One true caption of each image, against itself without its last phrase. The other sets all favour saying less."""
-    found = []
-    for row in {_image_of(row): row for row in rows}.values():
-        words = tokenize(row["better"], "unicode")
-        starts = [at for at in range(3, len(words)) if words[at] in _OPENERS and words[at - 1] not in BAD_ENDINGS]
-        if starts:
-            found.append(row | {"better": " ".join(words), "worse": " ".join(words[: starts[-1]]), "kind": ""})
-    return pairs(found)
-
-
-def _padded(short: Iterable[dict[str, Any]], long: Iterable[dict[str, Any]]) -> Judged:
-    rng, rows = random.Random(0), [*{_image_of(row): row for row in short}.values()]
-    rows += [{"image_id": row["image_id"], "better": row["docci"], "references": [row["iiw"]]} for row in long]
-    found = []
-    for row in rows:
-        text, length = f"{row['better'].strip().rstrip('.')}.", "short" if "worse" in row else "long"
-        found += [row | {"worse": pad(text, "", rng), "kind": f"{kind}, {length}"} for kind, pad in PADDERS.items()]
-    return pairs(found)
-
-
-def halved_sets(folder: Path, half: Half) -> dict[str, Judged]:
-    """The large sets. An image is in one half alone."""
-    sugarcrepe, rated = _half_of(folder / "sugarcrepe.jsonl", half), _half_of(folder / "cxc.jsonl", half)
-    cases = [Case(row["caption"], tuple(row["references"])) for row in rated]
-    described = _half_of(folder / "docci-iiw.jsonl", half)
+def load_large_sets(folder: Path, half: Half) -> dict[str, JudgmentSet]:
+    """Returns one half of each set that is large enough to be split. No image is in both halves."""
+    sugarcrepe = _read_half(folder / "sugarcrepe.jsonl", half)
+    long_descriptions = _read_half(folder / "docci-iiw.jsonl", half)
     return {
-        "SugarCrepe": pairs(sugarcrepe),
-        "nocaps-FOIL": pairs(_half_of(folder / "nocaps-foil.jsonl", half)),
-        "shuffled": _shuffled(sugarcrepe),
-        "cut short": _cut_short(sugarcrepe),
-        "padded": _padded(sugarcrepe, described),
-        "spoiled": pairs(spoiled(described, random.Random(0))),
-        "CxC": Judged(cases, [*map(_image_of, rated)], ratings=[[row["rating"]] for row in rated]),
+        "SugarCrepe": make_pair_set(sugarcrepe),
+        "nocaps-FOIL": make_pair_set(_read_half(folder / "nocaps-foil.jsonl", half)),
+        "shuffled": _make_shuffled_set(sugarcrepe),
+        "cut short": _make_cut_short_set(sugarcrepe),
+        "padded": _make_padded_set(sugarcrepe, long_descriptions),
+        "spoiled": make_pair_set(spoiled(long_descriptions, random.Random(0))),
+        "CxC": _make_rated_set(_read_half(folder / "cxc.jsonl", half)),
     }
 
 
-def flickr8k_experts(folder: Path) -> Judged:
-    """Without the pairs of an image with its own reference, as is usual."""
-    captions = dict(line.split("\t") for line in (folder / "Flickr8k.token.txt").read_text("utf-8").splitlines())
-    rows = [line.split() for line in (folder / "ExpertAnnotations.txt").read_text("utf-8").splitlines()]
-    rows = [row for row in rows if not row[1].startswith(f"{row[0]}#")]
-    cases = [
-        Case(captions[judged], tuple(captions[f"{image}#{at}"] for at in range(5)), folder / "images" / image)
-        for image, judged, *_ in rows
+def load_flickr8k_experts(folder: Path) -> JudgmentSet:
+    """Returns Flickr8k's expert ratings. As is usual, it leaves out captions that are their own image's references."""
+    caption_lines = (folder / "Flickr8k.token.txt").read_text("utf-8").splitlines()
+    caption_by_id = dict(line.split("\t") for line in caption_lines)
+
+    cases = []
+    image_ids = []
+    ratings = []
+    for line in (folder / "ExpertAnnotations.txt").read_text("utf-8").splitlines():
+        image, caption_id, *expert_ratings = line.split()
+        if caption_id.startswith(f"{image}#"):
+            continue
+        references = tuple(caption_by_id[f"{image}#{number}"] for number in range(_FLICKR8K_REFERENCES_PER_IMAGE))
+        cases.append(Case(caption_by_id[caption_id], references, folder / "images" / image))
+        image_ids.append(image)
+        ratings.append([float(rating) for rating in expert_ratings])
+    return JudgmentSet(cases, image_ids, ratings=ratings)
+
+
+def _image_id(record: Record) -> str:
+    """Returns the record's image id, or else text that is the same for all pairs of its image."""
+    if record.get("image_id"):
+        return record["image_id"]
+    # A pair's true caption was taken out of its image's references, so together they are the same for each pair.
+    true_captions = [record["better"], *record["references"]]
+    return min(caption.strip().lower() for caption in true_captions)
+
+
+def _read_half(path: Path, half: Half) -> list[Record]:
+    """Returns the records of one half. A checksum of its id decides which half an image is in."""
+    parity = 1 if half == "reported" else 0
+    return [record for record in read_jsonl(path) if zlib.crc32(_image_id(record).encode()) % 2 == parity]
+
+
+def _one_record_per_image(records: Iterable[Record]) -> list[Record]:
+    record_by_image = {_image_id(record): record for record in records}
+    return list(record_by_image.values())
+
+
+def _make_rated_set(records: Sequence[Record]) -> JudgmentSet:
+    cases = [Case(record["caption"], tuple(record["references"])) for record in records]
+    image_ids = [_image_id(record) for record in records]
+    ratings = [[record["rating"]] for record in records]
+    return JudgmentSet(cases, image_ids, ratings=ratings)
+
+
+def _make_shuffled_set(records: Iterable[Record]) -> JudgmentSet:
+    """Pairs one true caption of each image with its own words in another order."""
+    rng = random.Random(0)
+    pairs = []
+    for record in _one_record_per_image(records):
+        words = tokenize(record["better"], "unicode")
+        shuffled_words = words
+        while shuffled_words == words:
+            shuffled_words = rng.sample(words, len(words))
+        pairs.append({"better": " ".join(words), "worse": " ".join(shuffled_words), "references": record["references"]})
+    return make_pair_set(pairs)
+
+
+def _make_cut_short_set(records: Iterable[Record]) -> JudgmentSet:
+    """Pairs one true caption of each image with itself without its last phrase.
+
+    This set is a counterweight, since all the others favour a reward that prefers shorter captions.
+    """
+    pairs = []
+    for record in _one_record_per_image(records):
+        words = tokenize(record["better"], "unicode")
+        cut = _last_phrase_start(words)
+        if cut is not None:
+            pairs.append(record | {"better": " ".join(words), "worse": " ".join(words[:cut]), "kind": ""})
+    return make_pair_set(pairs)
+
+
+def _last_phrase_start(words: Sequence[str]) -> int | None:
+    """Returns the index of the last word that opens a phrase and has a well-formed caption before it, if any."""
+    for index in reversed(range(_MIN_WORDS_AFTER_CUTTING, len(words))):
+        if words[index] in _PHRASE_OPENERS and words[index - 1] not in BAD_ENDINGS:
+            return index
+    return None
+
+
+def _make_padded_set(short_pairs: Iterable[Record], long_descriptions: Iterable[Record]) -> JudgmentSet:
+    """Pairs short captions and long descriptions with themselves, padded in each of the ways in `PADDERS`."""
+    long_records = [
+        {"image_id": record["image_id"], "better": record["docci"], "references": [record["iiw"]]}
+        for record in long_descriptions
     ]
-    return Judged(cases, [row[0] for row in rows], ratings=[[*map(float, row[2:])] for row in rows])
+    records_by_length = {"short": _one_record_per_image(short_pairs), "long": long_records}
+
+    rng = random.Random(0)
+    pairs = []
+    for length, records in records_by_length.items():
+        for record in records:
+            text = record["better"].strip().rstrip(".") + "."
+            for kind, pad in PADDERS.items():
+                pairs.append(record | {"worse": pad(text, "", rng), "kind": f"{kind}, {length}"})
+    return make_pair_set(pairs)
