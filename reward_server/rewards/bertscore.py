@@ -1,4 +1,4 @@
-"""BERTScore (Zhang et al., 2020): each token is matched with the nearest token of the other text."""
+"""BERTScore (Zhang et al., 2020)."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -11,12 +11,13 @@ from capcritic.common.settings import Settings
 from capcritic.common.tokenizer import with_accents_joined
 from capcritic.embedder.judges import TokenModel
 from capcritic.embedder.serving.models import Model, Vectors
-from capcritic.reward_server.rewards.base import Batch, Reward, Scores, Table, combined
+from capcritic.reward_server.rewards.base import Reward, Scores, Table, combined
+from capcritic.reward_server.rewards.batch import Batch
 from capcritic.reward_server.rewards.traits import Traits
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
-# Those that the paper's authors chose on WMT16.
-_LAYERS = {
+# The paper's authors chose these layers on WMT16.
+_DEFAULT_LAYER_BY_MODEL = {
     "roberta-large": 17,
     "roberta-base": 10,
     "bert-base-uncased": 9,
@@ -24,21 +25,35 @@ _LAYERS = {
     "distilbert-base-uncased": 5,
     "xlm-roberta-base": 9,
 }
+_SPECIAL_TOKENS_PER_TEXT = 2  # Every text has a start token and an end token.
 
 
 class BertScore(Reward):
+    """BERTScore measures how close a caption's tokens are in meaning to a reference's, from 0 to 1.
+
+    Each token is matched with the other text's nearest token, by the cosine of their contextual embeddings. The value
+    is the F-score of those cosines, and `precision` and `recall` are reported as parts.
+    """
+
     class Settings(Settings):
         model: str = Field(default="FacebookAI/roberta-large", min_length=1)
+        """The name or path of a transformers text encoder."""
         layer: int | None = Field(default=None, ge=1)
+        """The layer whose hidden states are compared. By default, it is the one that the paper chose for the model."""
 
         @property
         def chosen_layer(self) -> int:
-            return self.layer or _LAYERS.get(self.model.partition("@")[0].rpartition("/")[2], 0)
+            """The layer that was set, or else the model's default layer, or 0 if it has none."""
+            if self.layer:
+                return self.layer
+            without_revision = self.model.partition("@")[0]
+            without_owner = without_revision.rpartition("/")[2]
+            return _DEFAULT_LAYER_BY_MODEL.get(without_owner, 0)
 
         @model_validator(mode="after")
-        def _has_a_layer(self) -> Self:
+        def _require_layer(self) -> Self:
             if not self.chosen_layer:
-                raise ValueError(f"give bertscore.layer too. It is known only for {', '.join(_LAYERS)}")
+                raise ValueError(f"give bertscore.layer too. It is known only for {', '.join(_DEFAULT_LAYER_BY_MODEL)}")
             return self
 
     needs = ("references",)
@@ -60,27 +75,40 @@ class BertScore(Reward):
         return [(self.models[0], map(with_accents_joined, references))]
 
     def score(self, batch: Batch, state: None) -> Scores:
-        precision, recall, f_measure = _best_scores(batch, self.models[0]).T
-        return Scores(f_measure, parts={"precision": precision, "recall": recall})
+        precision, recall, f_score = _best_scores(batch, self.models[0]).T
+        return Scores(f_score, parts={"precision": precision, "recall": recall})
 
 
 def _best_scores(batch: Batch, model: TokenModel) -> Table:
-    """Precision, recall and F. As in the authors' package, each is the highest that any reference gives."""
+    """Returns a row of precision, recall and F-score for each caption.
+
+    As in the authors' package, each of the three is the highest that any reference gives.
+    """
     scores = np.zeros((len(batch.captions), 3))
     for rows in batch.slices():
-        references = [*dict.fromkeys(text for row in rows for text in batch.references[row])]
-        captions = [with_accents_joined(batch.captions[row]) for row in rows]
-        vectors = batch.models.encode(model, captions, [*map(with_accents_joined, references)])
-        by_text = dict(zip(references, vectors[len(rows) :], strict=True))
-        for row, own in zip(rows, vectors, strict=False):
-            scores[row] = np.max([_scores(own, by_text[text]) for text in batch.references[row]], axis=0)
+        distinct_references = list(dict.fromkeys(chain.from_iterable(batch.references[row] for row in rows)))
+        caption_inputs = [with_accents_joined(batch.captions[row]) for row in rows]
+        reference_inputs = [with_accents_joined(reference) for reference in distinct_references]
+
+        vectors = batch.models.encode(model, caption_inputs, reference_inputs)
+        vectors_by_reference = dict(zip(distinct_references, vectors[len(rows) :], strict=True))
+
+        for row, caption_vectors in zip(rows, vectors[: len(rows)], strict=True):
+            pair_scores = [_score_pair(caption_vectors, vectors_by_reference[text]) for text in batch.references[row]]
+            scores[row] = np.max(pair_scores, axis=0)
     return scores
 
 
-def _scores(caption: Vectors, reference: Vectors) -> tuple[float, float, float]:
-    """The start and end tokens can be matched with, but do not count themselves."""
-    if min(len(caption), len(reference)) <= 2:
+def _score_pair(caption: Vectors, reference: Vectors) -> tuple[float, float, float]:
+    """Returns precision, recall and F-score, from the unit vectors of two texts' tokens.
+
+    A token can be matched with the other text's start or end token, but those two are left out of the means.
+    """
+    if min(len(caption), len(reference)) <= _SPECIAL_TOKENS_PER_TEXT:
         return 0, 0, 0
+
     cosines = caption @ reference.T
-    precision, recall = float(cosines[1:-1].max(1).mean()), float(cosines[:, 1:-1].max(0).mean())
-    return precision, recall, 2 * precision * recall / (precision + recall) if min(precision, recall) > 0 else 0
+    precision = float(cosines[1:-1].max(axis=1).mean())
+    recall = float(cosines[:, 1:-1].max(axis=0).mean())
+    f_score = 2 * precision * recall / (precision + recall) if min(precision, recall) > 0 else 0
+    return precision, recall, f_score

@@ -1,6 +1,7 @@
 """CLIPScore and RefCLIPScore (Hessel et al., 2021)."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 from pydantic import Field
@@ -10,25 +11,27 @@ from capcritic.common.settings import Settings
 from capcritic.common.tokenizer import with_accents_joined
 from capcritic.embedder.judges import CuttingPhotoTextModel
 from capcritic.embedder.serving.models import Input, Model
-from capcritic.reward_server.rewards.base import Batch, Reward, Table, combined
+from capcritic.reward_server.rewards.base import Reward, Table, combined
+from capcritic.reward_server.rewards.batch import Batch
 from capcritic.reward_server.rewards.traits import Traits
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
-_PREFIX, _SCALE = "A photo depicts ", 2.5
-_WORDS_THAT_FIT = 55  # About as many as CLIP's 77 tokens hold after the prefix.
-
-
-def _as_read(caption: str) -> str:
-    """CLIP's tokenizer lowers the case itself. SigLIP 2 was trained on lower case too, but its tokenizer keeps it."""
-    return with_accents_joined(_PREFIX + caption).lower()
-
-
-class _Settings(Settings):
-    model: str = Field(default="openai/clip-vit-base-patch32", min_length=1)
+# The prefix and the scale are the paper's.
+_PREFIX = "A photo depicts "
+_SCALE = 2.5
+_MAX_WORDS_READ = 55  # This is about as many as CLIP's 77 tokens hold after the prefix.
 
 
 class ClipScore(Reward):
-    Settings = _Settings
+    """CLIPScore measures how well a caption fits its photo, from 0 to 2.5. It needs no references.
+
+    It is 2.5 times the cosine of their CLIP embeddings, or 0 if that is negative. A long caption is truncated.
+    """
+
+    class Settings(Settings):
+        model: str = Field(default="openai/clip-vit-base-patch32", min_length=1)
+        """The name or path of a model of CLIP's family."""
+
     _title = "CLIPScore"
     needs: tuple[str, ...] = ("photo",)
 
@@ -47,34 +50,64 @@ class ClipScore(Reward):
         return [(self.models[0], data.photos)]
 
     def warnings(self, batch: Batch, state: None) -> list[str]:
-        long = sum(len(text.split()) > _WORDS_THAT_FIT for text in batch.captions)
-        advice = f"and {self._title} reads only their start. image_match reads them whole."
-        return [f"{long:,} prediction(s) have over {_WORDS_THAT_FIT} words, {advice}"] if long else []
+        truncated_count = sum(len(text.split()) > _MAX_WORDS_READ for text in batch.captions)
+        if not truncated_count:
+            return []
+        return [
+            f"{truncated_count:,} prediction(s) have over {_MAX_WORDS_READ} words, and {self._title} reads only their "
+            "start. image_match reads them whole."
+        ]
 
     def score(self, batch: Batch, state: None) -> Table:
         return _SCALE * self._best_cosines(batch, [[photo] for photo in batch.photos])
 
-    def _best_cosines(self, batch: Batch, others: Sequence[Sequence[Input]]) -> Table:
-        """Of each caption with any of its `others`, and no less than 0. One that says nothing has 0."""
-        best = np.zeros(len(batch.captions))
-        texts = [*map(_as_read, batch.captions)]
+    def _best_cosines(self, batch: Batch, targets: Sequence[Sequence[Input]]) -> Table:
+        """Returns each caption's highest cosine with any of its `targets`, which are photos or texts.
+
+        A negative cosine counts as 0, and so does an empty caption.
+        """
+        best_cosines = np.zeros(len(batch.captions))
         for rows in batch.slices():
-            distinct = [*dict.fromkeys(each for row in rows for each in others[row])]
-            vectors = batch.models.encode(self.models[0], [texts[row] for row in rows], distinct)
-            vectors = vectors[:, :-1] / np.linalg.norm(vectors[:, :-1], axis=1, keepdims=True)
-            by_input = dict(zip(distinct, vectors[len(rows) :], strict=True))
-            for row, own in zip(rows, vectors, strict=False):
-                best[row] = (
-                    max(0, *(own @ by_input[each] for each in others[row])) if batch.captions[row].strip() else 0
-                )
-        return best
+            texts = [_model_input(batch.captions[row]) for row in rows]
+            distinct_targets = list(dict.fromkeys(chain.from_iterable(targets[row] for row in rows)))
+
+            # The last column of the model's output is a logit bias, which is no part of the embedding.
+            embeddings = batch.models.encode(self.models[0], texts, distinct_targets)[:, :-1]
+            unit_vectors = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True)
+            caption_vectors = unit_vectors[: len(rows)]
+            vector_by_target = dict(zip(distinct_targets, unit_vectors[len(rows) :], strict=True))
+
+            for row, caption_vector in zip(rows, caption_vectors, strict=True):
+                if batch.captions[row].strip():
+                    cosines = [caption_vector @ vector_by_target[target] for target in targets[row]]
+                    best_cosines[row] = max(0, *cosines)
+        return best_cosines
 
 
 class RefClipScore(ClipScore):
+    """RefCLIPScore measures how well a caption fits both its photo and its references.
+
+    It is the harmonic mean of CLIPScore and the caption's highest cosine with a reference, so it is from 0 to 1.43.
+    """
+
     _title = "RefCLIPScore"
     needs = ("photo", "references")
 
     def score(self, batch: Batch, state: None) -> Table:
-        with_photo = super().score(batch, state)
-        with_text = self._best_cosines(batch, [[*map(_as_read, texts)] for texts in batch.references])
-        return 2 * with_photo * with_text / np.maximum(with_photo + with_text, np.finfo(float).tiny)
+        photo_scores = super().score(batch, state)
+
+        reference_inputs = []
+        for references in batch.references:
+            reference_inputs.append([_model_input(reference) for reference in references])
+        reference_scores = self._best_cosines(batch, reference_inputs)
+
+        nonzero_sums = np.maximum(photo_scores + reference_scores, np.finfo(float).tiny)
+        return 2 * photo_scores * reference_scores / nonzero_sums
+
+
+def _model_input(caption: str) -> str:
+    """Returns the text that the model reads for a caption: with the prefix, and in lower case.
+
+    CLIP's tokenizer lowers the case itself. SigLIP 2 was trained on lower case too, but its tokenizer keeps capitals.
+    """
+    return with_accents_joined(_PREFIX + caption).lower()

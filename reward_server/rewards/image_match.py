@@ -1,6 +1,7 @@
-"""The caption against the photo, by a model of CLIP's family. It needs no references."""
+"""The `image_match` reward, which compares a caption with its photo by a model of CLIP's family."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -12,31 +13,46 @@ from capcritic.common.sentences import Sentence, repeats_in, sentences_to_judge
 from capcritic.common.settings import Settings
 from capcritic.embedder.judges import PhotoTextModel
 from capcritic.embedder.serving.models import Model, Precision
-from capcritic.reward_server.rewards.base import Batch, Reward, Table, combined
+from capcritic.reward_server.rewards.base import Reward, Table, combined
+from capcritic.reward_server.rewards.batch import Batch
 from capcritic.reward_server.rewards.traits import Traits
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
-# The model's own odds are 0 or 1 for most captions, which would leave nothing to rank them by.
+# The model's own probabilities are 0 or 1 for most captions, which would leave nothing to rank them by.
 _TEMPERATURE = 6
-_REPEAT_COST, _CUT_OFF_SHARE = 4, 0.8
-_ENOUGH_FOR_A_SENTENCE = 0.25
+_REPEAT_COST = 4
+# When the end token is scored, a caption that was cut off at the length limit keeps this fraction of its score.
+_CUT_OFF_FACTOR = 0.8
+# An explanation lists the sentences whose match probability is below this.
+_MIN_SUPPORTED_PROBABILITY = 0.25
 
 
-class _Seen(NamedTuple):
+class _EmbeddedCaption(NamedTuple):
+    """A caption's sentences, with their embeddings and that of its photo."""
+
     sentences: list[Sentence]
-    vectors: Table
-    photo: Table
+    sentence_vectors: Table
+    photo_vector: Table
+    """The photo's embedding times the model's logit scale, followed by the model's logit bias."""
 
-    def chances(self, vectors: Table) -> Table:
-        """How well the photo fits each of these directions, from 0 to 1."""
-        cosines = vectors @ self.photo[:-1] / np.linalg.norm(vectors, axis=-1)
-        return 1 / (1 + np.exp(-(cosines + self.photo[-1]) / _TEMPERATURE))
+    def match_probability(self, text_vectors: Table) -> Table:
+        """Returns how well the photo fits one text vector, or each of several, from 0 to 1."""
+        scaled_cosines = text_vectors @ self.photo_vector[:-1] / np.linalg.norm(text_vectors, axis=-1)
+        logits = scaled_cosines + self.photo_vector[-1]
+        return 1 / (1 + np.exp(-logits / _TEMPERATURE))
 
 
 class ImageMatch(Reward):
+    """`image_match` measures how well a caption fits its photo, from 0 to 1. It needs no references.
+
+    It embeds one sentence at a time, so a long caption is never truncated. Repetition lowers the score.
+    """
+
     class Settings(Settings):
         model: str = Field(default="google/siglip-base-patch16-224", min_length=1)
+        """The name or path of a model of CLIP's family."""
         precision: Precision = "float32"
+        """The number format that the model runs in."""
 
     needs = ("photo",)
     traits = Traits(reads_tokens=False, reads_sentences=True)
@@ -48,35 +64,53 @@ class ImageMatch(Reward):
         ]
 
     def fingerprint(self, of_models: Sequence[str]) -> str:
-        return combined([*of_models, f"image_match {_TEMPERATURE} {_REPEAT_COST} {_CUT_OFF_SHARE}"])
+        return combined([*of_models, f"image_match {_TEMPERATURE} {_REPEAT_COST} {_CUT_OFF_FACTOR}"])
 
     def recurring(self, data: CaptionSet) -> list[tuple[Model, Sequence[Photo]]]:
         return [(self.models[0], data.photos)]
 
     def score(self, batch: Batch, state: None) -> Table:
-        """The sentences' vectors are added up, so that true details raise the score and invented ones lower it."""
         scores = np.zeros(len(batch.captions))
-        for row, seen in enumerate(self._seen(batch)):
-            if words := [len(sentence.words) for sentence in seen.sentences]:
-                repeated = repeats_in(seen.sentences) / sum(words)
-                scores[row] = seen.chances(words @ seen.vectors) / (1 + _REPEAT_COST * repeated)
-        return np.where(batch.end_token & ~batch.ended, _CUT_OFF_SHARE * scores, scores)
+        for row, caption in enumerate(self._embed(batch)):
+            if not caption.sentences:
+                continue
+            # The sentences' vectors are added up, so that true details raise the score and invented ones lower it.
+            word_counts = [len(sentence.words) for sentence in caption.sentences]
+            caption_vector = word_counts @ caption.sentence_vectors
+            repeated_fraction = repeats_in(caption.sentences) / sum(word_counts)
+            scores[row] = caption.match_probability(caption_vector) / (1 + _REPEAT_COST * repeated_fraction)
+
+        is_cut_off = batch.end_token & ~batch.ended
+        return np.where(is_cut_off, _CUT_OFF_FACTOR * scores, scores)
 
     def explain(self, batch: Batch, state: None) -> list[Explanation]:
-        def explanation(text: str, seen: _Seen) -> Explanation:
-            judged = zip(seen.sentences, seen.chances(seen.vectors), strict=True)
-            lacking = [Excerpt.of(text, each.span, fit) for each, fit in judged if fit < _ENOUGH_FOR_A_SENTENCE]
-            return Explanation(caption=text, unsupported_sentences=lacking)
+        """Lists the sentences of each caption that fit the photo poorly."""
+        explanations = []
+        for text, caption in zip(batch.captions, self._embed(batch), strict=True):
+            probabilities = caption.match_probability(caption.sentence_vectors)
+            unsupported = []
+            for sentence, probability in zip(caption.sentences, probabilities, strict=True):
+                if probability < _MIN_SUPPORTED_PROBABILITY:
+                    unsupported.append(Excerpt.of(text, sentence.span, probability))
+            explanations.append(Explanation(caption=text, unsupported_sentences=unsupported))
+        return explanations
 
-        return [*map(explanation, batch.captions, self._seen(batch))]
-
-    def _seen(self, batch: Batch) -> Iterator[_Seen]:
+    def _embed(self, batch: Batch) -> Iterator[_EmbeddedCaption]:
+        """Yields each caption of the batch with its embeddings."""
         for rows in batch.slices():
-            captions = [sentences_to_judge(batch.captions[row]) for row in rows]
-            texts = [sentence.text for sentences in captions for sentence in sentences]
-            photos = {batch.photos[row].digest: batch.photos[row] for row in rows}
-            vectors = batch.models.encode(self.models[0], texts, [*photos.values()]).astype(np.float64)
-            *by_caption, of_photos = np.split(vectors, np.cumsum([*map(len, captions)]))
-            by_digest = dict(zip(photos, of_photos, strict=True))
-            for row, sentences, own in zip(rows, captions, by_caption, strict=True):
-                yield _Seen(sentences, own[:, :-1], by_digest[batch.photos[row].digest])
+            sentences_by_caption = [sentences_to_judge(batch.captions[row]) for row in rows]
+            texts = [sentence.text for sentence in chain.from_iterable(sentences_by_caption)]
+            photo_by_digest = {batch.photos[row].digest: batch.photos[row] for row in rows}
+
+            # The result has a row for each sentence, and then one for each photo.
+            vectors = batch.models.encode(self.models[0], texts, list(photo_by_digest.values())).astype(np.float64)
+            caption_ends = np.cumsum([len(sentences) for sentences in sentences_by_caption])
+            *vectors_by_caption, photo_vectors = np.split(vectors, caption_ends)
+            vector_by_digest = dict(zip(photo_by_digest, photo_vectors, strict=True))
+
+            for row, sentences, sentence_vectors in zip(rows, sentences_by_caption, vectors_by_caption, strict=True):
+                yield _EmbeddedCaption(
+                    sentences=sentences,
+                    sentence_vectors=sentence_vectors[:, :-1],  # Only a photo's last column is used.
+                    photo_vector=vector_by_digest[batch.photos[row].digest],
+                )

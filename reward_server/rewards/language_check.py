@@ -1,7 +1,6 @@
 """Refuses to score references in another language with models that read only English."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain
 
 import regex
 
@@ -10,52 +9,77 @@ from capcritic.common.readers.prose import is_a_tag_list, share
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.english import foreign_language
 
-_IMAGES_SAMPLED = 200
-_NOTABLE_SHARE = 0.25
+_MAX_IMAGES_SAMPLED = 200
+_REFERENCES_SAMPLED_PER_IMAGE = 2
+_MIN_FOREIGN_FRACTION = 0.25
+_MAX_CHARACTERS_SCREENED = 1000
+_MAX_CHARACTERS_TOKENIZED = 500
+
 # Other languages seldom have these words, and an English sentence seldom lacks them for long.
 _ENGLISH_WORDS = frozenset("the of and with at that from their while next".split())
-_SHARE_OF_ENGLISH_WORDS = 0.08
-_FEWEST_WORDS = 4
-_has_another_script = regex.compile(r"[^\P{L}\p{Latin}]").search
-_opens_in_ascii = regex.compile(r"(?:[A-Za-z'-]+,? ){3}").match
+_MIN_ENGLISH_WORD_FRACTION = 0.08
+_MIN_WORDS_IN_A_SENTENCE = 4
+_NON_LATIN_LETTER = regex.compile(r"[^\P{L}\p{Latin}]")
+_THREE_ASCII_WORDS = regex.compile(r"(?:[A-Za-z'-]+,? ){3}")
 
 
 def require_readable(rewards: Iterable[Reward], references: Sequence[Sequence[str]]) -> None:
-    """Only the references are judged, which are by image. A policy may write anything, and is scored as it is."""
+    """Raises `RequestError` if the references are in a language that one of the rewards' models cannot read.
+
+    `references` has a list for each image. Captions are never checked, since a policy may write anything.
+    """
     if not references:
         return
-    models = [model for reward in rewards for model in reward.models]
-    readers = [model.reads_text_as for model in models if model.reads_text_as]
-    if not readers:
+    text_readers = []
+    for reward in rewards:
+        text_readers += [model.reads_text_as for model in reward.models if model.reads_text_as]
+    if not text_readers:
         return
-    images = range(0, len(references), len(references) // _IMAGES_SAMPLED + 1)
-    texts = [*chain.from_iterable(references[image][:2] for image in images)]
-    doubtful = [text for text in texts if _may_be_foreign(text)]
-    if not doubtful or len(doubtful) < _NOTABLE_SHARE * len(texts):
+
+    sample = _sample_references(references)
+    suspect_texts = [text for text in sample if _may_be_foreign(text)]
+    if not suspect_texts or len(suspect_texts) < _MIN_FOREIGN_FRACTION * len(sample):
         return
+
     with needs_extra("models"):
-        language = foreign_language(doubtful)
+        language = foreign_language(suspect_texts)
         if language is None:
             return
         from capcritic.embedder.text.languages import cannot_read
 
+    truncated_texts = [text[:_MAX_CHARACTERS_TOKENIZED] for text in suspect_texts]
     problems = []
-    for name, setting, multilingual in readers:
-        if cannot_read(name, setting, [text[:500] for text in doubtful]):
-            problems.append(f"\n  {setting} is {name}. Set it to one that can, such as {multilingual}.")
+    for model_name, setting, multilingual_model in text_readers:
+        if cannot_read(model_name, setting, truncated_texts):
+            problems.append(f"\n  {setting} is {model_name}. Set it to one that can, such as {multilingual_model}.")
     if problems:
+        distinct_problems = "".join(dict.fromkeys(problems))
         raise RequestError(
             f"The references seem to be in another language than English ('{language}'), which these models cannot "
-            f"read:{''.join(dict.fromkeys(problems))}\nOr use chrf or cider, which need no model."
+            f"read:{distinct_problems}\nOr use chrf or cider, which need no model."
         )
 
 
+def _sample_references(references: Sequence[Sequence[str]]) -> list[str]:
+    """Returns the first few references of evenly spaced images."""
+    step = len(references) // _MAX_IMAGES_SAMPLED + 1
+    sample: list[str] = []
+    for image in range(0, len(references), step):
+        sample.extend(references[image][:_REFERENCES_SAMPLED_PER_IMAGE])
+    return sample
+
+
 def _may_be_foreign(text: str) -> bool:
-    """English captions quote signs, and name people, species and dishes. A classifier takes those for foreign."""
-    words = text[:1000].split()
-    if share(words, lambda word: word.lower() in _ENGLISH_WORDS) >= _SHARE_OF_ENGLISH_WORDS:
+    """Returns whether a text may be a sentence in another language, and so is worth showing to a language detector.
+
+    English captions quote signs, and name people, species and dishes. A detector would take those for foreign.
+    """
+    beginning = text[:_MAX_CHARACTERS_SCREENED]
+    words = beginning.split()
+    if share(words, lambda word: word.lower() in _ENGLISH_WORDS) >= _MIN_ENGLISH_WORD_FRACTION:
         return False
-    if _has_another_script(text[:1000]):
-        return not _opens_in_ascii(text)
-    is_a_title = all(map(str.istitle, words))
-    return len(words) >= _FEWEST_WORDS and not is_a_title and not is_a_tag_list(text)
+    if _NON_LATIN_LETTER.search(beginning):
+        return not _THREE_ASCII_WORDS.match(text)
+
+    is_title_case = all(word.istitle() for word in words)
+    return len(words) >= _MIN_WORDS_IN_A_SENTENCE and not is_title_case and not is_a_tag_list(text)

@@ -1,4 +1,4 @@
-"""SPICE 1.0. Its jar reads a whole file and ends, so each call is one Java process."""
+"""SPICE 1.0, run in Java. Its jar reads a whole file and exits, so each call starts one Java process."""
 
 import json
 import math
@@ -12,20 +12,27 @@ from itertools import chain, pairwise
 from pathlib import Path
 
 from capcritic.common.errors import RewardError
-from capcritic.reward_server.rewards.base import Batch, Reward
+from capcritic.reward_server.rewards.base import Reward
+from capcritic.reward_server.rewards.batch import Batch
 from capcritic.reward_server.rewards.english import coco_folder, require_english, sanitized
 from capcritic.reward_server.rewards.traits import Traits
 
 _CORENLP_JARS = ("stanford-corenlp-3.6.0.jar", "stanford-corenlp-3.6.0-models.jar")
 # The jar formats its output with Java's JavaScript engine, which Java 15 removed.
-_NEWEST_JAVA = 14
-_SECONDS_TO_START, _SECONDS_PER_CAPTION = 600, 2
+_MAX_JAVA_VERSION = 14
+_STARTUP_TIMEOUT_SECONDS = 600
+_TIMEOUT_SECONDS_PER_CAPTION = 2
 
 SpiceScores = dict[str, dict[str, float]]
-"""By category ("All", "Object", ...), then by measure ("f", "pr", "re", ...)."""
+"""One caption's scores, by category ("All", "Object", ...) and then by measure ("f", "pr", "re", ...)."""
 
 
 class Spice(Reward):
+    """SPICE is the F-score of the objects, attributes and relations that a caption shares with its references.
+
+    It is from 0 to 1. It parses English into scene graphs, which is too slow for training, so it is only a metric.
+    """
+
     traits = Traits(title="SPICE", metric_only=True)
     needs = ("references",)
 
@@ -33,74 +40,82 @@ class Spice(Reward):
         spice_command()
 
     def score(self, batch: Batch, state: None) -> list[float]:
-        return [scores["All"]["f"] for scores in spice(*english_tokens(batch, self.traits.title))]
-
-
-def spice_command() -> list[str]:
-    """Raises, naming all that is missing, unless SPICE can run."""
-    folder, java = coco_folder("spice"), _java_command()
-    needs = []
-    if missing := [name for name in _CORENLP_JARS if not (folder / "lib" / name).is_file()]:
-        needs.append(
-            f"Stanford CoreNLP's {' and '.join(missing)} in {folder / 'lib'}. To download them, run: "
-            f"{sys.executable} -m pycocoevalcap.spice.get_stanford_models"
-        )
-    banner = _run([java[0], "-version"], _SECONDS_TO_START)
-    if (version := re.search(r'version "(\d+)', banner)) and int(version[1]) > _NEWEST_JAVA:
-        needs.append(
-            f"Java 8 to {_NEWEST_JAVA} first on the PATH, where there is Java {version[1]}. "
-            "To get one, run: conda install -c conda-forge openjdk=11"
-        )
-    if needs:
-        raise RewardError("SPICE needs " + "\nIt also needs ".join(needs))
-    return [*java, "-Xmx8G", "-jar", str(folder / "spice-1.0.jar")]
-
-
-def spice(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> list[SpiceScores]:
-    items = [
-        {"image_id": number, "test": sanitized(candidate), "refs": [*map(sanitized, texts)]}
-        for number, (candidate, texts) in enumerate(zip(candidates, references, strict=True))
-    ]
-    deadline = _SECONDS_TO_START + _SECONDS_PER_CAPTION * (len(candidates) + sum(map(len, references)))
-    with tempfile.TemporaryDirectory(prefix="capcritic-spice-") as folder:
-        given, scored = Path(folder, "captions.json"), Path(folder, "scores.json")
-        given.write_text(json.dumps(items))
-        _run([*spice_command(), str(given), "-out", str(scored), "-subset", "-silent"], deadline)
-        try:
-            by_number = {int(item["image_id"]): item["scores"] for item in json.loads(scored.read_bytes())}
-            scores = [_as_numbers(by_number[number]) for number in range(len(items))]
-            if any(math.isnan(each["All"]["f"]) for each in scores):
-                raise ValueError("an image has none")
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise RewardError(f"SPICE did not give a score for every image: {error!r}") from error
-    return scores
-
-
-def _as_numbers(scores: dict[str, dict[str, float | None]]) -> SpiceScores:
-    """A category that neither side mentions has no score."""
-    return {
-        category: {name: math.nan if value is None else float(value) for name, value in measures.items()}
-        for category, measures in scores.items()
-    }
-
-
-def _run(command: list[str], deadline_seconds: float) -> str:
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=deadline_seconds)
-    except subprocess.TimeoutExpired:
-        raise RewardError(f"SPICE gave no answer in {deadline_seconds:,g} seconds.") from None
-    said = (done.stdout + done.stderr).decode(errors="replace").strip()
-    if done.returncode:
-        raise RewardError(f"SPICE's Java process failed: {said[-2000:]}")
-    return said
+        candidates, references = english_tokens(batch, self.traits.title)
+        return [scores["All"]["f"] for scores in spice(candidates, references)]
 
 
 def english_tokens(batch: Batch, metric: str) -> tuple[list[str], list[list[str]]]:
-    """The captions, and each one's references."""
-    require_english([*chain.from_iterable(batch.references)], "references", metric)
+    """Returns the tokenized captions, and each one's tokenized references.
+
+    Raises an error that names `metric` if either the captions or the references are not in English.
+    """
+    require_english(list(chain.from_iterable(batch.references)), "references", metric)
     require_english(batch.captions, "predictions", metric)
-    by_image = [batch.data.tokenized[start:stop] for start, stop in pairwise(batch.data.image_starts)]
-    return batch.tokenized, [by_image[number] for number in batch.numbers]
+    references_by_image = [batch.data.tokenized[start:stop] for start, stop in pairwise(batch.data.image_starts)]
+    return batch.tokenized, [references_by_image[number] for number in batch.numbers]
+
+
+def spice(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> list[SpiceScores]:
+    """Runs SPICE, and returns all the scores of each tokenized `candidates[i]` against `references[i]`."""
+    items = []
+    for index, (candidate, candidate_references) in enumerate(zip(candidates, references, strict=True)):
+        sanitized_references = [sanitized(reference) for reference in candidate_references]
+        items.append({"image_id": index, "test": sanitized(candidate), "refs": sanitized_references})
+
+    caption_count = len(candidates) + sum(map(len, references))
+    timeout_seconds = _STARTUP_TIMEOUT_SECONDS + _TIMEOUT_SECONDS_PER_CAPTION * caption_count
+    with tempfile.TemporaryDirectory(prefix="capcritic-spice-") as folder:
+        input_path = Path(folder, "captions.json")
+        output_path = Path(folder, "scores.json")
+        input_path.write_text(json.dumps(items))
+        _run_java([*spice_command(), str(input_path), "-out", str(output_path), "-subset", "-silent"], timeout_seconds)
+        try:
+            return _read_scores(output_path, len(items))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise RewardError(f"SPICE did not give a score for every image: {error!r}") from error
+
+
+def spice_command() -> list[str]:
+    """Returns the command that runs SPICE. If it cannot run, raises a `RewardError` that names all that is missing."""
+    folder = coco_folder("spice")
+    java = _java_command()
+    requirements = []
+
+    missing_jars = [name for name in _CORENLP_JARS if not (folder / "lib" / name).is_file()]
+    if missing_jars:
+        requirements.append(
+            f"Stanford CoreNLP's {' and '.join(missing_jars)} in {folder / 'lib'}. To download them, run: "
+            f"{sys.executable} -m pycocoevalcap.spice.get_stanford_models"
+        )
+
+    banner = _run_java([java[0], "-version"], _STARTUP_TIMEOUT_SECONDS)
+    version = re.search(r'version "(\d+)', banner)
+    if version and int(version[1]) > _MAX_JAVA_VERSION:
+        requirements.append(
+            f"Java 8 to {_MAX_JAVA_VERSION} first on the PATH, where there is Java {version[1]}. "
+            "To get one, run: conda install -c conda-forge openjdk=11"
+        )
+
+    if requirements:
+        raise RewardError("SPICE needs " + "\nIt also needs ".join(requirements))
+    return [*java, "-Xmx8G", "-jar", str(folder / "spice-1.0.jar")]
+
+
+def _read_scores(path: Path, count: int) -> list[SpiceScores]:
+    """Reads SPICE's output for `count` captions, in their order. Raises if any caption has no overall score."""
+    scores_by_index = {int(item["image_id"]): item["scores"] for item in json.loads(path.read_bytes())}
+    scores = [_nulls_to_nan(scores_by_index[index]) for index in range(count)]
+    if any(math.isnan(caption_scores["All"]["f"]) for caption_scores in scores):
+        raise ValueError("an image has none")
+    return scores
+
+
+def _nulls_to_nan(raw_scores: dict[str, dict[str, float | None]]) -> SpiceScores:
+    """Converts one caption's scores to floats. SPICE gives null for a category that neither side mentions."""
+    scores = {}
+    for category, measures in raw_scores.items():
+        scores[category] = {name: math.nan if value is None else float(value) for name, value in measures.items()}
+    return scores
 
 
 def _java_command() -> list[str]:
@@ -112,3 +127,16 @@ def _java_command() -> list[str]:
             "needs it."
         )
     return [java, "-Duser.language=en", "-Duser.country=US", "-Dfile.encoding=UTF-8"]
+
+
+def _run_java(command: list[str], timeout_seconds: float) -> str:
+    """Runs the command and returns its output. Raises `RewardError` if it fails or times out."""
+    try:
+        process = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout_seconds)
+    except subprocess.TimeoutExpired:
+        raise RewardError(f"SPICE gave no answer in {timeout_seconds:,g} seconds.") from None
+
+    output = (process.stdout + process.stderr).decode(errors="replace").strip()
+    if process.returncode:
+        raise RewardError(f"SPICE's Java process failed: {output[-2000:]}")
+    return output

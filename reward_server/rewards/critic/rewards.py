@@ -1,6 +1,7 @@
-"""The three rewards. Each is from 0 to 1, and needs nothing but the caption's own references."""
+"""The rewards `soft_match`, `critic` and `entailment`. Each needs nothing but the caption's own references."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 from pydantic import Field
@@ -10,7 +11,8 @@ from capcritic.common.sentences import sentences_in
 from capcritic.common.settings import Settings as BaseSettings
 from capcritic.embedder.judges import InferenceModel, WordModel
 from capcritic.embedder.serving.models import Model, Precision
-from capcritic.reward_server.rewards.base import Batch, Reward, Scores, Table, combined
+from capcritic.reward_server.rewards.base import Reward, Scores, Table, combined
+from capcritic.reward_server.rewards.batch import Batch
 from capcritic.reward_server.rewards.critic.evidence import Amounts, Evidence, amounts_of, gather
 from capcritic.reward_server.rewards.critic.explaining import explanation_of
 from capcritic.reward_server.rewards.critic.formula import EVEN, Constants, Judgment, support
@@ -19,19 +21,32 @@ from capcritic.reward_server.sets.caption_set import CaptionSet
 
 
 class SoftMatch(Reward):
+    """`soft_match` measures how much of the references a caption covers, and how little else it says, from 0 to 1.
+
+    It matches words, bigrams and sentences by their embeddings, so a paraphrase counts. The value is the weighted
+    harmonic mean of `coverage` and `faithfulness`, which are reported as parts.
+    """
+
     class Settings(BaseSettings):
         encoder: str = Field(default="sentence-transformers/all-MiniLM-L6-v2", min_length=1)
+        """The name or path of a transformers text encoder."""
         precision: Precision = "float32"
+        """The number format that the models run in."""
         own_pooling: bool = True
+        """Whether to use the pooling and the prompt that the encoder was published with, instead of a plain mean."""
 
     needs = ("references",)
     # Without a KL penalty, a weak captioner learns that it is safest to say little, and its grammar slips.
     traits = Traits(reads_tokens=False, reads_sentences=True, needs_kl_penalty=True)
-    _table, _constants = "soft_match", Constants()
+    _reward_name = "soft_match"
+    _constants = Constants()
 
     @property
     def models(self) -> list[Model]:
-        return [self._encoder, *filter(None, [self._classifier])]
+        classifier = self._classifier
+        if classifier is None:
+            return [self._encoder]
+        return [self._encoder, classifier]
 
     @property
     def _encoder(self) -> WordModel:
@@ -39,7 +54,7 @@ class SoftMatch(Reward):
             name=self.settings.encoder,
             precision=self.settings.precision,
             own_pooling=self.settings.own_pooling,
-            setting=f"{self._table}.encoder",
+            setting=f"{self._reward_name}.encoder",
         )
 
     @property
@@ -47,58 +62,90 @@ class SoftMatch(Reward):
         return None
 
     def fingerprint(self, of_models: Sequence[str]) -> str:
-        return combined([*of_models, f"{self._table} {self._constants}"])
+        return combined([*of_models, f"{self._reward_name} {self._constants}"])
 
     def recurring(self, data: CaptionSet) -> list[tuple[Model, Iterator[tuple[str, ...]]]]:
-        texts = (text for own in data.references for text in own)
-        return [(self._encoder, (sentence.pieces for text in texts for sentence in sentences_in(text)))]
+        return [(self._encoder, _reference_encoder_inputs(data))]
 
     def score(self, batch: Batch, state: None) -> Scores:
         coverage_weight = getattr(batch.request, "coverage_weight", None)
+        if coverage_weight is None:
+            coverage_weight = EVEN
+
         amounts = self.amounts(batch)
         judgment = Judgment.of(amounts, self._constants)
-        values = judgment.score(EVEN if coverage_weight is None else coverage_weight)
-        return Scores(values, self._parts(amounts, judgment))
+        return Scores(judgment.score(coverage_weight), parts=self._parts(amounts, judgment))
 
     def _parts(self, amounts: Amounts, judgment: Judgment) -> dict[str, Table]:
         return {"faithfulness": judgment.faithfulness, "coverage": judgment.coverage}
 
     def explain(self, batch: Batch, state: None) -> list[Explanation]:
-        references = ([*filter(sentences_in, batch.data.references[number])] for number in batch.numbers.tolist())
-        return [*map(explanation_of, batch.captions, _evidence(batch, self._encoder, self._classifier), references)]
+        """Says what each caption has that its references do not support, and what it misses of them."""
+        all_evidence = _gather_batch_evidence(batch, self._encoder, self._classifier)
+        explanations = []
+        for caption, image, evidence in zip(batch.captions, batch.numbers.tolist(), all_evidence, strict=True):
+            # The evidence leaves out any reference that has no sentence.
+            references = [text for text in batch.data.references[image] if sentences_in(text)]
+            explanations.append(explanation_of(caption, evidence, references))
+        return explanations
 
     def amounts(self, batch: Batch) -> Amounts:
-        return batch.derived(_amounts, self._encoder, self._classifier)
+        """Returns the formula's inputs for each caption. Rewards with the same models compute them only once."""
+        return batch.derived(_compute_batch_amounts, self._encoder, self._classifier)
 
 
 class Critic(SoftMatch):
+    """`critic` is `soft_match` with a penalty for sentences that the references contradict. It is from 0 to 1.
+
+    A natural language inference (NLI) classifier finds those sentences, so it also notices wrong counts and negation.
+    """
+
     class Settings(SoftMatch.Settings):
         classifier: str = Field(default="cross-encoder/nli-deberta-v3-xsmall", min_length=1)
+        """The name or path of an NLI classifier."""
 
-    _table = "critic"
+    _reward_name = "critic"
 
     @property
     def _classifier(self) -> InferenceModel:
-        settings = self.settings
         return InferenceModel(
-            name=settings.classifier, precision=settings.precision, setting=f"{self._table}.classifier"
+            name=self.settings.classifier,
+            precision=self.settings.precision,
+            setting=f"{self._reward_name}.classifier",
         )
 
 
 class Entailment(Critic):
-    """The critic with the verdicts in the lead. By themselves, they would pay most for "someone is outside"."""
+    """`entailment` is `critic` with most of the weight on the NLI classifier's verdicts. It is from 0 to 1.
 
-    _table, _constants = "entailment", Constants(words=0.25, phrases=0.1, contradicted=1.5, left_open=0.3)
+    The verdicts alone are reported as the part `support`. They would be a poor reward, because they are highest for a
+    vague caption such as "someone is outside".
+    """
+
+    _reward_name = "entailment"
+    _constants = Constants(words=0.25, phrases=0.1, contradicted=1.5, left_open=0.3)
 
     def _parts(self, amounts: Amounts, judgment: Judgment) -> dict[str, Table]:
         return {"support": support(amounts)}
 
 
-def _evidence(batch: Batch, encoder: WordModel, classifier: InferenceModel | None) -> Iterator[Evidence | None]:
+def _reference_encoder_inputs(data: CaptionSet) -> Iterator[tuple[str, ...]]:
+    """Yields every sentence of every reference, in the form that the encoder takes."""
+    for reference in chain.from_iterable(data.references):
+        for sentence in sentences_in(reference):
+            yield sentence.pieces
+
+
+def _gather_batch_evidence(
+    batch: Batch, encoder: WordModel, classifier: InferenceModel | None
+) -> Iterator[Evidence | None]:
+    """Yields the evidence for each caption. It runs the models on one slice at a time, to limit memory."""
     for rows in batch.slices():
         yield from gather(batch, rows, encoder, classifier)
 
 
-def _amounts(batch: Batch, encoder: WordModel, classifier: InferenceModel | None) -> Amounts:
-    rows = [*map(amounts_of, _evidence(batch, encoder, classifier))]
-    return Amounts(*np.reshape(rows, (-1, len(Amounts._fields))).T)
+def _compute_batch_amounts(batch: Batch, encoder: WordModel, classifier: InferenceModel | None) -> Amounts:
+    """Returns an `Amounts` in which each field is an array, with one number for each caption."""
+    rows = [amounts_of(evidence) for evidence in _gather_batch_evidence(batch, encoder, classifier)]
+    columns = np.reshape(rows, (-1, len(Amounts._fields))).T
+    return Amounts(*columns)
