@@ -1,1 +1,1 @@
-"""From a request to its answer: finding the captions, scoring them, and their advantages."""
+"""Turns a scoring request into its answer: extracts the captions, scores them, and computes their advantages."""

@@ -1,9 +1,8 @@
-"""A request's completions, as the captions that are scored and the filler that is paid for."""
+"""Divides a request's completions into the captions that are scored and the filler that is penalised."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
 from typing import Self
 
 import numpy as np
@@ -17,74 +16,114 @@ from capcritic.common.messages import ScoreRequest
 from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS
 from capcritic.common.sentences import has_too_many_sentences
 from capcritic.common.tokenizer import spaced_tokens
-from capcritic.reward_server.rewards.base import Batch
-from capcritic.reward_server.scoring import filler
-from capcritic.reward_server.scoring.filler import filler_in, has_no_room_for_filler
+from capcritic.reward_server.rewards.batch import Batch
+from capcritic.reward_server.scoring.filler import (
+    MAX_PLAIN_GAP,
+    count_filler_units,
+    is_plain_text,
+    may_contain_markdown,
+    remove_markdown,
+)
 
+# This returns a match if the text has any letter or digit.
 has_a_word = re.compile(r"[^\W_]").search
 
 
 @dataclass(frozen=True)
 class CompletionBatch:
+    """The captions that were extracted from a list of completions."""
+
     captions: list[str]
+    """The text to score for each completion."""
     extracted: Sequence[str | None] | None = None
-    """If any completion was more than its caption: each one's, or None where its reasoning never closed."""
-    suspects: Sequence[tuple[int, Extracted]] = ()
-    """Those that may have filler, with their places."""
+    """The captions as extracted, with None where the reasoning never closed. The list is None if nothing was cut."""
+    filler_suspects: Sequence[tuple[int, Extracted]] = ()
+    """The completions that may contain filler, each with its index."""
     too_long: Sequence[bool] | None = None
-    """If any caption had too many sentences: which did."""
+    """Whether each caption had too many sentences. It is None if none had."""
 
     @classmethod
     def of(cls, texts: list[str], request: ScoreRequest) -> Self:
-        by_pattern = is_pattern(request.extract)
-        joined = "a".join(texts)
-        is_marked = by_pattern or may_be_wrapped(joined) or filler.may_hold_markdown(joined)
-        if (
-            not is_marked
-            and has_no_room_for_filler(joined)
-            and max(map(len, texts), default=0) <= MAX_CAPTION_CHARACTERS
-        ):
-            # Here, a text without a word has three characters at most.
-            shortest = min(map(len, texts), default=0) if request.filler_penalty else 4
-            return cls(texts if shortest > 3 else [text if has_a_word(text) else "" for text in texts])
-        if len(longest := max(texts, key=len)) > MAX_COMPLETION_CHARACTERS:
-            raise RequestError(f"{_field_of(longest, request)}: over {MAX_COMPLETION_CHARACTERS:,} characters.")
-        try:
-            found = [caption_in(text, request.extract) for text in texts]
-        except SettingError as error:
-            raise RequestError(str(error)) from None
-        for text, each in zip(texts, found, strict=True):
-            if len(each.caption) > MAX_CAPTION_CHARACTERS:
-                raise RequestError(f"{_field_of(text, request)}: a caption over {MAX_CAPTION_CHARACTERS:,} characters.")
-        captions = [each.caption for each in found]
-        extracted = None if captions == texts else [None if each.unfinished else each.caption for each in found]
+        """Extracts the captions with the request's options. Raises `RequestError` if a text is too long."""
+        uses_pattern = is_pattern(request.extract)
+        if not uses_pattern and _are_plain_captions(texts):
+            # A plain text that is longer than MAX_PLAIN_GAP must have a word, which usually saves searching for one.
+            if request.filler_penalty and min(map(len, texts), default=0) <= MAX_PLAIN_GAP:
+                return cls([text if has_a_word(text) else "" for text in texts])
+            return cls(texts)
+
+        extractions = _extract_all(texts, request)
+        captions = [extraction.caption for extraction in extractions]
+        extracted = None
+        if captions != texts:
+            extracted = [None if extraction.unfinished else extraction.caption for extraction in extractions]
         if not request.filler_penalty:
             return cls(captions, extracted)
-        suspect = (by_pattern or may_be_wrapped(text) or not has_no_room_for_filler(text) for text in texts)
-        captions = [filler.without_markdown(text) if has_a_word(text) else "" for text in captions]
-        return cls(captions, extracted, [*compress(enumerate(found), suspect)])
+
+        filler_suspects = []
+        for index, text in enumerate(texts):
+            if uses_pattern or may_be_wrapped(text) or not is_plain_text(text):
+                filler_suspects.append((index, extractions[index]))
+        captions = [remove_markdown(caption) if has_a_word(caption) else "" for caption in captions]
+        return cls(captions, extracted, filler_suspects)
 
     def within_the_sentence_limit(self) -> Self:
-        too_long = [*map(has_too_many_sentences, self.captions)]
+        """Returns the batch with an empty caption in place of each one that has too many sentences."""
+        too_long = [has_too_many_sentences(caption) for caption in self.captions]
         if not any(too_long):
             return self
         captions = ["" if is_too_long else text for text, is_too_long in zip(self.captions, too_long, strict=True)]
         return replace(self, captions=captions, too_long=too_long)
 
     def filler(self, batch: Batch) -> NDArray[np.float64] | None:
-        """In units, if there is any."""
+        """Returns each completion's units of filler, or None if no completion has any."""
+        if not self.filler_suspects:
+            return None
+
         units = np.zeros(len(self.captions))
-        for at, found in self.suspects:
+        for index, extraction in self.filler_suspects:
             check_deadline()
-            if found.marked.isascii():  # Every tokenizer sees its letters.
-                units[at] = filler_in(found, "")
-            elif found.caption == self.captions[at]:
-                units[at] = filler_in(found, batch.tokenized[at])
+            if extraction.marked.isascii():
+                tokenized = ""  # No tokenizer drops ASCII letters, so the tokens are not needed.
+            elif extraction.caption == self.captions[index]:
+                tokenized = batch.tokenized[index]
             else:
-                units[at] = filler_in(found, spaced_tokens(found.caption, batch.data.tokenizer))
-        return units if self.suspects and units.any() else None
+                tokenized = spaced_tokens(extraction.caption, batch.data.tokenizer)
+            units[index] = count_filler_units(extraction, tokenized)
+        return units if units.any() else None
 
 
-def _field_of(text: str, request: ScoreRequest) -> str:
-    at, item = next(each for each in enumerate(request.items) if text in (*each[1].captions, each[1].baseline_caption))
-    return f"items[{at}].{f'captions[{item.captions.index(text)}]' if text in item.captions else 'baseline_caption'}"
+def _are_plain_captions(texts: list[str]) -> bool:
+    """Returns True if no text can have anything to remove or to penalise. This is the usual case, and a fast path."""
+    # The texts are searched all at once. A letter between them keeps a run of symbols from spanning two of them.
+    joined = "a".join(texts)
+    if may_be_wrapped(joined) or may_contain_markdown(joined) or not is_plain_text(joined):
+        return False
+    return max(map(len, texts), default=0) <= MAX_CAPTION_CHARACTERS
+
+
+def _extract_all(texts: list[str], request: ScoreRequest) -> list[Extracted]:
+    """Extracts each completion's caption. Raises `RequestError` if a completion or a caption is too long."""
+    longest = max(texts, key=len)
+    if len(longest) > MAX_COMPLETION_CHARACTERS:
+        raise RequestError(f"{_field_path(longest, request)}: over {MAX_COMPLETION_CHARACTERS:,} characters.")
+
+    try:
+        extractions = [caption_in(text, request.extract) for text in texts]
+    except SettingError as error:
+        raise RequestError(str(error)) from None
+
+    for text, extraction in zip(texts, extractions, strict=True):
+        if len(extraction.caption) > MAX_CAPTION_CHARACTERS:
+            raise RequestError(f"{_field_path(text, request)}: a caption over {MAX_CAPTION_CHARACTERS:,} characters.")
+    return extractions
+
+
+def _field_path(text: str, request: ScoreRequest) -> str:
+    """Returns where the request has this text, such as `items[2].captions[0]`, for an error message."""
+    for index, item in enumerate(request.items):
+        if text in item.captions:
+            return f"items[{index}].captions[{item.captions.index(text)}]"
+        if text == item.baseline_caption:
+            return f"items[{index}].baseline_caption"
+    raise AssertionError("every text comes from the request")

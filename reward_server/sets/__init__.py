@@ -1,1 +1,1 @@
-"""Reference sets as they are stored: their format, the disk and Redis, and making one ready to score with."""
+"""Reference sets: their form in memory, their stored format, and the disk and Redis stores that keep them."""

@@ -1,4 +1,7 @@
-"""Lists and look-ups in flat arrays. Ray's actors share those, where each would need its own copy of a list or dict."""
+"""A list and an index of ids that are kept in flat arrays.
+
+Ray's actors share such arrays in memory, whereas each actor would need its own copy of a Python list or dict.
+"""
 
 import hashlib
 import json
@@ -8,37 +11,48 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+_DIGEST_BYTES = 16
+
 
 class Packed(Sequence[Any]):
-    """Each row is kept as JSON, and `restore` is given what that reads as."""
+    """A read-only list whose rows are stored as JSON, one after another, in a single array of bytes."""
 
     def __init__(self, rows: Iterable[Any], restore: Callable[[Any], Any]) -> None:
-        texts = [json.dumps(row).encode() for row in rows]
-        self._json, self._restore = np.frombuffer(b"".join(texts), np.uint8), restore
-        self._starts = np.cumsum([0, *map(len, texts)])
+        """`restore` turns a row's parsed JSON back into the row."""
+        encoded_rows = [json.dumps(row).encode() for row in rows]
+        self._json = np.frombuffer(b"".join(encoded_rows), np.uint8)
+        self._starts = np.cumsum([0, *map(len, encoded_rows)])
+        self._restore = restore
 
     def __len__(self) -> int:
         return len(self._starts) - 1
 
     def __getitem__(self, row: Any) -> Any:
-        return self._restore(json.loads(self._json[self._starts[row] : self._starts[row + 1]].tobytes()))
+        encoded_row = self._json[self._starts[row] : self._starts[row + 1]].tobytes()
+        return self._restore(json.loads(encoded_row))
 
 
 class IdIndex:
+    """An index from an image's id to its position in a list of ids. It does a binary search of the ids' hashes."""
+
     def __init__(self, image_ids: Sequence[str]) -> None:
-        digests = _digests(image_ids)
+        digests = _hash_ids(image_ids)
         self._numbers = digests.argsort()
         self._sorted_digests = digests[self._numbers]
 
     def numbers_of(self, image_ids: Sequence[str]) -> NDArray[np.int64]:
-        """Each one's place in the list that this was made from. Raises KeyError for the first that has none."""
-        digests = _digests(image_ids)
-        places = self._sorted_digests.searchsorted(digests).clip(max=len(self._numbers) - 1)
-        if len(unknown := np.flatnonzero(self._sorted_digests[places] != digests)):
+        """Returns each id's position in the indexed list. Raises `KeyError` for the first id that is not in it."""
+        digests = _hash_ids(image_ids)
+        sorted_positions = self._sorted_digests.searchsorted(digests).clip(max=len(self._numbers) - 1)
+        unknown = np.flatnonzero(self._sorted_digests[sorted_positions] != digests)
+        if len(unknown):
             raise KeyError(image_ids[unknown[0]])
-        return self._numbers[places]
+        return self._numbers[sorted_positions]
 
 
-def _digests(image_ids: Sequence[str]) -> NDArray[np.bytes_]:
-    hashes = (hashlib.blake2b(each.encode(errors="surrogatepass"), digest_size=16) for each in image_ids)
-    return np.frombuffer(b"".join(each.digest() for each in hashes), "S16")
+def _hash_ids(image_ids: Sequence[str]) -> NDArray[np.bytes_]:
+    digests = [
+        hashlib.blake2b(image_id.encode(errors="surrogatepass"), digest_size=_DIGEST_BYTES).digest()
+        for image_id in image_ids
+    ]
+    return np.frombuffer(b"".join(digests), f"S{_DIGEST_BYTES}")

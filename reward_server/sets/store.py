@@ -1,8 +1,7 @@
-"""Where reference sets are kept: a folder, or Redis."""
+"""The two stores that keep reference sets: a folder, and Redis."""
 
 import re
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,27 +15,42 @@ from capcritic.common.files import write_atomically, writing
 from capcritic.common.redis_connection import RedisConnection
 from capcritic.reward_server.sets.summary import DamagedSet, SetSummary, parse_summary
 
-_is_a_summary = re.compile(r"[0-9a-f]{32}\.json").fullmatch
+_SUMMARY_FILE_NAME = re.compile(r"[0-9a-f]{32}\.json")
+_LOCK_TIMEOUT_SECONDS = 60
+
+_SUMMARIES_KEY = "capcritic:sets"  # A Redis hash from each set's name to its summary.
+_SET_KEY = "capcritic:set:{}"
+_REDIS_TIMEOUT_SECONDS = 3
+_REDIS_UPLOAD_TIMEOUT_SECONDS = 60  # A timeout covers the sending of a whole value.
+_SAVE_POLL_SECONDS = 0.02
+# Managed servers, their proxies and access control lists refuse a command with one of these words.
+_COMMAND_REFUSED = re.compile(r"(?i)unknown|permission|not (?:allowed|supported)|unsupported|disabled|restricted")
 
 
 class SetStore(Protocol):
-    """Several servers may share one. Any failure is a `StorageError`."""
+    """A durable store of reference sets, which several servers may share. Any failure raises `StorageError`."""
 
     def put(self, summary: SetSummary, stored: bytes) -> None:
-        """Once this returns, the set survives the death of any process."""
+        """Stores a set's bytes and its summary. Once this returns, the set survives the death of any process."""
 
-    def get(self, name: str) -> bytes | None: ...
+    def get(self, name: str) -> bytes | None:
+        """Returns a set's bytes, or None if there is no such set."""
 
-    def names(self) -> set[str]: ...
+    def names(self) -> set[str]:
+        """Returns the names of all the stored sets."""
 
     def summaries(self) -> list[SetSummary | DamagedSet]:
-        """In the order of their names."""
+        """Returns the summaries of all the stored sets, sorted by name."""
 
-    def delete(self, name: str) -> None: ...
+    def delete(self, name: str) -> None:
+        """Deletes a set, if it exists."""
 
 
 class DiskStore:
-    """`NAME.set` is the set, and `NAME.json` its summary. The summary is written last, and shows that it is there."""
+    """A `SetStore` in a folder, where `NAME.set` is a set and `NAME.json` is its summary.
+
+    The summary is written last and deleted first, so a set exists exactly when its summary does.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -45,96 +59,110 @@ class DiskStore:
 
     def put(self, summary: SetSummary, stored: bytes) -> None:
         path = self._folder / summary.reference_set
-        # Two writers of one set would share its draft file.
-        with writing(self._folder), FileLock(self._folder / ".lock", timeout=60):
+        with writing(self._folder), self._write_lock():
             write_atomically(path.with_suffix(".set"), stored)
             write_atomically(path.with_suffix(".json"), summary.model_dump_json().encode())
 
     def get(self, name: str) -> bytes | None:
-        return self._read(self._folder / f"{name}.set") if name in self.names() else None
+        if name not in self.names():
+            return None
+        return _read_if_present(self._folder / f"{name}.set")
 
     def names(self) -> set[str]:
         try:
-            return {path.stem for path in self._folder.iterdir() if _is_a_summary(path.name)}
+            return {path.stem for path in self._folder.iterdir() if _SUMMARY_FILE_NAME.fullmatch(path.name)}
         except FileNotFoundError:
             return set()
         except OSError as error:
             raise StorageError(f"Cannot read {self._folder}: {error.strerror}.") from error
 
     def summaries(self) -> list[SetSummary | DamagedSet]:
-        return [*filter(None, map(self._summary, sorted(self.names())))]
+        summaries = [self._read_summary(name) for name in sorted(self.names())]
+        return [summary for summary in summaries if summary is not None]
 
     def delete(self, name: str) -> None:
-        with writing(self._folder), FileLock(self._folder / ".lock", timeout=60):
+        with writing(self._folder), self._write_lock():
             for suffix in (".json", ".set"):
                 (self._folder / f"{name}{suffix}").unlink(missing_ok=True)
 
-    def _summary(self, name: str) -> SetSummary | DamagedSet | None:
+    def _write_lock(self) -> FileLock:
+        """Returns the folder's lock. Without it, two writers of one set would use the same temporary file."""
+        return FileLock(self._folder / ".lock", timeout=_LOCK_TIMEOUT_SECONDS)
+
+    def _read_summary(self, name: str) -> SetSummary | DamagedSet | None:
         try:
-            stored = self._read(self._folder / f"{name}.json")
+            stored = _read_if_present(self._folder / f"{name}.json")
         except StorageError as error:
             return DamagedSet(reference_set=name, detail=str(error))
-        return None if stored is None else parse_summary(name, stored)
-
-    @staticmethod
-    def _read(path: Path) -> bytes | None:
-        try:
-            with suppress(FileNotFoundError):  # Another server has just deleted it.
-                return path.read_bytes()
-        except OSError as error:
-            raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
-        return None
+        if stored is None:
+            return None
+        return parse_summary(name, stored)
 
 
-_SUMMARIES, _SET = "capcritic:sets", "capcritic:set:{}"
-# How managed servers, their proxies and access lists refuse a command.
-_is_withheld = re.compile(r"(?i)unknown|permission|not (?:allowed|supported)|unsupported|disabled|restricted").search
+def _read_if_present(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return None  # Another server has just deleted it.
+    except OSError as error:
+        raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 class RedisStore:
-    """A change is acknowledged once Redis has it on its own disk, unless it will not say."""
+    """A `SetStore` in Redis.
+
+    A change returns only once Redis has written it to disk, unless Redis refuses the commands that confirm a save.
+    """
 
     def __init__(self, url: str) -> None:
-        self._redis = RedisConnection(url, timeout_seconds=3)
-        # A timeout covers the sending of a whole value.
-        self._for_uploads = RedisConnection(url, timeout_seconds=60)
+        self._redis = RedisConnection(url, timeout_seconds=_REDIS_TIMEOUT_SECONDS)
+        self._upload_redis = RedisConnection(url, timeout_seconds=_REDIS_UPLOAD_TIMEOUT_SECONDS)
         self._confirms_saves = True
         self._require_no_eviction()
 
     def put(self, summary: SetSummary, stored: bytes) -> None:
         self._require_no_eviction()
         name = summary.reference_set
-        with self._for_uploads.client() as client:
-            client.pipeline().set(_SET.format(name), stored).hset(_SUMMARIES, name, summary.model_dump_json()).execute()
+        with self._upload_redis.client() as client:
+            transaction = client.pipeline()
+            transaction.set(_SET_KEY.format(name), stored)
+            transaction.hset(_SUMMARIES_KEY, name, summary.model_dump_json())
+            transaction.execute()
             self._wait_until_on_disk(client)
+
         if name not in self.names():
             raise StorageError(f"Redis at {self._redis.address} lost the set before saving it. Create it again.")
 
     def get(self, name: str) -> bytes | None:
         with self._redis.client() as client:
-            return client.get(_SET.format(name))
+            return client.get(_SET_KEY.format(name))
 
     def names(self) -> set[str]:
         with self._redis.client() as client:
-            return {name.decode(errors="replace") for name in client.hkeys(_SUMMARIES)}
+            return {name.decode(errors="replace") for name in client.hkeys(_SUMMARIES_KEY)}
 
     def summaries(self) -> list[SetSummary | DamagedSet]:
         with self._redis.client() as client:
-            found = sorted(client.hgetall(_SUMMARIES).items())
-        return [parse_summary(name.decode(errors="replace"), text) for name, text in found]
+            stored_by_name = client.hgetall(_SUMMARIES_KEY)
+        return [parse_summary(name.decode(errors="replace"), stored) for name, stored in sorted(stored_by_name.items())]
 
     def delete(self, name: str) -> None:
         with self._redis.client() as client:
-            client.pipeline().hdel(_SUMMARIES, name).delete(_SET.format(name)).execute()
+            transaction = client.pipeline()
+            transaction.hdel(_SUMMARIES_KEY, name)
+            transaction.delete(_SET_KEY.format(name))
+            transaction.execute()
             self._wait_until_on_disk(client)
 
     def _require_no_eviction(self) -> None:
+        """Raises `StorageError` if Redis is configured so that it may evict a set when its memory is full."""
         with self._redis.client() as client:
             try:
                 memory = client.info("memory")
             except ResponseError as error:
-                self._leave_durability_to_the_provider(error)
+                self._stop_confirming_if_refused(error)
                 return
+
         if memory.get("maxmemory") and memory.get("maxmemory_policy", "").startswith("allkeys"):
             raise StorageError(
                 f"Redis at {self._redis.address} has maxmemory-policy {memory['maxmemory_policy']}, so it may drop "
@@ -142,14 +170,19 @@ class RedisStore:
             )
 
     def _wait_until_on_disk(self, client: Any) -> None:
+        if not self._confirms_saves:
+            return
         try:
-            if self._confirms_saves and _status_once_saved(client) != "ok":
-                raise StorageError(f"Redis at {self._redis.address} cannot write to its disk. Its log says why.")
+            status = _wait_for_save(client)
         except ResponseError as error:
-            self._leave_durability_to_the_provider(error)
+            self._stop_confirming_if_refused(error)
+            return
+        if status != "ok":
+            raise StorageError(f"Redis at {self._redis.address} cannot write to its disk. Its log says why.")
 
-    def _leave_durability_to_the_provider(self, error: ResponseError) -> None:
-        if not _is_withheld(str(error)):
+    def _stop_confirming_if_refused(self, error: ResponseError) -> None:
+        """Stops confirming saves if the error says that a command is not allowed. Raises any other error again."""
+        if not _COMMAND_REFUSED.search(str(error)):
             raise error
         if self._confirms_saves:
             say(
@@ -159,21 +192,28 @@ class RedisStore:
         self._confirms_saves = False
 
 
-def _status_once_saved(client: Any) -> str:
-    """WAITAOF would do, but it needs Redis 7.2 and an append-only file, which is off by default."""
+def _wait_for_save(client: Any) -> str:
+    """Waits until Redis has written its data to disk, and returns the status of that write, which is "ok" on success.
+
+    WAITAOF would do this, but it needs Redis 7.2 and an append-only file, which is off by default.
+    """
     state = client.info("persistence")
-    if not {"aof_last_write_status", "rdb_last_bgsave_status"} <= state.keys():
+    if "aof_last_write_status" not in state or "rdb_last_bgsave_status" not in state:
+        # The word "unknown" makes the caller treat this as a refused command.
         raise ResponseError("its state of persistence is unknown")
+
     if state.get("aof_enabled"):
-        state = _state_once_zero(client, "aof_buffer_length", "aof_rewrite_in_progress", "aof_rewrite_scheduled")
+        state = _wait_until_zero(client, "aof_buffer_length", "aof_rewrite_in_progress", "aof_rewrite_scheduled")
         return state["aof_last_write_status"]
+
     while not _start_snapshot(client):
-        _state_once_zero(client, "rdb_bgsave_in_progress")
-    return _state_once_zero(client, "rdb_bgsave_in_progress")["rdb_last_bgsave_status"]
+        _wait_until_zero(client, "rdb_bgsave_in_progress")
+    state = _wait_until_zero(client, "rdb_bgsave_in_progress")
+    return state["rdb_last_bgsave_status"]
 
 
 def _start_snapshot(client: Any) -> bool:
-    """False if one is under way, which may have begun before our change."""
+    """Starts a snapshot. Returns False if one is already running, since that one may lack the latest change."""
     try:
         client.bgsave(schedule=False)
     except ResponseError as error:
@@ -183,8 +223,11 @@ def _start_snapshot(client: Any) -> bool:
     return True
 
 
-def _state_once_zero(client: Any, *counters: str) -> dict[str, Any]:
-    while any(map((state := client.info("persistence")).get, counters)):
+def _wait_until_zero(client: Any, *counters: str) -> dict[str, Any]:
+    """Polls `INFO persistence` until all these counters are 0, and returns its last reply."""
+    while True:
+        state = client.info("persistence")
+        if not any(state.get(counter) for counter in counters):
+            return state
         check_deadline()
-        time.sleep(0.02)
-    return state
+        time.sleep(_SAVE_POLL_SECONDS)
