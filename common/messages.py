@@ -1,4 +1,7 @@
-"""The reward protocol: one request and one answer, whichever back end carries them."""
+"""The messages of the reward protocol: one request and one answer, whichever back end carries them.
+
+The docstrings of the messages and their fields are published in the service's OpenAPI document.
+"""
 
 import base64
 from concurrent.futures import Future
@@ -16,60 +19,85 @@ from capcritic.common.readers.cells import references_in
 from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS, MAX_CAPTIONS_PER_IMAGE, MAX_LINE_CHARACTERS
 
 SET_NAME = r"^[0-9a-f]{32}$"
-_MOST_ERRORS_READ = 200_000
+# pydantic can list only all of its errors at once, which for more than this would take too much time and memory.
+_MAX_ERRORS_LISTED = 200_000
+
 Body = TypeVar("Body", bound=BaseModel)
 Baseline = Literal["greedy", "sample", "leave-one-out", "group"]
 
-# These subtract the reward of one further caption; the others compare an image's captions with each other.
+# These subtract the reward of one further caption. The other baselines compare an image's captions with each other.
 CAPTION_BASELINES: tuple[Baseline, ...] = ("greedy", "sample")
 
 
-def _checked_extract(given: Extract) -> Extract:
+def _validate_extract(value: Extract) -> Extract:
     try:
-        return extract_setting(given)
+        return extract_setting(value)
     except SettingError as error:
         raise ValueError(str(error).removesuffix(".")) from None
 
 
-def _as_references(value: Any) -> Any:
-    """A text may be one reference, or a list that was written out. A null is a blank one, which is left out later."""
+def _parse_references(value: Any) -> Any:
+    """Returns an image's references as a flat list. A value of the wrong type or size is left for pydantic to reject.
+
+    A string may be one reference, or a list that was written out. A null is a blank reference, which is dropped later.
+    """
     texts = [value] if isinstance(value, str) else value
     if not isinstance(texts, list) or len(texts) > MAX_CAPTIONS_PER_IMAGE:
         return value
-    if not all(text is None or (isinstance(text, str) and len(text) <= MAX_LINE_CHARACTERS) for text in texts):
-        return value
+    for text in texts:
+        is_valid = text is None or (isinstance(text, str) and len(text) <= MAX_LINE_CHARACTERS)
+        if not is_valid:
+            return value
+
+    references: list[str] = []
     try:
-        return [each for text in texts for each in references_in(text)]
+        for text in texts:
+            references.extend(references_in(text))
     except DataError as error:
         raise ValueError(str(error).removesuffix(".")) from None
+    return references
 
 
-def _as_photo(value: Any) -> Photo:
-    """Text is always base64, so that no request can name a file."""
+def _parse_photo(value: Any) -> Photo:
+    """Accepts a `Photo`, a file's bytes, or base64. A string is never read as a path, so no request can name a file."""
+    if isinstance(value, Photo):
+        return value
+
     try:
-        file = base64.b64decode(value, validate=True) if isinstance(value, str) else value
+        content = base64.b64decode(value, validate=True) if isinstance(value, str) else value
     except ValueError:
-        file = None
-    if not (file and isinstance(file, bytes | Photo)):
+        content = None
+    if not isinstance(content, bytes) or not content:
         raise ValueError("it must be a photo's file in base64, and not a path or a URL")
-    return Photo.of(file) if isinstance(file, bytes) else file
+    return Photo.of(content)
 
 
-ExtractField = Annotated[Extract, pydantic.AfterValidator(_checked_extract)]
+def _photo_to_base64(photo: Photo) -> str:
+    return base64.b64encode(photo.read()).decode()
+
+
+def _parse_image_id(value: Any) -> Any:
+    """Converts an integer id to a string. A boolean is not converted, and so is rejected."""
+    return str(value) if type(value) is int else value
+
+
+ExtractField = Annotated[Extract, pydantic.AfterValidator(_validate_extract)]
 Name = Annotated[str, Field(max_length=100)]
 SetName = Annotated[str, Field(pattern=SET_NAME)]
+
 _Reference = Annotated[str, Field(max_length=MAX_CAPTION_CHARACTERS)]
-_AsWritten = Annotated[list[_Reference | None], Field(min_length=1)] | str
+_UnparsedReferences = Annotated[list[_Reference | None], Field(min_length=1)] | str
 References = Annotated[
     list[_Reference],
     Field(min_length=1, max_length=MAX_CAPTIONS_PER_IMAGE, fail_fast=True),
-    BeforeValidator(_as_references, json_schema_input_type=_AsWritten),
+    BeforeValidator(_parse_references, json_schema_input_type=_UnparsedReferences),
 ]
-_ImageId = Annotated[str, BeforeValidator(lambda n: str(n) if type(n) is int else n, json_schema_input_type=str | int)]
+
+_ImageId = Annotated[str, BeforeValidator(_parse_image_id, json_schema_input_type=str | int)]
 EncodedPhoto = Annotated[
     Photo,
-    pydantic.PlainValidator(_as_photo, json_schema_input_type=str),
-    pydantic.PlainSerializer(lambda photo: base64.b64encode(photo.read()).decode()),
+    pydantic.PlainValidator(_parse_photo, json_schema_input_type=str),
+    pydantic.PlainSerializer(_photo_to_base64),
 ]
 
 
@@ -77,15 +105,17 @@ class ScoreItem(Message):
     """The captions to score for one image."""
 
     image_id: _ImageId = ""
-    """May be left out if the item brings what its rewards need."""
+    """The image's id in the reference set. It may be left out if the item has everything that its rewards need."""
     captions: list[str] = Field(min_length=1, fail_fast=True)
+    """The captions to score. Each may be a model's whole completion, from which the caption is extracted."""
     ended: Annotated[list[bool], Field(fail_fast=True)] | None = None
-    """False for a caption that was cut off at the length limit. Left out: all of them ended."""
+    """Whether each caption ended by itself, and was not cut off at the length limit. By default, all of them did."""
     baseline_caption: str | None = None
-    """For the baselines `greedy` and `sample`."""
+    """The caption whose reward is the baseline. The baselines `greedy` and `sample` need it, and others reject it."""
     baseline_ended: bool = True
+    """Whether the baseline caption ended by itself."""
     references: References | None = None
-    """Scored against in place of the image's own. The set still gives the document frequencies."""
+    """References to use in place of the image's stored ones. The reference set still gives the document frequencies."""
     image: EncodedPhoto | None = None
     """The photo's file in base64, for the rewards that look at it."""
     prompts: Annotated[list[str], Field(fail_fast=True)] | None = None
@@ -94,7 +124,7 @@ class ScoreItem(Message):
     """Further columns of the data, for the rewards that ask for them. Each has a value for each caption."""
 
     @model_validator(mode="after")
-    def _one_entry_per_caption(self) -> Self:
+    def _require_one_entry_per_caption(self) -> Self:
         if self.ended is not None and len(self.ended) != len(self.captions):
             raise ValueError(f"'ended' has {len(self.ended)} flags for {len(self.captions)} captions")
         if self.prompts is not None and len(self.prompts) != len(self.captions):
@@ -106,37 +136,50 @@ class ScoreItem(Message):
 
 
 class ScoreRequest(Message):
+    """A request to score captions, grouped by image."""
+
     model_config = ConfigDict(extra="allow")  # Any other field is an option that some reward declares.
 
     items: list[ScoreItem]
+    """The images, each with its captions."""
     reference_set: SetName | None = None
-    """Left out: the set that the server was started with."""
+    """The name of the reference set to score against. By default, it is the set that the server was started with."""
     rewards: dict[str, float] = Field(default={"cider": 1.0}, min_length=1)
-    """Weights by reward name. A service takes `critic` in place of this default where the references are long."""
+    """The weight of each reward, by name. If the references are long, a service's default is `critic` instead."""
     baseline: Baseline | None = None
+    """The baseline to subtract from the rewards. Without one, the answer has no advantages."""
     end_token: bool = False
-    """Score the end of each caption as one more word. Training does; evaluation never does."""
+    """Whether to score the end of each caption as one more word. Training does so, and evaluation never does."""
     extract: ExtractField = True
-    """Cut the prompt, reasoning, wrappers and markers. False keeps them; a pattern's first group is the caption."""
+    """How to find the caption in a completion.
+
+    True removes any prompt, reasoning, wrappers and special tokens. "tags" removes only reasoning, answer tags and
+    special tokens. False keeps everything. Any other string is a regular expression whose first group is the caption.
+    """
     filler_penalty: bool = True
-    """Lower the reward for what no reward would see: runs of symbols, emoji or tags, and words outside the answer."""
+    """Whether to penalise text that no reward sees: runs of symbols, emoji or tags, and words outside the answer."""
     explain: bool = False
-    """Also say what each caption lacks, by the first of the rewards that can tell."""
+    """Whether to explain what is wrong with each caption. The first of the rewards that can explain does so."""
     check_language: bool = True
-    """Refuse the items' own references if the rewards' models cannot read them. A trainer needs it only at first."""
+    """Whether to reject the items' own `references` if they are in a language that a reward's model cannot read.
+
+    A trainer needs this check only for its first batch.
+    """
     scorer_version: int | None = None
-    """A server with another version refuses the request."""
+    """The `scorer_version` of an earlier answer. A server with another version rejects the request."""
     encoder: Name | None = None
-    """A fingerprint from an earlier answer. A server with other models or code for these rewards refuses."""
+    """The `encoder` of an earlier answer. A server with other models or code for these rewards rejects the request."""
 
     @model_validator(mode="after")
-    def _items_suit_the_baseline(self) -> Self:
-        takes_caption = self.baseline in CAPTION_BASELINES
+    def _require_items_to_suit_baseline(self) -> Self:
+        needs_baseline_caption = self.baseline in CAPTION_BASELINES
+        compares_captions = self.baseline is not None and not needs_baseline_caption
         for item in self.items:
-            if takes_caption != (item.baseline_caption is not None):
-                verb = "needs a" if takes_caption else "takes no"
+            has_baseline_caption = item.baseline_caption is not None
+            if has_baseline_caption != needs_baseline_caption:
+                verb = "needs a" if needs_baseline_caption else "takes no"
                 raise ValueError(f"image {item.image_id}: baseline {self.baseline} {verb} baseline_caption")
-            if self.baseline and not takes_caption and len(item.captions) < 2:
+            if compares_captions and len(item.captions) < 2:
                 raise ValueError(f"image {item.image_id}: baseline {self.baseline} needs two captions or more")
         return self
 
@@ -147,58 +190,84 @@ class CaptionSpans(Message):
     caption: str
     """The text that was scored, without any reasoning, tags and Markdown. The offsets count its characters."""
     by_reward: dict[str, list[tuple[int, int, float]]]
-    """Each reward's spans, as `[start, end, credit]`, before the reward is weighted."""
+    """The spans of each reward, as `[start, end, credit]`, before the reward is weighted."""
 
 
 class AnswerItem(Message):
-    """One number per caption in each list, in the request's order."""
+    """The scores of one image's captions. Each list has one entry for each caption, in the request's order."""
 
     rewards: list[float]
+    """The weighted sum of the rewards, less any filler penalty."""
     components: dict[str, list[float]]
-    """Each reward before it is weighted, and its parts, such as `critic.coverage`."""
+    """The values of each reward before it is weighted, and of its parts, such as `critic.coverage`."""
     baselines: list[float] | None = None
+    """The baseline of each caption, if the request names a `baseline`."""
     advantages: list[float] | None = None
+    """The rewards minus their baselines. The baseline `group` also divides by the group's standard deviation."""
     extracted: list[str | None] | None = None
-    """If anything was cut: the captions that were scored, with null where reasoning never closed."""
+    """The extracted captions, with null where the reasoning never closed. It is given only if anything was removed."""
     filler: list[float] | None = None
-    """If any caption has filler: what was taken off each reward for it."""
+    """The filler penalty that was subtracted from each reward. It is given only if a caption has filler."""
     too_long: list[bool] | None = None
-    """If any caption has more sentences than the rewards' models read: which were scored as empty for it."""
+    """Whether each caption was scored as empty for having too many sentences. It is given only if one was."""
     spans: list[CaptionSpans] | None = None
     """The credit for stretches of each caption, if any of the rewards gives it."""
     explanations: list[Explanation] | None = None
+    """What is wrong with each caption, if the request sets `explain`."""
 
 
 class ScoreAnswer(Message):
+    """The answer to a scoring request."""
+
     items: list[AnswerItem]
+    """The scores of each item, in the request's order."""
     reference_set: str | None = None
+    """The name of the reference set that was used, if there was one."""
     rewards: dict[str, float] | None = None
     """The weights that the service chose, if the request named none."""
     scorer_version: int
+    """The version of the scoring code. It rises whenever the same request would get another answer."""
     encoder: str | None = None
+    """A fingerprint of the models and any user code behind these rewards, if they have any."""
 
 
 class RewardBackend(Protocol):
-    """All that the learner knows of rewards. An answer is a pure function of its request."""
+    """The learner's only interface to the rewards. An answer is a pure function of its request."""
 
     def submit(self, request: ScoreRequest) -> Future[ScoreAnswer]:
-        """Start scoring. The future gives the answer or raises `RewardError`."""
+        """Starts scoring, and returns a future that gives the answer or raises `RewardError`."""
 
 
-def checked(kind: type[Body], /, **fields: Any) -> Body:
+def checked(message_type: type[Body], /, **fields: Any) -> Body:
+    """Builds a message from its fields. Raises `RequestError` if they are invalid."""
     try:
-        return kind.model_validate(fields)
+        return message_type.model_validate(fields)
     except ValidationError as error:
         raise explained(error) from None
 
 
 def explained(error: ValidationError) -> RequestError:
-    """One short error that names the field. pydantic's own would echo a wrong body whole."""
-    count = error.error_count()
-    if count > _MOST_ERRORS_READ:
-        return RequestError(f"The request has {count:,} wrong fields.")
-    first = error.errors(include_url=False, include_input=False, include_context=False)[0]
-    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.80}" for part in first["loc"]).removeprefix(".")
-    cause = "There is no such field" if first["type"] == "extra_forbidden" else first["msg"]
-    more = f" (and {count - 1:,} more)" if count > 1 else ""
-    return RequestError(f"{field or 'The request'}: {cause.removeprefix('Value error, '):.300}{more}.")
+    """Returns a short error that names the first wrong field. pydantic's own message would echo the whole body."""
+    error_count = error.error_count()
+    if error_count > _MAX_ERRORS_LISTED:
+        return RequestError(f"The request has {error_count:,} wrong fields.")
+
+    first_error = error.errors(include_url=False, include_input=False, include_context=False)[0]
+    field = _format_field_path(first_error["loc"]) or "The request"
+    if first_error["type"] == "extra_forbidden":
+        cause = "There is no such field"
+    else:
+        cause = first_error["msg"].removeprefix("Value error, ")
+    others = f" (and {error_count - 1:,} more)" if error_count > 1 else ""
+    return RequestError(f"{field}: {cause:.300}{others}.")
+
+
+def _format_field_path(location: tuple[int | str, ...]) -> str:
+    """Formats pydantic's location of an error as a path, such as `items[2].captions`."""
+    path = ""
+    for part in location:
+        if isinstance(part, int):
+            path += f"[{part}]"
+        else:
+            path += f".{part:.80}"
+    return path.removeprefix(".")
