@@ -47,11 +47,15 @@ def test_its_interface_is_all_still_there(release, service, tmp_path):
     pages = Path(release["PYTHONPATH"]).glob("**/*.md")
     code = re.findall(r"(?s)```.*?```|`[^`]+`", "".join(page.read_text() for page in pages))
     documented_words = set(re.findall(r"\w+", " ".join(code)))
-    is_python = ("member ", "keyword ")
-    gone = {line for line in old - new if not line.startswith(is_python) or line.split()[-1] in documented_words}
+    gone = set()
+    for line in old - new:
+        kind, *words = re.findall(r"\w+", line)
+        # A Python member or keyword is public only if the manual shows it.
+        if kind not in ("member", "keyword") or documented_words.issuperset(words):
+            gone.add(line)
 
-    # A reward still defines these, and test_reward_members.py sees them work. Only the base class lacks them.
-    optional = {line for line in gone if re.match(r"\w+ Reward[ .](parts|recurring|explain|warnings|title)\b", line)}
+    # A subclass still defines these, and test_reward_members.py sees them work. Only the base class lacks them.
+    optional = {line for line in gone if re.match(r"\w+ Reward[ .](parts|recurring|explain|warnings|check)\b", line)}
     # CHANGELOG.md has the step: `fingerprints` and `settings` say the same.
     encoder_info = {line for line in gone if re.fullmatch(r"field EncoderInfo \w+|\w+ ServiceInfo encoder", line)}
     assert gone - optional - encoder_info == set()
