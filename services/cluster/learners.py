@@ -6,7 +6,7 @@ import sys
 import time
 import uuid
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import nullcontext, redirect_stderr
 from pathlib import Path
 from threading import Event, Thread
@@ -98,6 +98,10 @@ def _wait_for_learners(training: Future[Any], relay: Any) -> None:
         while stop_deadline is None or time.monotonic() < stop_deadline:
             has_ended = training.done()  # This is read first, so that no last message is missed.
             for message in ray.get(relay.collect.remote(interrupted.is_set())):
+                if isinstance(message, KeyboardInterrupt):
+                    # All the learners are stopping. If Ray were shut down while the thread of `trainer.fit` still
+                    # used it, Ray would end this process with status 1.
+                    wait([training], timeout=_STOP_TIMEOUT_SECONDS)
                 if isinstance(message, BaseException):
                     raise message
                 sys.stderr.write(message)

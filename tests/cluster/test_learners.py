@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -39,3 +41,26 @@ def test_a_killed_learner_and_ctrl_c_change_nothing(scenes, tmp_path):
     assert status == 0 and "Resuming RL from step" in output, output
     assert outcome(broken) == outcome(whole)
     assert not (broken / ".learners").exists()
+
+
+# It starts no Ray. It has its own process, because no other test may find Ray imported before its guards are set.
+CTRL_C_WITH_A_FAKE_RELAY = """
+from concurrent.futures import Future
+from threading import Timer
+from unittest.mock import Mock
+
+from capcritic.services.cluster import learners
+
+learners.ray = Mock(get=lambda _: [KeyboardInterrupt()])
+training = Future()
+Timer(1, training.set_result, [None]).start()
+try:
+    learners._wait_for_learners(training, relay=Mock())
+except KeyboardInterrupt:
+    print("Training has ended:", training.done())
+"""
+
+
+def test_ctrl_c_is_raised_only_once_ray_train_has_returned():
+    done = subprocess.run([sys.executable, "-c", CTRL_C_WITH_A_FAKE_RELAY], capture_output=True, text=True)
+    assert "Training has ended: True" in done.stdout, done.stdout + done.stderr
