@@ -1,6 +1,7 @@
 """The examples of the README and the manual, run in order as a reader would, with a folder for each page.
 
 Training is cut short, a tiny model stands in for SmolVLM, and port 8000 becomes a free one. Nothing is installed.
+Where a guide's output is deterministic, its `text` blocks must be what its examples print.
 """
 
 import csv
@@ -20,7 +21,8 @@ from tiny_chat import save_chat_model
 
 from capcritic.common.readers.examples import read_examples
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+_GUIDES_WITH_EXACT_OUTPUT = (ROOT / "docs/guides/score-a-system.md", ROOT / "docs/guides/reward-my-own-trainer.md")
 _NEEDS_MORE = ("# Needs Docker.", "# Needs a GPU.", "# Needs several machines.", "# Takes hours.")
 _RUN_ELSEWHERE = "## One reference, or another language"  # By tests/services/test_other_language.py.
 _SHELL = """
@@ -43,6 +45,20 @@ def blocks_of(page):
     found = re.findall(r"(?ms)^```(\w*)\n(.*?)^```", text)
     assert {kind for kind, _ in found} <= {"sh", "python", "toml", "text"}
     return [(kind, code) for kind, code in found if kind != "text" and not code.startswith(_NEEDS_MORE)]
+
+
+def truncate_floats(text):
+    """Cuts every number to six decimals, because the last digits can depend on the processor."""
+    return re.sub(r"(\.\d{6})\d+", r"\1", text)
+
+
+def assert_shown_output_was_printed(page_text, printed):
+    """Checks that every `text` block of a page was printed. A line of three dots stands for lines left out."""
+    output_blocks = re.findall(r"(?ms)^```text\n(.*?)^```", page_text)
+    assert output_blocks
+    for block in output_blocks:
+        for excerpt in re.split(r"(?m)^\.\.\.\n", block):
+            assert truncate_floats(excerpt.rstrip("\n")) in truncate_floats(printed)
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +96,7 @@ def test_the_examples_run(page, readers_files, tmp_path):
 
     environment = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     environment |= {"CAPCRITIC_STORE": str(tmp_path / "store"), "BACK_END": "--rewards inline"}
+    environment["PYTHONUNBUFFERED"] = "1"  # The log then has stdout and stderr in the order that a terminal shows.
     with (tmp_path / "log").open("w") as log:
         options = {"cwd": tmp_path, "env": os.environ | environment, "stdout": log, "stderr": log}
         process = subprocess.Popen(
@@ -90,6 +107,10 @@ def test_the_examples_run(page, readers_files, tmp_path):
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGTERM)  # A server that the page left running.
+
+    if page in _GUIDES_WITH_EXACT_OUTPUT:
+        page_text = page.read_text().replace(":8000", f":{port}")
+        assert_shown_output_was_printed(page_text, (tmp_path / "log").read_text())
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
