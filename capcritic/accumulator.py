@@ -13,7 +13,8 @@ from capcritic.common.errors import CapcriticWarning, DataError, RequestError
 from capcritic.common.readers import Captions
 from capcritic.common.readers.options import Reading
 from capcritic.reward_server.evaluation.evaluator import Evaluation
-from capcritic.reward_server.scorer import Label, column_of, references_column, sendable
+from capcritic.reward_server.labels import Label
+from capcritic.reward_server.scorer_arguments import column_of, references_column, sendable
 
 
 @dataclass(frozen=True)

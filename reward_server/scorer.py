@@ -19,16 +19,13 @@ from capcritic.common.readers.options import Reading, ReadingKeywords
 from capcritic.reward_server.backends.remote import is_a_url
 from capcritic.reward_server.backends.scorer_sources import LOCAL_OPTIONS, LocalSource, RemoteSource
 from capcritic.reward_server.http.bodies import LimitedRequest
-from capcritic.reward_server.labels import Label
 from capcritic.reward_server.rewards import registry
 from capcritic.reward_server.rewards.default import FOR_PHOTOS_ALONE, LONG, SHORT, announce, default_reward
 from capcritic.reward_server.rewards.needs import columns_among
 from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import OPTIONS, Weights, name_of
-from capcritic.reward_server.scorer_arguments import ScoreKeywords, column_of, references_column, sendable
+from capcritic.reward_server.scorer_arguments import ScoreKeywords
 from capcritic.reward_server.scorer_call import ScorerCall, parse_call
-
-__all__ = ["Label", "ScoreDetails", "Scorer", "column_of", "references_column", "sendable"]
 
 # These options are sent as fields of every request.
 _REQUEST_OPTIONS = {"end_token", "extract", "filler_penalty", "reference_set", *OPTIONS}
