@@ -17,7 +17,14 @@ import numpy as np
 from pycocoevalcap.cider.cider import Cider
 from sacreeos.metric.cider_d import CiderD
 
-from benchmarks.corpus import IMAGES, SAMPLES, Corpus, load_corpus, prepared_set, unseen_batch
+from benchmarks.corpus import (
+    IMAGES_PER_BATCH,
+    SAMPLES_PER_IMAGE,
+    Corpus,
+    draw_unseen_batch,
+    load_corpus,
+    prepare_reference_set,
+)
 from capcritic.common.messages import ScoreItem, ScoreRequest
 from capcritic.common.tokenizer import tokenizer_function
 from capcritic.embedder.serving.server import NO_MODELS
@@ -37,7 +44,7 @@ BatchScorer = Callable[[list[int], list[str]], Sequence[float]]
 
 def make_scorers(corpus: Corpus) -> dict[str, BatchScorer]:
     """Returns a function that scores a batch for each implementation, by its title in the printed table."""
-    reference_set = prepared_set({f"{image:09d}": texts for image, texts in enumerate(corpus)})
+    reference_set = prepare_reference_set({f"{image:09d}": texts for image, texts in enumerate(corpus)})
     _, cider_index = reference_set.rewards["cider"]
     sacreeos = CiderD(corpus_refss=corpus)
 
@@ -57,8 +64,8 @@ def make_scorers(corpus: Corpus) -> dict[str, BatchScorer]:
 
     def score_with_our_request(images: list[int], captions: list[str]) -> Sequence[float]:
         items = [
-            ScoreItem(image_id=f"{images[start]:09d}", captions=captions[start : start + SAMPLES])
-            for start in range(0, len(images), SAMPLES)
+            ScoreItem(image_id=f"{images[start]:09d}", captions=captions[start : start + SAMPLES_PER_IMAGE])
+            for start in range(0, len(images), SAMPLES_PER_IMAGE)
         ]
         request = ScoreRequest(items=items, reference_set=reference_set.name)
         rewards = []
@@ -108,7 +115,7 @@ def print_speed_table(seconds_by_scorer: dict[str, list[float]]) -> None:
     speedup_headers = [f"{'x ' + peer:>16}" for peer in PEERS]
     print(f"{'':18} {'ms a batch':>10} {'captions/s':>11}", *speedup_headers)
     for title, seconds in median_seconds.items():
-        captions_per_second = IMAGES * SAMPLES / seconds
+        captions_per_second = IMAGES_PER_BATCH * SAMPLES_PER_IMAGE / seconds
         speedups = [f"{median_seconds[peer] / seconds:16.1f}" for peer in PEERS]
         print(f"{title:18} {1000 * seconds:10.2f} {captions_per_second:11,.0f}", *speedups)
 
@@ -124,7 +131,7 @@ def main() -> int:
         seen_captions.update(references)
 
     scorers = make_scorers(corpus)
-    warm_up_batch = unseen_batch(corpus, seen_captions, rng)
+    warm_up_batch = draw_unseen_batch(corpus, seen_captions, rng)
     for scorer in scorers.values():
         scorer(*warm_up_batch)
 
@@ -132,7 +139,7 @@ def main() -> int:
     max_differences = dict.fromkeys(PEERS, 0.0)
     # The scorers take turns, so that a change in the machine's speed affects them all alike.
     for _ in range(ROUNDS):
-        batches = [unseen_batch(corpus, seen_captions, rng) for _ in range(BATCHES_PER_ROUND)]
+        batches = [draw_unseen_batch(corpus, seen_captions, rng) for _ in range(BATCHES_PER_ROUND)]
         scores_by_scorer = {}
         for title, scorer in scorers.items():
             seconds, scores = time_batches(scorer, batches)
@@ -148,7 +155,10 @@ def main() -> int:
             max_differences[peer] = max(max_differences[peer], differences.max())
 
     batch_count = ROUNDS * BATCHES_PER_ROUND
-    print(f"{corpus_name}: {len(corpus):,} images; the median of {batch_count} batches of {IMAGES * SAMPLES}\n")
+    print(
+        f"{corpus_name}: "
+        f"{len(corpus):,} images; the median of {batch_count} batches of {IMAGES_PER_BATCH * SAMPLES_PER_IMAGE}\n"
+    )
     print_speed_table(seconds_by_scorer)
     differences_text = ", ".join(f"{peer} {difference:.1e}" for peer, difference in max_differences.items())
     print(f"\nLargest difference in one caption's score: {differences_text}")

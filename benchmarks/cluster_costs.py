@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
 
-from benchmarks.corpus import IMAGES_IN_A_STEP, Corpus, load_corpus, step_request
+from benchmarks.corpus import IMAGES_PER_STEP, Corpus, build_step_request, load_corpus
 from capcritic.common.messages import ScoreRequest
 from capcritic.embedder.serving.models import ServerPlan
 from capcritic.reward_server.rewards.registry import find_rewards
 from capcritic.reward_server.scoring.prepared_set import prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
-from capcritic.reward_server.sets.stored_form import named
+from capcritic.reward_server.sets.stored_form import with_content_name
 from capcritic.services.cluster.guarded_ray import local_ray
 
 if TYPE_CHECKING:
@@ -65,14 +65,14 @@ def measure_case(case: Case, corpus: Corpus) -> Costs:
     """Starts one scorer, and an embedder if the reward needs one, and measures what the case's steps cost them."""
     from capcritic.embedder.serving.replicas import RayModels
     from capcritic.reward_server.backends.pool import RayRewards
-    from capcritic.services.cluster.pools import started_pools
+    from capcritic.services.cluster.pools import run_actor_pools
 
     rewards = find_rewards([case.reward], {case.reward: case.settings})
     references = {str(image): captions for image, captions in enumerate(corpus)}
     plan = ServerPlan(list(rewards.values()), cache_mib=2048)
 
-    with started_pools(None, 1, plan) as pools, closing(RayRewards(pools.scorers, pools.models)) as backend:
-        prepared = prepare_set(named(CaptionSet.of(references)), rewards, pools.models)
+    with run_actor_pools(None, 1, plan) as pools, closing(RayRewards(pools.scorers, pools.models)) as backend:
+        prepared = prepare_set(with_content_name(CaptionSet.from_references(references)), rewards, pools.models)
         set_name = backend.add(backend.store(prepared))
 
         actor_processes = [find_actor_process(backend.dispatcher)]
@@ -81,7 +81,9 @@ def measure_case(case: Case, corpus: Corpus) -> Costs:
 
         rng = random.Random(0)
         seen_captions: set[str] = set()
-        requests = [step_request(corpus, seen_captions, rng, case.reward, set_name) for _ in range(case.timed_steps)]
+        requests = [
+            build_step_request(corpus, seen_captions, rng, case.reward, set_name) for _ in range(case.timed_steps)
+        ]
         cache_references(backend, requests)
         return time_requests(backend, requests, actor_processes)
 
@@ -134,7 +136,7 @@ def main() -> None:
     data_path = Path(sys.argv[1]) if len(sys.argv) > 1 else None
     corpus_name, corpus = load_corpus(data_path, random.Random(0))
 
-    print(f"{corpus_name}: a step of {IMAGES_IN_A_STEP} images, with 5 new captions each. References are cached.")
+    print(f"{corpus_name}: a step of {IMAGES_PER_STEP} images, with 5 new captions each. References are cached.")
     headers = "".join(f"{header:>12}" for header in ("round trip", "learner", "scorer", "embedder"))
     print(f"{'ms of a core':20}{headers}   the actors' MiB (USS)")
 

@@ -14,14 +14,14 @@ from capcritic.reward_server.backends.inline import InlineRewards
 from capcritic.reward_server.rewards.registry import find_rewards
 from capcritic.reward_server.scoring.prepared_set import PreparedSet, prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
-from capcritic.reward_server.sets.stored_form import named
+from capcritic.reward_server.sets.stored_form import with_content_name
 
 FLICKR8K = Path(__file__).resolve().parents[2] / "shared" / "data" / "flickr8k"
-IMAGES = 50
+IMAGES_PER_BATCH = 50
 """The number of images in one batch of captions."""
-SAMPLES = 5
+SAMPLES_PER_IMAGE = 5
 """The number of captions for each image of a batch."""
-IMAGES_IN_A_STEP = 32
+IMAGES_PER_STEP = 32
 """The number of images in one RL step of the default recipe."""
 
 # A generated corpus has about the size of Flickr8k's training split.
@@ -33,11 +33,11 @@ Corpus = list[list[str]]
 """The references of each image. An image's position in the list serves as its id."""
 
 
-def prepared_set(
+def prepare_reference_set(
     references: Mapping[str, Sequence[str]], tokenizer: str = "simple", rewards: Iterable[str] = ("cider",)
 ) -> PreparedSet:
     """Returns a named reference set that is prepared for the given rewards, none of which may need a model."""
-    reference_set = named(CaptionSet.of(references, tokenizer))
+    reference_set = with_content_name(CaptionSet.from_references(references, tokenizer))
     return prepare_set(reference_set, find_rewards(rewards, {}), NO_MODELS)
 
 
@@ -82,23 +82,23 @@ def _generate_corpus(rng: random.Random) -> Corpus:
     return corpus
 
 
-def spliced(caption: str, corpus: Corpus, rng: random.Random) -> str:
+def splice_caption(caption: str, corpus: Corpus, rng: random.Random) -> str:
     """Returns the first half of a caption, joined to the second half of a random reference from the corpus."""
     words = caption.split()
     other_words = rng.choice(rng.choice(corpus)).split()
     return " ".join(words[: len(words) // 2] + other_words[len(other_words) // 2 :])
 
 
-def unseen_batch(corpus: Corpus, seen: set[str], rng: random.Random) -> tuple[list[int], list[str]]:
-    """Returns `SAMPLES` new captions for each of `IMAGES` random images, as a list of images and a list of captions.
+def draw_unseen_batch(corpus: Corpus, seen: set[str], rng: random.Random) -> tuple[list[int], list[str]]:
+    """Returns new captions for a batch of random images, as a list of images and a list of captions.
 
     The captions are spliced references, so they partly match their image as a model's samples do. None of them is in
     `seen`, and they are all added to it.
     """
     images = []
     captions = []
-    for image in rng.sample(range(len(corpus)), IMAGES):
-        for _ in range(SAMPLES):
+    for image in rng.sample(range(len(corpus)), IMAGES_PER_BATCH):
+        for _ in range(SAMPLES_PER_IMAGE):
             images.append(image)
             captions.append(_unseen_caption(corpus, image, seen, rng))
     return images, captions
@@ -106,17 +106,21 @@ def unseen_batch(corpus: Corpus, seen: set[str], rng: random.Random) -> tuple[li
 
 def _unseen_caption(corpus: Corpus, image: int, seen: set[str], rng: random.Random) -> str:
     while True:
-        caption = spliced(rng.choice(corpus[image]), corpus, rng)
+        caption = splice_caption(rng.choice(corpus[image]), corpus, rng)
         if caption not in seen:
             seen.add(caption)
             return caption
 
 
-def step_request(corpus: Corpus, seen: set[str], rng: random.Random, reward: str, name: str) -> ScoreRequest:
-    """Returns the request that one RL step would send, with new captions, to the reference set called `name`."""
-    images, captions = unseen_batch(corpus, seen, rng)
+def build_step_request(
+    corpus: Corpus, seen: set[str], rng: random.Random, reward: str, reference_set: str
+) -> ScoreRequest:
+    """Returns the request that one RL step would send to `reference_set`, with new captions."""
+    images, captions = draw_unseen_batch(corpus, seen, rng)
     items = [
-        ScoreItem(image_id=str(images[start]), captions=captions[start : start + SAMPLES])
-        for start in range(0, IMAGES_IN_A_STEP * SAMPLES, SAMPLES)
+        ScoreItem(image_id=str(images[start]), captions=captions[start : start + SAMPLES_PER_IMAGE])
+        for start in range(0, IMAGES_PER_STEP * SAMPLES_PER_IMAGE, SAMPLES_PER_IMAGE)
     ]
-    return ScoreRequest(items=items, reference_set=name, rewards={reward: 1}, baseline="leave-one-out", end_token=True)
+    return ScoreRequest(
+        items=items, reference_set=reference_set, rewards={reward: 1}, baseline="leave-one-out", end_token=True
+    )

@@ -19,18 +19,18 @@ import capcritic
 from benchmarks.comparisons.scores import Estimate, score_with_resamples
 from benchmarks.comparisons.study import SEEDS, Study, TrainedModel
 from benchmarks.comparisons.tables import format_estimate, format_seed_scores, markdown_table
-from benchmarks.scoring import data_at
+from benchmarks.scoring import load_training_data
 from capcritic.common.caption_stats import caption_stats
 from capcritic.common.dataset import Split
 from capcritic.common.files import default_cache
 from capcritic.embedder.serving.server import NO_MODELS
-from capcritic.reward_server.evaluation.metrics import Measured, batch_of, mean_of, measure
+from capcritic.reward_server.evaluation.metrics import MetricMeasurement, make_metric_batch, mean_measurement, measure
 from capcritic.reward_server.rewards.registry import find_rewards
 from capcritic.reward_server.scoring.prepared_set import prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.services.recipes import Recipe
-from capcritic.services.report.findings import FINDS, REPEATS, repetition_of
-from capcritic.services.report.judge import Judge
+from capcritic.services.report.findings import REPETITION_TITLE, RETRIEVAL_TITLE, measure_repetition
+from capcritic.services.report.judge import RetrievalJudge
 
 RECIPE = "distinctive"
 EXAMPLES_SHOWN = 10
@@ -40,7 +40,7 @@ _CIDER_ALONE = "rl.rewards={cider=1}"
 CaptionsBySeed = list[list[str]]
 """One list of captions for each seed, with one caption for each image of the split."""
 
-Metric = Callable[[list[str]], Measured]
+Metric = Callable[[list[str]], MetricMeasurement]
 """A function that measures one model's captions."""
 
 
@@ -87,7 +87,7 @@ def train_variants(data: Path, folder: Path) -> dict[str, list[TrainedModel]]:
 def load_references(data: Path, split: Split) -> CaptionSet:
     """Returns a split's references and photos."""
     recipe = Recipe()
-    return data_at(data, recipe).caption_set(split, recipe.model, whole=True)
+    return load_training_data(data, recipe).caption_set(split, recipe.model, whole=True)
 
 
 def read_captions(model: TrainedModel, split: Split) -> list[str]:
@@ -98,12 +98,12 @@ def read_captions(model: TrainedModel, split: Split) -> list[str]:
 
 def build_metrics(references: CaptionSet) -> dict[str, Metric]:
     """Returns the metrics by their headings: CIDEr, retrieval of the photo, and repetition."""
-    judge = Judge({"precision": "int8"}, "cpu", default_cache())
+    judge = RetrievalJudge({"precision": "int8"}, "cpu", default_cache())
     cider = prepare_set(references, find_rewards(["cider"], {}), NO_MODELS).rewards
     return {
-        "CIDEr": lambda captions: measure(batch_of(captions, references), cider)["cider"],
-        FINDS: lambda captions: mean_of(judge.finds(captions, references.photos)),
-        REPEATS: lambda captions: repetition_of(captions, references.tokenizer),
+        "CIDEr": lambda captions: measure(make_metric_batch(captions, references), cider)["cider"],
+        RETRIEVAL_TITLE: lambda captions: mean_measurement(judge.retrieval_hits(captions, references.photos)),
+        REPETITION_TITLE: lambda captions: measure_repetition(captions, references.tokenizer),
     }
 
 

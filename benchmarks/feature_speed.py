@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from capcritic.embedder.images.backbone import EncoderSettings, ImageEncoder
-from capcritic.learner.data.features import frozen_features
+from capcritic.learner.data.features import encode_without_gradient
 
 PHOTOS = 32
 ROUNDS = 5
@@ -64,8 +64,8 @@ def main() -> None:
     for batch_size in PEER_BATCH_SIZES:
         title = f"transformers, batches of {batch_size}"
         extractors[title] = partial(extract_with_transformers, float32_encoder, batch_size)
-    extractors["float32"] = partial(frozen_features, float32_encoder)
-    extractors["int8"] = partial(frozen_features, int8_encoder.frozen())
+    extractors["float32"] = partial(encode_without_gradient, float32_encoder)
+    extractors["int8"] = partial(encode_without_gradient, int8_encoder.frozen())
 
     image_size = float32_encoder.description.preprocessing.size  # type: ignore[union-attr]
     pixels = torch.randn(PHOTOS, 3, image_size, image_size)

@@ -17,7 +17,15 @@ from typing import TYPE_CHECKING
 import psutil
 from pycocoevalcap.cider.cider_scorer import CiderScorer
 
-from benchmarks.corpus import IMAGES_IN_A_STEP, SAMPLES, Corpus, load_corpus, prepared_set, spliced, step_request
+from benchmarks.corpus import (
+    IMAGES_PER_STEP,
+    SAMPLES_PER_IMAGE,
+    Corpus,
+    build_step_request,
+    load_corpus,
+    prepare_reference_set,
+    splice_caption,
+)
 from capcritic.common.messages import ScoreItem, ScoreRequest
 from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import NO_MODELS
@@ -47,12 +55,12 @@ def grow_corpus(corpus: Corpus, rng: random.Random) -> Corpus:
     for image in range(LARGE_SET_IMAGES):
         # An image with too few references repeats them.
         repeated_references = corpus[image % len(corpus)] * REFERENCES_PER_IMAGE
-        large_corpus.append([spliced(text, corpus, rng) for text in repeated_references[:REFERENCES_PER_IMAGE]])
+        large_corpus.append([splice_caption(text, corpus, rng) for text in repeated_references[:REFERENCES_PER_IMAGE]])
     return large_corpus
 
 
 def build_set(corpus: Corpus) -> PreparedSet:
-    return prepared_set({str(image): texts for image, texts in enumerate(corpus)})
+    return prepare_reference_set({str(image): texts for image, texts in enumerate(corpus)})
 
 
 def time_pycocoevalcap_build(corpus: Corpus) -> float:
@@ -70,7 +78,7 @@ def time_pycocoevalcap_build(corpus: Corpus) -> float:
 
 
 def make_requests(corpus: Corpus, reference_set: PreparedSet, rng: random.Random) -> list[ScoreRequest]:
-    return [step_request(corpus, set(), rng, "cider", reference_set.name) for _ in range(STEPS)]
+    return [build_step_request(corpus, set(), rng, "cider", reference_set.name) for _ in range(STEPS)]
 
 
 def time_requests(reference_set: PreparedSet, requests: list[ScoreRequest]) -> list[float]:
@@ -97,7 +105,7 @@ def report_caption_cost(
         small_seconds += time_requests(small_set, small_requests[turn])
         large_seconds += time_requests(large_set, large_requests[turn])
 
-    captions_per_step = IMAGES_IN_A_STEP * SAMPLES
+    captions_per_step = IMAGES_PER_STEP * SAMPLES_PER_IMAGE
     small_cost = 1e6 * median(small_seconds) / captions_per_step
     large_cost = 1e6 * median(large_seconds) / captions_per_step
     ratio = large_cost / small_cost
@@ -106,7 +114,7 @@ def report_caption_cost(
 
 def find_actor_processes(backend: "RayRewards") -> list[psutil.Process]:
     """Waits until all the reward actors are ready, and returns their processes."""
-    while len(backend.dispatcher.roster.ready()) < ACTORS:
+    while len(backend.dispatcher.membership.ready()) < ACTORS:
         time.sleep(0.5)
 
     calls = [(lambda _: os.getpid(),)] * (PROCESS_ID_CALLS_PER_ACTOR * ACTORS)
@@ -146,10 +154,10 @@ def report_memory(small_set: PreparedSet, large_set: PreparedSet, large_requests
         import ray
 
         from capcritic.reward_server.backends.pool import RayRewards
-        from capcritic.services.cluster.pools import started_pools
+        from capcritic.services.cluster.pools import run_actor_pools
 
         with (
-            started_pools(None, ACTORS, ServerPlan(())) as pools,
+            run_actor_pools(None, ACTORS, ServerPlan(())) as pools,
             closing(RayRewards(pools.scorers, NO_MODELS)) as backend,
         ):
             processes = find_actor_processes(backend)

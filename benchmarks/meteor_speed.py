@@ -53,7 +53,7 @@ def run_timed(command: list[str], **environment: str) -> tuple[float, str]:
 
 def write_inputs(system: Path, references: Path, folder: Path) -> list[str]:
     """Writes a system's predictions and their references as dicts by image id, and returns the two files' paths."""
-    (pairs,) = Evaluator.of("bleu", {}).pair([system], references)
+    (pairs,) = Evaluator.from_metrics("bleu", {}).pair([system], references)
     predictions_file = folder / "predictions.json"
     predictions_file.write_text(json.dumps({pair.image_id: pair.candidate for pair in pairs}))
     references_file = folder / "references.json"

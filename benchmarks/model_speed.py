@@ -20,10 +20,10 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.corpus import FLICKR8K, SAMPLES, Corpus, load_corpus, spliced
+from benchmarks.corpus import FLICKR8K, SAMPLES_PER_IMAGE, Corpus, load_corpus, splice_caption
 from capcritic.common.messages import ScoreItem, ScoreRequest
 from capcritic.common.photos import Photo
-from capcritic.embedder.pretrained import quiet
+from capcritic.embedder.pretrained import silence_transformers
 from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import ModelServer
 from capcritic.reward_server.rewards.registry import BUILT_IN, find_rewards
@@ -70,7 +70,7 @@ def make_reward_scorer(reward: str, precision: str, data: CaptionSet, cache_mib:
 def make_plain_loops(data: CaptionSet) -> dict[str, StepScorer]:
     """Returns the baselines, by title. They only embed a step's captions and references, and return no rewards."""
     encoder_name = BUILT_IN["hinge"].settings.encoder
-    with quiet():
+    with silence_transformers():
         model: Any = transformers.AutoModel.from_pretrained(encoder_name)
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(encoder_name)
 
@@ -105,8 +105,8 @@ def make_steps(corpus: Corpus, image_count: int, rng: random.Random) -> list[Ste
 
 def make_item(corpus: Corpus, image: int, rng: random.Random) -> ScoreItem:
     captions = []
-    for _ in range(SAMPLES):
-        words = spliced(rng.choice(corpus[image]), corpus, rng).split()
+    for _ in range(SAMPLES_PER_IMAGE):
+        words = splice_caption(rng.choice(corpus[image]), corpus, rng).split()
         captions.append(" ".join(words[:MAX_CAPTION_WORDS]))
     return ScoreItem(image_id=str(image), captions=captions)
 
@@ -126,7 +126,7 @@ def benchmark_reward(reward: str, data: CaptionSet, steps: list[Step]) -> None:
             values_by_scorer[title] += scorer(step)
             seconds_by_scorer[title].append(time.perf_counter() - started)
 
-    print_speeds(reward, seconds_by_scorer, captions_per_step=SAMPLES * len(steps[0]))
+    print_speeds(reward, seconds_by_scorer, captions_per_step=SAMPLES_PER_IMAGE * len(steps[0]))
     print_precision_errors(reward, data, steps[0], values_by_scorer)
 
 
@@ -171,7 +171,7 @@ def main() -> None:
     rng = random.Random(0)
     data_path = Path(sys.argv[1]) if len(sys.argv) > 1 else None
     corpus_name, corpus = load_corpus(data_path, rng)
-    data = CaptionSet.of({str(image): texts for image, texts in enumerate(corpus)})
+    data = CaptionSet.from_references({str(image): texts for image, texts in enumerate(corpus)})
     # Any photos will do, because the cost does not depend on whether a photo matches its captions.
     photo_paths = sorted((data_path or FLICKR8K).rglob("*.jpg"))[: TIMED_STEPS + 1]
 
@@ -182,7 +182,7 @@ def main() -> None:
         if "photo" in BUILT_IN[reward].needs:
             if len(photo_paths) <= TIMED_STEPS:
                 continue
-            reward_data = replace(data, photos=[Photo.of(path) for path in photo_paths])
+            reward_data = replace(data, photos=[Photo.from_file(path) for path in photo_paths])
         benchmark_reward(reward, reward_data, make_steps(corpus, image_count, rng))
 
 

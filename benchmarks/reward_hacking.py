@@ -15,7 +15,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 import capcritic
-from capcritic.common.caption_stats import caption_stats, repeated_share
+from capcritic.common.caption_stats import caption_stats, repeated_bigram_fraction
 from capcritic.common.readers.examples import read_examples
 from capcritic.services.train.pipeline import predictions_path
 from capcritic.services.train.run import Run
@@ -71,7 +71,7 @@ def print_results(run: Run, reward: str) -> None:
         captions_by_stage.append(captions)
 
         stats = caption_stats(captions)
-        repetition = fmean(repeated_share(caption.split()) for caption in captions)
+        repetition = fmean(repeated_bigram_fraction(caption.split()) for caption in captions)
         print(
             f"{reward}, {stage}: reward {scores['val'][reward]:.3f}, CIDEr {scores['val']['cider']:.3f}, "
             f"{stats['length']:.1f} words, {stats['bad_endings']:.1%} bad endings, {repetition:.1%} repeated pairs"

@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 from sacreeos.metric.cider_d import CiderD
 
-from benchmarks.corpus import load_corpus, prepared_set
+from benchmarks.corpus import load_corpus, prepare_reference_set
 from benchmarks.textbook import LENGTH, textbook_loss
 from capcritic.common.dataset import Example
 from capcritic.common.messages import RewardBackend
@@ -69,7 +69,9 @@ def update(model: Captioner, optimizer: torch.optim.Optimizer, step: Step, numbe
 
 
 def briefly_trained(settings: ModelSettings, images: ImageSet) -> Captioner:
-    vocabulary = Vocabulary.count((text for each in images.examples for text in each.captions), settings.min_word_count)
+    vocabulary = Vocabulary.from_captions(
+        (text for each in images.examples for text in each.captions), settings.min_word_count
+    )
     model = settings.build(vocabulary, {source: SIZES[source] for source in settings.sources}).to(DEVICE)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     step = CrossEntropy(model, images, WARM_UP, MAX_LENGTH, seed=0).backward
@@ -137,10 +139,12 @@ def main() -> None:
     print(f"A step has {CAPTIONS} captions. The textbook samples {LENGTH} tokens, and we sample up to {MAX_LENGTH}.")
     with local_ray(cpus=1, shared_bytes=2**28):
         from capcritic.reward_server.backends.pool import RayRewards
-        from capcritic.services.cluster.pools import started_pools
+        from capcritic.services.cluster.pools import run_actor_pools
 
-        with started_pools(None, 1, ServerPlan(())) as pools, closing(RayRewards(pools.scorers, NO_MODELS)) as pool:
-            name = pool.add(pool.store(prepared_set({str(image): texts for image, texts in enumerate(corpus)})))
+        with run_actor_pools(None, 1, ServerPlan(())) as pools, closing(RayRewards(pools.scorers, NO_MODELS)) as pool:
+            name = pool.add(
+                pool.store(prepare_reference_set({str(image): texts for image, texts in enumerate(corpus)}))
+            )
             for recipe in RECIPES:
                 compare(recipe, images, cider, pool, name)
 

@@ -15,12 +15,21 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.corpus import prepared_set
-from benchmarks.scoring import RECIPE, Pairs, Scorer, hinge_scorer, hinge_with, load, reward_scorer, server_for
+from benchmarks.corpus import prepare_reference_set
+from benchmarks.scoring import (
+    RECIPE,
+    Pairs,
+    PairScorer,
+    hinge_scorer,
+    load_recipe_and_data,
+    make_hinge_reward,
+    make_model_server,
+    reward_scorer,
+)
 from capcritic.common.dataset import Split
 from capcritic.common.tokenizer import spaced_tokens
-from capcritic.reward_server.evaluation.bootstrap import difference, resampled
-from capcritic.reward_server.evaluation.metrics import mean_of
+from capcritic.reward_server.evaluation.bootstrap import bootstrap_scores, paired_bootstrap_test
+from capcritic.reward_server.evaluation.metrics import mean_measurement
 from capcritic.services.train.pipeline import predictions_path
 
 SC_RANK_RUN = "sc-rank"
@@ -32,13 +41,13 @@ RETRIEVAL_ENCODER = "intfloat/e5-small-v2"
 RESAMPLES = 10_000
 
 
-def self_retrieval_scorer(references: Mapping[str, Sequence[str]]) -> Scorer:
+def self_retrieval_scorer(references: Mapping[str, Sequence[str]]) -> PairScorer:
     """Returns a scorer that gives a caption 1 if its own image is the nearest of all, and otherwise 0.
 
     An image is represented by the mean of its references' vectors.
     """
-    hinge = hinge_with({"encoder": RETRIEVAL_ENCODER})
-    server = server_for(hinge)
+    hinge = make_hinge_reward({"encoder": RETRIEVAL_ENCODER})
+    server = make_model_server(hinge)
     image_indices = {image_id: index for index, image_id in enumerate(references)}
 
     def embed(captions: Sequence[str]) -> NDArray[np.float32]:
@@ -85,22 +94,22 @@ def train_runs(data_path: Path, folder: Path) -> None:
         subprocess.run([*train, "--out", folder / name, "--from", xe_model, "--set", setting], check=True)
 
 
-def print_metric(title: str, scorer: Scorer, systems: Mapping[str, Pairs]) -> None:
+def print_metric(title: str, scorer: PairScorer, systems: Mapping[str, Pairs]) -> None:
     """Prints each system's mean score, with a paired bootstrap interval of its difference from the control."""
-    scores = {name: mean_of(scorer(pairs)) for name, pairs in systems.items()}
+    scores = {name: mean_measurement(scorer(pairs)) for name, pairs in systems.items()}
     control = scores[CONTROL_RUN]
     for name, system in scores.items():
-        control_resamples, system_resamples = resampled([control, system], RESAMPLES, seed=0)
-        gain = difference(control, system, system_resamples - control_resamples)
+        control_resamples, system_resamples = bootstrap_scores([control, system], RESAMPLES, seed=0)
+        gain = paired_bootstrap_test(control, system, system_resamples - control_resamples)
         low, high = gain.interval
         print(f"{title:15}{name:9}{gain.b:8.4f}  [{low:+.4f}, {high:+.4f}]")
 
 
 def print_results(data_path: Path, folder: Path) -> None:
     """Scores the XE model and the three runs on every split but the training one, and prints the scores."""
-    recipe, data = load(data_path)
-    hinge = hinge_with(recipe.reward_tables.get("hinge", {}))
-    server = server_for(hinge)
+    recipe, data = load_recipe_and_data(data_path)
+    hinge = make_hinge_reward(recipe.reward_tables.get("hinge", {}))
+    server = make_model_server(hinge)
 
     for split in data.photos:
         if split == "train":
@@ -108,7 +117,7 @@ def print_results(data_path: Path, folder: Path) -> None:
         references = data.references(split)
         scorers = {
             "hinge": hinge_scorer(hinge, server, data, split, {}),
-            "CIDEr": reward_scorer("cider", prepared_set(references)),
+            "CIDEr": reward_scorer("cider", prepare_reference_set(references)),
             "self-retrieval": self_retrieval_scorer(references),
         }
 

@@ -26,34 +26,34 @@ _PAIRS_PER_REQUEST = 256
 
 Pairs = Sequence[tuple[str, str]]
 """Pairs of an image's id and a caption."""
-Scorer = Callable[[Pairs], NDArray[np.float64]]
+PairScorer = Callable[[Pairs], NDArray[np.float64]]
 """A function that returns the reward of each pair."""
 
 
-def load(path: Path) -> tuple[Recipe, TrainingData]:
+def load_recipe_and_data(path: Path) -> tuple[Recipe, TrainingData]:
     """Returns the benchmarks' recipe, and the data set at `path` as that recipe would load it."""
     recipe = build_recipe(read_recipe(RECIPE), RECIPE)
-    return recipe, data_at(path, recipe)
+    return recipe, load_training_data(path, recipe)
 
 
-def data_at(path: Path, recipe: Recipe) -> TrainingData:
+def load_training_data(path: Path, recipe: Recipe) -> TrainingData:
     """Loads the data set at `path`, with the splits that training on `recipe` would use."""
     paths = DataPaths(path)
     examples = read_all(path, paths, default_cache())
     return load_data(examples, path, paths, recipe)
 
 
-def hinge_with(settings: Mapping[str, Any]) -> Reward:
+def make_hinge_reward(settings: Mapping[str, Any]) -> Reward:
     """Returns the hinge reward with these settings."""
     return with_settings(BUILT_IN["hinge"], settings, "hinge")
 
 
-def server_for(reward: Reward) -> ModelServer:
+def make_model_server(reward: Reward) -> ModelServer:
     """Returns a model server, in this process, for the reward's frozen models."""
     return ModelServer(ServerPlan([reward], cache_mib=2048))
 
 
-def reward_scorer(name: str, references: PreparedSet, models: Models = NO_MODELS) -> Scorer:
+def reward_scorer(name: str, references: PreparedSet, models: Models = NO_MODELS) -> PairScorer:
     """Returns a function that scores pairs with the named reward, through the same requests as training."""
 
     def score_pairs(pairs: Pairs) -> NDArray[np.float64]:
@@ -70,13 +70,13 @@ def reward_scorer(name: str, references: PreparedSet, models: Models = NO_MODELS
 
 def hinge_scorer(
     hinge: Reward, models: Models, data: TrainingData, split: Split, images: Mapping[Split, Vectors]
-) -> Scorer:
+) -> PairScorer:
     """Returns a scorer for `split`, with the hinge reward fitted on the training split.
 
     `images` has each split's image vectors. It may be empty for the reward's text variant.
     """
-    training_set = CaptionSet.of(data.references("train"), image_vectors=images.get("train"))
-    scored_set = CaptionSet.of(data.references(split), image_vectors=images.get(split))
+    training_set = CaptionSet.from_references(data.references("train"), image_vectors=images.get("train"))
+    scored_set = CaptionSet.from_references(data.references(split), image_vectors=images.get(split))
 
     rewards = {"hinge": hinge}
     fitted = prepare_set(training_set, rewards, models)

@@ -50,7 +50,7 @@ def _inherited_environment() -> dict[str, str]:
     }
 
 
-class Program:
+class ServerProcess:
     """A server in a child process, which can be killed and started again with the same command and folder."""
 
     start_seconds: float = _START_SECONDS
@@ -118,7 +118,7 @@ class Program:
         self.stop()
 
 
-class Service(Program):
+class Service(ServerProcess):
     """A `capcritic serve` process on a free port, which stores its reference sets in `folder`."""
 
     def __init__(self, folder: Path, *arguments: object, **environment: str) -> None:
@@ -130,7 +130,7 @@ class Service(Program):
         super().__init__(command, folder, ready_message="Serving on", environment=environment)
 
 
-class Redis(Program):
+class Redis(ServerProcess):
     """A `redis-server` process on a free port, with a client for it."""
 
     def __init__(self, folder: Path, *arguments: str) -> None:

@@ -21,8 +21,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.corpus import IMAGES, SAMPLES, Corpus, load_corpus, unseen_batch
-from benchmarks.servers import Program, Service, free_port
+from benchmarks.corpus import IMAGES_PER_BATCH, SAMPLES_PER_IMAGE, Corpus, draw_unseen_batch, load_corpus
+from benchmarks.servers import ServerProcess, Service, free_port
 
 CONNECTION_COUNTS = (1, 32, 256)
 SECONDS_PER_ROW = 4
@@ -98,7 +98,7 @@ async def compare_with_peer(capcritic_port: int, peer_port: int, batches: list[I
     print(
         f"{'captions':>8}{'connections':>12}  {'server':14}{'captions/s':>11}{'p50 ms':>10}{'p99 ms':>10}{'ratio':>8}"
     )
-    workloads = {IMAGES * SAMPLES: batches, 1: single_caption_requests(batches)}
+    workloads = {IMAGES_PER_BATCH * SAMPLES_PER_IMAGE: batches, 1: single_caption_requests(batches)}
     for caption_count, request_items in workloads.items():
         requests = itertools.cycle([encode_request(items) for items in request_items])
         for connections in CONNECTION_COUNTS:
@@ -154,10 +154,10 @@ def generate_batches(corpus: Corpus, rng: random.Random) -> list[Items]:
     seen_captions = set(itertools.chain.from_iterable(corpus))
     batches = []
     for _ in range(BATCH_COUNT):
-        images, captions = unseen_batch(corpus, seen_captions, rng)
+        images, captions = draw_unseen_batch(corpus, seen_captions, rng)
         items = []
-        for start in range(0, len(images), SAMPLES):
-            items.append({"image_id": str(images[start]), "captions": captions[start : start + SAMPLES]})
+        for start in range(0, len(images), SAMPLES_PER_IMAGE):
+            items.append({"image_id": str(images[start]), "captions": captions[start : start + SAMPLES_PER_IMAGE]})
         batches.append(items)
     return batches
 
@@ -182,7 +182,7 @@ def main() -> None:
         peer_port = free_port()
         peer_script = Path(__file__).with_name("peer_service.py")
         peer_command = [sys.executable, str(peer_script), str(references_file), str(peer_port)]
-        stack.enter_context(Program(peer_command, folder / "peer", "Uvicorn running", {}))
+        stack.enter_context(ServerProcess(peer_command, folder / "peer", "Uvicorn running", {}))
         os.sched_setaffinity(0, other_cores or [server_core])
 
         print(

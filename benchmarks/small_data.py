@@ -15,11 +15,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from capcritic.common.dataset import Example, fill_splits
+from capcritic.common.dataset import Example, hold_out_missing_splits
 from capcritic.common.readers.examples import read_examples
 from capcritic.learner.saved_model import find_model
 from capcritic.services.cli.main import app
-from capcritic.services.report.history import History
+from capcritic.services.report.history import RunHistory
 
 
 class SubsetSize(NamedTuple):
@@ -50,7 +50,7 @@ def write_subset(path: Path, photos: Sequence[Example], size: SubsetSize, seed: 
     drawn = random.Random(seed).sample(photos[TEST_PHOTOS:], size.photos)
     unsplit = [replace(photo, captions=photo.captions[: size.captions_per_photo], split=None) for photo in drawn]
 
-    examples = [example for example in fill_splits(unsplit, seed=0) if example.split != "test"]
+    examples = [example for example in hold_out_missing_splits(unsplit, seed=0) if example.split != "test"]
     examples += [replace(photo, split="test") for photo in photos[:TEST_PHOTOS]]
 
     rows = [
@@ -70,7 +70,7 @@ def train(data: Path, run: Path, settings: Sequence[str]) -> None:
 
 def format_result(run: Path) -> str:
     """Returns the table's line for a finished run, with the scores of its best stage."""
-    history = History(run, "")
+    history = RunHistory(run, "")
     best_stage = find_model(run).name
     assert history.record.results and history.findings
 

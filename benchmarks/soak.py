@@ -25,9 +25,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-from benchmarks.corpus import Corpus, load_corpus, prepared_set, unseen_batch
-from benchmarks.scoring import hinge_with, server_for
-from benchmarks.servers import Program, Redis, Service
+from benchmarks.corpus import Corpus, draw_unseen_batch, load_corpus, prepare_reference_set
+from benchmarks.scoring import make_hinge_reward, make_model_server
+from benchmarks.servers import Redis, ServerProcess, Service
 from capcritic.common.errors import CapcriticError, DeadlineError, RequestError
 from capcritic.common.messages import ScoreRequest
 from capcritic.reward_server.http.client import RewardClient
@@ -49,7 +49,7 @@ CAPTIONS_PER_HINGE_REQUEST = 5
 # A model's output varies slightly with its batch. The n-gram rewards must match exactly.
 HINGE_TOLERANCE = 1e-5
 MAX_MEMORY_GROWTH = 1.05
-HINGE = hinge_with({"sample": 200})
+HINGE = make_hinge_reward({"sample": 200})
 
 
 class LoadGenerator:
@@ -64,8 +64,8 @@ class LoadGenerator:
 
         self._corpus = corpus
         self._lock = Lock()
-        self._local_models = server_for(HINGE)
-        ngram_set = prepared_set(self.references, tokenizer="ptb", rewards=["cider", "chrf"])
+        self._local_models = make_model_server(HINGE)
+        ngram_set = prepare_reference_set(self.references, tokenizer="ptb", rewards=["cider", "chrf"])
         hinge_set = prepare_set(ngram_set.data, {"hinge": HINGE}, self._local_models)
         self._local_set = ngram_set.with_rewards(hinge_set.rewards)
 
@@ -93,7 +93,7 @@ class LoadGenerator:
     ) -> str:
         """Scores a batch of new captions on the server and in this process, and returns the outcome."""
         with_hinge = rng.random() < hinge_probability
-        images, captions = unseen_batch(self._corpus, set(), rng)
+        images, captions = draw_unseen_batch(self._corpus, set(), rng)
 
         rewards = {"cider": 1.0, "chrf": 1.0}
         tolerance = 0.0
@@ -171,7 +171,7 @@ def start_deployment(references: dict[str, list[str]], cleanup: ExitStack) -> De
     return Deployment(redis, ray_replica, other_replica)
 
 
-def restart(program: Program) -> None:
+def restart(program: ServerProcess) -> None:
     """Kills a server, and starts it again after a short outage."""
     program.kill()
     time.sleep(RESTART_DELAY_SECONDS)

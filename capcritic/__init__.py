@@ -7,12 +7,12 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from capcritic.common.errors import CapcriticError, CapcriticWarning, DataError, listed, needs_extra
+from capcritic.common.errors import CapcriticError, CapcriticWarning, DataError, format_name_list, needs_extra
 
 if TYPE_CHECKING:
     from capcritic.accumulator import Accumulator
     from capcritic.common.explanations import Excerpt, Explanation
-    from capcritic.common.readers import Captions
+    from capcritic.common.readers import CaptionData
     from capcritic.common.settings import Settings
     from capcritic.embedder.serving.models import Model
     from capcritic.learner.inference import PhotoCaptioner
@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from capcritic.reward_server.evaluation.evaluator import Evaluation, Evaluator
     from capcritic.reward_server.rewards.base import Reward, Scores
     from capcritic.reward_server.rewards.batch import Batch
-    from capcritic.reward_server.rewards.own import Given
     from capcritic.reward_server.rewards.registry import Weights
     from capcritic.reward_server.rewards.traits import Traits
+    from capcritic.reward_server.rewards.user_rewards import RewardSpec
     from capcritic.reward_server.scorer import Scorer
     from capcritic.services.train.dry_run import DryRun
     from capcritic.services.train.run import Run
@@ -73,13 +73,13 @@ def __getattr__(name: str) -> Any:
 
 
 def evaluate(
-    predictions: "Captions",
-    references: "Captions",
+    predictions: "CaptionData",
+    references: "CaptionData",
     *,
-    metrics: "Given | Iterable[Given] | None" = None,
+    metrics: "RewardSpec | Iterable[RewardSpec] | None" = None,
     tokenizer: str = "auto",
     split: str | None = None,
-    idf: "Captions | None" = None,
+    idf: "CaptionData | None" = None,
     skip_unknown: bool = False,
     **options: Any,
 ) -> "Evaluation":
@@ -99,7 +99,9 @@ def evaluate(
     of one, meaningful. `images` gives the photos, and `device` is where any models run. A keyword with the name of a
     reward gives that reward's settings, as in `hinge={"margin": 0.5}`.
     """
-    evaluator = _evaluator(metrics, tokenizer=tokenizer, split=split, idf=idf, skip_unknown=skip_unknown, **options)
+    evaluator = _make_evaluator(
+        metrics, tokenizer=tokenizer, split=split, idf=idf, skip_unknown=skip_unknown, **options
+    )
     paired = evaluator.pair([predictions], references)[0]
     result = evaluator.evaluate(paired)
     _warn(result.warnings)
@@ -107,30 +109,38 @@ def evaluate(
 
 
 def compare(
-    a: "Captions", b: "Captions", references: "Captions", *, resamples: int = 1000, seed: int = 0, **options: Any
+    a: "CaptionData",
+    b: "CaptionData",
+    references: "CaptionData",
+    *,
+    resamples: int = 1000,
+    seed: int = 0,
+    **options: Any,
 ) -> "Comparison":
     """Tests whether system B scores differently from system A, by a paired bootstrap over the images that they share.
 
     It takes the options of `evaluate`. `prediction_column` may be a pair of names, A's and then B's. If both systems
     are in one table, give that table as both `a` and `b`, and as `system_column` the column that names the system.
     """
-    from capcritic.reward_server.evaluation.standings import standings_of
+    from capcritic.reward_server.evaluation.standings import compute_standings
 
     system_column = options.pop("system_column", None)
     prediction_columns = options.get("prediction_column")
     if not isinstance(prediction_columns, list | tuple):
         prediction_columns = ()
-    evaluator = _evaluator(**options)
+    evaluator = _make_evaluator(**options)
 
     if system_column:
-        systems = evaluator.systems_in([a, b], system_column)
+        systems = evaluator.split_by_system([a, b], system_column)
         if len(systems) != 2:
-            raise DataError(f"compare takes two systems, and there are {listed([*systems])}. Choose two with where=.")
+            raise DataError(
+                f"compare takes two systems, and there are {format_name_list([*systems])}. Choose two with where=."
+            )
         a, b = systems.values()
 
     paired_a, paired_b = evaluator.pair([a, b], references, prediction_columns)
-    standings = standings_of(evaluator, {"A": paired_a, "B": paired_b}, resamples, seed)
-    result = standings.of_two(evaluator)
+    standings = compute_standings(evaluator, {"A": paired_a, "B": paired_b}, resamples, seed)
+    result = standings.to_comparison(evaluator)
     _warn(result.warnings)
     return result
 
@@ -177,11 +187,11 @@ def train(
     With `dry_run=True`, nothing is trained and `out` is optional. The result then has the resolved `recipe` and the
     `sources` of its values, and it prints as a TOML file that can be given as `recipe`.
     """
-    from capcritic.common.settings import validated
+    from capcritic.common.settings import validate_settings
     from capcritic.services.options import TrainOptions
 
     options.update(data=data, out=out, dry_run=dry_run, rewards=rewards, settings=settings)
-    train_options = validated(TrainOptions, options, "the call of train")
+    train_options = validate_settings(TrainOptions, options, "the call of train")
     with needs_extra("train"):
         from capcritic.services.train import launch
 
@@ -201,13 +211,13 @@ def load_captioner(path: str | PathLike[str], *, device: str = "auto") -> "Photo
     return PhotoCaptioner(model, choose_device(device))
 
 
-def _evaluator(metrics: Any = None, **options: Any) -> "Evaluator":
+def _make_evaluator(metrics: Any = None, **options: Any) -> "Evaluator":
     """Builds an evaluator from keywords, each of which is for a reward, for the evaluator itself or for the readers."""
-    from capcritic.common.readers.options import Reading
+    from capcritic.common.readers.options import ReadOptions
     from capcritic.reward_server.evaluation.evaluator import Evaluator
-    from capcritic.reward_server.rewards.registry import tables_among
+    from capcritic.reward_server.rewards.registry import settings_tables_in_keywords
 
-    reward_tables = tables_among(options)
+    reward_tables = settings_tables_in_keywords(options)
     evaluator_keywords = {}
     reading_keywords = {}
     for name, value in options.items():
@@ -216,7 +226,9 @@ def _evaluator(metrics: Any = None, **options: Any) -> "Evaluator":
         elif name not in reward_tables:
             reading_keywords[name] = value
 
-    return Evaluator.of(metrics, reward_tables, reading=Reading.of(**reading_keywords), **evaluator_keywords)
+    return Evaluator.from_metrics(
+        metrics, reward_tables, reading=ReadOptions.from_keywords(**reading_keywords), **evaluator_keywords
+    )
 
 
 def _warn(messages: Iterable[str]) -> None:

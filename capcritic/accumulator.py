@@ -10,11 +10,11 @@ from typing import Any, Self
 
 import capcritic
 from capcritic.common.errors import CapcriticWarning, DataError, RequestError
-from capcritic.common.readers import Captions
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers import CaptionData
+from capcritic.common.readers.options import ReadOptions
 from capcritic.reward_server.evaluation.evaluator import Evaluation
 from capcritic.reward_server.labels import Label
-from capcritic.reward_server.scorer_arguments import column_of, references_column, sendable
+from capcritic.reward_server.scorer_arguments import json_safe_text, read_list_argument, read_references_argument
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class Accumulator:
     `references` and the options are those of `capcritic.evaluate`. Without `references`, each update brings its own.
     """
 
-    def __init__(self, references: Captions | None = None, **options: Any) -> None:
+    def __init__(self, references: CaptionData | None = None, **options: Any) -> None:
         # Making an evaluator checks the options at once, and not after an epoch. It is then thrown away, since its
         # models would hold memory that training needs.
-        capcritic._evaluator(**options)
+        capcritic._make_evaluator(**options)
         self._references = references
         self._options = options
-        self._reading = Reading.of(reference_separator=options.get("reference_separator"))
+        self._reading = ReadOptions.from_keywords(reference_separator=options.get("reference_separator"))
         self.reset()
 
     def reset(self) -> None:
@@ -53,7 +53,7 @@ class Accumulator:
 
         With `image_ids`, an image that a sampler repeats counts once.
         """
-        texts = [sendable(caption) for caption in column_of("captions", captions)]
+        texts = [json_safe_text(caption) for caption in read_list_argument("captions", captions)]
         self._require_one_source_of_references(references, image_ids)
         labels = self._read_labels(references, image_ids, len(texts))
 
@@ -96,12 +96,12 @@ class Accumulator:
     ) -> list[Label]:
         """Returns the id and the references of each of a batch's `count` captions."""
         absent = [None] * count
-        ids = absent if image_ids is None else column_of("image_ids", image_ids, count)
-        reference_lists = absent if references is None else references_column(references, count)
+        ids = absent if image_ids is None else read_list_argument("image_ids", image_ids, count)
+        reference_lists = absent if references is None else read_references_argument(references, count)
 
         labels = []
         for image_id, image_references in zip(ids, reference_lists, strict=True):
-            labels.append(Label.of(image_id, image_references, self._reading) or Label())
+            labels.append(Label.from_row(image_id, image_references, self._reading) or Label())
         return labels
 
     def _all_gather(self, distributed: ModuleType) -> Self:

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capcritic.common.errors import CapcriticError, CapcriticWarning, DataError, SettingError, listed
+from capcritic.common.errors import CapcriticError, CapcriticWarning, DataError, SettingError, format_name_list
 from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS, MAX_CAPTIONS_PER_IMAGE
-from capcritic.common.tokenizer import tokenizer_function, unsplit_warning
+from capcritic.common.tokenizer import tokenizer_function, unsuitable_tokenizer_warning
 from capcritic.embedder.serving.server import NO_MODELS
-from capcritic.reward_server.evaluation.metrics import Measured, batch_of, measure
+from capcritic.reward_server.evaluation.metrics import MetricMeasurement, make_metric_batch, measure
 from capcritic.reward_server.evaluation.score_warnings import few_images_warning
 from capcritic.reward_server.rewards import calls
 from capcritic.reward_server.rewards.base import Batch
 from capcritic.reward_server.rewards.registry import BUILT_IN
-from capcritic.reward_server.rewards.spice import SpiceScores, english_tokens, spice
+from capcritic.reward_server.rewards.spice import SpiceScores, run_spice, tokenized_english_inputs
 from capcritic.reward_server.scoring.prepared_set import prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
@@ -40,7 +40,7 @@ class PTBTokenizer:
         for image_id, captions in captions_for_image.items():
             texts_by_image[image_id] = _caption_texts(image_id, captions)
             all_texts.extend(texts_by_image[image_id])
-        _warn(unsplit_warning(all_texts, "ptb", 'capcritic.evaluate(..., tokenizer="unicode")'))
+        _warn(unsuitable_tokenizer_warning(all_texts, "ptb", 'capcritic.evaluate(..., tokenizer="unicode")'))
 
         tokenize = tokenizer_function("ptb")
         tokenized = {}
@@ -137,7 +137,7 @@ class Spice:
         """Returns the mean F-score and each image's scores. As in pycocoevalcap, the images are sorted by id."""
         captions, references = _align_captions(dict(sorted(gts.items())), res)
         batch = _make_batch(captions, references)
-        image_scores = spice(*english_tokens(batch, "SPICE"))
+        image_scores = run_spice(*tokenized_english_inputs(batch, "SPICE"))
 
         f_scores = [scores["All"]["f"] for scores in image_scores]
         return np.float64(np.mean(f_scores)), image_scores
@@ -224,12 +224,14 @@ def _align_captions(gts: _CaptionsById, res: _CaptionsById) -> tuple[list[str], 
     wrong_count_ids = [image_id for image_id, texts in predictions.items() if len(texts) != 1]
     if wrong_count_ids:
         raise DataError(
-            f"{len(wrong_count_ids):,} id(s) do not have exactly one prediction: {listed(wrong_count_ids)}."
+            f"{len(wrong_count_ids):,} id(s) do not have exactly one prediction: {format_name_list(wrong_count_ids)}."
         )
 
     blank_ids = [image_id for image_id, texts in references.items() if not "".join(texts).strip()]
     if blank_ids:
-        raise DataError(f"{len(blank_ids):,} image(s) have no reference with a word in it: {listed(blank_ids)}.")
+        raise DataError(
+            f"{len(blank_ids):,} image(s) have no reference with a word in it: {format_name_list(blank_ids)}."
+        )
     return [texts[0] for texts in predictions.values()], list(references.values())
 
 
@@ -237,7 +239,9 @@ def _require_ids(expected: _CaptionsById, actual: _CaptionsById, content: str) -
     """Raises `DataError` if `actual` lacks an id of `expected`. `content` says what `actual` holds for an id."""
     missing_ids = [image_id for image_id in expected if image_id not in actual]
     if missing_ids:
-        raise DataError(f"{len(missing_ids):,} of {len(expected):,} ids lack {content}: {listed(missing_ids)}.")
+        raise DataError(
+            f"{len(missing_ids):,} of {len(expected):,} ids lack {content}: {format_name_list(missing_ids)}."
+        )
 
 
 def _escape_words(text: str) -> str:
@@ -251,20 +255,20 @@ def _escape_words(text: str) -> str:
 def _make_batch(captions: list[str], references: list[list[str]]) -> Batch:
     # The images are only ever addressed by position, so they need no ids.
     data = CaptionSet([""] * len(references), references, tokenizer="whitespace")
-    return batch_of(captions, data)
+    return make_metric_batch(captions, data)
 
 
-def _measure_batch(batch: Batch, metrics: Sequence[str]) -> dict[str, Measured]:
+def _measure_batch(batch: Batch, metrics: Sequence[str]) -> dict[str, MetricMeasurement]:
     prepared = prepare_set(batch.data, {name: BUILT_IN[name] for name in metrics}, NO_MODELS)
     return measure(batch, prepared.rewards)
 
 
-def _measure_metric(metric: str, captions: list[str], references: list[list[str]]) -> Measured:
+def _measure_metric(metric: str, captions: list[str], references: list[list[str]]) -> MetricMeasurement:
     batch = _make_batch(captions, references)
     return _measure_batch(batch, [metric])[metric]
 
 
-def _as_numpy_scores(measurement: Measured) -> tuple[np.float64, NDArray[np.float64]]:
+def _as_numpy_scores(measurement: MetricMeasurement) -> tuple[np.float64, NDArray[np.float64]]:
     return np.float64(measurement.corpus_score()), np.array(measurement.image_scores())
 
 

@@ -28,7 +28,7 @@ def batches_by_weight(items: Iterable[Item], weight: Callable[[Item], int], limi
         yield batch
 
 
-def in_a_thread(work: Callable[[], Result]) -> Future[Result]:
+def run_in_daemon_thread(work: Callable[[], Result]) -> Future[Result]:
     """Runs a function in a new daemon thread, and returns a future of its result.
 
     An executor is not used, because its thread would delay Ctrl-C and the process's exit until the work was done.

@@ -20,7 +20,7 @@ Some of them also end good sentences ("plays outside"), so a count of them errs 
 """
 
 
-def repeated_share(words: Sequence[str]) -> float:
+def repeated_bigram_fraction(words: Sequence[str]) -> float:
     """Returns the fraction of bigrams that repeat an earlier bigram or are the same word twice.
 
     An empty caption gives 1, and a single word gives 0.

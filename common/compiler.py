@@ -35,7 +35,7 @@ _unregistered_helpers: list[Callable[..., Any]] = []
 _load_lock = threading.Lock()
 
 
-def helper(function: Function) -> Function:
+def kernel_helper(function: Function) -> Function:
     """Marks a function as one that kernels may call. Called from Python, it stays an ordinary function."""
     _unregistered_helpers.append(function)
     return function

@@ -30,7 +30,7 @@ def _rich_console() -> "Console":
     return Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 
-def as_text(message: str) -> str:
+def escape_control_characters(message: str) -> str:
     """Escapes control characters, so that a caption or a file name cannot send commands to the terminal."""
     return _UNSAFE_CHARACTER.sub(_escape_match, message)
 
@@ -55,7 +55,7 @@ def excerpt(caption: str) -> str:
 
 def say(message: str) -> None:
     """Prints a message to stderr."""
-    text = as_text(message)
+    text = escape_control_characters(message)
     rich_is_in_use = _rich_console.cache_info().currsize > 0
     if rich_is_in_use:
         # A progress bar may be showing, and rich prints above it.
@@ -66,12 +66,12 @@ def say(message: str) -> None:
         sys.stderr.flush()
 
 
-def show(result: str) -> None:
+def print_result(result: str) -> None:
     """Prints a command's result to stdout."""
-    print(as_text(result))
+    print(escape_control_characters(result))
 
 
-def tell(message: str, *warnings: str) -> None:
+def say_with_warnings(message: str, *warnings: str) -> None:
     """Prints a message to stderr, followed by one line for each warning."""
     warning_lines = [f"Warning: {warning}" for warning in warnings]
     say("\n".join([message, *warning_lines]))

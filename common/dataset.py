@@ -11,7 +11,7 @@ SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 # CIDEr weighs n-grams by how few images have them, so on a single image it is always 0, and on few it is unreliable.
 MIN_SCORED_IMAGES = 2
-FEW_IMAGES = 100
+MIN_RELIABLE_IMAGES = 100
 
 _HELD_OUT_FRACTION = 0.1
 _MAX_HELD_OUT_IMAGES = 5000
@@ -25,13 +25,15 @@ class Example:
     path: Path
     captions: tuple[str, ...]
     split: Split | None
-    is_bare: bool = False
+    is_photo_only: bool = False
     """Whether the image comes from a folder that has only photos, and so is not meant to have captions."""
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """The image's values of the columns that rewards ask for. They play no part in equality or hashing."""
 
 
-def fill_splits(examples: list[Example], seed: int, contents: Sequence[Hashable] | None = None) -> list[Example]:
+def hold_out_missing_splits(
+    examples: list[Example], seed: int, contents: Sequence[Hashable] | None = None
+) -> list[Example]:
     """Returns the examples with some training images held out for the splits that the data lacks.
 
     Data without any splits gets a validation and a test split. Data with splits gets only a missing validation split.

@@ -39,7 +39,7 @@ class DeadlineError(RewardError):
     """A deadline passed before the answer was ready."""
 
 
-class OwnCodeError(RewardError):
+class RewardCodeError(RewardError):
     """A user-defined reward failed. The message's first line names the reward, and the rest is its traceback."""
 
 
@@ -87,16 +87,16 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names) or 'nothing'}."
 
 
-def listed(names: Sequence[object], most: int = 10) -> str:
-    """Formats names as a comma-separated list for a message. Only the first `most` are shown, and the rest counted."""
-    text = ", ".join(repr(name)[:_MAX_LISTED_NAME_CHARACTERS] for name in names[:most])
-    if len(names) > most:
-        return f"{text} and {len(names) - most:,} more"
+def format_name_list(names: Sequence[object], max_names: int = 10) -> str:
+    """Formats names as a comma-separated list. Only the first `max_names` are shown, and the rest are counted."""
+    text = ", ".join(repr(name)[:_MAX_LISTED_NAME_CHARACTERS] for name in names[:max_names])
+    if len(names) > max_names:
+        return f"{text} and {len(names) - max_names:,} more"
     return text
 
 
-def bulleted(lines: Sequence[str], most: int = 20) -> str:
-    """Formats lines as an indented list for a message. Only the first `most` are shown, and the rest counted."""
-    if len(lines) > most:
-        lines = [*lines[:most], f"... and {len(lines) - most:,} more"]
+def format_indented_list(lines: Sequence[str], max_lines: int = 20) -> str:
+    """Formats lines as an indented list for a message. Only the first `max_lines` are shown, and the rest counted."""
+    if len(lines) > max_lines:
+        lines = [*lines[:max_lines], f"... and {len(lines) - max_lines:,} more"]
     return "".join(f"\n  {line}" for line in lines)

@@ -19,7 +19,7 @@ class Excerpt(Message):
     """The strength of the support, from 0 to 1."""
 
     @classmethod
-    def of(cls, caption: str, span: tuple[int, int], support: float) -> Self:
+    def from_span(cls, caption: str, span: tuple[int, int], support: float) -> Self:
         """Returns the excerpt for a `(start, end)` span of a caption."""
         start, end = span
         return cls(text=caption[start:end], start=start, end=end, support=float(support))

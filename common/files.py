@@ -20,7 +20,7 @@ _SIGNATURE_SEARCH_BYTES = 256 * 1024
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def reporting_write_errors(path: Path) -> Iterator[None]:
     """Turns an `OSError` in the block into a `StorageError` that names the path, as a full disk's error does not."""
     try:
         yield
@@ -28,7 +28,7 @@ def writing(path: Path) -> Iterator[None]:
         raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def users_folder(xdg_variable: str, default_in_home: str) -> Path:
+def xdg_folder(xdg_variable: str, default_in_home: str) -> Path:
     """Returns capcritic's folder in an XDG base directory, which is `~/default_in_home` if the variable is not set."""
     base_folder = os.environ.get(xdg_variable) or Path.home() / default_in_home
     return Path(base_folder) / "capcritic"
@@ -36,18 +36,18 @@ def users_folder(xdg_variable: str, default_in_home: str) -> Path:
 
 def default_cache() -> Path:
     """Returns the cache folder: `CAPCRITIC_CACHE` if that is set, or else one in the user's cache directory."""
-    return Path(os.environ.get("CAPCRITIC_CACHE") or users_folder("XDG_CACHE_HOME", ".cache"))
+    return Path(os.environ.get("CAPCRITIC_CACHE") or xdg_folder("XDG_CACHE_HOME", ".cache"))
 
 
-def draft_of(path: Path) -> Path:
+def temporary_path_for(path: Path) -> Path:
     """Returns the hidden temporary path that is written first, and then renamed to `path`."""
     return path.with_name(f".{path.name}.draft")
 
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Replaces or creates a file in one step. Missing parent folders are created."""
-    temporary_path = draft_of(path)
-    with writing(path):
+    temporary_path = temporary_path_for(path)
+    with reporting_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             temporary_path.write_bytes(content)
@@ -70,9 +70,9 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 
     Files of the old folder that the new one lacks are carried over.
     """
-    new_folder = draft_of(path)
+    new_folder = temporary_path_for(path)
     backup = path.with_name(f".{path.name}.previous")
-    with writing(path):
+    with reporting_write_errors(path):
         # This recovers from an earlier process that was killed between the two renames below.
         if backup.exists() and not path.exists():
             backup.rename(path)
@@ -114,7 +114,7 @@ def require_replaceable(path: Path, signature: bytes) -> None:
 
     `signature` is a regular expression that matches near the start of the files that capcritic writes there.
     """
-    with writing(path), suppress(FileNotFoundError):
+    with reporting_write_errors(path), suppress(FileNotFoundError):
         if path.exists() and not path.is_file():
             raise StorageError(f"{path} is not a file. Give another name.")
 

@@ -17,7 +17,7 @@ _NUMBER_PADDING = re.compile(r"^(?:coco_(?:(?:train|val|test)\d{4}_)?)?0*(?=\d+$
 _LABEL_STUDIO_PREFIX = re.compile(r"data/(?:upload/\d+/[0-9a-f]{8}-|local-files/\?d=)")
 
 
-class Names(NamedTuple):
+class ImageNames(NamedTuple):
     """The two names by which an image can be matched."""
 
     image_id: str
@@ -25,16 +25,16 @@ class Names(NamedTuple):
     """The image's path, or its id again if it has no file."""
 
 
-class Matches(NamedTuple):
+class ImageMatches(NamedTuple):
     """The result of looking up a list of images among known images."""
 
-    found: list[int | None]
+    positions: list[int | None]
     """The position among the known images of each image that was looked up, or None where there is no match."""
     by_id: bool
     """Whether the names matched exactly, without any normalisation."""
 
 
-def bare_name(name: str) -> str:
+def normalized_stem(name: str) -> str:
     """Reduces an image's name to its lower-case stem, without a number's padding.
 
     For example, `val/COCO_val2014_000000000042.jpg` gives `42`.
@@ -54,27 +54,27 @@ def _normalize_path(name: str) -> str:
     return name.strip().replace("\\", "/").removeprefix("./").lower()
 
 
-def _exact_id(names: Names) -> str:
+def _exact_id(names: ImageNames) -> str:
     return names.image_id
 
 
-def _normalized_file(names: Names) -> str:
+def _normalized_file(names: ImageNames) -> str:
     return _normalize_path(names.file)
 
 
-def _bare_file(names: Names) -> str:
-    return bare_name(names.file)
+def _bare_file(names: ImageNames) -> str:
+    return normalized_stem(names.file)
 
 
-def _bare_id(names: Names) -> str:
-    return bare_name(names.image_id)
+def _bare_id(names: ImageNames) -> str:
+    return normalized_stem(names.image_id)
 
 
 class _Strategy(NamedTuple):
     """One way to match images. Two images match if their keys are equal."""
 
-    query_key: Callable[[Names], str]
-    known_key: Callable[[Names], str]
+    query_key: Callable[[ImageNames], str]
+    known_key: Callable[[ImageNames], str]
 
 
 _BY_EXACT_ID = _Strategy(query_key=_exact_id, known_key=_exact_id)
@@ -87,22 +87,22 @@ _LOOSER_STRATEGIES = [
 ]
 
 
-def match_images(queries: Sequence[Names], known: Sequence[Names]) -> Matches:
+def match_images(queries: Sequence[ImageNames], known: Sequence[ImageNames]) -> ImageMatches:
     """Finds each query among the known images, with the first strategy that matches the most queries.
 
     One strategy is used for all the queries, so that an unknown id is not mistaken for another image's file name.
     """
-    best = Matches(_look_up(queries, known, _BY_EXACT_ID), by_id=True)
+    best = ImageMatches(_look_up(queries, known, _BY_EXACT_ID), by_id=True)
     for strategy in _LOOSER_STRATEGIES:
-        if None not in best.found:
+        if None not in best.positions:
             break
         positions = _look_up(queries, known, strategy)
-        if positions.count(None) < best.found.count(None):
-            best = Matches(positions, by_id=False)
+        if positions.count(None) < best.positions.count(None):
+            best = ImageMatches(positions, by_id=False)
     return best
 
 
-def _look_up(queries: Sequence[Names], known: Sequence[Names], strategy: _Strategy) -> list[int | None]:
+def _look_up(queries: Sequence[ImageNames], known: Sequence[ImageNames], strategy: _Strategy) -> list[int | None]:
     position_by_key: dict[str, int | None] = {}
     for position, key in enumerate(map(strategy.known_key, known)):
         # A key that two images share is ambiguous, so it matches neither.
@@ -110,32 +110,32 @@ def _look_up(queries: Sequence[Names], known: Sequence[Names], strategy: _Strate
     return [position_by_key.get(key) for key in map(strategy.query_key, queries)]
 
 
-class IdsByFile:
+class ImageIdIndex:
     """An index that finds an image's id from its photo's path, one path at a time, as `match_images` would."""
 
-    def __init__(self, known: Sequence[Names]) -> None:
+    def __init__(self, known: Sequence[ImageNames]) -> None:
         self._id_by_path = {_normalize_path(names.file): names.image_id for names in known}
         self._id_by_bare_name: dict[str, str | None] = {}
         for names in known:
-            name = bare_name(names.file)
+            name = normalized_stem(names.file)
             is_ambiguous = name in self._id_by_bare_name
             self._id_by_bare_name[name] = None if is_ambiguous else names.image_id
 
     def get(self, path: str) -> str | None:
         """Returns the id of the image with this path, or else with the same bare name, or None."""
-        return self._id_by_path.get(_normalize_path(path)) or self._id_by_bare_name.get(bare_name(path))
+        return self._id_by_path.get(_normalize_path(path)) or self._id_by_bare_name.get(normalized_stem(path))
 
 
-def match_names(queries: Sequence[str | None], known: Mapping[str, int | None]) -> Matches:
+def match_names(queries: Sequence[str | None], known: Mapping[str, int | None]) -> ImageMatches:
     """Matches images that have only one name each, in the way of `match_images`.
 
     `known` maps each known name to the position to report for it. A query that is None matches nothing.
     """
     exact_positions = [None if name is None else known.get(name) for name in queries]
-    best = Matches(exact_positions, by_id=True)
+    best = ImageMatches(exact_positions, by_id=True)
 
-    for normalize in (_normalize_path, bare_name):
-        if None not in best.found:
+    for normalize in (_normalize_path, normalized_stem):
+        if None not in best.positions:
             break
 
         position_by_key: dict[str, int | None] = {}
@@ -145,6 +145,6 @@ def match_names(queries: Sequence[str | None], known: Mapping[str, int | None]) 
             position_by_key[key] = None if is_ambiguous else position
 
         positions = [None if name is None else position_by_key.get(normalize(name)) for name in queries]
-        if positions.count(None) < best.found.count(None):
-            best = Matches(positions, by_id=False)
+        if positions.count(None) < best.positions.count(None):
+            best = ImageMatches(positions, by_id=False)
     return best

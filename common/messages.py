@@ -10,15 +10,15 @@ from typing import Annotated, Any, Literal, Protocol, Self, TypeVar
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from capcritic.common.completions.setting import Extract, extract_setting
+from capcritic.common.completions.setting import Extract, parse_extract_setting
 from capcritic.common.errors import DataError, RequestError, SettingError
 from capcritic.common.explanations import Explanation
 from capcritic.common.message_base import Message
 from capcritic.common.photos import Photo
-from capcritic.common.readers.cells import references_in
+from capcritic.common.readers.cells import parse_references
 from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS, MAX_CAPTIONS_PER_IMAGE, MAX_LINE_CHARACTERS
 
-SET_NAME = r"^[0-9a-f]{32}$"
+SET_NAME_PATTERN = r"^[0-9a-f]{32}$"
 # pydantic can list only all of its errors at once, which for more than this would take too much time and memory.
 _MAX_ERRORS_LISTED = 200_000
 
@@ -31,7 +31,7 @@ CAPTION_BASELINES: tuple[Baseline, ...] = ("greedy", "sample")
 
 def _validate_extract(value: Extract) -> Extract:
     try:
-        return extract_setting(value)
+        return parse_extract_setting(value)
     except SettingError as error:
         raise ValueError(str(error).removesuffix(".")) from None
 
@@ -52,7 +52,7 @@ def _parse_references(value: Any) -> Any:
     references: list[str] = []
     try:
         for text in texts:
-            references.extend(references_in(text))
+            references.extend(parse_references(text))
     except DataError as error:
         raise ValueError(str(error).removesuffix(".")) from None
     return references
@@ -69,7 +69,7 @@ def _parse_photo(value: Any) -> Photo:
         content = None
     if not isinstance(content, bytes) or not content:
         raise ValueError("it must be a photo's file in base64, and not a path or a URL")
-    return Photo.of(content)
+    return Photo.from_file(content)
 
 
 def _photo_to_base64(photo: Photo) -> str:
@@ -83,7 +83,7 @@ def _parse_image_id(value: Any) -> Any:
 
 ExtractField = Annotated[Extract, pydantic.AfterValidator(_validate_extract)]
 Name = Annotated[str, Field(max_length=100)]
-SetName = Annotated[str, Field(pattern=SET_NAME)]
+SetName = Annotated[str, Field(pattern=SET_NAME_PATTERN)]
 
 _Reference = Annotated[str, Field(max_length=MAX_CAPTION_CHARACTERS)]
 _UnparsedReferences = Annotated[list[_Reference | None], Field(min_length=1)] | str
@@ -238,15 +238,15 @@ class RewardBackend(Protocol):
         """Starts scoring, and returns a future that gives the answer or raises `RewardError`."""
 
 
-def checked(message_type: type[Body], /, **fields: Any) -> Body:
+def build_message(message_type: type[Body], /, **fields: Any) -> Body:
     """Builds a message from its fields. Raises `RequestError` if they are invalid."""
     try:
         return message_type.model_validate(fields)
     except ValidationError as error:
-        raise explained(error) from None
+        raise to_request_error(error) from None
 
 
-def explained(error: ValidationError) -> RequestError:
+def to_request_error(error: ValidationError) -> RequestError:
     """Returns a short error that names the first wrong field. pydantic's own message would echo the whole body."""
     error_count = error.error_count()
     if error_count > _MAX_ERRORS_LISTED:

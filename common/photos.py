@@ -9,7 +9,7 @@ from capcritic.common.errors import DataError
 
 MAX_FILE_BYTES = 256 * 2**20
 
-STRETCHED = b"stretched"
+STRETCHED_DIGEST_SALT = b"stretched"
 """The salt that training appends to a file's bytes before hashing, if the image's pixel values have to be rescaled."""
 
 
@@ -23,7 +23,7 @@ class Photo(NamedTuple):
     """The file's bytes. They are kept only if there is no path, or if the file may change before it is scored."""
 
     @classmethod
-    def of(cls, file: Path | bytes, keep_bytes: bool = False) -> "Photo":
+    def from_file(cls, file: Path | bytes, keep_bytes: bool = False) -> "Photo":
         """Returns the photo for a path or for a file's bytes. `keep_bytes` also keeps a path's bytes in memory."""
         if isinstance(file, bytes):
             return cls(_sha256(file), content=file)
@@ -39,7 +39,7 @@ class Photo(NamedTuple):
             return b""
 
         content = read_photo(Path(self.path))
-        is_unchanged = _sha256(content) == self.digest or _sha256(content + STRETCHED) == self.digest
+        is_unchanged = _sha256(content) == self.digest or _sha256(content + STRETCHED_DIGEST_SALT) == self.digest
         if not is_unchanged:
             raise DataError(f"{self.path} has changed since it was first read. Start again to score the new photo.")
         return content

@@ -14,7 +14,7 @@ from capcritic.common.tokenizer.any_script import UNSPACED_LETTER
 MAX_SENTENCE_WORDS = 60
 """A longer sentence is split into equal parts, since one vector or verdict cannot capture all that it says."""
 
-MOST_SENTENCES = 100
+MAX_SENTENCES = 100
 """The limit on a caption's sentences, since each costs a model's forward pass, however short it is.
 
 Long descriptions, such as those of ImageInWords, have fewer than 30.
@@ -60,7 +60,7 @@ class Sentence(NamedTuple):
         return self.spans[0][0], self.spans[-1][1]
 
 
-def sentences_in(text: str) -> list[Sentence]:
+def split_sentences(text: str) -> list[Sentence]:
     """Splits a text into sentences, so that every word is in exactly one of them."""
     sentences = []
     for word_spans in _split_at_punctuation(text):
@@ -72,20 +72,20 @@ def sentences_in(text: str) -> list[Sentence]:
 def has_too_many_sentences(caption: str) -> bool:
     """Returns whether a caption is over the limit on the number of sentences."""
     # A sentence takes at least two characters, so a short caption need not be split.
-    if len(caption) <= 2 * MOST_SENTENCES:
+    if len(caption) <= 2 * MAX_SENTENCES:
         return False
-    return len(sentences_in(caption)) > MOST_SENTENCES
+    return len(split_sentences(caption)) > MAX_SENTENCES
 
 
 def sentences_to_judge(caption: str) -> list[Sentence]:
     """Returns a caption's sentences, or none if it has too many, so that it scores as an empty caption."""
-    sentences = sentences_in(caption)
-    if len(sentences) > MOST_SENTENCES:
+    sentences = split_sentences(caption)
+    if len(sentences) > MAX_SENTENCES:
         return []
     return sentences
 
 
-def repeats_in(caption: Sequence[Sentence], references: Sequence[Sequence[Sentence]] = ()) -> int:
+def count_repetitions(caption: Sequence[Sentence], references: Sequence[Sequence[Sentence]] = ()) -> int:
     """Counts the words of a caption that repeat an earlier part of it.
 
     Repetitions that a reference also has are not counted. The one reference that excuses the most is used.

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
-from capcritic.common.errors import SettingError, bulleted, suggest
+from capcritic.common.errors import SettingError, format_indented_list, suggest
 
 Layer = dict[str, Any]
 """Values for some settings, in nested dicts as a TOML file gives them."""
@@ -32,16 +32,16 @@ class DataSettings(Settings):
     separate_copies: bool = True
 
 
-def validated(settings_class: type[ModelT], layer: Mapping[str, Any], source: str) -> ModelT:
+def validate_settings(settings_class: type[ModelT], layer: Mapping[str, Any], source: str) -> ModelT:
     """Returns the layer as an instance of the class, or raises `SettingError`, whose message names it as `source`."""
     try:
         return settings_class.model_validate(layer, extra="forbid")
     except ValidationError as error:
         lines = [_explain_error(settings_class, details) for details in error.errors()]
-        raise SettingError(f"Wrong settings in {source}:{bulleted(lines)}") from error
+        raise SettingError(f"Wrong settings in {source}:{format_indented_list(lines)}") from error
 
 
-def overridden(base: Layer, overrides: Iterable[Override]) -> Layer:
+def with_overrides_applied(base: Layer, overrides: Iterable[Override]) -> Layer:
     """Returns a copy of `base` with each override applied in turn."""
     result = deepcopy(base)
     for override in overrides:

@@ -67,7 +67,7 @@ def autocast(device: torch.device) -> torch.autocast:
 
 
 @contextmanager
-def keeping_freed_memory(device: torch.device) -> Iterator[None]:
+def retain_freed_memory(device: torch.device) -> Iterator[None]:
     """Stops glibc from returning freed memory to the system, while training steps run on a CPU.
 
     Without this, getting the memory for a step's tensors back from the system takes a sixth of the step. Use it only

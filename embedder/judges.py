@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from capcritic.common.errors import needs_extra
-from capcritic.embedder.serving.models import MULTILINGUAL_ENCODER, Model, Precision, TextReader
+from capcritic.embedder.serving.models import MULTILINGUAL_ENCODER, Model, Precision, TextModelInfo
 
 
 class _TransformersModel(Model):
@@ -27,18 +27,18 @@ class _TransformersModel(Model):
     """The setting that names this model, such as `critic.encoder`, for error messages."""
 
     @property
-    def reads_text_as(self) -> TextReader:
-        return TextReader(self.name, self.setting, self.multilingual)
+    def text_model_info(self) -> TextModelInfo:
+        return TextModelInfo(self.name, self.setting, self.multilingual)
 
     def load(self, device: str) -> Any:
         with needs_extra("models"):
-            from capcritic.embedder.pretrained import loading
+            from capcritic.embedder.pretrained import loading_model
 
             load_network = self._import_loader()
 
-        with loading(f"{self.setting} = '{self.name}'", self.role):
+        with loading_model(f"{self.setting} = '{self.name}'", self.role):
             network = load_network(self.name)
-            return network.placed(device, self.precision)
+            return network.prepare_for_inference(device, self.precision)
 
     def encode(self, loaded: Any, inputs: list[Any]) -> Any:
         return loaded.encode(inputs)

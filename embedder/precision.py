@@ -26,7 +26,7 @@ Floats = NDArray[np.float32]
 
 
 class FrozenModel(nn.Module):
-    """The base class of networks that are only used for inference, in any precision. Call `placed` before use."""
+    """The base class of networks that only run inference. Call `prepare_for_inference` before using one."""
 
     precision: Precision = "float32"
     fingerprint: str
@@ -36,7 +36,7 @@ class FrozenModel(nn.Module):
         """Returns a hash of everything that determines the outputs in float32."""
         raise NotImplementedError
 
-    def placed(self, device: str, precision: Precision) -> Self:
+    def prepare_for_inference(self, device: str, precision: Precision) -> Self:
         """Sets the fingerprint, converts the model to `precision`, moves it to `device`, and returns it."""
         self.precision = precision
         self.fingerprint = self.digest()
@@ -44,7 +44,7 @@ class FrozenModel(nn.Module):
             self.fingerprint = hashlib.sha256(f"{self.fingerprint} {precision}".encode()).hexdigest()
 
         if precision == "int8":
-            if not has_int8(torch.device(device)):
+            if not supports_int8(torch.device(device)):
                 raise ValueError("int8 is for an x86 CPU. Take float32, or float16 on a GPU")
             quantize_to_int8(self)
 
@@ -56,7 +56,7 @@ class FrozenModel(nn.Module):
         return next(self.parameters()).device
 
 
-def has_int8(device: torch.device) -> bool:
+def supports_int8(device: torch.device) -> bool:
     """Returns whether int8 quantization works on the device, which must be an x86 CPU."""
     return device.type == "cpu" and platform.machine().lower() in ("x86_64", "amd64")
 

@@ -20,7 +20,7 @@ _OPTIONAL_WEIGHTS = ("pooler", "mask_token", "num_batches_tracked")
 _CONFIG_METADATA_KEYS = ("_name_or_path", "transformers_version", "architectures", "dtype")
 
 
-def located(name: str) -> tuple[str, dict[str, Any]]:
+def split_revision(name: str) -> tuple[str, dict[str, Any]]:
     """Splits `NAME@REVISION` into the model's name and the keyword arguments that select that revision on the hub.
 
     A revision is a branch, a tag or a commit. The path of an existing folder is never split.
@@ -31,9 +31,9 @@ def located(name: str) -> tuple[str, dict[str, Any]]:
     return name, {}
 
 
-def load_part(pretrained_class: Any, name: str, **options: Any) -> Any:
+def load_pretrained_component(pretrained_class: Any, name: str, **options: Any) -> Any:
     """Loads a configuration, tokenizer, processor or model with `from_pretrained`, never running remote code."""
-    source, revision_options = located(name)
+    source, revision_options = split_revision(name)
     return pretrained_class.from_pretrained(source, trust_remote_code=False, **revision_options, **options)
 
 
@@ -44,9 +44,9 @@ def load_weights(model_class: Any, name: str, config: Any, **options: Any) -> An
     tensors are unpickled.
     """
     options = {"dtype": torch.float32, **options, "weights_only": True, "output_loading_info": True}
-    require_whole_model(name)
+    reject_peft_adapter(name)
     try:
-        model, loading_info = load_part(model_class, name, config=config, **options)
+        model, loading_info = load_pretrained_component(model_class, name, config=config, **options)
     except pickle.UnpicklingError as error:  # torch's own message recommends loading it unsafely.
         raise ValueError("its pytorch_model.bin holds more than tensors, and nothing else is unpickled") from error
 
@@ -60,17 +60,17 @@ def _is_optional_weight(key: str) -> bool:
     return any(fragment in key for fragment in _OPTIONAL_WEIGHTS)
 
 
-def require_whole_model(name: str) -> None:
+def reject_peft_adapter(name: str) -> None:
     """Raises `ValueError` if `name` is a peft adapter.
 
     transformers would pass the adapter's configuration to peft, and that configuration can name a module to import.
     """
-    source, revision_options = located(name)
+    source, revision_options = split_revision(name)
     if transformers.utils.find_adapter_config_file(source, **revision_options):
         raise ValueError("it is a peft adapter. For one that capcritic trained, see --from and `capcritic export`")
 
 
-def fingerprint_of(model: Any, usage: str) -> str:
+def model_fingerprint(model: Any, usage: str) -> str:
     """Returns a hash of a model's weights, its configuration, and `usage`, which describes how it is used.
 
     The model's name plays no part, because a model on the hub can be revised, and a folder can be retrained or moved.
@@ -97,7 +97,7 @@ def weights_digest(model: torch.nn.Module, salt: str = "") -> str:
 
 
 @contextmanager
-def loading(what: str, role: str) -> Iterator[None]:
+def loading_model(what: str, role: str) -> Iterator[None]:
     """Makes the loading of a model quiet and reproducible, and turns any failure into a `SettingError`.
 
     The error reads "Cannot use `what` as `role`", followed by the cause.
@@ -105,7 +105,7 @@ def loading(what: str, role: str) -> Iterator[None]:
     # For a hub model that has no safetensors, transformers would otherwise call a conversion service.
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     try:
-        with quiet(), torch.random.fork_rng(devices=[]):
+        with silence_transformers(), torch.random.fork_rng(devices=[]):
             # Layers that the checkpoint lacks (often an unused pooler) are initialized at random. A fixed seed keeps
             # the fingerprint stable.
             torch.default_generator.manual_seed(0)
@@ -115,7 +115,7 @@ def loading(what: str, role: str) -> Iterator[None]:
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
+def silence_transformers() -> Iterator[None]:
     """Hides transformers' progress bars and warnings, such as its report that a classifier's head is unused."""
     logging = transformers.logging
     previous_verbosity = logging.get_verbosity()

@@ -15,7 +15,7 @@ from capcritic.common.errors import DataError, SettingError
 from capcritic.embedder.images.files import open_image, upright_rgb
 from capcritic.embedder.images.precomputed import NUMPY_SUFFIXES, Regions, as_regions, read_numpy_file
 from capcritic.learner.data.features import encoder_batch_size
-from capcritic.learner.data.given_features import collate_regions
+from capcritic.learner.data.precomputed_features import collate_regions
 from capcritic.learner.policies.captioner import Features, Source
 from capcritic.learner.saved_model import ModelCard, SavedModel
 from capcritic.learner.settings import MAX_BEAM, DecodingSettings
@@ -54,7 +54,7 @@ class PhotoCaptioner:
             return self.caption([images], beam=beam, objects=None if objects is None else [objects])[0]
 
         decoding = self._decoding_settings(beam)
-        require_fitting_objects(self._model.card, objects is not None, "objects=")
+        check_objects_argument(self._model.card, objects is not None, "objects=")
         captioner = self._model.captioner
         batch_size = encoder_batch_size(captioner.device)
 
@@ -80,7 +80,7 @@ class PhotoCaptioner:
         """Returns one image's input for each stream: its encoder's input, or its precomputed regions."""
         inputs: dict[Source, Any] = {}
         for source, size in self._model.card.precomputed.items():
-            inputs[source] = regions_for(objects if source == "objects" else image, size)
+            inputs[source] = load_precomputed_regions(objects if source == "objects" else image, size)
 
         if self._extractors:
             if isinstance(image, np.ndarray):
@@ -101,7 +101,7 @@ class PhotoCaptioner:
         return features
 
 
-def require_fitting_objects(card: ModelCard, has_objects: bool, option: str) -> None:
+def check_objects_argument(card: ModelCard, has_objects: bool, option: str) -> None:
     """Raises `SettingError` unless objects are supplied exactly when the model needs them. `option` supplies them.
 
     A model needs them apart from the images only if it has two streams, and has no detector to find them itself.
@@ -113,7 +113,7 @@ def require_fitting_objects(card: ModelCard, has_objects: bool, option: str) -> 
         raise SettingError(f"This model takes one input for each image, so {option} does not apply.")
 
 
-def regions_for(image: ImageInput, size: int) -> Regions:
+def load_precomputed_regions(image: ImageInput, size: int) -> Regions:
     """Loads precomputed features from an array or a numpy file. Raises `DataError` unless they are [regions, size]."""
     if isinstance(image, np.ndarray):
         label = "An array"

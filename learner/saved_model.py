@@ -240,7 +240,7 @@ class _SavedChatModel(SavedModel):
         return {"image": FeatureExtractor(preprocess=tower.preprocess, extract=partial(compute_chat_features, tower))}
 
 
-def export_whole(path: Path, out: Path) -> None:
+def export_for_transformers(path: Path, out: Path) -> None:
     """Saves the model at `path`, or a run's best model, into the new folder `out`, for plain transformers to load."""
     is_empty_folder = out.is_dir() and not any(out.iterdir())
     if out.exists() and not is_empty_folder:

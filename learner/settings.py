@@ -18,7 +18,7 @@ MAX_BEAM = 100
 MAX_LENGTH = 2000
 MAX_LORA_RANK = 1024
 DEFAULT_KL_WEIGHT = 0.02
-BY_CIDER = {"cider": 1.0}
+CIDER_ONLY_WEIGHTS = {"cider": 1.0}
 """The weights of the validation scores when the best model is chosen by CIDEr alone."""
 
 LayerSize = Annotated[int, Field(ge=1, le=16_384)]
@@ -171,14 +171,15 @@ class RlSettings(StageSettings):
         """The options that rewards declare, which a recipe adds to this section, and every score request carries."""
         return {key: value for key, value in self if key not in RlSettings.model_fields and value is not None}
 
-    def anchored(self, by_a_reward: bool) -> Self:
+    def with_default_kl_weight(self, reward_checks_fluency: bool) -> Self:
         """Returns these settings with `kl_weight` filled in, if it is not set.
 
-        The default is 0 if an XE term or a reward keeps the captions fluent. `by_a_reward` says whether a reward does.
+        The default is 0 if an XE term or a reward keeps the captions fluent. `reward_checks_fluency` says whether a
+        reward does.
         """
         if self.kl_weight is not None:
             return self
-        needs_kl_penalty = not by_a_reward and not self.xe_weight
+        needs_kl_penalty = not reward_checks_fluency and not self.xe_weight
         return self.model_copy(update={"kl_weight": DEFAULT_KL_WEIGHT if needs_kl_penalty else 0.0})
 
     @property
@@ -189,11 +190,11 @@ class RlSettings(StageSettings):
         return {name: weight for name, weight in self.rewards.items() if weight}
 
     @property
-    def judged_by(self) -> dict[str, float]:
+    def selection_weights(self) -> dict[str, float]:
         """The weights of the validation scores that choose the best model."""
         if self.best_by == "reward" and self.trained_rewards:
             return self.trained_rewards
-        return BY_CIDER
+        return CIDER_ONLY_WEIGHTS
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from capcritic.common.readers.prose import ends_a_sentence
-from capcritic.reward_server.scorer_arguments import sendable, to_python
+from capcritic.common.readers.prose import has_sentence_ending
+from capcritic.reward_server.scorer_arguments import json_safe_text, to_python
 
 
 def guess_baseline_endings(baseline_captions: list[Any], samples: list[Any], samples_ended: list[Any]) -> list[bool]:
@@ -17,14 +17,14 @@ def guess_baseline_endings(baseline_captions: list[Any], samples: list[Any], sam
     """
     ended_by_caption = {}
     for sample, ended in zip(samples, samples_ended, strict=True):
-        ended_by_caption[sendable(sample)] = bool(to_python(ended))
+        ended_by_caption[json_safe_text(sample)] = bool(to_python(ended))
 
     cut_off_lengths = [len(sample.split()) for sample, ended in ended_by_caption.items() if not ended]
     shortest_cut_off_length = min(cut_off_lengths, default=math.inf)
 
-    distinct_baselines = {sendable(caption) for caption in baseline_captions if caption is not None}
+    distinct_baselines = {json_safe_text(caption) for caption in baseline_captions if caption is not None}
     for caption in distinct_baselines - ended_by_caption.keys():
         is_under_the_limit = len(caption.split()) < shortest_cut_off_length
-        ended_by_caption[caption] = is_under_the_limit or ends_a_sentence(caption)
+        ended_by_caption[caption] = is_under_the_limit or has_sentence_ending(caption)
 
     return [ended_by_caption.get(caption, True) for caption in baseline_captions]

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from capcritic.common.errors import DataError, RequestError
-from capcritic.common.messages import ScoreItem, checked
+from capcritic.common.messages import ScoreItem, build_message
 from capcritic.common.photos import Photo
-from capcritic.common.readers.cells import references_in
-from capcritic.common.readers.keys import checked_id
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.cells import parse_references
+from capcritic.common.readers.keys import validate_image_id
+from capcritic.common.readers.options import ReadOptions
 from capcritic.reward_server.scorer_arguments import to_python
 
 
@@ -21,14 +21,14 @@ class Label:
     photo: Photo | None = None
 
     @classmethod
-    def of(cls, image_id: Any, references: Any, reading: Reading, photo: Photo | None = None) -> Self | None:
+    def from_row(cls, image_id: Any, references: Any, reading: ReadOptions, photo: Photo | None = None) -> Self | None:
         """Builds a label from the values in one row of the user's data.
 
         Returns None if the row has no id, no references and no photo, as a row that belongs to another task does.
         """
         try:
-            valid_id = checked_id(to_python(image_id))
-            texts = references_in(to_python(references), reading.reference_separator)
+            valid_id = validate_image_id(to_python(image_id))
+            texts = parse_references(to_python(references), reading.reference_separator)
             nonblank_texts = [text for text in texts if text.strip()]
         except DataError as error:
             raise RequestError(f"In a label, {error}") from None
@@ -41,4 +41,4 @@ class Label:
     def to_score_item(self, **fields: Any) -> ScoreItem:
         """Returns a request item with this label. `fields` are the item's other fields, such as `captions`."""
         references = None if self.references is None else list(self.references)
-        return checked(ScoreItem, image_id=self.image_id, references=references, image=self.photo, **fields)
+        return build_message(ScoreItem, image_id=self.image_id, references=references, image=self.photo, **fields)

@@ -9,27 +9,33 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Unpack
 
-from capcritic.common.batching import in_a_thread
+from capcritic.common.batching import run_in_daemon_thread
 from capcritic.common.errors import RewardError, SettingError, suggest
 from capcritic.common.explanations import Explanation
-from capcritic.common.messages import AnswerItem, CaptionSpans, ScoreItem, ScoreRequest, checked
-from capcritic.common.readers import Captions
-from capcritic.common.readers.joined_references import require_separate
-from capcritic.common.readers.options import Reading, ReadingKeywords
-from capcritic.reward_server.backends.remote import is_a_url
+from capcritic.common.messages import AnswerItem, CaptionSpans, ScoreItem, ScoreRequest, build_message
+from capcritic.common.readers import CaptionData
+from capcritic.common.readers.joined_references import require_separate_references
+from capcritic.common.readers.options import ReadKeywords, ReadOptions
+from capcritic.reward_server.backends.remote import is_service_url
 from capcritic.reward_server.backends.scorer_sources import LOCAL_OPTIONS, LocalSource, RemoteSource
 from capcritic.reward_server.http.bodies import LimitedRequest
 from capcritic.reward_server.rewards import registry
-from capcritic.reward_server.rewards.default import FOR_PHOTOS_ALONE, LONG, SHORT, announce, default_reward
-from capcritic.reward_server.rewards.needs import columns_among
-from capcritic.reward_server.rewards.own import is_own
-from capcritic.reward_server.rewards.registry import OPTIONS, Weights, name_of
+from capcritic.reward_server.rewards.default import (
+    DEFAULT_FOR_LONG_REFERENCES,
+    DEFAULT_FOR_SHORT_REFERENCES,
+    DEFAULT_WITHOUT_REFERENCES,
+    announce_default_reward,
+    default_reward,
+)
+from capcritic.reward_server.rewards.needs import column_names_in_needs
+from capcritic.reward_server.rewards.registry import REQUEST_OPTION_FIELDS, Weights, reward_name
+from capcritic.reward_server.rewards.user_rewards import is_user_reward
 from capcritic.reward_server.scorer_arguments import ScoreKeywords
 from capcritic.reward_server.scorer_call import ScorerCall, parse_call
 
 # These options are sent as fields of every request.
-_REQUEST_OPTIONS = {"end_token", "extract", "filler_penalty", "reference_set", *OPTIONS}
-_READ_OPTIONS = ReadingKeywords.__optional_keys__
+_REQUEST_OPTIONS = {"end_token", "extract", "filler_penalty", "reference_set", *REQUEST_OPTION_FIELDS}
+_READ_OPTIONS = ReadKeywords.__optional_keys__
 _ALL_OPTIONS = {"wait", *_REQUEST_OPTIONS, *_READ_OPTIONS, *LOCAL_OPTIONS}
 
 
@@ -70,25 +76,25 @@ class Scorer:
             `hinge={"margin": 0.5}`. docs/python.md describes them all.
     """
 
-    def __init__(self, references: Captions | None = None, rewards: Weights | None = None, **options: Any) -> None:
+    def __init__(self, references: CaptionData | None = None, rewards: Weights | None = None, **options: Any) -> None:
         _reject_unknown_options(options)
         options = {name: value for name, value in options.items() if value is not None}
 
         read_options = {name: options[name] for name in _READ_OPTIONS & options.keys()}
-        self.reading = Reading.of(**read_options)
+        self.reading = ReadOptions.from_keywords(**read_options)
 
         request_fields = {name: options[name] for name in _REQUEST_OPTIONS & options.keys()}
         chosen_rewards = None
         if rewards is not None:
-            chosen_rewards = registry.weights_of(rewards)
-            request_fields["rewards"] = {name_of(reward): weight for reward, weight in chosen_rewards.items()}
+            chosen_rewards = registry.parse_reward_weights(rewards)
+            request_fields["rewards"] = {reward_name(reward): weight for reward, weight in chosen_rewards.items()}
         # Building a request without items checks the options before any references or models are loaded.
-        self._request_template = checked(LimitedRequest, items=[], **request_fields)
+        self._request_template = build_message(LimitedRequest, items=[], **request_fields)
         self._chosen_weights = None if rewards is None else self._request_template.rewards
         self._has_scored = False
 
         self._source: LocalSource | RemoteSource
-        if is_a_url(references):
+        if is_service_url(references):
             self._source = RemoteSource(str(references), chosen_rewards, options)
         else:
             self._source = LocalSource(references, chosen_rewards, options, self.reading)
@@ -98,7 +104,7 @@ class Scorer:
         """The weight of each reward, by name. If no rewards were chosen, this may ask a service for its default."""
         if self._chosen_weights:
             return self._chosen_weights
-        return {self._source.default_reward or LONG: 1.0}
+        return {self._source.default_reward or DEFAULT_FOR_LONG_REFERENCES: 1.0}
 
     @property
     def looks_at_photos(self) -> bool:
@@ -108,7 +114,7 @@ class Scorer:
     @property
     def needed_columns(self) -> list[str]:
         """The names of the columns of the data that the rewards ask for. The prompt is the column `prompt`."""
-        return columns_among(self._needs)
+        return column_names_in_needs(self._needs)
 
     @cached_property
     def _needs(self) -> list[str]:
@@ -156,7 +162,7 @@ class Scorer:
         The arguments are read before this returns, so you may change or reuse the lists afterwards.
         """
         call = self._parse_call(captions, keywords)
-        return in_a_thread(lambda: self._score_call(call))
+        return run_in_daemon_thread(lambda: self._score_call(call))
 
     def explain(self, captions: Iterable[str], **keywords: Unpack[ScoreKeywords]) -> list[Explanation]:
         """Returns an explanation of each caption: its words and sentences that lack support, and what it left out.
@@ -180,7 +186,7 @@ class Scorer:
         fields["items"] = items
         fields["rewards"] = self.weights
 
-        answer = self._source.answer(checked(ScoreRequest, **fields))
+        answer = self._source.answer(build_message(ScoreRequest, **fields))
         if items:
             self._has_scored = True
         return answer.items
@@ -189,17 +195,18 @@ class Scorer:
         """Checks the references that came with the first call, and announces the default reward if it is in use."""
         references = list({tuple(item.references) for item in items if item.references})
         if self.reading.reference_separator is None:
-            require_separate(references, "The data set")
+            require_separate_references(references, "The data set")
 
         if self._chosen_weights:
             return
-        if not self._source.default_reward and default_reward(references) != LONG:
+        if not self._source.default_reward and default_reward(references) != DEFAULT_FOR_LONG_REFERENCES:
             raise SettingError(
-                f"With no set of references, the default is {LONG}, and only where they are long. Give all your "
-                f'references at the start, for {SHORT}. Or name rewards, such as "{LONG}" or "{FOR_PHOTOS_ALONE}".'
+                f"With no set of references, the default is {DEFAULT_FOR_LONG_REFERENCES}, and only where they are "
+                f"long. Give all your references at the start, for {DEFAULT_FOR_SHORT_REFERENCES}. Or name rewards, "
+                f'such as "{DEFAULT_FOR_LONG_REFERENCES}" or "{DEFAULT_WITHOUT_REFERENCES}".'
             )
-        (reward_name,) = self.weights
-        announce(reward_name)
+        (name,) = self.weights
+        announce_default_reward(name)
 
     def _parse_call(self, captions: Iterable[str], keywords: Mapping[str, Any]) -> ScorerCall:
         return parse_call(captions, keywords, self.reading, get_needed_columns=lambda: self.needed_columns)
@@ -246,6 +253,6 @@ class Scorer:
 
 def _reject_unknown_options(options: Mapping[str, Any]) -> None:
     """Raises `SettingError` for an unknown option. The settings of a user's reward may go under that reward's name."""
-    unknown = sorted(name for name in options.keys() - _ALL_OPTIONS if not is_own(name))
+    unknown = sorted(name for name in options.keys() - _ALL_OPTIONS if not is_user_reward(name))
     if unknown:
         raise SettingError(f"There is no option '{unknown[0]}'. {suggest(unknown[0], _ALL_OPTIONS)}")

@@ -5,8 +5,8 @@ from typing import Any, TypedDict
 
 from capcritic.common.errors import DataError, RequestError
 from capcritic.common.messages import Baseline
-from capcritic.common.readers.cells import text_of_message
-from capcritic.common.readers.collated import require_by_image
+from capcritic.common.readers.cells import chat_message_text
+from capcritic.common.readers.collated import require_not_transposed
 
 
 class ScoreKeywords(TypedDict, total=False):
@@ -40,14 +40,14 @@ def to_python(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def sendable(text: Any) -> str:
+def json_safe_text(text: Any) -> str:
     """Returns text that can be sent as JSON, which means that any unpaired surrogate is replaced with `?`."""
     if not isinstance(text, str):
         raise RequestError(f"A completion must be text, not {text!r:.80}.")
     return text.encode(errors="replace").decode()
 
 
-def column_of(name: str, values: Any, count: int | None = None) -> list[Any]:
+def read_list_argument(name: str, values: Any, count: int | None = None) -> list[Any]:
     """Returns the argument called `name` as a list. If `count` is given, the list must have that many entries."""
     values = to_python(values)
     if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping):
@@ -61,23 +61,23 @@ def column_of(name: str, values: Any, count: int | None = None) -> list[Any]:
     return entries
 
 
-def references_column(values: Any, count: int) -> list[Any]:
+def read_references_argument(values: Any, count: int) -> list[Any]:
     """Returns the references of each of `count` captions.
 
     Raises `RequestError` if they are transposed, as torch's default collate function leaves them.
     """
-    references = column_of("references", values)
+    references = read_list_argument("references", values)
     try:
-        require_by_image(references, count)
+        require_not_transposed(references, count)
     except DataError as error:
         raise RequestError(str(error)) from None
-    return column_of("references", references, count)
+    return read_list_argument("references", references, count)
 
 
 def prompt_as_text(prompt: Any) -> str:
     """Returns a prompt as text. If the prompt is a conversation, its text is the user's last message."""
     if isinstance(prompt, str):
-        return sendable(prompt)
+        return json_safe_text(prompt)
 
     messages = to_python(prompt)
     if not isinstance(messages, list | tuple) or not all(isinstance(message, Mapping) for message in messages):
@@ -86,4 +86,4 @@ def prompt_as_text(prompt: Any) -> str:
     user_messages = [message for message in messages if message.get("role") == "user"]
     if not user_messages:
         return ""
-    return sendable(text_of_message(user_messages[-1]))
+    return json_safe_text(chat_message_text(user_messages[-1]))

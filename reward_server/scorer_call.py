@@ -12,19 +12,19 @@ from typing import Any
 from capcritic.common.errors import RequestError, SettingError, suggest
 from capcritic.common.messages import Baseline, ScoreItem
 from capcritic.common.photos import Photo
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.options import ReadOptions
 from capcritic.reward_server.baseline_endings import guess_baseline_endings
 from capcritic.reward_server.labels import Label
 from capcritic.reward_server.rewards.needs import PROMPT
 from capcritic.reward_server.scorer_arguments import (
     ScoreKeywords,
-    column_of,
+    json_safe_text,
     prompt_as_text,
-    references_column,
-    sendable,
+    read_list_argument,
+    read_references_argument,
     to_python,
 )
-from capcritic.reward_server.sets.reading import photo_of
+from capcritic.reward_server.sets.reading import to_photo
 
 _LIST_KEYWORDS = ("image_ids", "references", "images", "ended", "baseline_captions", "baseline_ended")
 
@@ -59,7 +59,7 @@ class ScorerCall:
 def parse_call(
     captions: Iterable[str],
     keywords: Mapping[str, Any],
-    reading: Reading,
+    reading: ReadOptions,
     get_needed_columns: Callable[[], Sequence[str]],
 ) -> ScorerCall:
     """Checks a call's arguments, and groups its captions into items.
@@ -68,7 +68,7 @@ def parse_call(
     is only called if the call has prompts or columns.
     """
     _reject_unknown_keywords(keywords)
-    texts = column_of("captions", captions)
+    texts = read_list_argument("captions", captions)
     lists = _read_list_keywords(keywords, texts)
     photos = _load_photos(lists["images"]) if "images" in lists else [None] * len(texts)
     data_columns = _read_data_columns(keywords, get_needed_columns, len(texts))
@@ -86,9 +86,9 @@ def parse_call(
     rows_in_item_order: list[int] = []
     for (label, baseline_caption, baseline_ended), rows in rows_by_group.items():
         item = label.to_score_item(
-            captions=[sendable(texts[row]) for row in rows],
+            captions=[json_safe_text(texts[row]) for row in rows],
             ended=None if ended is None else [to_python(ended[row]) for row in rows],
-            baseline_caption=sendable(baseline_caption) if baseline_caption else baseline_caption,
+            baseline_caption=json_safe_text(baseline_caption) if baseline_caption else baseline_caption,
             baseline_ended=True if baseline_ended is None else baseline_ended,
             columns=_select_rows(data_columns, rows) or None,
         )
@@ -109,10 +109,10 @@ def _read_list_keywords(keywords: Mapping[str, Any], captions: list[Any]) -> dic
     lists = {}
     # Transposed references have the wrong length too, and they get a more helpful error than other lists.
     if keywords.get("references") is not None:
-        lists["references"] = references_column(keywords["references"], len(captions))
+        lists["references"] = read_references_argument(keywords["references"], len(captions))
     for name in _LIST_KEYWORDS:
         if name not in lists and keywords.get(name) is not None:
-            lists[name] = column_of(name, keywords[name], len(captions))
+            lists[name] = read_list_argument(name, keywords[name], len(captions))
 
     needs_baseline_ended = "ended" in lists and "baseline_captions" in lists
     if "baseline_ended" in lists and not needs_baseline_ended:
@@ -132,7 +132,7 @@ def _load_photos(images: list[Any]) -> list[Photo | None]:
             continue
         key = image if isinstance(image, Hashable) else id(image)  # PIL images cannot be hashed.
         if key not in photos_by_key:
-            photos_by_key[key] = photo_of(image, keep_bytes=True)
+            photos_by_key[key] = to_photo(image, keep_bytes=True)
         photos.append(photos_by_key[key])
     return photos
 
@@ -151,16 +151,16 @@ def _read_data_columns(
     data_columns = {}
     for name in get_needed_columns():
         if name == PROMPT and prompts is not None:
-            values = column_of("prompts", prompts, caption_count)
+            values = read_list_argument("prompts", prompts, caption_count)
             data_columns[name] = [prompt_as_text(prompt) for prompt in values]
         elif columns is not None and name in columns:
-            values = column_of(f"columns[{name!r}]", columns[name], caption_count)
+            values = read_list_argument(f"columns[{name!r}]", columns[name], caption_count)
             data_columns[name] = [to_python(value) for value in values]
     return data_columns
 
 
 def _group_rows(
-    lists: Mapping[str, list[Any]], photos: Sequence[Photo | None], reading: Reading
+    lists: Mapping[str, list[Any]], photos: Sequence[Photo | None], reading: ReadOptions
 ) -> dict[_GroupKey, list[int]]:
     """Returns the rows that belong in each item, with the items in the order of their first rows."""
     missing = [None] * len(photos)
@@ -171,7 +171,7 @@ def _group_rows(
 
     rows_by_group: dict[_GroupKey, list[int]] = {}
     for row, photo in enumerate(photos):
-        label = Label.of(image_ids[row], references[row], reading, photo) or Label()
+        label = Label.from_row(image_ids[row], references[row], reading, photo) or Label()
         group = (label, baseline_captions[row], to_python(baseline_ended[row]))
         rows_by_group.setdefault(group, []).append(row)
     return rows_by_group

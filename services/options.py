@@ -7,8 +7,8 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, SkipValidation, model_validator
 from typer import Argument, Option
 
-from capcritic.common.files import users_folder
-from capcritic.common.readers.options import Reading, ReadingKeywords
+from capcritic.common.files import xdg_folder
+from capcritic.common.readers.options import ReadKeywords, ReadOptions
 from capcritic.common.settings import Settings
 
 _READING_PANEL = "Reading captions"
@@ -29,11 +29,11 @@ def _actor_option(help_text: str) -> Any:
 
 def default_store() -> Path:
     """Returns the folder in which `capcritic serve` keeps reference sets unless it is given another."""
-    return users_folder("XDG_DATA_HOME", ".local/share")
+    return xdg_folder("XDG_DATA_HOME", ".local/share")
 
 
 _NameOrPath = Annotated[str | None, BeforeValidator(_path_to_string)]
-# Python callers may also give one name by itself, so `Reading` validates these.
+# Python callers may also give one name by itself, so `ReadOptions` validates these.
 _Names = SkipValidation[list[str] | None]
 _Overrides = Annotated[
     list[str] | None,
@@ -100,10 +100,10 @@ class _ReadingOptions(Settings, defer_build=True):
     ] = None
 
     @property
-    def reading(self) -> Reading:
+    def reading(self) -> ReadOptions:
         """Returns these options in the form that the readers take."""
-        keywords = {name: value for name, value in self if name in ReadingKeywords.__optional_keys__}
-        return Reading.of(**keywords)
+        keywords = {name: value for name, value in self if name in ReadKeywords.__optional_keys__}
+        return ReadOptions.from_keywords(**keywords)
 
 
 class EvaluateOptions(_ReadingOptions):

@@ -11,14 +11,14 @@ from tiny import save_detector
 
 from benchmarks.comparisons.scores import Estimate, score_with_resamples
 from benchmarks.comparisons.tables import replace_tables, verdict
-from capcritic.reward_server.evaluation.metrics import mean_of
+from capcritic.reward_server.evaluation.metrics import mean_measurement
 
 IMAGE_SCORES = np.random.default_rng(0).normal(60, 50, 1000)
 
 
 def estimate_with_gains(*gains_by_seed):
     """Returns the estimate of a system in which each seed adds its gain to the score of every image."""
-    scores_by_seed = [score_with_resamples(mean_of(IMAGE_SCORES + gain)) for gain in gains_by_seed]
+    scores_by_seed = [score_with_resamples(mean_measurement(IMAGE_SCORES + gain)) for gain in gains_by_seed]
     return Estimate.over_seeds(scores_by_seed, np.random.default_rng(0))
 
 

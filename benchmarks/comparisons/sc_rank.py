@@ -7,7 +7,7 @@ import transformers
 from benchmarks.comparisons.scores import HeldOutScorer
 from benchmarks.comparisons.study import SEEDS, Study, TrainedModel
 from benchmarks.comparisons.tables import Row, score_and_claim_tables
-from capcritic.embedder.pretrained import load_part
+from capcritic.embedder.pretrained import load_pretrained_component
 
 # `rl.rl_weight` is the paper's lambda. The rewards are balanced, so that one lambda gives each of them the same weight
 # against the XE term.
@@ -69,7 +69,7 @@ def compare_layers(study: Study) -> str:
 
     overrides = dict(setting.split("=", 1) for setting in study.overrides)
     encoder = overrides.get("hinge.encoder", _BERT)
-    depth = load_part(transformers.AutoConfig, encoder).num_hidden_layers
+    depth = load_pretrained_component(transformers.AutoConfig, encoder).num_hidden_layers
     # The paper's best result uses a quarter of its encoder's layers.
     layer_counts = sorted({1, math.ceil(depth / 4), depth})
 

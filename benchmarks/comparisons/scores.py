@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.comparisons.study import TrainedModel
-from capcritic.reward_server.evaluation.bootstrap import interval_of, resampled
+from capcritic.reward_server.evaluation.bootstrap import bootstrap_scores, percentile_interval
 from capcritic.reward_server.evaluation.evaluator import Evaluator
-from capcritic.reward_server.evaluation.metrics import Measured
+from capcritic.reward_server.evaluation.metrics import MetricMeasurement
 
 # Maps a metric's key in the evaluator's results to its heading in a table.
 METRICS = {"Bleu_4": "BLEU-4", "METEOR": "METEOR", "ROUGE_L": "ROUGE-L", "CIDEr": "CIDEr"}
@@ -46,7 +46,7 @@ class Estimate:
     @property
     def interval(self) -> list[float]:
         """The lower and upper ends of the 95% confidence interval."""
-        return list(interval_of(self.resampled))
+        return list(percentile_interval(self.resampled))
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         return Estimate(self.by_seed - other.value, self.resampled - other.resampled)
@@ -58,7 +58,7 @@ class HeldOutScorer:
     def __init__(self, data: Path) -> None:
         self._data = data
         self._generator = np.random.default_rng(1)
-        self._evaluator = Evaluator.of(METRICS, {}, tokenizer="ptb")
+        self._evaluator = Evaluator.from_metrics(METRICS, {}, tokenizer="ptb")
 
     def score(self, models: Sequence[TrainedModel]) -> dict[str, Estimate]:
         """Returns an estimate of each metric, from models that differ only in their seed."""
@@ -77,9 +77,9 @@ class HeldOutScorer:
         return {metric: 100 * score_with_resamples(measured) for metric, measured in measurements.items()}
 
 
-def score_with_resamples(measured: Measured) -> NDArray[np.float64]:
+def score_with_resamples(measured: MetricMeasurement) -> NDArray[np.float64]:
     """Returns the corpus score, followed by the score of each bootstrap resample of the images.
 
     The seed is fixed, so that every system gets the same resamples.
     """
-    return np.hstack([measured.corpus_score(), *resampled([measured], RESAMPLES, seed=0)])
+    return np.hstack([measured.corpus_score(), *bootstrap_scores([measured], RESAMPLES, seed=0)])

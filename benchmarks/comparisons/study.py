@@ -7,11 +7,11 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.corpus import inline_backend, prepared_set
-from benchmarks.scoring import data_at
+from benchmarks.corpus import inline_backend, prepare_reference_set
+from benchmarks.scoring import load_training_data
 from capcritic.common.console import say
 from capcritic.common.files import default_cache, write_json
-from capcritic.learner.data.features import cached_images, joined
+from capcritic.learner.data.features import cached_images, merge_image_sets
 from capcritic.learner.saved_model import MODELS_FOLDER, SavedModel
 from capcritic.learner.training.evaluation import evaluate
 from capcritic.services.cli.main import app
@@ -86,12 +86,14 @@ class Study:
     def _evaluate_beams(self, model: TrainedModel, beams: Sequence[int]) -> list[float]:
         saved = SavedModel.load(model.folder)
         recipe = build_recipe(saved.card.recipe, str(model.folder))
-        data = data_at(self.data, recipe)
+        data = load_training_data(self.data, recipe)
 
         cache = default_cache() / "features"
         photos = data.photos["val"]
-        images = joined([cached_images(photos, encoder, cache, "Features") for encoder in saved.encoders.values()])
-        references = prepared_set(data.references("val"), recipe.model.tokenizer)
+        images = merge_image_sets(
+            [cached_images(photos, encoder, cache, "Features") for encoder in saved.encoders.values()]
+        )
+        references = prepare_reference_set(data.references("val"), recipe.model.tokenizer)
         backend = inline_backend(references)
 
         ciders = []

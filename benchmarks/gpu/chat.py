@@ -9,7 +9,7 @@ from PIL import Image
 
 from benchmarks.gpu.tiny import tiny_chat
 from capcritic.embedder.devices import autocast, uses_bf16
-from capcritic.embedder.pretrained import quiet
+from capcritic.embedder.pretrained import silence_transformers
 from capcritic.learner.device_check import Finding
 from capcritic.learner.policies.captioner import State
 from capcritic.learner.policies.decoding import sample
@@ -24,7 +24,7 @@ PHOTOS = [Image.new("RGB", (40, 50), "red"), Image.new("RGB", (90, 30), "navy")]
 
 def chat_findings(device: torch.device) -> Iterator[Finding]:
     for family in tiny_chat.CHAT_FAMILIES:
-        with tempfile.TemporaryDirectory() as folder, quiet():
+        with tempfile.TemporaryDirectory() as folder, silence_transformers():
             name = str(tiny_chat.save_chat_model(folder, family))
             chat_model = load_chat(name, ModelSettings(pretrained=name, prompt="a big dog", lora_rank=4))
         yield from ((f"{family:10} {what}", value, most) for what, value, most in _findings(chat_model, device))

@@ -16,7 +16,7 @@ from benchmarks.gpu.timing import print_times
 from benchmarks.gpu.tiny import tiny_judges, tiny_pretrained, tiny_text
 from capcritic.embedder.devices import autocast, uses_bf16
 from capcritic.embedder.judges import InferenceModel, PhotoTextModel
-from capcritic.embedder.pretrained import quiet
+from capcritic.embedder.pretrained import silence_transformers
 from capcritic.embedder.serving.models import Input, Model, ServerPlan, Vectors
 from capcritic.embedder.serving.server import ModelServer
 from capcritic.embedder.text.sentences import SentenceModel
@@ -32,7 +32,7 @@ MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12,
 @torch.no_grad()
 def pretrained_findings(device: torch.device) -> Iterator[Finding]:
     for family in tiny_pretrained.FAMILIES:
-        with tempfile.TemporaryDirectory() as folder, quiet():
+        with tempfile.TemporaryDirectory() as folder, silence_transformers():
             name = str(tiny_pretrained.save_captioner(folder, family))
             model, tower = load_captioner_and_tower(name, ModelSettings(pretrained=name))
         with autocast(device):
@@ -48,7 +48,7 @@ def pretrained_findings(device: torch.device) -> Iterator[Finding]:
 
 def server_findings(device: torch.device) -> Iterator[Finding]:
     texts = [*dict.fromkeys(tiny_text.sentences(random.Random(0), 2000 if device.type == "cuda" else 8, longest=20))]
-    with tempfile.TemporaryDirectory() as folder, quiet():
+    with tempfile.TemporaryDirectory() as folder, silence_transformers():
         encoder = tiny_text.save_text_encoder(Path(folder, "encoder"))
         transformers.BertModel(transformers.BertConfig.from_dict(MINILM | {"vocab_size": 100})).save_pretrained(encoder)
         inputs: dict[Model, list[Input]] = {

@@ -25,7 +25,7 @@ def make_batch(cases: Sequence[Case], models: Models) -> Batch:
     set_ids = [str(number) for number in number_by_references.values()]
     data = CaptionSet(set_ids, list(number_by_references), tokenizer="ptb")
 
-    load_photo = cache(Photo.of)  # Many cases share a photo.
+    load_photo = cache(Photo.from_file)  # Many cases share a photo.
     captions = [case.caption for case in cases]
     return Batch(
         captions=captions,

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from capcritic.common.files import default_cache
-from capcritic.embedder.serving.models import Input, Model, ServerPlan, Vectors, cache_key, stacked
+from capcritic.embedder.serving.models import Input, Model, ServerPlan, Vectors, cache_key, stack_output_rows
 from capcritic.embedder.serving.server import ModelServer
 from capcritic.reward_server.rewards.base import Reward
 
@@ -51,7 +51,7 @@ class DiskCachedModels:
             new_outputs = dict(zip(batch_keys, batch_outputs, strict=True))
             self._write(new_outputs)
             outputs.update(new_outputs)
-        return stacked(model, [outputs[key] for key in keys])
+        return stack_output_rows(model, [outputs[key] for key in keys])
 
     def _read(self, key: str) -> Vectors | None:
         records = self._database.execute("SELECT row FROM rows WHERE key = ?", [key]).fetchall()

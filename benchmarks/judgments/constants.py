@@ -58,7 +58,7 @@ def agreement_by_set(constants: Constants, sets: MeasuredSets) -> dict[str, floa
     """Returns how well the critic, with these constants, agrees with each set."""
     agreements = {}
     for name, (judgments, amounts) in sets.items():
-        scores = Judgment.of(amounts, constants).score()
+        scores = Judgment.from_amounts(amounts, constants).score()
         agreements[name] = judgments.agreement(scores)
     return agreements
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import kendalltau
 
-from benchmarks.judgments.spoiling import PADDERS, spoiled
+from benchmarks.judgments.spoiling import PADDERS, make_spoiled_pairs
 from capcritic.common.caption_stats import BAD_ENDINGS
 from capcritic.common.tokenizer import tokenize
 
@@ -112,7 +112,7 @@ def load_large_sets(folder: Path, half: Half) -> dict[str, JudgmentSet]:
         "shuffled": _make_shuffled_set(sugarcrepe),
         "cut short": _make_cut_short_set(sugarcrepe),
         "padded": _make_padded_set(sugarcrepe, long_descriptions),
-        "spoiled": make_pair_set(spoiled(long_descriptions, random.Random(0))),
+        "spoiled": make_pair_set(make_spoiled_pairs(long_descriptions, random.Random(0))),
         "CxC": _make_rated_set(_read_half(folder / "cxc.jsonl", half)),
     }
 

@@ -140,7 +140,7 @@ PADDERS: dict[str, Corruption] = {
 }
 
 
-def spoiled(
+def make_spoiled_pairs(
     records: Iterable[dict[str, Any]], rng: Random, corruptions: dict[str, Corruption] = SPOILERS
 ) -> list[dict[str, Any]]:
     """Returns pairs of a true description and a corrupted one, for each record and each corruption.

@@ -18,7 +18,7 @@ from ray.exceptions import RayActorError
 from ray.util.metrics import Gauge
 
 from capcritic.common.actors.membership import Member, PoolMembership
-from capcritic.common.actors.roster import PoolAddress, send_health_check
+from capcritic.common.actors.pool_address import PoolAddress, send_health_check
 from capcritic.common.deadline import Deadline, seconds_left
 from capcritic.common.errors import DeadlineError, RewardError
 
@@ -79,7 +79,7 @@ class Dispatcher:
 
     def __init__(self, pool: PoolAddress) -> None:
         self._pool = pool
-        self.roster = PoolMembership(pool)
+        self.membership = PoolMembership(pool)
         self._threads = ThreadPoolExecutor(MAX_PENDING_CALLS, thread_name_prefix=pool.title)
         self._pending_calls = 0
         self._pending_calls_lock = Lock()
@@ -113,14 +113,14 @@ class Dispatcher:
 
         while not any(_has_succeeded(health_check) for health_check in health_checks.values()):
             self._raise_if_no_answer_is_possible(deadline, allowed_seconds)
-            for member in self.roster.ready():
+            for member in self.membership.ready():
                 if member not in health_checks:
                     health_checks[member] = send_health_check(member.actor)
             time.sleep(_HEALTH_CHECK_POLL_SECONDS)
 
     def close(self) -> None:
         """Fails any pending calls and stops this client's threads. The actors keep running."""
-        self.roster.close()
+        self.membership.close()
         self._threads.shutdown()
 
     @contextmanager
@@ -178,7 +178,7 @@ class Dispatcher:
 
         # A hedged request does not wait for a free actor, since the first attempt may answer at any moment.
         wait_seconds = 0 if should_hedge else poll_seconds
-        member = self.roster.acquire(
+        member = self.membership.acquire(
             wait_seconds, exclude=slow_members, preferred_index=call.preferred_index, exclusive=isolated
         )
         if member is None:
@@ -196,10 +196,10 @@ class Dispatcher:
                 future = getattr(member.actor, call.method).remote(*call.arguments).future()
                 # Only an answer releases the actor, even after the caller has given up. So an actor that never
                 # answers counts as busy, and gets no more calls.
-                future.add_done_callback(lambda _: self.roster.release(member, exclusive=isolated))
+                future.add_done_callback(lambda _: self.membership.release(member, exclusive=isolated))
         finally:
             if future is None:
-                self.roster.release(member, exclusive=isolated)
+                self.membership.release(member, exclusive=isolated)
         return future
 
     def _collect_answer(self, call: _Call) -> Future[Any] | None:
@@ -217,7 +217,7 @@ class Dispatcher:
                 if not isinstance(error, RayActorError):
                     raise self._pool.to_reward_error(error)
 
-            self.roster.remove(attempt.member)
+            self.membership.remove(attempt.member)
             call.actor_deaths += 1
             if attempt.isolated:
                 raise RewardError(
@@ -231,7 +231,7 @@ class Dispatcher:
         All actors of a node die with it. Without the health check, a call that found them dead one after another
         would be blamed for killing them.
         """
-        if not self.roster.wait_until_drained(member, deadline.seconds_left):
+        if not self.membership.wait_until_drained(member, deadline.seconds_left):
             return False
 
         health_check = send_health_check(member.actor)
@@ -240,14 +240,14 @@ class Dispatcher:
         return _has_succeeded(health_check)
 
     def _raise_if_no_answer_is_possible(self, deadline: Deadline, allowed_seconds: float) -> None:
-        if self.roster.closed:
+        if self.membership.closed:
             raise RewardError(f"The pool of {self._pool.title}s is closed.")
-        if self.roster.all_have_wrong_version():
-            raise RewardError(self.roster.last_problem)
+        if self.membership.all_have_wrong_version():
+            raise RewardError(self.membership.last_problem)
         if not deadline.seconds_left:
             message = f"The {self._pool.title}s gave no answer in {round(allowed_seconds, 1):g} seconds."
-            if not self.roster.ready():
-                message += f" {self.roster.last_problem}"
+            if not self.membership.ready():
+                message += f" {self.membership.last_problem}"
             raise DeadlineError(message)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from capcritic.common.actors.roster import PoolAddress, send_health_check
+from capcritic.common.actors.pool_address import PoolAddress, send_health_check
 from capcritic.common.console import say
 
 _DISCOVERY_INTERVAL_SECONDS = 0.5

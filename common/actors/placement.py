@@ -53,7 +53,7 @@ class Placement:
     def slots(self) -> list[Slot]:
         """Returns one slot for each actor, spread over the nodes that are alive now."""
         nodes = _nodes_with_role(self.role)
-        gpus = self.gpus_each()
+        gpus = self.gpus_per_actor()
         if not nodes:
             return [Slot(index, gpus) for index in range(self.count or 1)]
 
@@ -69,12 +69,12 @@ class Placement:
                 slots.append(Slot(index, gpus, node_id=node_id, cpus=cpus_per_actor))
         return slots
 
-    def require_room(self, patience_seconds: float = 0) -> None:
-        """Raises `SettingError` if the cluster still lacks the resources for the actors after `patience_seconds`.
+    def require_resources(self, resource_wait_seconds: float = 0) -> None:
+        """Raises `SettingError` if the cluster still lacks the resources for the actors after `resource_wait_seconds`.
 
         Ray itself would wait for them forever.
         """
-        give_up_at = time.monotonic() + patience_seconds
+        give_up_at = time.monotonic() + resource_wait_seconds
         while True:
             shortage = self._describe_shortage()
             if shortage is None:
@@ -83,7 +83,7 @@ class Placement:
                 raise SettingError(shortage)
             time.sleep(1)
 
-    def gpus_each(self) -> float:
+    def gpus_per_actor(self) -> float:
         """Returns the number of GPUs that each actor gets, which is 0 if they are optional and there are none."""
         if self.gpu_optional and not any(_resource_amount(node, "GPU") for node in self._eligible_nodes()):
             return 0
@@ -95,7 +95,7 @@ class Placement:
         actor_count = self.count or 1
         free_resources = ray.available_resources()
         has_dedicated_nodes = self.role in SERVING_ROLES and bool(_nodes_with_role(self.role))
-        needs_per_actor = {"GPU": self.gpus_each(), "CPU": 0 if has_dedicated_nodes else 1}
+        needs_per_actor = {"GPU": self.gpus_per_actor(), "CPU": 0 if has_dedicated_nodes else 1}
 
         for resource, per_actor in needs_per_actor.items():
             if not per_actor:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from capcritic.common.completions.json_answers import parse_json_caption_list
-from capcritic.common.completions.markers import markers_in, may_hold_markers, without_markers
+from capcritic.common.completions.markers import find_markers, may_contain_markers, remove_markers
 from capcritic.common.completions.reasoning import GPT_OSS_FINAL_WORD, split_reasoning, split_think_tags
 from capcritic.common.completions.setting import TAGS, Extract, cut_by_pattern, is_pattern, pattern_has_think_tag
 from capcritic.common.completions.turns import cut_first_answer, cut_last_answer, split_prompt
@@ -17,7 +17,7 @@ from capcritic.common.deadline import check_deadline
 
 MAX_COMPLETION_CHARACTERS = 500_000
 
-# Any text from which something can be removed either passes `may_hold_markers` or contains one of these.
+# Any text from which something can be removed either passes `may_contain_markers` or contains one of these.
 _WRAPPER_HINTS = (":", "\n", "{", "`", "b'", 'b"', GPT_OSS_FINAL_WORD, "happy to", *INTERJECTIONS)
 
 
@@ -25,7 +25,7 @@ class Extracted(NamedTuple):
     """A completion, divided into its caption and the text that was removed."""
 
     caption: str
-    marked: str
+    caption_with_markers: str
     """The caption with its markers still in it."""
     context: str = ""
     """The prompt and the reasoning, which a person would not read as part of the answer."""
@@ -37,10 +37,10 @@ class Extracted(NamedTuple):
 
 def may_be_wrapped(text: str) -> bool:
     """Returns whether anything might be removed from a text. This is fast enough to run on a whole joined corpus."""
-    return may_hold_markers(text) or any(map(text.__contains__, _WRAPPER_HINTS))
+    return may_contain_markers(text) or any(map(text.__contains__, _WRAPPER_HINTS))
 
 
-def caption_in(completion: str, extract: Extract = True) -> Extracted:
+def extract_caption(completion: str, extract: Extract = True) -> Extracted:
     """Extracts the caption from a completion, in the way that the `extract` setting selects."""
     if extract is False:
         return Extracted(completion, completion)
@@ -60,19 +60,19 @@ def extract_for_references(extract: Extract) -> Extract:
     return True if is_pattern(extract) else extract
 
 
-def bare_references(references: Iterable[str], extract: Extract = True) -> list[str]:
+def extract_reference_captions(references: Iterable[str], extract: Extract = True) -> list[str]:
     """Extracts the captions from references, and drops any that are blank."""
     extract = extract_for_references(extract)
     captions = []
     for reference in references:
-        for text in references_inside(reference, extract):
-            caption = caption_in(text, extract).caption
+        for text in expand_reference_list(reference, extract):
+            caption = extract_caption(text, extract).caption
             if caption.strip():
                 captions.append(caption)
     return captions
 
 
-def references_inside(reference: str, extract: Extract) -> list[str]:
+def expand_reference_list(reference: str, extract: Extract) -> list[str]:
     """Expands a JSON object that holds a list of references, as Label Studio writes. Other text is one reference."""
     if extract is not True:
         return [reference]
@@ -89,16 +89,16 @@ def _extract_by_all_rules(completion: str) -> Extracted:
     # that the model kept generating after its answer.
     turn = cut_last_answer(split.answer) if prompt else cut_first_answer(split.answer)
     tagged = cut_any_answer_tag(turn.inside)
-    unmarked = without_markers(tagged.inside)
+    unmarked = remove_markers(tagged.inside)
     unwrapped = remove_wrappers(unmarked)
 
     marked = tagged.inside
     if unwrapped.inside != unmarked:
-        marked = unwrapped.inside + "".join(markers_in(tagged.inside))
+        marked = unwrapped.inside + "".join(find_markers(tagged.inside))
 
     return Extracted(
         caption=_strip_if_changed(unwrapped.inside, completion),
-        marked=marked,
+        caption_with_markers=marked,
         context=" ".join([prompt, split.reasoning, unwrapped.reasoning]),
         unscored=" ".join([split.misplaced, turn.outside, tagged.outside, unwrapped.outside]),
     )
@@ -111,8 +111,8 @@ def _extract_by_tags(completion: str) -> Extracted:
 
     tagged = cut_standard_tag(split.answer)
     return Extracted(
-        caption=_strip_if_changed(without_markers(tagged.inside), completion),
-        marked=tagged.inside,
+        caption=_strip_if_changed(remove_markers(tagged.inside), completion),
+        caption_with_markers=tagged.inside,
         context=split.reasoning,
         unscored=f"{split.misplaced} {tagged.outside}",
     )
@@ -135,8 +135,8 @@ def _extract_by_pattern(completion: str, pattern: str) -> Extracted:
 
     # The user's own format asks for the text around the match, so that is context and is not penalised.
     return Extracted(
-        caption=_strip_if_changed(without_markers(matched.inside), completion),
-        marked=matched.inside,
+        caption=_strip_if_changed(remove_markers(matched.inside), completion),
+        caption_with_markers=matched.inside,
         context=f"{reasoning} {matched.outside}",
     )
 
@@ -147,4 +147,4 @@ def _strip_if_changed(caption: str, completion: str) -> str:
 
 
 def _unfinished(completion: str) -> Extracted:
-    return Extracted(caption="", marked="", context=completion, unfinished=True)
+    return Extracted(caption="", caption_with_markers="", context=completion, unfinished=True)

@@ -21,21 +21,21 @@ _MARKER = re.compile(MARKER)
 _LEADING_MARKERS = re.compile(rf"(?:\s++|{MARKER})*+")
 
 
-def may_hold_markers(text: str) -> bool:
+def may_contain_markers(text: str) -> bool:
     """Returns whether a text might have a marker or a tag. This fast test saves most texts a regex search."""
     return "<" in text or "[" in text or "\u25c1" in text or "seq" in text or "SEQ" in text or "Seq" in text
 
 
-def markers_in(text: str) -> list[str]:
+def find_markers(text: str) -> list[str]:
     """Returns the markers of a text, in order."""
-    if not may_hold_markers(text):
+    if not may_contain_markers(text):
         return []
     return _MARKER.findall(text)
 
 
-def without_markers(text: str) -> str:
+def remove_markers(text: str) -> str:
     """Removes the markers from a text, and joins what is left with single spaces. Other texts are unchanged."""
-    if not may_hold_markers(text):
+    if not may_contain_markers(text):
         return text
 
     parts = _MARKER.split(text)

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from capcritic.common.completions.markers import first_word_position, may_hold_markers, without_markers
+from capcritic.common.completions.markers import first_word_position, may_contain_markers, remove_markers
 
 _THINK_NAMES = "(?:seed:)?think|thinking|thoughts?|reason|reasoning|scratchpad"
 _OPENING = rf"<(?:{_THINK_NAMES})>|\[THINK\]|\u25c1think\u25b7|<\|begin_of_thought\|>|<\|channel\|>analysis"
@@ -52,7 +52,7 @@ def split_think_tags(text: str) -> ReasoningSplit:
     return _split_at_tags(text, THINK_TAG)
 
 
-def opened_by(prompt: str) -> str:
+def trailing_reasoning_tag(prompt: str) -> str:
     """Returns the opening reasoning tag that a prompt ends with, or an empty string.
 
     With that tag put in front of a completion, reasoning that never closes can be told from an answer.
@@ -66,7 +66,7 @@ def opened_by(prompt: str) -> str:
 
 def starts_with_reasoning(text: str) -> bool:
     """Returns whether a text starts with an opening reasoning tag, apart from markers and white space."""
-    if not may_hold_markers(text):
+    if not may_contain_markers(text):
         return False
 
     first_tag = REASONING_TAG.search(text)
@@ -76,7 +76,7 @@ def starts_with_reasoning(text: str) -> bool:
 
 
 def _split_at_tags(text: str, tag_pattern: re.Pattern[str]) -> ReasoningSplit:
-    if not may_hold_markers(text) and GPT_OSS_FINAL_WORD not in text:
+    if not may_contain_markers(text) and GPT_OSS_FINAL_WORD not in text:
         return ReasoningSplit(text)
 
     last_answer_tag_start = max((tag.start() for tag in _ANSWER_OPENING.finditer(text)), default=0)
@@ -97,7 +97,7 @@ def _split_at_tags(text: str, tag_pattern: re.Pattern[str]) -> ReasoningSplit:
                 misplaced_parts.append(part)
         elif tag["opening"]:
             answer_parts.append(part)
-            if not answer_has_begun and without_markers(part).strip():
+            if not answer_has_begun and remove_markers(part).strip():
                 answer_has_begun = True
         elif position == 0:
             # The first tag is a closing one, so the prompt opened the reasoning.

@@ -34,7 +34,7 @@ _KEYWORDS: dict[str, Extract] = {
 }
 
 
-def extract_setting(value: Extract) -> Extract:
+def parse_extract_setting(value: Extract) -> Extract:
     """Validates an `extract` setting, and returns its canonical form. Raises `SettingError` if it is invalid.
 
     A flag or a URL query can carry only text, so keywords such as "none" become booleans.

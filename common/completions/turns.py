@@ -104,7 +104,7 @@ def cut_first_answer(reply: str) -> Cut:
     return _cut_last_assistant_turn(reply, headers)
 
 
-def as_a_reply(completion: str) -> str:
+def mark_as_assistant_reply(completion: str) -> str:
     """Marks a trainer's completion as entirely the model's own, so that no part of it is mistaken for a prompt.
 
     If the completion looks as if it starts with a prompt, an assistant's header is put in front of it.

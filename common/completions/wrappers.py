@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable
 
+from capcritic.common.completions.boilerplate import is_only_boilerplate
 from capcritic.common.completions.cut import Cut
-from capcritic.common.completions.framing import is_only_boilerplate
 from capcritic.common.completions.json_answers import cut_json_caption, unescape
-from capcritic.common.completions.markers import may_hold_markers
+from capcritic.common.completions.markers import may_contain_markers
 from capcritic.common.completions.reasoning import REASONING_TAG
 
 # Each pattern matches an opening or a closing tag, and the patterns are in order of preference. If a completion has
@@ -75,7 +75,7 @@ _SIGN_OFF = re.compile(
 _EMPHASIS_AND_QUOTE_PAIRS = (("**", "**"), ("*", "*"), ('"', '"'), ("\u201c", "\u201d"))
 
 
-def is_structure(tag: str) -> bool:
+def is_reasoning_or_answer_tag(tag: str) -> bool:
     """Returns whether a tag opens or closes reasoning or an answer."""
     return any(pattern.fullmatch(tag) for pattern in (REASONING_TAG, *_STANDARD_TAGS, *_OTHER_TAGS))
 
@@ -125,7 +125,7 @@ def _cut_last_tag(text: str, tag_patterns: list[re.Pattern[str]]) -> Cut | None:
 
     The opening or the closing tag may be missing, as when the prompt opened the tag or the completion was truncated.
     """
-    if not may_hold_markers(text):
+    if not may_contain_markers(text):
         return None
 
     for tag_pattern in tag_patterns:

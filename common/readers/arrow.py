@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from capcritic.common.errors import DataError, needs_extra
 from capcritic.common.readers.lines import MAX_FILE_BYTES, MAX_RECORDS
-from capcritic.common.readers.names import plain
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.names import normalize_column_name
+from capcritic.common.readers.options import ReadOptions
 from capcritic.common.readers.rows import EmbeddedPhoto
 from capcritic.common.readers.table import Columns, Table
 
@@ -23,13 +23,13 @@ ARROW_SIGNATURES = (_PARQUET_SIGNATURE, _ARROW_FILE_SIGNATURE, _ARROW_STREAM_SIG
 _ROWS_PER_BATCH = 128
 
 
-def read_arrow(path: Path, reading: Reading) -> Table:
+def read_arrow(path: Path, reading: ReadOptions) -> Table:
     """Reads a Parquet file, an Arrow file or an Arrow stream."""
     return table_from_batches(_read_batches(path), str(path), reading, file=path)
 
 
 def table_from_batches(
-    batches: Iterable["pyarrow.RecordBatch"], source: str, reading: Reading, file: Path | None = None
+    batches: Iterable["pyarrow.RecordBatch"], source: str, reading: ReadOptions, file: Path | None = None
 ) -> Table:
     """Returns the batches' rows as a table. `file` is where embedded photos can be read again later."""
     fields: list[pyarrow.Field] = []
@@ -160,6 +160,6 @@ def _is_numeric_list(data_type: "pyarrow.DataType") -> bool:
     return not any("string" in name or "binary" in name or name == "null" for name in _leaf_type_names(data_type))
 
 
-def _may_be_kept(column: str, reading: Reading) -> bool:
+def _may_be_kept(column: str, reading: ReadOptions) -> bool:
     """Returns whether a kept column is this column, or may be a path into it."""
-    return any(plain(column) in plain(name) for name in reading.kept_columns)
+    return any(normalize_column_name(column) in normalize_column_name(name) for name in reading.kept_columns)

@@ -88,14 +88,14 @@ def _parse_caption_list(items: list[Any], last_turn: bool, depth: int) -> list[s
     return captions
 
 
-def references_in(value: object, separator: str | None = None) -> list[str]:
+def parse_references(value: object, separator: str | None = None) -> list[str]:
     """Returns the references in a cell.
 
     Unlike in `parse_captions`, text may be a list that was written out, a null, or references joined by `separator`.
     """
     texts: list[str] = []
     for text in parse_captions(value):
-        texts += parse_captions(as_list(text))
+        texts += parse_captions(parse_list_literal(text))
 
     if separator:
         parts: list[str] = []
@@ -105,7 +105,7 @@ def references_in(value: object, separator: str | None = None) -> list[str]:
     return ["" if text.strip() in NULL_STRINGS else text for text in texts]
 
 
-def as_list(text: str) -> object:
+def parse_list_literal(text: str) -> object:
     """Returns the list that the text spells, as JSON, Python or numpy writes one. Other text is returned unchanged."""
     stripped = text.strip()
     if not _starts_as_list(stripped):
@@ -129,7 +129,7 @@ def is_caption_record(cell: Mapping[Any, Any]) -> bool:
     return bool(_record_as_messages(cell)) or "raw" in cell
 
 
-def text_of_message(message: Mapping[Any, Any]) -> str:
+def chat_message_text(message: Mapping[Any, Any]) -> str:
     """Returns a chat message's text. If its content is a list of parts, their texts are joined with spaces."""
     content = next((message[key] for key in _CONTENT_KEYS if key in message), None)
     if isinstance(content, str):
@@ -191,4 +191,4 @@ def _assistant_text(messages: Sequence[Mapping[Any, Any]], last_turn: bool) -> s
     ]
     if len(answers) > 1 and not last_turn:
         raise DataError(f"the assistant speaks {len(answers)} times, so the caption cannot be told. Keep one turn.")
-    return text_of_message(answers[-1]) if answers else ""
+    return chat_message_text(answers[-1]) if answers else ""

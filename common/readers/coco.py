@@ -6,14 +6,14 @@ from typing import Any
 
 from capcritic.common.errors import DataError
 from capcritic.common.readers.cells import is_null
-from capcritic.common.readers.keys import checked_id
-from capcritic.common.readers.names import is_id_name, plain
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.keys import validate_image_id
+from capcritic.common.readers.names import is_id_name, normalize_column_name
+from capcritic.common.readers.options import ReadOptions
 from capcritic.common.readers.rows import ImageId
 from capcritic.common.readers.table import Columns, Table
 
 
-def join_coco(annotations: Table, images: Sequence[Any], source: str, reading: Reading) -> Table:
+def join_coco(annotations: Table, images: Sequence[Any], source: str, reading: ReadOptions) -> Table:
     """Returns a table with a record for each image, followed by one for each annotation.
 
     The images' records have no captions. They come first so that no image is lost and the images keep their order.
@@ -34,7 +34,7 @@ def join_coco(annotations: Table, images: Sequence[Any], source: str, reading: R
     columns: Columns = {id_column: image_ids, "file_name": file_names}
     for name, cells in annotations.columns.items():
         if not is_id_name(name):  # An annotation's own id must never be taken for its image's.
-            empty_cell: list[str] | None = None if plain(name) == "split" else []
+            empty_cell: list[str] | None = None if normalize_column_name(name) == "split" else []
             columns[name] = [empty_cell] * image_count + list(cells)
 
     def place(row: int) -> str:
@@ -52,13 +52,13 @@ def _index_images(images: Sequence[Any], source: str) -> dict[str, tuple[ImageId
     for position, record in enumerate(images):
         fields = record if isinstance(record, Mapping) else {}
         if "id" not in fields or "file_name" not in fields:
-            fields = {plain(str(key)): value for key, value in fields.items()}
+            fields = {normalize_column_name(str(key)): value for key, value in fields.items()}
         file_name = fields.get("file_name")
         if not isinstance(file_name, str):
             file_name = None
 
         try:
-            image_id = checked_id(fields.get("id"))
+            image_id = validate_image_id(fields.get("id"))
             if image_id is None:
                 raise DataError("'id' is missing.")
             _, first_file_name = images_by_id.setdefault(str(image_id), (image_id, file_name))
@@ -77,7 +77,7 @@ def _collect_all_fields(annotations: Table, images: Sequence[Any], image_ids: Se
     image_table = Table.from_records(images, source, lambda row: f"{source}, images[{row}]")
     row_by_id: dict[str, int] = {}
     for row, image_id in enumerate(image_table.columns.get(image_table.find("id") or "id", ())):
-        row_by_id.setdefault(str(checked_id(image_id)), row)
+        row_by_id.setdefault(str(validate_image_id(image_id)), row)
     image_rows = [row_by_id.get(str(image_id)) for image_id in image_ids]
 
     padding = [None] * (len(image_ids) - len(annotations))

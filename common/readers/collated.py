@@ -11,7 +11,7 @@ from capcritic.common.readers.prose import word_overlap
 _MAX_COMPARED = 6
 
 
-def require_by_image(references: Sequence[Any], image_count: int) -> None:
+def require_not_transposed(references: Sequence[Any], image_count: int) -> None:
     """Raises `DataError` if the references seem to have a row for each reference number, and not for each image."""
     if _are_transposed(references, image_count):
         raise DataError(

@@ -9,8 +9,8 @@ from capcritic.common.errors import DataError
 from capcritic.common.matching import IMAGE_SUFFIX
 from capcritic.common.readers.headers import TableLayout, is_clearly_id, may_be_id, split_header
 from capcritic.common.readers.lines import MAX_LINE_CHARACTERS, Lines, is_blank
-from capcritic.common.readers.names import is_caption_name, is_image_name, plain
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.names import is_caption_name, is_image_name, normalize_column_name
+from capcritic.common.readers.options import ReadOptions
 from capcritic.common.readers.rows import has_image_suffix, is_file_name
 from capcritic.common.readers.table import Table
 
@@ -23,7 +23,7 @@ _NumberedLines = Iterator[tuple[int, str]]
 """The lines that are still to be read, with their indices. A quoted cell that spans lines consumes some of them."""
 
 
-def read_delimited(lines: Lines, layout: TableLayout, reading: Reading) -> Table:
+def read_delimited(lines: Lines, layout: TableLayout, reading: ReadOptions) -> Table:
     """Reads the rows below the header. Blank lines, comments and repeated headers are skipped."""
     rows, line_indices = _split_rows(lines, layout, reading)
 
@@ -33,12 +33,12 @@ def read_delimited(lines: Lines, layout: TableLayout, reading: Reading) -> Table
     cells_by_column = [list(cells) for cells in zip(*rows, strict=True)]
     named_cells = zip(layout.names, cells_by_column, strict=False)  # Without any rows, there are names and no cells.
     columns = Table.from_columns(named_cells, lines.source, place).columns
-    table = Table(lines.source, columns, place, named=layout.has_header, from_text=True)
+    table = Table(lines.source, columns, place, has_column_names=layout.has_header, from_text=True)
     _require_file_names_throughout(table)
     return table
 
 
-def _split_rows(lines: Lines, layout: TableLayout, reading: Reading) -> tuple[list[list[str]], list[int]]:
+def _split_rows(lines: Lines, layout: TableLayout, reading: ReadOptions) -> tuple[list[list[str]], list[int]]:
     """Returns the cells of each row, and the index of the line on which each row starts."""
     delimiter = layout.delimiter
     width = len(layout.names)
@@ -73,8 +73,8 @@ def _split_rows(lines: Lines, layout: TableLayout, reading: Reading) -> tuple[li
 
 
 def _repeats_header(line: str, layout: TableLayout) -> bool:
-    names = [plain(name) for name in split_header(line, layout.delimiter)]
-    return names == [plain(name) for name in layout.names]
+    names = [normalize_column_name(name) for name in split_header(line, layout.delimiter)]
+    return names == [normalize_column_name(name) for name in layout.names]
 
 
 def _split_quoted_row(
@@ -173,7 +173,9 @@ def _fit_to_columns(cells: list[str], layout: TableLayout) -> list[str]:
 def _join_extra_cells(cells: list[str], layout: TableLayout) -> list[str] | None:
     """Joins the last cells again if they are one caption that holds the delimiter, or else returns None."""
     # With two columns of text, there is no telling in which of them the delimiter was typed.
-    text_columns = [name for name in layout.names if is_caption_name(name) and plain(name) != "comment_number"]
+    text_columns = [
+        name for name in layout.names if is_caption_name(name) and normalize_column_name(name) != "comment_number"
+    ]
     if text_columns != layout.names[-1:] or layout.delimiter == "\t":
         return None
 
@@ -189,7 +191,7 @@ def _join_extra_cells(cells: list[str], layout: TableLayout) -> list[str] | None
 def _fill_missing_cells(cells: list[str], names: list[str]) -> list[str] | None:
     """Completes a short row if it is clear what it lacks, or else returns None."""
     # One line of Flickr30k's own file lacks the delimiter between the caption's number and the caption.
-    if [plain(name) for name in names[-2:]] == ["comment_number", "comment"]:
+    if [normalize_column_name(name) for name in names[-2:]] == ["comment_number", "comment"]:
         number_and_caption = re.match(r"\s*(\d+)\s+(.+)", cells[-1])
         if number_and_caption:
             return [*cells[:-1], *number_and_caption.groups()] if len(cells) == len(names) - 1 else None

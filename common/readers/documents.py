@@ -12,10 +12,17 @@ from typing import Any
 from capcritic.common.errors import DataError
 from capcritic.common.readers.cells import is_caption_record
 from capcritic.common.readers.coco import join_coco
-from capcritic.common.readers.names import NameHint, classify_name, is_caption_name, is_id_name, is_image_name, plain
-from capcritic.common.readers.options import Reading
-from capcritic.common.readers.rows import Purpose, is_file_name, kind_of_split, split_named
-from capcritic.common.readers.table import KEY, Table
+from capcritic.common.readers.names import (
+    NameHint,
+    classify_name,
+    is_caption_name,
+    is_id_name,
+    is_image_name,
+    normalize_column_name,
+)
+from capcritic.common.readers.options import ReadOptions
+from capcritic.common.readers.rows import Purpose, is_file_name, normalize_split_name, standard_split
+from capcritic.common.readers.table import KEY_COLUMN, Table
 
 Pairs = Iterable[tuple[Any, Any]]
 
@@ -34,18 +41,18 @@ def table_from_list(items: Sequence[Any], source: str, place: Callable[[int], st
     if not any(are_records):
         if items and all(_is_id_with_captions(item) for item in items):
             pairs = [(item[0], item[1] if len(item) == 2 else item[1:]) for item in items]
-            return table_of_pairs(pairs, source)
-        return Table(source, {"caption": items}, place, named=False)
+            return table_from_pairs(pairs, source)
+        return Table(source, {"caption": items}, place, has_column_names=False)
 
     if not all(are_records):
         row = are_records.index(False)
         raise DataError(f"{place(row)}: not a JSON object with an image and its captions, but {items[row]!r:.80}.")
     if _are_single_id_dicts(items):
-        return table_of_pairs(chain.from_iterable(item.items() for item in items), source)
+        return table_from_pairs(chain.from_iterable(item.items() for item in items), source)
     return Table.from_records(items, source, place)
 
 
-def table_of_pairs(pairs: Pairs, source: str) -> Table:
+def table_from_pairs(pairs: Pairs, source: str) -> Table:
     """Returns the table for the items of `{id: captions}` or of `{id: record}`."""
     pairs = list(pairs)
     keys = [key for key, _ in pairs]
@@ -55,13 +62,13 @@ def table_of_pairs(pairs: Pairs, source: str) -> Table:
         return f"{source}, id {keys[row]!r:.80}"
 
     if not values or not all(isinstance(value, Mapping) and not is_caption_record(value) for value in values):
-        return Table(source, {KEY: keys, "caption": values}, place, named=False)
+        return Table(source, {KEY_COLUMN: keys, "caption": values}, place, has_column_names=False)
 
     table = Table.from_records(values, source, place)
     # pandas writes its index as the keys. If the records have ids of their own, the keys are only row numbers.
     has_id_column = any(is_id_name(name) for name in table.columns)
     keys_are_row_numbers = has_id_column and all(str(key) == str(row) for row, key in enumerate(keys))
-    key_column = "index" if keys_are_row_numbers or _has_repeated_image(table) else KEY
+    key_column = "index" if keys_are_row_numbers or _has_repeated_image(table) else KEY_COLUMN
     return replace(table, columns={key_column: keys} | table.columns)
 
 
@@ -69,7 +76,7 @@ def table_from_mapping(
     document: Mapping[Any, Any],
     source: str,
     purpose: Purpose,
-    reading: Reading,
+    reading: ReadOptions,
     get_items_as_written: Callable[[], Pairs] | None = None,
 ) -> Table:
     """Returns the table for a dict of any shape.
@@ -78,7 +85,7 @@ def table_from_mapping(
     """
     get_items = get_items_as_written or document.items
     if len(document) > _MAX_COLUMNS:
-        return table_of_pairs(get_items(), source)
+        return table_from_pairs(get_items(), source)
 
     def read_member(key: object) -> Table:
         member_source = f"{source}, {key}"
@@ -86,7 +93,7 @@ def table_from_mapping(
             return table_from_mapping(document[key], member_source, purpose, reading)
         return table_from_list(document[key], member_source)
 
-    keys_by_name = {plain(key): key for key in document if isinstance(key, str)}
+    keys_by_name = {normalize_column_name(key): key for key in document if isinstance(key, str)}
     record_lists = {name: document[key] for name, key in keys_by_name.items() if _is_record_list(document[key])}
     if "annotations" in record_lists and "images" in record_lists and purpose != "predictions":
         annotations = table_from_list(record_lists["annotations"], f"{source}, annotations")
@@ -98,7 +105,9 @@ def table_from_mapping(
     collection_keys = [key for key, value in document.items() if _is_collection(value)]
     split_keys = _find_split_keys(document, collection_keys)
     if split_keys:
-        return Table.joined([read_member(key).with_split(split_named(str(key))) for key in split_keys], source)
+        return Table.concatenate(
+            [read_member(key).with_split(normalize_split_name(str(key))) for key in split_keys], source
+        )
 
     if _is_dict_of_columns(document, reading):
         return _table_from_dict_of_columns(document, source)
@@ -108,7 +117,7 @@ def table_from_mapping(
         return replace(read_member(wrapper_key), source=source)
     if is_one_record or "caption" in keys_by_name or "captions" in keys_by_name:
         return Table.from_records([document], source, lambda _: source)
-    return table_of_pairs(get_items(), source)
+    return table_from_pairs(get_items(), source)
 
 
 def _find_wrapper_or_record(
@@ -188,12 +197,18 @@ def _find_split_keys(document: Mapping[Any, Any], collection_keys: Sequence[Any]
     if not keys or len(keys) > _MAX_SPLITS or any(_looks_like_id(key) for key in keys):
         return []
 
-    if any(kind_of_split(key) and _identifies_its_images(document[key]) for key in keys):
-        return [key for key in keys if _identifies_its_images(document[key]) and plain(key) not in _METADATA_KEYS]
+    if any(standard_split(key) and _identifies_its_images(document[key]) for key in keys):
+        return [
+            key
+            for key in keys
+            if _identifies_its_images(document[key]) and normalize_column_name(key) not in _METADATA_KEYS
+        ]
 
     if len(keys) < len(document):
         return []
-    if any(_is_caption_key(key) or is_id_name(key) or plain(key) in _USUAL_WRAPPER_KEYS for key in keys):
+    if any(
+        _is_caption_key(key) or is_id_name(key) or normalize_column_name(key) in _USUAL_WRAPPER_KEYS for key in keys
+    ):
         return []
     return keys if any(_holds_several_images(document[key]) for key in keys) else []
 
@@ -218,7 +233,7 @@ def _holds_several_images(collection: Any) -> bool:
 
     id_keys = [key for key in collection[0] if is_image_name(str(key))]
     if not id_keys:
-        id_keys = [key for key in collection[0] if plain(str(key)) == "id"]
+        id_keys = [key for key in collection[0] if normalize_column_name(str(key)) == "id"]
     if not id_keys:
         return False
     image_ids = {str(record.get(id_keys[0])) for record in collection if isinstance(record, Mapping)}
@@ -236,13 +251,13 @@ def _keys_label_captions(collection: Mapping[Any, Any]) -> bool:
     return all(str(key).isdigit() and len(str(key)) == 1 for key in collection)
 
 
-def _is_dict_of_columns(document: Mapping[Any, Any], reading: Reading) -> bool:
+def _is_dict_of_columns(document: Mapping[Any, Any], reading: ReadOptions) -> bool:
     """Returns whether the values are columns as pandas and `datasets` give them: lists, or dicts by the row index."""
     if not document or any(_looks_like_id(key) for key in document):
         return False
-    user_columns = {plain(name) for name in reading.named_columns}
+    user_columns = {normalize_column_name(name) for name in reading.named_columns}
     has_ids = any(is_id_name(key) and not _has_digit(key) for key in document)
-    if not has_ids and not any(_is_caption_key(key) or plain(key) in user_columns for key in document):
+    if not has_ids and not any(_is_caption_key(key) or normalize_column_name(key) in user_columns for key in document):
         return False
 
     columns = list(document.values())
@@ -271,7 +286,7 @@ def _table_from_dict_of_columns(document: Mapping[Any, Any], source: str) -> Tab
     for index in first_column:
         record = {name: cells[index] for name, cells in document.items()}
         records_by_index.append((index, record))
-    return table_of_pairs(records_by_index, source)
+    return table_from_pairs(records_by_index, source)
 
 
 def _table_from_pandas_split(names: Sequence[Any], rows: object, source: str) -> Table:

@@ -5,24 +5,24 @@ from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
-from capcritic.common.console import excerpt, say, tell
+from capcritic.common.console import excerpt, say, say_with_warnings
 from capcritic.common.dataset import Example, Split
-from capcritic.common.errors import DataError, listed
-from capcritic.common.readers import read_parts, require_named_keys
+from capcritic.common.errors import DataError, format_name_list
+from capcritic.common.readers import read_parts, require_named_columns
 from capcritic.common.readers.kept_columns import attach_kept_columns
-from capcritic.common.readers.keys import Kind
+from capcritic.common.readers.keys import KeyKind
 from capcritic.common.readers.locating import locate_photos, unpack_photos
-from capcritic.common.readers.merging import Images, assign_image_ids, merge_records
-from capcritic.common.readers.mixed_rows import require_one_kind_of_row
-from capcritic.common.readers.options import GUESSED, Reading, option
-from capcritic.common.readers.roles import shown
-from capcritic.common.readers.rows import SPLIT_NAMES, Row, kind_of_split
-from capcritic.common.readers.source import Source, summary_of
+from capcritic.common.readers.merging import MergedImages, assign_image_ids, merge_records
+from capcritic.common.readers.mixed_rows import require_no_mixed_rows
+from capcritic.common.readers.options import DEFAULT_READ_OPTIONS, ReadOptions, format_option
+from capcritic.common.readers.roles import format_column_examples
+from capcritic.common.readers.rows import SPLIT_NAMES, Row, standard_split
+from capcritic.common.readers.source import CaptionSource, summarize_reference_counts
 from capcritic.common.readers.table import Table
 
 
 def read_examples(
-    path: Path, images: Path | None = None, reading: Reading = GUESSED, cache: Path | None = None
+    path: Path, images: Path | None = None, reading: ReadOptions = DEFAULT_READ_OPTIONS, cache: Path | None = None
 ) -> list[Example]:
     """Returns an example for each image of a caption file or folder, and prints what was read.
 
@@ -30,11 +30,11 @@ def read_examples(
     """
     root = path if path.is_dir() else path.parent
     parts = read_parts(path, "training", reading)
-    require_named_keys([part.table for part in parts], reading)
+    require_named_columns([part.table for part in parts], reading)
 
     rows: list[Row] = []
     photo_paths: list[Path] = []
-    merged_parts: list[tuple[Source, Images]] = []
+    merged_parts: list[tuple[CaptionSource, MergedImages]] = []
     for table, file in parts:
         if len(parts) > 1 and table.splits and not _has_standard_split(table):
             say(f"{table.source}: the split {table.splits[0]!r} is not train, val or test, and is left out.")
@@ -61,25 +61,26 @@ def read_examples(
 
 
 def _has_standard_split(table: Table) -> bool:
-    return any(kind_of_split(split) for split in set(table.splits or ()) if split)
+    return any(standard_split(split) for split in set(table.splits or ()) if split)
 
 
-def _merge_table(table: Table, root: Path, reading: Reading) -> tuple[Source, Images]:
-    source = Source.of(table, "training", reading)
-    if source.keys.photos is None and source.keys.all[0].kind is Kind.POSITION:
+def _merge_table(table: Table, root: Path, reading: ReadOptions) -> tuple[CaptionSource, MergedImages]:
+    source = CaptionSource.from_table(table, "training", reading)
+    if source.keys.photos is None and source.keys.candidates[0].kind is KeyKind.POSITION:
         raise DataError(
-            f"{table.source} does not say which photo a caption is of. It has:{shown(table, list(table.columns))}\n"
-            f"Name the column with {option('photo-column')}."
+            f"{table.source} does not say which photo a caption is of. It has:"
+            f"{format_column_examples(table, list(table.columns))}\n"
+            f"Name the column with {format_option('photo-column')}."
         )
 
     merged = merge_records(source, root=str(root.absolute()), keep_repeats=True)
-    require_one_kind_of_row(source, merged.owners)
+    require_no_mixed_rows(source, merged.image_indices)
     return source, merged
 
 
-def _report_part(source: Source, merged: Images) -> None:
-    counts = summary_of([row.captions for row in merged.rows])
-    tell(f"Read {source.described(merged.named_by)}: {counts}.", *source.notes)
+def _report_part(source: CaptionSource, merged: MergedImages) -> None:
+    counts = summarize_reference_counts([row.captions for row in merged.rows])
+    say_with_warnings(f"Read {source.describe(merged.id_key)}: {counts}.", *source.notes)
 
     first_captioned = next((row for row in merged.rows if row.captions), None)
     if first_captioned:
@@ -96,7 +97,7 @@ def _find_photo_paths(rows: list[Row], file: Path, root: Path, images: Path | No
 def _classify_splits(rows: list[Row], path: Path) -> dict[str | None, Split | None]:
     """Maps each split's name to train, val or test. Any other split maps to None, like images without a split."""
     first_rows = {row.split: row for row in reversed(rows)}
-    kinds = {name: kind_of_split(name) if name else None for name in first_rows}
+    kinds = {name: standard_split(name) if name else None for name in first_rows}
     unknown_names = [name for name, kind in kinds.items() if name and not kind]
     if not unknown_names:
         return kinds
@@ -107,8 +108,10 @@ def _classify_splits(rows: list[Row], path: Path) -> dict[str | None, Split | No
             place = first_rows[name].place
             raise DataError(f"{place}: 'split': there is no split {name!r}. Did you mean '{similar_names[0]}'?")
     if "train" not in kinds.values():
-        raise DataError(f"{path} has the splits {listed(unknown_names)}. For training, name them train, val and test.")
-    say(f"{path}: only train, val and test are used, and not {listed(unknown_names)}.")
+        raise DataError(
+            f"{path} has the splits {format_name_list(unknown_names)}. For training, name them train, val and test."
+        )
+    say(f"{path}: only train, val and test are used, and not {format_name_list(unknown_names)}.")
     return kinds
 
 

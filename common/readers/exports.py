@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from capcritic.common.completions.json_answers import starts_as_json
-from capcritic.common.errors import DataError, bulleted
+from capcritic.common.errors import DataError, format_indented_list
 from capcritic.common.readers.names import NameHint, classify_name, is_image_name, is_nested
-from capcritic.common.readers.options import Reading, caption_flag, option
+from capcritic.common.readers.options import ReadOptions, caption_flag, format_option
 from capcritic.common.readers.paths import add_path_columns, column_to_path, decode_json_strings, quote_key
 from capcritic.common.readers.rows import Purpose, has_image_suffix
 from capcritic.common.readers.table import Table
@@ -26,18 +26,18 @@ _MAX_ANSWER_DEPTH = 3
 _CELLS_SAMPLED = 5
 
 
-def with_caption_fields(table: Table, purpose: Purpose, reading: Reading) -> tuple[Table, Reading]:
+def add_caption_path_columns(table: Table, purpose: Purpose, reading: ReadOptions) -> tuple[Table, ReadOptions]:
     """Returns the table with a column for each path to its captions or photos, and the options that name them.
 
     If the user named no caption column and the table is a known export, the options get that export's paths.
     """
-    if table.named and not reading.has_caption_column(purpose) and reading.version >= 2:
+    if table.has_column_names and not reading.has_caption_column(purpose) and reading.version >= 2:
         reading = _apply_export_defaults(table, purpose, reading)
     caption_paths = [reading.prediction_column or ""] if purpose == "predictions" else reading.reference_columns
     return add_path_columns(table, [*caption_paths, *reading.photo_columns]), reading
 
 
-def _apply_export_defaults(table: Table, purpose: Purpose, reading: Reading) -> Reading:
+def _apply_export_defaults(table: Table, purpose: Purpose, reading: ReadOptions) -> ReadOptions:
     record_samples = _sample_record_columns(table)
     if not record_samples or _has_plain_caption_column(table, purpose, record_samples):
         return reading
@@ -132,7 +132,8 @@ def _find_label_studio_path(table: Table, purpose: Purpose) -> str | None:
             choices = [f'"{path}", such as {example!r:.80}' for path, example in example_by_path.items()]
             flag = caption_flag(purpose)
             raise DataError(
-                f"{table.source} has several fields of text:{bulleted(choices)}\nSay which with {option(flag, 'PATH')}."
+                f"{table.source} has several fields of text:{format_indented_list(choices)}\n"
+                f"Say which with {format_option(flag, 'PATH')}."
             )
         if example_by_path:
             return next(iter(example_by_path))

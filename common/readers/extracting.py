@@ -3,11 +3,16 @@
 from collections.abc import Sequence
 from itertools import chain
 
-from capcritic.common.completions import MAX_COMPLETION_CHARACTERS, caption_in, may_be_wrapped, references_inside
+from capcritic.common.completions import (
+    MAX_COMPLETION_CHARACTERS,
+    expand_reference_list,
+    extract_caption,
+    may_be_wrapped,
+)
 from capcritic.common.completions.json_answers import starts_as_json
 from capcritic.common.completions.setting import Extract, is_pattern
 from capcritic.common.errors import DataError
-from capcritic.common.readers.options import caption_flag, option
+from capcritic.common.readers.options import caption_flag, format_option
 from capcritic.common.readers.paths import suggest_paths
 from capcritic.common.readers.rows import Purpose
 from capcritic.common.readers.table import Table
@@ -32,10 +37,10 @@ def extract_captions(
     for row in rows:
         texts = captions[row]
         if purpose != "predictions":
-            texts = list(chain.from_iterable(references_inside(text, extract) for text in texts))
+            texts = list(chain.from_iterable(expand_reference_list(text, extract) for text in texts))
         captions[row] = []
         for text in texts:
-            result = caption_in(text, extract)
+            result = extract_caption(text, extract)
             captions[row].append(result.caption.strip())
             if result.caption != text:
                 changed_count += 1
@@ -46,7 +51,7 @@ def extract_captions(
     if changed_count:
         notes.append(
             f"{table.source}: a prompt, reasoning, a wrapper or markers were cut from {changed_count:,} {noun}(s). "
-            f"To keep them, give {option('extract', 'none')}."
+            f"To keep them, give {format_option('extract', 'none')}."
         )
     if unfinished_rows:
         if is_pattern(extract):
@@ -70,7 +75,7 @@ def require_no_json(captions: list[list[str]], column: str, purpose: Purpose, ta
     advice = suggest_paths({column: table.columns[column][row]}, caption_flag(purpose))
     raise DataError(
         f"{table.place(row)}: the caption is JSON, and no one member is plainly the text: {captions[row][0]!r:.120}. "
-        f"To score it whole, give {option('extract', 'none')}.{advice}"
+        f"To score it whole, give {format_option('extract', 'none')}.{advice}"
     )
 
 

@@ -9,7 +9,7 @@ from capcritic.common.readers.flickr8k import TOKEN_FILE, is_token_file, read_to
 from capcritic.common.readers.headers import find_known_header, guess_layout
 from capcritic.common.readers.json_text import JSON_SUFFIXES, looks_like_json, read_json, uncompressed_suffix
 from capcritic.common.readers.lines import Lines, read_text
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.options import ReadOptions
 from capcritic.common.readers.plain_text import read_plain_text
 from capcritic.common.readers.rows import Purpose
 from capcritic.common.readers.table import Table
@@ -19,7 +19,7 @@ _ZIP_SIGNATURE = b"PK\x03\x04"
 _DELIMITER_BY_SUFFIX = {".csv": ",", ".tsv": "\t"}
 
 
-def read_file(path: Path, purpose: Purpose, reading: Reading) -> Table:
+def read_file(path: Path, purpose: Purpose, reading: ReadOptions) -> Table:
     """Returns the table in a file of any supported format."""
     if is_tar_shard(path):
         return read_tar_shards([path], str(path), purpose, reading)
@@ -40,7 +40,7 @@ def read_file(path: Path, purpose: Purpose, reading: Reading) -> Table:
     return _read_lines(Lines.from_text(text, path), path, purpose, reading)
 
 
-def _read_lines(lines: Lines, path: Path, purpose: Purpose, reading: Reading) -> Table:
+def _read_lines(lines: Lines, path: Path, purpose: Purpose, reading: ReadOptions) -> Table:
     """Reads text that is not JSON: a Flickr token file, a delimited table, or a caption on each line."""
     if path.name.lower() == TOKEN_FILE.lower():
         return read_token_file(lines, path, purpose, reading)

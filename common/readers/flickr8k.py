@@ -10,7 +10,7 @@ from capcritic.common.dataset import Split
 from capcritic.common.errors import DataError
 from capcritic.common.readers.lines import Lines, read_text
 from capcritic.common.readers.listing import list_entries
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.options import ReadOptions
 from capcritic.common.readers.rows import Purpose, has_image_suffix
 from capcritic.common.readers.table import Columns, Table
 
@@ -43,7 +43,7 @@ def is_token_file(lines: Lines) -> bool:
     return any(_CAPTION_LINE.match(line) for _, line in lines.non_blank(100))
 
 
-def read_token_file(lines: Lines, path: Path, purpose: Purpose, reading: Reading) -> Table:
+def read_token_file(lines: Lines, path: Path, purpose: Purpose, reading: ReadOptions) -> Table:
     """Returns a record for each caption, followed by one for each photo that only a split list names."""
     line_indices: list[int] = []
     names: list[str] = []
@@ -84,10 +84,10 @@ def read_token_file(lines: Lines, path: Path, purpose: Purpose, reading: Reading
     columns: Columns = {"image": names, "caption": captions}
     if any(languages):
         columns["language"] = languages
-    return Table(lines.source, columns, place, named=False, splits=splits)
+    return Table(lines.source, columns, place, has_column_names=False, splits=splits)
 
 
-def _read_split_lists(folder: Path, reading: Reading) -> dict[str, _SplitEntry]:
+def _read_split_lists(folder: Path, reading: ReadOptions) -> dict[str, _SplitEntry]:
     """Returns the entries of the three split lists by photo name in lower case, or nothing if there are no lists."""
     files = list_entries(folder)
     missing_files = [name for name in _SPLIT_FILES.values() if name.lower() not in files]

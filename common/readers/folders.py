@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from capcritic.common.errors import DataError, listed
+from capcritic.common.errors import DataError, format_name_list
 from capcritic.common.readers.files import read_file
 from capcritic.common.readers.flickr8k import TOKEN_FILE
 from capcritic.common.readers.listing import list_entries
 from capcritic.common.readers.names import PHOTO_NAMES
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.options import ReadOptions
 from capcritic.common.readers.rows import SPLIT_NAMES, Purpose
 from capcritic.common.readers.shards import SplitByFile, find_saved_dataset_files, find_split_files, find_tar_shards
 from capcritic.common.readers.sidecars import read_sidecar_folder
@@ -38,7 +38,7 @@ class DataPart(NamedTuple):
     """The part's first file, whose name may tell which folder the photos are in."""
 
 
-def read_folder(folder: Path, purpose: Purpose, reading: Reading) -> list[DataPart]:
+def read_folder(folder: Path, purpose: Purpose, reading: ReadOptions) -> list[DataPart]:
     """Returns a part for each split in the folder.
 
     Known caption files come first, then sidecars beside photos, then a data set's shards, then sidecars alone.
@@ -68,19 +68,19 @@ def read_folder(folder: Path, purpose: Purpose, reading: Reading) -> list[DataPa
     return parts
 
 
-def caption_files_in(folder: Path) -> SplitByFile:
+def find_caption_files(folder: Path) -> SplitByFile:
     """Returns the caption files of a known layout, each with the split that its name or its folder gives it."""
     return find_saved_dataset_files(folder) or _find_known_caption_files(folder) or find_split_files(folder)
 
 
-def _read_split(shards: list[Path], folder: Path, purpose: Purpose, reading: Reading) -> Table:
+def _read_split(shards: list[Path], folder: Path, purpose: Purpose, reading: ReadOptions) -> Table:
     source = str(shards[0] if len(shards) == 1 else folder)
     if is_tar_shard(shards[0]):
         return read_tar_shards(shards, source, purpose, reading)
-    return Table.joined([read_file(file, purpose, reading) for file in shards], source)
+    return Table.concatenate([read_file(file, purpose, reading) for file in shards], source)
 
 
-def _find_data_set_files(folder: Path, purpose: Purpose, reading: Reading) -> SplitByFile:
+def _find_data_set_files(folder: Path, purpose: Purpose, reading: ReadOptions) -> SplitByFile:
     table_files = find_split_files(folder)
     if reading.version < 2:
         return table_files
@@ -151,5 +151,5 @@ def _prefix_photo_paths(table: Table, subfolder: str) -> Table:
 
 def _require_one_file(paths: list[Path], folder: Path) -> Path:
     if len(paths) > 1:
-        raise DataError(f"{folder} holds {listed([path.name for path in paths])}. Name the one file to read.")
+        raise DataError(f"{folder} holds {format_name_list([path.name for path in paths])}. Name the one file to read.")
     return paths[0]

@@ -10,9 +10,15 @@ from typing import NamedTuple
 from capcritic.common.console import say
 from capcritic.common.errors import DataError
 from capcritic.common.readers.lines import MAX_LINE_CHARACTERS, Lines, is_blank
-from capcritic.common.readers.names import classify_name, is_caption_name, is_id_name, is_image_name, plain
-from capcritic.common.readers.options import Reading
-from capcritic.common.readers.prose import is_sentence, share
+from capcritic.common.readers.names import (
+    classify_name,
+    is_caption_name,
+    is_id_name,
+    is_image_name,
+    normalize_column_name,
+)
+from capcritic.common.readers.options import ReadOptions
+from capcritic.common.readers.prose import fraction_passing, is_sentence
 from capcritic.common.readers.rows import has_image_suffix, is_file_name
 
 _DELIMITERS = "\t|;,"
@@ -38,9 +44,9 @@ class TableLayout(NamedTuple):
     """Whether the names come from a header row. Otherwise they are made up."""
 
 
-def find_known_header(lines: Lines, reading: Reading) -> TableLayout | None:
+def find_known_header(lines: Lines, reading: ReadOptions) -> TableLayout | None:
     """Returns the layout for the first line whose names show that it is a header row. Lines above it are titles."""
-    user_columns = {plain(name) for name in reading.named_columns}
+    user_columns = {normalize_column_name(name) for name in reading.named_columns}
     for index, line in lines.non_blank(_LINES_SEARCHED):
         layouts = [
             TableLayout(delimiter, split_header(lines.texts[index], delimiter), first_data_line=index + 1)
@@ -116,8 +122,8 @@ def _are_known_names(header: Sequence[str], user_columns: set[str]) -> bool:
     names = [name for name in header if name]
     if not 2 <= len(names) <= _MAX_COLUMNS or any(is_file_name(name) for name in names):
         return False
-    caption_names = {name for name in names if classify_name(name).exact or plain(name) in user_columns}
-    id_names = {name for name in names if is_image_name(name) or plain(name) in ("id", "index")}
+    caption_names = {name for name in names if classify_name(name).exact or normalize_column_name(name) in user_columns}
+    id_names = {name for name in names if is_image_name(name) or normalize_column_name(name) in ("id", "index")}
     return bool(caption_names) and len(caption_names | id_names) >= 2
 
 
@@ -194,7 +200,7 @@ def _name_headerless_columns(rows: Sequence[Sequence[str]], delimiter: str) -> l
     # A title such as "sep=;" would pass for a row, were it not that the real rows start with files or numbers.
     first_cell = rows[0][0]
     later_first_cells = [row[0] for row in rows[1:] if row]
-    if share(later_first_cells, is_clearly_id) > 0.8 and not is_clearly_id(first_cell):
+    if fraction_passing(later_first_cells, is_clearly_id) > 0.8 and not is_clearly_id(first_cell):
         return None
 
     if fits_first_and_most_rows(_ends_with_file_name):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import chain
 
 from capcritic.common.errors import DataError
-from capcritic.common.readers.options import option
+from capcritic.common.readers.options import format_option
 from capcritic.common.readers.prose import word_count
 
 # A caption seldom holds these, so they are suspect wherever they are common.
@@ -15,10 +15,10 @@ _CLEAR_SEPARATORS = ("|||", "||", "|", "<sep>", "[SEP]", "###", "\t")
 _AMBIGUOUS_SEPARATORS = ("\n", ";", " / ", ".,")
 _is_unquoted_list = re.compile(r"\[[^\[\]]+,[^\[\]]+\]|\{[^{}:]+,[^{}:]+\}").fullmatch
 _has_markdown_line = re.compile(r"(?m)^[ \t]{0,8}(?:[-*#|]|\d\.)").search
-_KEEP_ADVICE = f"To take them as they are, give {option('reference-separator', 'none')}."
+_KEEP_ADVICE = f"To take them as they are, give {format_option('reference-separator', 'none')}."
 
 
-def require_separate(cells: Sequence[Sequence[str]], where: str, plural: bool = False) -> None:
+def require_separate_references(cells: Sequence[Sequence[str]], where: str, plural: bool = False) -> None:
     """Raises `DataError` if the references seem to be joined into one string, or split into words.
 
     `cells` has the references in each of a sample of cells, and `where` names their column in the message. `plural`
@@ -40,7 +40,7 @@ def require_separate(cells: Sequence[Sequence[str]], where: str, plural: bool = 
         example = next(text for text in texts if separator in text)
         raise DataError(
             f"{where} seems to hold several references in one text, such as {example[:200]!r}. To split them, give "
-            f"{option('reference-separator', repr(separator))}. {_KEEP_ADVICE}"
+            f"{format_option('reference-separator', repr(separator))}. {_KEEP_ADVICE}"
         )
     if all(_is_unquoted_list(text) for text in texts):
         raise DataError(

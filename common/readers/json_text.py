@@ -10,7 +10,7 @@ from pydantic_core import from_json
 from capcritic.common.errors import DataError
 from capcritic.common.readers.documents import table_from_list, table_from_mapping
 from capcritic.common.readers.lines import Lines
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.options import ReadOptions
 from capcritic.common.readers.rows import Purpose
 from capcritic.common.readers.table import Table
 
@@ -28,7 +28,7 @@ def uncompressed_suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_json(text: str, path: Path, purpose: Purpose, reading: Reading) -> Table:
+def read_json(text: str, path: Path, purpose: Purpose, reading: ReadOptions) -> Table:
     """Reads a file's text as JSON Lines or as one document. The text decides, since files are often misnamed."""
     if _is_json_lines(text, path):
         return _read_json_lines(text, path)

@@ -11,14 +11,14 @@ from pathlib import PurePath
 from typing import Any
 from uuid import UUID
 
-from capcritic.common.errors import DataError, listed
+from capcritic.common.errors import DataError, format_name_list
 from capcritic.common.readers.cells import is_null
-from capcritic.common.readers.merging import Images
-from capcritic.common.readers.names import plain
+from capcritic.common.readers.merging import MergedImages
+from capcritic.common.readers.names import normalize_column_name
 from capcritic.common.readers.paths import add_path_columns
 from capcritic.common.readers.rows import EmbeddedPhoto, Row
-from capcritic.common.readers.source import Source
-from capcritic.common.readers.table import KEY, Table
+from capcritic.common.readers.source import CaptionSource
+from capcritic.common.readers.table import KEY_COLUMN, Table
 
 _MAX_VALUE_DEPTH = 50
 _MAX_COLUMNS_LISTED = 50
@@ -28,7 +28,7 @@ _Cells = Iterable[tuple[int, Any]]
 
 
 def attach_kept_columns(
-    parts: Sequence[tuple[Source, Images]], names: Sequence[str], are_required: bool = True
+    parts: Sequence[tuple[CaptionSource, MergedImages]], names: Sequence[str], are_required: bool = True
 ) -> None:
     """Fills `Row.columns` for the merged images of each part of one data set.
 
@@ -48,7 +48,7 @@ def attach_kept_columns(
                 row.columns = {**row.columns, name: value}
 
 
-def _find_cells(source: Source, name: str) -> _Cells | None:
+def _find_cells(source: CaptionSource, name: str) -> _Cells | None:
     """Returns the cells that a column's name or a path leads to, or None if the source has no such column."""
     hidden = Table(source.name, source.table.hidden_columns, source.table.place)
     for table in (hidden, source.table):
@@ -86,12 +86,12 @@ def _get_field(record: object, key: str) -> Any:
     if key in record:
         return record[key]
     for record_key, value in record.items():
-        if plain(str(record_key)) == plain(key):
+        if normalize_column_name(str(record_key)) == normalize_column_name(key):
             return value
     return None
 
 
-def _annotations(source: Source) -> Iterator[tuple[int, Mapping[Any, Any]]]:
+def _annotations(source: CaptionSource) -> Iterator[tuple[int, Mapping[Any, Any]]]:
     """Yields the captions that are records themselves, as Karpathy's `sentences` are, each with its record's number."""
     for column in source.columns:
         for record, cell in enumerate(source.table.columns[column]):
@@ -101,14 +101,14 @@ def _annotations(source: Source) -> Iterator[tuple[int, Mapping[Any, Any]]]:
                     yield record, item
 
 
-def _find_in_annotations(source: Source, name: str) -> _Cells | None:
+def _find_in_annotations(source: CaptionSource, name: str) -> _Cells | None:
     cells = [(record, _get_field(annotation, name)) for record, annotation in _annotations(source)]
     if all(cell is None for _, cell in cells):
         return None
     return cells
 
 
-def _value_per_image(name: str, cells: _Cells, table: Table, images: Images) -> list[Any]:
+def _value_per_image(name: str, cells: _Cells, table: Table, images: MergedImages) -> list[Any]:
     """Returns each image's value. Blank cells are ignored, and an image's other cells must agree."""
     values: list[Any] = [None] * len(images.rows)
     first_records: dict[int, int] = {}
@@ -122,7 +122,7 @@ def _value_per_image(name: str, cells: _Cells, table: Table, images: Images) -> 
         if value is None:
             continue
 
-        image = images.owners[record]
+        image = images.image_indices[record]
         if image not in first_records:
             first_records[image] = record
             values[image] = value
@@ -173,16 +173,16 @@ def _conflict_error(name: str, row: Row, first: str, second: str) -> DataError:
     )
 
 
-def _missing_column_error(name: str, sources: Sequence[Source]) -> DataError:
+def _missing_column_error(name: str, sources: Sequence[CaptionSource]) -> DataError:
     columns: dict[str, None] = {}
     for source in sources:
         columns |= dict.fromkeys([*source.table.columns, *source.table.hidden_columns])
         for _, annotation in _annotations(source):
             columns |= dict.fromkeys(map(str, annotation))
-    columns.pop(KEY, None)
+    columns.pop(KEY_COLUMN, None)
 
     source_names = " or ".join(dict.fromkeys(source.name for source in sources))
     return DataError(
         f"A reward asks for the column {name!r:.80}, which is not in {source_names}. "
-        f"The columns there are {listed(list(columns), _MAX_COLUMNS_LISTED)}."
+        f"The columns there are {format_name_list(list(columns), _MAX_COLUMNS_LISTED)}."
     )

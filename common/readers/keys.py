@@ -21,11 +21,11 @@ from capcritic.common.readers.names import (
     is_image_name,
     is_nested,
 )
-from capcritic.common.readers.options import Reading, option
-from capcritic.common.readers.prose import share
-from capcritic.common.readers.roles import shown
+from capcritic.common.readers.options import ReadOptions, format_option
+from capcritic.common.readers.prose import fraction_passing
+from capcritic.common.readers.roles import format_column_examples
 from capcritic.common.readers.rows import EmbeddedPhoto, ImageId, Purpose, has_image_suffix, is_file_name, parse_id
-from capcritic.common.readers.table import KEY, Table, coalesce_columns
+from capcritic.common.readers.table import KEY_COLUMN, Table, coalesce_columns
 
 _MAX_PATH_LENGTH = 4096
 _ID_NAMES_BY_PREFERENCE = (*IMAGE_ID_NAMES, "id")
@@ -39,7 +39,7 @@ _is_object_repr = re.compile(r"\[?<[\w.]+ [^<>]* at 0x[0-9A-Fa-f]+>\]?").fullmat
 _PhotoCell = str | EmbeddedPhoto | None
 
 
-class Kind(Enum):
+class KeyKind(Enum):
     """What a key's values are."""
 
     FILE = auto()
@@ -59,11 +59,11 @@ class Key:
     """A column that may identify images, with its value for each record."""
 
     name: str
-    kind: Kind
+    kind: KeyKind
     values: Sequence[ImageId | None]
 
     @cached_property
-    def counts_rows(self) -> bool:
+    def is_row_counter(self) -> bool:
         """Whether the values count up from 0 or 1. Any two such columns match, whatever the order of their images."""
         first_value = str(self.values[0])
         if first_value not in ("0", "1"):
@@ -71,9 +71,9 @@ class Key:
         return all(str(value) == str(number) for number, value in enumerate(self.values, start=int(first_value)))
 
     def __str__(self) -> str:
-        if self.kind is Kind.POSITION:
+        if self.kind is KeyKind.POSITION:
             return "position"
-        if self.name == KEY:
+        if self.name == KEY_COLUMN:
             return "key"
         return repr(self.name)
 
@@ -82,54 +82,54 @@ class Key:
 class Keys:
     """All that a table offers for identifying its images."""
 
-    all: list[Key]
+    candidates: list[Key]
     """The keys, likeliest first. There is always one, since a table with no other key has its positions."""
     photo_column: str | None
     photos: Sequence[_PhotoCell] | None
     """The photo of each record, if there is a photo column."""
-    chosen: bool
+    is_named_by_user: bool
     """Whether the user named the id column, which is then the only key."""
 
     @property
     def image_id(self) -> Key | None:
         """The likeliest key that is known to hold image ids, if there is one."""
-        return next((key for key in self.all if key.kind is Kind.IMAGE_ID), None)
+        return next((key for key in self.candidates if key.kind is KeyKind.IMAGE_ID), None)
 
 
-def find_keys(table: Table, caption_columns: Sequence[str], purpose: Purpose, reading: Reading) -> Keys:
+def find_keys(table: Table, caption_columns: Sequence[str], purpose: Purpose, reading: ReadOptions) -> Keys:
     """Returns the table's photos and keys, which are looked for in all columns but those of the captions."""
     candidates = [name for name in table.columns if name not in caption_columns and not _is_false_key(table, name)]
     photo_columns = _find_photo_columns(table, candidates, purpose, reading)
     photo_column = photo_columns[0] if photo_columns else None
     photos = _read_photos(table, photo_columns, purpose) if photo_columns else None
 
-    named_column = table.find_first(reading.id_columns) if table.named else None
+    named_column = table.find_first(reading.id_columns) if table.has_column_names else None
     if named_column:
         if named_column == photo_column:
-            key = Key(named_column, Kind.FILE, _file_names(photos or []))
+            key = Key(named_column, KeyKind.FILE, _file_names(photos or []))
         else:
-            key = Key(named_column, Kind.IMAGE_ID, _read_ids(table, named_column))
-        return Keys([key], photo_column, photos, chosen=True)
+            key = Key(named_column, KeyKind.IMAGE_ID, _read_ids(table, named_column))
+        return Keys([key], photo_column, photos, is_named_by_user=True)
 
     keys = []
     if photo_column and photos:
-        keys.append(Key(photo_column, Kind.FILE, _file_names(photos)))
+        keys.append(Key(photo_column, KeyKind.FILE, _file_names(photos)))
     for name in photo_columns[1:]:
-        keys.append(Key(name, Kind.FILE, _file_names(_read_photos(table, [name], "references"))))
+        keys.append(Key(name, KeyKind.FILE, _file_names(_read_photos(table, [name], "references"))))
     keys += _find_id_keys(table, [name for name in candidates if name not in photo_columns])
     keys = [key for key in keys if _has_any_value(key)]
 
     if not keys and not photos:
         keys = _find_unnamed_keys(table, candidates)
-    return Keys(keys or [positions(len(table))], photo_column, photos, chosen=False)
+    return Keys(keys or [position_key(len(table))], photo_column, photos, is_named_by_user=False)
 
 
-def positions(count: int) -> Key:
+def position_key(count: int) -> Key:
     """Returns the key that identifies each of `count` records by its position."""
-    return Key("", Kind.POSITION, range(count))
+    return Key("", KeyKind.POSITION, range(count))
 
 
-def checked_id(value: object) -> ImageId | None:
+def validate_image_id(value: object) -> ImageId | None:
     """Returns the value as an id, or None if it is empty. Raises `DataError` unless it is text or a whole number."""
     if isinstance(value, str):
         return value or None
@@ -171,12 +171,12 @@ def _find_id_keys(table: Table, names: Sequence[str]) -> list[Key]:
     keys = []
     for name in sorted(names, key=_id_name_rank):
         key_name = innermost_key(name)
-        if name == KEY or key_name in IMAGE_ID_NAMES:
-            keys.append(Key(name, Kind.IMAGE_ID, _read_ids(table, name)))
+        if name == KEY_COLUMN or key_name in IMAGE_ID_NAMES:
+            keys.append(Key(name, KeyKind.IMAGE_ID, _read_ids(table, name)))
         elif is_id_name(name) and _are_valid_ids(table.sample(name)):
             # A column named `image` that holds no paths holds the images' ids.
             is_image_id = key_name == "image"
-            kind = Kind.IMAGE_ID if is_image_id else Kind.ID
+            kind = KeyKind.IMAGE_ID if is_image_id else KeyKind.ID
             keys.append(Key(name, kind, _read_ids(table, name, strict=is_image_id)))
     return keys
 
@@ -189,14 +189,14 @@ def _find_unnamed_keys(table: Table, names: Sequence[str]) -> list[Key]:
             continue
         sample = table.sample(name)
         if sample and _are_valid_ids(sample) and all(_could_be_id(str(cell)) for cell in sample):
-            keys.append(Key(name, Kind.UNNAMED, _read_ids(table, name, strict=False)))
+            keys.append(Key(name, KeyKind.UNNAMED, _read_ids(table, name, strict=False)))
     return keys
 
 
 def _id_name_rank(name: str) -> tuple[int, bool]:
     """Returns a sort key that puts the likeliest id column first, and a top-level column before a nested one."""
     key_name = innermost_key(name)
-    if name == KEY:
+    if name == KEY_COLUMN:
         rank = -1
     elif key_name in _ID_NAMES_BY_PREFERENCE:
         rank = _ID_NAMES_BY_PREFERENCE.index(key_name)
@@ -207,7 +207,7 @@ def _id_name_rank(name: str) -> tuple[int, bool]:
 
 def _are_valid_ids(sample: Sequence[Any]) -> bool:
     try:
-        return all(len(str(checked_id(value))) < _MAX_PATH_LENGTH for value in sample)
+        return all(len(str(validate_image_id(value))) < _MAX_PATH_LENGTH for value in sample)
     except DataError:
         return False
 
@@ -223,7 +223,7 @@ def _read_ids(table: Table, name: str, strict: bool = True) -> Sequence[ImageId 
     ids = []
     for row, cell in enumerate(cells):
         try:
-            ids.append(checked_id(cell))
+            ids.append(validate_image_id(cell))
         except DataError as error:
             if strict:
                 raise DataError(f"{table.place(row)}: {error}") from None
@@ -235,7 +235,7 @@ def _strip_caption_number(name: str) -> str:
     return _CAPTION_NUMBER.sub(r"\1", name) if "#" in name else name
 
 
-def _find_photo_columns(table: Table, names: Sequence[str], purpose: Purpose, reading: Reading) -> list[str]:
+def _find_photo_columns(table: Table, names: Sequence[str], purpose: Purpose, reading: ReadOptions) -> list[str]:
     """Returns the column of the photos, followed by any other columns that name files."""
     named_column = table.find_first(reading.photo_columns)
     if named_column:
@@ -245,7 +245,7 @@ def _find_photo_columns(table: Table, names: Sequence[str], purpose: Purpose, re
     path_samples: dict[str, list[str]] = {}
     for name in names:
         sample = [_first_item(cell) for cell in table.sample(name)]
-        if name == KEY or not sample:
+        if name == KEY_COLUMN or not sample:
             continue
         if isinstance(sample[0], EmbeddedPhoto):
             embedded_columns.append(name)
@@ -263,12 +263,13 @@ def _find_photo_columns(table: Table, names: Sequence[str], purpose: Purpose, re
     columns_by_value = embedded_columns or [
         name
         for name, sample in path_samples.items()
-        if innermost_key(name) not in _ID_NAMES_BY_PREFERENCE and share(sample, is_file_name) == 1
+        if innermost_key(name) not in _ID_NAMES_BY_PREFERENCE and fraction_passing(sample, is_file_name) == 1
     ]
     if len(columns_by_value) > 1 and purpose == "training":
         raise DataError(
-            f"{table.source} has several columns that could hold the photos:{shown(table, columns_by_value)}\n"
-            f"Say which with {option('photo-column')}."
+            f"{table.source} has several columns that could hold the photos:"
+            f"{format_column_examples(table, columns_by_value)}\n"
+            f"Say which with {format_option('photo-column')}."
         )
     return [*columns_by_value, *columns_by_name]
 

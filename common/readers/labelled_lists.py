@@ -9,14 +9,14 @@ from itertools import chain
 from typing import Any
 
 from capcritic.common.readers.names import is_caption_name, is_language_or_system_name
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.options import ReadOptions
 from capcritic.common.readers.table import Table
 
 _LabelColumns = dict[str, list[list[Any]]]
 """The labels of each row's captions, by the name of the column that they will get."""
 
 
-def explode_labelled_lists(table: Table, reading: Reading) -> Table:
+def explode_labelled_lists(table: Table, reading: ReadOptions) -> Table:
     """Returns the table with a row for each item of its first column of labelled captions, if it has one.
 
     A column that the user gave a path into is left alone, since the path says by itself which items to read.
@@ -81,5 +81,5 @@ def _explode(table: Table, column: str, labels: _LabelColumns) -> Table:
         for name, label_lists in labels.items():
             new_columns[name] += label_lists[row] or [None]
 
-    repeated = table.only(original_rows)
+    repeated = table.take_rows(original_rows)
     return replace(repeated, columns={**repeated.columns, **new_columns})

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from capcritic.common.errors import DataError
-from capcritic.common.readers.options import Reading, option
+from capcritic.common.readers.options import ReadOptions, format_option
 
 MAX_FILE_BYTES = 2 << 30
 MAX_LINE_CHARACTERS = 1_000_000
@@ -78,19 +78,19 @@ def max_unpacked_text_bytes(packed_bytes: int) -> int:
     return min(MAX_FILE_BYTES, max_plausible_unpacked_bytes(packed_bytes))
 
 
-def read_text(path: Path, reading: Reading) -> str:
+def read_text(path: Path, reading: ReadOptions) -> str:
     """Returns the text of a file, which may be compressed with gzip."""
     return decode_text(_read_bytes(path), path, reading)
 
 
-def decode_text(content: bytes, path: Path, reading: Reading) -> str:
+def decode_text(content: bytes, path: Path, reading: ReadOptions) -> str:
     """Decodes a file's bytes in the encoding that the user named, or else as UTF-8, UTF-16 or UTF-32."""
     for signatures, description in _NOT_TEXT_SIGNATURES.items():
         if content.startswith(signatures):
             raise DataError(f"{path} is {description}.")
 
     encoding = reading.file_encoding(path)
-    per_file_option = option("encoding", "FILE=NAME")
+    per_file_option = format_option("encoding", "FILE=NAME")
     # An 8-bit encoding decodes anything, so a UTF-8 file beside the one that it was meant for would be garbled.
     if encoding and not encoding.startswith("utf") and _is_non_ascii_unicode(content):
         raise DataError(f"{path} is Unicode text, not {encoding}. Name the file that is not, with {per_file_option}.")

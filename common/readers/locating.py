@@ -10,8 +10,8 @@ from pathlib import Path
 
 from capcritic.common.console import progress
 from capcritic.common.errors import DataError
-from capcritic.common.files import writing
-from capcritic.common.matching import bare_name
+from capcritic.common.files import reporting_write_errors
+from capcritic.common.matching import normalized_stem
 from capcritic.common.readers.arrow import iter_column_photos
 from capcritic.common.readers.json_text import JSON_SUFFIXES, uncompressed_suffix
 from capcritic.common.readers.listing import list_entries
@@ -65,7 +65,7 @@ def _search_photos(written_paths: Sequence[Path], folders: Sequence[Path]) -> li
     def search(path: Path) -> Path | None:
         spellings = [path.name, path.name.lower()]
         if not has_image_suffix(path.name):
-            spellings.append(bare_name(path.name))
+            spellings.append(normalized_stem(path.name))
         # The path's own folders are ignored only if the file name cannot be that of another row's photo.
         parents = [path.parent, Path()] if name_counts[path.name] == 1 else [path.parent]
 
@@ -95,7 +95,7 @@ def _index_photos(folder: Path) -> dict[str, Path]:
     The last kind of name is included only where a single photo has it.
     """
     photos = [path for path in sorted(folder.glob("*"), key=str) if has_image_suffix(path.name)]
-    bare_names = [bare_name(path.name) for path in photos]
+    bare_names = [normalized_stem(path.name) for path in photos]
     bare_name_counts = Counter(bare_names)
 
     by_bare_name = {name: path for name, path in zip(bare_names, photos, strict=True) if bare_name_counts[name] == 1}
@@ -152,7 +152,7 @@ def _has_digest(path: Path, digest: str) -> bool:
 def _write_photo(path: Path, content: bytes) -> None:
     """Writes a file atomically, but without fsync, which would take most of the time. Every start checks the bytes."""
     temporary_path = path.with_name(f".{os.getpid()}.draft")
-    with writing(path):
+    with reporting_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary_path.write_bytes(content)
         temporary_path.replace(path)

@@ -6,53 +6,62 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from capcritic.common.errors import DataError
-from capcritic.common.readers.keys import Key, Kind
+from capcritic.common.readers.keys import Key, KeyKind
 from capcritic.common.readers.lines import MAX_CAPTIONS_PER_IMAGE
-from capcritic.common.readers.names import IMAGE_ID_NAMES, innermost_key, is_nested, names_a_counter, plain
-from capcritic.common.readers.options import option
-from capcritic.common.readers.roles import shown
+from capcritic.common.readers.names import (
+    IMAGE_ID_NAMES,
+    innermost_key,
+    is_nested,
+    is_row_number_name,
+    normalize_column_name,
+)
+from capcritic.common.readers.options import format_option
+from capcritic.common.readers.roles import format_column_examples
 from capcritic.common.readers.rows import EmbeddedPhoto, ImageId, Row
-from capcritic.common.readers.source import Source
-from capcritic.common.readers.table import KEY
+from capcritic.common.readers.source import CaptionSource
+from capcritic.common.readers.table import KEY_COLUMN
 
 
-class Images(NamedTuple):
+class MergedImages(NamedTuple):
     """The images of a source, and which record belongs to which."""
 
     rows: list[Row]
-    owners: list[int]
+    image_indices: list[int]
     """The index in `rows` of each record's image."""
-    named_by: Key
+    id_key: Key
     """The key that the rows' ids come from."""
 
 
-def is_grouped(source: Source) -> bool:
+def has_image_key(source: CaptionSource) -> bool:
     """Returns whether the source has photos or image ids, which say which records belong to one image."""
     return source.keys.photos is not None or source.keys.image_id is not None
 
 
-def merge_records(source: Source, by: Key | None = None, root: str = "", keep_repeats: bool = False) -> Images:
+def merge_records(
+    source: CaptionSource, group_by: Key | None = None, root: str = "", keep_repeats: bool = False
+) -> MergedImages:
     """Merges the records that have the same photo, or else the same id.
 
-    `by` is the key to group by in a source that is not grouped. Without it, such a source must have one clear choice.
+    `group_by` is the key to group by in a source that is not grouped. Without it, such a source must have one clear
+    choice.
     `root` is the folder that photo paths are relative to. Unless `keep_repeats` is set, a list of references that
     each of an image's records repeats is taken only once.
     """
     keys = source.keys
-    user_key = keys.all[0] if keys.chosen else None
-    grouping_key = user_key or keys.image_id or by or _choose_grouping_key(source)
+    user_key = keys.candidates[0] if keys.is_named_by_user else None
+    grouping_key = user_key or keys.image_id or group_by or _choose_grouping_key(source)
 
     identities = _image_identities(source, grouping_key, root)
     index_by_identity: dict[Hashable, int] = {}
     image_indices = [index_by_identity.setdefault(identity, len(index_by_identity)) for identity in identities]
 
-    id_key = grouping_key if keys.chosen or keys.photos is None else _choose_id_key(source, image_indices)
+    id_key = grouping_key if keys.is_named_by_user or keys.photos is None else _choose_id_key(source, image_indices)
     rows = _build_rows(source, image_indices, id_key, keep_repeats)
 
-    if keys.chosen and keep_repeats and keys.photos is not None:
+    if keys.is_named_by_user and keep_repeats and keys.photos is not None:
         photos = [photo.digest if isinstance(photo, EmbeddedPhoto) else photo for photo in keys.photos]
         _require_one_value_per_image(source, image_indices, photos, "photo")
-    return Images(rows, image_indices, id_key)
+    return MergedImages(rows, image_indices, id_key)
 
 
 def assign_image_ids(rows: Sequence[Row], file_names: Sequence[str] | None = None) -> None:
@@ -79,10 +88,10 @@ def normalize_path(path: str, root: str) -> str:
     return os.path.join(root, os.path.expanduser(os.path.normpath(path)))  # noqa: PTH111, PTH118
 
 
-def _build_rows(source: Source, image_indices: Sequence[int], id_key: Key, keep_repeats: bool) -> list[Row]:
+def _build_rows(source: CaptionSource, image_indices: Sequence[int], id_key: Key, keep_repeats: bool) -> list[Row]:
     table = source.table
     photos = source.keys.photos or [None] * len(table)
-    ids = [None] * len(table) if id_key.kind is Kind.FILE else id_key.values
+    ids = [None] * len(table) if id_key.kind is KeyKind.FILE else id_key.values
     splits = source.splits or [None] * len(table)
 
     rows: list[Row] = []
@@ -114,10 +123,10 @@ def _build_rows(source: Source, image_indices: Sequence[int], id_key: Key, keep_
     return rows
 
 
-def _image_identities(source: Source, key: Key, root: str) -> Sequence[Hashable]:
+def _image_identities(source: CaptionSource, key: Key, root: str) -> Sequence[Hashable]:
     """Returns a value for each record that is equal for the records of one image, and only for those."""
     photos = source.keys.photos
-    if photos is not None and (key.kind is Kind.FILE or not source.keys.chosen):
+    if photos is not None and (key.kind is KeyKind.FILE or not source.keys.is_named_by_user):
         identities = _photo_identities(photos, key, root)
     else:
         identities = _id_identities(key)
@@ -126,7 +135,7 @@ def _image_identities(source: Source, key: Key, root: str) -> Sequence[Hashable]
 
     # Each split may number its own records from 0.
     splits = source.table.splits
-    if not splits and (not is_grouped(source) or _has_embedded_photos(source)):
+    if not splits and (not has_image_key(source) or _has_embedded_photos(source)):
         splits = source.splits
     return list(zip(splits, identities, strict=True)) if splits else identities
 
@@ -147,40 +156,40 @@ def _photo_identities(photos: Sequence[str | EmbeddedPhoto | None], key: Key, ro
     identities = _id_identities(key)
     for record, photo in enumerate(photos):
         # Two ids may have copies of one photo, so bytes tell images apart only where there are no image ids.
-        if isinstance(photo, EmbeddedPhoto) and key.kind is not Kind.IMAGE_ID:
+        if isinstance(photo, EmbeddedPhoto) and key.kind is not KeyKind.IMAGE_ID:
             identities[record] = (photo.digest,)
         elif photo in identity_by_path:
             identities[record] = identity_by_path[photo]
     return identities
 
 
-def _has_embedded_photos(source: Source) -> bool:
+def _has_embedded_photos(source: CaptionSource) -> bool:
     first_photos = (source.keys.photos or ())[:100]
     return any(isinstance(photo, EmbeddedPhoto) for photo in first_photos)
 
 
-def _choose_grouping_key(source: Source) -> Key:
+def _choose_grouping_key(source: CaptionSource) -> Key:
     """Returns the key that tells images apart in a source without image ids. Raises `DataError` if that is unclear."""
-    keys = source.keys.all
+    keys = source.keys.candidates
     if source.keys.photos is not None:
         return keys[0]
 
-    keys = [key for key in keys if not (names_a_counter(key.name) and key.counts_rows)] or keys
+    keys = [key for key in keys if not (is_row_number_name(key.name) and key.is_row_counter)] or keys
     likeliest = keys[0]
     all_group_alike = len({_grouping(key.values) for key in keys}) == 1
     has_one_other_column = len(source.table.columns) == len(source.columns) + 1
-    if all_group_alike and (likeliest.kind is not Kind.UNNAMED or has_one_other_column):
+    if all_group_alike and (likeliest.kind is not KeyKind.UNNAMED or has_one_other_column):
         return likeliest
 
     # A record may have its own id and the ids of things that it belongs to. Only an `id` that repeats is the image's.
-    is_named_id = plain(likeliest.name) == "id" and not likeliest.counts_rows
+    is_named_id = normalize_column_name(likeliest.name) == "id" and not likeliest.is_row_counter
     if is_named_id and len(set(likeliest.values)) < len(likeliest.values):
         return likeliest
 
-    choices = shown(source.table, [key.name for key in keys])
+    choices = format_column_examples(source.table, [key.name for key in keys])
     raise DataError(
         f"{source.name} does not say which column tells its images apart:{choices}"
-        f"\nSay which with {option('id-column')}."
+        f"\nSay which with {format_option('id-column')}."
     )
 
 
@@ -190,7 +199,7 @@ def _grouping(values: Sequence[Hashable]) -> tuple[int, ...]:
     return tuple([first_records.setdefault(value, record) for record, value in enumerate(values)])
 
 
-def _choose_id_key(source: Source, image_indices: Sequence[int]) -> Key:
+def _choose_id_key(source: CaptionSource, image_indices: Sequence[int]) -> Key:
     """Returns the key that names the images of a source with photos: an id column, or else the photos' file names.
 
     A stored run's digest of its data includes these ids, so the choice must not change.
@@ -200,11 +209,11 @@ def _choose_id_key(source: Source, image_indices: Sequence[int]) -> Key:
     has_image_path_column = source.table.find("image") and not has_embedded_photos
     id_names = ["image_id", "id"] if has_image_path_column else [*IMAGE_ID_NAMES, "id"]
 
-    for key in source.keys.all:
-        has_id_name = key.name == KEY or (innermost_key(key.name) in id_names and not is_nested(key.name))
-        if key.kind is Kind.FILE or not has_id_name:
+    for key in source.keys.candidates:
+        has_id_name = key.name == KEY_COLUMN or (innermost_key(key.name) in id_names and not is_nested(key.name))
+        if key.kind is KeyKind.FILE or not has_id_name:
             continue
-        if key.kind is Kind.IMAGE_ID:
+        if key.kind is KeyKind.IMAGE_ID:
             _require_one_value_per_image(source, image_indices, key.values, "id")
             return key
         if len(set(zip(image_indices, map(str, key.values), strict=True))) == image_count:
@@ -212,16 +221,16 @@ def _choose_id_key(source: Source, image_indices: Sequence[int]) -> Key:
 
     if has_embedded_photos:
         return _choose_id_key_for_embedded_photos(source, image_indices, image_count)
-    return source.keys.all[0]
+    return source.keys.candidates[0]
 
 
-def _choose_id_key_for_embedded_photos(source: Source, image_indices: Sequence[int], image_count: int) -> Key:
+def _choose_id_key_for_embedded_photos(source: CaptionSource, image_indices: Sequence[int], image_count: int) -> Key:
     """Returns a key with one distinct value for each image, or else the records' positions within their splits.
 
     File names cannot be relied on here, because embedded photos often have none, or the same few.
     """
     splits = source.splits or [None] * len(image_indices)
-    for key in source.keys.all:
+    for key in source.keys.candidates:
         named_images = set(zip(image_indices, splits, key.values, strict=True))
         distinct_names = {(split, value) for _, split, value in named_images}
         if None not in key.values and len(named_images) == len(distinct_names) == image_count:
@@ -232,11 +241,11 @@ def _choose_id_key_for_embedded_photos(source: Source, image_indices: Sequence[i
     for split in splits:
         positions.append(record_counts[split])
         record_counts[split] += 1
-    return Key("", Kind.POSITION, positions)
+    return Key("", KeyKind.POSITION, positions)
 
 
 def _require_one_value_per_image(
-    source: Source, image_indices: Sequence[int], values: Sequence[Hashable], noun: str
+    source: CaptionSource, image_indices: Sequence[int], values: Sequence[Hashable], noun: str
 ) -> None:
     """Raises `DataError` if two records of one image have different values. `noun` says what the values are."""
     image_count = max(image_indices) + 1
@@ -249,7 +258,7 @@ def _require_one_value_per_image(
         if str(values[first_record]) != str(values[record]):
             raise DataError(
                 f"{source.table.place(record)}: the image has another {noun} at {source.table.place(first_record)}. "
-                f"To say which column tells images apart, give {option('id-column')}."
+                f"To say which column tells images apart, give {format_option('id-column')}."
             )
 
 

@@ -4,12 +4,12 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from capcritic.common.errors import DataError, bulleted
+from capcritic.common.errors import DataError, format_indented_list
 from capcritic.common.readers.names import innermost_key, is_id_name, is_language_or_system_name
-from capcritic.common.readers.options import option
+from capcritic.common.readers.options import format_option
 from capcritic.common.readers.prose import is_short
 from capcritic.common.readers.selection import cell_to_label
-from capcritic.common.readers.source import Source
+from capcritic.common.readers.source import CaptionSource
 
 _mentions_system = re.compile(r"(?i)gpt|blip|llava|claude|gemini|qwen|llama|intern.?vl|synthetic|machine").search
 # A column that says who wrote a reference, or which one it is, is no reason to keep references apart.
@@ -24,12 +24,15 @@ _CaptionsByLabel = dict[str, list[str]]
 """One image's captions, grouped by their records' values in one column."""
 
 
-def require_one_kind_of_row(source: Source, owners: Sequence[int | None], other_side: Source | None = None) -> None:
+def require_no_mixed_rows(
+    source: CaptionSource, image_indices: Sequence[int | None], other_side: CaptionSource | None = None
+) -> None:
     """Raises `DataError` if a column shows that an image's records mix languages, systems or styles of caption.
 
-    `owners` has the index of each record's image. `other_side` is the source that this one is scored with, if any.
+    `image_indices` has the index of each record's image. `other_side` is the source that this one is scored with, if
+    any.
     """
-    if source.reading.version < 2 or len(set(owners)) == len(owners):
+    if source.reading.version < 2 or len(set(image_indices)) == len(image_indices):
         return
 
     for column in _unexplained_columns(source):
@@ -41,13 +44,13 @@ def require_one_kind_of_row(source: Source, owners: Sequence[int | None], other_
         if not is_certain and not _may_be_caption_styles(column, labels):
             continue
 
-        images = _group_captions(source, column, owners)
+        images = _group_captions(source, column, image_indices)
         mixed_images = [image for image in images if _captions_differ_by_label(image)]
         if mixed_images and (is_certain or _most_images_have_every_label(mixed_images, len(images))):
             raise _mixed_rows_error(source, column, mixed_images[0], other_side)
 
 
-def _unexplained_columns(source: Source) -> list[str]:
+def _unexplained_columns(source: CaptionSource) -> list[str]:
     """Returns the columns that have no role, and whose values the user has not chosen among with `--where`."""
     explained = {*source.columns, source.keys.photo_column}
     if source.keys.image_id:
@@ -58,7 +61,7 @@ def _unexplained_columns(source: Source) -> list[str]:
     return [column for column in source.table.columns if column not in explained]
 
 
-def _distinct_labels(source: Source, column: str) -> set[str]:
+def _distinct_labels(source: CaptionSource, column: str) -> set[str]:
     """Returns the column's values if they are a few short texts or whole numbers, and otherwise nothing."""
     sample = source.table.sample(column)
     if not all(isinstance(cell, int) or (isinstance(cell, str) and is_short(cell)) for cell in sample):
@@ -77,7 +80,7 @@ def _may_be_caption_styles(column: str, labels: set[str]) -> bool:
     return len(words) > 1 and not all(_is_flag_or_letter(word) for word in words)
 
 
-def _group_captions(source: Source, column: str, image_indices: Sequence[int | None]) -> list[_CaptionsByLabel]:
+def _group_captions(source: CaptionSource, column: str, image_indices: Sequence[int | None]) -> list[_CaptionsByLabel]:
     images: dict[int, _CaptionsByLabel] = {}
     for image_index, cell, captions in zip(image_indices, source.table.columns[column], source.captions, strict=True):
         if image_index is not None and captions:
@@ -97,7 +100,7 @@ def _most_images_have_every_label(mixed_images: Sequence[_CaptionsByLabel], imag
     return complete_count > 1 and complete_count > image_count / 2
 
 
-def _side_prefix(source: Source, column: str, label: str, other_side: Source | None) -> str:
+def _side_prefix(source: CaptionSource, column: str, label: str, other_side: CaptionSource | None) -> str:
     """Returns the prefix, such as "references:", that a suggested condition needs, or an empty string.
 
     A condition without a prefix applies to both files, which is wrong if it would leave the other side without rows.
@@ -111,7 +114,9 @@ def _side_prefix(source: Source, column: str, label: str, other_side: Source | N
     return f"{source.purpose}:"
 
 
-def _mixed_rows_error(source: Source, column: str, image: _CaptionsByLabel, other_side: Source | None) -> DataError:
+def _mixed_rows_error(
+    source: CaptionSource, column: str, image: _CaptionsByLabel, other_side: CaptionSource | None
+) -> DataError:
     first_label = next(iter(image))
     prefix = _side_prefix(source, column, first_label, other_side)
 
@@ -119,11 +124,11 @@ def _mixed_rows_error(source: Source, column: str, image: _CaptionsByLabel, othe
         return shlex.quote(f"{prefix}{column}={value}")
 
     if source.purpose == "predictions":
-        alternative = f"To compare them all, use compare with {option('system-column', shlex.quote(column))}."
+        alternative = f"To compare them all, use compare with {format_option('system-column', shlex.quote(column))}."
     else:
         alternative = f"To take them all as references, give --where {condition('*')}."
     examples = [f"{label!r:.60}, such as {captions[0]!r:.80}" for label, captions in image.items()]
     return DataError(
-        f"{source.name} has captions of one image that differ in {column!r}:{bulleted(examples)}\n"
-        f"Choose the rows to read, as with {option('where', condition(first_label))}. {alternative}"
+        f"{source.name} has captions of one image that differ in {column!r}:{format_indented_list(examples)}\n"
+        f"Choose the rows to read, as with {format_option('where', condition(first_label))}. {alternative}"
     )

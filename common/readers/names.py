@@ -81,7 +81,7 @@ class NameInfo(NamedTuple):
 
 
 @lru_cache(4096)
-def plain(name: str) -> str:
+def normalize_column_name(name: str) -> str:
     """Returns the name in snake case: `imageId`, `Image ID` and `image-id` all give `image_id`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
     return "_".join(re.findall(r"[^\W_]+", spaced.lower()))
@@ -94,13 +94,13 @@ def is_nested(name: str) -> bool:
 
 def innermost_key(name: str) -> str:
     """Returns the last key of a nested column's name, or else the whole name, in snake case."""
-    return plain(name.rpartition(".")[2] if is_nested(name) else name)
+    return normalize_column_name(name.rpartition(".")[2] if is_nested(name) else name)
 
 
 @lru_cache(4096)
 def classify_name(name: str) -> NameInfo:
     """Returns what a column's name says about the text in it."""
-    stem = re.sub(r"(?:_?\d{1,4}){1,2}$", "", plain(name)[:200])
+    stem = re.sub(r"(?:_?\d{1,4}){1,2}$", "", normalize_column_name(name)[:200])
     words = set(stem.split("_"))
     last_word = stem.rpartition("_")[2]
 
@@ -136,7 +136,7 @@ def is_language_or_system_name(name: str) -> bool:
     return words[-1].removesuffix("s") in _LANGUAGE_OR_SYSTEM_WORDS
 
 
-def names_a_counter(name: str) -> bool:
+def is_row_number_name(name: str) -> bool:
     """Returns whether the name is a usual one for row numbers, such as `index` or `Unnamed: 0`."""
     return bool(_match_row_number_name(innermost_key(name)))
 
@@ -144,4 +144,4 @@ def names_a_counter(name: str) -> bool:
 def is_id_name(name: str) -> bool:
     """Returns whether the name suggests ids, of images or of anything else."""
     key = innermost_key(name)
-    return is_image_name(name) or names_a_counter(name) or key.rpartition("_")[2] in _ID_WORDS or key == "name"
+    return is_image_name(name) or is_row_number_name(name) or key.rpartition("_")[2] in _ID_WORDS or key == "name"

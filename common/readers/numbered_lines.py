@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from capcritic.common.readers.prose import share
+from capcritic.common.readers.prose import fraction_passing
 
 # A number that could be a caption's first word, since it has no leading zero and no punctuation follows it.
 _starts_with_bare_number = re.compile(r"[1-9]\d* (?![-: ])").match
@@ -19,13 +19,13 @@ def numbers_are_ids(lines: Sequence[str]) -> bool | None:
 
     `lines` is a sample in which every first word has a digit.
     """
-    if share(lines, _starts_with_bare_number) < 0.75:
+    if fraction_passing(lines, _starts_with_bare_number) < 0.75:
         return True  # The lines are like "007 A dog", "1. A dog" or "img_1 A dog".
 
     pairs = [line.split(" ", 1) for line in lines if _starts_with_bare_number(line)]
     numbers = [int(number[:18]) for number, _ in pairs]
     texts = [text for _, text in pairs]
-    if share(texts, _starts_as_sentence) >= 0.5:
+    if fraction_passing(texts, _starts_as_sentence) >= 0.5:
         return True
     if all(number in _YEARS for number in numbers):
         return None
@@ -39,7 +39,7 @@ def numbers_are_ids(lines: Sequence[str]) -> bool | None:
 
     are_line_numbers = sorted(numbers) == list(range(1, len(numbers) + 1))
     ascend_from_one = numbers == sorted(numbers) and numbers[0] == 1 and has_few_gaps
-    texts_are_lower_case = share(texts, lambda text: text[0].islower()) >= 0.8
+    texts_are_lower_case = fraction_passing(texts, lambda text: text[0].islower()) >= 0.8
     if texts_are_lower_case and not are_line_numbers and not ascend_from_one:
         return False
     return None

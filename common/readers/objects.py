@@ -11,16 +11,16 @@ from typing import Any
 
 from capcritic.common.errors import DataError
 from capcritic.common.readers.arrow import replace_photo_bytes, table_from_batches
-from capcritic.common.readers.documents import table_from_list, table_from_mapping, table_of_pairs
+from capcritic.common.readers.documents import table_from_list, table_from_mapping, table_from_pairs
 from capcritic.common.readers.names import is_id_name
-from capcritic.common.readers.options import Reading
-from capcritic.common.readers.rows import Purpose, split_named
-from capcritic.common.readers.table import KEY, Table
+from capcritic.common.readers.options import ReadOptions
+from capcritic.common.readers.rows import Purpose, normalize_split_name
+from capcritic.common.readers.table import KEY_COLUMN, Table
 
 _ROWS_PER_BATCH = 1000
 
 
-def table_from_object(data: Any, name: str, purpose: Purpose, reading: Reading) -> Table:
+def table_from_object(data: Any, name: str, purpose: Purpose, reading: ReadOptions) -> Table:
     """Returns the table for a dict, a list, or an object of pandas, polars, pyarrow, `datasets` or pycocotools."""
     if hasattr(data, "iloc"):  # pandas
         return _table_from_frame(data, name) if hasattr(data, "columns") else _table_from_series(data, name)
@@ -60,13 +60,13 @@ def _to_list(items: Any) -> list[Any]:
     return list(items)
 
 
-def _table_from_splits(splits: Mapping[Any, Any], name: str, purpose: Purpose, reading: Reading) -> Table:
+def _table_from_splits(splits: Mapping[Any, Any], name: str, purpose: Purpose, reading: ReadOptions) -> Table:
     """Returns one table for a dict of data sets or data frames, whose keys name the splits."""
     tables = []
     for split, data in splits.items():
         table = table_from_object(data, f"{name}, {split}", purpose, reading)
-        tables.append(table.with_split(split_named(str(split))))
-    return Table.joined(tables, name)
+        tables.append(table.with_split(normalize_split_name(str(split))))
+    return Table.concatenate(tables, name)
 
 
 def _series_to_cells(series: Any) -> list[Any]:
@@ -88,8 +88,8 @@ def _is_range_index(index: Any) -> bool:
 def _table_from_series(series: Any, name: str) -> Table:
     index = series.index
     if index.nlevels > 1 or (index.name is None and _is_range_index(index)):
-        return replace(_table_from_frame(series.to_frame("caption"), name), named=False)
-    return table_of_pairs(zip(index.tolist(), _series_to_cells(series), strict=True), name)
+        return replace(_table_from_frame(series.to_frame("caption"), name), has_column_names=False)
+    return table_from_pairs(zip(index.tolist(), _series_to_cells(series), strict=True), name)
 
 
 def _table_from_frame(frame: Any, name: str) -> Table:
@@ -105,11 +105,11 @@ def _table_from_frame(frame: Any, name: str) -> Table:
 
 
 def _name_index_column(level: Any, depth: int, has_id_column: bool) -> object:
-    """Returns the column name for one level of a data frame's index, which is `KEY` if the level holds the ids."""
+    """Returns the column name for one level of a data frame's index. A level of ids gets `KEY_COLUMN`."""
     is_inner_level = depth > 0
     if level.name is not None:
-        return level.name if level.name and (has_id_column or is_inner_level) else KEY
+        return level.name if level.name and (has_id_column or is_inner_level) else KEY_COLUMN
 
     # An unnamed index of integers is what is left of the row numbers, unless the frame has no other ids.
     is_row_numbers = is_inner_level or _is_range_index(level) or (has_id_column and level.dtype.kind in "iu")
-    return "index" if is_row_numbers else KEY
+    return "index" if is_row_numbers else KEY_COLUMN

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self, TypedDict, Unpack
 
-from capcritic.common.completions.setting import TAGS, Extract, extract_setting
+from capcritic.common.completions.setting import TAGS, Extract, parse_extract_setting
 from capcritic.common.errors import SettingError, suggest
 from capcritic.common.readers.conditions import Condition, Where, parse_conditions
 
@@ -14,7 +14,7 @@ from capcritic.common.readers.conditions import Condition, Where, parse_conditio
 READING_VERSION = 2
 
 
-class ReadingKeywords(TypedDict, total=False):
+class ReadKeywords(TypedDict, total=False):
     """The reading options as keyword arguments of the Python API. docs/data.md says what each does."""
 
     id_column: str | Iterable[str] | None
@@ -29,7 +29,7 @@ class ReadingKeywords(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """The validated options for reading captions. Whatever is left unset is guessed from the data."""
 
     id_columns: tuple[str, ...] = ()
@@ -54,9 +54,9 @@ class Reading:
     """Whether it is an error if the data lacks one of those columns. Otherwise the column is left out."""
 
     @classmethod
-    def of(cls, **keywords: Unpack[ReadingKeywords]) -> Self:
+    def from_keywords(cls, **keywords: Unpack[ReadKeywords]) -> Self:
         """Validates a user's keyword arguments. Raises `SettingError` for an unknown name or a bad value."""
-        known_names = ReadingKeywords.__optional_keys__
+        known_names = ReadKeywords.__optional_keys__
         unknown_names = sorted(keywords.keys() - known_names)
         if unknown_names:
             raise SettingError(f"There is no option '{unknown_names[0]}'. {suggest(unknown_names[0], known_names)}")
@@ -68,7 +68,7 @@ class Reading:
             reference_columns=_parse_names(keywords.get("reference_column")),
             reference_separator=_parse_separator(keywords.get("reference_separator")),
             encoding=_parse_encoding(keywords.get("encoding")),
-            extract=extract_setting(keywords.get("extract", True)),
+            extract=parse_extract_setting(keywords.get("extract", True)),
             where=parse_conditions(keywords.get("where")),
             line_ids=_parse_optional_bool(keywords.get("line_ids"), "line_ids"),
         )
@@ -79,7 +79,7 @@ class Reading:
             return self
         return replace(self, version=version, line_ids=True, extract=TAGS if self.extract else self.extract)
 
-    def for_another_file(self) -> Self:
+    def for_secondary_file(self) -> Self:
         """Returns the options for a secondary file, which may lack the fields that `--where` names."""
         return replace(self, where=tuple(replace(condition, is_required=False) for condition in self.where))
 
@@ -106,11 +106,11 @@ class Reading:
         return name or None
 
 
-GUESSED = Reading()
+DEFAULT_READ_OPTIONS = ReadOptions()
 """The default options, with which everything is guessed from the data."""
 
 
-def option(flag: str, value: str = "NAME") -> str:
+def format_option(flag: str, value: str = "NAME") -> str:
     """Returns how a message names an option, for both the command line and Python."""
     return f"--{flag} {value} ({flag.replace('-', '_')}= in Python)"
 

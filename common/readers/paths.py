@@ -10,9 +10,9 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from capcritic.common.errors import DataError, bulleted
-from capcritic.common.readers.cells import MISSING, as_list
-from capcritic.common.readers.options import option
+from capcritic.common.errors import DataError, format_indented_list
+from capcritic.common.readers.cells import MISSING, parse_list_literal
+from capcritic.common.readers.options import format_option
 from capcritic.common.readers.prose import is_sentence
 from capcritic.common.readers.table import Columns, Table
 
@@ -37,7 +37,7 @@ def add_path_columns(table: Table, names: Iterable[str]) -> Table:
 
     if not new_columns:
         return table
-    return replace(table, columns=table.columns | new_columns, named=True)
+    return replace(table, columns=table.columns | new_columns, has_column_names=True)
 
 
 def decode_json_strings(value: Any, depth: int = 0) -> Any:
@@ -78,8 +78,8 @@ def suggest_paths(cell_by_column: Mapping[str, Any], flag: str) -> str:
 
     choices = [f"{path}, such as {sentence!r:.80}" for path, sentence in sentence_by_path.items()]
     first_path = next(iter(sentence_by_path))
-    example = option(flag, shlex.quote(first_path))
-    return f"\nThese paths lead to text:{bulleted(choices, _MAX_PATHS_SHOWN)}\nName one, as with {example}."
+    example = format_option(flag, shlex.quote(first_path))
+    return f"\nThese paths lead to text:{format_indented_list(choices, _MAX_PATHS_SHOWN)}\nName one, as with {example}."
 
 
 def _find_sentences(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, str]]:
@@ -106,7 +106,7 @@ def _decode_string(text: str) -> Any:
 
     # pandas writes a dict or a list as Python prints it.
     try:
-        wrapped = as_list(f"[{match['json']}]")
+        wrapped = parse_list_literal(f"[{match['json']}]")
     except DataError:
         return text
     return wrapped[0] if isinstance(wrapped, list) and wrapped else text

@@ -8,7 +8,7 @@ from capcritic.common.errors import DataError
 from capcritic.common.readers.lines import Lines, is_blank
 from capcritic.common.readers.names import classify_name
 from capcritic.common.readers.numbered_lines import numbers_are_ids
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.options import ReadOptions
 from capcritic.common.readers.rows import is_file_name
 from capcritic.common.readers.table import Columns, Table
 
@@ -16,7 +16,7 @@ _LINES_SAMPLED = 100
 _ID_AND_CAPTION = re.compile(r"(?P<id>[!-~]{1,300}?)[.:)]?(?:\s+(?:[-:]\s+)?(?P<caption>.*))?", re.DOTALL)
 
 
-def read_plain_text(lines: Lines, delimiter: str | None, reading: Reading) -> Table:
+def read_plain_text(lines: Lines, delimiter: str | None, reading: ReadOptions) -> Table:
     """Returns a table with a record for each line.
 
     `delimiter` is given for a CSV or TSV file of one column, in which the quotes around a line are not the caption's.
@@ -46,7 +46,7 @@ def _split_id(line: str) -> tuple[str, str] | None:
     return None
 
 
-def _lines_start_with_ids(sample: Sequence[str], source: str, reading: Reading) -> bool:
+def _lines_start_with_ids(sample: Sequence[str], source: str, reading: ReadOptions) -> bool:
     """Returns whether the lines start with ids. Raises `DataError` if their numbers could be read either way."""
     lines_with_ids = []
     pairs = []
@@ -87,7 +87,9 @@ def _read_lines_with_ids(lines: Lines, numbered_lines: Sequence[tuple[int, str]]
 
     id_column = "image" if is_file_name(ids[0]) else "image_id"
     columns: Columns = {id_column: ids, "caption": captions}
-    return Table(lines.source, columns, lambda row: lines.place(line_indices[row]), named=False, from_text=True)
+    return Table(
+        lines.source, columns, lambda row: lines.place(line_indices[row]), has_column_names=False, from_text=True
+    )
 
 
 def _read_lines_without_ids(lines: Lines, start: int, delimiter: str | None) -> Table:
@@ -107,7 +109,14 @@ def _read_lines_without_ids(lines: Lines, start: int, delimiter: str | None) -> 
         return lines.place(line_indices[row] if row < len(line_indices) else len(lines.texts))
 
     spare_lines = len(texts) - len(captions)
-    return Table(lines.source, {"caption": captions}, place, named=False, from_text=True, spare_lines=spare_lines)
+    return Table(
+        lines.source,
+        {"caption": captions},
+        place,
+        has_column_names=False,
+        from_text=True,
+        trailing_blank_lines=spare_lines,
+    )
 
 
 def _parse_single_column(lines: Lines, start: int, delimiter: str) -> tuple[list[int], list[str]]:

@@ -43,7 +43,7 @@ def is_prompt(text: str) -> bool:
     return bool(_match_instruction_or_question(text[:2000]))
 
 
-def share(texts: Iterable[str], test: Callable[[str], object]) -> float:
+def fraction_passing(texts: Iterable[str], test: Callable[[str], object]) -> float:
     """Returns the fraction of the texts that pass the test, or 0 if there are no texts."""
     results = [bool(test(text)) for text in texts]
     return sum(results) / len(results) if results else 0
@@ -54,15 +54,15 @@ def is_short(text: str) -> bool:
     return len(text) <= _MAX_LABEL_CHARACTERS and word_count(text) <= _MAX_LABEL_WORDS
 
 
-def ends_a_sentence(text: str) -> bool:
+def has_sentence_ending(text: str) -> bool:
     """Returns whether the text ends with a full stop or the like, before any closing quotes or brackets."""
     return text.rstrip(" \t\n\"')]*\u201d\u2019").endswith(_SENTENCE_ENDINGS)
 
 
-def is_a_tag_list(text: str) -> bool:
+def is_tag_list(text: str) -> bool:
     """Returns whether the text is a list of tags, such as "no humans, owl, bird, outdoors"."""
     tags = [tag for tag in re.split("[,\n]", text[:2000]) if tag.strip()]
-    return len(tags) >= 3 and share(tags, lambda tag: word_count(tag) <= 2) >= 0.75
+    return len(tags) >= 3 and fraction_passing(tags, lambda tag: word_count(tag) <= 2) >= 0.75
 
 
 def word_overlap(texts: Iterable[str]) -> float:

@@ -6,12 +6,12 @@ candidates and names the option that chooses among them.
 
 from collections.abc import Callable, Sequence
 
-from capcritic.common.errors import DataError, bulleted, listed, suggest
-from capcritic.common.readers.cells import parse_captions, references_in
-from capcritic.common.readers.names import NameHint, classify_name, is_id_name, is_nested, plain
-from capcritic.common.readers.options import Reading, caption_flag, option
+from capcritic.common.errors import DataError, format_indented_list, format_name_list, suggest
+from capcritic.common.readers.cells import parse_captions, parse_references
+from capcritic.common.readers.names import NameHint, classify_name, is_id_name, is_nested, normalize_column_name
+from capcritic.common.readers.options import ReadOptions, caption_flag, format_option
 from capcritic.common.readers.paths import suggest_paths
-from capcritic.common.readers.prose import is_prompt, is_sentence, share, word_count
+from capcritic.common.readers.prose import fraction_passing, is_prompt, is_sentence, word_count
 from capcritic.common.readers.rows import Purpose
 from capcritic.common.readers.table import Table, coalesce_columns
 from capcritic.common.readers.text_columns import TextColumn, find_text_columns
@@ -32,19 +32,21 @@ _PREDICTION_RULES: list[_Rule] = [
 ]
 
 
-def choose_caption_columns(table: Table, purpose: Purpose, reading: Reading) -> list[str]:
+def choose_caption_columns(table: Table, purpose: Purpose, reading: ReadOptions) -> list[str]:
     """Returns the caption columns of a table that is read only for predictions, or only for references."""
     if purpose == "predictions":
         return _choose_prediction_columns(table, reading, taken=[])
     return _choose_reference_columns(table, reading, taken=[], for_training=purpose == "training")
 
 
-def both_columns(table: Table, reading: Reading, others: Sequence[str] = ()) -> tuple[list[str], list[str]]:
+def choose_prediction_and_reference_columns(
+    table: Table, reading: ReadOptions, others: Sequence[str] = ()
+) -> tuple[list[str], list[str]]:
     """Returns the prediction columns and the reference columns of a table that is given as both.
 
     `others` are the columns that hold the predictions of other systems.
     """
-    if len(table.columns) == 1 or not table.named:
+    if len(table.columns) == 1 or not table.has_column_names:
         raise _same_column_error(table, [name for name in table.columns if not is_id_name(name)])
 
     named_references = _find_named_reference_columns(table, reading)
@@ -59,7 +61,7 @@ def both_columns(table: Table, reading: Reading, others: Sequence[str] = ()) -> 
     return predictions, references
 
 
-def other_text_columns(table: Table, taken: Sequence[str]) -> list[str]:
+def possible_prediction_columns(table: Table, taken: Sequence[str]) -> list[str]:
     """Returns the columns, apart from those in `taken`, that could hold predictions."""
     names = []
     for column in find_text_columns(table, taken):
@@ -75,13 +77,13 @@ def require_unambiguous(table: Table, names: Sequence[str], purpose: Purpose) ->
     _choose_one_group(table, [[name] for name in names], role)
 
 
-def shown(table: Table, names: Sequence[str]) -> str:
+def format_column_examples(table: Table, names: Sequence[str]) -> str:
     """Returns a bulleted list of these columns for a message, each with an example value."""
     lines = []
     for name in names:
         example = next(iter(table.sample(name)), "")
         lines.append(f"{name!r:.60}, such as {example!r:.80}")
-    return bulleted(lines)
+    return format_indented_list(lines)
 
 
 def require_column(table: Table, name: str, flag: str) -> str:
@@ -112,14 +114,14 @@ def _could_be_swapped(table: Table, prediction_name: str, reference_name: str) -
     return reference.hint not in (NameHint.REFERENCE, NameHint.TARGET) and not reference.holds_lists
 
 
-def _available_text_columns(table: Table, reading: Reading, taken: Sequence[str]) -> list[TextColumn]:
+def _available_text_columns(table: Table, reading: ReadOptions, taken: Sequence[str]) -> list[TextColumn]:
     """Returns the text columns that are neither taken by another role nor named as ids by the user."""
     id_columns = [table.find(name) for name in reading.id_columns]
     return find_text_columns(table, [*taken, *(name for name in id_columns if name)])
 
 
-def _choose_prediction_columns(table: Table, reading: Reading, taken: Sequence[str]) -> list[str]:
-    if reading.prediction_column and table.named:
+def _choose_prediction_columns(table: Table, reading: ReadOptions, taken: Sequence[str]) -> list[str]:
+    if reading.prediction_column and table.has_column_names:
         return [require_column(table, reading.prediction_column, "prediction-column")]
 
     columns = _available_text_columns(table, reading, taken)
@@ -131,7 +133,7 @@ def _choose_prediction_columns(table: Table, reading: Reading, taken: Sequence[s
 
 
 def _choose_reference_columns(
-    table: Table, reading: Reading, taken: Sequence[str], for_training: bool = False
+    table: Table, reading: ReadOptions, taken: Sequence[str], for_training: bool = False
 ) -> list[str]:
     named_columns = _find_named_reference_columns(table, reading)
     if named_columns:
@@ -180,7 +182,7 @@ def _reference_rules(caption_columns: Sequence[TextColumn], has_predictions: boo
 
 def _is_image_generator_prompt(column: TextColumn) -> bool:
     """Returns whether a `prompt` column varies like captions, which is what image generators' data sets call them."""
-    return plain(column.name) == "prompt" and len(set(column.texts)) > len(column.texts) / 2
+    return normalize_column_name(column.name) == "prompt" and len(set(column.texts)) > len(column.texts) / 2
 
 
 def _group_numbered_columns(
@@ -203,16 +205,18 @@ def _names_with_stem(columns: Sequence[TextColumn], stem: str) -> list[str]:
     return [column.name for column in columns if column.stem == stem]
 
 
-def _find_named_reference_columns(table: Table, reading: Reading) -> list[str]:
+def _find_named_reference_columns(table: Table, reading: ReadOptions) -> list[str]:
     """Returns the columns that `--reference-column` names.
 
     `caption` stands for `caption_1`, `caption_2` and so on, if there is no column of exactly that name.
     """
-    if not table.named:
+    if not table.has_column_names:
         return []
     columns: list[str] = []
     for name in reading.reference_columns:
-        numbered_columns = [column for column in table.columns if classify_name(column).stem == plain(name)]
+        numbered_columns = [
+            column for column in table.columns if classify_name(column).stem == normalize_column_name(name)
+        ]
         if numbered_columns and not table.find(name):
             columns += numbered_columns
         else:
@@ -245,7 +249,9 @@ def _drop_label_columns(columns: Sequence[TextColumn], rules: Sequence[_Rule]) -
 
 def _find_sentence_columns(columns: Sequence[TextColumn], rules: Sequence[_Rule]) -> list[TextColumn]:
     caption_columns = [column for column in columns if column.holds_captions and not column.holds_labels]
-    return _apply_rules([column for column in caption_columns if share(column.texts, is_sentence) >= 0.5], rules)
+    return _apply_rules(
+        [column for column in caption_columns if fraction_passing(column.texts, is_sentence) >= 0.5], rules
+    )
 
 
 def _find_candidates(columns: Sequence[TextColumn], rules: Sequence[_Rule]) -> list[TextColumn]:
@@ -270,15 +276,19 @@ def _find_fallback_candidates(table: Table, columns: Sequence[TextColumn], rules
 
     They have a known name, or else several words in a cell, or else any word in a table of at most two columns.
     """
-    if table.named:
-        columns = [column for column in columns if share(column.texts, is_prompt) < 0.8]
+    if table.has_column_names:
+        columns = [column for column in columns if fraction_passing(column.texts, is_prompt) < 0.8]
 
     candidates = _apply_rules([column for column in columns if column.exact], rules)
     if not candidates:
-        with_phrases = [column for column in columns if share(column.texts, lambda text: word_count(text) > 1) >= 0.5]
+        with_phrases = [
+            column for column in columns if fraction_passing(column.texts, lambda text: word_count(text) > 1) >= 0.5
+        ]
         candidates = _apply_rules(with_phrases, rules)
     if not candidates and len(table.columns) <= 2:
-        candidates = _apply_rules([column for column in columns if share(column.texts, word_count) > 0.5], rules)
+        candidates = _apply_rules(
+            [column for column in columns if fraction_passing(column.texts, word_count) > 0.5], rules
+        )
     return candidates
 
 
@@ -292,8 +302,8 @@ def _choose_one_group(table: Table, groups: list[list[str]], role: str) -> list[
         flag = caption_flag(role)
         raise DataError(
             f"{table.source} has no column that is known to hold {role}, such as 'caption'. It has:"
-            f"{shown(table, list(table.columns)) or ' none.'}\n{_RECORD_EXAMPLE} To name a column, give {option(flag)}."
-            + suggest_paths(_example_cells(table), flag)
+            f"{format_column_examples(table, list(table.columns)) or ' none.'}\n{_RECORD_EXAMPLE} To name a column, "
+            f"give {format_option(flag)}." + suggest_paths(_example_cells(table), flag)
         )
 
     groups = [group for group in groups if any(map(table.sample, group))] or groups
@@ -310,7 +320,7 @@ def _choose_one_group(table: Table, groups: list[list[str]], role: str) -> list[
 
 def _hold_same_captions(table: Table, first_column: str, second_column: str) -> bool:
     def parse(cell: object) -> list[str]:
-        return [text.strip() for text in references_in(parse_captions(cell, last_turn=True))]
+        return [text.strip() for text in parse_references(parse_captions(cell, last_turn=True))]
 
     cell_pairs = zip(table.columns[first_column], table.columns[second_column], strict=True)
     try:
@@ -322,14 +332,16 @@ def _hold_same_captions(table: Table, first_column: str, second_column: str) -> 
 def _ambiguous_columns_error(table: Table, names: Sequence[str], role: str) -> DataError:
     repeat_advice = ", once for each column that does" if role == "references" else ""
     return DataError(
-        f"{table.source} has several columns that could hold the {role}:{shown(table, names)}\n"
-        f"Say which with {option(caption_flag(role))}{repeat_advice}."
+        f"{table.source} has several columns that could hold the {role}:{format_column_examples(table, names)}\n"
+        f"Say which with {format_option(caption_flag(role))}{repeat_advice}."
     )
 
 
 def _same_column_error(table: Table, names: Sequence[str]) -> DataError:
     return DataError(
-        f"{table.source} is given as both the predictions and the references, and {listed(names)} cannot be both. "
-        f"It has:{shown(table, list(table.columns))}\nGive the references in another file, or name two columns with "
-        f"{option('prediction-column')} and {option('reference-column')}."
+        f"{table.source} is given as both the predictions and the references, "
+        f"and {format_name_list(names)} cannot be both. "
+        f"It has:{format_column_examples(table, list(table.columns))}\nGive the references in another file, "
+        "or name two columns with "
+        f"{format_option('prediction-column')} and {format_option('reference-column')}."
     )

@@ -79,13 +79,13 @@ def parse_id(text: str) -> ImageId:
     return int(number[1]) if number else text
 
 
-def split_named(name: str) -> str:
+def normalize_split_name(name: str) -> str:
     """Returns a split's name in lower case, with usual spellings such as `validation` and `dev` made the same."""
     name = name.strip().lower()
     return SPLIT_NAMES.get(name, name)
 
 
-def kind_of_split(name: str) -> Split | None:
+def standard_split(name: str) -> Split | None:
     """Returns train, val or test for a name such as `train2017` or `val_unseen`, or None if the name does not say."""
     kinds = {SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_NAMES}
     return kinds.pop() if len(kinds) == 1 else None

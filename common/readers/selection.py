@@ -4,18 +4,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 
-from capcritic.common.errors import DataError, listed
+from capcritic.common.errors import DataError, format_name_list
 from capcritic.common.readers.cells import is_null
 from capcritic.common.readers.conditions import ANY_VALUE, Condition
 from capcritic.common.readers.labelled_lists import explode_labelled_lists
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.options import ReadOptions
 from capcritic.common.readers.paths import add_path_columns
 from capcritic.common.readers.roles import require_column
 from capcritic.common.readers.rows import Purpose, parse_id
 from capcritic.common.readers.table import Table
 
 
-def select_rows(tables: Sequence[Table], purpose: Purpose, reading: Reading) -> list[Table]:
+def select_rows(tables: Sequence[Table], purpose: Purpose, reading: ReadOptions) -> list[Table]:
     """Returns the tables of one source with only the rows that meet the conditions of `--where`.
 
     Ids, photos and conditions that the user named by a path get columns of their own.
@@ -33,7 +33,7 @@ def select_rows(tables: Sequence[Table], purpose: Purpose, reading: Reading) -> 
 
     for field, conditions in conditions_by_field.items():
         if not any(table.find(field) for table in tables):
-            # A condition without a side may be meant for the other file. `require_named_keys` checks that.
+            # A condition without a side may be meant for the other file. `require_named_columns` checks that.
             if any(condition.side and condition.is_required for condition in conditions):
                 require_column(tables[0], field, "where")
             continue
@@ -44,7 +44,7 @@ def select_rows(tables: Sequence[Table], purpose: Purpose, reading: Reading) -> 
     return list(tables)
 
 
-def tables_by_system(table: Table, column: str, reading: Reading) -> dict[str, Table]:
+def tables_by_system(table: Table, column: str, reading: ReadOptions) -> dict[str, Table]:
     """Returns each system's rows, in the order that `--where` names the systems, or else in the file's order."""
     table = add_path_columns(table, [column])
     system_column = require_column(table, column, "system-column")
@@ -64,7 +64,7 @@ def tables_by_system(table: Table, column: str, reading: Reading) -> dict[str, T
         return named_systems.index(name) if name in named_systems else len(named_systems)
 
     return {
-        system: replace(table.only(rows_by_system[system]), source=f"{table.source}, {system}")
+        system: replace(table.take_rows(rows_by_system[system]), source=f"{table.source}, {system}")
         for system in sorted(rows_by_system, key=rank)
     }
 
@@ -85,7 +85,7 @@ def _filter_rows(table: Table, conditions: Sequence[Condition]) -> Table:
     if column is None:
         return table
     is_wanted = _build_predicate(conditions)
-    return table.only([row for row, cell in enumerate(table.columns[column]) if is_wanted(cell)])
+    return table.take_rows([row for row, cell in enumerate(table.columns[column]) if is_wanted(cell)])
 
 
 def _build_predicate(conditions: Sequence[Condition]) -> Callable[[object], bool]:
@@ -110,7 +110,8 @@ def _no_matching_row_error(conditions: Sequence[Condition], tables: Sequence[Tab
     values = list(dict.fromkeys(cell_to_label(cell) for cell in cells))
 
     condition_texts = [str(condition) for condition in conditions]
-    message = f"No row of {table.source} has {listed(condition_texts)}. Its values there are {listed(values)}."
+    message = f"No row of {table.source} has {format_name_list(condition_texts)}."
+    message += f" Its values there are {format_name_list(values)}."
     if purpose != "training" and conditions[0].side is None:
         other_side = "references" if purpose == "predictions" else "predictions"
         message += f" To choose among the {other_side} alone, write {other_side}:{conditions[0]}."

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from capcritic.common.errors import DataError, listed
+from capcritic.common.errors import DataError, format_name_list
 from capcritic.common.readers.listing import list_entries, visible_files
-from capcritic.common.readers.rows import kind_of_split, split_named
+from capcritic.common.readers.rows import normalize_split_name, standard_split
 from capcritic.common.readers.webdataset import is_tar_shard
 
 SplitByFile = dict[Path, str | None]
@@ -25,7 +25,7 @@ def find_saved_dataset_files(folder: Path) -> SplitByFile:
     if "dataset_dict.json" in entries:
         files: SplitByFile = {}
         for split in _read_listed_names(entries["dataset_dict.json"], "splits"):
-            files |= dict.fromkeys(_saved_split_files(folder / split), split_named(split))
+            files |= dict.fromkeys(_saved_split_files(folder / split), normalize_split_name(split))
         return files
     if "state.json" in entries and "dataset_info.json" in entries:
         return dict.fromkeys(_saved_split_files(folder))
@@ -39,7 +39,7 @@ def find_split_files(folder: Path) -> SplitByFile:
     if not files:
         text_files = _infer_splits([path for path in paths if _is_text_file(path.name)], folder)
         for path, split in text_files.items():
-            if split and kind_of_split(path.name) and path.parent in (folder, folder / "data"):
+            if split and standard_split(path.name) and path.parent in (folder, folder / "data"):
                 files[path] = split
     _require_one_data_set(files, folder)
     return files
@@ -62,10 +62,11 @@ def _require_one_data_set(files: SplitByFile, folder: Path) -> None:
     for prefixes in prefixes_by_split.values():
         if len(prefixes) > 1:
             raise DataError(
-                f"{folder} holds several data sets: {listed(sorted(prefixes))}. Name the one folder or file to read."
+                f"{folder} holds several data sets: {format_name_list(sorted(prefixes))}. "
+                "Name the one folder or file to read."
             )
     if None in prefixes_by_split and len(prefixes_by_split) > 1:
-        without_split = listed(list(prefixes_by_split[None]))
+        without_split = format_name_list(list(prefixes_by_split[None]))
         raise DataError(f"{folder} holds files that are named after splits, and {without_split}, which is not.")
 
 
@@ -87,14 +88,14 @@ def _infer_split(relative_path: Path) -> str | None:
     # In the Hub's own naming, such as `holdout-00000-of-00002.parquet`, a split may be called anything.
     has_hub_name = "-of-" in relative_path.name and relative_path.suffix == ".parquet"
     if has_hub_name and prefix not in ("data", "part", "shard"):
-        return split_named(prefix)
+        return normalize_split_name(prefix)
 
-    split = kind_of_split(prefix)
+    split = standard_split(prefix)
     if split:
         return split
     for folder_name in reversed(relative_path.parts[:-1]):
-        if kind_of_split(folder_name):
-            return split_named(folder_name)
+        if standard_split(folder_name):
+            return normalize_split_name(folder_name)
     return None
 
 

@@ -10,7 +10,7 @@ from itertools import chain, pairwise
 from statistics import fmean
 
 from capcritic.common.readers.lines import is_blank
-from capcritic.common.readers.prose import ends_a_sentence, share, word_overlap
+from capcritic.common.readers.prose import fraction_passing, has_sentence_ending, word_overlap
 
 _MAX_FILES_JUDGED = 200
 _MAX_LINES_COMPARED = 10
@@ -115,16 +115,16 @@ def _is_wrapped(lines: Sequence[str]) -> bool:
     def starts_new_caption(line: str) -> bool:
         return bool(_starts_as_caption(line)) and (line[0].isupper() or lines_overlap)
 
-    if share(texts[1:], starts_new_caption) >= 0.5:
+    if fraction_passing(texts[1:], starts_new_caption) >= 0.5:
         return False
     if _fills_its_width(texts):
         return True
 
-    is_punctuated = ends_a_sentence(texts[-1])
+    is_punctuated = has_sentence_ending(texts[-1])
     is_capitalised = texts[0][0].isupper()
 
     def breaks_off(line: str, next_line: str) -> bool:
-        if ends_a_sentence(line):
+        if has_sentence_ending(line):
             return False
         next_line_continues = is_capitalised and next_line[0].islower()
         return is_punctuated or next_line_continues or bool(_ends_mid_phrase(line))
@@ -139,7 +139,7 @@ def _is_wrapped(lines: Sequence[str]) -> bool:
 
 def _fills_its_width(lines: Sequence[str]) -> bool:
     """Returns whether each line ends where its next word would not fit, which shows wrapping without punctuation."""
-    if len(lines) < _MIN_LINES_TO_INFER_WIDTH or share(lines, ends_a_sentence) > 0.5:
+    if len(lines) < _MIN_LINES_TO_INFER_WIDTH or fraction_passing(lines, has_sentence_ending) > 0.5:
         return False
     width = max(len(line) for line in lines)
     return all(len(line) + 1 + len(next_line.split()[0]) > width for line, next_line in pairwise(lines))
@@ -150,7 +150,7 @@ def _lines_form_one_text(files: Sequence[Sequence[str]]) -> bool:
     overlap = _mean_overlap(files)
     lines = non_blank_lines(list(chain.from_iterable(files)))
     are_unrelated = overlap < _MAX_OVERLAP_OF_UNRELATED_LINES and len(lines) >= _MIN_UNRELATED_LINES
-    if are_unrelated and share(lines, ends_a_sentence) >= _LARGE_FRACTION:
+    if are_unrelated and fraction_passing(lines, has_sentence_ending) >= _LARGE_FRACTION:
         return True
     return overlap < _MIN_OVERLAP_OF_REFERENCES and _continuation_fraction(files) >= _MIN_CONTINUATION_FRACTION
 
@@ -158,12 +158,12 @@ def _lines_form_one_text(files: Sequence[Sequence[str]]) -> bool:
 def _paragraphs_are_references(files: Sequence[Sequence[str]]) -> bool | None:
     """Tells double-spaced references (True) from the paragraphs of one caption (False). None means it is unclear."""
     paragraphs = non_blank_lines(list(chain.from_iterable(files)))
-    if share(paragraphs, ends_a_sentence) < 0.5:
+    if fraction_passing(paragraphs, has_sentence_ending) < 0.5:
         return True
 
     overlap = _mean_overlap(files)
     are_continuations = _continuation_fraction(files) >= _MIN_CONTINUATION_FRACTION
-    if overlap >= _MIN_OVERLAP_OF_REFERENCES and share(paragraphs, _has_two_sentences) <= _SMALL_FRACTION:
+    if overlap >= _MIN_OVERLAP_OF_REFERENCES and fraction_passing(paragraphs, _has_two_sentences) <= _SMALL_FRACTION:
         return None if are_continuations else True
     if are_continuations or overlap < _MAX_OVERLAP_OF_PARAGRAPHS:
         return False
@@ -179,7 +179,9 @@ def _continuation_fraction(files: Sequence[Sequence[str]]) -> float:
     def fraction_in_file(lines: Sequence[str]) -> float:
         first_line, *later_lines = non_blank_lines(lines)
         opening = first_line.lower().split()[:2]
-        return share(later_lines, lambda line: _starts_as_continuation(line) and line.lower().split()[:2] != opening)
+        return fraction_passing(
+            later_lines, lambda line: _starts_as_continuation(line) and line.lower().split()[:2] != opening
+        )
 
     return fmean(fraction_in_file(lines) for lines in files)
 

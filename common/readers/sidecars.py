@@ -13,9 +13,9 @@ from capcritic.common.readers.cells import MISSING, parse_captions
 from capcritic.common.readers.json_text import parse_json
 from capcritic.common.readers.lines import Lines, decode_text, read_text
 from capcritic.common.readers.listing import visible_files
-from capcritic.common.readers.names import is_caption_name, is_id_name, plain
-from capcritic.common.readers.options import Reading, option
-from capcritic.common.readers.prose import ends_a_sentence, is_a_tag_list, share
+from capcritic.common.readers.names import is_caption_name, is_id_name, normalize_column_name
+from capcritic.common.readers.options import ReadOptions, format_option
+from capcritic.common.readers.prose import fraction_passing, has_sentence_ending, is_tag_list
 from capcritic.common.readers.roles import require_unambiguous
 from capcritic.common.readers.rows import SPLIT_NAMES, EmbeddedPhoto, Purpose
 from capcritic.common.readers.sidecar_lines import join_caption_lines, lines_are_references, non_blank_lines
@@ -38,7 +38,7 @@ class Sidecar(NamedTuple):
     content: bytes | None = None
     """The file's bytes, if it is a member of an archive."""
 
-    def read_text(self, reading: Reading) -> str:
+    def read_text(self, reading: ReadOptions) -> str:
         if self.content is None:
             return read_text(self.path, reading)
         return decode_text(self.content, self.path, reading)
@@ -54,7 +54,7 @@ class Sample(NamedTuple):
     """The photo's path, for messages about a sample that has no sidecar."""
 
 
-def read_sidecar_folder(folder: Path, purpose: Purpose, reading: Reading) -> tuple[Table, bool]:
+def read_sidecar_folder(folder: Path, purpose: Purpose, reading: ReadOptions) -> tuple[Table, bool]:
     """Returns the table of the sidecars in a folder and its subfolders, and whether the photos are there too."""
     samples, has_photos = _find_samples(folder, SIDECAR_SUFFIXES if reading.version >= 2 else ("txt",))
     table = table_from_samples(samples, str(folder), purpose, reading)
@@ -97,7 +97,7 @@ def _find_samples(folder: Path, suffixes: Sequence[str]) -> tuple[list[Sample], 
     return [Sample(stem_spellings[stem], sidecars_by_stem[stem], folder) for stem in stems], False
 
 
-def table_from_samples(samples: Sequence[Sample], source: str, purpose: Purpose, reading: Reading) -> Table:
+def table_from_samples(samples: Sequence[Sample], source: str, purpose: Purpose, reading: ReadOptions) -> Table:
     """Returns a table with a column for each suffix of text files, and one for each field of the JSON files.
 
     The table is empty if no sidecar holds a caption.
@@ -125,9 +125,9 @@ def table_from_samples(samples: Sequence[Sample], source: str, purpose: Purpose,
 
     photos = [sample.photo for sample in samples]
     table = Table.from_columns([("image", photos), *columns.items()], source, place)
-    table = replace(table, named=has_named_columns)
+    table = replace(table, has_column_names=has_named_columns)
     if not columns:
-        return table.only([])
+        return table.take_rows([])
     if reading.kept_columns:
         table = replace(table, hidden_columns=_read_json_table(samples, source, reading).unflattened_columns())
 
@@ -137,11 +137,11 @@ def table_from_samples(samples: Sequence[Sample], source: str, purpose: Purpose,
 
     if purpose == "predictions":
         rows = [row for row, sample in enumerate(samples) if not sample.sidecars.keys().isdisjoint(suffixes)]
-        return table.only(rows)
+        return table.take_rows(rows)
     return table
 
 
-def _read_text_files(samples: Sequence[Sample], reading: Reading) -> dict[str, _TextFiles]:
+def _read_text_files(samples: Sequence[Sample], reading: ReadOptions) -> dict[str, _TextFiles]:
     """Returns the text sidecars' lines by suffix, leaving out a suffix whose files are all blank."""
     files_by_suffix = {}
     for suffix in _TEXT_SUFFIXES:
@@ -151,7 +151,7 @@ def _read_text_files(samples: Sequence[Sample], reading: Reading) -> dict[str, _
     return files_by_suffix
 
 
-def _read_lines(sidecar: Sidecar | None, reading: Reading) -> list[str] | None:
+def _read_lines(sidecar: Sidecar | None, reading: ReadOptions) -> list[str] | None:
     if sidecar is None:
         return None
     lines = Lines.from_text(sidecar.read_text(reading), sidecar.path)
@@ -159,14 +159,14 @@ def _read_lines(sidecar: Sidecar | None, reading: Reading) -> list[str] | None:
 
 
 def _choose_sidecars(
-    samples: Sequence[Sample], all_texts: dict[str, _TextFiles], reading: Reading
+    samples: Sequence[Sample], all_texts: dict[str, _TextFiles], reading: ReadOptions
 ) -> tuple[dict[str, _TextFiles], bool]:
     """Returns the text files to take captions from, and whether to read the JSON files too.
 
     Files of tags are used only if the user names their suffix, or if nothing else holds captions.
     """
-    user_columns = {plain(name) for name in reading.named_columns}
-    user_columns |= {plain(condition.field) for condition in reading.where}
+    user_columns = {normalize_column_name(name) for name in reading.named_columns}
+    user_columns |= {normalize_column_name(condition.field) for condition in reading.where}
     prose_texts = {
         suffix: files for suffix, files in all_texts.items() if suffix in user_columns or not _are_tags(files)
     }
@@ -186,10 +186,10 @@ def _sample_files(files: _TextFiles) -> list[list[str]]:
 
 def _are_tags(files: _TextFiles) -> bool:
     texts = ["\n".join(lines) for lines in _sample_files(files) if non_blank_lines(lines)]
-    return share(texts, is_a_tag_list) > 0.5
+    return fraction_passing(texts, is_tag_list) > 0.5
 
 
-def _json_has_captions(samples: Sequence[Sample], prose_texts: Mapping[str, _TextFiles], reading: Reading) -> bool:
+def _json_has_captions(samples: Sequence[Sample], prose_texts: Mapping[str, _TextFiles], reading: ReadOptions) -> bool:
     """Returns whether the first few JSON files have captions of their own.
 
     Beside text files, the JSON usually holds only metadata, or repeats their captions.
@@ -214,20 +214,20 @@ def _split_words(texts: Sequence[str]) -> list[str]:
     return " ".join(texts).split()
 
 
-def _read_json_record(sidecar: Sidecar | None, reading: Reading) -> dict[str, Any]:
+def _read_json_record(sidecar: Sidecar | None, reading: ReadOptions) -> dict[str, Any]:
     if sidecar is None:
         return {}
     document = parse_json(sidecar.read_text(reading), str(sidecar.path))
     return document if isinstance(document, dict) else {"caption": document}
 
 
-def _read_json_table(samples: Sequence[Sample], source: str, reading: Reading) -> Table:
+def _read_json_table(samples: Sequence[Sample], source: str, reading: ReadOptions) -> Table:
     records = [_read_json_record(sample.sidecars.get("json"), reading) for sample in samples]
     return Table.from_records(records, source, lambda row: str(samples[row].path))
 
 
 def _read_json_columns(
-    samples: Sequence[Sample], text_columns: Collection[str], source: str, reading: Reading
+    samples: Sequence[Sample], text_columns: Collection[str], source: str, reading: ReadOptions
 ) -> dict[str, list[Any]]:
     """Returns a column for each field of the JSON files.
 
@@ -235,12 +235,12 @@ def _read_json_columns(
     """
     columns = {}
     for name, cells in _read_json_table(samples, source, reading).columns.items():
-        needs_prefix = is_id_name(name) or plain(name) in text_columns
+        needs_prefix = is_id_name(name) or normalize_column_name(name) in text_columns
         columns[f"json.{name}" if needs_prefix else name] = [None if cell is MISSING else cell for cell in cells]
     return columns
 
 
-def _parse_text_files(files: _TextFiles, source: str, purpose: Purpose, reading: Reading) -> list[Any]:
+def _parse_text_files(files: _TextFiles, source: str, purpose: Purpose, reading: ReadOptions) -> list[Any]:
     """Returns the list of captions in each file, or `MISSING` where there is no file."""
     if purpose == "predictions":
         return [MISSING if lines is None else ["\n".join(non_blank_lines(lines))] for lines in files]
@@ -269,10 +269,10 @@ def _drop_tag_lines(files: _TextFiles) -> _TextFiles:
     """Removes the line of tags that some tools write above or below a caption, if most files have one."""
 
     def is_tag_line(line: str) -> bool:
-        return line.count(",") >= 3 and is_a_tag_list(line) and not ends_a_sentence(line)
+        return line.count(",") >= 3 and is_tag_list(line) and not has_sentence_ending(line)
 
     def has_tags_and_sentence(lines: list[str]) -> bool:
-        return any(is_tag_line(line) for line in lines) and any(ends_a_sentence(line) for line in lines)
+        return any(is_tag_line(line) for line in lines) and any(has_sentence_ending(line) for line in lines)
 
     def without_tags(lines: list[str]) -> list[str]:
         return [line for line in lines if not is_tag_line(line)]
@@ -287,9 +287,9 @@ def _ambiguous_lines_error(files: _TextFiles, source: str) -> DataError:
     lines = next(lines for lines in files if lines and len(non_blank_lines(lines)) > 1)
     as_references = [line[:60] for line in non_blank_lines(lines)[:3]]
     as_one_caption = join_caption_lines(lines, keep_paragraphs=False)[:180]
-    split_option = option("reference-separator", r"'\n'")
+    split_option = format_option("reference-separator", r"'\n'")
     return DataError(
         f"The text files in {source} can be read in two ways:\n"
         f"  a reference on each line, such as {as_references!r}, with {split_option}\n"
-        f"  one caption in each file, such as {as_one_caption!r}, with {option('reference-separator', 'none')}"
+        f"  one caption in each file, such as {as_one_caption!r}, with {format_option('reference-separator', 'none')}"
     )

@@ -9,18 +9,25 @@ from operator import countOf
 from typing import Any, Self
 
 from capcritic.common.completions import extract_for_references
-from capcritic.common.errors import DataError, listed
-from capcritic.common.readers.cells import MISSING, NULL_STRINGS, as_list, is_null, parse_captions, references_in
-from capcritic.common.readers.exports import with_caption_fields
+from capcritic.common.errors import DataError, format_name_list
+from capcritic.common.readers.cells import (
+    MISSING,
+    NULL_STRINGS,
+    is_null,
+    parse_captions,
+    parse_list_literal,
+    parse_references,
+)
+from capcritic.common.readers.exports import add_caption_path_columns
 from capcritic.common.readers.extracting import extract_captions, require_max_length, require_no_json
-from capcritic.common.readers.joined_references import require_separate
-from capcritic.common.readers.keys import Keys, Kind, find_keys, positions
+from capcritic.common.readers.joined_references import require_separate_references
+from capcritic.common.readers.keys import KeyKind, Keys, find_keys, position_key
 from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS
-from capcritic.common.readers.names import plain
-from capcritic.common.readers.options import Reading, option
+from capcritic.common.readers.names import normalize_column_name
+from capcritic.common.readers.options import ReadOptions, format_option
 from capcritic.common.readers.paths import suggest_paths
 from capcritic.common.readers.roles import choose_caption_columns
-from capcritic.common.readers.rows import Purpose, split_named
+from capcritic.common.readers.rows import Purpose, normalize_split_name
 from capcritic.common.readers.table import Table, coalesce_columns, sample_cells
 
 # VizWiz marks spam, and the stock sentence for a photo that is too poor to describe. Its own API leaves both out.
@@ -29,7 +36,7 @@ _LIST_OPENINGS = ("['", '["', "[{", "[[")
 
 
 @dataclass(frozen=True)
-class Source:
+class CaptionSource:
     """A table of predictions or references, with the captions, keys and split of each record."""
 
     table: Table
@@ -42,13 +49,13 @@ class Source:
     notes: list[str]
     """Messages that tell the user what was left out or changed."""
     purpose: Purpose
-    reading: Reading
+    reading: ReadOptions
 
     @classmethod
-    def of(cls, table: Table, purpose: Purpose, reading: Reading, columns: list[str] | None = None) -> Self:
+    def from_table(cls, table: Table, purpose: Purpose, reading: ReadOptions, columns: list[str] | None = None) -> Self:
         """Gives the table's columns their roles. `columns` are those of the captions, if they are already known."""
         if columns is None:
-            table, reading = with_caption_fields(table, purpose, reading)
+            table, reading = add_caption_path_columns(table, purpose, reading)
             columns = choose_caption_columns(table, purpose, reading)
 
         notes: list[str] = []
@@ -69,33 +76,33 @@ class Source:
         """The source's name in messages."""
         return self.table.source
 
-    def only(self, rows: Sequence[int]) -> Self:
+    def take_rows(self, rows: Sequence[int]) -> Self:
         """Returns a source of the records at those positions."""
 
         def take(values: Sequence[Any]) -> list[Any]:
             return [values[row] for row in rows]
 
         keys = [
-            positions(len(rows)) if key.kind is Kind.POSITION else replace(key, values=take(key.values))
-            for key in self.keys.all
+            position_key(len(rows)) if key.kind is KeyKind.POSITION else replace(key, values=take(key.values))
+            for key in self.keys.candidates
         ]
         photos = take(self.keys.photos) if self.keys.photos else self.keys.photos
         return replace(
             self,
-            table=self.table.only(rows),
+            table=self.table.take_rows(rows),
             captions=take(self.captions),
-            keys=replace(self.keys, all=keys, photos=photos),
+            keys=replace(self.keys, candidates=keys, photos=photos),
             splits=take(self.splits) if self.splits else self.splits,
         )
 
-    def described(self, key: object) -> str:
+    def describe(self, key: object) -> str:
         """Returns what was read and by which key, such as "results.csv ('output', by 'image_id')"."""
-        if self.table.named:
-            return f"{self.name} ({listed(self.columns)}, by {key})"
+        if self.table.has_column_names:
+            return f"{self.name} ({format_name_list(self.columns)}, by {key})"
         return f"{self.name} (by {key})"
 
 
-def summary_of(references: Sequence[Sequence[str]]) -> str:
+def summarize_reference_counts(references: Sequence[Sequence[str]]) -> str:
     """Returns a count of the images and their references, such as "4 images, 3 to 5 references each"."""
     counts = {len(texts) for texts in references}
     fewest = min(counts, default=0)
@@ -107,7 +114,7 @@ def summary_of(references: Sequence[Sequence[str]]) -> str:
     return f"{len(references):,} {image_noun}, {count_range} {reference_noun} each"
 
 
-def predictions_as_written(table: Table, columns: Sequence[str]) -> list[list[str]]:
+def read_raw_predictions(table: Table, columns: Sequence[str]) -> list[list[str]]:
     """Returns each record's predictions, before any caption is extracted from them."""
     if len(columns) == 1:
         cells = table.columns[columns[0]]
@@ -125,7 +132,7 @@ def predictions_as_written(table: Table, columns: Sequence[str]) -> list[list[st
         if cell is None:
             raise _null_prediction_error(table, columns[0])
         if holds_lists and isinstance(cell, str):
-            cell = as_list(cell)
+            cell = parse_list_literal(cell)
         return parse_captions(cell, last_turn=True)
 
     return _parse_cells(table, columns[0], cells, parse, "prediction-column")
@@ -133,17 +140,17 @@ def predictions_as_written(table: Table, columns: Sequence[str]) -> list[list[st
 
 def _null_prediction_error(table: Table, column: str) -> DataError:
     message = 'a prediction is text, not None. To score it as saying nothing, write "".'
-    if table.named:
-        message += f" To leave out such rows, give {option('where', shlex.quote(f'{column}!='))}."
+    if table.has_column_names:
+        message += f" To leave out such rows, give {format_option('where', shlex.quote(f'{column}!='))}."
     return DataError(message)
 
 
 def _read_captions(
-    table: Table, columns: Sequence[str], purpose: Purpose, reading: Reading, notes: list[str]
+    table: Table, columns: Sequence[str], purpose: Purpose, reading: ReadOptions, notes: list[str]
 ) -> list[list[str]]:
     """Returns each record's captions, extracted and checked. Appends to `notes` what was changed or left out."""
     if purpose == "predictions":
-        captions = predictions_as_written(table, columns)
+        captions = read_raw_predictions(table, columns)
         extract = reading.extract
     else:
         captions = _read_references(table, columns, reading.reference_separator)
@@ -171,7 +178,7 @@ def _parse_cells(
                 raise DataError("this record lacks it.")
             captions.append([text.strip() for text in parse(cell)])
         except DataError as error:
-            column_prefix = f"{column!r}: " if table.named else ""
+            column_prefix = f"{column!r}: " if table.has_column_names else ""
             advice = suggest_paths({column: cell}, flag) if isinstance(cell, list | dict) else ""
             raise DataError(f"{table.place(row)}: {column_prefix}{error}{advice}") from None
     return captions
@@ -184,8 +191,12 @@ def _read_references(table: Table, columns: Sequence[str], separator: str | None
     for column in columns:
         references = read_column(table, column, separator)
         if separator is None:
-            where = f"{table.source}: {column!r}" if table.named else table.source
-            require_separate(sample_cells(references), where, plural=table.named and plain(column).endswith("s"))
+            where = f"{table.source}: {column!r}" if table.has_column_names else table.source
+            require_separate_references(
+                sample_cells(references),
+                where,
+                plural=table.has_column_names and normalize_column_name(column).endswith("s"),
+            )
         references_by_column.append(references)
 
     if len(columns) == 1:
@@ -199,7 +210,7 @@ def _read_only_reference_column(table: Table, column: str, separator: str | None
         references = _read_plain_strings(cells)
         if references is not None:
             return references
-    return _parse_cells(table, column, cells, lambda cell: references_in(cell, separator), "reference-column")
+    return _parse_cells(table, column, cells, lambda cell: parse_references(cell, separator), "reference-column")
 
 
 def _read_numbered_reference_column(table: Table, column: str, separator: str | None) -> list[list[str]]:
@@ -208,14 +219,14 @@ def _read_numbered_reference_column(table: Table, column: str, separator: str | 
     def parse(cell: object) -> list[str]:
         if is_null(cell) or (isinstance(cell, str) and not cell.strip()):
             return []
-        return references_in(cell, separator)
+        return parse_references(cell, separator)
 
     cells = [None if cell is MISSING else cell for cell in table.columns[column]]
     return _parse_cells(table, column, cells, parse, "reference-column")
 
 
 def _read_plain_strings(cells: Sequence[Any]) -> list[list[str]] | None:
-    """Reads the usual column far more quickly than `references_in` does, or returns None if it is not that usual.
+    """Reads the usual column far more quickly than `parse_references` does, or returns None if it is not that usual.
 
     Every cell must be a string or a list of strings, and no string may spell a list or a null.
     """
@@ -266,7 +277,7 @@ def _read_splits(table: Table, captions: list[list[str]], purpose: Purpose) -> S
             _require_no_misspelt_split(table)
         return None
 
-    splits = [None if is_null(cell) else split_named(str(cell)) or None for cell in table.columns[column]]
+    splits = [None if is_null(cell) else normalize_split_name(str(cell)) or None for cell in table.columns[column]]
     rows_without_split = [row for row, split in enumerate(splits) if split is None and captions[row]]
     if purpose != "predictions" and rows_without_split and any(splits):
         place = table.place(rows_without_split[0])
@@ -276,6 +287,6 @@ def _read_splits(table: Table, captions: list[list[str]], purpose: Purpose) -> S
 
 def _require_no_misspelt_split(table: Table) -> None:
     """Raises `DataError` for a column such as `splt`. Ignoring it would silently mix test images into training."""
-    typos = get_close_matches("split", [plain(name) for name in table.columns], n=1, cutoff=0.8)
+    typos = get_close_matches("split", [normalize_column_name(name) for name in table.columns], n=1, cutoff=0.8)
     if typos:
         raise DataError(f"{table.place(0)}: '{typos[0]}' is not a key that is read. Did you mean 'split'?")

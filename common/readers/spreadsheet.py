@@ -7,33 +7,35 @@ import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from capcritic.common.errors import CapcriticError, DataError, listed, needs_extra
+from capcritic.common.errors import CapcriticError, DataError, format_name_list, needs_extra
 from capcritic.common.readers.delimited import read_delimited
 from capcritic.common.readers.headers import find_known_header, guess_layout
 from capcritic.common.readers.lines import Lines, max_unpacked_text_bytes
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.options import ReadOptions
 from capcritic.common.readers.plain_text import read_plain_text
-from capcritic.common.readers.rows import kind_of_split, split_named
+from capcritic.common.readers.rows import normalize_split_name, standard_split
 from capcritic.common.readers.table import Table
 
 _MAX_ROWS = 1 << 20  # This is Excel's own limit.
 _MAX_CELLS = 50_000_000
 
 
-def read_workbook(path: Path, reading: Reading) -> Table:
+def read_workbook(path: Path, reading: ReadOptions) -> Table:
     """Reads the one sheet that holds captions, or all sheets if they are named after splits."""
     sheets = {name: lines for name, lines in _load_sheets(path).items() if lines.non_blank()}
-    if len(sheets) > 1 and all(kind_of_split(name) for name in sheets):
-        tables = [_read_sheet(lines, reading).with_split(split_named(name)) for name, lines in sheets.items()]
-        return Table.joined(tables, str(path))
+    if len(sheets) > 1 and all(standard_split(name) for name in sheets):
+        tables = [_read_sheet(lines, reading).with_split(normalize_split_name(name)) for name, lines in sheets.items()]
+        return Table.concatenate(tables, str(path))
 
     sheet_names = [name for name, lines in sheets.items() if find_known_header(lines, reading)] or list(sheets)
     if len(sheet_names) > 1:
-        raise DataError(f"{path} has the sheets {listed(sheet_names)}. Save the one to read as a file of its own.")
-    return Table.joined([_read_sheet(sheets[name], reading) for name in sheet_names], str(path))
+        raise DataError(
+            f"{path} has the sheets {format_name_list(sheet_names)}. Save the one to read as a file of its own."
+        )
+    return Table.concatenate([_read_sheet(sheets[name], reading) for name in sheet_names], str(path))
 
 
-def _read_sheet(lines: Lines, reading: Reading) -> Table:
+def _read_sheet(lines: Lines, reading: ReadOptions) -> Table:
     layout = find_known_header(lines, reading) or guess_layout(lines)
     if layout:
         return read_delimited(lines, layout, reading)

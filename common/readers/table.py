@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from capcritic.common.errors import DataError
 from capcritic.common.readers.cells import MISSING, find_photo_in_messages, is_caption_record, is_null
-from capcritic.common.readers.names import plain
+from capcritic.common.readers.names import normalize_column_name
 
-KEY = "(key)"
+KEY_COLUMN = "(key)"
 """The name of the column that holds a dict's keys, or a data frame's index."""
 
 Columns = dict[str, Sequence[Any]]
@@ -33,13 +33,13 @@ class Table:
     columns: Columns
     place: Callable[[int], str]
     """A function that says where a record is, for messages, such as "captions.csv, line 7"."""
-    named: bool = True
+    has_column_names: bool = True
     """Whether the data names its columns. If it does not, the reader made the names up."""
     from_text: bool = False
     """Whether the format has only text, so that an id such as "42" may have been a number."""
     splits: Sequence[str | None] | None = None
     """The split of each record, where the layout of the files gives it and no column does."""
-    spare_lines: int = 0
+    trailing_blank_lines: int = 0
     """The number of blank lines at the end of a text file. They may be empty captions, or mean nothing."""
     hidden_columns: Columns = field(default_factory=dict)
     """Fields that only `Reading.kept_columns` can reach, and that are never given a role.
@@ -52,9 +52,9 @@ class Table:
         return len(first_column)
 
     @property
-    def is_lines(self) -> bool:
+    def is_caption_per_line(self) -> bool:
         """Whether the table is a text file with a caption on each line, and nothing else."""
-        return self.from_text and not self.named and len(self.columns) == 1
+        return self.from_text and not self.has_column_names and len(self.columns) == 1
 
     @classmethod
     def from_records(cls, records: Sequence[Mapping[Any, Any]], source: str, place: Callable[[int], str]) -> Self:
@@ -85,7 +85,7 @@ class Table:
         return cls(source, _merge_spellings(flat_columns), place, hidden_columns=nested_columns)
 
     @classmethod
-    def joined(cls, parts: Sequence[Self], source: str) -> Self:
+    def concatenate(cls, parts: Sequence[Self], source: str) -> Self:
         """Concatenates tables. A column that a part lacks, such as a test split's captions, is None there."""
         if len(parts) == 1:
             return replace(parts[0], source=source)
@@ -104,7 +104,7 @@ class Table:
             source,
             _concatenate_columns(parts),
             place,
-            named=any(part.named for part in parts),
+            has_column_names=any(part.has_column_names for part in parts),
             from_text=all(part.from_text for part in parts),
             splits=splits if any(splits) else None,
             hidden_columns=_concatenate_hidden_columns(parts),
@@ -114,7 +114,7 @@ class Table:
         """Returns the table with all of its records in that split, or unchanged if `split` is None."""
         return replace(self, splits=[split] * len(self)) if split else self
 
-    def only(self, rows: Sequence[int]) -> Self:
+    def take_rows(self, rows: Sequence[int]) -> Self:
         """Returns a table of the records at those positions, which may repeat."""
 
         def take(cells: Sequence[Any]) -> list[Any]:
@@ -132,7 +132,9 @@ class Table:
         """Returns the name of the column that a user means, whatever its letter case and spacing, or None."""
         if name in self.columns:
             return name
-        return next((column for column in self.columns if plain(column) == plain(name)), None)
+        return next(
+            (column for column in self.columns if normalize_column_name(column) == normalize_column_name(name)), None
+        )
 
     def find_first(self, names: Iterable[str]) -> str | None:
         """Returns the column for the first of these names that the table has, or None."""
@@ -200,7 +202,7 @@ def _merge_spellings(named_cells: Iterable[tuple[str, Sequence[Any]]]) -> Column
     columns: Columns = {}
     first_spellings: dict[str, str] = {}
     for name, cells in named_cells:
-        first_spelling = first_spellings.setdefault(plain(name), name)
+        first_spelling = first_spellings.setdefault(normalize_column_name(name), name)
         merged = coalesce_columns([columns[first_spelling], cells]) if first_spelling in columns else None
         if merged:
             columns[first_spelling] = merged
@@ -212,11 +214,11 @@ def _merge_spellings(named_cells: Iterable[tuple[str, Sequence[Any]]]) -> Column
 
 
 def _concatenate_columns(parts: Sequence[Table]) -> Columns:
-    # Going backwards lets the earliest part's spelling win. `KEY` stays apart from a column that is named "key".
+    # Going backwards lets the earliest part's spelling win. `KEY_COLUMN` stays apart from a column that is named "key".
     spellings: dict[tuple[str, bool], str] = {}
     for part in reversed(parts):
         for name in part.columns:
-            spellings[plain(name), name == KEY] = name
+            spellings[normalize_column_name(name), name == KEY_COLUMN] = name
 
     columns: Columns = {}
     for name in spellings.values():

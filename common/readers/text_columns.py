@@ -4,11 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from capcritic.common.errors import DataError
-from capcritic.common.readers.cells import references_in
-from capcritic.common.readers.names import NameHint, classify_name, innermost_key, is_id_name, plain
-from capcritic.common.readers.prose import ends_a_sentence, is_prompt, is_sentence, is_short, share, word_count
+from capcritic.common.readers.cells import parse_references
+from capcritic.common.readers.names import NameHint, classify_name, innermost_key, is_id_name, normalize_column_name
+from capcritic.common.readers.prose import (
+    fraction_passing,
+    has_sentence_ending,
+    is_prompt,
+    is_sentence,
+    is_short,
+    word_count,
+)
 from capcritic.common.readers.rows import is_file_name
-from capcritic.common.readers.table import KEY, Table
+from capcritic.common.readers.table import KEY_COLUMN, Table
 
 _TEXTS_SAMPLED_PER_CELL = 3
 
@@ -40,20 +47,22 @@ class TextColumn:
         is_reference_or_output = self.exact and self.hint in (NameHint.REFERENCE, NameHint.OUTPUT)
         if is_reference_or_output or (self.stem.endswith("_caption") and self.texts):
             min_words = 1 if self.exact else 2  # `has_caption` holds "yes".
-            return share(self.texts, lambda text: is_file_name(text) or word_count(text) < min_words) <= 0.5
+            return fraction_passing(self.texts, lambda text: is_file_name(text) or word_count(text) < min_words) <= 0.5
 
         if self.hint is NameHint.UNKNOWN and len(self.texts) > 2 and self.is_constant:
             return False
-        return share(self.texts, is_sentence) >= 0.5 and share(self.texts, is_prompt) < 0.8
+        return fraction_passing(self.texts, is_sentence) >= 0.5 and fraction_passing(self.texts, is_prompt) < 0.8
 
     @property
     def holds_labels(self) -> bool:
         """Whether the values are single words, or a few short texts that repeat."""
         if self.holds_lists or not self.texts or not all(is_short(text) for text in self.texts):
             return False
-        if share(self.texts, ends_a_sentence) > 0.5:  # "A photo." is a poor caption, but it is not a label.
+        if (
+            fraction_passing(self.texts, has_sentence_ending) > 0.5
+        ):  # "A photo." is a poor caption, but it is not a label.
             return False
-        are_single_words = share(self.texts, lambda text: word_count(text) <= 1) >= 0.9
+        are_single_words = fraction_passing(self.texts, lambda text: word_count(text) <= 1) >= 0.9
         return are_single_words or 2 * len(set(self.texts)) <= len(self.texts)
 
     @property
@@ -77,7 +86,9 @@ def find_text_columns(table: Table, taken: Sequence[str] = ()) -> list[TextColum
     columns = []
     for name in table.columns:
         name_info = classify_name(name)
-        holds_ids = name == KEY or (is_id_name(name) and not name_info.exact and bool(plain(name)))
+        holds_ids = name == KEY_COLUMN or (
+            is_id_name(name) and not name_info.exact and bool(normalize_column_name(name))
+        )
         if name in taken or holds_ids:
             continue
         texts_by_cell = _sample_texts(table, name, name_info.exact)
@@ -113,4 +124,4 @@ def _sample_texts(table: Table, name: str, has_exact_name: bool) -> list[list[st
 
 
 def _non_blank_texts(cell: object) -> list[str]:
-    return [text for text in references_in(cell) if text.strip()]
+    return [text for text in parse_references(cell) if text.strip()]

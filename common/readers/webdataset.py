@@ -13,7 +13,7 @@ from capcritic.common import photos
 from capcritic.common.errors import DataError
 from capcritic.common.matching import IMAGE_SUFFIX
 from capcritic.common.readers.lines import MAX_FILE_BYTES, MAX_RECORDS, max_plausible_unpacked_bytes
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.options import ReadOptions
 from capcritic.common.readers.rows import EmbeddedPhoto, Purpose
 from capcritic.common.readers.sidecars import SIDECAR_SUFFIXES, Sample, Sidecar, table_from_samples
 from capcritic.common.readers.table import Table
@@ -28,7 +28,7 @@ def is_tar_shard(path: Path) -> bool:
     return bool(_is_tar_name(path.name))
 
 
-def read_tar_shards(shards: Sequence[Path], source: str, purpose: Purpose, reading: Reading) -> Table:
+def read_tar_shards(shards: Sequence[Path], source: str, purpose: Purpose, reading: ReadOptions) -> Table:
     """Reads the shards as one table, without unpacking them. Only training reads the photos' bytes, to hash them."""
     samples_by_shard = [_read_samples(shard, hash_photos=purpose == "training") for shard in shards]
     samples = list(chain.from_iterable(samples_by_shard))

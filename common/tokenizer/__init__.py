@@ -24,11 +24,11 @@ _MIN_UNSPLITTABLE_FRACTION = 0.01
 _MIN_ASCII_LETTER_FRACTION = 0.75
 _ASCII_LETTER = re.compile("[A-Za-z]")
 
-with_accents_joined = partial(unicodedata.normalize, "NFC")
+normalize_nfc = partial(unicodedata.normalize, "NFC")
 """Returns a text in Unicode normal form C, so that an accent matches whether or not it is stored as a separate mark."""
 
 
-def tokenizer_named(name: str) -> str:
+def parse_tokenizer_name(name: str) -> str:
     """Returns the canonical form of a tokenizer's name, which may be `AUTO`. Raises `SettingError` if it is unknown."""
     choices = [*TOKENIZERS, AUTO]
     canonical_name = name.strip().lower()
@@ -37,16 +37,16 @@ def tokenizer_named(name: str) -> str:
     return canonical_name
 
 
-def tokenizer_for(references: Iterable[str], requested: str = AUTO, usual: str = AUTO) -> str:
+def choose_tokenizer(references: Iterable[str], requested: str = AUTO, preferred: str = AUTO) -> str:
     """Returns the name of the tokenizer to use, which is `requested` unless that is `AUTO`.
 
-    The automatic choice is `usual` (by default `ptb`), or `unicode` if `usual` cannot split the references.
+    The automatic choice is `preferred` (by default `ptb`), or `unicode` if `preferred` cannot split the references.
     """
-    requested = tokenizer_named(requested)
+    requested = parse_tokenizer_name(requested)
     if requested != AUTO:
         return requested
 
-    default = "ptb" if usual == AUTO else usual
+    default = "ptb" if preferred == AUTO else preferred
     texts = list(references)
     threshold = max(_MIN_UNSPLITTABLE_FRACTION * len(texts), 1)
     non_latin_texts = [text for text in texts if not text.isascii() and _has_few_ascii_letters(text)]
@@ -91,12 +91,12 @@ def _normalize_whitespace(text: str) -> str:
 
 def spaced_tokens(text: str, tokenizer: str = TRAINING_TOKENIZER) -> str:
     """Returns the tokens of a text as one space-separated string."""
-    return tokenizer_function(tokenizer)(with_accents_joined(text))
+    return tokenizer_function(tokenizer)(normalize_nfc(text))
 
 
-def spaced_tokens_of_all(texts: Sequence[str], tokenizer: str) -> list[str]:
+def spaced_tokens_batch(texts: Sequence[str], tokenizer: str) -> list[str]:
     """Returns `spaced_tokens` of each text, faster than calling that for each."""
-    normalized_texts = list(map(with_accents_joined, texts))
+    normalized_texts = list(map(normalize_nfc, texts))
     if tokenizer == "ptb":
         from capcritic.common.tokenizer import ptb
 
@@ -119,7 +119,7 @@ def join_tokens(tokens: Sequence[str], tokenizer: str) -> str:
     return text
 
 
-def unsplit_warning(captions: Sequence[str], tokenizer: str, how_to_choose: str) -> str | None:
+def unsuitable_tokenizer_warning(captions: Sequence[str], tokenizer: str, how_to_choose: str) -> str | None:
     """Returns a warning if the tokenizer cannot split the captions into words, or else None.
 
     `how_to_choose` is the flag or argument with which the user can select the `unicode` tokenizer.

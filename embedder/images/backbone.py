@@ -15,8 +15,14 @@ from torch.nn import functional
 
 from capcritic.common.settings import Settings
 from capcritic.embedder.devices import uses_bf16
-from capcritic.embedder.precision import has_int8, quantize_to_int8
-from capcritic.embedder.pretrained import fingerprint_of, load_part, load_weights, loading, quiet
+from capcritic.embedder.precision import quantize_to_int8, supports_int8
+from capcritic.embedder.pretrained import (
+    load_pretrained_component,
+    load_weights,
+    loading_model,
+    model_fingerprint,
+    silence_transformers,
+)
 
 Rgb = tuple[float, float, float]
 FeatureKind = Literal["pooled", "grid", "cells", "objects"]
@@ -124,7 +130,7 @@ class ImageEncoder(nn.Module):
     @classmethod
     def create(cls, settings: EncoderSettings, kind: FeatureKind) -> Self:
         """Downloads or opens the backbone and runs it once, so that a wrong one fails before any work is done."""
-        with loading(f"encoder.model = '{settings.model}'", cls.role):
+        with loading_model(f"encoder.model = '{settings.model}'", cls.role):
             if settings.model == SCRATCH:
                 backbone = _build_scratch_backbone()
                 input_format = _SCRATCH_INPUT_FORMAT
@@ -151,14 +157,14 @@ class ImageEncoder(nn.Module):
     @classmethod
     def load(cls, folder: Path, description: EncoderDescription) -> Self:
         """Loads an encoder whose backbone `save` wrote to `folder`."""
-        with loading(str(folder), cls.role):
+        with loading_model(str(folder), cls.role):
             backbone = cls.pretrained(str(folder.resolve(strict=True)))
             return cls(backbone, description)
 
     @staticmethod
     def pretrained(name: str) -> nn.Module:
         """Loads a backbone from the hub or a folder. For a model such as CLIP, it loads only the vision tower."""
-        config = load_part(transformers.AutoConfig, name)
+        config = load_pretrained_component(transformers.AutoConfig, name)
         vision_config = getattr(config, "vision_config", config)
         backbone = load_weights(transformers.AutoModel, name, vision_config)
         if hasattr(backbone.config, "mask_ratio"):
@@ -167,7 +173,7 @@ class ImageEncoder(nn.Module):
 
     def save(self, folder: Path) -> None:
         """Writes the backbone to `folder`. The caller stores the description."""
-        with quiet():
+        with silence_transformers():
             self.backbone.save_pretrained(folder)
 
     def train(self, mode: bool = True) -> Self:
@@ -206,9 +212,9 @@ class ImageEncoder(nn.Module):
         return next(self.parameters()).device
 
     @property
-    def arithmetic(self) -> Literal["int8", "bf16", "fp32"]:
+    def feature_precision(self) -> Literal["int8", "bf16", "fp32"]:
         """The precision in which frozen features are computed on the current device."""
-        if self.description.precision == "int8" and has_int8(self.device):
+        if self.description.precision == "int8" and supports_int8(self.device):
             return "int8"
         return "bf16" if uses_bf16(self.device) else "fp32"
 
@@ -217,7 +223,7 @@ class ImageEncoder(nn.Module):
 
         In int8 that is a quantized copy, so that this encoder can still be saved and fine-tuned.
         """
-        if self.arithmetic != "int8":
+        if self.feature_precision != "int8":
             return self
         quantized = deepcopy(self)
         quantize_to_int8(quantized)
@@ -225,7 +231,7 @@ class ImageEncoder(nn.Module):
 
     def fingerprint(self) -> str:
         """Returns a hash of the backbone and the description, which names the encoder's feature cache."""
-        return fingerprint_of(self.backbone, self.description.model_dump_json(exclude_defaults=True))
+        return model_fingerprint(self.backbone, self.description.model_dump_json(exclude_defaults=True))
 
     def _pool_to_cells(self, patches: Tensor, class_token: Tensor | None) -> Tensor:
         """Average-pools the patches to a smaller square grid.
@@ -246,7 +252,7 @@ class ImageEncoder(nn.Module):
 
 def load_input_format(name: str) -> InputFormat:
     """Reads the size and the normalization that a backbone was trained with from its image processor."""
-    processor = load_part(transformers.AutoImageProcessor, name).to_dict()
+    processor = load_pretrained_component(transformers.AutoImageProcessor, name).to_dict()
 
     crop_sizes = processor.get("crop_size") if processor.get("do_center_crop") else None
     sizes = crop_sizes or processor.get("size") or {}

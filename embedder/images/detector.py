@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from capcritic.common.settings import Settings
 from capcritic.embedder.images.backbone import EncoderDescription, ImageEncoder, Preprocessing, load_input_format
-from capcritic.embedder.pretrained import load_part, load_weights, loading, quiet
+from capcritic.embedder.pretrained import load_pretrained_component, load_weights, loading_model, silence_transformers
 
 # The number of blocks in each stage of the timm ResNets that can be converted.
 _RESNET_DEPTHS = {"resnet50": [3, 4, 6, 3], "resnet101": [3, 4, 23, 3]}
@@ -33,7 +33,7 @@ class Detector(ImageEncoder):
     @classmethod
     def from_settings(cls, settings: DetectorSettings) -> Self:
         """Downloads or opens the detector and runs it once, so that a wrong one fails before any work is done."""
-        with loading(f"objects.model = '{settings.model}'", cls.role):
+        with loading_model(f"objects.model = '{settings.model}'", cls.role):
             model = cls.pretrained(settings.model)
             input_format = load_input_format(settings.model)
             preprocessing = Preprocessing(
@@ -44,12 +44,12 @@ class Detector(ImageEncoder):
 
     @staticmethod
     def pretrained(name: str) -> nn.Module:
-        config = load_part(transformers.AutoConfig, name)
+        config = load_pretrained_component(transformers.AutoConfig, name)
         options = _replace_timm_backbone(config)
         return load_weights(transformers.AutoModelForObjectDetection, name, config, **options)
 
     def save(self, folder: Path) -> None:
-        with quiet():
+        with silence_transformers():
             # The saved configuration describes transformers' ResNet, so the weights must not get timm's names back.
             self.backbone.save_pretrained(folder, save_original_format=False)
 

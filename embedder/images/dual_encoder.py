@@ -15,7 +15,7 @@ from torch.nn.functional import normalize, pad
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from capcritic.embedder.precision import FrozenModel
-from capcritic.embedder.pretrained import fingerprint_of, load_part, load_weights, vocabulary_digest
+from capcritic.embedder.pretrained import load_pretrained_component, load_weights, model_fingerprint, vocabulary_digest
 from capcritic.embedder.serving.models import Vectors
 
 _BATCH_SIZE = {"cpu": 8, "cuda": 128}
@@ -37,13 +37,13 @@ class DualEncoder(FrozenModel):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        config = load_part(transformers.AutoConfig, name)
+        config = load_pretrained_component(transformers.AutoConfig, name)
         self.model: Any = load_weights(transformers.AutoModel, name, config)
         if not all(hasattr(self.model, attribute) for attribute in _REQUIRED_MODEL_ATTRIBUTES):
             raise ValueError(f"a {config.model_type} model does not match photos with text, as CLIP and SigLIP do")
 
-        self._tokenizer: Any = load_part(transformers.AutoTokenizer, name, padding_side="right")
-        self._processor: Any = load_part(AutoImageProcessor, name, backend="pil")
+        self._tokenizer: Any = load_pretrained_component(transformers.AutoTokenizer, name, padding_side="right")
+        self._processor: Any = load_pretrained_component(AutoImageProcessor, name, backend="pil")
         self._max_tokens = min(config.text_config.max_position_embeddings, self._tokenizer.model_max_length)
         # SigLIP was trained on text that is padded to a fixed length, with no attention mask, and it pools the last
         # position.
@@ -63,7 +63,7 @@ class DualEncoder(FrozenModel):
     def digest(self) -> str:
         processor_config = self._processor.to_dict()
         preprocessing = [processor_config.get(key) for key in _PROCESSOR_KEYS_IN_FINGERPRINT]
-        return fingerprint_of(self.model, f"{preprocessing} {self._max_tokens} {vocabulary_digest(self._tokenizer)}")
+        return model_fingerprint(self.model, f"{preprocessing} {self._max_tokens} {vocabulary_digest(self._tokenizer)}")
 
     def _encode_in_batches(
         self, encode_batch: Callable[[list[Any]], Vectors], inputs_by_index: dict[int, Any]

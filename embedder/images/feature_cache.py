@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 from capcritic.common.console import say
-from capcritic.common.files import writing
+from capcritic.common.files import reporting_write_errors
 
 FORMAT_VERSION = 1
 _DIGEST_BYTES = 32
@@ -47,13 +47,13 @@ class FeatureCache:
         self._read_index()
 
     @contextmanager
-    def appending(self) -> Iterator[None]:
+    def lock_for_appending(self) -> Iterator[None]:
         """Locks the cache for writing, and updates `rows` with what other runs have added."""
-        with held_alone(self.folder):
+        with lock_folder(self.folder):
             self._read_index()
             yield
 
-    def lacking(self, digests: Iterable[bytes]) -> set[bytes]:
+    def missing_digests(self, digests: Iterable[bytes]) -> set[bytes]:
         """Returns the digests whose rows are missing or damaged."""
         requested = set(digests)
         # They are sorted by row, so that the file is read from start to end.
@@ -61,7 +61,7 @@ class FeatureCache:
         if not stored:
             return requested
 
-        table = self.mapped()
+        table = self.memory_map()
         checksums = self._read_checksums()
         intact = set()
         for digest in stored:
@@ -78,7 +78,7 @@ class FeatureCache:
         all_rows = ChainMap(new_rows, self.rows)
 
         # If the features file lost its end, the digests left over would be taken for those of the new rows.
-        with writing(self._digests_path), self._digests_path.open("ab") as file:
+        with reporting_write_errors(self._digests_path), self._digests_path.open("ab") as file:
             file.truncate(self._row_count * _DIGEST_BYTES)
 
         contents = {}
@@ -95,7 +95,7 @@ class FeatureCache:
         self.rows |= new_rows
         self._row_count += len(new_digests)
 
-    def mapped(self) -> NDArray[np.float16]:
+    def memory_map(self) -> NDArray[np.float16]:
         """Returns all the rows as a read-only memory map."""
         return np.memmap(self._features_path, _FEATURE_DTYPE, "r", shape=(self._row_count, *self._shape))
 
@@ -116,9 +116,9 @@ class FeatureCache:
 
 
 @contextmanager
-def held_alone(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     """Creates the folder and holds an exclusive lock on it. If another run has the lock, this says so and waits."""
-    with writing(folder):
+    with reporting_write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / "lock")
         try:
@@ -144,7 +144,7 @@ def _is_intact(features: NDArray[np.float16], checksum: int) -> bool:
 
 def _write_rows(path: Path, contents: dict[int, bytes]) -> None:
     """Writes rows of equal size at their row numbers, and syncs the file to disk."""
-    with writing(path):
+    with reporting_write_errors(path):
         path.touch()
         with path.open("r+b") as file:
             for row, content in contents.items():

@@ -11,7 +11,7 @@ import pi_heif
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from capcritic.common.errors import DataError
-from capcritic.common.photos import STRETCHED, Photo, read_photo
+from capcritic.common.photos import STRETCHED_DIGEST_SALT, Photo, read_photo
 from capcritic.common.readers.listing import visible_files
 from capcritic.embedder.images.bit_depth import convert_to_eight_bits
 
@@ -67,11 +67,11 @@ def check_image(path: Path) -> bytes:
     # Features are cached by this digest. A cache may hold those of the unstretched image, which is black, and they
     # must not be reused.
     if converted.stretched:
-        content += STRETCHED
+        content += STRETCHED_DIGEST_SALT
     return hashlib.sha256(content).digest()
 
 
-def images_in(folder: Path) -> list[Path]:
+def find_image_files(folder: Path) -> list[Path]:
     """Returns the images at any depth below a folder, without hidden files such as macOS's `._name.jpg`.
 
     Broken links are included, so that they are reported.

@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from capcritic.common.errors import DataError, listed
+from capcritic.common.errors import DataError, format_name_list
 
 Regions = NDArray[np.float32]
 """One image's features in the form that the learner takes: [regions, size], without padding."""
@@ -140,7 +140,7 @@ def _read_group(arrays: Mapping[str, Any], source: str) -> Regions:
     """Reads one image from an `.npz` file or an HDF5 group, which may also hold boxes and a count of regions."""
     feature_key = next(iter(arrays)) if len(arrays) == 1 else _find_key(_FEATURE_KEYS, arrays)
     if feature_key is None:
-        raise DataError(f"{source}: none of {listed(list(arrays))} is named 'feat' or 'features'.")
+        raise DataError(f"{source}: none of {format_name_list(list(arrays))} is named 'feat' or 'features'.")
 
     features = arrays[feature_key]
     count_key = _find_key(_REGION_COUNT_KEYS, arrays)

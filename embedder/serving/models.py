@@ -29,7 +29,7 @@ _PHOTOS_PER_SLICE = 8
 _OVERHEAD_CHARACTERS_PER_TEXT = 10
 
 
-class TextReader(NamedTuple):
+class TextModelInfo(NamedTuple):
     """What the language check needs to know about a transformers model that reads text."""
 
     name: str
@@ -102,7 +102,7 @@ class Model(Settings):
         raise NotImplementedError
 
     @property
-    def reads_text_as(self) -> TextReader | None:
+    def text_model_info(self) -> TextModelInfo | None:
         """The transformers model whose tokenizer shows which languages this model reads. None skips that check."""
         return None
 
@@ -146,7 +146,7 @@ class SlicedModels:
 
     def encode(self, model: Model, inputs: Sequence[Input], recurring: Sequence[Input] = ()) -> Vectors:
         all_inputs = [*inputs, *recurring]
-        slices = batches_by_weight(all_inputs, partial(weight_of, model), model.characters_per_slice)
+        slices = batches_by_weight(all_inputs, partial(slice_cost, model), model.characters_per_slice)
 
         outputs = []
         start = 0
@@ -158,7 +158,7 @@ class SlicedModels:
         return concatenate_outputs(outputs)
 
 
-def weight_of(model: Model, model_input: Input) -> int:
+def slice_cost(model: Model, model_input: Input) -> int:
     """Returns how much of the model's `characters_per_slice` one input uses up."""
     if isinstance(model_input, Photo):
         return model.characters_per_slice // _PHOTOS_PER_SLICE
@@ -177,7 +177,7 @@ def cache_key(model_input: Input) -> str:
     return f"\0{model_input!r}"
 
 
-def opened(model_input: Input) -> Any:
+def open_model_input(model_input: Input) -> Any:
     """Returns a photo as an upright PIL image in RGB, and any other input unchanged."""
     if not isinstance(model_input, Photo):
         return model_input
@@ -187,7 +187,7 @@ def opened(model_input: Input) -> Any:
     return open_image(model_input)
 
 
-def stacked(model: Model, rows: Sequence[Vectors]) -> Vectors:
+def stack_output_rows(model: Model, rows: Sequence[Vectors]) -> Vectors:
     """Stacks a model's rows into one array, which is an object array if the model is ragged."""
     if model.is_ragged:
         return np.fromiter(rows, object, len(rows))

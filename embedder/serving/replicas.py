@@ -9,9 +9,9 @@ import ray
 from ray.util.metrics import Counter
 
 from capcritic.common.actors.dispatcher import Dispatcher
-from capcritic.common.actors.keeper import Keeper
 from capcritic.common.actors.placement import Placement
-from capcritic.common.actors.roster import PoolAddress
+from capcritic.common.actors.pool_address import PoolAddress
+from capcritic.common.actors.pool_supervisor import PoolSupervisor
 from capcritic.common.errors import CapcriticError
 from capcritic.embedder.serving.models import Input, Model, ServerPlan, Vectors, cache_key, concatenate_outputs
 from capcritic.embedder.serving.server import ModelServer
@@ -116,7 +116,9 @@ class ModelPool:
         placement = placement or Placement("embedder", plan.replicas)
         threads_per_replica = max(threads // plan.replicas, 1)
 
-        self._keeper = Keeper(pool, ModelActor, placement, lambda slot: (plan, slot.cpus or threads_per_replica))
+        self._keeper = PoolSupervisor(
+            pool, ModelActor, placement, lambda slot: (plan, slot.cpus or threads_per_replica)
+        )
         self.models = RayModels(pool, plan.replicas)
 
     def wait_for_start(self) -> None:
@@ -131,7 +133,7 @@ class ModelPool:
         self._keeper.close()
 
 
-def placement_on_a_cluster(plan: ServerPlan) -> Placement:
+def replica_placement(plan: ServerPlan) -> Placement:
     """Returns the resources that the replicas reserve on a cluster. With the device `auto`, a GPU is optional."""
     gpus_per_replica = 0 if plan.device == "cpu" else _GPUS_PER_REPLICA
     return Placement("embedder", plan.replicas, gpus=gpus_per_replica, gpu_optional=plan.device == "auto")

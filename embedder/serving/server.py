@@ -15,7 +15,15 @@ import numpy as np
 from capcritic.common.batching import batches_by_weight
 from capcritic.common.errors import CapcriticError, DataError, RequestError, RewardError, SettingError, needs_extra
 from capcritic.embedder.serving.memory_cache import EmbeddingCache
-from capcritic.embedder.serving.models import Input, Model, ServerPlan, Vectors, cache_key, opened, stacked
+from capcritic.embedder.serving.models import (
+    Input,
+    Model,
+    ServerPlan,
+    Vectors,
+    cache_key,
+    open_model_input,
+    stack_output_rows,
+)
 from capcritic.embedder.serving.shared_cache import SharedVectorCache
 
 # These bound the memory that decoded photos take.
@@ -36,7 +44,7 @@ class ModelServer:
             for model in reward.models:
                 models[model.key] = model
         if models:  # Resolving the device may import torch, which is not needed otherwise.
-            plan = replace(plan, device=device_named(plan.device))
+            plan = replace(plan, device=resolve_device_name(plan.device))
 
         total_shares = sum(model.cache_share for model in models.values())
         self._served: dict[str, _ServedModel] = {}
@@ -64,7 +72,7 @@ class ModelServer:
 NO_MODELS = ModelServer(ServerPlan(rewards=()))
 
 
-def device_named(name: str) -> str:
+def resolve_device_name(name: str) -> str:
     """Resolves and checks the name of a device. A user's model may not need torch, and without it `auto` is the CPU."""
     if name.lower() == "cpu":
         return "cpu"
@@ -151,7 +159,7 @@ class _ServedModel:
 
     def _assemble_output(self, request: _Request, rows: Mapping[str, Vectors]) -> Vectors:
         all_inputs = chain(request.inputs, request.recurring)
-        return stacked(self._model, [rows[cache_key(model_input)] for model_input in all_inputs])
+        return stack_output_rows(self._model, [rows[cache_key(model_input)] for model_input in all_inputs])
 
     def _error_for_caller(self, error: Exception) -> CapcriticError:
         if isinstance(error, DataError):  # The bad data, such as a damaged photo, came with the request.
@@ -215,7 +223,7 @@ class _ServedModel:
     def _compute(self, inputs: Mapping[str, Input]) -> dict[str, Vectors]:
         """Runs the model on the inputs, and returns their rows under the same keys."""
         # This is a generator, so that photos are decoded one batch at a time.
-        opened_inputs = ((key, opened(model_input)) for key, model_input in inputs.items())
+        opened_inputs = ((key, open_model_input(model_input)) for key, model_input in inputs.items())
 
         rows: dict[str, Vectors] = {}
         for batch in batches_by_weight(opened_inputs, _pixel_cost, _MAX_PIXELS_PER_BATCH):

@@ -13,7 +13,7 @@ import numpy as np
 
 from capcritic.common.console import say
 from capcritic.common.errors import StorageError
-from capcritic.common.files import writing
+from capcritic.common.files import reporting_write_errors
 from capcritic.embedder.serving.models import Vectors
 
 _FORMAT = "vectors-v1"
@@ -137,11 +137,11 @@ class _FileSlotStore:
         self._slot_bytes = slot_bytes
 
     def read(self, slots: Sequence[int]) -> list[bytes]:
-        with writing(self._path), os.fdopen(self._open(), "rb") as file:
+        with reporting_write_errors(self._path), os.fdopen(self._open(), "rb") as file:
             return [os.pread(file.fileno(), self._slot_bytes, slot * self._slot_bytes) for slot in slots]
 
     def write(self, values: Mapping[int, bytes]) -> None:
-        with writing(self._path), os.fdopen(self._open(), "rb+") as file:
+        with reporting_write_errors(self._path), os.fdopen(self._open(), "rb+") as file:
             for slot, value in values.items():
                 os.pwrite(file.fileno(), value, slot * self._slot_bytes)
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from capcritic.embedder.pretrained import fingerprint_of, load_part, load_weights, vocabulary_digest
+from capcritic.embedder.pretrained import load_pretrained_component, load_weights, model_fingerprint, vocabulary_digest
 from capcritic.embedder.serving.models import Vectors
 from capcritic.embedder.text.sentence_encoder import TextModel
 from capcritic.embedder.text.transformer_layers import max_input_tokens
@@ -22,10 +22,10 @@ class EntailmentClassifier(TextModel):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        config = load_part(transformers.AutoConfig, name)
+        config = load_pretrained_component(transformers.AutoConfig, name)
         self._label_ids = _find_label_ids(config)
         self.model = load_weights(transformers.AutoModelForSequenceClassification, name, config)
-        self._tokenizer: Any = load_part(transformers.AutoTokenizer, name, padding_side="right")
+        self._tokenizer: Any = load_pretrained_component(transformers.AutoTokenizer, name, padding_side="right")
         self._max_tokens = max_input_tokens(config, self._tokenizer)
         self.eval()
 
@@ -55,7 +55,7 @@ class EntailmentClassifier(TextModel):
         return logits
 
     def digest(self) -> str:
-        return fingerprint_of(self.model, f"{self._max_tokens} {vocabulary_digest(self._tokenizer)}")
+        return model_fingerprint(self.model, f"{self._max_tokens} {vocabulary_digest(self._tokenizer)}")
 
     def _classify(self, tokens: dict[str, list[list[int]]]) -> Tensor:
         """Returns the logits for a batch of tokenized pairs, in the model's own order of labels."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers
 
-from capcritic.embedder.pretrained import load_part, loading
+from capcritic.embedder.pretrained import load_pretrained_component, loading_model
 
 # A vocabulary has single tokens for the common words of the languages that it was trained on, and of no others.
 _ENGLISH_WORDS = "woman children standing kitchen building beautiful yellow mountain several behind"
@@ -17,7 +17,7 @@ _MIN_TOKENS_PER_UNKNOWN_WORD = 1.4  # For the foreign words, DeBERTa-v3 needs 1.
 _MAX_UNKNOWN_TOKEN_FRACTION = 0.1
 
 
-def cannot_read(name: str, setting: str, foreign_texts: Sequence[str]) -> bool:
+def cannot_read_language(name: str, setting: str, foreign_texts: Sequence[str]) -> bool:
     """Returns True if the model `name` is English-only, or if its tokenizer lacks the letters of `foreign_texts`.
 
     `setting` is the setting that names the model, for error messages.
@@ -33,8 +33,8 @@ def cannot_read(name: str, setting: str, foreign_texts: Sequence[str]) -> bool:
 
 @lru_cache(8)
 def _load_tokenizer(name: str, setting: str) -> Any:
-    with loading(f"{setting} = '{name}'", "a model of text"):
-        return load_part(transformers.AutoTokenizer, name)
+    with loading_model(f"{setting} = '{name}'", "a model of text"):
+        return load_pretrained_component(transformers.AutoTokenizer, name)
 
 
 def _tokens_per_word(tokenizer: Any, text: str) -> float:

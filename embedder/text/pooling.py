@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from capcritic.embedder.pretrained import located
+from capcritic.embedder.pretrained import split_revision
 
 # sentence-transformers saves a pooling mode either by its name, or as a flag. This maps each name to its flag.
 _FLAG_BY_MODE = {"cls": "cls_token", "mean": "mean_tokens", "max": "max_tokens", "lasttoken": "lasttoken"}
@@ -95,7 +95,7 @@ def _load_prompt(name: str) -> str:
 
 def _read_json(name: str, file: str) -> Any:
     """Returns the content of one of a model's JSON files, or None if that file cannot be found."""
-    source, revision_options = located(name)
+    source, revision_options = split_revision(name)
     path = transformers.utils.cached_file(
         source,
         file,

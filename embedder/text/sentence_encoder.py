@@ -31,13 +31,13 @@ class TextModel(FrozenModel):
         self.model = None
         self._unpadded = None
 
-    def placed(self, device: str, precision: Precision) -> Self:
+    def prepare_for_inference(self, device: str, precision: Precision) -> Self:
         # On a GPU, padding costs less than the many small attention calls that are needed to avoid it.
         if self.model is not None and device == "cpu" and precision != "float16":
             self._unpadded = build_unpadded_encoder(self.model.base_model)
         else:
             self._unpadded = None
-        return super().placed(device, precision)
+        return super().prepare_for_inference(device, precision)
 
     def plan_batches(self, lengths: Sequence[int]) -> Iterator[list[int]]:
         """Yields the indices of the texts in each forward pass. Texts with a length of 0 are left out."""

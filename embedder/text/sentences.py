@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from capcritic.common.errors import needs_extra
 from capcritic.common.settings import Settings
-from capcritic.embedder.serving.models import MULTILINGUAL_ENCODER, Model, Precision, TextReader, Vectors
+from capcritic.embedder.serving.models import MULTILINGUAL_ENCODER, Model, Precision, TextModelInfo, Vectors
 
 _STATE_DICT_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth")
 
@@ -52,24 +52,24 @@ class SentenceModel(SentenceSettings, Model):
     """The table of the recipe that holds these settings, such as `hinge`, for error messages."""
 
     @property
-    def reads_text_as(self) -> TextReader | None:
+    def text_model_info(self) -> TextModelInfo | None:
         if self.word_vectors:  # InferSent reads the language of its word vectors, so there is no tokenizer to check.
             return None
-        return TextReader(self.encoder, f"{self.table}.encoder", MULTILINGUAL_ENCODER)
+        return TextModelInfo(self.encoder, f"{self.table}.encoder", MULTILINGUAL_ENCODER)
 
     def load(self, device: str) -> Any:
         with needs_extra("models"):
-            from capcritic.embedder.pretrained import loading
+            from capcritic.embedder.pretrained import loading_model
             from capcritic.embedder.text.infersent import InferSent
             from capcritic.embedder.text.transformer_layers import TransformerSentenceEncoder
 
-        with loading(f"{self.table}.encoder = '{self.encoder}'", "a sentence encoder"):
+        with loading_model(f"{self.table}.encoder = '{self.encoder}'", "a sentence encoder"):
             encoder: InferSent | TransformerSentenceEncoder
             if self.word_vectors and self.infersent_version:
                 encoder = InferSent(Path(self.encoder), Path(self.word_vectors), self.infersent_version)
             else:
                 encoder = TransformerSentenceEncoder(self.encoder, self.layers, self.own_pooling)
-            return encoder.placed(device, self.precision)
+            return encoder.prepare_for_inference(device, self.precision)
 
     def encode(self, loaded: Any, inputs: list[str]) -> Vectors:
         return loaded.encode(inputs)

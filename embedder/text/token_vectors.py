@@ -8,7 +8,7 @@ import transformers
 from torch.nn.functional import normalize
 
 from capcritic.embedder.precision import FrozenModel
-from capcritic.embedder.pretrained import fingerprint_of, load_part, load_weights, vocabulary_digest
+from capcritic.embedder.pretrained import load_pretrained_component, load_weights, model_fingerprint, vocabulary_digest
 from capcritic.embedder.serving.models import Vectors
 
 _BATCH_SIZE = {"cpu": 32, "cuda": 256}
@@ -19,7 +19,7 @@ class TokenVectors(FrozenModel):
 
     def __init__(self, name: str, layer: int) -> None:
         super().__init__()
-        config = load_part(transformers.AutoConfig, name)
+        config = load_pretrained_component(transformers.AutoConfig, name)
         if config.is_encoder_decoder or not 1 <= layer <= config.num_hidden_layers:
             raise ValueError(f"it is no plain encoder with a layer {layer}")
         config.num_hidden_layers = layer  # The later layers are then never loaded.
@@ -27,14 +27,16 @@ class TokenVectors(FrozenModel):
 
         # RoBERTa tokenizes the first word differently without a leading space, and the paper's scores use the space.
         options = {"add_prefix_space": True} if config.model_type == "roberta" else {}
-        self._tokenizer: Any = load_part(transformers.AutoTokenizer, name, padding_side="right", **options)
+        self._tokenizer: Any = load_pretrained_component(
+            transformers.AutoTokenizer, name, padding_side="right", **options
+        )
         self._max_tokens = min(self._tokenizer.model_max_length, config.max_position_embeddings)
         if self._tokenizer.num_special_tokens_to_add() != 2:
             raise ValueError("its tokenizer does not put one token before a text and one after it")
         self.eval()
 
     def digest(self) -> str:
-        return fingerprint_of(self.model, f"tokens {self._max_tokens} {vocabulary_digest(self._tokenizer)}")
+        return model_fingerprint(self.model, f"tokens {self._max_tokens} {vocabulary_digest(self._tokenizer)}")
 
     @torch.inference_mode()
     def encode(self, texts: Sequence[str]) -> list[Vectors]:

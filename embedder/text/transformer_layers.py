@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from capcritic.embedder.pretrained import fingerprint_of, load_part, load_weights, vocabulary_digest
+from capcritic.embedder.pretrained import load_pretrained_component, load_weights, model_fingerprint, vocabulary_digest
 from capcritic.embedder.text.pooling import MEAN_POOLING, load_pooling
 from capcritic.embedder.text.sentence_encoder import SentenceEncoder
 
@@ -30,7 +30,7 @@ class TransformerSentenceEncoder(SentenceEncoder):
 
     def __init__(self, name: str, layers: int, own_pooling: bool = True) -> None:
         super().__init__()
-        config = load_part(transformers.AutoConfig, name)
+        config = load_pretrained_component(transformers.AutoConfig, name)
         model = load_weights(transformers.AutoModel, name, config)
         if model.main_input_name != "input_ids":
             raise ValueError(f"it takes {model.main_input_name}, not text")
@@ -70,7 +70,7 @@ class TransformerSentenceEncoder(SentenceEncoder):
         # Plain mean pooling is left out, so that the fingerprints in stored caches and runs still match.
         if self.pooling != MEAN_POOLING:
             usage += [self.pooling.mode, self.pooling.prompt]
-        return fingerprint_of(self.model, json.dumps(usage))
+        return model_fingerprint(self.model, json.dumps(usage))
 
     def _hidden_states(self, sentences: Sequence[list[int]]) -> list[Tensor]:
         """Returns each layer's output as [tokens, size], with the sentences concatenated and no padding."""
@@ -92,7 +92,7 @@ class TransformerSentenceEncoder(SentenceEncoder):
 
 def _load_tokenizer(name: str, model: Any) -> Any:
     """Loads a model's tokenizer. Raises `ValueError` if its files are missing, or if it does not fit the model."""
-    tokenizer = load_part(transformers.AutoTokenizer, name)
+    tokenizer = load_pretrained_component(transformers.AutoTokenizer, name)
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise ValueError("it has no tokenizer files")
 

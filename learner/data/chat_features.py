@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from capcritic.common.console import progress
-from capcritic.embedder.images.feature_cache import held_alone
+from capcritic.embedder.images.feature_cache import lock_folder
 from capcritic.embedder.images.files import open_image
 from capcritic.embedder.images.record_cache import Record, RecordCache
 from capcritic.learner.data.features import ImageSet, require_finite
@@ -61,7 +61,7 @@ class _ChatFeatureCache:
         missing = self._find_missing(photos)
         if not missing:
             return
-        with held_alone(self._images.folder):
+        with lock_folder(self._images.folder):
             # Another run may have added some of them while this one waited for the lock.
             missing = self._find_missing(missing)
             batch_size = _PHOTOS_PER_THREAD * torch.get_num_threads()

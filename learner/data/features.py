@@ -55,7 +55,7 @@ def build_extractor(encoder: ImageEncoder) -> FeatureExtractor:
     frozen_encoder = encoder.frozen()
 
     def extract(pixels: list[Tensor]) -> Features:
-        return _as_features(frozen_features(frozen_encoder, torch.stack(pixels)), frozen_encoder)
+        return _as_features(encode_without_gradient(frozen_encoder, torch.stack(pixels)), frozen_encoder)
 
     return FeatureExtractor(preprocess=encoder.pixels, extract=extract)
 
@@ -65,7 +65,7 @@ def encoder_batch_size(device: torch.device) -> int:
     return _CPU_BATCH_SIZE if device.type == "cpu" else _GPU_BATCH_SIZE
 
 
-def joined(image_sets: Sequence[ImageSet]) -> ImageSet:
+def merge_image_sets(image_sets: Sequence[ImageSet]) -> ImageSet:
     """Merges sets that have the same images into one set that gives the features of them all."""
 
     def features(rows: NDArray[np.int64]) -> Features:
@@ -78,7 +78,7 @@ def joined(image_sets: Sequence[ImageSet]) -> ImageSet:
 
 
 @torch.no_grad()
-def frozen_features(encoder: ImageEncoder, pixels: Tensor) -> Tensor:
+def encode_without_gradient(encoder: ImageEncoder, pixels: Tensor) -> Tensor:
     """Encodes a batch of photos without a gradient.
 
     The result is in float16, as the cache keeps it, so that a photo gets the same caption in training and after it.
@@ -115,15 +115,15 @@ def cached_images(photos: Sequence[CaptionedPhoto], encoder: ImageEncoder, cache
     `label` is the title of the progress bar.
     """
     device = encoder.device
-    cache = FeatureCache(cache_root, f"{encoder.fingerprint()[:32]}-{encoder.arithmetic}", encoder.feature_shape)
-    missing_digests = cache.lacking(photo.digest for photo in photos)
+    cache = FeatureCache(cache_root, f"{encoder.fingerprint()[:32]}-{encoder.feature_precision}", encoder.feature_shape)
+    missing_digests = cache.missing_digests(photo.digest for photo in photos)
     if missing_digests:
-        with cache.appending():
+        with cache.lock_for_appending():
             # Another run may have extracted some of them while this one waited for the lock.
-            missing_digests = cache.lacking(missing_digests)
+            missing_digests = cache.missing_digests(missing_digests)
             _fill_cache(cache, photos, missing_digests, encoder=encoder.frozen(), label=label)
 
-    table = cache.mapped()
+    table = cache.memory_map()
     cache_rows = np.array([cache.rows[photo.digest] for photo in photos])
 
     def features(rows: NDArray[np.int64]) -> Features:
@@ -145,7 +145,7 @@ def _fill_cache(
     with progress(label, len(photos), done=len(photos) - len(missing)) as advance:
         for start in range(0, len(missing), _IMAGES_PER_CACHE_WRITE):
             batch = missing[start : start + _IMAGES_PER_CACHE_WRITE]
-            features = frozen_features(encoder, _read_pixels(batch, encoder))
+            features = encode_without_gradient(encoder, _read_pixels(batch, encoder))
             cache.put([photo.digest for photo in batch], features.cpu().numpy())
             advance(len(batch), "")
 

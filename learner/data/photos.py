@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from capcritic.common.console import progress, say
-from capcritic.common.dataset import MIN_SCORED_IMAGES, SPLITS, Example, Split, fill_splits
-from capcritic.common.errors import DataError, bulleted, listed
+from capcritic.common.dataset import MIN_SCORED_IMAGES, SPLITS, Example, Split, hold_out_missing_splits
+from capcritic.common.errors import DataError, format_indented_list, format_name_list
 from capcritic.common.settings import DataSettings
 from capcritic.common.tokenizer import TRAINING_TOKENIZER, tokenize
 from capcritic.embedder.images.files import check_image
@@ -70,7 +70,7 @@ def usable_photos(
     return splits
 
 
-def further_training_photos(
+def usable_uncaptioned_photos(
     examples: list[Example], splits: Splits, settings: DataSettings, checks: Sequence[Check]
 ) -> list[CaptionedPhoto]:
     """Returns the usable images among some that have no captions, without any copies of validation or test photos."""
@@ -91,7 +91,7 @@ def _assign_splits(
         content_keys = [
             outcome.digest if isinstance(outcome, CaptionedPhoto) else index for index, outcome in enumerate(outcomes)
         ]
-    split_examples = fill_splits(examples, settings.split_seed, content_keys)
+    split_examples = hold_out_missing_splits(examples, settings.split_seed, content_keys)
 
     photos = []
     for outcome, split_example in zip(outcomes, split_examples, strict=True):
@@ -125,7 +125,10 @@ def _drop_held_out_copies(photos: list[CaptionedPhoto], splits: Splits, *, drop:
     copies = [photo.example.image_id for photo in photos if photo.digest in held_out]
     if copies:
         consequence = "They are left out of training" if drop else "With data.separate_copies off, scores err high"
-        say(f"Warning: {len(copies):,} training photo(s) are in val or test too: {listed(copies)}. {consequence}.")
+        say(
+            f"Warning: {len(copies):,} training photo(s) are in val or test too: {format_name_list(copies)}. "
+            f"{consequence}."
+        )
     if not drop:
         return photos
     return [photo for photo in photos if photo.digest not in held_out]
@@ -150,11 +153,12 @@ def _check_all(
     summary = f"{len(problems):,} of {len(examples):,} images ({failed_fraction:.2%})"
     if failed_fraction > max_skipped:
         raise DataError(
-            f"{summary} cannot be used, and data.max_skipped allows {max_skipped:.2%}:{bulleted(problems)}\n"
+            f"{summary} cannot be used, and data.max_skipped allows {max_skipped:.2%}:"
+            f"{format_indented_list(problems)}\n"
             "Repair them, or raise the limit with --set data.max_skipped=SHARE (0 to 1)."
         )
     if problems:
-        say(f"Skipping {summary}:{bulleted(problems, most=200)}")
+        say(f"Skipping {summary}:{format_indented_list(problems, max_lines=200)}")
     return outcomes
 
 
@@ -166,6 +170,6 @@ def _check_example(example: Example, checks: Sequence[Check], tokenizer: str) ->
         return str(error)
 
     captions = tuple(caption for caption in example.captions if tokenize(caption, tokenizer))
-    if not captions and not example.is_bare:
+    if not captions and not example.is_photo_only:
         return f"{example.path}: no caption with a word in it"
     return CaptionedPhoto(replace(example, captions=captions), *digests)

@@ -19,7 +19,7 @@ from capcritic.learner.rollouts.rollout import Rollout
 from capcritic.learner.rollouts.sampler import MicroBatch, RolloutSampler
 from capcritic.learner.rollouts.scoring import RolloutScorer
 from capcritic.learner.settings import RlSettings
-from capcritic.learner.training.team import SINGLE_LEARNER, Team
+from capcritic.learner.training.learner_group import SINGLE_LEARNER, LearnerGroup
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Reinforce:
         reference_set: str,
         *,
         overlap_scoring: bool = True,
-        learners: Team = SINGLE_LEARNER,
+        learners: LearnerGroup = SINGLE_LEARNER,
     ) -> None:
         """Set `overlap_scoring` to False if the rewards need the learner's cores. It then idles while they run."""
         self.total_steps = settings.steps
@@ -92,7 +92,7 @@ class Reinforce:
             return metrics
 
         # The all-gather comes before the gradient sync, so that if one learner's reward fails, no other waits for it.
-        metrics_by_learner = self._learners.each(run_local_step)
+        metrics_by_learner = self._learners.all_gather(run_local_step)
         assert last_term is not None
         self._learners.backward_and_sync(last_term)
         return summarize(metrics_by_learner)

@@ -16,7 +16,7 @@ from capcritic.learner.policies.decoding import Captions
 from capcritic.learner.policies.vocabulary import END
 from capcritic.learner.randomness import batch_rows, derive_seed
 from capcritic.learner.settings import StageSettings, XeSettings
-from capcritic.learner.training.team import SINGLE_LEARNER, Team
+from capcritic.learner.training.learner_group import SINGLE_LEARNER, LearnerGroup
 
 
 class CrossEntropy:
@@ -32,7 +32,7 @@ class CrossEntropy:
         settings: XeSettings,
         max_length: int,
         seed: int,
-        learners: Team = SINGLE_LEARNER,
+        learners: LearnerGroup = SINGLE_LEARNER,
     ) -> None:
         self._learners = learners
         self._batches = ReferenceBatches(
@@ -46,7 +46,7 @@ class CrossEntropy:
         """Computes the gradient of update number `step`, and returns its loss."""
         loss = self._batches.backward_all_but_last(step)
         self._learners.backward_and_sync(loss.last_term)
-        loss_by_learner = self._learners.each(lambda: loss.per_token)
+        loss_by_learner = self._learners.all_gather(lambda: loss.per_token)
         return {"loss": sum(loss_by_learner)}
 
 
@@ -65,7 +65,14 @@ class ReferenceBatches:
     """An endless stream of batches of the training captions, with their cross-entropy loss."""
 
     def __init__(
-        self, model: Captioner, images: ImageSet, settings: StageSettings, *, max_length: int, seed: int, learners: Team
+        self,
+        model: Captioner,
+        images: ImageSet,
+        settings: StageSettings,
+        *,
+        max_length: int,
+        seed: int,
+        learners: LearnerGroup,
     ) -> None:
         self._model = model
         self._images = images

@@ -62,9 +62,9 @@ class Captioner(nn.Module, ABC):
     """
     standardizes: ClassVar[bool] = True
     """Whether the captioner calls `standardized`, so that training must measure the features' mean and deviation."""
-    beams_at_once: ClassVar[int] = 384
+    evaluation_beams: ClassVar[int] = 384
     """The number of beams in one evaluation batch."""
-    longest_caption: float = math.inf
+    max_caption_tokens: float = math.inf
     """The most tokens that a caption can have, for a model with a fixed number of positions."""
 
     feature_mean: Tensor

@@ -36,7 +36,7 @@ class Vocabulary:
         self._token_by_word = {word: token for token, word in enumerate(words, start=len(_RESERVED_TOKENS))}
 
     @classmethod
-    def count(cls, captions: Iterable[str], min_count: int, tokenizer: str = TRAINING_TOKENIZER) -> Self:
+    def from_captions(cls, captions: Iterable[str], min_count: int, tokenizer: str = TRAINING_TOKENIZER) -> Self:
         """Builds the vocabulary of the words that occur at least `min_count` times in `captions`."""
         counts: Counter[str] = Counter()
         for caption in captions:
@@ -51,7 +51,7 @@ class Vocabulary:
         """Returns the sorted ids of those `words` that are in the vocabulary."""
         return sorted(self._token_by_word[word] for word in words if word in self._token_by_word)
 
-    def trigrams_of(self, captions: Iterable[str]) -> list[int]:
+    def collect_trigrams(self, captions: Iterable[str]) -> list[int]:
         """Returns the distinct trigrams of `captions`, packed and sorted. A caption's start and end count as tokens."""
         trigrams: set[int] = set()
         for caption in captions:

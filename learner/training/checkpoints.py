@@ -14,7 +14,7 @@ from torch import Tensor
 
 from capcritic.common.console import say
 from capcritic.common.errors import DamagedError, StorageError
-from capcritic.common.files import parse_record, write_atomically, writing
+from capcritic.common.files import parse_record, reporting_write_errors, write_atomically
 
 _STEP_DIGITS = 9
 
@@ -49,7 +49,7 @@ class Checkpoint:
     """The optimizer's state for each parameter, by the parameter's index."""
 
 
-class Checkpoints:
+class CheckpointStore:
     """The checkpoint files of one stage, of which the newest `keep` are kept."""
 
     def __init__(self, folder: Path, stage: str, keep: int) -> None:
@@ -74,7 +74,7 @@ class Checkpoints:
 
     def prune(self, keep: int) -> None:
         """Deletes all but the newest `keep` checkpoints, and any drafts left by a process that was killed mid-write."""
-        with writing(self._folder):
+        with reporting_write_errors(self._folder):
             old_checkpoints = self.paths()[:-keep]
             drafts = list(self._folder.glob(".*.draft"))
             for path in old_checkpoints + drafts:
@@ -101,7 +101,7 @@ class Checkpoints:
                 f"Delete the damaged files to train {self._stage.upper()} again."
             )
         for path, cause in damaged.items():
-            with writing(path):
+            with reporting_write_errors(path):
                 path.rename(path.with_suffix(".damaged"))
             say(f"Warning: {cause} It is set aside, and the run goes on from the checkpoint before.")
 

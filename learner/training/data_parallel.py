@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from capcritic.common.errors import CapcriticError
 from capcritic.learner.randomness import derive_seed
-from capcritic.learner.training.team import Result, Team
+from capcritic.learner.training.learner_group import LearnerGroup, Result
 
 # A learner may wait for as long as another extracts features. A learner that dies breaks the connection at once.
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
@@ -37,7 +37,7 @@ class _LossPassThrough(nn.Module):
         return loss
 
 
-class DataParallel(Team):
+class DataParallel(LearnerGroup):
     """One of several learners, joined by torch's default process group, which must be set up already."""
 
     def __init__(self, stop: Event) -> None:
@@ -46,7 +46,7 @@ class DataParallel(Team):
         self._stop = stop
         self._object_group = distributed.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
 
-    def each(self, work: Callable[[], Result]) -> list[Result]:
+    def all_gather(self, work: Callable[[], Result]) -> list[Result]:
         try:
             local_outcome: Any = work()
         except (CapcriticError, torch.OutOfMemoryError) as error:
@@ -62,8 +62,8 @@ class DataParallel(Team):
                 raise outcome
         return outcomes
 
-    def once(self, work: Callable[[], Result]) -> Result:
-        results = self.each(lambda: work() if self.rank == 0 else None)
+    def run_on_rank_zero(self, work: Callable[[], Result]) -> Result:
+        results = self.all_gather(lambda: work() if self.rank == 0 else None)
         return cast(Result, results[0])
 
     def register(self, modules: nn.Module) -> None:

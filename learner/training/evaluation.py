@@ -17,7 +17,7 @@ from capcritic.learner.policies.captioner import Captioner, Features
 from capcritic.learner.policies.decoding import greedy
 from capcritic.learner.policies.search_rules import NO_RULES, SearchRules
 from capcritic.learner.settings import DecodingSettings
-from capcritic.learner.training.team import SINGLE_LEARNER, Team
+from capcritic.learner.training.learner_group import SINGLE_LEARNER, LearnerGroup
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def evaluate(
     *,
     extra_rewards: Iterable[str] = (),
     reward_options: Mapping[str, Any] | None = None,
-    learners: Team = SINGLE_LEARNER,
+    learners: LearnerGroup = SINGLE_LEARNER,
 ) -> Evaluation:
     """Captions every image, and scores the captions by `extra_rewards`, and by CIDEr-D if the split has references.
 
@@ -81,7 +81,7 @@ def evaluate(
     weights = {"cider": 1.0} if has_references else {}
     weights |= dict.fromkeys(extra_rewards, 1.0)
     local_rows = np.arange(len(images.examples))[learners.shard(len(images.examples))]
-    batch_size = max(1, model.beams_at_once // decoding.beam)
+    batch_size = max(1, model.evaluation_beams // decoding.beam)
 
     def evaluate_shard() -> tuple[list[Prediction], list[dict[str, list[float]]]]:
         """Returns the prediction and the rewards for each of this learner's images."""
@@ -115,7 +115,7 @@ def evaluate(
 
     all_predictions = []
     all_components = []
-    for predictions, components in learners.each(evaluate_shard):
+    for predictions, components in learners.all_gather(evaluate_shard):
         all_predictions.extend(predictions)
         all_components.extend(components)
 

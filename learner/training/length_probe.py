@@ -11,7 +11,7 @@ from capcritic.embedder.images.files import open_image
 from capcritic.learner.policies.decoding import sample
 from capcritic.learner.saved_model import SavedModel
 
-LONGEST_FITTED = 512
+MAX_FITTED_LENGTH = 512
 """The highest length limit, in tokens, that is chosen automatically."""
 _PHOTOS = 6
 _SAMPLES_PER_PHOTO = 3
@@ -20,12 +20,12 @@ _HEADROOM = 1.25
 
 
 @torch.no_grad()
-def room_for_its_captions(
-    model: SavedModel, examples: Sequence[Example], usual: int, temperature: float, seed: int
+def fit_length_limit(
+    model: SavedModel, examples: Sequence[Example], default_limit: int, temperature: float, seed: int
 ) -> int:
-    """Returns a length limit in tokens: `usual`, unless the model's samples for a few of these photos need more."""
+    """Returns a length limit in tokens: `default_limit`, unless the model's samples for a few photos need more."""
     captioner = model.captioner.eval()
-    max_length = int(min(LONGEST_FITTED, captioner.longest_caption))
+    max_length = int(min(MAX_FITTED_LENGTH, captioner.max_caption_tokens))
     extractor = model.feature_extractors()["image"]
     stride = math.ceil(len(examples) / _PHOTOS)
 
@@ -40,6 +40,6 @@ def room_for_its_captions(
 
     # The longest is left out, since it may be a sample that loops, which no limit would let end.
     second_longest = sorted(lengths)[-2]
-    if second_longest <= usual:
-        return usual
+    if second_longest <= default_limit:
+        return default_limit
     return min(math.ceil(_HEADROOM * second_longest), max_length)

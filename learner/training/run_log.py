@@ -12,7 +12,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from capcritic.common.errors import StorageError
-from capcritic.common.files import write_atomically, writing
+from capcritic.common.files import reporting_write_errors, write_atomically
 
 FORMAT_VERSION = 1
 # These fields of a record are not metrics.
@@ -66,7 +66,7 @@ class RunLog:
 
 
 def _append(path: Path, content: bytes) -> None:
-    with writing(path), path.open("ab") as file:
+    with reporting_write_errors(path), path.open("ab") as file:
         file.write(content)
 
 

@@ -17,12 +17,12 @@ from capcritic.common.console import progress, say
 from capcritic.common.errors import DivergedError, RewardError, SettingError
 from capcritic.learner.objectives import Objective
 from capcritic.learner.randomness import derive_seed
-from capcritic.learner.settings import BY_CIDER, CheckpointSettings, StageSettings
-from capcritic.learner.training.checkpoints import Checkpoint, Checkpoints, Progress
+from capcritic.learner.settings import CIDER_ONLY_WEIGHTS, CheckpointSettings, StageSettings
+from capcritic.learner.training.checkpoints import Checkpoint, CheckpointStore, Progress
 from capcritic.learner.training.interrupts import deferred_interrupts
+from capcritic.learner.training.learner_group import SINGLE_LEARNER, LearnerGroup
 from capcritic.learner.training.reward_hacking import reward_hacking_warning
 from capcritic.learner.training.run_log import Observer, RunLog
-from capcritic.learner.training.team import SINGLE_LEARNER, Team
 
 # By default a stage validates after each epoch, but no more often than this: a small data set's epoch can be one step.
 _MAX_DEFAULT_VALIDATIONS = 50
@@ -44,7 +44,7 @@ class Stage:
     """The validation CIDEr of the trained model that the stage starts from."""
     validation_images: int = 1000
     """The size of the validation split, which says how noisy its scores are."""
-    selection_weights: Mapping[str, float] = field(default_factory=BY_CIDER.copy)
+    selection_weights: Mapping[str, float] = field(default_factory=CIDER_ONLY_WEIGHTS.copy)
     """The weight of each validation score. The best model is the one with the highest weighted sum."""
 
 
@@ -62,7 +62,7 @@ class Trainer:
         run: Path,
         checkpointing: CheckpointSettings,
         seed: int,
-        learners: Team = SINGLE_LEARNER,
+        learners: LearnerGroup = SINGLE_LEARNER,
         observer: Observer | None = None,
     ) -> None:
         self._stage = stage
@@ -75,7 +75,7 @@ class Trainer:
         self._frozen_names = {name for name, weight in parameters if not weight.requires_grad}
         self._optimizer = _build_optimizer(stage)
 
-        self._checkpoints = Checkpoints(run / "checkpoints", self._name, checkpointing.keep)
+        self._checkpoints = CheckpointStore(run / "checkpoints", self._name, checkpointing.keep)
         self._seconds_between_checkpoints = checkpointing.every_seconds
         self._last_checkpoint_time = time.monotonic()
         self._log = RunLog(run, observer)
@@ -103,7 +103,7 @@ class Trainer:
         if self._progress.step < total_steps:
             patience = self._stage.settings.patience
             say(f"{self._name.upper()} stops early, since {patience} validations have brought no new best.")
-        self._learners.once(lambda: self._checkpoints.prune(keep=1))
+        self._learners.run_on_rank_zero(lambda: self._checkpoints.prune(keep=1))
         self._load_weights(self._best_weights)
         # The best model is saved again, since a run that was killed may have saved one from beyond its last checkpoint.
         self._notify_best()
@@ -133,7 +133,7 @@ class Trainer:
             return must_stop, is_due
 
         # Rank 0 decides for all, since the learners' clocks and signals differ.
-        must_stop, checkpoint_is_due = self._learners.once(decide)
+        must_stop, checkpoint_is_due = self._learners.run_on_rank_zero(decide)
         if must_stop or checkpoint_is_due or self._is_finished():
             self._save_checkpoint()
         if must_stop:
@@ -197,7 +197,7 @@ class Trainer:
         self._log_record(means)
 
     def _log_record(self, metrics: dict[str, float]) -> None:
-        self._learners.once(lambda: self._log.write(self._name, self._progress.step, metrics))
+        self._learners.run_on_rank_zero(lambda: self._log.write(self._name, self._progress.step, metrics))
 
     def _validate(self) -> None:
         """Scores the current weights on the validation split, and keeps them if they are the best so far."""
@@ -231,7 +231,7 @@ class Trainer:
         figures = []
         if "cider" in scores:
             figures.append(f"CIDEr {scores['cider']:.3f}")
-        if stage.selection_weights != BY_CIDER:
+        if stage.selection_weights != CIDER_ONLY_WEIGHTS:
             figures.append(f"reward {score:.3f}")
         if scores.get("cut_off"):
             figures.append(f"{scores['cut_off']:.0%} cut off at the length limit")
@@ -246,7 +246,7 @@ class Trainer:
         cider = self._progress.best_cider
         score = self._progress.best_score
         assert score is not None
-        self._learners.once(lambda: self._stage.on_best(cider, score))
+        self._learners.run_on_rank_zero(lambda: self._stage.on_best(cider, score))
 
     def _trained_weights(self) -> dict[str, Tensor]:
         """Returns the state dict without the frozen parameters, which come from the model that the stage began with."""
@@ -264,12 +264,12 @@ class Trainer:
             best_weights=self._best_weights,
             optimizer=self._optimizer.state_dict()["state"],
         )
-        self._learners.once(lambda: self._checkpoints.save(checkpoint))
+        self._learners.run_on_rank_zero(lambda: self._checkpoints.save(checkpoint))
         self._last_checkpoint_time = time.monotonic()
 
     def _resume(self) -> None:
         """Loads the newest intact checkpoint, if there is one, and removes what was logged after it."""
-        self._learners.once(self._checkpoints.set_aside_damaged)
+        self._learners.run_on_rank_zero(self._checkpoints.set_aside_damaged)
         checkpoint = self._checkpoints.load_newest()
         if checkpoint is not None:
             self._progress = checkpoint.progress
@@ -279,7 +279,7 @@ class Trainer:
             self._load_weights(checkpoint.weights)
             self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": checkpoint.optimizer})
             say(f"Resuming {self._name.upper()} from step {self._progress.step:,}.")
-        self._learners.once(lambda: self._log.rewind(self._name, self._progress.step))
+        self._learners.run_on_rank_zero(lambda: self._log.rewind(self._name, self._progress.step))
 
     def _require_finite_weights(self) -> None:
         for weight in self._modules.parameters():

@@ -5,8 +5,14 @@ from pathlib import PureWindowsPath
 from typing import Any, get_args
 
 from capcritic.common.errors import SettingError
-from capcritic.common.readers import Captions
-from capcritic.reward_server.adapters.completions import Completion, CompletionResult, Labels, SignalMonitor, scored
+from capcritic.common.readers import CaptionData
+from capcritic.reward_server.adapters.completions import (
+    Completion,
+    CompletionResult,
+    LabelKind,
+    WeakSignalMonitor,
+    build_completion_results,
+)
 from capcritic.reward_server.rewards.request_options import TRAINING_COVERAGE_WEIGHT
 from capcritic.reward_server.scorer import Scorer
 
@@ -16,13 +22,13 @@ _TRAINING_DEFAULTS: dict[str, Any] = {"end_token": True, "coverage_weight": TRAI
 class CompletionScorer(Scorer):
     """A `Scorer` with the default options for training, which also warns if its rewards are a weak signal."""
 
-    def __init__(self, source: Captions | None, labels: Labels = "ids", **options: Any) -> None:
-        if labels not in get_args(Labels):
+    def __init__(self, source: CaptionData | None, labels: LabelKind = "ids", **options: Any) -> None:
+        if labels not in get_args(LabelKind):
             raise SettingError(f"labels= must be 'ids' or 'references', not {labels!r}.")
         options = _TRAINING_DEFAULTS | options
         super().__init__(source, **options)
         self.label_kind = labels
-        self.monitor = SignalMonitor()
+        self.monitor = WeakSignalMonitor()
 
     def image_id_for_photo(self, path: str) -> str:
         """Returns the id that the references give to the photo at this path, or else the photo's file name."""
@@ -34,6 +40,6 @@ class CompletionScorer(Scorer):
         items = [completion.item for completion in completions]
         # One row with references in another language must not stop a run that is under way.
         answers = self.answer(items, check_language=not self._has_scored)
-        results = scored(completions, answers, self.weights)
-        self.monitor.see(completions, results)
+        results = build_completion_results(completions, answers, self.weights)
+        self.monitor.record_results(completions, results)
         return results

@@ -1,7 +1,7 @@
 """What all adapters do with a completion, which is the text that a trainer's model generated.
 
 `Completion` turns any text into an item that can be scored, `scored` turns the answers into rewards and logged
-metrics, and `SignalMonitor` warns if those rewards give the model little to learn from.
+metrics, and `WeakSignalMonitor` warns if those rewards give the model little to learn from.
 """
 
 import logging
@@ -13,20 +13,20 @@ from numbers import Real
 from threading import Lock
 from typing import Any, Literal, Self
 
-from capcritic.common.completions import MAX_COMPLETION_CHARACTERS, caption_in
-from capcritic.common.completions.reasoning import opened_by
-from capcritic.common.completions.turns import as_a_reply
+from capcritic.common.completions import MAX_COMPLETION_CHARACTERS, extract_caption
+from capcritic.common.completions.reasoning import trailing_reasoning_tag
+from capcritic.common.completions.turns import mark_as_assistant_reply
 from capcritic.common.errors import CapcriticWarning, DataError, RequestError
 from capcritic.common.messages import AnswerItem, ScoreItem
-from capcritic.common.readers.cells import as_list
+from capcritic.common.readers.cells import parse_list_literal
 from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.options import ReadOptions
 from capcritic.reward_server.labels import Label
 from capcritic.reward_server.rewards.needs import PROMPT
-from capcritic.reward_server.scorer_arguments import prompt_as_text, sendable, to_python
-from capcritic.reward_server.scoring.completion_batch import has_a_word
+from capcritic.reward_server.scorer_arguments import json_safe_text, prompt_as_text, to_python
+from capcritic.reward_server.scoring.completion_batch import has_letter_or_digit
 
-Labels = Literal["ids", "references"]
+LabelKind = Literal["ids", "references"]
 """How a trainer's label is read when it is a single string: as an image's id, or as the image's one reference."""
 
 # An exact comparison with zero would miss rewards that are as good as zero. CIDEr-D can fall to 1e-8 and stay positive.
@@ -39,7 +39,7 @@ _WARNING_FRACTION = 0.5
 _logger = logging.getLogger("capcritic")
 
 
-def least_signal(weights: Mapping[str, float]) -> float:
+def zero_reward_tolerance(weights: Mapping[str, float]) -> float:
     """Returns the size up to which a reward, or the difference between two rewards, counts as zero."""
     total_weight = sum(abs(weight) for weight in weights.values())
     return _ZERO_TOLERANCE_PER_UNIT_WEIGHT * total_weight
@@ -54,16 +54,16 @@ class Completion:
     """Whether the text was over the length limit, in which case the item has an empty caption in its place."""
 
     @classmethod
-    def from_text(cls, text: str, label: Label, reading: Reading, ended: bool = True, prompt: str = "") -> Self:
+    def from_text(cls, text: str, label: Label, reading: ReadOptions, ended: bool = True, prompt: str = "") -> Self:
         """Prepares a model's text for scoring. Text that is too long is scored as empty, so it cannot stop a run.
 
         `ended` is False if the text was cut off. `prompt` is only used to see whether it opens a reasoning tag.
         """
-        text = sendable(text)
+        text = json_safe_text(text)
         if reading.extract:
-            text = opened_by(prompt) + text
+            text = trailing_reasoning_tag(prompt) + text
         if reading.extract is True and len(text) <= MAX_COMPLETION_CHARACTERS:
-            text = as_a_reply(text)
+            text = mark_as_assistant_reply(text)
 
         # Extraction only shortens a text, so a short text needs no further check.
         too_long = len(text) > MAX_CAPTION_CHARACTERS and _is_too_long_after_extraction(text, reading)
@@ -91,14 +91,14 @@ class Completion:
         return hash((self.item.image_id, photo_digest, *references))
 
 
-def _is_too_long_after_extraction(text: str, reading: Reading) -> bool:
+def _is_too_long_after_extraction(text: str, reading: ReadOptions) -> bool:
     """Returns whether the caption inside a text is over its limit, or the text is too long to look for one."""
     if len(text) > MAX_COMPLETION_CHARACTERS:
         return True
-    return len(caption_in(text, reading.extract).caption) > MAX_CAPTION_CHARACTERS
+    return len(extract_caption(text, reading.extract).caption) > MAX_CAPTION_CHARACTERS
 
 
-def parse_trainer_label(value: Any, label_kind: Labels, reading: Reading) -> Label:
+def parse_trainer_label(value: Any, label_kind: LabelKind, reading: ReadOptions) -> Label:
     """Reads the one value that verl, EasyR1 and OpenRLHF pass from each row: an id, references, or a dict of both.
 
     `label_kind` says whether a single string is an id or a reference. It is not guessed, because a mistyped id would
@@ -107,18 +107,18 @@ def parse_trainer_label(value: Any, label_kind: Labels, reading: Reading) -> Lab
     value = to_python(value)
     label = None
     if isinstance(value, Mapping) and ("image_id" in value or "references" in value):
-        label = Label.of(value.get("image_id"), value.get("references"), reading)
+        label = Label.from_row(value.get("image_id"), value.get("references"), reading)
     elif _is_image_id(value, label_kind):
-        label = Label.of(value, None, reading)
+        label = Label.from_row(value, None, reading)
     elif isinstance(value, Iterable):
-        label = Label.of(None, value, reading)
+        label = Label.from_row(None, value, reading)
 
     if label is None:
         raise RequestError(f"A label must be an image's id or its references, not {value!r:.80}.")
     return label
 
 
-def _is_image_id(value: Any, label_kind: Labels) -> bool:
+def _is_image_id(value: Any, label_kind: LabelKind) -> bool:
     if isinstance(value, str):
         return label_kind == "ids" and not _is_list_literal(value)
     return isinstance(value, Real)
@@ -127,7 +127,7 @@ def _is_image_id(value: Any, label_kind: Labels) -> bool:
 def _is_list_literal(text: str) -> bool:
     """Returns whether the text is a list that was written out, such as `["a dog", "a cat"]`."""
     try:
-        return as_list(text) is not text
+        return parse_list_literal(text) is not text
     except DataError:
         return True  # It is a malformed list. Reading it as references will raise an error that says what is wrong.
 
@@ -143,11 +143,11 @@ class CompletionResult:
     """The size up to which this reward, or its difference from another, counts as zero."""
 
 
-def scored(
+def build_completion_results(
     completions: Sequence[Completion], answers: Sequence[AnswerItem], weights: Mapping[str, float]
 ) -> list[CompletionResult]:
     """Returns each completion's result, given the answer to its item and the weights of the rewards."""
-    tolerance = least_signal(weights)
+    tolerance = zero_reward_tolerance(weights)
     return [
         _build_result(completion, answer, tolerance) for completion, answer in zip(completions, answers, strict=True)
     ]
@@ -162,14 +162,14 @@ def _build_result(completion: Completion, answer: AnswerItem, tolerance: float) 
     logs = {name: values[0] for name, values in answer.components.items()}
     logs["filler"] = filler_penalty
     logs["zero_reward"] = float(abs(reward + filler_penalty) <= tolerance)
-    logs["empty"] = float(not has_a_word(caption or "") and not completion.too_long)
+    logs["empty"] = float(not has_letter_or_digit(caption or "") and not completion.too_long)
     logs["too_long"] = float(completion.too_long or bool(answer.too_long))
     logs["extracted"] = float(answer.extracted is not None)
     logs["unfinished"] = float(caption is None)
     return CompletionResult(reward, logs, tolerance)
 
 
-class SignalMonitor:
+class WeakSignalMonitor:
     """Warns once if most rewards are zero or most groups are tied, because the policy then has little to learn from.
 
     A group is the completions of one image, and it is tied if they all got the same reward. The counts carry over from
@@ -187,9 +187,9 @@ class SignalMonitor:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """Pickles as a new monitor, because a lock cannot be pickled."""
-        return SignalMonitor, ()
+        return WeakSignalMonitor, ()
 
-    def see(self, completions: Sequence[Completion], results: Sequence[CompletionResult]) -> None:
+    def record_results(self, completions: Sequence[Completion], results: Sequence[CompletionResult]) -> None:
         """Records the results of these completions, and reports on the window of recent results if it is full."""
         with self._lock:
             for completion, result in zip(completions, results, strict=True):

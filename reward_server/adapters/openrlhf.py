@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from capcritic.common.errors import RequestError
-from capcritic.common.readers import Captions
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers import CaptionData
+from capcritic.common.readers.options import ReadOptions
 from capcritic.reward_server.adapters.completion_scorer import CompletionScorer
 from capcritic.reward_server.adapters.completions import (
     Completion,
     CompletionResult,
-    Labels,
-    SignalMonitor,
+    LabelKind,
+    WeakSignalMonitor,
     parse_trainer_label,
 )
 from capcritic.reward_server.adapters.openrlhf_query import extract_response
@@ -31,7 +31,7 @@ class OpenRlhfReward:
         **options: `rewards`, and the options of `capcritic.Scorer`. docs/trainers.md lists them with their defaults.
     """
 
-    def __init__(self, source: Captions | None, *, labels: Labels = "ids", **options: Any) -> None:
+    def __init__(self, source: CaptionData | None, *, labels: LabelKind = "ids", **options: Any) -> None:
         self._scorer = CompletionScorer(source, labels, **options)
 
     def __call__(self, queries: Sequence[str], prompts: Sequence[str], labels: Sequence[Any]) -> dict[str, Any]:
@@ -47,7 +47,7 @@ class OpenRlhfReward:
             A dict with the rewards under both `rewards` and `scores`, and a dict of metrics under `extra_logs`. Each
             value is a number if there is one query, and otherwise a list.
         """
-        completions = completions_of(
+        completions = parse_openrlhf_queries(
             queries,
             prompts,
             labels,
@@ -56,15 +56,15 @@ class OpenRlhfReward:
             columns=self._scorer.needed_columns,
         )
         results = self._scorer.score_completions(completions)
-        return reply_of(results, self._scorer.monitor)
+        return build_openrlhf_reply(results, self._scorer.monitor)
 
 
-def completions_of(
+def parse_openrlhf_queries(
     queries: Sequence[str],
     prompts: Sequence[str],
     labels: Sequence[Any],
-    label_kind: Labels,
-    reading: Reading,
+    label_kind: LabelKind,
+    reading: ReadOptions,
     columns: Sequence[str] = (),
 ) -> list[Completion]:
     """Returns each query's response, ready to be scored.
@@ -86,7 +86,7 @@ def completions_of(
     return completions
 
 
-def reply_of(results: Sequence[CompletionResult], monitor: SignalMonitor) -> dict[str, Any]:
+def build_openrlhf_reply(results: Sequence[CompletionResult], monitor: WeakSignalMonitor) -> dict[str, Any]:
     """Returns the results in the form that OpenRLHF expects from a reward function."""
     rewards = _unwrap_if_single([result.score for result in results])
 

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable
 from itertools import takewhile
 
-from capcritic.common.completions.wrappers import is_structure
+from capcritic.common.completions.wrappers import is_reasoning_or_answer_tag
 from capcritic.common.errors import RequestError
 
 _SPECIAL_TOKEN = re.compile(r"<[^\s<>]{1,60}>|\[(?:CLS|SEP|PAD|UNK|BOS|EOS|/?INST)\]")
@@ -35,7 +35,7 @@ def extract_response(query: str, prompt: str) -> tuple[str, bool]:
     if final_token is None:
         return response, False
     # A tag such as </answer> is the policy's own text, so it is kept, as it is for every other trainer.
-    if is_structure(final_token[0]):
+    if is_reasoning_or_answer_tag(final_token[0]):
         return response, True
     return response[: final_token.start()], True
 
@@ -110,7 +110,7 @@ def _count_prompt_tokens(query_tokens: list[str], prompt_tokens: list[str]) -> i
 
     if not positions:
         # The processor has replaced that token with others, so all tokens before a reasoning or answer tag are taken.
-        replacements = takewhile(lambda token: not is_structure(token), query_tokens)
+        replacements = takewhile(lambda token: not is_reasoning_or_answer_tag(token), query_tokens)
         return len(list(replacements))
 
     # The prompt may have its last token several times, so pass as many occurrences as it has.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from capcritic.common.readers import Captions
+from capcritic.common.readers import CaptionData
 from capcritic.reward_server.adapters.trl import TrlReward
 
 
@@ -21,7 +21,7 @@ class SwiftReward(TrlReward):
         **options: The options of `TrlReward`.
     """
 
-    def __init__(self, source: Captions | None, *, args: object = None, **options: Any) -> None:
+    def __init__(self, source: CaptionData | None, *, args: object = None, **options: Any) -> None:
         super().__init__(source, **options)
         user_named_a_column = "image_column" in options or "references_column" in options
         self._may_use_file_names_as_ids = source is not None and not user_named_a_column

@@ -5,16 +5,16 @@ from itertools import groupby
 from statistics import fmean
 from typing import Any
 
-from capcritic.common.completions.reasoning import opened_by
-from capcritic.common.errors import RequestError, listed
+from capcritic.common.completions.reasoning import trailing_reasoning_tag
+from capcritic.common.errors import RequestError, format_name_list
 from capcritic.common.photos import Photo
-from capcritic.common.readers import Captions
+from capcritic.common.readers import CaptionData
 from capcritic.reward_server.adapters.completion_scorer import CompletionScorer
 from capcritic.reward_server.adapters.completions import Completion, CompletionResult
 from capcritic.reward_server.adapters.trl_text import TrainerTokenizer, completion_as_text
 from capcritic.reward_server.labels import Label
 from capcritic.reward_server.rewards.needs import PROMPT
-from capcritic.reward_server.sets.reading import photo_of
+from capcritic.reward_server.sets.reading import to_photo
 
 
 class TrlReward:
@@ -35,7 +35,7 @@ class TrlReward:
 
     def __init__(
         self,
-        source: Captions | None,
+        source: CaptionData | None,
         *,
         image_column: str = "image_id",
         references_column: str | None = None,
@@ -104,7 +104,7 @@ class TrlReward:
 
             text = completion_as_text(raw_completion)
             prompt_text = tokenizer.render_prompt(prompt)
-            if reading.extract and opened_by(prompt_text):
+            if reading.extract and trailing_reasoning_tag(prompt_text):
                 # TRL may have parsed the closing reasoning tag away, or dropped it as a special token.
                 decoded = tokenizer.decode_with_special_tokens(token_ids)
                 if decoded is not None:
@@ -153,7 +153,7 @@ class TrlReward:
         labels = []
         for id_cell, references, photo in zip(id_cells, references_cells, photos or missing, strict=True):
             image_id = self._read_image_id(id_cell)
-            labels.append(Label.of(image_id, references, self._scorer.reading, photo))
+            labels.append(Label.from_row(image_id, references, self._scorer.reading, photo))
         return labels
 
     def _read_image_id(self, cell: Any) -> Any:
@@ -173,7 +173,7 @@ class TrlReward:
 def _require_column(name: str, columns: Mapping[str, Any]) -> None:
     if name not in columns:
         raise RequestError(
-            f"The data set has no column '{name}', only {listed(list(columns))}. Name the images' ids as "
+            f"The data set has no column '{name}', only {format_name_list(list(columns))}. Name the images' ids as "
             "image_column=, or their references as references_column=."
         )
 
@@ -197,7 +197,7 @@ def _load_photo_column(columns: Mapping[str, Any]) -> list[Photo | None] | None:
     # The completions of one prompt are adjacent, so grouping equal neighbours reads each prompt's photo only once.
     for cell, equal_cells in groupby(cells):
         image = _unwrap_single_photo(cell)
-        photo = None if image is None else photo_of(image)
+        photo = None if image is None else to_photo(image)
         photos.extend(photo for _ in equal_cells)
     return photos
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from capcritic.common.errors import RequestError
-from capcritic.common.readers.cells import text_of_message
+from capcritic.common.readers.cells import chat_message_text
 
 
 class TrainerTokenizer:
@@ -77,7 +77,7 @@ def _prefilled_reply(messages: list[Any]) -> str:
         return ""
     last_message = messages[-1]
     if isinstance(last_message, Mapping) and last_message.get("role") == "assistant":
-        return text_of_message(last_message)
+        return chat_message_text(last_message)
     return ""
 
 
@@ -98,4 +98,4 @@ def completion_as_text(completion: Any) -> str:
     assistant_messages = [message for message in completion if message.get("role", "assistant") == "assistant"]
     if not assistant_messages:
         return ""
-    return text_of_message(assistant_messages[-1])
+    return chat_message_text(assistant_messages[-1])

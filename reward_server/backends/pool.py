@@ -15,15 +15,15 @@ import ray
 from ray.util.metrics import Counter, Histogram
 
 from capcritic.common.actors.dispatcher import Dispatcher
-from capcritic.common.actors.keeper import Keeper
 from capcritic.common.actors.placement import Placement
-from capcritic.common.actors.roster import PoolAddress
+from capcritic.common.actors.pool_address import PoolAddress
+from capcritic.common.actors.pool_supervisor import PoolSupervisor
 from capcritic.common.deadline import Deadline, seconds_left
 from capcritic.common.messages import ScoreAnswer, ScoreItem, ScoreRequest
 from capcritic.embedder.serving.models import Models
 from capcritic.embedder.serving.replicas import DEADLINE_SECONDS as MODEL_DEADLINE_SECONDS
 from capcritic.reward_server.backends.shared import find_requested_set, merge_answers
-from capcritic.reward_server.rewards.registry import canonical
+from capcritic.reward_server.rewards.registry import canonical_name
 from capcritic.reward_server.scoring.answers import SCORER_VERSION, score
 from capcritic.reward_server.scoring.prepared_set import PreparedSet
 
@@ -94,7 +94,7 @@ class ScorerPool:
     def __init__(self, placement: Placement, calls_at_once: int = 1) -> None:
         self.address = PoolAddress("reward scorer", SCORER_VERSION, calls_at_once, DEADLINE_SECONDS)
         # The last argument gives each actor's constructor arguments, and `RewardActor` takes none.
-        self._supervisor = Keeper(self.address, RewardActor, placement, lambda slot: ())
+        self._supervisor = PoolSupervisor(self.address, RewardActor, placement, lambda slot: ())
 
     def close(self) -> None:
         self._supervisor.close()
@@ -154,7 +154,7 @@ class RayRewards:
             calls.append((shard_request, stored, self.models, seconds_left()))
 
         timeout_seconds = self._deadline_seconds
-        if any(canonical(name) in stored.with_models for name in request.rewards):
+        if any(canonical_name(name) in stored.with_models for name in request.rewards):
             timeout_seconds += MODEL_DEADLINE_SECONDS
 
         answers: list[ScoreAnswer] = self.dispatcher.map("score", calls, timeout_seconds)
@@ -164,6 +164,6 @@ class RayRewards:
         """Splits items into at most one shard for each ready actor. An empty request still gets one, empty, shard."""
         if not items:
             return [[]]
-        actor_count = len(self.dispatcher.roster.ready()) or 1
+        actor_count = len(self.dispatcher.membership.ready()) or 1
         shard_size = max(math.ceil(len(items) / actor_count), _MIN_IMAGES_PER_CALL)
         return [items[start : start + shard_size] for start in range(0, len(items), shard_size)]

@@ -6,25 +6,25 @@ from dataclasses import replace
 from threading import Semaphore
 from typing import Any
 
-from capcritic.common.batching import batches_by_weight, in_a_thread
+from capcritic.common.batching import batches_by_weight, run_in_daemon_thread
 from capcritic.common.errors import RequestError
 from capcritic.common.messages import ScoreAnswer, ScoreItem, ScoreRequest
 from capcritic.common.photos import Photo
-from capcritic.common.readers.documents import table_of_pairs
+from capcritic.common.readers.documents import table_from_pairs
 from capcritic.reward_server.backends.shared import merge_answers
 from capcritic.reward_server.http import limits
 from capcritic.reward_server.http.bodies import ServiceInfo
 from capcritic.reward_server.http.client import RewardClient
-from capcritic.reward_server.rewards.base import combined
-from capcritic.reward_server.rewards.registry import built_in, canonical
+from capcritic.reward_server.rewards.base import combine_fingerprints
+from capcritic.reward_server.rewards.registry import canonical_name, get_built_in_reward
 from capcritic.reward_server.sets.caption_set import CaptionSet
-from capcritic.reward_server.sets.stored_form import named
+from capcritic.reward_server.sets.stored_form import with_content_name
 
 # JSON takes up to six bytes for one character, and the rest is left for keys and punctuation.
-_MAX_CHARACTERS_PER_REQUEST = limits.SCORE_BODY_BYTES // 8
+_MAX_CHARACTERS_PER_REQUEST = limits.MAX_SCORE_BODY_BYTES // 8
 # Even a tiny item or caption counts as this long, so that a request also stays within the service's other limits.
 _MIN_CHARACTERS_PER_ITEM = 1000
-_MIN_CHARACTERS_PER_CAPTION = _MAX_CHARACTERS_PER_REQUEST // limits.CAPTIONS_PER_REQUEST
+_MIN_CHARACTERS_PER_CAPTION = _MAX_CHARACTERS_PER_REQUEST // limits.MAX_CAPTIONS_PER_REQUEST
 # Base64 takes four bytes for every three, so five bytes of a photo fit in the eight that a character is allowed.
 _PHOTO_BYTES_PER_CHARACTER = 5
 _MAX_CONCURRENT_REQUESTS = 2
@@ -75,11 +75,11 @@ class RemoteRewards:
         info = self.info
         request = self._attach_photos(request)
 
-        fingerprints = [info.fingerprints.get(canonical(name), "") for name in request.rewards]
+        fingerprints = [info.fingerprints.get(canonical_name(name), "") for name in request.rewards]
         pinned_fields = {
             "reference_set": request.reference_set or info.reference_set,
             "scorer_version": info.scorer_version,
-            "encoder": combined(fingerprints) or None,
+            "encoder": combine_fingerprints(fingerprints) or None,
         }
 
         batches = list(batches_by_weight(request.items, _size_in_characters, _MAX_CHARACTERS_PER_REQUEST))
@@ -99,7 +99,7 @@ class RemoteRewards:
             with self._request_slots:
                 return self.answer(request)
 
-        return in_a_thread(wait_for_slot_and_answer)
+        return run_in_daemon_thread(wait_for_slot_and_answer)
 
     def upload(self, data: CaptionSet, label: str) -> str:
         """Stores a set's references on the service, and returns the name that requests must use for the set.
@@ -108,7 +108,7 @@ class RemoteRewards:
         stay here, and each request carries those that it needs.
         """
         if data.references:
-            without_photos = named(replace(data, photos=()))
+            without_photos = with_content_name(replace(data, photos=()))
             set_name = self._get_or_create_set(without_photos, label)
         else:
             set_name = data.name
@@ -129,7 +129,7 @@ class RemoteRewards:
         If the request's set was never sent to the service, the set's name and the image ids are removed too.
         """
         photos = self._photos_by_set.get(request.reference_set or "", {})
-        sends_photos = bool(photos) and any("photo" in built_in(name).needs for name in request.rewards)
+        sends_photos = bool(photos) and any("photo" in get_built_in_reward(name).needs for name in request.rewards)
         service_has_set = request.reference_set not in self._photo_only_sets
         if service_has_set and not sends_photos:
             return request
@@ -148,7 +148,7 @@ class RemoteRewards:
         with suppress(RequestError):
             return self._client.get_set(data.name).reference_set
 
-        references = table_of_pairs(zip(data.ids, data.references, strict=True), "references")
+        references = table_from_pairs(zip(data.ids, data.references, strict=True), "references")
         image_vectors = None
         if data.image_vectors is not None:
             image_vectors = dict(zip(data.ids, data.image_vectors, strict=True))
@@ -167,7 +167,7 @@ class RemoteRewards:
         return summary.reference_set
 
 
-def is_a_url(source: object) -> bool:
+def is_service_url(source: object) -> bool:
     return isinstance(source, str) and "://" in source
 
 

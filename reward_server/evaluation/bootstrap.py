@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from capcritic.reward_server.evaluation.metrics import Measured
-from capcritic.reward_server.rewards.base import Table
+from capcritic.reward_server.evaluation.metrics import MetricMeasurement
+from capcritic.reward_server.rewards.base import FloatArray
 
 CONFIDENCE = 0.95
 # The statistics of many systems do not fit in a processor's cache, so each pass over them serves this many resamples.
@@ -46,7 +46,7 @@ class Comparison:
     """One image's two predictions and one of its references, as they were scored."""
 
 
-def resampled(measured: Sequence[Measured], resamples: int, seed: int) -> list[Table]:
+def bootstrap_scores(measured: Sequence[MetricMeasurement], resamples: int, seed: int) -> list[FloatArray]:
     """Returns, for each measurement, its corpus score in every bootstrap resample.
 
     A resample draws images with replacement. All the measurements get the same draws, which makes the bootstrap paired.
@@ -72,13 +72,13 @@ def resampled(measured: Sequence[Measured], resamples: int, seed: int) -> list[T
     return scores
 
 
-def interval_of(scores: Table) -> tuple[float, float]:
+def percentile_interval(scores: FloatArray) -> tuple[float, float]:
     """Returns the percentile confidence interval of a score, from its value in each resample."""
     low, high = np.quantile(scores, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]).tolist()
     return low, high
 
 
-def difference(a: Measured, b: Measured, gaps: Table) -> Difference:
+def paired_bootstrap_test(a: MetricMeasurement, b: MetricMeasurement, gaps: FloatArray) -> Difference:
     """Tests the difference between two systems. `gaps` holds B's score minus A's in each resample."""
     gaps = np.where(np.abs(gaps) < _ROUNDING_TOLERANCE, 0, gaps)
     rarer_side_count = int(min((gaps <= 0).sum(), (gaps >= 0).sum()))
@@ -86,4 +86,6 @@ def difference(a: Measured, b: Measured, gaps: Table) -> Difference:
 
     score_a = a.corpus_score()
     score_b = b.corpus_score()
-    return Difference(a=score_a, b=score_b, difference=score_b - score_a, interval=interval_of(gaps), p_value=p_value)
+    return Difference(
+        a=score_a, b=score_b, difference=score_b - score_a, interval=percentile_interval(gaps), p_value=p_value
+    )

@@ -6,18 +6,24 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, Self
 
-from capcritic.common.dataset import FEW_IMAGES
+from capcritic.common.dataset import MIN_RELIABLE_IMAGES
 from capcritic.common.errors import DataError, SettingError
 from capcritic.common.explanations import Explanation
-from capcritic.common.readers import Captions, read_table
-from capcritic.common.readers.options import GUESSED, Reading
+from capcritic.common.readers import CaptionData, read_table
+from capcritic.common.readers.options import DEFAULT_READ_OPTIONS, ReadOptions
 from capcritic.common.readers.rows import ImageId, Row
 from capcritic.common.readers.selection import tables_by_system
 from capcritic.common.readers.table import Table
-from capcritic.common.tokenizer import AUTO, tokenizer_for, tokenizer_named
+from capcritic.common.tokenizer import AUTO, choose_tokenizer, parse_tokenizer_name
 from capcritic.embedder.serving.models import Models, ServerPlan
 from capcritic.embedder.serving.server import ModelServer
-from capcritic.reward_server.evaluation.metrics import Measured, batch_of, measure, metric_key, rewards_needing
+from capcritic.reward_server.evaluation.metrics import (
+    MetricMeasurement,
+    make_metric_batch,
+    measure,
+    metric_key,
+    rewards_needing,
+)
 from capcritic.reward_server.evaluation.pairing import Pair
 from capcritic.reward_server.evaluation.reference_sets import (
     column_values,
@@ -40,12 +46,12 @@ from capcritic.reward_server.evaluation.sources import is_same_source
 from capcritic.reward_server.evaluation.systems import read_and_pair_systems
 from capcritic.reward_server.rewards import calls
 from capcritic.reward_server.rewards.base import Batch, Reward, needed_columns
-from capcritic.reward_server.rewards.language_check import require_readable
-from capcritic.reward_server.rewards.own import Given
+from capcritic.reward_server.rewards.language_check import require_supported_language
 from capcritic.reward_server.rewards.registry import Tables, find_rewards, metric_names
+from capcritic.reward_server.rewards.user_rewards import RewardSpec
 from capcritic.reward_server.scoring.prepared_set import PreparedSet
 from capcritic.reward_server.sets.caption_set import CaptionSet
-from capcritic.reward_server.sets.reading import Images, photos_of
+from capcritic.reward_server.sets.reading import Images, find_row_photos
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,18 +91,18 @@ class Evaluator:
     """Whether the user chose the metrics. If so, one that cannot be computed is an error, and is never left out."""
     tokenizer: str = AUTO
     split: str | None = None
-    idf: Captions | CaptionSet | None = None
+    idf: CaptionData | CaptionSet | None = None
     """A corpus to take document frequencies from, instead of the references that are scored against."""
     skip_unknown: bool = False
     """Whether to leave out predictions for images that have no references, instead of raising an error."""
-    reading: Reading = GUESSED
+    reading: ReadOptions = DEFAULT_READ_OPTIONS
     images: Images | None = None
     """Where to find the photos, for metrics that look at them."""
     stored_columns: CaptionSet | None = None
     """A set to look up the columns that the metrics ask for in, instead of reading them with the references."""
 
     def __post_init__(self) -> None:
-        self.tokenizer = tokenizer_named(self.tokenizer)
+        self.tokenizer = parse_tokenizer_name(self.tokenizer)
         self.read = ""
         self.example = ""
         self.notes: list[str] = []
@@ -106,14 +112,18 @@ class Evaluator:
             calls.require_installed(reward)
 
     @classmethod
-    def of(cls, metrics: Given | Iterable[Given] | None, tables: Tables, device: str = "cpu", **options: Any) -> Self:
+    def from_metrics(
+        cls, metrics: RewardSpec | Iterable[RewardSpec] | None, tables: Tables, device: str = "cpu", **options: Any
+    ) -> Self:
         """Returns an evaluator whose metrics run their models in this process. `tables` has the metrics' settings."""
         rewards = find_rewards(metric_names(metrics), tables, "metric")
         server = ModelServer(ServerPlan(list(rewards.values()), device))
         fingerprints = {name: calls.fingerprint(reward, server.plan.fingerprints) for name, reward in rewards.items()}
         return cls(rewards, server, fingerprints, metrics_were_named=metrics is not None, **options)
 
-    def pair(self, systems: Sequence[Captions], references: Captions, columns: Sequence[str] = ()) -> list[list[Pair]]:
+    def pair(
+        self, systems: Sequence[CaptionData], references: CaptionData, columns: Sequence[str] = ()
+    ) -> list[list[Pair]]:
         """Reads each system's predictions, and returns them paired with their references.
 
         `columns` names each system's column of predictions, if the systems use different columns.
@@ -136,7 +146,7 @@ class Evaluator:
         self.example = paired.example
         return paired.pairs_by_system
 
-    def systems_in(self, predictions: Sequence[Captions], column: str) -> dict[str, Table]:
+    def split_by_system(self, predictions: Sequence[CaptionData], column: str) -> dict[str, Table]:
         """Splits one table of several systems' predictions into a table for each system, by the names in `column`."""
         first, *others = predictions
         if any(not is_same_source(first, other) for other in others):
@@ -144,7 +154,7 @@ class Evaluator:
         table = read_table(first, "predictions", "predictions", self.reading)
         return tables_by_system(table, column, self.reading)
 
-    def evaluate(self, pairs: Sequence[Pair], measured: Mapping[str, Measured] | None = None) -> Evaluation:
+    def evaluate(self, pairs: Sequence[Pair], measured: Mapping[str, MetricMeasurement] | None = None) -> Evaluation:
         """Scores one system. Pass the result of `measure` as `measured`, if there is one, to avoid measuring twice."""
         measured = measured or self.measure(pairs)
 
@@ -163,19 +173,19 @@ class Evaluator:
             example=self.example,
         )
 
-    def measure(self, pairs: Sequence[Pair], system: str = "") -> dict[str, Measured]:
+    def measure(self, pairs: Sequence[Pair], system: str = "") -> dict[str, MetricMeasurement]:
         """Returns each metric's measurement of one system, by the metric's key.
 
         `system` is the name that warnings about these predictions start with, when several systems are compared.
         """
-        prepared = self.set_of(pairs)
-        batch = batch_of([pair.candidate for pair in pairs], prepared.data, self.models)
+        prepared = self.prepared_references(pairs)
+        batch = make_metric_batch([pair.candidate for pair in pairs], prepared.data, self.models)
         self._add_score_warnings(batch, prepared, pairs, system)
 
         measured = measure(batch, prepared.rewards)
         return {metric_key(name, self.rewards): measurement for name, measurement in measured.items()}
 
-    def set_of(self, pairs: Sequence[Pair]) -> PreparedSet:
+    def prepared_references(self, pairs: Sequence[Pair]) -> PreparedSet:
         """Returns the references of these pairs, prepared for the metrics.
 
         Systems that cover the same images share the same row objects, so their set is prepared only once.
@@ -190,8 +200,8 @@ class Evaluator:
 
         They come from the last metric that can tell which words the references do not support.
         """
-        prepared = self.set_of(pairs)
-        batch = batch_of([pairs[index].candidate for index in indices], prepared.data, self.models, indices)
+        prepared = self.prepared_references(pairs)
+        batch = make_metric_batch([pairs[index].candidate for index in indices], prepared.data, self.models, indices)
         for reward, state in reversed(list(prepared.rewards.values())):
             if "references" not in reward.needs:
                 continue
@@ -203,7 +213,7 @@ class Evaluator:
     def signature(self, pairs: Sequence[Pair]) -> str:
         """Returns the line that identifies the settings and references that these pairs' scores depend on."""
         # This comes first, because preparing the set settles the tokenizer and may leave metrics out.
-        prepared = self.set_of(pairs)
+        prepared = self.prepared_references(pairs)
         return format_signature(
             prepared,
             fingerprints=self.fingerprints,
@@ -223,15 +233,15 @@ class Evaluator:
     def _prepare_references(self, rows: Sequence[Row]) -> PreparedSet:
         require_references(rows)
         references = [row.captions for row in rows]
-        self.tokenizer = tokenizer_for(chain.from_iterable(references), self.tokenizer)
+        self.tokenizer = choose_tokenizer(chain.from_iterable(references), self.tokenizer)
 
         if self.idf is None and have_identical_references(references):
             cause = "one image" if len(rows) == 1 else "images that all have the same references"
             self._drop_metrics_needing_corpus(cause)
-        require_readable(self.rewards.values(), references)
+        require_supported_language(self.rewards.values(), references)
 
         needs_photos = self.images or rewards_needing("photo", self.rewards)
-        photos = photos_of(rows, self._references, self.images) if needs_photos else ()
+        photos = find_row_photos(rows, self._references, self.images) if needs_photos else ()
         image_ids = [str(row.label) for row in rows]
         columns = column_values(rows, needed_columns(self.rewards.values()), self.stored_columns)
         data = CaptionSet(image_ids, references, photos, self.tokenizer, columns=columns)
@@ -258,7 +268,7 @@ class Evaluator:
 
         corpus = self._idf_corpus or batch.data
         image_count = len(corpus.ids)
-        if image_count < FEW_IMAGES:
+        if image_count < MIN_RELIABLE_IMAGES:
             for name, reward in rewards_needing("corpus", self.rewards).items():
                 warnings.append(few_images_warning(metric_key(name, self.rewards), reward, image_count))
         add_new_notes(self.notes, warnings)

@@ -8,19 +8,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from capcritic.common.errors import DataError, bulleted
+from capcritic.common.errors import DataError, format_indented_list
 from capcritic.common.matching import match_names
 from capcritic.common.readers.kept_columns import attach_kept_columns
-from capcritic.common.readers.keys import Key, Kind, positions
-from capcritic.common.readers.merging import Images, is_grouped, merge_records
-from capcritic.common.readers.names import names_a_counter, plain
-from capcritic.common.readers.options import option
-from capcritic.common.readers.rows import split_named
-from capcritic.common.readers.source import Source
-from capcritic.common.readers.table import KEY
+from capcritic.common.readers.keys import Key, KeyKind, position_key
+from capcritic.common.readers.merging import MergedImages, has_image_key, merge_records
+from capcritic.common.readers.names import is_row_number_name, normalize_column_name
+from capcritic.common.readers.options import format_option
+from capcritic.common.readers.rows import normalize_split_name
+from capcritic.common.readers.source import CaptionSource
+from capcritic.common.readers.table import KEY_COLUMN
 
 # Keys of these kinds are known to identify images, and not captions or rows.
-_IMAGE_KEY_KINDS = (Kind.FILE, Kind.IMAGE_ID)
+_IMAGE_KEY_KINDS = (KeyKind.FILE, KeyKind.IMAGE_ID)
 
 
 class References:
@@ -29,14 +29,14 @@ class References:
     Each way of merging is cached, so that all systems get the very same `Row` objects.
     """
 
-    def __init__(self, source: Source, kept_columns: Sequence[str] = ()) -> None:
+    def __init__(self, source: CaptionSource, kept_columns: Sequence[str] = ()) -> None:
         self.source = source
         self._kept_columns = kept_columns
-        self._images_by_key: dict[Key | None, Images] = {}
+        self._images_by_key: dict[Key | None, MergedImages] = {}
 
-    def images(self, key: Key) -> Images:
+    def images(self, key: Key) -> MergedImages:
         """Returns the records merged by `key`, unless the source itself says which records belong to one image."""
-        grouping_key = None if is_grouped(self.source) else key
+        grouping_key = None if has_image_key(self.source) else key
         if grouping_key not in self._images_by_key:
             images = merge_records(self.source, grouping_key)
             attach_kept_columns([(self.source, images)], self._kept_columns)
@@ -48,10 +48,10 @@ class References:
 class Join:
     """One way to match the predictions' records with the references' images, by a key of each."""
 
-    predictions: Source
+    predictions: CaptionSource
     prediction_key: Key
     reference_key: Key
-    images: Images
+    images: MergedImages
     """The references, merged into one row for each image."""
     matched_images: Sequence[int | None]
     """The index in `images.rows` for each record of the predictions, or None if the record matches no image."""
@@ -81,9 +81,9 @@ class Join:
     def is_by_row_number(self) -> bool:
         """Whether either key is declared to be a row number, or the values suggest that they are only row numbers."""
         keys = (self.prediction_key, self.reference_key)
-        if self.has_row_number_key or all(key.counts_rows for key in keys):
+        if self.has_row_number_key or all(key.is_row_counter for key in keys):
             return True
-        return any(key.counts_rows and key.kind not in _IMAGE_KEY_KINDS for key in keys)
+        return any(key.is_row_counter and key.kind not in _IMAGE_KEY_KINDS for key in keys)
 
     @property
     def has_matching_image_keys(self) -> bool:
@@ -100,7 +100,7 @@ class Join:
         return False
 
 
-def choose_join(predictions: Source, references: References, split: str | None) -> Join:
+def choose_join(predictions: CaptionSource, references: References, split: str | None) -> Join:
     """Returns the join that matches best. Raises `DataError` if there is none, or if two good joins disagree."""
     if predictions.table is references.source.table:
         return _join_within_table(predictions, references)
@@ -120,7 +120,7 @@ def choose_join(predictions: Source, references: References, split: str | None) 
     return best
 
 
-def _join_within_table(predictions: Source, references: References) -> Join:
+def _join_within_table(predictions: CaptionSource, references: References) -> Join:
     """Joins a table that holds both sides.
 
     Each record has its own references, so a key only says which records belong to one image. The first key that gives
@@ -131,10 +131,10 @@ def _join_within_table(predictions: Source, references: References) -> Join:
         images = references.images(key)
         join = Join(
             predictions,
-            prediction_key=images.named_by,
-            reference_key=images.named_by,
+            prediction_key=images.id_key,
+            reference_key=images.id_key,
             images=images,
-            matched_images=images.owners,
+            matched_images=images.image_indices,
         )
         if join.is_one_to_one:
             return join
@@ -143,25 +143,25 @@ def _join_within_table(predictions: Source, references: References) -> Join:
     return joins[0]
 
 
-def _grouping_keys(source: Source) -> list[Key]:
+def _grouping_keys(source: CaptionSource) -> list[Key]:
     """Returns the keys that may say which of a table's records belong to one image, likeliest first."""
-    keys = source.keys.all
-    if is_grouped(source):
+    keys = source.keys.candidates
+    if has_image_key(source):
         return keys[:1]
 
     id_keys = []
     for key in keys:
-        if key.kind is not Kind.UNNAMED and not _is_row_number(key) and None not in key.values:
+        if key.kind is not KeyKind.UNNAMED and not _is_row_number(key) and None not in key.values:
             id_keys.append(key)
     if id_keys:
         return id_keys
-    return [*keys, positions(len(source.table))]
+    return [*keys, position_key(len(source.table))]
 
 
-def _candidate_joins(predictions: Source, references: References, split: str | None) -> list[Join]:
+def _candidate_joins(predictions: CaptionSource, references: References, split: str | None) -> list[Join]:
     joins = []
-    for prediction_key in predictions.keys.all:
-        for reference_key in _most_similar_first(references.source.keys.all, prediction_key):
+    for prediction_key in predictions.keys.candidates:
+        for reference_key in _most_similar_first(references.source.keys.candidates, prediction_key):
             join = _try_join(predictions, prediction_key, references, reference_key, split)
             if join is None:
                 continue
@@ -181,28 +181,28 @@ def _most_similar_first(keys: Sequence[Key], target: Key) -> list[Key]:
 
 
 def _have_same_name(first: Key, second: Key) -> bool:
-    return plain(first.name) == plain(second.name)
+    return normalize_column_name(first.name) == normalize_column_name(second.name)
 
 
 def _is_row_number(key: Key) -> bool:
     """Returns whether the key is the records' position, or a column whose name says that it numbers the rows."""
-    return key.kind is Kind.POSITION or (key.kind is Kind.ID and names_a_counter(key.name))
+    return key.kind is KeyKind.POSITION or (key.kind is KeyKind.ID and is_row_number_name(key.name))
 
 
 def _is_consecutive_row_number(key: Key) -> bool:
     """Returns whether the key is a row number that counts up without gaps, and so says no more than the order."""
-    return _is_row_number(key) and key.counts_rows
+    return _is_row_number(key) and key.is_row_counter
 
 
 def _try_join(
-    predictions: Source, prediction_key: Key, references: References, reference_key: Key, split: str | None
+    predictions: CaptionSource, prediction_key: Key, references: References, reference_key: Key, split: str | None
 ) -> Join | None:
     """Returns the join on these two keys, or None if they cannot be identifying the same things."""
-    if not is_grouped(references.source) and None in reference_key.values:
+    if not has_image_key(references.source) and None in reference_key.values:
         return None
     images = references.images(reference_key)
     if split:
-        split = split_named(split)
+        split = normalize_split_name(split)
 
     predictions_are_numbered = _is_consecutive_row_number(prediction_key)
     references_are_numbered = _is_consecutive_row_number(reference_key)
@@ -211,12 +211,12 @@ def _try_join(
 
     if predictions_are_numbered or references_are_numbered:
         other_key = reference_key if predictions_are_numbered else prediction_key
-        if Kind.POSITION in (prediction_key.kind, reference_key.kind):
-            if other_key.counts_rows and _may_be_row_number(other_key):
+        if KeyKind.POSITION in (prediction_key.kind, reference_key.kind):
+            if other_key.is_row_counter and _may_be_row_number(other_key):
                 return _join_by_position(predictions, prediction_key, images, reference_key, split)
             return None
         # The keys of a dict or a Series may be an index into the other side's rows.
-        if other_key.name != KEY and not _may_be_row_number(other_key):
+        if other_key.name != KEY_COLUMN and not _may_be_row_number(other_key):
             return None
 
     return _join_by_value(predictions, prediction_key, images, reference_key, split)
@@ -224,26 +224,26 @@ def _try_join(
 
 def _may_be_row_number(key: Key) -> bool:
     """Returns whether the key may be matched with row numbers. Real ids may not, since they can be equal by chance."""
-    counts_from_zero = key.counts_rows and str(key.values[0]) == "0"
+    counts_from_zero = key.is_row_counter and str(key.values[0]) == "0"
     return _is_row_number(key) or counts_from_zero
 
 
 def _join_by_position(
-    predictions: Source, prediction_key: Key, images: Images, reference_key: Key, split: str | None
+    predictions: CaptionSource, prediction_key: Key, images: MergedImages, reference_key: Key, split: str | None
 ) -> Join | None:
     """Matches the nth prediction with the nth record of the references, or returns None if that would be unsafe."""
     # If the references have real ids, their order means nothing, unless both sides have the same numbering column.
-    if images.named_by is not reference_key and not _have_same_name(prediction_key, reference_key):
+    if images.id_key is not reference_key and not _have_same_name(prediction_key, reference_key):
         return None
 
-    matched_images = [image for image in images.owners if not split or images.rows[image].split == split]
+    matched_images = [image for image in images.image_indices if not split or images.rows[image].split == split]
     if len(matched_images) != len(prediction_key.values):
         return None
     return Join(predictions, prediction_key, reference_key, images, matched_images)
 
 
 def _join_by_value(
-    predictions: Source, prediction_key: Key, images: Images, reference_key: Key, split: str | None
+    predictions: CaptionSource, prediction_key: Key, images: MergedImages, reference_key: Key, split: str | None
 ) -> Join | None:
     """Matches records whose keys have the same value, or returns None if the references' key identifies captions."""
     image_by_id = _index_images(images, reference_key, split)
@@ -255,14 +255,14 @@ def _join_by_value(
     prediction_ids = [None if value is None else str(value) for value in prediction_key.values]
     matches = match_names(prediction_ids, image_by_id)
     return Join(
-        predictions, prediction_key, reference_key, images, matched_images=matches.found, is_exact=matches.by_id
+        predictions, prediction_key, reference_key, images, matched_images=matches.positions, is_exact=matches.by_id
     )
 
 
-def _index_images(images: Images, key: Key, split: str | None) -> dict[str, int | None]:
+def _index_images(images: MergedImages, key: Key, split: str | None) -> dict[str, int | None]:
     """Maps each of the key's values in the split to its image's index, or to None if two images share the value."""
     image_by_id: dict[str, int | None] = {}
-    distinct_records = dict.fromkeys(zip(key.values, images.owners, strict=True))
+    distinct_records = dict.fromkeys(zip(key.values, images.image_indices, strict=True))
     for value, image in distinct_records:
         if value is None or (split and images.rows[image].split != split):
             continue
@@ -293,7 +293,7 @@ def _is_superseded(join: Join, candidates: Sequence[Join]) -> bool:
     return False
 
 
-def _conflicting_joins_error(joins: Sequence[Join], predictions: Source, references: Source) -> DataError:
+def _conflicting_joins_error(joins: Sequence[Join], predictions: CaptionSource, references: CaptionSource) -> DataError:
     descriptions = []
     for join in joins:
         records = zip(join.prediction_key.values, join.matched_images, strict=True)
@@ -303,16 +303,17 @@ def _conflicting_joins_error(joins: Sequence[Join], predictions: Source, referen
         )
     return DataError(
         f"{predictions.name} and {references.name} can be paired in ways that contradict each other:"
-        f"{bulleted(descriptions)}\n"
-        f"Say which column names the image with {option('id-column')}, twice if the files differ."
+        f"{format_indented_list(descriptions)}\n"
+        f"Say which column names the image with {format_option('id-column')}, twice if the files differ."
     )
 
 
-def _no_join_error(predictions: Source, references: Source) -> DataError:
+def _no_join_error(predictions: CaptionSource, references: CaptionSource) -> DataError:
     if _has_no_ids(predictions) and _has_no_ids(references):
         return DataError(
             f"There are {len(predictions.table):,} predictions and {len(references.table):,} lists of references, and "
-            f"no ids. Give one list of references for each prediction, or name a column with {option('id-column')}."
+            "no ids. Give one list of references for each prediction, "
+            f"or name a column with {format_option('id-column')}."
         )
 
     if _has_no_ids(predictions) or _has_no_ids(references):
@@ -321,15 +322,15 @@ def _no_join_error(predictions: Source, references: Source) -> DataError:
         cause = "No column of ids is in both."
     descriptions = [_describe_keys(predictions), _describe_keys(references)]
     return DataError(
-        f"{cause} Give predictions and references both without ids, or both with:{bulleted(descriptions)}\n"
-        f"To name a column of ids, give {option('id-column')}."
+        f"{cause} Give predictions and references both without ids, or both with:{format_indented_list(descriptions)}\n"
+        f"To name a column of ids, give {format_option('id-column')}."
     )
 
 
-def _has_no_ids(source: Source) -> bool:
-    return all(_is_row_number(key) for key in source.keys.all)
+def _has_no_ids(source: CaptionSource) -> bool:
+    return all(_is_row_number(key) for key in source.keys.candidates)
 
 
-def _describe_keys(source: Source) -> str:
-    keys = [f"{key}, such as {key.values[0]!r:.60}" for key in source.keys.all]
+def _describe_keys(source: CaptionSource) -> str:
+    keys = [f"{key}, such as {key.values[0]!r:.60}" for key in source.keys.candidates]
     return f"{source.name} has {', '.join(keys)}"

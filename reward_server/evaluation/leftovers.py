@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from itertools import chain, product
 from os.path import commonprefix
 
-from capcritic.common.completions import caption_in
+from capcritic.common.completions import extract_caption
 from capcritic.common.completions.setting import MAX_PATTERN_CHARACTERS
 from capcritic.common.console import excerpt
 from capcritic.common.errors import DataError
-from capcritic.common.readers.options import option
-from capcritic.common.readers.prose import share
-from capcritic.common.readers.source import Source, predictions_as_written
+from capcritic.common.readers.options import format_option
+from capcritic.common.readers.prose import fraction_passing
+from capcritic.common.readers.source import CaptionSource, read_raw_predictions
 from capcritic.reward_server.evaluation.pairing import Pair
 
 _SAMPLE_SIZE = 200
@@ -55,7 +55,7 @@ _PATTERN_ENDS = (
 )
 
 
-def require_no_leftovers(pairs: Sequence[Pair], source: Source) -> None:
+def require_no_leftovers(pairs: Sequence[Pair], source: CaptionSource) -> None:
     """Raises `DataError` if the predictions have text around their captions that would be scored with them."""
     if source.reading.extract is not True:
         # Any setting but the default means that the user has chosen what to score.
@@ -76,7 +76,7 @@ def require_no_leftovers(pairs: Sequence[Pair], source: Source) -> None:
     advice = _suggest_extract_option(source, predictions)
     raise DataError(
         f"The predictions in {source.name} {leftover}, which would be scored too. One is {excerpt(predictions[0])}.\n"
-        f"{advice} To score them as they are, give {option('extract', 'tags')}."
+        f"{advice} To score them as they are, give {format_option('extract', 'tags')}."
     )
 
 
@@ -85,9 +85,9 @@ def _describe_leftover(captions: Sequence[str]) -> str | None:
     prefix = _shared_prefix(captions)
     if prefix:
         return f"all start with {excerpt(prefix)}"
-    if share(captions, _PROMPT.match) >= 0.5:
+    if fraction_passing(captions, _PROMPT.match) >= 0.5:
         return "start with a prompt"
-    if len(captions) > 1 and share(captions, _CAPTION_LABEL.search) >= _NEARLY_ALL:
+    if len(captions) > 1 and fraction_passing(captions, _CAPTION_LABEL.search) >= _NEARLY_ALL:
         return "have a label for their caption, and text before it"
     if _have_similar_last_lines(captions):
         return "all end with the same kind of line"
@@ -135,10 +135,10 @@ def _have_similar_last_lines(captions: Sequence[str]) -> bool:
     return has_letters and not has_other_labels
 
 
-def _suggest_extract_option(source: Source, predictions: Sequence[str]) -> str:
+def _suggest_extract_option(source: CaptionSource, predictions: Sequence[str]) -> str:
     """Returns advice with the pattern that removes least, among those that leave a clean caption in every row."""
-    raw_predictions = chain.from_iterable(predictions_as_written(source.table, source.columns))
-    texts = [text for text in raw_predictions if caption_in(text).caption]
+    raw_predictions = chain.from_iterable(read_raw_predictions(source.table, source.columns))
+    texts = [text for text in raw_predictions if extract_caption(text).caption]
     stride = len(texts) // _SAMPLE_SIZE + 1
     sample = texts[::stride]
 
@@ -152,8 +152,10 @@ def _suggest_extract_option(source: Source, predictions: Sequence[str]) -> str:
     for pattern in sorted(characters_kept, key=lambda pattern: -characters_kept[pattern]):
         captions = _extract_clean_captions(texts, pattern)
         if captions:
-            return f"To score {excerpt(captions[0])} and the like, give {option('extract', shlex.quote(pattern))}."
-    return f"To score a part of each, give {option('extract', 'PATTERN')}, whose first group is the caption."
+            return (
+                f"To score {excerpt(captions[0])} and the like, give {format_option('extract', shlex.quote(pattern))}."
+            )
+    return f"To score a part of each, give {format_option('extract', 'PATTERN')}, whose first group is the caption."
 
 
 def _candidate_patterns(predictions: Sequence[str]) -> list[str]:
@@ -180,9 +182,9 @@ def _candidate_patterns(predictions: Sequence[str]) -> list[str]:
 
 def _extract_clean_captions(texts: Sequence[str], pattern: str) -> list[str]:
     """Returns the caption that the pattern finds in each text, or [] if any is empty or still has a leftover."""
-    captions = [caption_in(text, pattern).caption.strip() for text in texts]
+    captions = [extract_caption(text, pattern).caption.strip() for text in texts]
     for caption in captions:
-        if not caption or caption_in(caption).caption != caption or _PROMPT.match(caption):
+        if not caption or extract_caption(caption).caption != caption or _PROMPT.match(caption):
             return []
     if _describe_leftover(captions):
         return []

@@ -10,21 +10,21 @@ from numpy.typing import ArrayLike
 from capcritic.embedder.serving.models import Models
 from capcritic.embedder.serving.server import NO_MODELS
 from capcritic.reward_server.rewards import calls
-from capcritic.reward_server.rewards.base import Reward, Table
+from capcritic.reward_server.rewards.base import FloatArray, Reward
 from capcritic.reward_server.rewards.batch import Batch
 from capcritic.reward_server.rewards.protocols import SummedReward
-from capcritic.reward_server.rewards.traits import title_of
+from capcritic.reward_server.rewards.traits import reward_title
 from capcritic.reward_server.scoring.prepared_set import PreparedReward
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 
 @dataclass(frozen=True)
-class Measured:
+class MetricMeasurement:
     """One metric's measurement of one system."""
 
-    statistics: Table
+    statistics: FloatArray
     """A row for each image. The sum of any images' rows is the row of those images as a corpus."""
-    score: Callable[[Table], Table]
+    score: Callable[[FloatArray], FloatArray]
     """The function that returns a score for each row of statistics."""
 
     def corpus_score(self) -> float:
@@ -35,7 +35,7 @@ class Measured:
         return self.score(self.statistics).tolist()
 
 
-def batch_of(
+def make_metric_batch(
     captions: Sequence[str], data: CaptionSet, models: Models = NO_MODELS, images: Sequence[int] | None = None
 ) -> Batch:
     """Returns a batch in which caption `i` describes image number `images[i]`, or by default image number `i`."""
@@ -54,33 +54,33 @@ def batch_of(
     )
 
 
-def measure(batch: Batch, rewards: Mapping[str, PreparedReward]) -> dict[str, Measured]:
+def measure(batch: Batch, rewards: Mapping[str, PreparedReward]) -> dict[str, MetricMeasurement]:
     """Measures the batch by each reward, and by each of its parts under the key `REWARD.PART`."""
     measured = {}
     for name, (reward, state) in rewards.items():
         statistics = calls.statistics(reward, batch, state)
         if statistics is not None:
-            measured[name] = Measured(statistics, partial(calls.from_statistics, reward))
+            measured[name] = MetricMeasurement(statistics, partial(calls.from_statistics, reward))
         if isinstance(reward, SummedReward):
             # It has no parts, and its `score` would only compute the statistics again.
             continue
 
         scores = calls.score(reward, batch, state)
         if statistics is None:
-            measured[name] = mean_of(scores.values)
+            measured[name] = mean_measurement(scores.values)
         for part, values in scores.parts.items():
-            measured[f"{name}.{part}"] = mean_of(values)
+            measured[f"{name}.{part}"] = mean_measurement(values)
     return measured
 
 
 def metric_key(name: str, rewards: Mapping[str, Reward]) -> str:
     """Returns the key that a reward, or a `REWARD.PART`, has in the results, such as `CIDEr` for `cider`."""
     if name in rewards:
-        return title_of(rewards[name], name)
+        return reward_title(rewards[name], name)
 
     reward_name, _, part = name.rpartition(".")
     if reward_name in rewards:
-        return f"{title_of(rewards[reward_name], reward_name)}.{part}"
+        return f"{reward_title(rewards[reward_name], reward_name)}.{part}"
     return name
 
 
@@ -89,11 +89,11 @@ def rewards_needing(need: str, rewards: Mapping[str, Reward]) -> dict[str, Rewar
     return {name: reward for name, reward in rewards.items() if need in reward.needs}
 
 
-def mean_of(values: ArrayLike) -> Measured:
+def mean_measurement(values: ArrayLike) -> MetricMeasurement:
     """Returns the measurement whose corpus score is the mean of these numbers, one for each image."""
     sums_and_counts = np.column_stack([values, np.ones_like(values)])
-    return Measured(sums_and_counts, _sum_over_count)
+    return MetricMeasurement(sums_and_counts, _sum_over_count)
 
 
-def _sum_over_count(rows: Table) -> Table:
+def _sum_over_count(rows: FloatArray) -> FloatArray:
     return rows[:, 0] / rows[:, 1]

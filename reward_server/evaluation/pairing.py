@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from capcritic.common.errors import DataError, listed
-from capcritic.common.readers import of_split, require_split
-from capcritic.common.readers.keys import Key, Kind
-from capcritic.common.readers.mixed_rows import require_one_kind_of_row
-from capcritic.common.readers.names import plain
-from capcritic.common.readers.options import option
-from capcritic.common.readers.rows import ImageId, Row, split_named
-from capcritic.common.readers.source import Source
+from capcritic.common.errors import DataError, format_name_list
+from capcritic.common.readers import filter_by_split, require_split
+from capcritic.common.readers.keys import Key, KeyKind
+from capcritic.common.readers.mixed_rows import require_no_mixed_rows
+from capcritic.common.readers.names import normalize_column_name
+from capcritic.common.readers.options import format_option
+from capcritic.common.readers.rows import ImageId, Row, normalize_split_name
+from capcritic.common.readers.source import CaptionSource
 from capcritic.reward_server.evaluation.joining import Join, References, choose_join
 
 
@@ -47,7 +47,7 @@ class _RecordGroups:
 
 
 def pair_predictions(
-    predictions: Source, references: References, split: str | None, skip_unknown: bool, notes: list[str]
+    predictions: CaptionSource, references: References, split: str | None, skip_unknown: bool, notes: list[str]
 ) -> Pairing:
     """Pairs one system's predictions with their references. Warnings for the user are appended to `notes`.
 
@@ -55,13 +55,13 @@ def pair_predictions(
     """
     reference_source = references.source
     if split and predictions.table is not reference_source.table:
-        predictions = _select_split(predictions, split_named(split))
+        predictions = _select_split(predictions, normalize_split_name(split))
     require_split(reference_source.splits or (), split, reference_source.name)
 
     join = choose_join(predictions, references, split)
     _require_unmixed_tables(join, reference_source)
     image_ids = _prediction_ids(join)
-    split_rows = of_split(join.images.rows, split, reference_source.name)
+    split_rows = filter_by_split(join.images.rows, split, reference_source.name)
 
     split_name = split_rows[0].split if split else None
     records = _group_records(join, references, split_name)
@@ -91,43 +91,43 @@ def pair_predictions(
     return Pairing(_make_ids_distinct(pairs), join)
 
 
-def _select_split(predictions: Source, split: str) -> Source:
+def _select_split(predictions: CaptionSource, split: str) -> CaptionSource:
     """Returns only the predictions for `split`, if they have splits. Each split may number its images from 0."""
     splits = predictions.table.splits or ()
     if split not in splits:
         return predictions
-    return predictions.only([record for record, record_split in enumerate(splits) if record_split == split])
+    return predictions.take_rows([record for record, record_split in enumerate(splits) if record_split == split])
 
 
-def _require_unmixed_tables(join: Join, references: Source) -> None:
+def _require_unmixed_tables(join: Join, references: CaptionSource) -> None:
     """Raises `DataError` if either table mixes rows of several kinds, such as those of several models."""
     predictions = join.predictions
     if predictions.table is references.table:
         # One table's rows are chosen for both sides at once.
-        require_one_kind_of_row(predictions, join.matched_images, None)
-        require_one_kind_of_row(references, join.images.owners, None)
+        require_no_mixed_rows(predictions, join.matched_images, None)
+        require_no_mixed_rows(references, join.images.image_indices, None)
     else:
         # Two tables may each have their own `model` column.
-        require_one_kind_of_row(predictions, join.matched_images, references)
-        require_one_kind_of_row(references, join.images.owners, predictions)
+        require_no_mixed_rows(predictions, join.matched_images, references)
+        require_no_mixed_rows(references, join.images.image_indices, predictions)
 
 
 def _prediction_ids(join: Join) -> list[ImageId]:
     """Returns the id to report for each record. It is the record's own id, even if the join was by file name."""
     values = join.prediction_key.values
     id_key = _find_id_key(join.predictions)
-    if id_key and join.prediction_key.kind is Kind.FILE and None not in id_key.values:
+    if id_key and join.prediction_key.kind is KeyKind.FILE and None not in id_key.values:
         has_one_id_per_file = len(set(id_key.values)) == len(set(values))
         if has_one_id_per_file:
             values = id_key.values
     return ["" if value is None else value for value in values]
 
 
-def _find_id_key(source: Source) -> Key | None:
+def _find_id_key(source: CaptionSource) -> Key | None:
     if source.keys.image_id:
         return source.keys.image_id
-    for key in source.keys.all:
-        if plain(key.name) == "id":
+    for key in source.keys.candidates:
+        if normalize_column_name(key.name) == "id":
             return key
     return None
 
@@ -155,7 +155,7 @@ def _group_records(join: Join, references: References, split: str | None) -> _Re
 
 
 def _check_one_prediction_per_image(
-    predictions: Source, records: _RecordGroups, image_ids: Sequence[ImageId], notes: list[str]
+    predictions: CaptionSource, records: _RecordGroups, image_ids: Sequence[ImageId], notes: list[str]
 ) -> list[str]:
     """Returns error messages about images that have no prediction, or several different ones.
 
@@ -178,36 +178,38 @@ def _check_one_prediction_per_image(
 
     problems = []
     if conflicting_records:
-        ids = listed([image_ids[record] for record in conflicting_records])
+        ids = format_name_list([image_ids[record] for record in conflicting_records])
         problems.append(
             f"{len(conflicting_records):,} id(s) have more than one prediction (duplicates): {ids}. "
             f"See {predictions.table.place(conflicting_records[0])}. "
             "Are the two arguments swapped, or are these lists of words or of beams?"
         )
     if empty_records:
-        ids = listed([image_ids[record] for record in empty_records])
+        ids = format_name_list([image_ids[record] for record in empty_records])
         problems.append(f"{len(empty_records):,} id(s) have an empty list for a prediction: {ids}.")
     if copy_count:
         notes.append(f"{predictions.name}: {copy_count:,} identical repeat(s) of a prediction count once.")
     return problems
 
 
-def _describe_unknown_ids(join: Join, records: _RecordGroups, references: Source) -> str:
+def _describe_unknown_ids(join: Join, records: _RecordGroups, references: CaptionSource) -> str:
     all_ids = join.prediction_key.values
     unknown_ids = [all_ids[record] for record in records.unknown]
-    return f"{len(unknown_ids):,} of {len(all_ids):,} ids are not in {references.name}: {listed(unknown_ids)}."
+    return (
+        f"{len(unknown_ids):,} of {len(all_ids):,} ids are not in {references.name}: {format_name_list(unknown_ids)}."
+    )
 
 
-def _unknown_ids_advice(join: Join, records: _RecordGroups, references: Source, split: str | None) -> str:
+def _unknown_ids_advice(join: Join, records: _RecordGroups, references: CaptionSource, split: str | None) -> str:
     example_id = next((value for value in join.reference_key.values if value is not None), None)
     advice = f"The references have ids such as {example_id!r:.80} (their {join.reference_key})."
 
     has_several_splits = len(set(references.splits or ())) > 1
     if has_several_splits and not split:
         advice += " If each of their splits has its own numbers, give --split."
-    has_other_keys = len(join.predictions.keys.all) + len(references.keys.all) > 2
+    has_other_keys = len(join.predictions.keys.candidates) + len(references.keys.candidates) > 2
     if has_other_keys:
-        advice += f" To pair by another column, give {option('id-column')}."
+        advice += f" To pair by another column, give {format_option('id-column')}."
     if records.by_image:
         advice += " To score the rest, give --skip-unknown (skip_unknown=True)."
     return advice
@@ -226,7 +228,7 @@ def _build_pairs(join: Join, records: _RecordGroups, image_ids: Sequence[ImageId
 def _matched_by_name_note(join: Join, records: _RecordGroups) -> str:
     image, image_records = next(iter(records.by_image.items()))
     prediction_id = join.prediction_key.values[image_records[0]]
-    reference_record = join.images.owners.index(image)
+    reference_record = join.images.image_indices.index(image)
     reference_id = join.reference_key.values[reference_record]
     return f"Images were matched by name: {prediction_id!r} is {reference_id!r}."
 
@@ -241,7 +243,7 @@ def _partial_coverage_note(pairs: Sequence[Pair], rows: Sequence[Row], system: s
         return f"{coverage} They are the {split} split."
 
     missing = [row.label for row in rows if id(row) not in scored_rows]
-    return f"{coverage} Missing ({len(missing):,}): {listed(missing)}."
+    return f"{coverage} Missing ({len(missing):,}): {format_name_list(missing)}."
 
 
 def _make_ids_distinct(pairs: list[Pair]) -> list[Pair]:

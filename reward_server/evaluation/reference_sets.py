@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 
 from capcritic.common.dataset import MIN_SCORED_IMAGES
-from capcritic.common.errors import DataError, listed
-from capcritic.common.readers import Captions, as_far_as_it_applies, read_table
+from capcritic.common.errors import DataError, format_name_list
+from capcritic.common.readers import CaptionData, drop_absent_reference_columns, read_table
 from capcritic.common.readers.merging import merge_records
-from capcritic.common.readers.mixed_rows import require_one_kind_of_row
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.mixed_rows import require_no_mixed_rows
+from capcritic.common.readers.options import ReadOptions
 from capcritic.common.readers.rows import Row
-from capcritic.common.readers.source import Source
+from capcritic.common.readers.source import CaptionSource
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.evaluation.metrics import rewards_needing
 from capcritic.reward_server.evaluation.score_warnings import count_references_with_words, wrong_tokenizer_warning
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.scoring.prepared_set import PreparedReward, PreparedSet, prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
-from capcritic.reward_server.sets.reading import columns_of
+from capcritic.reward_server.sets.reading import collect_columns
 
 
 def require_references(rows: Sequence[Row]) -> None:
@@ -40,7 +40,7 @@ def require_words_in_references(data: CaptionSet, rows: Sequence[Row]) -> None:
 
 
 def _no_usable_reference_error(rows: Sequence[Row], advice: str | None = None) -> DataError:
-    labels = listed([row.label for row in rows])
+    labels = format_name_list([row.label for row in rows])
     message = f"{len(rows):,} image(s) have no reference with a word in it: {labels}. See {rows[0].place}."
     if advice:
         message += f" {advice}"
@@ -55,26 +55,26 @@ def have_identical_references(references: Sequence[Sequence[str]]) -> bool:
 def column_values(rows: Sequence[Row], names: Sequence[str], stored_set: CaptionSet | None) -> dict[str, list[Any]]:
     """Returns each image's value in the named columns, from `stored_set` if there is one, or else from the rows."""
     if stored_set is None or not names:
-        return columns_of(rows)
+        return collect_columns(rows)
 
     # If a column is missing, the images are not looked up, so that the error that `column` raises comes first.
     image_numbers = []
     if all(name in stored_set.columns for name in names):
-        image_numbers = stored_set.numbers_of([str(row.label) for row in rows]).tolist()
+        image_numbers = stored_set.image_numbers([str(row.label) for row in rows]).tolist()
     return {name: stored_set.column(name, image_numbers) for name in names}
 
 
-def load_idf_corpus(idf: Captions | CaptionSet, reading: Reading, tokenizer: str) -> CaptionSet:
+def load_idf_corpus(idf: CaptionData | CaptionSet, reading: ReadOptions, tokenizer: str) -> CaptionSet:
     """Returns the corpus to take document frequencies from, tokenized with `tokenizer`."""
     if isinstance(idf, CaptionSet):
         if idf.tokenizer == tokenizer:
             return idf
         return idf.derived(_retokenize, tokenizer)
 
-    table = read_table(idf, "idf", "references", reading.for_another_file())
-    source = Source.of(table, "references", as_far_as_it_applies(reading, table))
+    table = read_table(idf, "idf", "references", reading.for_secondary_file())
+    source = CaptionSource.from_table(table, "references", drop_absent_reference_columns(reading, table))
     images = merge_records(source)
-    require_one_kind_of_row(source, images.owners)
+    require_no_mixed_rows(source, images.image_indices)
 
     rows = [row for row in images.rows if row.captions]
     if len(rows) < MIN_SCORED_IMAGES:

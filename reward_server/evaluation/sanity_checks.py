@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 
-from capcritic.common.errors import DataError, listed
-from capcritic.common.readers.options import option
+from capcritic.common.errors import DataError, format_name_list
+from capcritic.common.readers.options import format_option
 from capcritic.common.readers.prose import word_count
-from capcritic.common.readers.roles import other_text_columns, shown
-from capcritic.common.readers.source import Source
+from capcritic.common.readers.roles import format_column_examples, possible_prediction_columns
+from capcritic.common.readers.source import CaptionSource
 from capcritic.reward_server.evaluation.pairing import Pair
 
 _SAMPLE_SIZE = 200
@@ -17,7 +17,7 @@ _MAX_CHARACTERS_COMPARED = 500
 
 
 def check_predictions(
-    pairs: Sequence[Pair], predictions: Source, references: Source, column_was_named: bool
+    pairs: Sequence[Pair], predictions: CaptionSource, references: CaptionSource, column_was_named: bool
 ) -> list[str]:
     """Returns warnings if the predictions do not look like a model's captions.
 
@@ -36,7 +36,7 @@ def check_predictions(
     if _look_like_labels(sample):
         warnings.append(
             f"The predictions in {predictions.name} look like ids, numbers or labels, not captions, such as "
-            f"{sample[0].candidate[:60]!r}. To read another column, give {option('prediction-column')}."
+            f"{sample[0].candidate[:60]!r}. To read another column, give {format_option('prediction-column')}."
         )
     elif _are_all_the_same(pairs):
         warnings.append(
@@ -55,17 +55,18 @@ def _normalize(text: str) -> str:
     return re.sub(r"\W+", "", text[:_MAX_CHARACTERS_COMPARED]).lower()
 
 
-def _require_no_other_text_column(predictions: Source, references: Source, finding: str) -> None:
+def _require_no_other_text_column(predictions: CaptionSource, references: CaptionSource, finding: str) -> None:
     used_columns = list(predictions.columns)
     if references.table is predictions.table:
         used_columns.extend(references.columns)
 
-    other_columns = other_text_columns(predictions.table, used_columns)
+    other_columns = possible_prediction_columns(predictions.table, used_columns)
     if other_columns:
-        examples = shown(predictions.table, [*other_columns, *predictions.columns])
+        examples = format_column_examples(predictions.table, [*other_columns, *predictions.columns])
         raise DataError(
-            f"{finding}, so {listed(predictions.columns)} seems to be the truth, and the predictions another column:"
-            f"{examples}\nSay which with {option('prediction-column')}."
+            f"{finding}, so {format_name_list(predictions.columns)} seems to be the truth, "
+            "and the predictions another column:"
+            f"{examples}\nSay which with {format_option('prediction-column')}."
         )
 
 

@@ -6,14 +6,14 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from capcritic.common.errors import listed
+from capcritic.common.errors import format_name_list
 from capcritic.common.readers.rows import Row
-from capcritic.common.sentences import MOST_SENTENCES, has_too_many_sentences
-from capcritic.common.tokenizer import unsplit_warning
+from capcritic.common.sentences import MAX_SENTENCES, has_too_many_sentences
+from capcritic.common.tokenizer import unsuitable_tokenizer_warning
 from capcritic.reward_server.evaluation.pairing import Pair
 from capcritic.reward_server.rewards import calls
 from capcritic.reward_server.rewards.base import Batch, Reward
-from capcritic.reward_server.rewards.traits import title_of, traits_of
+from capcritic.reward_server.rewards.traits import get_traits, reward_title
 from capcritic.reward_server.scoring.prepared_set import PreparedSet
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
@@ -28,7 +28,7 @@ def add_new_notes(notes: list[str], new_notes: Iterable[str]) -> None:
 def explain_corpus_need(reward: Reward) -> str:
     """Returns why a metric needs a corpus of many images, and how to give it one."""
     return (
-        f"{traits_of(reward).corpus_reason}. "
+        f"{get_traits(reward).corpus_reason}. "
         "Give a larger corpus, such as the training set, as --idf FILE, or as idf= to capcritic.evaluate."
     )
 
@@ -41,12 +41,12 @@ def few_images_warning(key: str, reward: Reward, image_count: int) -> str:
 
 def wrong_tokenizer_warning(captions: Sequence[str], tokenizer: str) -> str | None:
     """Returns a warning if the tokenizer cannot split these captions into words."""
-    return unsplit_warning(captions, tokenizer, '--tokenizer unicode, or tokenizer="unicode"')
+    return unsuitable_tokenizer_warning(captions, tokenizer, '--tokenizer unicode, or tokenizer="unicode"')
 
 
 def tokenizer_warnings(batch: Batch, rewards: Iterable[Reward], tokenizer: str) -> list[str]:
     """Returns a warning if a metric reads tokens, and the tokenizer does not suit the predictions or references."""
-    if not any(traits_of(reward).reads_tokens for reward in rewards):
+    if not any(get_traits(reward).reads_tokens for reward in rewards):
         return []
 
     captions = [*batch.captions, *chain.from_iterable(batch.data.references)]
@@ -67,7 +67,7 @@ def wordless_reference_warnings(data: CaptionSet, rows: Sequence[Row]) -> list[s
     if not images:
         return []
 
-    labels = listed([rows[image].label for image in images])
+    labels = format_name_list([rows[image].label for image in images])
     return [
         f"{len(images):,} image(s) have a reference with no word in it, which counts as it does in pycocoevalcap: "
         f"{labels}."
@@ -86,14 +86,16 @@ def _empty_prediction_warnings(batch: Batch, pairs: Sequence[Pair]) -> list[str]
     image_ids = [pair.image_id for pair, tokens in zip(pairs, batch.tokenized, strict=True) if not tokens]
     if not image_ids:
         return []
-    return [f"{len(image_ids):,} prediction(s) have no word, and score as saying nothing: {listed(image_ids)}."]
+    return [
+        f"{len(image_ids):,} prediction(s) have no word, and score as saying nothing: {format_name_list(image_ids)}."
+    ]
 
 
 def _long_prediction_warnings(prepared: PreparedSet, pairs: Sequence[Pair]) -> list[str]:
     sentence_metrics = []
     for name, (reward, _) in prepared.rewards.items():
-        if traits_of(reward).reads_sentences:
-            sentence_metrics.append(title_of(reward, name))
+        if get_traits(reward).reads_sentences:
+            sentence_metrics.append(reward_title(reward, name))
     if not sentence_metrics:
         return []
 
@@ -101,6 +103,6 @@ def _long_prediction_warnings(prepared: PreparedSet, pairs: Sequence[Pair]) -> l
     if not image_ids:
         return []
     return [
-        f"{len(image_ids):,} prediction(s) have over {MOST_SENTENCES} sentences, and are empty for "
-        f"{', '.join(sentence_metrics)}: {listed(image_ids)}."
+        f"{len(image_ids):,} prediction(s) have over {MAX_SENTENCES} sentences, and are empty for "
+        f"{', '.join(sentence_metrics)}: {format_name_list(image_ids)}."
     ]

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from capcritic.common.completions import Extract
 from capcritic.common.completions.setting import is_pattern
-from capcritic.common.readers.rows import split_named
+from capcritic.common.readers.rows import normalize_split_name
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.settings import set_setting_names
-from capcritic.reward_server.rewards.traits import traits_of
+from capcritic.reward_server.rewards.traits import get_traits
 from capcritic.reward_server.scoring.prepared_set import PreparedSet
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
@@ -35,7 +35,7 @@ def format_signature(
         # `derived` caches the digest, since a server uses one large corpus for many evaluations.
         fields["idf"] = idf_corpus.derived(_digest_references) if idf_corpus else "refs"
     if split:
-        fields["split"] = split_named(split)
+        fields["split"] = normalize_split_name(split)
     if is_pattern(extract):
         fields["extract"] = _digest_groups([[extract]])
     elif extract is not True:
@@ -59,7 +59,7 @@ def _describe_metric(reward: Reward, fingerprint: str) -> str:
     per_set_settings = {name: value for name, value in reward.settings if name in per_set_names}
     digest = _digest_groups([[fingerprint, repr(per_set_settings)]])
 
-    model_name = traits_of(reward).cited_model
+    model_name = get_traits(reward).cited_model
     return f"{model_name}@{digest}" if model_name else digest
 
 

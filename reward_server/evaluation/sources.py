@@ -10,20 +10,23 @@ from os.path import isfile
 from pathlib import Path
 
 from capcritic.common.errors import DataError, SettingError
-from capcritic.common.readers import Captions, read_table, require_named_keys
-from capcritic.common.readers.collated import require_by_image
-from capcritic.common.readers.exports import with_caption_fields
-from capcritic.common.readers.options import Reading
-from capcritic.common.readers.roles import both_columns, other_text_columns
-from capcritic.common.readers.source import Source
+from capcritic.common.readers import CaptionData, read_table, require_named_columns
+from capcritic.common.readers.collated import require_not_transposed
+from capcritic.common.readers.exports import add_caption_path_columns
+from capcritic.common.readers.options import ReadOptions
+from capcritic.common.readers.roles import choose_prediction_and_reference_columns, possible_prediction_columns
+from capcritic.common.readers.source import CaptionSource
 from capcritic.common.readers.table import Table
 
 _MAX_FILES_NAMED = 3
 
 
 def read_sources(
-    systems: Sequence[Captions], system_readings: Sequence[Reading], references: Captions, reference_reading: Reading
-) -> tuple[list[Source], Source]:
+    systems: Sequence[CaptionData],
+    system_readings: Sequence[ReadOptions],
+    references: CaptionData,
+    reference_reading: ReadOptions,
+) -> tuple[list[CaptionSource], CaptionSource]:
     """Returns a source for each system, and one for the references.
 
     Each system has its own read options, which may name its column. If a system's predictions are in the references'
@@ -33,29 +36,36 @@ def read_sources(
     is_references_input = [is_same_source(system, references) for system in systems]
 
     # Systems whose predictions are in the references' table, by their position, with their read options.
-    shared_readings: dict[int, Reading] = {}
+    shared_readings: dict[int, ReadOptions] = {}
     for index, table in enumerate(system_tables):
         if _holds_both_sides(table, reference_table, is_references_input[index]):
             shared_readings[index] = system_readings[index]
     reference_table, shared_readings = _add_nested_caption_columns(reference_table, shared_readings)
-    shared_columns = {index: both_columns(reference_table, reading)[0] for index, reading in shared_readings.items()}
+    shared_columns = {
+        index: choose_prediction_and_reference_columns(reference_table, reading)[0]
+        for index, reading in shared_readings.items()
+    }
 
     if shared_readings:
         first_reading = next(iter(shared_readings.values()))
         prediction_columns = []
         for columns in shared_columns.values():
             prediction_columns.extend(columns)
-        _, reference_columns = both_columns(reference_table, first_reading, prediction_columns)
-        reference_source = Source.of(reference_table, "references", first_reading, reference_columns)
+        _, reference_columns = choose_prediction_and_reference_columns(
+            reference_table, first_reading, prediction_columns
+        )
+        reference_source = CaptionSource.from_table(reference_table, "references", first_reading, reference_columns)
     else:
-        reference_source = Source.of(reference_table, "references", reference_reading)
+        reference_source = CaptionSource.from_table(reference_table, "references", reference_reading)
 
     sources = []
     for index, table in enumerate(system_tables):
         if index in shared_readings:
-            sources.append(Source.of(reference_table, "predictions", shared_readings[index], shared_columns[index]))
+            sources.append(
+                CaptionSource.from_table(reference_table, "predictions", shared_readings[index], shared_columns[index])
+            )
         else:
-            sources.append(Source.of(table, "predictions", system_readings[index]))
+            sources.append(CaptionSource.from_table(table, "predictions", system_readings[index]))
 
     for source, is_same_input in zip(sources, is_references_input, strict=True):
         if is_same_input:
@@ -63,7 +73,7 @@ def read_sources(
     return sources, reference_source
 
 
-def is_same_source(first: Captions, second: Captions) -> bool:
+def is_same_source(first: CaptionData, second: CaptionData) -> bool:
     """Returns whether two inputs are the same file or the same object."""
     if isinstance(first, str | PathLike) and isinstance(second, str | PathLike):
         return Path(first).samefile(second)
@@ -71,7 +81,10 @@ def is_same_source(first: Captions, second: Captions) -> bool:
 
 
 def _read_tables(
-    systems: Sequence[Captions], system_readings: Sequence[Reading], references: Captions, reference_reading: Reading
+    systems: Sequence[CaptionData],
+    system_readings: Sequence[ReadOptions],
+    references: CaptionData,
+    reference_reading: ReadOptions,
 ) -> tuple[list[Table], Table]:
     """Returns a table for each system, and one table of all the references."""
     reference_tables = []
@@ -82,11 +95,11 @@ def _read_tables(
         system_tables.append(read_table(system, "predictions", "predictions", reading))
 
     if isinstance(references, list | tuple):
-        require_by_image(references, len(system_tables[0]))
-    require_named_keys([*system_tables, *reference_tables], reference_reading)
+        require_not_transposed(references, len(system_tables[0]))
+    require_named_columns([*system_tables, *reference_tables], reference_reading)
 
-    if all(table.is_lines for table in reference_tables):
-        line_systems = [index for index, table in enumerate(system_tables) if table.is_lines]
+    if all(table.is_caption_per_line for table in reference_tables):
+        line_systems = [index for index, table in enumerate(system_tables) if table.is_caption_per_line]
         line_tables = [system_tables[index] for index in line_systems]
         aligned_tables = _align_lines(line_tables + reference_tables)
         for position, index in enumerate(line_systems):
@@ -95,7 +108,7 @@ def _read_tables(
     return system_tables, _combine_reference_tables(reference_tables)
 
 
-def _split_into_files(references: Captions) -> list[Captions]:
+def _split_into_files(references: CaptionData) -> list[CaptionData]:
     """Returns the items of a list of files. Any other input, such as a list of captions, is the only item."""
     if isinstance(references, list | tuple) and references and all(_is_path(item) for item in references):
         return list(references)
@@ -113,20 +126,20 @@ def _holds_both_sides(system_table: Table, reference_table: Table, is_same_input
     if system_table.columns != reference_table.columns:
         return False
     # Equal tables from two inputs count as one only if they have enough columns of text for both sides.
-    return is_same_input or len(other_text_columns(reference_table, [])) > 1
+    return is_same_input or len(possible_prediction_columns(reference_table, [])) > 1
 
 
-def _add_nested_caption_columns(table: Table, readings: dict[int, Reading]) -> tuple[Table, dict[int, Reading]]:
+def _add_nested_caption_columns(table: Table, readings: dict[int, ReadOptions]) -> tuple[Table, dict[int, ReadOptions]]:
     """Adds columns for both sides' captions where they are nested in the records, and updates the read options."""
     updated_readings = {}
     for index, reading in readings.items():
-        table, reading = with_caption_fields(table, "predictions", reading)
-        table, reading = with_caption_fields(table, "references", reading)
+        table, reading = add_caption_path_columns(table, "predictions", reading)
+        table, reading = add_caption_path_columns(table, "references", reading)
         updated_readings[index] = reading
     return table, updated_readings
 
 
-def _require_both_sides(predictions: Source, references: Source) -> None:
+def _require_both_sides(predictions: CaptionSource, references: CaptionSource) -> None:
     """Raises `DataError` if an input that was given as both sides yields the same captions for both."""
     if predictions.table is not references.table and _caption_texts(predictions) == _caption_texts(references):
         raise DataError(
@@ -134,7 +147,7 @@ def _require_both_sides(predictions: Source, references: Source) -> None:
         )
 
 
-def _caption_texts(source: Source) -> list[str]:
+def _caption_texts(source: CaptionSource) -> list[str]:
     return [" ".join(captions) for captions in source.captions if any(captions)]
 
 
@@ -148,14 +161,14 @@ def _combine_reference_tables(tables: Sequence[Table]) -> Table:
     if len(tables) > _MAX_FILES_NAMED:
         name += " + ..."
 
-    if len(tables) > 1 and all(table.is_lines for table in tables):
+    if len(tables) > 1 and all(table.is_caption_per_line for table in tables):
         columns = {f"caption_{number}": table.columns["caption"] for number, table in enumerate(tables, start=1)}
         return replace(tables[0], source=name, columns=columns)
 
     column_sets = {frozenset(table.columns) for table in tables}
-    if any(table.is_lines for table in tables[1:]) or len(column_sets) > 1:
+    if any(table.is_caption_per_line for table in tables[1:]) or len(column_sets) > 1:
         raise SettingError(f"{name}: several files of references must all be plain lines, or have the same columns.")
-    return Table.joined(tables, name)
+    return Table.concatenate(tables, name)
 
 
 def _align_lines(tables: Sequence[Table]) -> list[Table]:
@@ -169,14 +182,14 @@ def _align_lines(tables: Sequence[Table]) -> list[Table]:
     if any(len(table) < max_length for table in tables):
         caption_counts = {len(rows) for rows in filled_rows}
         if len(caption_counts) == 1:
-            return [table.only(rows) for table, rows in zip(tables, filled_rows, strict=True)]
-        if any(len(table) + table.spare_lines < max_length for table in tables):
+            return [table.take_rows(rows) for table, rows in zip(tables, filled_rows, strict=True)]
+        if any(len(table) + table.trailing_blank_lines < max_length for table in tables):
             counts = ", ".join(f"{table.source} has {len(table):,}" for table in tables)
             raise DataError(f"Files without ids are paired line by line, so they need as many lines: {counts}.")
 
     # Lines that are blank in every file are dropped.
     kept_rows = sorted(set().union(*filled_rows))
-    return [_pad_with_blank_lines(table, max_length).only(kept_rows) for table in tables]
+    return [_pad_with_blank_lines(table, max_length).take_rows(kept_rows) for table in tables]
 
 
 def _non_blank_rows(table: Table) -> list[int]:

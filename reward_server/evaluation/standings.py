@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from capcritic.common.errors import DataError, SettingError, listed
+from capcritic.common.errors import DataError, SettingError, format_name_list
 from capcritic.reward_server.evaluation.bootstrap import (
     CONFIDENCE,
     Comparison,
     Difference,
-    difference,
-    interval_of,
-    resampled,
+    bootstrap_scores,
+    paired_bootstrap_test,
+    percentile_interval,
 )
 from capcritic.reward_server.evaluation.evaluator import Evaluator
-from capcritic.reward_server.evaluation.metrics import Measured
+from capcritic.reward_server.evaluation.metrics import MetricMeasurement
 from capcritic.reward_server.evaluation.pairing import Pair
-from capcritic.reward_server.rewards.base import Table
+from capcritic.reward_server.rewards.base import FloatArray
 
 MAX_SYSTEMS = 100
 _MIN_RESAMPLES = 100
@@ -55,7 +55,7 @@ class Standings:
     signature: str
     pairs: dict[str, list[Pair]]
     """Each system's pairs, for the images that all systems cover."""
-    measured: dict[str, dict[str, Measured]]
+    measured: dict[str, dict[str, MetricMeasurement]]
     """The measurements behind the cells, by the system's name and then by the metric's key."""
 
     @property
@@ -70,7 +70,7 @@ class Standings:
         first_pairs = next(iter(self.pairs.values()))
         return len(first_pairs)
 
-    def of_two(self, evaluator: Evaluator) -> Comparison:
+    def to_comparison(self, evaluator: Evaluator) -> Comparison:
         """Returns a table of exactly two systems as the `Comparison` of the second against the first."""
         _, second_row = self.rows.values()
         return Comparison(
@@ -83,7 +83,7 @@ class Standings:
         )
 
 
-def standings_of(
+def compute_standings(
     evaluator: Evaluator, systems: Mapping[str, list[Pair]], resamples: int | None, seed: int
 ) -> Standings:
     """Scores the systems on the images that they all cover, and tests each against the first.
@@ -146,18 +146,18 @@ def _keep_shared_images(systems: Mapping[str, list[Pair]], notes: list[str]) -> 
         left_out = [pair.image_id for pair in pairs if id(pair.references) not in shared_rows]
         if left_out:
             where = f"only in {name}" if len(systems) == 2 else f"in {name} but not in every system"
-            notes.append(f"{len(left_out):,} image(s) are {where}, and are left out: {listed(left_out)}.")
+            notes.append(f"{len(left_out):,} image(s) are {where}, and are left out: {format_name_list(left_out)}.")
     return shared_pairs
 
 
 def _build_rows(
-    measured: Mapping[str, Mapping[str, Measured]], resamples: int, seed: int
+    measured: Mapping[str, Mapping[str, MetricMeasurement]], resamples: int, seed: int
 ) -> dict[str, dict[str, Cell]]:
     # One bootstrap covers every system and metric, so that they all get the same resamples.
-    all_measurements: list[Measured] = []
+    all_measurements: list[MetricMeasurement] = []
     for system_measurements in measured.values():
         all_measurements.extend(system_measurements.values())
-    all_resampled_scores = resampled(all_measurements, resamples, seed)
+    all_resampled_scores = bootstrap_scores(all_measurements, resamples, seed)
 
     keys = list(next(iter(measured.values())))
     rows: dict[str, dict[str, Cell]] = {name: {} for name in measured}
@@ -170,7 +170,7 @@ def _build_rows(
     return rows
 
 
-def _build_column(measurements: Sequence[Measured], resampled_scores: Sequence[Table]) -> list[Cell]:
+def _build_column(measurements: Sequence[MetricMeasurement], resampled_scores: Sequence[FloatArray]) -> list[Cell]:
     """Returns one metric's cell for each system."""
     scores = [measurement.corpus_score() for measurement in measurements]
     best_score = max(scores) if len(scores) > 1 else None
@@ -178,15 +178,15 @@ def _build_column(measurements: Sequence[Measured], resampled_scores: Sequence[T
     tests = []
     for system in range(1, len(measurements)):
         gaps = resampled_scores[system] - resampled_scores[0]
-        tests.append(difference(measurements[0], measurements[system], gaps))
-    corrected_p_values = holm([test.p_value for test in tests])
+        tests.append(paired_bootstrap_test(measurements[0], measurements[system], gaps))
+    corrected_p_values = holm_correction([test.p_value for test in tests])
 
     cells = []
     for system, score in enumerate(scores):
         is_first = system == 0
         cell = Cell(
             score=score,
-            interval=interval_of(resampled_scores[system]),
+            interval=percentile_interval(resampled_scores[system]),
             is_best=score == best_score,
             against_first=None if is_first else tests[system - 1],
             corrected_p=None if is_first else corrected_p_values[system - 1],
@@ -195,7 +195,7 @@ def _build_column(measurements: Sequence[Measured], resampled_scores: Sequence[T
     return cells
 
 
-def holm(p_values: Sequence[float]) -> list[float]:
+def holm_correction(p_values: Sequence[float]) -> list[float]:
     """Returns the p-values after the Holm-Bonferroni correction, in the same order.
 
     The smallest of n is multiplied by n, the next by n - 1 and so on, and none may fall below one before it.

@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 
 from capcritic.common.console import excerpt
 from capcritic.common.errors import SettingError
-from capcritic.common.readers import Captions
-from capcritic.common.readers.options import Reading
-from capcritic.common.readers.source import Source, summary_of
+from capcritic.common.readers import CaptionData
+from capcritic.common.readers.options import ReadOptions
+from capcritic.common.readers.source import CaptionSource, summarize_reference_counts
 from capcritic.reward_server.evaluation.joining import References
 from capcritic.reward_server.evaluation.leftovers import require_no_leftovers
 from capcritic.reward_server.evaluation.pairing import Pair, Pairing, pair_predictions
 from capcritic.reward_server.evaluation.sanity_checks import check_predictions
 from capcritic.reward_server.evaluation.score_warnings import add_new_notes
 from capcritic.reward_server.evaluation.sources import read_sources
-from capcritic.reward_server.sets.reading import keeping_columns
+from capcritic.reward_server.sets.reading import with_kept_columns
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,10 @@ class PairedSystems:
 
 
 def read_and_pair_systems(
-    systems: Sequence[Captions],
-    references: Captions,
+    systems: Sequence[CaptionData],
+    references: CaptionData,
     *,
-    reading: Reading,
+    reading: ReadOptions,
     prediction_columns: Sequence[str],
     kept_columns: Sequence[str],
     split: str | None,
@@ -45,8 +45,8 @@ def read_and_pair_systems(
     """
     system_readings = []
     for system_reading in _reading_per_system(reading, prediction_columns, len(systems)):
-        system_readings.append(keeping_columns(system_reading, kept_columns, are_required=True))
-    reference_reading = keeping_columns(reading, kept_columns, are_required=True)
+        system_readings.append(with_kept_columns(system_reading, kept_columns, are_required=True))
+    reference_reading = with_kept_columns(reading, kept_columns, are_required=True)
 
     sources, reference_source = read_sources(systems, system_readings, references, reference_reading)
     for source in [*sources, reference_source]:
@@ -68,7 +68,9 @@ def read_and_pair_systems(
     )
 
 
-def _reading_per_system(reading: Reading, prediction_columns: Sequence[str], system_count: int) -> list[Reading]:
+def _reading_per_system(
+    reading: ReadOptions, prediction_columns: Sequence[str], system_count: int
+) -> list[ReadOptions]:
     if len(prediction_columns) > system_count:
         raise SettingError("Give --prediction-column once for all systems, or once for each.")
     if len(prediction_columns) > 1:
@@ -77,13 +79,15 @@ def _reading_per_system(reading: Reading, prediction_columns: Sequence[str], sys
     return [reading] * system_count
 
 
-def _format_summary(sources: Sequence[Source], reference_source: Source, pairings: Sequence[Pairing]) -> str:
+def _format_summary(
+    sources: Sequence[CaptionSource], reference_source: CaptionSource, pairings: Sequence[Pairing]
+) -> str:
     predictions = []
     for source, pairing in zip(sources, pairings, strict=True):
-        predictions.append(source.described(pairing.join.prediction_key))
+        predictions.append(source.describe(pairing.join.prediction_key))
 
-    references = reference_source.described(pairings[0].join.reference_key)
-    counts = summary_of([pair.references.captions for pair in pairings[0].pairs])
+    references = reference_source.describe(pairings[0].join.reference_key)
+    counts = summarize_reference_counts([pair.references.captions for pair in pairings[0].pairs])
     return f"Read {' and '.join(predictions)} against {references}: {counts}."
 
 

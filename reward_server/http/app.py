@@ -18,18 +18,18 @@ from pydantic import BaseModel
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from capcritic.common.errors import RequestError
-from capcritic.common.messages import SET_NAME, ScoreAnswer, ScoreRequest
+from capcritic.common.messages import SET_NAME_PATTERN, ScoreAnswer, ScoreRequest
 from capcritic.reward_server.http import bodies, openapi
+from capcritic.reward_server.http.access import DOCS_FILES_PATH, Access
 from capcritic.reward_server.http.bodies import SETS_PATH, LimitedRequest, parse_body
-from capcritic.reward_server.http.core import RewardService
-from capcritic.reward_server.http.gate import DOCS_FILES_PATH, Access
 from capcritic.reward_server.http.metrics import Metrics
 from capcritic.reward_server.http.middleware import RequestMiddleware
 from capcritic.reward_server.http.openrlhf_route import OpenRlhfOptions, OpenRlhfRoute, parse_query_options
+from capcritic.reward_server.http.reward_service import RewardService
 from capcritic.reward_server.rewards.base import needed_columns
 from capcritic.reward_server.sets.summary import DamagedSet, SetSummary
 
-_SetNameInPath = Annotated[str, Path(pattern=SET_NAME)]
+_SetNameInPath = Annotated[str, Path(pattern=SET_NAME_PATTERN)]
 _Handler = Callable[[Request], Awaitable[Response]]
 
 
@@ -101,7 +101,7 @@ def _add_reward_routes(app: FastAPI, service: RewardService, metrics: Metrics) -
 
     openrlhf_route = OpenRlhfRoute(
         score=score_and_record,
-        slow_queue=service.lanes.slow_scoring,
+        slow_queue=service.queues.slow_scoring,
         default_extract=service.settings.extract,
         columns=needed_columns(service.settings.rewards.values()),
     )

@@ -15,10 +15,10 @@ from capcritic.common.completions.setting import Extract
 from capcritic.common.errors import RequestError
 from capcritic.common.message_base import Message
 from capcritic.common.messages import Body, Name, References, ScoreItem, ScoreRequest, SetName
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.options import ReadOptions
 from capcritic.reward_server.http import limits
 from capcritic.reward_server.http.limits import MAX_IMAGES_PER_SET, HttpError
-from capcritic.reward_server.rewards.registry import OPTIONS, SetTables
+from capcritic.reward_server.rewards.registry import REQUEST_OPTION_FIELDS, SetTables
 from capcritic.reward_server.sets.summary import DamagedSet, SetSummary
 
 SETS_PATH = "/v1/reference-sets"
@@ -32,7 +32,7 @@ _Weight = Annotated[float, Field(ge=-limits.MAX_REWARD_WEIGHT, le=limits.MAX_REW
 if TYPE_CHECKING:
     _RequestWithRewardOptions = ScoreRequest
 else:
-    _option_fields = {name: (field.annotation, field) for name, field in OPTIONS.items()}
+    _option_fields = {name: (field.annotation, field) for name, field in REQUEST_OPTION_FIELDS.items()}
     _RequestWithRewardOptions = create_model("_RequestWithRewardOptions", __base__=ScoreRequest, **_option_fields)
 
 
@@ -47,12 +47,12 @@ def parse_body(model: type[Body], body: bytes) -> Body:
     try:
         return model.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
     except ValidationError as error:
-        raise messages.explained(error) from None
+        raise messages.to_request_error(error) from None
 
 
 def require_set_name(name: str) -> None:
     """Raises `RequestError` unless `name` has the form of a reference set's name."""
-    if not re.fullmatch(messages.SET_NAME, name):
+    if not re.fullmatch(messages.SET_NAME_PATTERN, name):
         raise RequestError(f"{name!r:.80} is not a reference set's name, which is 32 hexadecimal digits.")
 
 
@@ -65,7 +65,7 @@ class _OpenMessage(BaseModel):
 class LimitedRequest(_RequestWithRewardOptions, extra="forbid", title="ScoreRequest"):
     """A request to score captions, with the rewards to use and their options."""
 
-    items: list[ScoreItem] = Field(max_length=limits.CAPTIONS_PER_REQUEST, fail_fast=True)
+    items: list[ScoreItem] = Field(max_length=limits.MAX_CAPTIONS_PER_REQUEST, fail_fast=True)
     """The captions to score, with one item for each image."""
     rewards: dict[Name, _Weight] = Field(default_factory=lambda: {"cider": 1.0}, min_length=1, max_length=16)
     """The weight of each reward, by name.
@@ -86,10 +86,10 @@ class _RequestWithReferences(Message):
     regular expression, whose first group is the caption inside a prediction.
     """
 
-    def reading_options(self, default_extract: Extract) -> Reading:
+    def reading_options(self, default_extract: Extract) -> ReadOptions:
         """Returns the options for reading this request's texts. `default_extract` is the server's setting."""
         extract = default_extract if self.extract is None else self.extract
-        return Reading.of(reference_separator=self.reference_separator, extract=extract)
+        return ReadOptions.from_keywords(reference_separator=self.reference_separator, extract=extract)
 
 
 class NewSet(_RequestWithReferences, SetTables):
@@ -171,7 +171,7 @@ class OpenRlhfRequest(_OpenMessage):
     Other keys are ignored, since a later OpenRLHF may send more.
     """
 
-    query: list[str] = Field(max_length=limits.CAPTIONS_PER_REQUEST, fail_fast=True)
+    query: list[str] = Field(max_length=limits.MAX_CAPTIONS_PER_REQUEST, fail_fast=True)
     """The prompt and response of each sample, decoded together as one text."""
     prompts: list[str] = Field(fail_fast=True)
     """The prompt of each sample."""

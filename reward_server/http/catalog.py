@@ -21,13 +21,13 @@ from capcritic.reward_server.http.limits import HttpError
 from capcritic.reward_server.http.work_queues import WorkQueues
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.default import default_reward
-from capcritic.reward_server.rewards.language_check import require_readable
-from capcritic.reward_server.rewards.own import is_own
+from capcritic.reward_server.rewards.language_check import require_supported_language
 from capcritic.reward_server.rewards.traits import shares_state
+from capcritic.reward_server.rewards.user_rewards import is_user_reward
 from capcritic.reward_server.scoring.prepared_set import PreparedSet, prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.store import SetStore
-from capcritic.reward_server.sets.stored_form import from_bytes, name_of, to_bytes
+from capcritic.reward_server.sets.stored_form import content_hash_name, from_bytes, to_bytes
 from capcritic.reward_server.sets.summary import DamagedSet, SetSummary, summarize
 
 EMPTY_SET_NAME = ""
@@ -79,7 +79,7 @@ class ServiceSettings:
 
         All the others are called slow rewards. A set is prepared for a slow reward when a request first asks for it.
         """
-        return {name: reward for name, reward in self.rewards.items() if not (reward.models or is_own(name))}
+        return {name: reward for name, reward in self.rewards.items() if not (reward.models or is_user_reward(name))}
 
 
 @dataclass(frozen=True)
@@ -198,7 +198,7 @@ class Catalog:
 
     def _build_and_store(self, data: CaptionSet, label: str | None, as_default: bool) -> tuple[SetSummary, LoadedSet]:
         content = to_bytes(data)
-        name = name_of(content)
+        name = content_hash_name(content)
         summaries = self._store.summaries()
         previous = _find_summary(summaries, name)
         if previous is None and not as_default:
@@ -281,7 +281,7 @@ class Catalog:
                 shared_states = ranked_as.prepared.rewards
 
         def prepare() -> LoadedSet:
-            require_readable(unprepared.values(), data.references)
+            require_supported_language(unprepared.values(), data.references)
             newly_prepared = prepare_set(data, unprepared, self._backend.models, shared_states)
             complete = prepared.with_rewards(newly_prepared.rewards)
             added_bytes = complete.nbytes - base.prepared.nbytes

@@ -13,22 +13,22 @@ from pydantic import BaseModel, ValidationError
 from capcritic.common.completions import extract_for_references
 from capcritic.common.completions.setting import Extract
 from capcritic.common.errors import CapcriticWarning, RequestError, RewardError, SettingError
-from capcritic.common.messages import Baseline, ScoreAnswer, ScoreItem, ScoreRequest, checked
-from capcritic.common.readers import Captions, read_references
-from capcritic.common.readers.options import Reading
+from capcritic.common.messages import Baseline, ScoreAnswer, ScoreItem, ScoreRequest, build_message
+from capcritic.common.readers import CaptionData, read_references
+from capcritic.common.readers.options import ReadOptions
 from capcritic.common.readers.rows import Row
 from capcritic.reward_server.http import bodies, limits
 from capcritic.reward_server.http.bodies import SETS_PATH, EvaluateAnswer, ServiceInfo, require_set_name
 from capcritic.reward_server.http.transport import Transport
-from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import SetTables
+from capcritic.reward_server.rewards.user_rewards import is_user_reward
 from capcritic.reward_server.sets.reading import (
     Images,
-    columns_of,
-    keeping_columns,
+    collect_columns,
+    find_row_photos,
     photos_by_id,
-    photos_of,
-    references_of,
+    references_by_id,
+    with_kept_columns,
 )
 from capcritic.reward_server.sets.summary import SetSummary
 
@@ -56,8 +56,8 @@ class RewardClient:
         until its deadline. The keys default to the environment variables CAPCRITIC_API_KEY and CAPCRITIC_ADMIN_KEY.
         """
         self._transport = Transport(url, deadline, retries)
-        admin_key = key_from("CAPCRITIC_ADMIN_KEY", admin_key)
-        api_key = key_from("CAPCRITIC_API_KEY", api_key)
+        admin_key = read_api_key("CAPCRITIC_ADMIN_KEY", admin_key)
+        api_key = read_api_key("CAPCRITIC_API_KEY", api_key)
         # If there is only one key, it is sent with every call.
         self._api_key = api_key or admin_key
         self._admin_key = admin_key or api_key
@@ -78,7 +78,7 @@ class RewardClient:
         """
         fields.update(items=list(items), reference_set=reference_set, rewards=rewards, baseline=baseline)
         set_fields = {name: value for name, value in fields.items() if value is not None}
-        return self.answer(checked(bodies.LimitedRequest, **set_fields))
+        return self.answer(build_message(bodies.LimitedRequest, **set_fields))
 
     def answer(self, request: ScoreRequest) -> ScoreAnswer:
         """Sends a scoring request that is already built, and returns its answer."""
@@ -93,7 +93,7 @@ class RewardClient:
 
     def create_set(
         self,
-        references: Captions | None = None,
+        references: CaptionData | None = None,
         *,
         images: Images | None = None,
         label: str | None = None,
@@ -120,12 +120,12 @@ class RewardClient:
         for name, value in reading.items():
             if name in SetTables.model_fields:
                 built_in_settings[name] = value
-            elif is_own(name):
+            elif is_user_reward(name):
                 custom_settings[name] = value
             else:
                 reading_keywords[name] = value
         column_names = [columns] if isinstance(columns, str) else columns
-        options = keeping_columns(Reading.of(**reading_keywords), column_names, are_required=True)
+        options = with_kept_columns(ReadOptions.from_keywords(**reading_keywords), column_names, are_required=True)
 
         # The reader adds a line about what it read, and then any warnings.
         reader_messages: list[str] = []
@@ -135,7 +135,7 @@ class RewardClient:
             rows = read_references(references, options, split, reader_messages)
             data_fields = _set_fields_from_rows(rows, references, images)
 
-        request = checked(
+        request = build_message(
             bodies.NewSet,
             **data_fields,
             label=label,
@@ -186,7 +186,7 @@ class RewardClient:
 
         If you have the references yourself, `capcritic.evaluate` does this without a server.
         """
-        request = checked(
+        request = build_message(
             bodies.EvaluateRequest,
             predictions={str(image_id): caption for image_id, caption in predictions.items()},
             reference_set=reference_set,
@@ -221,7 +221,7 @@ class RewardClient:
             raise RewardError(f"{self._transport.url} did not answer as capcritic does: {content[:80]!r}") from error
 
 
-def key_from(variable: str, explicit_key: str | None = None) -> str | None:
+def read_api_key(variable: str, explicit_key: str | None = None) -> str | None:
     """Returns `explicit_key`, or else the key in an environment variable, or None if there is neither."""
     key = (explicit_key or os.environ.get(variable, "")).strip()
     if not (key.isascii() and key.isprintable()):
@@ -237,17 +237,17 @@ def _serialize(request: BaseModel) -> bytes:
         raise RequestError(f"The request cannot be sent: {error}") from None
 
 
-def _set_fields_from_rows(rows: Sequence[Row], source: Captions, images: Images | None) -> dict[str, Any]:
+def _set_fields_from_rows(rows: Sequence[Row], source: CaptionData, images: Images | None) -> dict[str, Any]:
     """Returns the `references` of a new set, with any `columns` and `images`, for rows that were read from `source`."""
-    references_by_id = references_of(rows)
-    image_ids = list(references_by_id)
-    fields: dict[str, Any] = {"references": references_by_id}
+    references = references_by_id(rows)
+    image_ids = list(references)
+    fields: dict[str, Any] = {"references": references}
 
-    columns = columns_of(rows)
+    columns = collect_columns(rows)
     if columns:
         fields["columns"] = {name: dict(zip(image_ids, values, strict=True)) for name, values in columns.items()}
     if images:
-        fields["images"] = dict(zip(image_ids, photos_of(rows, source, images), strict=True))
+        fields["images"] = dict(zip(image_ids, find_row_photos(rows, source, images), strict=True))
     return fields
 
 

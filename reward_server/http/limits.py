@@ -13,16 +13,16 @@ from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS
 MIB = 2**20
 
 # Limits on an HTTP request.
-SCORE_BODY_BYTES = 8 * MIB
+MAX_SCORE_BODY_BYTES = 8 * MIB
 MAX_EVALUATE_BODY_BYTES = 64 * MIB
 MAX_SET_BODY_BYTES = 256 * MIB
-HEADER_BYTES = 64 * 1024
-HEADER_SECONDS = 20
+MAX_HEADER_BYTES = 64 * 1024
+HEADER_TIMEOUT_SECONDS = 20
 # This bounds the number of JSON values. A value can be written in two bytes, but takes twenty times that once parsed.
 MAX_COMMAS_PER_BODY = 16_000_000
 
 # Limits on what one request asks to have scored.
-CAPTIONS_PER_REQUEST = 8192
+MAX_CAPTIONS_PER_REQUEST = 8192
 # The number of captions and references together, if any of the rewards runs a model.
 MAX_TEXTS_FOR_MODELS = 32_768
 MAX_PIXELS_PER_REQUEST = 256_000_000
@@ -69,8 +69,10 @@ def check_workload(request: ScoreRequest, stored_references: Mapping[str, Sequen
     The limit on the body's size is not enough, because a small body can name an image with many long references.
     """
     caption_count = sum(len(item.captions) for item in request.items)
-    if caption_count > CAPTIONS_PER_REQUEST:
-        raise RequestError(f"The request has {caption_count:,} captions, and the limit is {CAPTIONS_PER_REQUEST:,}.")
+    if caption_count > MAX_CAPTIONS_PER_REQUEST:
+        raise RequestError(
+            f"The request has {caption_count:,} captions, and the limit is {MAX_CAPTIONS_PER_REQUEST:,}."
+        )
 
     texts = 0
     characters_read = 0

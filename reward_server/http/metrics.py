@@ -8,9 +8,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from capcritic.common.messages import ScoreAnswer, ScoreRequest
-from capcritic.reward_server.adapters.completions import least_signal
+from capcritic.reward_server.adapters.completions import zero_reward_tolerance
 
-SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
+MULTIPROCESS_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 """The environment variable that makes prometheus_client keep its values in files, so that any worker can sum them."""
 _LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
@@ -48,7 +48,7 @@ class Metrics:
 
     def render(self) -> bytes:
         """Returns the metrics in Prometheus's text format, summed over all the workers if there are several."""
-        if SHARED_FOLDER not in os.environ:
+        if MULTIPROCESS_FOLDER_VARIABLE not in os.environ:
             return generate_latest(self._registry)
         all_workers = CollectorRegistry()
         MultiProcessCollector(all_workers)
@@ -67,7 +67,7 @@ class Metrics:
             rewards += item.rewards
         self._captions.inc(len(rewards))
 
-        tolerance = least_signal(request.rewards)
+        tolerance = zero_reward_tolerance(request.rewards)
         zero_rewards = [reward for reward in rewards if -tolerance <= reward <= tolerance]
         if zero_rewards:
             self._zero_rewards.inc(len(zero_rewards))

@@ -13,10 +13,17 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from capcritic.common.deadline import Deadline
-from capcritic.common.errors import CapcriticError, DataError, DeadlineError, OwnCodeError, RequestError, SettingError
+from capcritic.common.errors import (
+    CapcriticError,
+    DataError,
+    DeadlineError,
+    RequestError,
+    RewardCodeError,
+    SettingError,
+)
 from capcritic.reward_server.http import limits
+from capcritic.reward_server.http.access import DOCS_FILES_PATH, PUBLIC_PATHS, Access
 from capcritic.reward_server.http.bodies import SETS_PATH
-from capcritic.reward_server.http.gate import DOCS_FILES_PATH, PUBLIC_PATHS, Access
 from capcritic.reward_server.http.limits import HttpError
 from capcritic.reward_server.http.metrics import Metrics
 from capcritic.reward_server.http.work_queues import CapacityLimiter
@@ -97,7 +104,7 @@ class RequestMiddleware:
         if path in _LARGE_BODY_LIMITS:
             body_reader = _BodyReader(self._large_body_limiter, _LARGE_BODY_LIMITS[path])
         else:
-            body_reader = _BodyReader(self._small_body_limiter, limits.SCORE_BODY_BYTES)
+            body_reader = _BodyReader(self._small_body_limiter, limits.MAX_SCORE_BODY_BYTES)
 
         seconds = self._deadline_seconds
         if modifies_sets:
@@ -176,7 +183,7 @@ def _error_status(error: Exception) -> int:
         return error.status
     if isinstance(error, RequestError | DataError | SettingError):
         return 422
-    if isinstance(error, OwnCodeError) or not isinstance(error, CapcriticError):
+    if isinstance(error, RewardCodeError) or not isinstance(error, CapcriticError):
         return 500
     if isinstance(error, DeadlineError):
         return 504
@@ -186,6 +193,6 @@ def _error_status(error: Exception) -> int:
 def _describe_without_traceback(error: Exception) -> str:
     """Returns what a client is told of an internal error. Clients must not see tracebacks of the operator's code."""
     cause = f"The server failed with {type(error).__name__}"
-    if isinstance(error, OwnCodeError):
+    if isinstance(error, RewardCodeError):
         cause = str(error).splitlines()[0]  # The first line names the reward, and the traceback follows it.
     return f"{cause.rstrip(':.')}. The server's log has the details."

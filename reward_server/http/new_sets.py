@@ -8,22 +8,22 @@ from typing import Any
 import numpy as np
 
 from capcritic.common.deadline import check_deadline
-from capcritic.common.errors import DataError, listed, needs_extra
+from capcritic.common.errors import DataError, format_name_list, needs_extra
 from capcritic.common.photos import Photo
 from capcritic.common.readers import read_references
-from capcritic.common.readers.documents import table_of_pairs
-from capcritic.common.settings import validated
-from capcritic.common.tokenizer import tokenizer_for
+from capcritic.common.readers.documents import table_from_pairs
+from capcritic.common.settings import validate_settings
+from capcritic.common.tokenizer import choose_tokenizer
 from capcritic.embedder.serving.models import Vectors
 from capcritic.reward_server.http import limits
 from capcritic.reward_server.http.bodies import NewSet
 from capcritic.reward_server.http.catalog import ServiceSettings
 from capcritic.reward_server.http.limits import HttpError
 from capcritic.reward_server.rewards import calls
-from capcritic.reward_server.rewards.own import is_own
-from capcritic.reward_server.rewards.registry import BUILT_IN, set_tables
+from capcritic.reward_server.rewards.registry import BUILT_IN, per_set_settings
+from capcritic.reward_server.rewards.user_rewards import is_user_reward
 from capcritic.reward_server.sets.caption_set import CaptionSet
-from capcritic.reward_server.sets.reading import photos_of, set_of
+from capcritic.reward_server.sets.reading import build_caption_set, find_row_photos
 
 # Fitting the hinge reward squares the numbers of an image vector in float32, which must not overflow.
 _MAX_VECTOR_VALUE = 1e15
@@ -43,13 +43,15 @@ def build_uploaded_set(request: NewSet, server: ServiceSettings) -> tuple[Captio
     # The reader adds a line about what it read, and then any warnings.
     reader_messages: list[str] = []
     if request.references:
-        table = table_of_pairs(request.references.items(), "references")
-        rows = read_references(table, request.reading_options(server.extract), told=reader_messages)
-        data = set_of(rows, tokenizer, image_vectors=image_vectors, settings=settings, ranked_as=request.ranked_as)
-        data = replace(data, photos=photos_of(rows, None, photos) if photos else ())
+        table = table_from_pairs(request.references.items(), "references")
+        rows = read_references(table, request.reading_options(server.extract), messages=reader_messages)
+        data = build_caption_set(
+            rows, tokenizer, image_vectors=image_vectors, settings=settings, ranked_as=request.ranked_as
+        )
+        data = replace(data, photos=find_row_photos(rows, None, photos) if photos else ())
     else:
         data = CaptionSet(
-            ids=list(photos), photos=list(photos.values()), tokenizer=tokenizer_for([], tokenizer), settings=settings
+            ids=list(photos), photos=list(photos.values()), tokenizer=choose_tokenizer([], tokenizer), settings=settings
         )
     return _with_columns(data, request.columns or {}), reader_messages[1:]
 
@@ -69,26 +71,27 @@ def _check_size(request: NewSet) -> None:
 
 def _set_settings(request: NewSet, server: ServiceSettings, has_image_vectors: bool) -> dict[str, dict[str, Any]]:
     """Returns the per-set settings by reward: the server's, with those that the request chooses in their place."""
-    tables = set_tables(server.rewards)
+    tables = per_set_settings(server.rewards)
     requested = request.model_dump(include=set(tables), exclude_unset=True)
     for name, table in (request.reward_settings or {}).items():
-        if name not in tables or not is_own(name):
+        if name not in tables or not is_user_reward(name):
             raise DataError(
                 f"reward_settings: the operator serves no reward {name!r} with settings that a set chooses."
             )
         unknown = sorted(table.keys() - tables[name].keys())
         if unknown:
             raise DataError(
-                f"reward_settings: a set chooses {listed(list(tables[name]))} of {name}, not {listed(unknown)}."
+                f"reward_settings: a set chooses {format_name_list(list(tables[name]))} of {name}, "
+                f"not {format_name_list(unknown)}."
             )
         requested[name] = table
 
     rewards = {**BUILT_IN, **server.rewards}
     for name, table in tables.items():
         table.update(calls.settings_for_upload(rewards[name], requested.get(name) or {}, has_image_vectors))
-        if is_own(name):
+        if is_user_reward(name):
             # A wrong value must fail now, and not in each later request for the stored set.
-            validated(rewards[name].Settings, {**dict(rewards[name].settings), **table}, name)
+            validate_settings(rewards[name].Settings, {**dict(rewards[name].settings), **table}, name)
     return tables
 
 
@@ -98,7 +101,9 @@ def _with_columns(data: CaptionSet, columns: Mapping[str, Mapping[str, Any]]) ->
     for name, value_by_id in columns.items():
         unmatched = sorted(value_by_id.keys() ^ data.ids)
         if unmatched:
-            raise DataError(f"columns.{name} must have the set's ids, but only one of them has {listed(unmatched)}.")
+            raise DataError(
+                f"columns.{name} must have the set's ids, but only one of them has {format_name_list(unmatched)}."
+            )
         values_by_column[name] = [value_by_id[image_id] for image_id in data.ids]
     return replace(data, columns=values_by_column)
 
@@ -106,7 +111,9 @@ def _with_columns(data: CaptionSet, columns: Mapping[str, Mapping[str, Any]]) ->
 def _require_same_ids(field_name: str, by_image_id: Mapping[str, object], reference_ids: Collection[str]) -> None:
     unmatched = sorted(by_image_id.keys() ^ reference_ids)
     if unmatched:
-        raise DataError(f"{field_name} and references must have the same ids, but only one has {listed(unmatched)}.")
+        raise DataError(
+            f"{field_name} and references must have the same ids, but only one has {format_name_list(unmatched)}."
+        )
 
 
 def _check_photos(photos: Mapping[str, Photo], reference_ids: Collection[str]) -> None:

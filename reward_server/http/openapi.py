@@ -9,11 +9,11 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from capcritic.reward_server.http.access import PUBLIC_PATHS
 from capcritic.reward_server.http.bodies import SETS_PATH, EvaluateRequest, LimitedRequest, NewSet, OpenRlhfRequest
-from capcritic.reward_server.http.core import RewardService
-from capcritic.reward_server.http.gate import PUBLIC_PATHS
 from capcritic.reward_server.http.new_sets import build_uploaded_set
-from capcritic.reward_server.sets.stored_form import named
+from capcritic.reward_server.http.reward_service import RewardService
+from capcritic.reward_server.sets.stored_form import with_content_name
 
 _JsonObject = dict[str, Any]
 
@@ -41,7 +41,7 @@ _EXAMPLE_CAPTIONS = ["A dog runs along the sand.", "A cat on a sofa."]
 def complete_document(app: FastAPI, service: RewardService, has_keys: bool) -> None:
     """Completes the app's OpenAPI document. Call it after all the routes have been added."""
     example_set, _ = build_uploaded_set(NewSet(references=_EXAMPLE_REFERENCES), service.settings)
-    example_set_name = named(example_set).name
+    example_set_name = with_content_name(example_set).name
     has_default_set = service.catalog.default is not None
 
     # FastAPI caches this dict and serves it, so it is edited in place.

@@ -13,15 +13,20 @@ from starlette.datastructures import QueryParams
 from capcritic.common.completions.setting import Extract, is_pattern
 from capcritic.common.errors import RequestError
 from capcritic.common.message_base import Message
-from capcritic.common.messages import ExtractField, Name, ScoreAnswer, ScoreRequest, SetName, checked
-from capcritic.common.readers.options import Reading
-from capcritic.reward_server.adapters.completions import Completion, Labels, SignalMonitor, scored
-from capcritic.reward_server.adapters.openrlhf import completions_of, reply_of
+from capcritic.common.messages import ExtractField, Name, ScoreAnswer, ScoreRequest, SetName, build_message
+from capcritic.common.readers.options import ReadOptions
+from capcritic.reward_server.adapters.completions import (
+    Completion,
+    LabelKind,
+    WeakSignalMonitor,
+    build_completion_results,
+)
+from capcritic.reward_server.adapters.openrlhf import build_openrlhf_reply, parse_openrlhf_queries
 from capcritic.reward_server.http.bodies import LimitedRequest, OpenRlhfAnswer, OpenRlhfRequest, parse_body
 from capcritic.reward_server.http.work_queues import WorkQueue
-from capcritic.reward_server.rewards.own import is_own
 from capcritic.reward_server.rewards.registry import BUILT_IN
 from capcritic.reward_server.rewards.request_options import TRAINING_COVERAGE_WEIGHT
+from capcritic.reward_server.rewards.user_rewards import is_user_reward
 
 # A body below this size is parsed in the event loop, and a larger one on a thread.
 _SMALL_BODY_BYTES = 64 * 1024
@@ -41,7 +46,7 @@ class OpenRlhfOptions(Message):
     """
     reference_set: SetName | None = None
     """The name of the reference set to score against. The default is the set that the server was started with."""
-    labels: Labels = "ids"
+    labels: LabelKind = "ids"
     """How to read a label that is a single string: as an image's id (`ids`), or as its one reference (`references`)."""
     end_token: bool = True
     """Whether the end of each caption is scored as one more word."""
@@ -95,14 +100,14 @@ class OpenRlhfRoute:
         self._slow_queue = slow_queue
         self._default_extract = default_extract
         self._columns = columns
-        self._signal_monitor = SignalMonitor()
+        self._signal_monitor = WeakSignalMonitor()
         # A training run is recognised by its reference set and its rewards.
         self._started_runs: set[tuple[str | None, ...]] = set()
 
     async def answer(self, body: bytes, options: OpenRlhfOptions) -> OpenRlhfAnswer:
         """Returns the rewards for the samples in a request's body."""
         extract = self._default_extract if options.extract is None else options.extract
-        reading = Reading.of(reference_separator=options.reference_separator, extract=extract)
+        reading = ReadOptions.from_keywords(reference_separator=options.reference_separator, extract=extract)
         if len(body) < _SMALL_BODY_BYTES and not is_pattern(extract):
             completions, request = self._convert_request(body, options, reading)
         else:
@@ -116,16 +121,16 @@ class OpenRlhfRoute:
         if completions and len(self._started_runs) < _MAX_REMEMBERED_RUNS:
             self._started_runs.add(run_key)
 
-        results = scored(completions, answer.items, answer.rewards or request.rewards)
-        self._signal_monitor.see(completions, results)
-        return OpenRlhfAnswer(**reply_of(results, self._signal_monitor))
+        results = build_completion_results(completions, answer.items, answer.rewards or request.rewards)
+        self._signal_monitor.record_results(completions, results)
+        return OpenRlhfAnswer(**build_openrlhf_reply(results, self._signal_monitor))
 
     def _convert_request(
-        self, body: bytes, options: OpenRlhfOptions, reading: Reading
+        self, body: bytes, options: OpenRlhfOptions, reading: ReadOptions
     ) -> tuple[list[Completion], ScoreRequest]:
         """Returns the completions in OpenRLHF's request, and the scoring request for them."""
         samples = parse_body(OpenRlhfRequest, body)
-        completions = completions_of(
+        completions = parse_openrlhf_queries(
             samples.query, samples.prompts, samples.labels, options.labels, reading, self._columns
         )
         weights = dict(map(_split_name_and_weight, options.reward))
@@ -146,7 +151,7 @@ class OpenRlhfRoute:
         # If `rewards` is left unset, the service chooses the default reward.
         if weights:
             fields["rewards"] = weights
-        return completions, checked(LimitedRequest, **fields)
+        return completions, build_message(LimitedRequest, **fields)
 
 
 def _split_name_and_weight(parameter: str) -> tuple[str, str]:
@@ -155,6 +160,6 @@ def _split_name_and_weight(parameter: str) -> tuple[str, str]:
     if not colon:
         return parameter, "1"
     # A custom reward's name has a colon of its own, as in `module:function`.
-    if is_own(parameter) and name not in BUILT_IN and not weight[0].isdigit():
+    if is_user_reward(parameter) and name not in BUILT_IN and not weight[0].isdigit():
         return parameter, "1"
     return name, weight or "1"

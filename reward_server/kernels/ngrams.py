@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from capcritic.common.compiler import helper, kernel
+from capcritic.common.compiler import kernel, kernel_helper
 
 MAX_ORDER = 4
 # The three parts of a key. The order is stored from 0, for unigrams.
@@ -20,7 +20,7 @@ END_BIT = np.uint64(0b100)
 _HASH_BITS = ~np.uint64(0b111)
 
 # The offset basis and the prime of the 64-bit FNV-1a hash.
-HASH_START = np.uint64(0xCBF29CE484222325)
+FNV_OFFSET_BASIS = np.uint64(0xCBF29CE484222325)
 FNV_PRIME = np.uint64(0x100000001B3)
 _GOLDEN_RATIO_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 # No text has this hash, so a caption cannot spell the end token.
@@ -96,7 +96,7 @@ def table_size(at_least: int) -> int:
     return max(_MIN_TABLE_SIZE, 1 << (at_least - 1).bit_length())
 
 
-@helper
+@kernel_helper
 def find_entry(slots: NDArray[np.int64], keys: NDArray[np.uint64], start: int, key: np.uint64) -> int:
     """Returns the slot that holds the index of `key` in `keys`, or else the free slot where that index belongs.
 
@@ -110,19 +110,19 @@ def find_entry(slots: NDArray[np.int64], keys: NDArray[np.uint64], start: int, k
     return slot
 
 
-@helper
+@kernel_helper
 def home_slot(key: np.uint64, mask: int) -> int:
     """Returns the slot where the search for `key` starts, in an open-addressing table of `mask + 1` slots."""
     return np.int64(key >> np.uint64(24)) & mask  # type: ignore[return-value]
 
 
-@helper
+@kernel_helper
 def extend_hash(state: np.uint64, unit: np.uint64) -> np.uint64:
     """Returns the hash of a sequence, given the hash of all but its last unit, and that unit."""
     return _mix_bits(state * _GOLDEN_RATIO_MULTIPLIER + unit)
 
 
-@helper
+@kernel_helper
 def _mix_bits(value: np.uint64) -> np.uint64:
     """Scrambles a hash, so that its high and low bits depend on each other."""
     value = (value ^ (value >> np.uint64(32))) * _GOLDEN_RATIO_MULTIPLIER
@@ -137,16 +137,16 @@ def _hash_words(
     word_count = 0
     caption = 0
     caption_start = 0
-    word_hash = HASH_START
+    word_hash = FNV_OFFSET_BASIS
     for byte in text:
         if byte != _SPACE and byte != _NEWLINE:
             word_hash = (word_hash ^ np.uint64(byte)) * FNV_PRIME
             continue
 
-        if word_hash != HASH_START:  # Otherwise the word is empty.
+        if word_hash != FNV_OFFSET_BASIS:  # Otherwise the word is empty.
             words[word_count] = _mix_bits(word_hash)
             word_count += 1
-            word_hash = HASH_START
+            word_hash = FNV_OFFSET_BASIS
 
         if byte == _NEWLINE:
             if ended[caption]:
@@ -170,7 +170,7 @@ def _count_ngrams(words: NDArray[np.uint64], slots: NDArray[np.int64], ngrams: N
         caption_end += lengths[caption]
 
         for position in range(caption_start, caption_end):
-            ngram_hash = HASH_START
+            ngram_hash = FNV_OFFSET_BASIS
             for order in range(min(MAX_ORDER, caption_end - position)):
                 word = words[position + order]
                 ngram_hash = extend_hash(ngram_hash, word)

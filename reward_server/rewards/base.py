@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel
 
-from capcritic.common.settings import Settings, validated
+from capcritic.common.settings import Settings, validate_settings
 from capcritic.embedder.serving.models import Model, Models
 from capcritic.reward_server.rewards.batch import Batch
-from capcritic.reward_server.rewards.needs import columns_among
+from capcritic.reward_server.rewards.needs import column_names_in_needs
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
-Table = NDArray[np.float64]
+FloatArray = NDArray[np.float64]
 Span = tuple[int, int, float]
 """The start and end of a stretch of a caption, in characters, and the credit that the stretch earned."""
 
@@ -64,7 +64,7 @@ class Reward:
     _user_code: UserCode | None = None
 
     def __init__(self, **settings: Any) -> None:
-        self.settings = validated(self.Settings, settings, type(self).__name__)
+        self.settings = validate_settings(self.Settings, settings, type(self).__name__)
 
     @property
     def needs(self) -> Collection[str]:
@@ -93,7 +93,7 @@ class Reward:
         It need not cover the references or capcritic's own code, which have a name and a version. It may be empty.
         """
         settings = [f"{key}={value!r}" for key, value in self.settings]
-        return combined([*of_models, *settings])
+        return combine_fingerprints([*of_models, *settings])
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Pickles a user's reward as the way to load it, since another process may be unable to import its class."""
@@ -102,7 +102,7 @@ class Reward:
         return super().__reduce_ex__(protocol)
 
 
-def combined(fingerprints: Iterable[str]) -> str:
+def combine_fingerprints(fingerprints: Iterable[str]) -> str:
     """Returns one fingerprint for several, whatever their order. A single hash stands for itself."""
     distinct = sorted({fingerprint for fingerprint in fingerprints if fingerprint})
     if not distinct:
@@ -112,7 +112,7 @@ def combined(fingerprints: Iterable[str]) -> str:
     return hashlib.sha256(repr(distinct).encode()).hexdigest()
 
 
-def user_code_of(reward: Reward) -> UserCode | None:
+def get_user_code(reward: Reward) -> UserCode | None:
     """Returns where a user's reward came from, or None for a built-in reward."""
     return reward._user_code
 
@@ -126,4 +126,4 @@ def needed_columns(rewards: Iterable[Reward]) -> list[str]:
     needs: list[str] = []
     for reward in rewards:
         needs.extend(reward.needs)
-    return columns_among(needs)
+    return column_names_in_needs(needs)

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from capcritic.common.batching import batches_by_weight
 from capcritic.common.errors import RequestError
 from capcritic.common.photos import Photo
-from capcritic.common.tokenizer import spaced_tokens_of_all
+from capcritic.common.tokenizer import spaced_tokens_batch
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.rewards.needs import PROMPT
 from capcritic.reward_server.sets.caption_set import CaptionSet
@@ -68,7 +68,7 @@ class Batch:
     @cached_property
     def tokenized(self) -> list[str]:
         """The captions as the set's tokenizer splits them, with a space between the tokens."""
-        return spaced_tokens_of_all(self.captions, self.data.tokenizer)
+        return spaced_tokens_batch(self.captions, self.data.tokenizer)
 
     @cached_property
     def with_end_token(self) -> NDArray[np.bool_]:

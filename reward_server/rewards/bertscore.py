@@ -8,10 +8,10 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from capcritic.common.settings import Settings
-from capcritic.common.tokenizer import with_accents_joined
+from capcritic.common.tokenizer import normalize_nfc
 from capcritic.embedder.judges import TokenModel
 from capcritic.embedder.serving.models import Model, Vectors
-from capcritic.reward_server.rewards.base import Reward, Scores, Table, combined
+from capcritic.reward_server.rewards.base import FloatArray, Reward, Scores, combine_fingerprints
 from capcritic.reward_server.rewards.batch import Batch
 from capcritic.reward_server.rewards.traits import Traits
 from capcritic.reward_server.sets.caption_set import CaptionSet
@@ -68,18 +68,18 @@ class BertScore(Reward):
         return Traits(title="BERTScore", cited_model=cited_model, reads_tokens=False, needs_kl_penalty=True)
 
     def fingerprint(self, of_models: Sequence[str]) -> str:
-        return combined([*of_models, "bertscore 1"])
+        return combine_fingerprints([*of_models, "bertscore 1"])
 
     def recurring(self, data: CaptionSet) -> list[tuple[Model, Iterator[str]]]:
         references = chain.from_iterable(data.as_written or data.references)
-        return [(self.models[0], map(with_accents_joined, references))]
+        return [(self.models[0], map(normalize_nfc, references))]
 
     def score(self, batch: Batch, state: None) -> Scores:
         precision, recall, f_score = _best_scores(batch, self.models[0]).T
         return Scores(f_score, parts={"precision": precision, "recall": recall})
 
 
-def _best_scores(batch: Batch, model: TokenModel) -> Table:
+def _best_scores(batch: Batch, model: TokenModel) -> FloatArray:
     """Returns a row of precision, recall and F-score for each caption.
 
     As in the authors' package, each of the three is the highest that any reference gives.
@@ -87,8 +87,8 @@ def _best_scores(batch: Batch, model: TokenModel) -> Table:
     scores = np.zeros((len(batch.captions), 3))
     for rows in batch.slices():
         distinct_references = list(dict.fromkeys(chain.from_iterable(batch.references[row] for row in rows)))
-        caption_inputs = [with_accents_joined(batch.captions[row]) for row in rows]
-        reference_inputs = [with_accents_joined(reference) for reference in distinct_references]
+        caption_inputs = [normalize_nfc(batch.captions[row]) for row in rows]
+        reference_inputs = [normalize_nfc(reference) for reference in distinct_references]
 
         vectors = batch.models.encode(model, caption_inputs, reference_inputs)
         vectors_by_reference = dict(zip(distinct_references, vectors[len(rows) :], strict=True))

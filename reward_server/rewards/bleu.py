@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from capcritic.common.compiler import kernel
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.kernels.ngrams import MAX_ORDER, ORDER_BITS, Ngrams, count_ngrams, empty_slots, find_entry
-from capcritic.reward_server.rewards.base import Table
+from capcritic.reward_server.rewards.base import FloatArray
 from capcritic.reward_server.rewards.batch import Batch
 from capcritic.reward_server.rewards.protocols import SummedReward
 from capcritic.reward_server.rewards.traits import Traits
@@ -38,10 +38,10 @@ class Bleu(SummedReward):
     def prepare(self, data: CaptionSet, models: Models) -> Ngrams:
         return data.ngrams
 
-    def statistics(self, batch: Batch, state: Ngrams) -> Table:
+    def statistics(self, batch: Batch, state: Ngrams) -> FloatArray:
         return batch.derived(_compute_statistics)  # All four orders share the same statistics.
 
-    def from_statistics(self, rows: Table) -> Table:
+    def from_statistics(self, rows: FloatArray) -> FloatArray:
         matched = rows[:, _MATCHED:_TOTAL]
         total = rows[:, _TOTAL:_REFERENCE_LENGTH]
         precisions = (matched + _TINY) / (total + _SMALL)
@@ -53,7 +53,7 @@ class Bleu(SummedReward):
         return geometric_means[:, self._order - 1] * brevity_penalties
 
 
-def _compute_statistics(batch: Batch) -> Table:
+def _compute_statistics(batch: Batch) -> FloatArray:
     data = batch.data
     candidates = count_ngrams(batch.tokenized, batch.with_end_token)
     slots = empty_slots(_SLOTS_PER_WORD, candidates.lengths)

@@ -11,23 +11,24 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from capcritic.common.errors import CapcriticError, OwnCodeError
+from capcritic.common.errors import CapcriticError, RewardCodeError
 from capcritic.common.explanations import Explanation
 from capcritic.embedder.serving.models import Input, Model, Models
 from capcritic.reward_server.rewards import protocols, results
-from capcritic.reward_server.rewards.base import Reward, Scores, Table, combined, user_code_of
+from capcritic.reward_server.rewards.base import FloatArray, Reward, Scores, combine_fingerprints, get_user_code
 from capcritic.reward_server.rewards.batch import Batch
 from capcritic.reward_server.rewards.results import CheckedScores
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 # These files only pass a call on, so their lines would be noise in a reward's traceback.
 _FILES_LEFT_OUT_OF_TRACEBACKS = frozenset(
-    str(Path(__file__).with_name(f"{module}.py")) for module in ("awaiting", "calls", "functions", "own", "user_source")
+    str(Path(__file__).with_name(f"{module}.py"))
+    for module in ("awaiting", "calls", "functions", "user_rewards", "user_source")
 )
 
 
 @contextmanager
-def blamed_on(name: str) -> Iterator[None]:
+def attribute_errors_to(name: str) -> Iterator[None]:
     """Turns an unexpected exception into an error with the reward's name and its own part of the traceback."""
     try:
         yield
@@ -37,19 +38,19 @@ def blamed_on(name: str) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         reward_frames = [frame for frame in frames if frame.filename not in _FILES_LEFT_OUT_OF_TRACEBACKS]
         lines = traceback.format_list(reward_frames) + traceback.format_exception_only(error)
-        raise OwnCodeError(f"The reward {name} failed:\n{''.join(lines).rstrip()}") from None
+        raise RewardCodeError(f"The reward {name} failed:\n{''.join(lines).rstrip()}") from None
 
 
 def prepare(reward: Reward, data: CaptionSet, models: Models) -> Any:
-    with blamed_on(_name(reward)):
+    with attribute_errors_to(_name(reward)):
         return reward.prepare(data, models)
 
 
 def score(reward: Reward, batch: Batch, state: Any) -> CheckedScores:
     """Returns the reward's values for the batch, with any parts and spans."""
     name = _name(reward)
-    with blamed_on(name):
-        result = awaited(reward.score(batch, state))
+    with attribute_errors_to(name):
+        result = wait_if_async(reward.score(batch, state))
         scores = result if isinstance(result, Scores) else Scores(result)
         checked = results.check_scores(name, scores, batch.captions)
         # This runs for every request, and `isinstance` with a protocol takes as long as scoring a caption.
@@ -58,7 +59,7 @@ def score(reward: Reward, batch: Batch, state: Any) -> CheckedScores:
         return checked
 
 
-def awaited(result: Any) -> Any:
+def wait_if_async(result: Any) -> Any:
     """Returns the result of a call, after waiting for it if the function was async."""
     if not inspect.isawaitable(result):
         return result
@@ -68,17 +69,17 @@ def awaited(result: Any) -> Any:
     return wait_for(result)
 
 
-def statistics(reward: Reward, batch: Batch, state: Any) -> Table | None:
+def statistics(reward: Reward, batch: Batch, state: Any) -> FloatArray | None:
     """Returns a corpus metric's row of statistics for each caption, or None for any other reward."""
     if not isinstance(reward, protocols.CorpusMetric):
         return None
-    with blamed_on(_name(reward)):
+    with attribute_errors_to(_name(reward)):
         return results.check_statistics(_name(reward), reward.statistics(batch, state), len(batch.captions))
 
 
-def from_statistics(reward: Any, rows: Table) -> Table:
+def from_statistics(reward: Any, rows: FloatArray) -> FloatArray:
     """Returns a corpus metric's score for each row of statistics."""
-    with blamed_on(_name(reward)):
+    with attribute_errors_to(_name(reward)):
         return results.check_corpus_scores(_name(reward), reward.from_statistics(rows), len(rows))
 
 
@@ -86,11 +87,11 @@ def explain(reward: Reward, batch: Batch, state: Any) -> list[Explanation] | Non
     """Returns an explanation for each caption, or None if the reward does not explain."""
     if not isinstance(reward, protocols.Explains):
         return None
-    with blamed_on(_name(reward)):
+    with attribute_errors_to(_name(reward)):
         explanations = list(reward.explain(batch, state))
     are_explanations = all(isinstance(explanation, Explanation) for explanation in explanations)
     if not are_explanations or len(explanations) != len(batch.captions):
-        raise OwnCodeError(
+        raise RewardCodeError(
             f"The reward {_name(reward)} must explain each of {len(batch.captions)} captions with a "
             f"capcritic.Explanation, and gave {explanations!r:.80}."
         )
@@ -100,7 +101,7 @@ def explain(reward: Reward, batch: Batch, state: Any) -> list[Explanation] | Non
 def warnings(reward: Reward, batch: Batch, state: Any) -> list[str]:
     if not isinstance(reward, protocols.Warns):
         return []
-    with blamed_on(_name(reward)):
+    with attribute_errors_to(_name(reward)):
         return [str(warning) for warning in reward.warnings(batch, state)]
 
 
@@ -110,23 +111,23 @@ def recurring_inputs(reward: Reward, data: CaptionSet) -> Iterator[tuple[Model, 
         return
 
     def read_lazily(inputs: Any) -> Iterator[Input]:
-        with blamed_on(_name(reward)):
+        with attribute_errors_to(_name(reward)):
             yield from inputs
 
-    with blamed_on(_name(reward)):
+    with attribute_errors_to(_name(reward)):
         for model, inputs in reward.recurring(data):
             yield model, read_lazily(inputs)
 
 
 def require_installed(reward: Reward) -> None:
     if isinstance(reward, protocols.NeedsInstalling):
-        with blamed_on(_name(reward)):
+        with attribute_errors_to(_name(reward)):
             reward.require_installed()
 
 
 def check_data(reward: Reward, data: CaptionSet, corpus: CaptionSet) -> None:
     if isinstance(reward, protocols.ChecksData):
-        with blamed_on(_name(reward)):
+        with attribute_errors_to(_name(reward)):
             reward.check(data, corpus)
 
 
@@ -134,20 +135,20 @@ def settings_for_upload(reward: Reward, requested: Mapping[str, Any], has_image_
     """Returns the settings that an uploaded set gets for this reward, when its client requests these."""
     if not isinstance(reward, protocols.ChecksUploads):
         return requested
-    with blamed_on(_name(reward)):
+    with attribute_errors_to(_name(reward)):
         return dict(reward.settings_for_upload(requested, has_image_vectors))
 
 
 def fingerprint(reward: Reward, model_fingerprints: Mapping[str, str]) -> str:
     """Returns the reward's fingerprint, given those of the models by key. A user's reward adds its source code."""
-    with blamed_on(_name(reward)):
+    with attribute_errors_to(_name(reward)):
         declared = reward.fingerprint([model_fingerprints[model.key] for model in reward.models])
-        user_code = user_code_of(reward)
+        user_code = get_user_code(reward)
         if user_code is None:
             return declared
-        return combined([user_code.digest, user_code.name, declared])
+        return combine_fingerprints([user_code.digest, user_code.name, declared])
 
 
 def _name(reward: Reward) -> str:
-    user_code = user_code_of(reward)
+    user_code = get_user_code(reward)
     return user_code.name if user_code else type(reward).__name__

@@ -6,11 +6,11 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from capcritic.common.compiler import helper, kernel
-from capcritic.common.tokenizer import with_accents_joined
+from capcritic.common.compiler import kernel, kernel_helper
+from capcritic.common.tokenizer import normalize_nfc
 from capcritic.embedder.serving.models import Models
-from capcritic.reward_server.kernels.ngrams import HASH_START, Sequences, empty_slots, extend_hash, find_entry
-from capcritic.reward_server.rewards.base import Table
+from capcritic.reward_server.kernels.ngrams import FNV_OFFSET_BASIS, Sequences, empty_slots, extend_hash, find_entry
+from capcritic.reward_server.rewards.base import FloatArray
 from capcritic.reward_server.rewards.batch import Batch
 from capcritic.reward_server.rewards.protocols import SummedReward
 from capcritic.reward_server.rewards.traits import Traits
@@ -46,7 +46,7 @@ class Chrf(SummedReward):
     def prepare(self, data: CaptionSet, models: Models) -> Sequences:
         return data.derived(_reference_characters)
 
-    def statistics(self, batch: Batch, state: Sequences) -> Table:
+    def statistics(self, batch: Batch, state: Sequences) -> FloatArray:
         """Returns each caption's n-gram counts against the reference that gives it the highest score."""
         references = batch.data.derived(_reference_characters)
         candidates = _to_code_points(batch.captions, batch.with_end_token)
@@ -73,7 +73,7 @@ class Chrf(SummedReward):
         )
         return statistics
 
-    def from_statistics(self, rows: Table) -> Table:
+    def from_statistics(self, rows: FloatArray) -> FloatArray:
         scores = np.empty(len(rows))
         _fill_scores(rows, scores)
         return scores
@@ -83,7 +83,7 @@ def _to_code_points(captions: Sequence[str], ended: NDArray[np.bool_]) -> Sequen
     """Returns the captions' code points, without white space. Those marked in `ended` get the end character."""
     texts = []
     for caption, has_ended in zip(captions, ended.tolist(), strict=True):
-        text = with_accents_joined(caption)
+        text = normalize_nfc(caption)
         # The space is the only white space that is printable, and replacing it is far quicker than splitting.
         text = text.replace(" ", "") if text.isprintable() else "".join(text.split())
         if has_ended:
@@ -108,7 +108,7 @@ def _fill_scores(statistics: NDArray[np.float64], scores: NDArray[np.float64]) -
     return 0
 
 
-@helper
+@kernel_helper
 def _f_score_percent(row: NDArray[np.float64]) -> float:
     """Returns chrF, from 0 to 100, for a row of statistics.
 
@@ -158,7 +158,7 @@ def _count_matches(
         # Count the caption's n-grams in the hash table.
         entry_count = 0
         for position in range(start, stop):
-            key = HASH_START
+            key = FNV_OFFSET_BASIS
             for order in range(min(_MAX_ORDER, stop - position)):
                 key = extend_hash(key, np.uint64(characters[position + order]))
                 slot = find_entry(slots, keys, 0, key)
@@ -186,7 +186,7 @@ def _count_matches(
 
             # Match each of the reference's n-grams with one of the caption's that is still unmatched.
             for position in range(reference_start, reference_stop):
-                key = HASH_START
+                key = FNV_OFFSET_BASIS
                 for order in range(min(_MAX_ORDER, reference_stop - position)):
                     key = extend_hash(key, np.uint64(reference_characters[position + order]))
                     entry = slots[find_entry(slots, keys, 0, key)]

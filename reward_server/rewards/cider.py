@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from capcritic.common.compiler import helper, kernel
+from capcritic.common.compiler import kernel, kernel_helper
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.kernels.ngrams import (
     END_BIT,
@@ -19,7 +19,7 @@ from capcritic.reward_server.kernels.ngrams import (
     home_slot,
     table_size,
 )
-from capcritic.reward_server.rewards.base import Reward, Table
+from capcritic.reward_server.rewards.base import FloatArray, Reward
 from capcritic.reward_server.rewards.batch import Batch
 from capcritic.reward_server.rewards.traits import Traits
 from capcritic.reward_server.sets.caption_set import CaptionSet
@@ -81,7 +81,7 @@ class Cider(Reward):
     def prepare(self, data: CaptionSet, models: Models) -> CiderIndex:
         return data.derived(build_index)
 
-    def score(self, batch: Batch, state: CiderIndex) -> Table:
+    def score(self, batch: Batch, state: CiderIndex) -> FloatArray:
         index = state
         if state.references is not batch.data.ngrams:
             # The batch has other references than the corpus, which still gives the document frequencies.
@@ -242,7 +242,7 @@ def _build_idf(references: Ngrams, image_starts: NDArray[np.int64]) -> IdfTable:
     return table
 
 
-@helper
+@kernel_helper
 def _find_idf_slot(keys: NDArray[np.uint64], key: np.uint64) -> int:
     """Returns the slot of an `IdfTable` that holds `key`, or else the free slot where it belongs."""
     mask = len(keys) - 1

@@ -8,10 +8,10 @@ from pydantic import Field
 
 from capcritic.common.photos import Photo
 from capcritic.common.settings import Settings
-from capcritic.common.tokenizer import with_accents_joined
+from capcritic.common.tokenizer import normalize_nfc
 from capcritic.embedder.judges import CuttingPhotoTextModel
 from capcritic.embedder.serving.models import Input, Model
-from capcritic.reward_server.rewards.base import Reward, Table, combined
+from capcritic.reward_server.rewards.base import FloatArray, Reward, combine_fingerprints
 from capcritic.reward_server.rewards.batch import Batch
 from capcritic.reward_server.rewards.traits import Traits
 from capcritic.reward_server.sets.caption_set import CaptionSet
@@ -44,7 +44,7 @@ class ClipScore(Reward):
         return Traits(title=self._title, cited_model=self.settings.model, reads_tokens=False, needs_kl_penalty=True)
 
     def fingerprint(self, of_models: Sequence[str]) -> str:
-        return combined([*of_models, f"{self._title} {_PREFIX} {_SCALE}"])
+        return combine_fingerprints([*of_models, f"{self._title} {_PREFIX} {_SCALE}"])
 
     def recurring(self, data: CaptionSet) -> list[tuple[Model, Sequence[Photo]]]:
         return [(self.models[0], data.photos)]
@@ -58,10 +58,10 @@ class ClipScore(Reward):
             "start. image_match reads them whole."
         ]
 
-    def score(self, batch: Batch, state: None) -> Table:
+    def score(self, batch: Batch, state: None) -> FloatArray:
         return _SCALE * self._best_cosines(batch, [[photo] for photo in batch.photos])
 
-    def _best_cosines(self, batch: Batch, targets: Sequence[Sequence[Input]]) -> Table:
+    def _best_cosines(self, batch: Batch, targets: Sequence[Sequence[Input]]) -> FloatArray:
         """Returns each caption's highest cosine with any of its `targets`, which are photos or texts.
 
         A negative cosine counts as 0, and so does an empty caption.
@@ -93,7 +93,7 @@ class RefClipScore(ClipScore):
     _title = "RefCLIPScore"
     needs = ("photo", "references")
 
-    def score(self, batch: Batch, state: None) -> Table:
+    def score(self, batch: Batch, state: None) -> FloatArray:
         photo_scores = super().score(batch, state)
 
         reference_inputs = []
@@ -110,4 +110,4 @@ def _model_input(caption: str) -> str:
 
     CLIP's tokenizer lowers the case itself. SigLIP 2 was trained on lower case too, but its tokenizer keeps capitals.
     """
-    return with_accents_joined(_PREFIX + caption).lower()
+    return normalize_nfc(_PREFIX + caption).lower()

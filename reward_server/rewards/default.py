@@ -7,11 +7,11 @@ from statistics import median
 from capcritic.common.caption_stats import BAD_ENDINGS
 from capcritic.common.console import say
 
-SHORT = "cider"
+DEFAULT_FOR_SHORT_REFERENCES = "cider"
 """The default reward for short references, and for references that are not in English."""
-LONG = "critic"
+DEFAULT_FOR_LONG_REFERENCES = "critic"
 """The default reward for long English references."""
-FOR_PHOTOS_ALONE = "image_match"
+DEFAULT_WITHOUT_REFERENCES = "image_match"
 """The default reward when there are no references."""
 
 # References count as long above this median length. CIDEr-D suits them badly, because its Gaussian length penalty has a
@@ -19,9 +19,12 @@ FOR_PHOTOS_ALONE = "image_match"
 LONG_REFERENCE_WORDS = 30
 
 _ANNOUNCEMENTS = {
-    LONG: f"The references are long, so the reward is {LONG}: {SHORT} would pay for their length and phrasing, and not "
-    f"for what is true. To keep {SHORT}, name it.",
-    FOR_PHOTOS_ALONE: f"With no captions, the reward is {FOR_PHOTOS_ALONE}.",
+    DEFAULT_FOR_LONG_REFERENCES: (
+        f"The references are long, so the reward is {DEFAULT_FOR_LONG_REFERENCES}: {DEFAULT_FOR_SHORT_REFERENCES} "
+        "would pay for their length and phrasing, and not for what is true. "
+        f"To keep {DEFAULT_FOR_SHORT_REFERENCES}, name it."
+    ),
+    DEFAULT_WITHOUT_REFERENCES: f"With no captions, the reward is {DEFAULT_WITHOUT_REFERENCES}.",
 }
 _MAX_SAMPLED_IMAGES = 2000
 # These make up about a third of the words in an English description, and under a tenth in other languages.
@@ -32,22 +35,22 @@ _MIN_FUNCTION_WORD_FRACTION = 0.1
 def default_reward(references: Sequence[Sequence[str]]) -> str:
     """Returns the name of the default reward. `references` has a list of texts for each image."""
     if not references:
-        return FOR_PHOTOS_ALONE
+        return DEFAULT_WITHOUT_REFERENCES
 
     word_lists = _sample_word_lists(references)
     are_long = median(len(words) for words in word_lists) > LONG_REFERENCE_WORDS
     if are_long and _is_english(word_lists):  # The critic's default models read only English.
-        return LONG
-    return SHORT
+        return DEFAULT_FOR_LONG_REFERENCES
+    return DEFAULT_FOR_SHORT_REFERENCES
 
 
-def announce(default: str) -> None:
+def announce_default_reward(default: str) -> None:
     """Tells the user why `default` was chosen as the reward, unless it is CIDEr."""
     if default in _ANNOUNCEMENTS:
         say(_ANNOUNCEMENTS[default])
 
 
-def seem_english(references: Sequence[Sequence[str]]) -> bool:
+def references_seem_english(references: Sequence[Sequence[str]]) -> bool:
     """Returns whether the references, given as a list of texts for each image, appear to be in English."""
     return _is_english(_sample_word_lists(references))
 

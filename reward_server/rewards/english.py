@@ -25,7 +25,7 @@ _CLEARLY_ENGLISH_FRACTION = 0.05
 _ENGLISH_ONLY_WORDS = frozenset("the with and that from their while next sitting standing".split())
 
 
-def coco_folder(name: str) -> Path:
+def pycocoevalcap_folder(name: str) -> Path:
     """Returns a subfolder of pycocoevalcap, such as `meteor`, and checks that the `meteor` extra is installed.
 
     It does not import pycocoevalcap, whose SPICE class starts a download.
@@ -44,7 +44,7 @@ def _find_package(name: str) -> ModuleSpec:
     return spec
 
 
-def sanitized(text: str) -> str:
+def sanitize_for_java(text: str) -> str:
     """Returns the text as one line, without anything that the Java implementations would take for a separator."""
     text = _UNSAFE_CHARACTERS.sub(" ", text)
     text = text.replace(_FIELD_SEPARATOR, "")
@@ -53,14 +53,14 @@ def sanitized(text: str) -> str:
 
 def require_english(captions: Sequence[str], description: str, metric: str) -> None:
     """Raises `DataError` if the captions are not in English. `description` names them, as in "references"."""
-    message = why_not_english(captions, description, metric)
+    message = non_english_message(captions, description, metric)
     if message is not None:
         raise DataError(message)
 
 
-def why_not_english(captions: Sequence[str], description: str, metric: str) -> str | None:
+def non_english_message(captions: Sequence[str], description: str, metric: str) -> str | None:
     """Returns the message that `require_english` would raise, or None if the captions are in English."""
-    language = foreign_language(captions)
+    language = detect_foreign_language(captions)
     if language is None:
         return None
     return (
@@ -69,7 +69,7 @@ def why_not_english(captions: Sequence[str], description: str, metric: str) -> s
     )
 
 
-def foreign_language(captions: Sequence[str]) -> str | None:
+def detect_foreign_language(captions: Sequence[str]) -> str | None:
     """Returns the code of the captions' language, judged from a sample of them, or None if it is English."""
     stride = len(captions) // _MAX_SAMPLED_CAPTIONS + 1
     words = []

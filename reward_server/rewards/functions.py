@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from capcritic.common.errors import OwnCodeError, listed
-from capcritic.embedder.serving.models import opened
+from capcritic.common.errors import RewardCodeError, format_name_list
+from capcritic.embedder.serving.models import open_model_input
 from capcritic.embedder.serving.server import NO_MODELS
 from capcritic.reward_server.rewards import calls, results
 from capcritic.reward_server.rewards.base import Reward, Scores, needed_columns
@@ -30,7 +30,7 @@ class FunctionReward(Reward):
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         parameters = inspect.signature(function).parameters
         if "captions" not in parameters:
-            raise OwnCodeError(
+            raise RewardCodeError(
                 f"The reward {name} must take 'captions'. It may also take references, image_ids, images, prompts "
                 "and any column of the data."
             )
@@ -50,7 +50,7 @@ class FunctionReward(Reward):
             if values:
                 arguments[argument] = values
 
-        result = calls.awaited(self._function(**arguments))
+        result = calls.wait_if_async(self._function(**arguments))
         if isinstance(result, list | tuple) and result and all(isinstance(row, Mapping) for row in result):
             result = self._parts_from_rows(result)
         if isinstance(result, Mapping) and result:
@@ -79,9 +79,9 @@ class FunctionReward(Reward):
         parts: dict[str, list[Any]] = {part: [] for part in next(iter(rows))}
         for row in rows:
             if row.keys() != parts.keys():
-                raise OwnCodeError(
+                raise RewardCodeError(
                     f"The reward {self._name} must give the same parts for each caption, and gave "
-                    f"{listed(list(parts))} for one and {listed(list(row))} for another."
+                    f"{format_name_list(list(parts))} for one and {format_name_list(list(row))} for another."
                 )
             for part, value in row.items():
                 parts[part].append(value)
@@ -92,7 +92,9 @@ class FunctionReward(Reward):
         parts = results.check_parts(self._name, result, batch.captions)
         reward_keys = [key for key in parts if key.lower() in _KEYS_FOR_THE_REWARD]
         if len(reward_keys) > 1:
-            raise OwnCodeError(f"The reward {self._name} gave {listed(reward_keys)}. Only one can be the reward.")
+            raise RewardCodeError(
+                f"The reward {self._name} gave {format_name_list(reward_keys)}. Only one can be the reward."
+            )
         if reward_keys:
             values = parts.pop(reward_keys[0])
             return Scores(values, parts)
@@ -119,5 +121,5 @@ def _usual_argument(argument: str, batch: Batch) -> list[Any]:
         return list(batch.image_ids)
     if argument == "references":
         return [list(texts) for texts in batch.references] if batch.data.references else []
-    images = {photo: photo.current_path or opened(photo) for photo in set(batch.photos)}
+    images = {photo: photo.current_path or open_model_input(photo) for photo in set(batch.photos)}
     return [images[photo] for photo in batch.photos]

@@ -9,11 +9,11 @@ from pydantic import Field
 
 from capcritic.common.explanations import Excerpt, Explanation
 from capcritic.common.photos import Photo
-from capcritic.common.sentences import Sentence, repeats_in, sentences_to_judge
+from capcritic.common.sentences import Sentence, count_repetitions, sentences_to_judge
 from capcritic.common.settings import Settings
 from capcritic.embedder.judges import PhotoTextModel
 from capcritic.embedder.serving.models import Model, Precision
-from capcritic.reward_server.rewards.base import Reward, Table, combined
+from capcritic.reward_server.rewards.base import FloatArray, Reward, combine_fingerprints
 from capcritic.reward_server.rewards.batch import Batch
 from capcritic.reward_server.rewards.traits import Traits
 from capcritic.reward_server.sets.caption_set import CaptionSet
@@ -31,11 +31,11 @@ class _EmbeddedCaption(NamedTuple):
     """A caption's sentences, with their embeddings and that of its photo."""
 
     sentences: list[Sentence]
-    sentence_vectors: Table
-    photo_vector: Table
+    sentence_vectors: FloatArray
+    photo_vector: FloatArray
     """The photo's embedding times the model's logit scale, followed by the model's logit bias."""
 
-    def match_probability(self, text_vectors: Table) -> Table:
+    def match_probability(self, text_vectors: FloatArray) -> FloatArray:
         """Returns how well the photo fits one text vector, or each of several, from 0 to 1."""
         scaled_cosines = text_vectors @ self.photo_vector[:-1] / np.linalg.norm(text_vectors, axis=-1)
         logits = scaled_cosines + self.photo_vector[-1]
@@ -64,12 +64,12 @@ class ImageMatch(Reward):
         ]
 
     def fingerprint(self, of_models: Sequence[str]) -> str:
-        return combined([*of_models, f"image_match {_TEMPERATURE} {_REPEAT_COST} {_CUT_OFF_FACTOR}"])
+        return combine_fingerprints([*of_models, f"image_match {_TEMPERATURE} {_REPEAT_COST} {_CUT_OFF_FACTOR}"])
 
     def recurring(self, data: CaptionSet) -> list[tuple[Model, Sequence[Photo]]]:
         return [(self.models[0], data.photos)]
 
-    def score(self, batch: Batch, state: None) -> Table:
+    def score(self, batch: Batch, state: None) -> FloatArray:
         scores = np.zeros(len(batch.captions))
         for row, caption in enumerate(self._embed(batch)):
             if not caption.sentences:
@@ -77,7 +77,7 @@ class ImageMatch(Reward):
             # The sentences' vectors are added up, so that true details raise the score and invented ones lower it.
             word_counts = [len(sentence.words) for sentence in caption.sentences]
             caption_vector = word_counts @ caption.sentence_vectors
-            repeated_fraction = repeats_in(caption.sentences) / sum(word_counts)
+            repeated_fraction = count_repetitions(caption.sentences) / sum(word_counts)
             scores[row] = caption.match_probability(caption_vector) / (1 + _REPEAT_COST * repeated_fraction)
 
         is_cut_off = batch.end_token & ~batch.ended
@@ -91,7 +91,7 @@ class ImageMatch(Reward):
             unsupported = []
             for sentence, probability in zip(caption.sentences, probabilities, strict=True):
                 if probability < _MIN_SUPPORTED_PROBABILITY:
-                    unsupported.append(Excerpt.of(text, sentence.span, probability))
+                    unsupported.append(Excerpt.from_span(text, sentence.span, probability))
             explanations.append(Explanation(caption=text, unsupported_sentences=unsupported))
         return explanations
 

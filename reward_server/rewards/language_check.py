@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 import regex
 
 from capcritic.common.errors import RequestError, needs_extra
-from capcritic.common.readers.prose import is_a_tag_list, share
+from capcritic.common.readers.prose import fraction_passing, is_tag_list
 from capcritic.reward_server.rewards.base import Reward
-from capcritic.reward_server.rewards.english import foreign_language
+from capcritic.reward_server.rewards.english import detect_foreign_language
 
 _MAX_IMAGES_SAMPLED = 200
 _REFERENCES_SAMPLED_PER_IMAGE = 2
@@ -23,7 +23,7 @@ _NON_LATIN_LETTER = regex.compile(r"[^\P{L}\p{Latin}]")
 _THREE_ASCII_WORDS = regex.compile(r"(?:[A-Za-z'-]+,? ){3}")
 
 
-def require_readable(rewards: Iterable[Reward], references: Sequence[Sequence[str]]) -> None:
+def require_supported_language(rewards: Iterable[Reward], references: Sequence[Sequence[str]]) -> None:
     """Raises `RequestError` if the references are in a language that one of the rewards' models cannot read.
 
     `references` has a list for each image. Captions are never checked, since a policy may write anything.
@@ -32,7 +32,7 @@ def require_readable(rewards: Iterable[Reward], references: Sequence[Sequence[st
         return
     text_readers = []
     for reward in rewards:
-        text_readers += [model.reads_text_as for model in reward.models if model.reads_text_as]
+        text_readers += [model.text_model_info for model in reward.models if model.text_model_info]
     if not text_readers:
         return
 
@@ -42,15 +42,15 @@ def require_readable(rewards: Iterable[Reward], references: Sequence[Sequence[st
         return
 
     with needs_extra("models"):
-        language = foreign_language(suspect_texts)
+        language = detect_foreign_language(suspect_texts)
         if language is None:
             return
-        from capcritic.embedder.text.languages import cannot_read
+        from capcritic.embedder.text.languages import cannot_read_language
 
     truncated_texts = [text[:_MAX_CHARACTERS_TOKENIZED] for text in suspect_texts]
     problems = []
     for model_name, setting, multilingual_model in text_readers:
-        if cannot_read(model_name, setting, truncated_texts):
+        if cannot_read_language(model_name, setting, truncated_texts):
             problems.append(f"\n  {setting} is {model_name}. Set it to one that can, such as {multilingual_model}.")
     if problems:
         distinct_problems = "".join(dict.fromkeys(problems))
@@ -76,10 +76,10 @@ def _may_be_foreign(text: str) -> bool:
     """
     beginning = text[:_MAX_CHARACTERS_SCREENED]
     words = beginning.split()
-    if share(words, lambda word: word.lower() in _ENGLISH_WORDS) >= _MIN_ENGLISH_WORD_FRACTION:
+    if fraction_passing(words, lambda word: word.lower() in _ENGLISH_WORDS) >= _MIN_ENGLISH_WORD_FRACTION:
         return False
     if _NON_LATIN_LETTER.search(beginning):
         return not _THREE_ASCII_WORDS.match(text)
 
     is_title_case = all(word.istitle() for word in words)
-    return len(words) >= _MIN_WORDS_IN_A_SENTENCE and not is_title_case and not is_a_tag_list(text)
+    return len(words) >= _MIN_WORDS_IN_A_SENTENCE and not is_title_case and not is_tag_list(text)

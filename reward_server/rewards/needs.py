@@ -9,7 +9,7 @@ PROMPT = "prompt"
 """The prompt travels as a column of this name, so the needs `prompt` and `column:prompt` are the same."""
 
 
-def columns_among(needs: Iterable[str]) -> list[str]:
+def column_names_in_needs(needs: Iterable[str]) -> list[str]:
     """Returns the names of the columns that these needs ask for, each once."""
     names = [need.removeprefix(COLUMN_PREFIX) for need in needs if need == PROMPT or need.startswith(COLUMN_PREFIX)]
     return list(dict.fromkeys(names))

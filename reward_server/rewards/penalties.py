@@ -3,7 +3,7 @@
 An empty caption gets the full penalty, or a policy could avoid them by saying nothing.
 """
 
-from capcritic.common.caption_stats import BAD_ENDINGS, repeated_share
+from capcritic.common.caption_stats import BAD_ENDINGS, repeated_bigram_fraction
 from capcritic.common.tokenizer import tokenize
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.batch import Batch
@@ -32,7 +32,7 @@ class RepetitionPenalty(Reward):
 
     def score(self, batch: Batch, state: None) -> list[float]:
         # Subtracting from 0.0 gives 0.0 where negating would give -0.0.
-        return [0.0 - repeated_share(text.split()) for text in batch.tokenized]
+        return [0.0 - repeated_bigram_fraction(text.split()) for text in batch.tokenized]
 
 
 def _tokenize_bad_endings(batch: Batch) -> set[tuple[str, ...]]:

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from capcritic.common.explanations import Explanation
 from capcritic.embedder.serving.models import Input, Model
-from capcritic.reward_server.rewards.base import Reward, Table
+from capcritic.reward_server.rewards.base import FloatArray, Reward
 from capcritic.reward_server.rewards.batch import Batch
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
@@ -20,7 +20,7 @@ class CorpusMetric(Protocol):
     def statistics(self, batch: Batch, state: Any) -> ArrayLike:
         """Returns a row of numbers for each caption. The sum of any rows must be the row of that corpus."""
 
-    def from_statistics(self, rows: Table) -> ArrayLike:
+    def from_statistics(self, rows: FloatArray) -> ArrayLike:
         """Returns the score of each row of statistics."""
 
 
@@ -92,11 +92,11 @@ class SummedReward(Reward):
 
     needs = ("references",)
 
-    def statistics(self, batch: Batch, state: Any) -> Table:
+    def statistics(self, batch: Batch, state: Any) -> FloatArray:
         raise NotImplementedError
 
-    def from_statistics(self, rows: Table) -> Table:
+    def from_statistics(self, rows: FloatArray) -> FloatArray:
         raise NotImplementedError
 
-    def score(self, batch: Batch, state: Any) -> Table:
+    def score(self, batch: Batch, state: Any) -> FloatArray:
         return self.from_statistics(self.statistics(batch, state))

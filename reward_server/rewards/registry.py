@@ -17,14 +17,14 @@ from capcritic.reward_server.rewards.critic.rewards import Critic, Entailment, S
 from capcritic.reward_server.rewards.hinge.reward import Hinge
 from capcritic.reward_server.rewards.image_match import ImageMatch
 from capcritic.reward_server.rewards.meteor.reward import Meteor
-from capcritic.reward_server.rewards.own import Given, is_own, load_user_reward, name_of_object
 from capcritic.reward_server.rewards.penalties import EndingPenalty, RepetitionPenalty
 from capcritic.reward_server.rewards.protocols import HasSetSettings
 from capcritic.reward_server.rewards.request_options import TRAINING_COVERAGE_WEIGHT, RequestOptions
 from capcritic.reward_server.rewards.rouge import RougeL
 from capcritic.reward_server.rewards.settings import set_setting_names, with_settings
 from capcritic.reward_server.rewards.spice import Spice
-from capcritic.reward_server.rewards.traits import title_of, traits_of
+from capcritic.reward_server.rewards.traits import get_traits, reward_title
+from capcritic.reward_server.rewards.user_rewards import RewardSpec, is_user_reward, load_user_reward, name_of_object
 
 # Scores are printed in this order.
 BUILT_IN: dict[str, Reward] = {
@@ -48,8 +48,8 @@ BUILT_IN: dict[str, Reward] = {
 _DEFAULT_METRICS = ("bleu", "rouge_l", "cider")
 _ALIASES = {"bleu": "bleu_4", "rouge": "rouge_l", "ciderd": "cider"}
 _NAME_BY_SPELLING = {name.replace("_", ""): name for name in BUILT_IN} | _ALIASES
-OPTIONS = RequestOptions.model_fields
-Weights = Mapping[Any, float] | Given | Iterable[Given]
+REQUEST_OPTION_FIELDS = RequestOptions.model_fields
+Weights = Mapping[Any, float] | RewardSpec | Iterable[RewardSpec]
 """Rewards with their weights, or one or more rewards that each have a weight of 1."""
 Tables = Mapping[str, Mapping[str, Any]]
 """A table of settings for each reward, by the reward's name."""
@@ -66,7 +66,7 @@ else:
     SetTables = create_model("SetTables", **_set_fields)
 
 
-def canonical(name: str) -> str:
+def canonical_name(name: str) -> str:
     """Returns a built-in reward's listed name, whatever its case, hyphens and underscores. Other names are kept."""
     if name in BUILT_IN:
         return name
@@ -74,18 +74,18 @@ def canonical(name: str) -> str:
     return _NAME_BY_SPELLING.get(spelling, name)
 
 
-def name_of(reward: Given) -> str:
+def reward_name(reward: RewardSpec) -> str:
     """Returns the name of a reward in any form. `mine.py:score` is read as `mine:score`."""
     if isinstance(reward, str):
         return reward.strip().replace(".py:", ":")
     return name_of_object(reward)
 
 
-def names_in(rewards: Given | Iterable[Given]) -> list[Given]:
+def list_rewards(rewards: RewardSpec | Iterable[RewardSpec]) -> list[RewardSpec]:
     """Returns one or more rewards as a list. A string may hold several names, as in `cider,chrf`."""
     is_a_collection = isinstance(rewards, Iterable) and not isinstance(rewards, str)
     entries: Any = rewards if is_a_collection else [rewards]
-    names: list[Given] = []
+    names: list[RewardSpec] = []
     for entry in entries:
         if isinstance(entry, str):
             names.extend(re.findall(r"[^,;\s]+", entry))
@@ -94,16 +94,16 @@ def names_in(rewards: Given | Iterable[Given]) -> list[Given]:
     return names
 
 
-def weights_of(rewards: Weights) -> dict[Given, float]:
+def parse_reward_weights(rewards: Weights) -> dict[RewardSpec, float]:
     """Returns each reward's weight, which is 1 where none is given."""
     if isinstance(rewards, Mapping):
         return dict(rewards)
-    return dict.fromkeys(names_in(rewards), 1.0)
+    return dict.fromkeys(list_rewards(rewards), 1.0)
 
 
-def built_in(name: str, role: str = "reward", table: Mapping[str, Any] | None = None) -> Reward:
+def get_built_in_reward(name: str, role: str = "reward", table: Mapping[str, Any] | None = None) -> Reward:
     """Returns a built-in reward with the settings in `table`. `role` is "reward" or "metric"."""
-    reward = BUILT_IN.get(canonical(name))
+    reward = BUILT_IN.get(canonical_name(name))
     if reward is None:
         raise SettingError(
             f"There is no {role} {name!r:.80}. {suggest(name, BUILT_IN)} "
@@ -113,26 +113,26 @@ def built_in(name: str, role: str = "reward", table: Mapping[str, Any] | None = 
     return with_settings(reward, table or {}, name)
 
 
-def find_rewards(requested: Iterable[Given], tables: Tables, role: str = "reward") -> dict[str, Reward]:
+def find_rewards(requested: Iterable[RewardSpec], tables: Tables, role: str = "reward") -> dict[str, Reward]:
     """Returns the rewards by canonical name, with their settings from `tables`.
 
     Users' rewards are imported, so `requested` must never come from an HTTP request.
     """
-    table_by_name = {canonical(name_of(name)): table for name, table in tables.items()}
+    table_by_name = {canonical_name(reward_name(name)): table for name, table in tables.items()}
     rewards: dict[str, Reward] = {}
     for entry in requested:
-        name = canonical(name_of(entry))
+        name = canonical_name(reward_name(entry))
         table = table_by_name.get(name, {})
         if not isinstance(table, Mapping):
             raise SettingError(f"The settings of {name} are a table, as in {name}.KEY=VALUE, not {table!r:.80}.")
         if name in rewards and not isinstance(entry, str):
             raise SettingError(f"Two rewards are named {name}. Give each function or class a name of its own.")
 
-        if is_own(name):
+        if is_user_reward(name):
             rewards[name] = load_user_reward(entry, name, table)
             _require_fit_for_role(rewards[name], name, role)
         else:
-            rewards[name] = built_in(name, role, table)
+            rewards[name] = get_built_in_reward(name, role, table)
 
     unused = sorted(table_by_name.keys() - rewards.keys())
     if unused:
@@ -141,33 +141,33 @@ def find_rewards(requested: Iterable[Given], tables: Tables, role: str = "reward
 
 
 def _require_fit_for_role(reward: Reward, name: str, role: str) -> None:
-    if traits_of(reward).metric_only and role != "metric":
+    if get_traits(reward).metric_only and role != "metric":
         raise SettingError(
-            f"{title_of(reward, name)} is too slow to be a reward. It is a metric of `capcritic evaluate`."
+            f"{reward_title(reward, name)} is too slow to be a reward. It is a metric of `capcritic evaluate`."
         )
 
 
-def tables_among(keywords: Mapping[str, Any]) -> Tables:
+def settings_tables_in_keywords(keywords: Mapping[str, Any]) -> Tables:
     """Returns the keyword arguments that are named after a reward. Each holds that reward's settings."""
-    return {name: table for name, table in keywords.items() if name in BUILT_IN or is_own(name)}
+    return {name: table for name, table in keywords.items() if name in BUILT_IN or is_user_reward(name)}
 
 
-def metric_names(metrics: Given | Iterable[Given] | None) -> list[Given]:
+def metric_names(metrics: RewardSpec | Iterable[RewardSpec] | None) -> list[RewardSpec]:
     """Returns the metrics in the order of printing, with users' own last. `bleu` stands for all four orders."""
-    requested = names_in(_DEFAULT_METRICS if metrics is None else metrics)
+    requested = list_rewards(_DEFAULT_METRICS if metrics is None else metrics)
     if not requested:
         raise SettingError(f"No metric is named. Choose from: {', '.join(BUILT_IN)}.")
 
     names = [metric for metric in requested if isinstance(metric, str)]
-    wanted = {canonical(name) for name in names}
+    wanted = {canonical_name(name) for name in names}
     if any(name.lower() == "bleu" for name in names):
         wanted.update(name for name in BUILT_IN if name.startswith("bleu"))
     built_in_metrics = [name for name in BUILT_IN if name in wanted]
-    other_metrics = [metric for metric in requested if canonical(name_of(metric)) not in BUILT_IN]
+    other_metrics = [metric for metric in requested if canonical_name(reward_name(metric)) not in BUILT_IN]
     return [*built_in_metrics, *other_metrics]
 
 
-def set_tables(rewards: Mapping[str, Reward]) -> dict[str, dict[str, Any]]:
+def per_set_settings(rewards: Mapping[str, Reward]) -> dict[str, dict[str, Any]]:
     """Returns the per-set settings that a set records when it is stored for these rewards.
 
     A built-in reward that is not among them is recorded with its defaults, since another server may offer it.
@@ -182,5 +182,5 @@ def set_tables(rewards: Mapping[str, Reward]) -> dict[str, dict[str, Any]]:
 
 def training_options(names: Iterable[str]) -> dict[str, Any]:
     """Returns the request options that training uses for these rewards, in place of the defaults."""
-    has_coverage = any(isinstance(BUILT_IN.get(canonical(name)), SoftMatch) for name in names)
+    has_coverage = any(isinstance(BUILT_IN.get(canonical_name(name)), SoftMatch) for name in names)
     return {"coverage_weight": TRAINING_COVERAGE_WEIGHT} if has_coverage else {}

@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from capcritic.common.compiler import helper, kernel
+from capcritic.common.compiler import kernel, kernel_helper
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.kernels.ngrams import Sequences, empty_slots, find_entry, hash_words
-from capcritic.reward_server.rewards.base import Reward, Table
+from capcritic.reward_server.rewards.base import FloatArray, Reward
 from capcritic.reward_server.rewards.batch import Batch
 from capcritic.reward_server.rewards.traits import Traits
 from capcritic.reward_server.sets.caption_set import CaptionSet
@@ -30,7 +30,7 @@ class RougeL(Reward):
     def prepare(self, data: CaptionSet, models: Models) -> Sequences:
         return data.derived(_reference_words)
 
-    def score(self, batch: Batch, state: Sequences) -> Table:
+    def score(self, batch: Batch, state: Sequences) -> FloatArray:
         references = batch.data.derived(_reference_words)
         candidates = _to_word_hashes(batch.tokenized, batch.with_end_token)
         lengths = np.diff(candidates.starts)
@@ -67,7 +67,7 @@ def _to_word_hashes(tokenized: list[str], ended: NDArray[np.bool_]) -> Sequences
     return Sequences(words, starts)
 
 
-@helper
+@kernel_helper
 def _advance_lcs(lcs_row: NDArray[np.int64], match_mask: NDArray[np.int64], block_count: int) -> int:
     """Updates `lcs_row` for the next word of the reference. Returns 1 if the LCS grows, and otherwise 0.
 

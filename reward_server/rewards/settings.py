@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from capcritic.common.settings import validated
-from capcritic.reward_server.rewards.base import Reward, user_code_of
-from capcritic.reward_server.rewards.calls import blamed_on
+from capcritic.common.settings import validate_settings
+from capcritic.reward_server.rewards.base import Reward, get_user_code
+from capcritic.reward_server.rewards.calls import attribute_errors_to
 from capcritic.reward_server.rewards.protocols import HasSetSettings
 
 
@@ -14,10 +14,10 @@ def with_settings(reward: Reward, table: Mapping[str, Any], name: str) -> Reward
     """Returns a reward like this one, but with the settings in `table`. Errors call the reward `name`."""
     if not table:
         return reward
-    settings = validated(reward.Settings, {**dict(reward.settings), **table}, name)
-    with blamed_on(name):
+    settings = validate_settings(reward.Settings, {**dict(reward.settings), **table}, name)
+    with attribute_errors_to(name):
         changed = type(reward)(**dict(settings))
-    user_code = user_code_of(reward)
+    user_code = get_user_code(reward)
     if user_code:
         changed._user_code = replace(user_code, table={**user_code.table, **table})
     return changed

@@ -14,7 +14,7 @@ from pathlib import Path
 from capcritic.common.errors import RewardError
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.batch import Batch
-from capcritic.reward_server.rewards.english import coco_folder, require_english, sanitized
+from capcritic.reward_server.rewards.english import pycocoevalcap_folder, require_english, sanitize_for_java
 from capcritic.reward_server.rewards.traits import Traits
 
 _CORENLP_JARS = ("stanford-corenlp-3.6.0.jar", "stanford-corenlp-3.6.0-models.jar")
@@ -40,11 +40,11 @@ class Spice(Reward):
         spice_command()
 
     def score(self, batch: Batch, state: None) -> list[float]:
-        candidates, references = english_tokens(batch, self.traits.title)
-        return [scores["All"]["f"] for scores in spice(candidates, references)]
+        candidates, references = tokenized_english_inputs(batch, self.traits.title)
+        return [scores["All"]["f"] for scores in run_spice(candidates, references)]
 
 
-def english_tokens(batch: Batch, metric: str) -> tuple[list[str], list[list[str]]]:
+def tokenized_english_inputs(batch: Batch, metric: str) -> tuple[list[str], list[list[str]]]:
     """Returns the tokenized captions, and each one's tokenized references.
 
     Raises an error that names `metric` if either the captions or the references are not in English.
@@ -55,12 +55,12 @@ def english_tokens(batch: Batch, metric: str) -> tuple[list[str], list[list[str]
     return batch.tokenized, [references_by_image[number] for number in batch.numbers]
 
 
-def spice(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> list[SpiceScores]:
+def run_spice(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> list[SpiceScores]:
     """Runs SPICE, and returns all the scores of each tokenized `candidates[i]` against `references[i]`."""
     items = []
     for index, (candidate, candidate_references) in enumerate(zip(candidates, references, strict=True)):
-        sanitized_references = [sanitized(reference) for reference in candidate_references]
-        items.append({"image_id": index, "test": sanitized(candidate), "refs": sanitized_references})
+        sanitized_references = [sanitize_for_java(reference) for reference in candidate_references]
+        items.append({"image_id": index, "test": sanitize_for_java(candidate), "refs": sanitized_references})
 
     caption_count = len(candidates) + sum(map(len, references))
     timeout_seconds = _STARTUP_TIMEOUT_SECONDS + _TIMEOUT_SECONDS_PER_CAPTION * caption_count
@@ -77,7 +77,7 @@ def spice(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> lis
 
 def spice_command() -> list[str]:
     """Returns the command that runs SPICE. If it cannot run, raises a `RewardError` that names all that is missing."""
-    folder = coco_folder("spice")
+    folder = pycocoevalcap_folder("spice")
     java = _java_command()
     requirements = []
 

@@ -30,22 +30,22 @@ class Traits:
 _DEFAULT_TRAITS = Traits()
 
 
-def traits_of(reward: Reward) -> Traits:
+def get_traits(reward: Reward) -> Traits:
     return getattr(reward, "traits", _DEFAULT_TRAITS)
 
 
-def title_of(reward: Reward, name: str) -> str:
+def reward_title(reward: Reward, name: str) -> str:
     """Returns the key in `evaluate`'s scores of the reward that is called `name`."""
-    return traits_of(reward).title or name
+    return get_traits(reward).title or name
 
 
 def shares_state(reward: Reward) -> bool:
-    return traits_of(reward).shares_state
+    return get_traits(reward).shares_state
 
 
 def needs_kl_penalty(reward: Reward) -> bool:
     """Returns whether training on this reward alone needs a KL penalty to keep the captions fluent."""
-    declared = traits_of(reward).needs_kl_penalty
+    declared = get_traits(reward).needs_kl_penalty
     if declared is None:
         return "references" not in reward.needs
     return declared

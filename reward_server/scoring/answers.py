@@ -12,17 +12,17 @@ from capcritic.common.explanations import Explanation
 from capcritic.common.messages import AnswerItem, CaptionSpans, ScoreAnswer, ScoreItem, ScoreRequest
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.rewards import calls
-from capcritic.reward_server.rewards.base import Table
+from capcritic.reward_server.rewards.base import FloatArray
 from capcritic.reward_server.rewards.batch import Batch
-from capcritic.reward_server.rewards.language_check import require_readable
-from capcritic.reward_server.rewards.needs import columns_among
-from capcritic.reward_server.rewards.registry import canonical
+from capcritic.reward_server.rewards.language_check import require_supported_language
+from capcritic.reward_server.rewards.needs import column_names_in_needs
+from capcritic.reward_server.rewards.registry import canonical_name
 from capcritic.reward_server.rewards.results import CheckedScores
-from capcritic.reward_server.rewards.traits import traits_of
+from capcritic.reward_server.rewards.traits import get_traits
 from capcritic.reward_server.scoring import item_inputs
 from capcritic.reward_server.scoring.baselines import baselines_and_advantages
 from capcritic.reward_server.scoring.completion_batch import CompletionBatch
-from capcritic.reward_server.scoring.filler import cost_of
+from capcritic.reward_server.scoring.filler import filler_cost
 from capcritic.reward_server.scoring.prepared_set import PreparedReward, PreparedSet
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
@@ -38,7 +38,7 @@ def score(request: ScoreRequest, prepared: PreparedSet, models: Models, timer: T
     rewards = _requested_rewards(request, prepared)
     if request.check_language:
         item_references = [item.references for item in request.items if item.references]
-        require_readable([reward for reward, _ in rewards.values()], item_references)
+        require_supported_language([reward for reward, _ in rewards.values()], item_references)
 
     # Items whose references come from different places are scored in separate batches.
     sources = [item_inputs.reference_source(item, prepared.data) for item in request.items]
@@ -56,7 +56,7 @@ def _requested_rewards(request: ScoreRequest, prepared: PreparedSet) -> dict[str
     """Returns the request's rewards under the request's own spelling of their names."""
     rewards = {}
     for name in request.rewards:
-        reward = prepared.rewards.get(canonical(name))
+        reward = prepared.rewards.get(canonical_name(name))
         if reward is None:
             raise RequestError(f"There is no reward {name!r:.80} here. {suggest(name, prepared.rewards)}")
         rewards[name] = reward
@@ -76,15 +76,15 @@ class _Scoring:
     def answer(self, items: list[ScoreItem], source: str) -> list[AnswerItem]:
         """Scores items that have the same `reference_source` in one batch."""
         texts, ended, sizes = _flatten(items)
-        completions = CompletionBatch.of(texts, self.request)
-        if any(traits_of(reward).reads_sentences for reward, _ in self.rewards.values()):
-            completions = completions.within_the_sentence_limit()
+        completions = CompletionBatch.from_completions(texts, self.request)
+        if any(get_traits(reward).reads_sentences for reward, _ in self.rewards.values()):
+            completions = completions.blank_overlong_captions()
         batch = self._batch(items, source, completions.captions, texts, ended, sizes)
 
         scores = self._run_rewards(batch)
         weighted = self._weighted_sum(scores)
-        filler = completions.filler(batch)
-        filler_costs = None if filler is None else cost_of(filler, weighted)
+        filler = completions.filler_units(batch)
+        filler_costs = None if filler is None else filler_cost(filler, weighted)
         totals = (weighted if filler_costs is None else weighted - filler_costs).tolist()
         components = _components(scores)
         spans = _spans(scores, batch.captions)
@@ -142,7 +142,7 @@ class _Scoring:
             photos=item_inputs.find_photos(item_of_each_caption, self.stored, needs),
             end_token=self.request.end_token,
             request=self.request,
-            columns={name: item_inputs.find_column(name, items, self.stored) for name in columns_among(needs)},
+            columns={name: item_inputs.find_column(name, items, self.stored) for name in column_names_in_needs(needs)},
         )
 
     def _run_rewards(self, batch: Batch) -> dict[str, CheckedScores]:
@@ -154,7 +154,7 @@ class _Scoring:
                 self.timer(name, time.perf_counter() - started)
         return scores
 
-    def _weighted_sum(self, scores: Mapping[str, CheckedScores]) -> Table:
+    def _weighted_sum(self, scores: Mapping[str, CheckedScores]) -> FloatArray:
         weights = self.request.rewards
         with np.errstate(over="ignore", invalid="ignore"):
             weighted = np.sum([weight * scores[name].values for name, weight in weights.items()], axis=0)

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from capcritic.common.completions import MAX_COMPLETION_CHARACTERS, Extracted, caption_in, may_be_wrapped
+from capcritic.common.completions import MAX_COMPLETION_CHARACTERS, Extracted, extract_caption, may_be_wrapped
 from capcritic.common.completions.setting import is_pattern
 from capcritic.common.deadline import check_deadline
 from capcritic.common.errors import RequestError, SettingError
@@ -26,7 +26,7 @@ from capcritic.reward_server.scoring.filler import (
 )
 
 # This returns a match if the text has any letter or digit.
-has_a_word = re.compile(r"[^\W_]").search
+has_letter_or_digit = re.compile(r"[^\W_]").search
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,13 @@ class CompletionBatch:
     """Whether each caption had too many sentences. It is None if none had."""
 
     @classmethod
-    def of(cls, texts: list[str], request: ScoreRequest) -> Self:
+    def from_completions(cls, texts: list[str], request: ScoreRequest) -> Self:
         """Extracts the captions with the request's options. Raises `RequestError` if a text is too long."""
         uses_pattern = is_pattern(request.extract)
         if not uses_pattern and _are_plain_captions(texts):
             # A plain text that is longer than MAX_PLAIN_GAP must have a word, which usually saves searching for one.
             if request.filler_penalty and min(map(len, texts), default=0) <= MAX_PLAIN_GAP:
-                return cls([text if has_a_word(text) else "" for text in texts])
+                return cls([text if has_letter_or_digit(text) else "" for text in texts])
             return cls(texts)
 
         extractions = _extract_all(texts, request)
@@ -64,10 +64,10 @@ class CompletionBatch:
         for index, text in enumerate(texts):
             if uses_pattern or may_be_wrapped(text) or not is_plain_text(text):
                 filler_suspects.append((index, extractions[index]))
-        captions = [remove_markdown(caption) if has_a_word(caption) else "" for caption in captions]
+        captions = [remove_markdown(caption) if has_letter_or_digit(caption) else "" for caption in captions]
         return cls(captions, extracted, filler_suspects)
 
-    def within_the_sentence_limit(self) -> Self:
+    def blank_overlong_captions(self) -> Self:
         """Returns the batch with an empty caption in place of each one that has too many sentences."""
         too_long = [has_too_many_sentences(caption) for caption in self.captions]
         if not any(too_long):
@@ -75,7 +75,7 @@ class CompletionBatch:
         captions = ["" if is_too_long else text for text, is_too_long in zip(self.captions, too_long, strict=True)]
         return replace(self, captions=captions, too_long=too_long)
 
-    def filler(self, batch: Batch) -> NDArray[np.float64] | None:
+    def filler_units(self, batch: Batch) -> NDArray[np.float64] | None:
         """Returns each completion's units of filler, or None if no completion has any."""
         if not self.filler_suspects:
             return None
@@ -83,7 +83,7 @@ class CompletionBatch:
         units = np.zeros(len(self.captions))
         for index, extraction in self.filler_suspects:
             check_deadline()
-            if extraction.marked.isascii():
+            if extraction.caption_with_markers.isascii():
                 tokenized = ""  # No tokenizer drops ASCII letters, so the tokens are not needed.
             elif extraction.caption == self.captions[index]:
                 tokenized = batch.tokenized[index]
@@ -109,7 +109,7 @@ def _extract_all(texts: list[str], request: ScoreRequest) -> list[Extracted]:
         raise RequestError(f"{_field_path(longest, request)}: over {MAX_COMPLETION_CHARACTERS:,} characters.")
 
     try:
-        extractions = [caption_in(text, request.extract) for text in texts]
+        extractions = [extract_caption(text, request.extract) for text in texts]
     except SettingError as error:
         raise RequestError(str(error)) from None
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from capcritic.common.completions import Extracted
 from capcritic.common.completions.markers import MARKER
-from capcritic.common.completions.wrappers import is_structure
+from capcritic.common.completions.wrappers import is_reasoning_or_answer_tag
 from capcritic.reward_server.scoring.hidden_text import count_hidden_letters
 
 # The allowances that are not penalised.
@@ -80,7 +80,7 @@ def count_filler_units(extracted: Extracted, tokenized: str) -> float:
 
     `tokenized` is the caption as the tokenizer gives it. It is not read if the caption is ASCII.
     """
-    caption, tag_count = _replace_tags_with_symbols(extracted.marked)
+    caption, tag_count = _replace_tags_with_symbols(extracted.caption_with_markers)
     return (
         _excess_in_caption(caption, tag_count)
         + _excess_dropped_letters(caption, tokenized)
@@ -90,7 +90,7 @@ def count_filler_units(extracted: Extracted, tokenized: str) -> float:
     )
 
 
-def cost_of(units: NDArray[np.float64], rewards: NDArray[np.float64]) -> NDArray[np.float64]:
+def filler_cost(units: NDArray[np.float64], rewards: NDArray[np.float64]) -> NDArray[np.float64]:
     """Returns what to subtract from each reward for its units of filler.
 
     It is a fraction of the reward that grows with every unit, so less filler is always better, at any scale of reward.
@@ -148,7 +148,7 @@ def _replace_tags_with_symbols(text: str) -> tuple[str, int]:
             padding_count += 1
             if padding_count % _PADDING_TOKENS_PER_UNIT != 0:
                 return ""
-        if not is_structure(tag):
+        if not is_reasoning_or_answer_tag(tag):
             tag_count += 1
         return "@"
 

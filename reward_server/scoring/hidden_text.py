@@ -6,8 +6,8 @@ Without a penalty on them, a policy could put a false claim beside its answer ta
 import re
 
 from capcritic.common.completions import Extracted
-from capcritic.common.completions.framing import is_framing, words_in
-from capcritic.common.completions.markers import markers_in, without_markers
+from capcritic.common.completions.boilerplate import is_boilerplate_word, split_lowercase_words
+from capcritic.common.completions.markers import find_markers, remove_markers
 
 # Boilerplate words, as in "here is a caption", are free up to a number that no honest preamble needs.
 _FREE_BOILERPLATE_WORDS = 40
@@ -29,22 +29,22 @@ def count_hidden_letters(extracted: Extracted) -> int:
         outside_caption = _SHORT_ANSWER.sub(" ", outside_caption, count=1)
 
     letters_outside = _count_letters_beyond_boilerplate(outside_caption)
-    letters_in_markers = sum(len(word) for word in _words_in_made_up_markers(extracted.marked))
-    styled_letters = _count_styled_letters(extracted.marked + outside_caption)
+    letters_in_markers = sum(len(word) for word in _words_in_made_up_markers(extracted.caption_with_markers))
+    styled_letters = _count_styled_letters(extracted.caption_with_markers + outside_caption)
     return letters_outside + letters_in_markers + styled_letters
 
 
 def _words_in_made_up_markers(text: str) -> list[str]:
     """Returns the words inside the text's special tokens, except for boilerplate such as "pad" and "end"."""
-    marker_words = words_in(" ".join(markers_in(text)))
-    return [word for word in marker_words if not is_framing(word)]
+    marker_words = split_lowercase_words(" ".join(find_markers(text)))
+    return [word for word in marker_words if not is_boilerplate_word(word)]
 
 
 def _count_letters_beyond_boilerplate(text: str) -> int:
     """Returns the number of letters in all the text's words, except for the boilerplate words that are free."""
     # A batch's padding is not the policy's choice, so real special tokens do not use up the free words.
-    words = words_in(without_markers(text)) + _words_in_made_up_markers(text)
-    boilerplate_words = [word for word in words if is_framing(word)]
+    words = split_lowercase_words(remove_markers(text)) + _words_in_made_up_markers(text)
+    boilerplate_words = [word for word in words if is_boilerplate_word(word)]
     free_words = boilerplate_words[:_FREE_BOILERPLATE_WORDS]
     return sum(map(len, words)) - sum(map(len, free_words))
 

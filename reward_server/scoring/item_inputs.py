@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capcritic.common.completions import bare_references
+from capcritic.common.completions import extract_reference_captions
 from capcritic.common.completions.setting import Extract
 from capcritic.common.errors import RequestError
 from capcritic.common.messages import ScoreItem
 from capcritic.common.photos import Photo
-from capcritic.common.tokenizer import tokenizer_for
+from capcritic.common.tokenizer import choose_tokenizer
 from capcritic.reward_server.rewards.needs import PROMPT
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
@@ -25,7 +25,7 @@ def reference_source(item: ScoreItem, stored: CaptionSet) -> str:
     For an item that brings its own references, the key is the name of the tokenizer that suits them.
     """
     if item.references:
-        return tokenizer_for(item.references, usual=stored.tokenizer)
+        return choose_tokenizer(item.references, preferred=stored.tokenizer)
     if item.image_id and stored.ids:
         return _IN_THE_SET
     return _NO_REFERENCES
@@ -40,14 +40,14 @@ def find_references(
     if "references" in needs and lacks_references:
         raise RequestError("These rewards need references. Give an image_id or references: an id needs a set.")
     if source == _IN_THE_SET:
-        return stored, stored.numbers_of(image_ids)
+        return stored, stored.image_numbers(image_ids)
     if source == _NO_REFERENCES:
         return CaptionSet(image_ids, tokenizer=stored.tokenizer, is_from_a_request=True), np.arange(len(items))
 
-    references = [bare_references(item.references or (), extract) for item in items]
+    references = [extract_reference_captions(item.references or (), extract) for item in items]
     vectors = None
     if "image_vectors" in needs and stored.image_vectors is not None:
-        vectors = np.asarray(stored.image_vectors)[stored.numbers_of(image_ids)]
+        vectors = np.asarray(stored.image_vectors)[stored.image_numbers(image_ids)]
     data = CaptionSet(image_ids, references, tokenizer=source, image_vectors=vectors, is_from_a_request=True)
     _require_a_word_in_each(items, data)
     return data, np.arange(len(items))
@@ -72,7 +72,7 @@ def find_photos(items: list[ScoreItem], stored: CaptionSet, needs: Collection[st
 
     if stored.photos and all(item.image or can_look_up(item) for item in items):
         image_ids = list(dict.fromkeys(item.image_id for item in items if not item.image))
-        numbers = stored.numbers_of(image_ids)
+        numbers = stored.image_numbers(image_ids)
         by_id = {image_id: stored.photos[number] for image_id, number in zip(image_ids, numbers, strict=True)}
         return [item.image or by_id[item.image_id] for item in items]
     if all(item.image for item in items):
@@ -107,7 +107,7 @@ def _column_in_item(name: str, item: ScoreItem) -> list[Any] | None:
 
 def _column_in_set(name: str, item: ScoreItem, stored: CaptionSet) -> list[Any]:
     if name in stored.columns and item.image_id:
-        (number,) = stored.numbers_of([item.image_id]).tolist()
+        (number,) = stored.image_numbers([item.image_id]).tolist()
         return stored.column(name, [number] * len(item.captions))
     if name == PROMPT:
         problem = "the prompt. Give each item's `prompts` (prompts= in Python)"

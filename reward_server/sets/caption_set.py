@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from capcritic.common.batching import batches_by_weight
 from capcritic.common.errors import RequestError
 from capcritic.common.photos import Photo
-from capcritic.common.tokenizer import TRAINING_TOKENIZER, spaced_tokens_of_all
+from capcritic.common.tokenizer import TRAINING_TOKENIZER, spaced_tokens_batch
 from capcritic.embedder.serving.models import Vectors
 from capcritic.reward_server.kernels.ngrams import Ngrams, count_ngrams
-from capcritic.reward_server.sets.packed import IdIndex, Packed
+from capcritic.reward_server.sets.packed import IdIndex, PackedList
 
 Derived = TypeVar("Derived")
 _CHARACTERS_TOKENIZED_AT_ONCE = 100_000
@@ -46,7 +46,9 @@ class CaptionSet:
     _derived: dict[Any, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, references: Mapping[str, Sequence[str]], tokenizer: str = TRAINING_TOKENIZER, **fields: Any) -> Self:
+    def from_references(
+        cls, references: Mapping[str, Sequence[str]], tokenizer: str = TRAINING_TOKENIZER, **fields: Any
+    ) -> Self:
         """Makes a set from the references of each image, by id."""
         return cls(list(references), list(references.values()), tokenizer=tokenizer, **fields)
 
@@ -74,20 +76,20 @@ class CaptionSet:
         # A copy, since another thread may be adding to the cache.
         cached = self._derived.copy()
         packed_fields: dict[str, Any] = {
-            "ids": Packed(self.ids, str),
-            "references": Packed(self.references, list),
-            "as_written": Packed(self.as_written, list),
+            "ids": PackedList(self.ids, str),
+            "references": PackedList(self.references, list),
+            "as_written": PackedList(self.as_written, list),
             "photos": self._packed_photos(),
-            "columns": {name: Packed(values, _unchanged) for name, values in self.columns.items()},
+            "columns": {name: PackedList(values, _unchanged) for name, values in self.columns.items()},
             "_derived": {key: value for key, value in cached.items() if not isinstance(value, CaptionSet | list)},
         }
         return replace(self, **packed_fields)
 
     def _packed_photos(self) -> Sequence[Photo]:
-        # An uploaded photo is bytes, which `Packed` cannot hold.
+        # An uploaded photo is bytes, which `PackedList` cannot hold.
         if any(photo.content for photo in self.photos):
             return self.photos
-        return Packed(self.photos, Photo._make)
+        return PackedList(self.photos, Photo._make)
 
     @property
     def trial_captions(self) -> list[str]:
@@ -109,10 +111,10 @@ class CaptionSet:
         """The n-gram counts of each reference, with the end token as its last word."""
         return self.derived(_ngrams)
 
-    def numbers_of(self, image_ids: Sequence[str]) -> NDArray[np.int64]:
+    def image_numbers(self, image_ids: Sequence[str]) -> NDArray[np.int64]:
         """Returns the number of each of these images. Raises `RequestError` if one is not in the set."""
         try:
-            return self.derived(_index).numbers_of(image_ids)
+            return self.derived(_index).image_numbers(image_ids)
         except KeyError as error:
             image_id = error.args[0]
             place = f"reference set {self.name}" if self.name else "the set"
@@ -128,7 +130,7 @@ class CaptionSet:
 def _tokenized(data: CaptionSet) -> list[str]:
     tokenized = []
     for texts in batches_by_weight(chain.from_iterable(data.references), len, _CHARACTERS_TOKENIZED_AT_ONCE):
-        tokenized.extend(spaced_tokens_of_all(texts, data.tokenizer))
+        tokenized.extend(spaced_tokens_batch(texts, data.tokenizer))
     return tokenized
 
 

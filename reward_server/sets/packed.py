@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 _DIGEST_BYTES = 16
 
 
-class Packed(Sequence[Any]):
+class PackedList(Sequence[Any]):
     """A read-only list whose rows are stored as JSON, one after another, in a single array of bytes."""
 
     def __init__(self, rows: Iterable[Any], restore: Callable[[Any], Any]) -> None:
@@ -40,7 +40,7 @@ class IdIndex:
         self._numbers = digests.argsort()
         self._sorted_digests = digests[self._numbers]
 
-    def numbers_of(self, image_ids: Sequence[str]) -> NDArray[np.int64]:
+    def image_numbers(self, image_ids: Sequence[str]) -> NDArray[np.int64]:
         """Returns each id's position in the indexed list. Raises `KeyError` for the first id that is not in it."""
         digests = _hash_ids(image_ids)
         sorted_positions = self._sorted_digests.searchsorted(digests).clip(max=len(self._numbers) - 1)

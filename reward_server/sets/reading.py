@@ -9,24 +9,24 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from capcritic.common.errors import DataError, SettingError, listed, needs_extra
+from capcritic.common.errors import DataError, SettingError, format_name_list, needs_extra
 from capcritic.common.photos import Photo
 from capcritic.common.readers.locating import locate_photos
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.options import ReadOptions
 from capcritic.common.readers.rows import Row
-from capcritic.common.tokenizer import tokenizer_for
+from capcritic.common.tokenizer import choose_tokenizer
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 Images = str | PathLike[str] | Mapping[Any, Any] | list[Any]
 """The photos' folder, a dict of photos by image id, or a list of them in the order of the references."""
 
 
-def keeping_columns(reading: Reading, names: Sequence[str], are_required: bool) -> Reading:
+def with_kept_columns(reading: ReadOptions, names: Sequence[str], are_required: bool) -> ReadOptions:
     """Returns a reading that also keeps these columns. They need not be there if each call can bring them instead."""
     return replace(reading, kept_columns=tuple(names), requires_kept_columns=are_required)
 
 
-def columns_of(rows: Sequence[Row]) -> dict[str, list[Any]]:
+def collect_columns(rows: Sequence[Row]) -> dict[str, list[Any]]:
     """Returns the kept columns of these rows, each with a value for each row."""
     columns = {}
     names = rows[0].columns if rows else {}
@@ -35,7 +35,7 @@ def columns_of(rows: Sequence[Row]) -> dict[str, list[Any]]:
     return columns
 
 
-def references_of(rows: Iterable[Row]) -> dict[str, list[str]]:
+def references_by_id(rows: Iterable[Row]) -> dict[str, list[str]]:
     """Returns the references by image id. Raises if two splits use the same id."""
     references: dict[str, list[str]] = {}
     for row in rows:
@@ -48,29 +48,29 @@ def references_of(rows: Iterable[Row]) -> dict[str, list[str]]:
     return references
 
 
-def set_of(rows: Sequence[Row], tokenizer: str, **fields: Any) -> CaptionSet:
+def build_caption_set(rows: Sequence[Row], tokenizer: str, **fields: Any) -> CaptionSet:
     """Returns the set of these rows. `tokenizer` may be `auto`, and `fields` are further fields of the set."""
-    references = references_of(rows)
+    references = references_by_id(rows)
     without_references = [image_id for image_id, texts in references.items() if not texts]
     if without_references:
-        raise DataError(f"Image(s) {listed(without_references)} have no reference with a word in it.")
-    tokenizer = tokenizer_for(chain.from_iterable(references.values()), tokenizer)
-    return CaptionSet.of(references, tokenizer, columns=columns_of(rows), **fields)
+        raise DataError(f"Image(s) {format_name_list(without_references)} have no reference with a word in it.")
+    tokenizer = choose_tokenizer(chain.from_iterable(references.values()), tokenizer)
+    return CaptionSet.from_references(references, tokenizer, columns=collect_columns(rows), **fields)
 
 
-def photos_of(rows: Sequence[Row], source: object, images: Images | None) -> list[Photo]:
+def find_row_photos(rows: Sequence[Row], source: object, images: Images | None) -> list[Photo]:
     """Returns each row's photo. Without `images`, they are looked for beside `source`, where the rows were read."""
     if isinstance(images, list | tuple):
         if [row.label for row in rows] != list(range(len(images))):
             raise DataError("images= is a folder, a dict by id, or a list beside a plain list of references as long.")
-        return [photo_of(image) for image in images]
+        return [to_photo(image) for image in images]
 
     if isinstance(images, Mapping):
         by_id = {str(image_id): image for image_id, image in images.items()}
         missing = [row.label for row in rows if str(row.label) not in by_id]
         if missing:
-            raise DataError(f"images= has no photo for {len(missing):,} image(s): {listed(missing)}.")
-        return [photo_of(by_id[str(row.label)]) for row in rows]
+            raise DataError(f"images= has no photo for {len(missing):,} image(s): {format_name_list(missing)}.")
+        return [to_photo(by_id[str(row.label)]) for row in rows]
 
     file = Path(source) if isinstance(source, str | PathLike) else Path()
     root = file if file.is_dir() else file.parent
@@ -78,10 +78,10 @@ def photos_of(rows: Sequence[Row], source: object, images: Images | None) -> lis
     missing = [row.label for row, path in zip(rows, paths, strict=True) if not path.is_file()]
     if missing:
         raise DataError(
-            f"A reward looks at the photos, and {len(missing):,} of them were not found: {listed(missing)}. "
+            f"A reward looks at the photos, and {len(missing):,} of them were not found: {format_name_list(missing)}. "
             "Give their folder as --images DIR (images= in Python)."
         )
-    return [Photo.of(path) for path in paths]
+    return [Photo.from_file(path) for path in paths]
 
 
 def photos_by_id(images: Images | None) -> dict[str, Photo]:
@@ -90,7 +90,7 @@ def photos_by_id(images: Images | None) -> dict[str, Photo]:
         return {}
     if not isinstance(images, Mapping):
         raise SettingError("With no references to name the photos, images= is a dict of them by id.")
-    return {str(image_id): photo_of(image) for image_id, image in images.items()}
+    return {str(image_id): to_photo(image) for image_id, image in images.items()}
 
 
 def photos_if_wanted(rows: Sequence[Row], source: object, images: Images | None, are_needed: bool) -> list[Photo]:
@@ -99,14 +99,14 @@ def photos_if_wanted(rows: Sequence[Row], source: object, images: Images | None,
     It is no error if the latter are not found, since each call may bring its photos instead.
     """
     if images:
-        return photos_of(rows, source, images)
+        return find_row_photos(rows, source, images)
     if are_needed:
         with suppress(DataError):
-            return photos_of(rows, source, None)
+            return find_row_photos(rows, source, None)
     return []
 
 
-def photo_of(image: Any, keep_bytes: bool = False) -> Photo:
+def to_photo(image: Any, keep_bytes: bool = False) -> Photo:
     """Returns a path, a file's bytes or a PIL image as a `Photo`.
 
     With `keep_bytes`, a file is read at once, so the caller may then write over it.
@@ -117,9 +117,9 @@ def photo_of(image: Any, keep_bytes: bool = False) -> Photo:
         # This is how `datasets` holds an image that it has not decoded.
         image = image["bytes"] or image["path"]
     if isinstance(image, bytes):
-        return Photo.of(image, keep_bytes)
+        return Photo.from_file(image, keep_bytes)
     if isinstance(image, str | PathLike):
-        return Photo.of(Path(image), keep_bytes)
+        return Photo.from_file(Path(image), keep_bytes)
     if not hasattr(image, "getexif"):
         raise DataError(f"A photo is a path, a file's bytes or a PIL image, not {image!r:.80}.")
 
@@ -128,4 +128,4 @@ def photo_of(image: Any, keep_bytes: bool = False) -> Photo:
 
     file = io.BytesIO()
     upright_rgb(image).save(file, "PNG", compress_level=1)
-    return Photo.of(file.getvalue())
+    return Photo.from_file(file.getvalue())

@@ -11,7 +11,7 @@ from redis import ResponseError
 from capcritic.common.console import say
 from capcritic.common.deadline import check_deadline
 from capcritic.common.errors import StorageError
-from capcritic.common.files import write_atomically, writing
+from capcritic.common.files import reporting_write_errors, write_atomically
 from capcritic.common.redis_connection import RedisConnection
 from capcritic.reward_server.sets.summary import DamagedSet, SetSummary, parse_summary
 
@@ -54,12 +54,12 @@ class DiskStore:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        with writing(folder):
+        with reporting_write_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
 
     def put(self, summary: SetSummary, stored: bytes) -> None:
         path = self._folder / summary.reference_set
-        with writing(self._folder), self._write_lock():
+        with reporting_write_errors(self._folder), self._write_lock():
             write_atomically(path.with_suffix(".set"), stored)
             write_atomically(path.with_suffix(".json"), summary.model_dump_json().encode())
 
@@ -81,7 +81,7 @@ class DiskStore:
         return [summary for summary in summaries if summary is not None]
 
     def delete(self, name: str) -> None:
-        with writing(self._folder), self._write_lock():
+        with reporting_write_errors(self._folder), self._write_lock():
             for suffix in (".json", ".set"):
                 (self._folder / f"{name}{suffix}").unlink(missing_ok=True)
 

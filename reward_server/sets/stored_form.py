@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, Field
 
-from capcritic.common.completions import bare_references
-from capcritic.common.completions.markers import may_hold_markers
+from capcritic.common.completions import extract_reference_captions
+from capcritic.common.completions.markers import may_contain_markers
 from capcritic.common.completions.setting import TAGS
 from capcritic.common.errors import StorageError
 from capcritic.common.files import parse_record
@@ -60,7 +60,7 @@ def from_bytes(name: str, stored: bytes, files: Mapping[str, Photo] | None = Non
 
     `files` are the server's own photos, by digest. A set that needs one that is not among them is given no photos.
     """
-    if name_of(stored) != name:
+    if content_hash_name(stored) != name:
         raise StorageError(f"Reference set {name} is damaged in its store. Create it again.")
 
     header_end = stored.index(b"\n")
@@ -92,14 +92,14 @@ def from_bytes(name: str, stored: bytes, files: Mapping[str, Photo] | None = Non
     )
 
 
-def name_of(stored: bytes) -> str:
+def content_hash_name(stored: bytes) -> str:
     """Returns the name of a stored set, which is the start of its bytes' SHA-256."""
     return hashlib.sha256(stored).hexdigest()[:_NAME_LENGTH]
 
 
-def named(data: CaptionSet) -> CaptionSet:
+def with_content_name(data: CaptionSet) -> CaptionSet:
     """Returns the same set, with the hash of its content as its name."""
-    return replace(data, name=name_of(to_bytes(data)))
+    return replace(data, name=content_hash_name(to_bytes(data)))
 
 
 def _make_header(data: CaptionSet, photo_by_id: Mapping[str, Photo]) -> dict[str, Any]:
@@ -149,8 +149,8 @@ def _cleaned_references(references: Mapping[str, Sequence[str]]) -> dict[str, li
     cleaned = {}
     for image_id, texts in references.items():
         has_a_blank = not all(map(str.strip, texts))
-        if has_a_blank or may_hold_markers("".join(texts)):
-            cleaned_texts = bare_references(texts, TAGS)
+        if has_a_blank or may_contain_markers("".join(texts)):
+            cleaned_texts = extract_reference_captions(texts, TAGS)
             if cleaned_texts and cleaned_texts != list(texts):
                 cleaned[image_id] = cleaned_texts
     return cleaned

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from pydantic import AwareDatetime, BaseModel
 
-from capcritic.common.dataset import FEW_IMAGES, MIN_SCORED_IMAGES
-from capcritic.common.errors import DataError, StorageError, listed
+from capcritic.common.dataset import MIN_RELIABLE_IMAGES, MIN_SCORED_IMAGES
+from capcritic.common.errors import DataError, StorageError, format_name_list
 from capcritic.common.files import parse_record
-from capcritic.common.tokenizer import unsplit_warning
+from capcritic.common.tokenizer import unsuitable_tokenizer_warning
 from capcritic.reward_server.rewards.default import LONG_REFERENCE_WORDS
 from capcritic.reward_server.rewards.registry import SetTables
 from capcritic.reward_server.sets.caption_set import CaptionSet
@@ -115,12 +115,16 @@ def _check_references(data: CaptionSet, reference_counts: list[int], word_counts
     `reference_counts` has a number for each image, and `word_counts` for each reference.
     """
     references = list(chain.from_iterable(data.references))
-    tokenizer_warning = unsplit_warning(references, data.tokenizer, '--tokenizer unicode, or "tokenizer": "unicode"')
+    tokenizer_warning = unsuitable_tokenizer_warning(
+        references, data.tokenizer, '--tokenizer unicode, or "tokenizer": "unicode"'
+    )
 
     words_per_image = np.add.reduceat(word_counts, data.image_starts[:-1])
     wordless_ids = [data.ids[image] for image in np.flatnonzero(words_per_image == 0).tolist()]
     if wordless_ids:
-        message = f"Image(s) {listed(wordless_ids)} have no reference with a word in it. {tokenizer_warning or ''}"
+        message = (
+            f"Image(s) {format_name_list(wordless_ids)} have no reference with a word in it. {tokenizer_warning or ''}"
+        )
         raise DataError(message.strip())
     if len(data.ids) < MIN_SCORED_IMAGES:
         raise DataError("With one image in a set, CIDEr-D is always 0. Give all the images that you train on.")
@@ -133,7 +137,7 @@ def _cider_warnings(reference_counts: list[int], median_words: float) -> list[st
     """Returns the reasons why CIDEr-D would be a poor reward on such a set."""
     warnings = []
     image_count = len(reference_counts)
-    if image_count < FEW_IMAGES:
+    if image_count < MIN_RELIABLE_IMAGES:
         warnings.append(f"CIDEr-D's document frequencies are unreliable on {image_count} images.")
 
     single_reference_images = reference_counts.count(1)

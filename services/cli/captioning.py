@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import capcritic
-from capcritic.common.console import as_text, progress, say
+from capcritic.common.console import escape_control_characters, progress, say
 from capcritic.common.dataset import Example
 from capcritic.common.errors import DataError
 from capcritic.common.readers.listing import visible_files
-from capcritic.embedder.images.files import images_in, open_image
+from capcritic.embedder.images.files import find_image_files, open_image
 from capcritic.embedder.images.precomputed import NUMPY_SUFFIXES
-from capcritic.learner.data.given_features import GivenFeatures
-from capcritic.learner.inference import ImageInput, regions_for, require_fitting_objects
+from capcritic.learner.data.precomputed_features import PrecomputedFeatures
+from capcritic.learner.inference import ImageInput, check_objects_argument, load_precomputed_regions
 from capcritic.learner.saved_model import find_model, read_card
 
 # Matches names such as COCO_val2014_000000391895.jpg and 000000391895.jpg. The group is the image's id.
@@ -28,7 +28,7 @@ def caption_photos(
     A photo that cannot be read is reported and skipped, and `DataError` is raised after the others are printed.
     """
     card = read_card(find_model(run))
-    require_fitting_objects(card, objects is not None, "--objects")
+    check_objects_argument(card, objects is not None, "--objects")
 
     # A model that was trained on precomputed features takes files of features in place of photos.
     feature_size = card.precomputed.get(card.model.sources[0])
@@ -37,7 +37,7 @@ def caption_photos(
         paths.extend(_list_inputs(target, as_features=feature_size is not None))
 
     examples = [Example(path.stem, path, (), None) for path in paths] if objects else []
-    object_features = GivenFeatures(objects, examples, "objects") if objects else None
+    object_features = PrecomputedFeatures(objects, examples, "objects") if objects else None
     captioner = capcritic.load_captioner(run, device=device)
 
     readable_paths: list[Path] = []
@@ -48,7 +48,7 @@ def caption_photos(
         with progress("Captioning", len(paths)) as advance:
             for index, path in enumerate(paths):
                 try:
-                    image = regions_for(path, feature_size) if feature_size else open_image(path)
+                    image = load_precomputed_regions(path, feature_size) if feature_size else open_image(path)
                     if object_features:
                         pending_objects.append(object_features.read(examples[index], card.object_size))
                 except DataError as error:
@@ -87,7 +87,7 @@ def _list_inputs(target: Path, as_features: bool) -> list[Path]:
             raise DataError(f"{target} holds no .npy or .npz features, which this model takes.")
         return feature_files
 
-    photos = images_in(target)
+    photos = find_image_files(target)
     if not photos:
         raise DataError(f"{target} holds no images.")
     return photos
@@ -107,7 +107,7 @@ def _print_lines(paths: Sequence[Path], captions: Sequence[str]) -> None:
         name = str(path)
         if not name.isprintable():
             name = repr(name)
-        print(f"{name}\t{as_text(caption)}")
+        print(f"{name}\t{escape_control_characters(caption)}")
 
 
 def _image_id(path: Path) -> int | str:

@@ -15,7 +15,10 @@ HELP_PANEL = "Cluster"
 app = typer.Typer()
 
 SecretsFolder = Annotated[
-    Path, typer.Argument(envvar=secret_files.VARIABLE, metavar="DIR", help="The folder of the cluster's secrets.")
+    Path,
+    typer.Argument(
+        envvar=secret_files.SECRETS_FOLDER_VARIABLE, metavar="DIR", help="The folder of the cluster's secrets."
+    ),
 ]
 
 
@@ -60,7 +63,7 @@ def node(
     if role != "head" and not join:
         raise SettingError(f"The role {role} needs --join HOST:PORT, with the address of the head.")
 
-    secret_files.use_secrets()
+    secret_files.load_secrets_into_environment()
     with needs_extra("train"):
         from capcritic.services.cluster import supervisor
         from capcritic.services.cluster.node import NodeOptions
@@ -110,9 +113,9 @@ def health(
     ] = None,
 ) -> None:
     """Exit with status 0 if a service answers, or if a node or a training run is connected to its cluster."""
-    from capcritic.services.cluster.health import require_answer, require_heartbeat
+    from capcritic.services.cluster.health import require_healthy_url, require_heartbeat
 
     if url:
-        require_answer(url)
+        require_healthy_url(url)
     else:
         require_heartbeat()

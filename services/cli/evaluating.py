@@ -6,14 +6,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from capcritic.common.console import say, show
-from capcritic.common.errors import DataError, SettingError, listed, suggest
-from capcritic.common.readers import Captions
-from capcritic.common.settings import overridden
+from capcritic.common.console import print_result, say
+from capcritic.common.errors import DataError, SettingError, format_name_list, suggest
+from capcritic.common.readers import CaptionData
+from capcritic.common.settings import with_overrides_applied
 from capcritic.reward_server.evaluation.bootstrap import CONFIDENCE, Comparison
 from capcritic.reward_server.evaluation.evaluator import Evaluator
 from capcritic.reward_server.evaluation.pairing import Pair
-from capcritic.reward_server.evaluation.standings import MAX_SYSTEMS, Standings, standings_of
+from capcritic.reward_server.evaluation.standings import MAX_SYSTEMS, Standings, compute_standings
 from capcritic.services.cli.per_image import check_per_image_path, write_per_image
 from capcritic.services.options import EvaluateOptions
 from capcritic.services.report.tables import TABLE_FORMATS, format_two_systems, metric_column_width
@@ -39,7 +39,7 @@ def evaluate_files(
     # Only a table or a page needs the bootstrap's intervals. Its measurements are then used for the result too.
     standings = None
     if options.table_format or options.html:
-        standings = standings_of(evaluator, systems, resamples=None, seed=0)
+        standings = compute_standings(evaluator, systems, resamples=None, seed=0)
     result = evaluator.evaluate(pairs, standings.measured[name] if standings else None)
     _print_warnings(result.warnings)
 
@@ -54,7 +54,7 @@ def evaluate_files(
             "example": result.example,
             "warnings": result.warnings,
         }
-        show(json.dumps(summary, indent=1))
+        print_result(json.dumps(summary, indent=1))
     else:
         _print_plain_scores(result.scores, result.signature)
 
@@ -90,7 +90,7 @@ def compare_files(
     if not has_row_per_system and not options.html:
         # The table of two systems calls them A and B, so the warnings should too.
         systems = dict(zip("AB", systems.values(), strict=True))
-    standings = standings_of(evaluator, systems, resamples, seed)
+    standings = compute_standings(evaluator, systems, resamples, seed)
     _print_warnings(evaluator.notes)
 
     if has_row_per_system:
@@ -98,7 +98,7 @@ def compare_files(
         _print_table(options.table_format or default_format, standings, evaluator)
     else:
         user_names = names if system_column or options.names else None
-        _print_two_systems(standings.of_two(evaluator), options, paths, user_names)
+        _print_two_systems(standings.to_comparison(evaluator), options, paths, user_names)
 
     if options.html:
         _write_html(options.html, standings, evaluator)
@@ -122,11 +122,13 @@ def _read_systems(
         _check_system_names(names, system_count=len(paths))
     evaluator = _create_evaluator(options, more_metrics)
 
-    predictions: Sequence[Captions] = paths
+    predictions: Sequence[CaptionData] = paths
     if system_column:
-        tables = evaluator.systems_in(paths, system_column)
+        tables = evaluator.split_by_system(paths, system_column)
         if not 2 <= len(tables) <= MAX_SYSTEMS:
-            raise DataError(f"compare takes 2 to {MAX_SYSTEMS} systems, and {paths[0]} has {listed(list(tables))}.")
+            raise DataError(
+                f"compare takes 2 to {MAX_SYSTEMS} systems, and {paths[0]} has {format_name_list(list(tables))}."
+            )
         predictions = list(tables.values())
         names = options.names or list(tables)
         _check_system_names(names, system_count=len(tables))
@@ -153,9 +155,9 @@ def _check_output_options(options: EvaluateOptions) -> None:
 
 def _create_evaluator(options: EvaluateOptions, more_metrics: list[str]) -> Evaluator:
     metrics = [*(options.metrics or ()), *more_metrics]
-    metric_settings = overridden({}, options.overrides or ())
+    metric_settings = with_overrides_applied({}, options.overrides or ())
     arguments = options.model_dump(include={"device", "tokenizer", "split", "idf", "skip_unknown", "images"})
-    return Evaluator.of(metrics or None, metric_settings, reading=options.reading, **arguments)
+    return Evaluator.from_metrics(metrics or None, metric_settings, reading=options.reading, **arguments)
 
 
 def _check_system_names(names: list[str], system_count: int) -> None:
@@ -194,13 +196,13 @@ def _print_plain_scores(scores: dict[str, float], signature: str) -> None:
     """Prints one system's scores on pycocoevalcap's scale, one metric a line."""
     width = metric_column_width(scores)
     for key, score in scores.items():
-        show(f"{key:{width}}{score:7.4f}")
-    show(signature)
+        print_result(f"{key:{width}}{score:7.4f}")
+    print_result(signature)
 
 
 def _print_table(table_format: str, standings: Standings, evaluator: Evaluator) -> None:
     format_table = TABLE_FORMATS[table_format.lower()]
-    show(format_table(standings, evaluator))
+    print_result(format_table(standings, evaluator))
 
 
 def _print_two_systems(
@@ -212,12 +214,12 @@ def _print_two_systems(
         if user_names:
             document["names"] = {"a": user_names[0], "b": user_names[1]}
         document.update(asdict(comparison))
-        show(json.dumps(document, indent=1))
+        print_result(json.dumps(document, indent=1))
     elif user_names:
-        show(format_two_systems(comparison, titles=user_names, names=user_names))
+        print_result(format_two_systems(comparison, titles=user_names, names=user_names))
     else:
         titles = _describe_sources(paths, options.prediction_column or [])
-        show(format_two_systems(comparison, titles=titles, names=["A", "B"]))
+        print_result(format_two_systems(comparison, titles=titles, names=["A", "B"]))
 
 
 def _describe_sources(paths: list[Path], columns: list[str]) -> list[str]:

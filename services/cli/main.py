@@ -16,9 +16,9 @@ import typer
 from typer.models import ParameterInfo
 
 import capcritic
-from capcritic.common.console import say, show
+from capcritic.common.console import print_result, say
 from capcritic.common.errors import CapcriticError, needs_extra
-from capcritic.common.settings import Settings, validated
+from capcritic.common.settings import Settings, validate_settings
 from capcritic.services.cli import cluster as cluster_commands
 from capcritic.services.cluster import secret_files
 from capcritic.services.options import Device, EvaluateOptions, ServeOptions, TrainOptions
@@ -73,7 +73,7 @@ def _with_options(command: Callable[..., None]) -> Callable[..., None]:
         flag_values = {}
         for flag in flags:
             flag_values[flag.name] = arguments.pop(flag.name)
-        command(validated(options_class, flag_values, "the command"), **arguments)
+        command(validate_settings(options_class, flag_values, "the command"), **arguments)
 
     # typer builds the command line from the signature and the annotations.
     parameters = [*other_parameters, *flags]
@@ -157,13 +157,13 @@ def compare(
 
 def _join_cluster(address: str | None, for_learners: bool = False) -> Any:
     """Joins the cluster that `--ray` names and returns it, or returns None if it names no cluster."""
-    secret_files.use_secrets()
+    secret_files.load_secrets_into_environment()
     if address is None or address.lower() == "local":
         return None
     with needs_extra("train"):
-        from capcritic.services.cluster.supervisor import joined_cluster
+        from capcritic.services.cluster.supervisor import join_cluster_under_supervisor
 
-    return joined_cluster(address, for_learners)
+    return join_cluster_under_supervisor(address, for_learners)
 
 
 @app.command()
@@ -177,7 +177,7 @@ def train(options: TrainOptions) -> None:
     try:
         keywords = dict(options)
         keywords["cluster"] = _join_cluster(options.ray, for_learners=bool(options.learners))
-        show(repr(capcritic.train(**keywords)))
+        print_result(repr(capcritic.train(**keywords)))
     except KeyboardInterrupt:
         say("Stopped. The same command goes on from here.")
         raise typer.Exit(_INTERRUPTED_STATUS) from None
@@ -243,10 +243,10 @@ def export(
 ) -> None:
     """Write a fine-tuned model with any LoRA adapter merged in, so that transformers loads it without capcritic."""
     with needs_extra("train"):
-        from capcritic.learner.saved_model import export_whole
+        from capcritic.learner.saved_model import export_for_transformers
 
-    export_whole(run, out)
-    show(str(out))
+    export_for_transformers(run, out)
+    print_result(str(out))
 
 
 @app.command()
@@ -263,7 +263,7 @@ def report(
     with needs_extra("train"):
         from capcritic.services.report.writing import write_report
 
-    show(str(write_report(runs, out)))
+    print_result(str(write_report(runs, out)))
 
 
 @app.command()

@@ -7,9 +7,9 @@ from typing import Any
 
 from capcritic.common.errors import SettingError
 from capcritic.common.files import require_replaceable, write_atomically
-from capcritic.common.readers.folders import caption_files_in
+from capcritic.common.readers.folders import find_caption_files
 from capcritic.reward_server.rewards.registry import BUILT_IN
-from capcritic.reward_server.rewards.traits import title_of
+from capcritic.reward_server.rewards.traits import reward_title
 from capcritic.services.report.spreadsheet import format_delimited
 
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
@@ -22,7 +22,7 @@ def check_per_image_path(path: Path, inputs: Sequence[Path]) -> None:
 
     if path.exists():
         for input_path in inputs:
-            files = caption_files_in(input_path) if input_path.is_dir() else [input_path]
+            files = find_caption_files(input_path) if input_path.is_dir() else [input_path]
             if any(file.exists() and path.samefile(file) for file in files):
                 raise SettingError(f"--per-image {path} would overwrite an input. Give another name.")
 
@@ -51,6 +51,6 @@ def _per_image_file_pattern() -> bytes:
     """
     header_row = rb'\xef\xbb\xbf"image_id"[,\t]"caption"[,\t]'
     json_record = rb'(?:\[\n )?\{\s*"image_id": [^\n]*?,\s+"caption": "(?:[^"\\]|\\.)*+",\s+'
-    built_in_metric = "|".join(title_of(reward, name) for name, reward in BUILT_IN.items()).encode()
+    built_in_metric = "|".join(reward_title(reward, name) for name, reward in BUILT_IN.items()).encode()
     user_metric = rb"[\w.]+:\w+"
     return rb'(?s)\A(?:%b|%b)"(?:%b|%b)"' % (header_row, json_record, built_in_metric, user_metric)

@@ -70,7 +70,7 @@ def find_local_node(head: str) -> str | None:
     host, port = _parse_host_and_port(head)
     head_aliases = {host}
     if is_loopback(host):
-        head_aliases.update(interfaces())
+        head_aliases.update(network_interfaces_by_address())
     else:
         for *_, socket_address in socket.getaddrinfo(host, port):
             head_aliases.add(str(socket_address[0]))
@@ -82,7 +82,7 @@ def find_local_node(head: str) -> str | None:
     return None
 
 
-def interfaces() -> dict[str, str]:
+def network_interfaces_by_address() -> dict[str, str]:
     """Returns a map from each address of this machine to the name of its network interface."""
     interface_by_address = {}
     for interface, entries in psutil.net_if_addrs().items():
@@ -93,7 +93,7 @@ def interfaces() -> dict[str, str]:
 
 def _local_nodes() -> Iterator[_LocalNode]:
     """Yields the Ray nodes on this machine, which it finds by the command lines of their raylet processes."""
-    local_addresses = interfaces()
+    local_addresses = network_interfaces_by_address()
     for process in psutil.process_iter(["name"]):
         with suppress(psutil.Error, KeyError):
             if process.info["name"] != "raylet":

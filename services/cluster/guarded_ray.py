@@ -35,7 +35,7 @@ class Cluster:
     """The HOST:PORT of the head node."""
     node_address: str
     """The IP address of the cluster's node on this machine."""
-    patience_seconds: float = 0
+    resource_wait_seconds: float = 0
     """How long to wait for resources. After the head has restarted, the other nodes need time to rejoin."""
 
 

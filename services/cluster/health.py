@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from capcritic.common.errors import CapcriticError, SettingError
-from capcritic.common.files import writing
+from capcritic.common.files import reporting_write_errors
 
 _HEARTBEAT_VARIABLE = "CAPCRITIC_HEARTBEAT"
 _MAX_HEARTBEAT_AGE_SECONDS = 10
@@ -22,7 +22,7 @@ def write_heartbeat() -> None:
         return
 
     path = Path(file_name)
-    with writing(path):
+    with reporting_write_errors(path):
         path.touch()
 
 
@@ -40,7 +40,7 @@ def require_heartbeat() -> None:
         )
 
 
-def require_answer(url: str) -> None:
+def require_healthy_url(url: str) -> None:
     """Raises `CapcriticError` unless a GET request to the URL returns a 2xx status."""
     import httpx
 

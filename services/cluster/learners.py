@@ -22,18 +22,18 @@ from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 
 from capcritic.common.actors import ROLE_LABEL, SERVING_ROLES
 from capcritic.common.actors.placement import Placement
-from capcritic.common.batching import in_a_thread
+from capcritic.common.batching import run_in_daemon_thread
 from capcritic.common.console import say
 from capcritic.common.errors import CapcriticError, StorageError
 from capcritic.common.hosts import is_loopback
 from capcritic.embedder.devices import prepare_gpu
 from capcritic.learner.training.data_parallel import DataParallel
 from capcritic.learner.training.interrupts import deferred_interrupts
-from capcritic.learner.training.team import Team
-from capcritic.services.cluster.addresses import interfaces
-from capcritic.services.cluster.relay import RelayedText, start_relay
+from capcritic.learner.training.learner_group import LearnerGroup
+from capcritic.services.cluster.addresses import network_interfaces_by_address
+from capcritic.services.cluster.relay import RelayStream, start_relay
 
-LearnerFunction = Callable[[Team, torch.device], None]
+LearnerFunction = Callable[[LearnerGroup, torch.device], None]
 """The function that each learner runs. It gets the group of learners, and its own device."""
 
 _MAX_RESTARTS = 5
@@ -75,7 +75,7 @@ def run_learners(work: LearnerFunction, placement: Placement, run: Path, threads
         torch_config=_TorchConfigWithoutRendezvous(),
         scaling_config=ScalingConfig(
             num_workers=placement.count or 1,
-            use_gpu=bool(placement.gpus_each()),
+            use_gpu=bool(placement.gpus_per_actor()),
             resources_per_worker={"CPU": 1},
             label_selector={ROLE_LABEL: f"!in({','.join(SERVING_ROLES)})"},
         ),
@@ -86,7 +86,7 @@ def run_learners(work: LearnerFunction, placement: Placement, run: Path, threads
         ),
     )
     try:
-        _wait_for_learners(in_a_thread(trainer.fit), relay)
+        _wait_for_learners(run_in_daemon_thread(trainer.fit), relay)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -138,7 +138,7 @@ def _learner_main(pickled_work: bytes, relay: Any, *, working_folder: Path, scra
 
         if is_rank_zero:
             Thread(target=_watch_for_stop, args=(relay, stop), daemon=True).start()
-        with redirect_stderr(RelayedText(relay)) if is_rank_zero else nullcontext():
+        with redirect_stderr(RelayStream(relay)) if is_rank_zero else nullcontext():
             say(f"{context.get_world_size()} learner(s) have started, on {device.type}.")
             work = ray.cloudpickle.loads(pickled_work)
             work(DataParallel(stop), device)
@@ -155,7 +155,7 @@ def _learner_main(pickled_work: bytes, relay: Any, *, working_folder: Path, scra
 def _init_process_group(scratch: Path, device: torch.device) -> None:
     """Sets up torch's default process group, with a rendezvous through a file in the run's folder."""
     address = ray.util.get_node_ip_address()
-    interface = interfaces().get(address)
+    interface = network_interfaces_by_address().get(address)
     if interface:  # Otherwise gloo would look the machine's name up, and listen wherever that leads.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if is_loopback(address):

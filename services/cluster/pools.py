@@ -8,9 +8,9 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from capcritic.common.actors.placement import Placement
-from capcritic.common.actors.roster import PoolAddress
+from capcritic.common.actors.pool_address import PoolAddress
 from capcritic.embedder.serving.models import Models, ServerPlan
-from capcritic.embedder.serving.replicas import ModelPool, placement_on_a_cluster
+from capcritic.embedder.serving.replicas import ModelPool, replica_placement
 from capcritic.embedder.serving.server import NO_MODELS
 from capcritic.reward_server.backends.pool import RayRewards, ScorerPool
 from capcritic.services.cluster.guarded_ray import Cluster
@@ -27,7 +27,7 @@ class Pools:
 
 
 @contextmanager
-def started_pools(
+def run_actor_pools(
     cluster: Cluster | None, actors: int | None, server: ServerPlan, calls_at_once: int = 1
 ) -> Iterator[Pools]:
     """Runs a pool of `actors` scorers for the length of the block, and model servers if any reward needs them.
@@ -37,7 +37,7 @@ def started_pools(
     with ExitStack() as cleanup:
         scorer_placement = Placement("scorer", actors)
         if cluster:
-            scorer_placement.require_room(cluster.patience_seconds)
+            scorer_placement.require_resources(cluster.resource_wait_seconds)
 
         models = None
         if server.rewards:
@@ -45,7 +45,7 @@ def started_pools(
             model_pool.wait_for_start()
             models = model_pool.models
             if cluster:  # The model servers may have taken the resources that were free before.
-                scorer_placement.require_room()
+                scorer_placement.require_resources()
 
         scorer_pool = cleanup.enter_context(closing(ScorerPool(scorer_placement, calls_at_once)))
         with closing(RayRewards(scorer_pool.address, NO_MODELS)) as backend:
@@ -62,6 +62,6 @@ def _create_model_pool(cluster: Cluster | None, server: ServerPlan) -> ModelPool
 
     placement = None
     if cluster:
-        placement = placement_on_a_cluster(server)
-        placement.require_room(cluster.patience_seconds)
+        placement = replica_placement(server)
+        placement.require_resources(cluster.resource_wait_seconds)
     return ModelPool(server, torch.get_num_threads(), placement)

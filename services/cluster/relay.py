@@ -30,7 +30,7 @@ class LearnerRelay:
         return self._stop_requested
 
 
-class RelayedText(io.StringIO):
+class RelayStream(io.StringIO):
     """A text stream that posts everything written to it to the relay."""
 
     def __init__(self, relay: Any) -> None:

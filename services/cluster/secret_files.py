@@ -6,9 +6,9 @@ from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 from capcritic.common.errors import SettingError
-from capcritic.common.files import draft_of, require_replaceable, writing
+from capcritic.common.files import reporting_write_errors, require_replaceable, temporary_path_for
 
-VARIABLE = "CAPCRITIC_SECRETS"
+SECRETS_FOLDER_VARIABLE = "CAPCRITIC_SECRETS"
 """The environment variable that names the secrets folder."""
 
 FILE_NAMES = {"ray": "ray-token", "api": "api-key", "redis": "redis-password", "grafana": "grafana-password"}
@@ -27,7 +27,7 @@ def generate(folder: Path) -> list[str]:
     redis_config = folder / "redis.conf"
     require_replaceable(redis_config, rb"\Arequirepass .*\n\Z")
 
-    with writing(folder):
+    with reporting_write_errors(folder):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for name in missing_files:
             _write_private_file(folder / name, secrets.token_hex(32))
@@ -50,9 +50,9 @@ def read(secret: str, folder: Path) -> str:
     return value
 
 
-def use_secrets() -> None:
+def load_secrets_into_environment() -> None:
     """Copies Ray's token and the API key from the secrets folder into the environment, unless they are set there."""
-    folder_name = os.environ.get(VARIABLE)
+    folder_name = os.environ.get(SECRETS_FOLDER_VARIABLE)
     if not folder_name:
         return
     folder = Path(folder_name)
@@ -67,7 +67,7 @@ def use_secrets() -> None:
 
 def with_redis_password(url: str | None) -> str | None:
     """Adds the password from the secrets folder to a Redis URL without credentials. Other values are unchanged."""
-    folder_name = os.environ.get(VARIABLE)
+    folder_name = os.environ.get(SECRETS_FOLDER_VARIABLE)
     if not url or not folder_name:
         return url
     if not url.startswith(("redis://", "rediss://")) or "@" in urlsplit(url).netloc:
@@ -79,7 +79,7 @@ def with_redis_password(url: str | None) -> str | None:
 
 def _write_private_file(path: Path, text: str) -> None:
     """Writes a file atomically, so that only its owner and group can ever read it."""
-    temporary_path = draft_of(path)
+    temporary_path = temporary_path_for(path)
     descriptor = os.open(temporary_path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, _FILE_MODE)
     with os.fdopen(descriptor, "w") as file:
         file.write(text)

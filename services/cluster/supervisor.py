@@ -95,7 +95,7 @@ def node_in_cluster(address: str, for_learners: bool) -> Iterator[tuple[Cluster,
         yield Cluster(head, local_address), node
 
 
-def joined_cluster(address: str, for_learners: bool) -> Cluster:
+def join_cluster_under_supervisor(address: str, for_learners: bool) -> Cluster:
     """Joins the cluster, and runs the current command line again in a supervised child process.
 
     This function returns only in the child. The parent restarts the child whenever the cluster is lost and comes back,
@@ -114,7 +114,7 @@ def joined_cluster(address: str, for_learners: bool) -> Cluster:
     def run_until_lost(is_rejoining: bool) -> None:
         patience_seconds = _NODE_REJOIN_TIMEOUT_SECONDS if is_rejoining else 0
         with node_in_cluster(head, for_learners) as (cluster, node):
-            _supervise_child(replace(cluster, patience_seconds=patience_seconds), node)
+            _supervise_child(replace(cluster, resource_wait_seconds=patience_seconds), node)
 
     _run_with_reconnects(head, run_until_lost)
     raise AssertionError("The parent process ends only by exiting or by raising.")

@@ -5,7 +5,7 @@ the data from `facts`.
 """
 
 from capcritic.services.recipes.files import builtin_recipes, read_recipe
-from capcritic.services.recipes.migration import upgraded
-from capcritic.services.recipes.schema import Recipe, build_recipe, differences
+from capcritic.services.recipes.migration import upgrade_stored_recipe
+from capcritic.services.recipes.schema import Recipe, build_recipe, recipe_differences
 
-__all__ = ["Recipe", "build_recipe", "builtin_recipes", "differences", "read_recipe", "upgraded"]
+__all__ = ["Recipe", "build_recipe", "builtin_recipes", "read_recipe", "recipe_differences", "upgrade_stored_recipe"]

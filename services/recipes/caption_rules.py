@@ -4,8 +4,12 @@ Each rule adds to the data's layer of settings, so the recipe and the flags over
 """
 
 from capcritic.embedder.serving.models import MULTILINGUAL_ENCODER
-from capcritic.reward_server.rewards.default import FOR_PHOTOS_ALONE, LONG, SHORT
-from capcritic.reward_server.rewards.registry import canonical
+from capcritic.reward_server.rewards.default import (
+    DEFAULT_FOR_LONG_REFERENCES,
+    DEFAULT_FOR_SHORT_REFERENCES,
+    DEFAULT_WITHOUT_REFERENCES,
+)
+from capcritic.reward_server.rewards.registry import canonical_name
 from capcritic.services.recipes.facts import CaptionFacts
 from capcritic.services.recipes.fitting import TOKENIZER, format_settings
 from capcritic.services.recipes.layers import REWARDS, Layers, is_built_in_with_references
@@ -21,8 +25,8 @@ def fit_chat_settings(layers: Layers, captions: CaptionFacts, is_from_earlier: b
     recipe = layers.build()
     if captions.are_long and recipe.model.prompt == SHORT_PROMPT and not is_from_earlier:
         layers.fit({"model.prompt": LONG_PROMPT})
-    if LONG in recipe.report.rewards and not captions.is_english:
-        layers.fit({"report.rewards": [name for name in recipe.report.rewards if name != LONG]})
+    if DEFAULT_FOR_LONG_REFERENCES in recipe.report.rewards and not captions.is_english:
+        layers.fit({"report.rewards": [name for name in recipe.report.rewards if name != DEFAULT_FOR_LONG_REFERENCES]})
 
 
 def fit_to_photos_alone(layers: Layers, is_from_earlier: bool) -> None:
@@ -32,7 +36,7 @@ def fit_to_photos_alone(layers: Layers, is_from_earlier: bool) -> None:
         layers.fit({"xe.epochs": 0})
 
     if not layers.flags.added_rewards:
-        layers.fit({REWARDS: {FOR_PHOTOS_ALONE: 1.0}})
+        layers.fit({REWARDS: {DEFAULT_WITHOUT_REFERENCES: 1.0}})
         return
     if not layers.flags.added_rewards_follow_data:
         return
@@ -46,8 +50,8 @@ def fit_to_photos_alone(layers: Layers, is_from_earlier: bool) -> None:
             rewards[name] = weight
 
     has_lost_a_default = len(rewards) < len(rewards_before)
-    if has_lost_a_default and FOR_PHOTOS_ALONE not in map(canonical, rewards):
-        rewards = {FOR_PHOTOS_ALONE: 1.0} | rewards
+    if has_lost_a_default and DEFAULT_WITHOUT_REFERENCES not in map(canonical_name, rewards):
+        rewards = {DEFAULT_WITHOUT_REFERENCES: 1.0} | rewards
     layers.fit({REWARDS: rewards})
 
 
@@ -57,13 +61,20 @@ def fit_rewards_to_long_captions(layers: Layers) -> None:
     if added_names and not layers.flags.added_rewards_follow_data:
         return
     # A user who names either of the two possible defaults has chosen between them.
-    if any(canonical(name) in (SHORT, LONG) for name in added_names):
+    if any(canonical_name(name) in (DEFAULT_FOR_SHORT_REFERENCES, DEFAULT_FOR_LONG_REFERENCES) for name in added_names):
         return
 
     rewards = layers.requested_rewards()
     default_rewards = {name: weight for name, weight in rewards.items() if name not in added_names}
-    if default_rewards == {SHORT: 1.0} or REWARDS in setting_keys(layers.defaults):
-        layers.fit({REWARDS: {LONG if name == SHORT else name: weight for name, weight in rewards.items()}})
+    if default_rewards == {DEFAULT_FOR_SHORT_REFERENCES: 1.0} or REWARDS in setting_keys(layers.defaults):
+        layers.fit(
+            {
+                REWARDS: {
+                    DEFAULT_FOR_LONG_REFERENCES if name == DEFAULT_FOR_SHORT_REFERENCES else name: weight
+                    for name, weight in rewards.items()
+                }
+            }
+        )
 
 
 def fit_to_other_language(layers: Layers) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import Field
 
 from capcritic.common.errors import SettingError, suggest
-from capcritic.common.settings import Layer, Settings, overridden, validated
+from capcritic.common.settings import Layer, Settings, validate_settings, with_overrides_applied
 from capcritic.services.recipes.schema import merge_layers
 
 _PACKAGE = "capcritic.services.recipes"
@@ -70,9 +70,9 @@ def read_recipe_file(name_or_path: str) -> RecipeFile:
     for name in _SpecialTables.model_fields:
         if name in settings:
             special_tables[name] = settings.pop(name)
-    special = validated(_SpecialTables, special_tables, label)
+    special = validate_settings(_SpecialTables, special_tables, label)
 
-    settings = overridden(settings, [(key, None) for key in special.recipe.unset])
+    settings = with_overrides_applied(settings, [(key, None) for key in special.recipe.unset])
     return RecipeFile(label, settings, special.defaults, special.recipe)
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from capcritic.common.settings import Layer, Override
 from capcritic.reward_server.rewards.base import needs_references
-from capcritic.reward_server.rewards.default import FOR_PHOTOS_ALONE
-from capcritic.reward_server.rewards.own import is_own
-from capcritic.reward_server.rewards.registry import built_in, canonical, training_options
+from capcritic.reward_server.rewards.default import DEFAULT_WITHOUT_REFERENCES
+from capcritic.reward_server.rewards.registry import canonical_name, get_built_in_reward, training_options
+from capcritic.reward_server.rewards.user_rewards import is_user_reward
 from capcritic.services.recipes.facts import Flags
 from capcritic.services.recipes.schema import (
     USER_TABLES,
@@ -113,19 +113,19 @@ class Layers:
 
     def _spell_added_rewards(self, recipe: Recipe) -> dict[str, float]:
         """Returns the weights of `--reward`, under the recipe's spelling of each reward that it has already."""
-        spellings = {canonical(name): name for name in recipe.rl.rewards}
-        return {spellings.get(canonical(name), name): weight for name, weight in self.flags.added_rewards}
+        spellings = {canonical_name(name): name for name in recipe.rl.rewards}
+        return {spellings.get(canonical_name(name), name): weight for name, weight in self.flags.added_rewards}
 
 
 def is_built_in_with_references(reward_name: str) -> bool:
     """Returns whether this is a built-in reward that compares a caption with reference captions."""
-    return not is_own(reward_name) and needs_references(built_in(reward_name))
+    return not is_user_reward(reward_name) and needs_references(get_built_in_reward(reward_name))
 
 
 def _drop_unusable_logged_rewards(rewards: Mapping[str, float]) -> dict[str, float]:
     """Removes rewards of weight 0 that need references. Such a reward is only logged, and here there is no value."""
     usable = {name: weight for name, weight in rewards.items() if weight or not is_built_in_with_references(name)}
-    return usable or {FOR_PHOTOS_ALONE: 1.0}
+    return usable or {DEFAULT_WITHOUT_REFERENCES: 1.0}
 
 
 def _missing_reward_options(recipe: Recipe, rewards: Mapping[str, float]) -> dict[str, Any]:

@@ -10,14 +10,14 @@ Two marks tell an old run from a current one:
 """
 
 from capcritic.common.settings import Layer
-from capcritic.reward_server.rewards.registry import BUILT_IN, canonical
+from capcritic.reward_server.rewards.registry import BUILT_IN, canonical_name
 from capcritic.services.recipes.schema import merge_layers, without_settings
 
 _OLD_HINGE_DEFAULTS = {"margin": 0.2, "unpaired": "mean", "bank": 128}
 _REWARDS_THAT_HAD_NO_KL_PENALTY = frozenset(["chrf", "hinge"])
 
 
-def upgraded(stored: Layer, resumed: bool) -> Layer:
+def upgrade_stored_recipe(stored: Layer, resumed: bool) -> Layer:
     """Returns a stored recipe with the settings that its release lacked.
 
     `resumed` is true if the run itself continues, and false if a new run starts from its model with `--from`.
@@ -43,7 +43,7 @@ def added_rewards_follow_data(reading_version: int) -> bool:
 
 def _drop_unused_hinge_defaults(stored: Layer) -> Layer:
     """Removes the hinge settings that were only their release's defaults, if the run did not train on that reward."""
-    reward_names = [canonical(name) for name in stored["rl"].get("rewards", ())]
+    reward_names = [canonical_name(name) for name in stored["rl"].get("rewards", ())]
     has_old_defaults = stored.get("hinge", {}).items() >= _OLD_HINGE_DEFAULTS.items()
     if "hinge" in reward_names or not has_old_defaults:
         return stored
@@ -71,5 +71,5 @@ def _began_without_kl_penalty(stored: Layer) -> bool:
     if rl.get("kl_weight") is not None or rl.get("xe_weight"):
         return False
 
-    trained_rewards = {canonical(name) for name, weight in rl.get("rewards", {}).items() if weight}
+    trained_rewards = {canonical_name(name) for name, weight in rl.get("rewards", {}).items() if weight}
     return "cider" not in trained_rewards and bool(trained_rewards & _REWARDS_THAT_HAD_NO_KL_PENALTY)

@@ -1,6 +1,6 @@
 """The settings that follow from the model: a pretrained one, that of an earlier run, or the sample's captioner."""
 
-from capcritic.common.errors import SettingError, bulleted
+from capcritic.common.errors import SettingError, format_indented_list
 from capcritic.common.settings import Layer
 from capcritic.learner.settings import ModelSettings
 from capcritic.services.recipes.facts import Defaults
@@ -8,8 +8,8 @@ from capcritic.services.recipes.files import RecipeFile
 from capcritic.services.recipes.schema import (
     Recipe,
     build_recipe,
-    differences,
     merge_layers,
+    recipe_differences,
     setting_keys,
     without_settings,
 )
@@ -78,7 +78,8 @@ def note_ignored_settings(earlier: Recipe, model_layer: Layer, recipe: RecipeFil
     if not ignored:
         return []
     return [
-        f"The --from model is trained already, so these settings of {recipe.label} do not apply:{bulleted(ignored)}"
+        f"The --from model is trained already, so these settings of {recipe.label} do not apply:"
+        f"{format_indented_list(ignored)}"
     ]
 
 
@@ -86,10 +87,14 @@ def require_continuable(earlier: Recipe, recipe: Recipe) -> None:
     """Raises `SettingError` if RL cannot go on from the `--from` model with this recipe."""
     changed = _trained_differences(earlier, recipe)
     if changed:
-        raise SettingError(f"The --from model is trained already, so --set cannot change these:{bulleted(changed)}")
+        raise SettingError(
+            f"The --from model is trained already, so --set cannot change these:{format_indented_list(changed)}"
+        )
     if recipe.rl.steps == 0:
         raise SettingError("--from starts RL, but rl.steps is 0. Add --set rl.steps=N.")
 
 
 def _trained_differences(earlier: Recipe, recipe: Recipe) -> list[str]:
-    return [line for key, line in differences(earlier, recipe).items() if key.partition(".")[0] in TRAINED_SECTIONS]
+    return [
+        line for key, line in recipe_differences(earlier, recipe).items() if key.partition(".")[0] in TRAINED_SECTIONS
+    ]

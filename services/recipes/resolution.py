@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from capcritic.common.settings import Layer
-from capcritic.reward_server.rewards.registry import name_of
+from capcritic.reward_server.rewards.registry import reward_name
 from capcritic.services.recipes import caption_rules, fitting
 from capcritic.services.recipes.facts import CaptionFacts, DataFacts, Defaults, Flags, ModelFacts
 from capcritic.services.recipes.files import RecipeFile, RecipeRules
 from capcritic.services.recipes.layers import REWARDS, Layers, Source
-from capcritic.services.recipes.migration import upgraded
+from capcritic.services.recipes.migration import upgrade_stored_recipe
 from capcritic.services.recipes.model_layer import (
     earlier_run_layer,
     note_ignored_settings,
@@ -67,7 +67,7 @@ def resolve(
     recipe = _applicable_recipe(recipe, model, data)
     earlier = None
     if model.earlier_recipe:
-        earlier = build_recipe(upgraded(model.earlier_recipe, resumed=False), _EARLIER_RECIPE)
+        earlier = build_recipe(upgrade_stored_recipe(model.earlier_recipe, resumed=False), _EARLIER_RECIPE)
 
     layers = Layers(
         defaults=recipe.defaults,
@@ -197,4 +197,4 @@ def _named_rewards(recipe: RecipeFile, flags: Flags) -> frozenset[str]:
         rewards = flatten_layer(layer).get(REWARDS)
         if isinstance(rewards, Mapping):
             names.extend(rewards)
-    return frozenset(name_of(name) for name in names)
+    return frozenset(reward_name(name) for name in names)

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import BaseModel, Field, create_model, model_validator
 
 from capcritic.common.errors import SettingError
-from capcritic.common.settings import DataSettings, Layer, Override, Settings, overridden, validated
+from capcritic.common.settings import DataSettings, Layer, Override, Settings, validate_settings, with_overrides_applied
 from capcritic.embedder.images.backbone import EncoderSettings
 from capcritic.embedder.images.detector import DetectorSettings
 from capcritic.learner.settings import CheckpointSettings, DecodingSettings, ModelSettings, RlSettings, XeSettings
-from capcritic.reward_server.rewards.own import is_own
-from capcritic.reward_server.rewards.registry import BUILT_IN, OPTIONS, built_in
+from capcritic.reward_server.rewards.registry import BUILT_IN, REQUEST_OPTION_FIELDS, get_built_in_reward
+from capcritic.reward_server.rewards.user_rewards import is_user_reward
 
 USER_TABLES = "own"
 """The key under which a recipe stores the settings of the user's own rewards."""
@@ -26,7 +26,7 @@ else:
         name: (reward.Settings, reward.settings) for name, reward in BUILT_IN.items() if reward.Settings.model_fields
     }
     _RewardTables = create_model("_RewardTables", __base__=Settings, **_table_fields)
-    _option_fields = {key: (field.annotation, field.default) for key, field in OPTIONS.items()}
+    _option_fields = {key: (field.annotation, field.default) for key, field in REQUEST_OPTION_FIELDS.items()}
     _RlWithOptions = create_model("_RlWithOptions", __base__=RlSettings, **_option_fields)
 
 
@@ -64,7 +64,7 @@ class Recipe(_RewardTables):
 
     @model_validator(mode="after")
     def _check_reward_names(self) -> Self:
-        _require_built_in("rl.rewards", [name for name in self.rl.rewards if not is_own(name)])
+        _require_built_in("rl.rewards", [name for name in self.rl.rewards if not is_user_reward(name)])
         _require_built_in("report.rewards", self.report.rewards)
         return self
 
@@ -82,14 +82,14 @@ class Recipe(_RewardTables):
 def _require_built_in(setting: str, reward_names: Iterable[str]) -> None:
     for name in reward_names:
         try:
-            built_in(name)
+            get_built_in_reward(name)
         except SettingError as error:
             raise ValueError(f"{setting}: {error}") from error
 
 
 def build_recipe(base: Layer, source: str, overrides: Sequence[Override] = ()) -> Recipe:
     """Returns the defaults, changed by `base` and then by each override. `source` names `base` in error messages."""
-    return validated(Recipe, apply_overrides(base, overrides), error_label(source, overrides))
+    return validate_settings(Recipe, apply_overrides(base, overrides), error_label(source, overrides))
 
 
 def error_label(source: str, overrides: Sequence[Override]) -> str:
@@ -99,11 +99,11 @@ def error_label(source: str, overrides: Sequence[Override]) -> str:
 
 def apply_overrides(base: Layer, overrides: Sequence[Override] = ()) -> Layer:
     """Returns a copy of `base` with the overrides applied, and the tables of the user's rewards moved under `own`."""
-    layer = overridden(base, overrides)
+    layer = with_overrides_applied(base, overrides)
 
     user_tables = {}
     for name in list(layer):
-        if is_own(name):
+        if is_user_reward(name):
             user_tables[name] = layer.pop(name)
     if user_tables:
         layer[USER_TABLES] = merge_layers(layer.get(USER_TABLES, {}), user_tables)
@@ -152,7 +152,7 @@ def without_settings(layer: Layer, keys: Iterable[str]) -> Layer:
     return remaining
 
 
-def differences(before: Recipe, after: Recipe) -> dict[str, str]:
+def recipe_differences(before: Recipe, after: Recipe) -> dict[str, str]:
     """Returns a line such as `rl.gamma: 1.0 -> 0.5` for each setting that differs, by its dotted key."""
     old = _flatten_settings(before)
     new = _flatten_settings(after)

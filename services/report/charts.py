@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from capcritic.services.report.history import History
+from capcritic.services.report.history import RunHistory
 from capcritic.services.report.layout import Chart, Points
 from capcritic.services.report.scale import scale_score
 
@@ -38,7 +38,7 @@ STANDARD_METRICS = (
 )
 
 
-def build_charts(runs: Sequence[History]) -> list[Chart]:
+def build_charts(runs: Sequence[RunHistory]) -> list[Chart]:
     """Returns a chart for each metric that any run logged, with one line for each run."""
     charts = []
     for metric in _metrics_to_plot(runs):
@@ -55,7 +55,7 @@ def build_charts(runs: Sequence[History]) -> list[Chart]:
     return charts
 
 
-def _metrics_to_plot(runs: Sequence[History]) -> list[LoggedMetric]:
+def _metrics_to_plot(runs: Sequence[RunHistory]) -> list[LoggedMetric]:
     """Returns the standard metrics, and then the validation score of every other reward that a run logged."""
     metrics = {(metric.stage, metric.name): metric for metric in STANDARD_METRICS}
     for run in runs:

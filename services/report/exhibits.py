@@ -8,20 +8,20 @@ from statistics import fmean
 
 from pydantic import BaseModel
 
-from capcritic.common.caption_stats import caption_stats, repeated_share
+from capcritic.common.caption_stats import caption_stats, repeated_bigram_fraction
 from capcritic.common.errors import DataError, needs_extra
 from capcritic.common.photos import Photo
 from capcritic.common.tokenizer import tokenize
 
-IMAGES_IN_A_GROUP = 4
+GALLERY_GROUP_SIZE = 4
 """The number of images under one heading of the gallery."""
-MOST_REFERENCES = 5
+MAX_REFERENCES_SHOWN = 5
 """The largest number of references that is shown with one image."""
 THUMBNAIL_PIXELS = 320
 """The longest side of a photo in the gallery."""
 
 
-class Exhibit(BaseModel):
+class GalleryImage(BaseModel):
     """One image of a report's gallery, with its references and each model's caption."""
 
     name: str
@@ -35,7 +35,7 @@ class Exhibit(BaseModel):
     """The unscaled score of each caption, by the metric that the page ranks by. It is empty without references."""
 
 
-def style_of(captions: Sequence[str], tokenizer: str) -> dict[str, float]:
+def caption_style_stats(captions: Sequence[str], tokenizer: str) -> dict[str, float]:
     """Returns the captions' mean length, their diversity, and their rates of bad endings and repetition."""
     tokenized = [tuple(tokenize(caption, tokenizer)) for caption in captions]
     vocabulary = set().union(*tokenized)
@@ -43,7 +43,7 @@ def style_of(captions: Sequence[str], tokenizer: str) -> dict[str, float]:
         **caption_stats(captions, tokenizer),
         "distinct": len(set(tokenized)) / len(captions),
         "words": len(vocabulary),
-        "repetition": fmean(repeated_share(words) for words in tokenized),
+        "repetition": fmean(repeated_bigram_fraction(words) for words in tokenized),
     }
 
 

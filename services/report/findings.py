@@ -12,31 +12,37 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
-from capcritic.common.caption_stats import repeated_share
+from capcritic.common.caption_stats import repeated_bigram_fraction
 from capcritic.common.dataset import Example, Split
 from capcritic.common.errors import StorageError
 from capcritic.common.files import read_record
 from capcritic.common.tokenizer import tokenize
 from capcritic.embedder.serving.server import NO_MODELS
-from capcritic.reward_server.evaluation.bootstrap import interval_of, resampled
-from capcritic.reward_server.evaluation.metrics import Measured, mean_of
-from capcritic.reward_server.rewards.registry import canonical, find_rewards
-from capcritic.services.report.exhibits import IMAGES_IN_A_GROUP, MOST_REFERENCES, Exhibit, style_of, thumbnail
-from capcritic.services.report.judge import JUDGE, Judge, judged_groups
+from capcritic.reward_server.evaluation.bootstrap import bootstrap_scores, percentile_interval
+from capcritic.reward_server.evaluation.metrics import MetricMeasurement, mean_measurement
+from capcritic.reward_server.rewards.registry import canonical_name, find_rewards
+from capcritic.services.report.exhibits import (
+    GALLERY_GROUP_SIZE,
+    MAX_REFERENCES_SHOWN,
+    GalleryImage,
+    caption_style_stats,
+    thumbnail,
+)
+from capcritic.services.report.judge import JUDGE_REWARD, RetrievalJudge, retrieval_groups
 from capcritic.services.report.other_rewards import OtherRewards, measure_models
 from capcritic.services.train.data import TrainingData
 from capcritic.services.train.image_rewards import ImageRewards
 from capcritic.services.train.pipeline import predictions_path
 from capcritic.services.train.run_folder import RunFolder
 
-FINDINGS = "findings.json"
+FINDINGS_FILE = "findings.json"
 RESAMPLES = 1000
 
 # The titles of the report's columns. They are also keys in the stored findings.
-FINDS = "Finds its photo"
-REPEATS = "Repeated pairs"
+RETRIEVAL_TITLE = "Finds its photo"
+REPETITION_TITLE = "Repeated pairs"
 _REWARD_BY_METRIC_TITLE = {"CIDEr": "cider", "BLEU-4": "bleu_4", "ROUGE-L": "rouge_l"}
-REWARD_OF = _REWARD_BY_METRIC_TITLE | {FINDS: JUDGE, REPEATS: "repetition_penalty"}
+REWARD_BY_TITLE = _REWARD_BY_METRIC_TITLE | {RETRIEVAL_TITLE: JUDGE_REWARD, REPETITION_TITLE: "repetition_penalty"}
 """The reward behind each column's title. A column does not judge a run fairly if the run trained on that reward."""
 
 # The key of the references' statistics in `SplitFindings.style`, beside the models' names.
@@ -60,7 +66,7 @@ class Estimate(BaseModel):
     high: float
 
 
-class Scored(BaseModel):
+class MetricResults(BaseModel):
     """One metric's results for the models of a run, in the order that they were trained."""
 
     by_model: dict[str, Estimate]
@@ -74,9 +80,9 @@ class SplitFindings(BaseModel):
     """The findings for one split of the data."""
 
     images: int
-    metrics: dict[str, Scored]
+    metrics: dict[str, MetricResults]
     """The metrics and rewards, by their titles."""
-    shares: dict[str, Scored] = {}
+    shares: dict[str, MetricResults] = {}
     """The results that are fractions, by their titles: repetition, and retrieval if there was a judge."""
     among: int | None = None
     """The number of photos that each caption had to retrieve its own from, or None if there was no judge."""
@@ -119,11 +125,13 @@ class Findings(BaseModel):
 
     format_version: int = 2
     splits: dict[str, SplitFindings]
-    gallery: dict[str, list[Exhibit]]
+    gallery: dict[str, list[GalleryImage]]
     """Example images by heading. They are from the validation split, so that reading them spends no test data."""
 
 
-def find(run: RunFolder, data: TrainingData, judge: Judge | None, others: OtherRewards) -> Findings:
+def compute_findings(
+    run: RunFolder, data: TrainingData, judge: RetrievalJudge | None, other_rewards: OtherRewards
+) -> Findings:
     """Computes the findings of a finished run, from its stored predictions for each split but the training split."""
     assert run.recipe and run.record.results
     tokenizer = run.recipe.model.tokenizer
@@ -136,26 +144,28 @@ def find(run: RunFolder, data: TrainingData, judge: Judge | None, others: OtherR
         examples = [photo.example for photo in photos]
         captions = {model: _read_captions(run.path, split, model, len(examples)) for model in run.record.results}
 
-        measured = _measure_split(run, data, split, captions, others)
+        measured = _measure_split(run, data, split, captions, other_rewards)
         _add_stored_rewards(measured, stored_rewards, split, list(captions))
 
         shares = {}
         if judge:
             split_photos = data.caption_set(split, run.recipe.model, whole=True).photos
-            hits = {model: mean_of(judge.finds(texts, split_photos)) for model, texts in captions.items()}
-            shares[FINDS] = _bootstrap_models(hits)
-        repetition = {model: repetition_of(texts, tokenizer) for model, texts in captions.items()}
-        shares[REPEATS] = _bootstrap_models(repetition)
+            hits = {
+                model: mean_measurement(judge.retrieval_hits(texts, split_photos)) for model, texts in captions.items()
+            }
+            shares[RETRIEVAL_TITLE] = _bootstrap_models(hits)
+        repetition = {model: measure_repetition(texts, tokenizer) for model, texts in captions.items()}
+        shares[REPETITION_TITLE] = _bootstrap_models(repetition)
 
         style = _style_by_model(run, split, captions)
         if data.is_captioned(split):
-            style[_REFERENCES] = style_of([example.captions[0] for example in examples], tokenizer)
+            style[_REFERENCES] = caption_style_stats([example.captions[0] for example in examples], tokenizer)
 
         findings.splits[split] = SplitFindings(
             images=len(examples),
             metrics={title: _bootstrap_models(by_model) for title, by_model in measured.items()},
             shares=shares,
-            among=len(judged_groups(len(examples))[0]) if judge else None,
+            among=len(retrieval_groups(len(examples))[0]) if judge else None,
             style=style,
         )
         if split == "val":
@@ -166,7 +176,7 @@ def find(run: RunFolder, data: TrainingData, judge: Judge | None, others: OtherR
 
 def read_findings(run: RunFolder) -> Findings | None:
     """Returns the findings that are stored in the run folder, or None if there are none."""
-    path = run.path / FINDINGS
+    path = run.path / FINDINGS_FILE
     if not path.exists():
         return None
 
@@ -176,9 +186,9 @@ def read_findings(run: RunFolder) -> Findings | None:
     return findings
 
 
-def repetition_of(captions: Sequence[str], tokenizer: str) -> Measured:
+def measure_repetition(captions: Sequence[str], tokenizer: str) -> MetricMeasurement:
     """Measures the fraction of each caption's bigrams that are repeats."""
-    return mean_of([repeated_share(tokenize(caption, tokenizer)) for caption in captions])
+    return mean_measurement([repeated_bigram_fraction(tokenize(caption, tokenizer)) for caption in captions])
 
 
 def _add_missing_repetition(run: RunFolder, split: str, findings: SplitFindings) -> None:
@@ -189,7 +199,7 @@ def _add_missing_repetition(run: RunFolder, split: str, findings: SplitFindings)
         # All are read before any is replaced, so that either every model has the statistic or none has.
         captions = {model: _read_captions(run.path, split, model, findings.images) for model in models}
         for model, texts in captions.items():
-            findings.style[model] = style_of(texts, run.recipe.model.tokenizer)
+            findings.style[model] = caption_style_stats(texts, run.recipe.model.tokenizer)
 
 
 def _read_captions(run_path: Path, split: str, model: str, expected_count: int) -> list[str]:
@@ -205,7 +215,7 @@ def _read_captions(run_path: Path, split: str, model: str, expected_count: int) 
 
 def _measure_split(
     run: RunFolder, data: TrainingData, split: Split, captions: _CaptionsByModel, other_rewards: OtherRewards
-) -> dict[str, dict[str, Measured]]:
+) -> dict[str, dict[str, MetricMeasurement]]:
     """Measures the standard metrics and the rewards in `report.rewards`. The result is by title, and then by model."""
     assert run.recipe
     standard_names = _REWARD_BY_METRIC_TITLE.values()
@@ -226,20 +236,20 @@ def _measure_split(
 
 
 def _add_stored_rewards(
-    measured: dict[str, dict[str, Measured]], stored_rewards: ImageRewards, split: str, models: Sequence[str]
+    measured: dict[str, dict[str, MetricMeasurement]], stored_rewards: ImageRewards, split: str, models: Sequence[str]
 ) -> None:
     """Adds the rewards that the run trained on, from the scores that it stored, unless they are already measured."""
     for name, scores_by_model in stored_rewards.splits.get(split, {}).items():
-        canonical_name = canonical(name)
-        if canonical_name not in measured and canonical_name not in _REWARD_BY_METRIC_TITLE.values():
-            measured[name] = {model: mean_of(scores_by_model[model]) for model in models}
+        listed_name = canonical_name(name)
+        if listed_name not in measured and listed_name not in _REWARD_BY_METRIC_TITLE.values():
+            measured[name] = {model: mean_measurement(scores_by_model[model]) for model in models}
 
 
 def _style_by_model(run: RunFolder, split: Split, captions: _CaptionsByModel) -> dict[str, dict[str, float]]:
     assert run.recipe and run.record.results
     styles = {}
     for model, texts in captions.items():
-        styles[model] = style_of(texts, run.recipe.model.tokenizer)
+        styles[model] = caption_style_stats(texts, run.recipe.model.tokenizer)
         # The text does not show whether a caption hit the length limit, so that rate comes from the run's record.
         recorded_scores = run.record.results[model][split]
         if "cut_off" in recorded_scores:
@@ -247,16 +257,16 @@ def _style_by_model(run: RunFolder, split: Split, captions: _CaptionsByModel) ->
     return styles
 
 
-def _bootstrap_models(by_model: Mapping[str, Measured]) -> Scored:
+def _bootstrap_models(by_model: Mapping[str, MetricMeasurement]) -> MetricResults:
     """Returns each model's score and the last model's gains, with intervals from one paired bootstrap."""
     measurements = list(by_model.values())
     scores = [measurement.corpus_score() for measurement in measurements]
-    resampled_scores = resampled(measurements, RESAMPLES, seed=0)
+    resampled_scores = bootstrap_scores(measurements, RESAMPLES, seed=0)
 
     def gain_over(index: int) -> Estimate:
         return _estimate(scores[-1] - scores[index], resampled_scores[-1] - resampled_scores[index])
 
-    return Scored(
+    return MetricResults(
         by_model={model: _estimate(scores[index], resampled_scores[index]) for index, model in enumerate(by_model)},
         gain=gain_over(-2) if len(scores) >= 2 else None,
         overall=gain_over(0) if len(scores) >= 3 else None,
@@ -264,32 +274,32 @@ def _bootstrap_models(by_model: Mapping[str, Measured]) -> Scored:
 
 
 def _estimate(value: float, resampled_values: np.ndarray) -> Estimate:
-    low, high = interval_of(resampled_values)
+    low, high = percentile_interval(resampled_values)
     return Estimate(value=value, low=low, high=high)
 
 
 def _build_gallery(
     examples: Sequence[Example], captions: _CaptionsByModel, cider: Mapping[str, list[float]]
-) -> dict[str, list[Exhibit]]:
+) -> dict[str, list[GalleryImage]]:
     """Returns the images whose CIDEr the last model changed most, and some random ones. `cider` may be empty."""
     scores = list(cider.values())
     gains = np.subtract(scores[-1], scores[-2]) if len(scores) > 1 else np.zeros(len(examples))
     ascending = gains.argsort(kind="stable").tolist()
     descending = ascending[::-1]
 
-    random_count = min(IMAGES_IN_A_GROUP, len(examples))
+    random_count = min(GALLERY_GROUP_SIZE, len(examples))
     rows_by_heading = {
-        "Largest gains": [row for row in descending[:IMAGES_IN_A_GROUP] if gains[row] > 0],
-        "Largest losses": [row for row in ascending[:IMAGES_IN_A_GROUP] if gains[row] < 0],
+        "Largest gains": [row for row in descending[:GALLERY_GROUP_SIZE] if gains[row] > 0],
+        "Largest losses": [row for row in ascending[:GALLERY_GROUP_SIZE] if gains[row] < 0],
         "Drawn at random": random.Random(0).sample(range(len(examples)), random_count),
     }
 
-    def gallery_image(row: int) -> Exhibit:
+    def gallery_image(row: int) -> GalleryImage:
         example = examples[row]
-        return Exhibit(
+        return GalleryImage(
             name=example.path.name or str(example.image_id),
             jpeg=thumbnail(example.path),
-            references=list(example.captions[:MOST_REFERENCES]),
+            references=list(example.captions[:MAX_REFERENCES_SHOWN]),
             captions={model: texts[row] for model, texts in captions.items()},
             cider={model: model_scores[row] for model, model_scores in cider.items()},
         )

@@ -5,15 +5,15 @@ from pathlib import Path
 
 from capcritic.common.errors import StorageError
 from capcritic.learner.training.run_log import RunLog
-from capcritic.reward_server.rewards.registry import canonical
-from capcritic.services.report.findings import REWARD_OF, read_findings
+from capcritic.reward_server.rewards.registry import canonical_name
+from capcritic.services.report.findings import REWARD_BY_TITLE, read_findings
 from capcritic.services.report.layout import Points
 from capcritic.services.train.run_folder import RunFolder
 
 STAGES = ("xe", "rl")
 
 
-class History:
+class RunHistory:
     """Everything that a report shows about one run, which may be unfinished."""
 
     def __init__(self, path: Path, name: str) -> None:
@@ -33,17 +33,17 @@ class History:
         """Returns whether RL optimized the reward behind a metric of the report."""
         if self.recipe.rl.steps == 0:
             return False
-        trained_rewards = {canonical(name) for name in self.recipe.rl.trained_rewards}
-        return REWARD_OF.get(metric_title, metric_title) in trained_rewards
+        trained_rewards = {canonical_name(name) for name in self.recipe.rl.trained_rewards}
+        return REWARD_BY_TITLE.get(metric_title, metric_title) in trained_rewards
 
     def rewards_without_findings(self, split: str) -> list[str]:
         """Returns the trained rewards for which the run has a mean on this split, but no confidence interval."""
         assert self.findings and self.record.results
         metric_titles = self.findings.splits[split].metrics
-        with_findings = {canonical(REWARD_OF.get(title, title)) for title in metric_titles}
+        with_findings = {canonical_name(REWARD_BY_TITLE.get(title, title)) for title in metric_titles}
         final_scores = list(self.record.results.values())[-1][split]
         with_a_mean = [name for name in self.recipe.rl.rewards if name in final_scores]
-        return [name for name in with_a_mean if canonical(name) not in with_findings]
+        return [name for name in with_a_mean if canonical_name(name) not in with_findings]
 
     def metric_names(self, stage: str) -> list[str]:
         """Returns every key that a stage logged, in order of first appearance."""

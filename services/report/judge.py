@@ -13,14 +13,14 @@ import numpy as np
 
 from capcritic.common.console import progress
 from capcritic.common.photos import Photo
-from capcritic.common.sentences import sentences_in
+from capcritic.common.sentences import split_sentences
 from capcritic.embedder.serving.models import ServerPlan, Vectors
 from capcritic.embedder.serving.server import ModelServer, with_fingerprints
-from capcritic.reward_server.rewards.base import Table
+from capcritic.reward_server.rewards.base import FloatArray
 from capcritic.reward_server.rewards.registry import BUILT_IN
 from capcritic.reward_server.rewards.settings import with_settings
 
-JUDGE = "image_match"
+JUDGE_REWARD = "image_match"
 """The name of the reward whose model is the judge."""
 # Recall falls as photos are added, so a large split is cut into groups of at most this size, to keep splits comparable.
 MAX_GROUP_SIZE = 500
@@ -28,7 +28,7 @@ MAX_PHOTOS_JUDGED = 1000
 _BATCH_SIZE = 32
 
 
-class Judge:
+class RetrievalJudge:
     """Measures the recall@1 of captions, with the model of the `image_match` reward."""
 
     def __init__(self, table: Mapping[str, Any], device: str, cache: Path) -> None:
@@ -36,7 +36,7 @@ class Judge:
 
         The model is loaded only when it is first used, and takes no memory until then.
         """
-        self.reward = with_settings(BUILT_IN[JUDGE], table, JUDGE)
+        self.reward = with_settings(BUILT_IN[JUDGE_REWARD], table, JUDGE_REWARD)
         self._model = self.reward.models[0]
         self._plan = with_fingerprints(ServerPlan([self.reward], device, shared=cache.absolute()))
 
@@ -44,12 +44,12 @@ class Judge:
     def _server(self) -> ModelServer:
         return ModelServer(self._plan)
 
-    def finds(self, captions: Sequence[str], photos: Sequence[Photo]) -> Table:
+    def retrieval_hits(self, captions: Sequence[str], photos: Sequence[Photo]) -> FloatArray:
         """Returns 1 for each caption that fits its own photo better than any other in its group, and 0 for the rest.
 
-        Only the captions in `judged_groups` are judged, and the result is in their order.
+        Only the captions in `retrieval_groups` are judged, and the result is in their order.
         """
-        groups = judged_groups(len(photos))
+        groups = retrieval_groups(len(photos))
         hits = []
         with progress("Judging captions", sum(len(group) for group in groups)) as advance:
             for group in groups:
@@ -72,7 +72,7 @@ class Judge:
         As in `image_match`, a caption's vector is the sum of its sentences' vectors, weighted by their word counts, so
         that a long caption is read whole.
         """
-        sentences_by_caption = [sentences_in(caption) for caption in captions]
+        sentences_by_caption = [split_sentences(caption) for caption in captions]
         texts: list[str] = []
         for sentences in sentences_by_caption:
             texts.extend(sentence.text for sentence in sentences)
@@ -96,7 +96,7 @@ def _ranks_own_photo_first(caption_vectors: Vectors, photo_vectors: Vectors) -> 
     return ranks == 1
 
 
-def judged_groups(photo_count: int) -> list[np.ndarray]:
+def retrieval_groups(photo_count: int) -> list[np.ndarray]:
     """Returns the indices of the photos in each retrieval group.
 
     The groups are drawn at random, since a file often lists similar photos together.

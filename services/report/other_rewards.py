@@ -4,9 +4,9 @@ from functools import cached_property
 
 from capcritic.embedder.serving.models import Models, ServerPlan
 from capcritic.embedder.serving.server import ModelServer, with_fingerprints
-from capcritic.reward_server.evaluation.metrics import Measured, batch_of, measure
+from capcritic.reward_server.evaluation.metrics import MetricMeasurement, make_metric_batch, measure
 from capcritic.reward_server.rewards.base import Reward
-from capcritic.reward_server.rewards.registry import canonical, find_rewards
+from capcritic.reward_server.rewards.registry import canonical_name, find_rewards
 from capcritic.reward_server.scoring.prepared_set import prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.services.recipes import Recipe
@@ -20,7 +20,7 @@ class OtherRewards:
 
         The frozen models are loaded only when they are first used, and take no memory until then.
         """
-        names = [canonical(name) for name in recipe.report.rewards]
+        names = [canonical_name(name) for name in recipe.report.rewards]
         tables = {name: table for name, table in recipe.reward_tables.items() if name in names}
         self.rewards = find_rewards(names, tables)
         self._plan = with_fingerprints(ServerPlan(list(self.rewards.values()), device))
@@ -29,7 +29,9 @@ class OtherRewards:
     def _server(self) -> ModelServer:
         return ModelServer(self._plan)
 
-    def measure(self, captions_by_model: dict[str, list[str]], data: CaptionSet) -> dict[str, dict[str, Measured]]:
+    def measure(
+        self, captions_by_model: dict[str, list[str]], data: CaptionSet
+    ) -> dict[str, dict[str, MetricMeasurement]]:
         """Returns the measurements by reward and then by model. It skips rewards that need references `data` lacks."""
         usable_rewards = {}
         for name, reward in self.rewards.items():
@@ -40,12 +42,12 @@ class OtherRewards:
 
 def measure_models(
     captions_by_model: dict[str, list[str]], data: CaptionSet, rewards: dict[str, Reward], frozen_models: Models
-) -> dict[str, dict[str, Measured]]:
+) -> dict[str, dict[str, MetricMeasurement]]:
     """Measures each model's captions for the images of `data`. The result is keyed by reward, and then by model."""
     prepared = prepare_set(data, rewards, frozen_models)
-    measured: dict[str, dict[str, Measured]] = {name: {} for name in rewards}
+    measured: dict[str, dict[str, MetricMeasurement]] = {name: {} for name in rewards}
     for model, captions in captions_by_model.items():
-        measurements = measure(batch_of(captions, data, frozen_models), prepared.rewards)
+        measurements = measure(make_metric_batch(captions, data, frozen_models), prepared.rewards)
         for name in rewards:
             measured[name][model] = measurements[name]
     return measured

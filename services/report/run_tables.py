@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from capcritic.services.report.findings import FINDS, REPEATS, Estimate, Scored, SplitFindings
-from capcritic.services.report.history import History
+from capcritic.services.report.findings import REPETITION_TITLE, RETRIEVAL_TITLE, Estimate, MetricResults, SplitFindings
+from capcritic.services.report.history import RunHistory
 from capcritic.services.report.scale import format_difference, format_score
 
 
@@ -42,7 +42,7 @@ class SplitTable:
     """What is wrong with the last model's captions, whatever their scores."""
 
 
-def build_split_tables(run: History) -> list[SplitTable]:
+def build_split_tables(run: RunHistory) -> list[SplitTable]:
     """Returns a table for each split that the run was scored on, or none if the run has no findings yet."""
     if not (run.findings and run.record.results):
         return []
@@ -73,7 +73,7 @@ def _gain_headings(model_count: int, findings: SplitFindings) -> list[str]:
     return []
 
 
-def _row_of_means(run: History, split: str, reward: str) -> TableRow:
+def _row_of_means(run: RunHistory, split: str, reward: str) -> TableRow:
     """Returns a row without intervals. Earlier releases stored only the means of some trained rewards."""
     assert run.record.results
     cells = []
@@ -83,9 +83,9 @@ def _row_of_means(run: History, split: str, reward: str) -> TableRow:
     return TableRow(reward, ["trained on"], cells)
 
 
-def _row_with_intervals(run: History, findings: SplitFindings, title: str, scores: Scored) -> TableRow:
+def _row_with_intervals(run: RunHistory, findings: SplitFindings, title: str, scores: MetricResults) -> TableRow:
     notes = []
-    if title == FINDS:
+    if title == RETRIEVAL_TITLE:
         notes.append(f"among {findings.among}")
     if run.trained_on(title):
         notes.append("trained on")
@@ -117,7 +117,7 @@ def _judge_gain(gain: Estimate, title: str, findings: SplitFindings) -> tuple[st
     if not (rose or fell):
         return "within noise", ""
 
-    if title == REPEATS:
+    if title == REPETITION_TITLE:
         # Lower is better here, and the only flaw that spoils a fall in repetition is being cut off.
         if rose:
             return "worse", "worse"

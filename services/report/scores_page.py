@@ -12,7 +12,13 @@ from capcritic.common.explanations import Explanation
 from capcritic.common.tokenizer import tokenize
 from capcritic.reward_server.evaluation.evaluator import Evaluator
 from capcritic.reward_server.evaluation.standings import Standings
-from capcritic.services.report.exhibits import IMAGES_IN_A_GROUP, MOST_REFERENCES, Exhibit, style_of, thumbnail
+from capcritic.services.report.exhibits import (
+    GALLERY_GROUP_SIZE,
+    MAX_REFERENCES_SHOWN,
+    GalleryImage,
+    caption_style_stats,
+    thumbnail,
+)
 from capcritic.services.report.layout import Chart
 from capcritic.services.report.rendering import write_page
 from capcritic.services.report.scale import scale_score
@@ -32,7 +38,7 @@ Segments = list[tuple[str, bool]]
 class GalleryEntry:
     """One image of the gallery, with the unsupported words of its captions."""
 
-    exhibit: Exhibit
+    exhibit: GalleryImage
     segments: dict[str, Segments]
     """The segments of each system's caption. The dict is empty if no metric explains its scores."""
 
@@ -106,11 +112,11 @@ def _caption_styles(standings: Standings, tokenizer: str) -> list[tuple[str, dic
     styles = []
     for system, pairs in standings.pairs.items():
         captions = [pair.candidate for pair in pairs]
-        styles.append((system, style_of(captions, tokenizer)))
+        styles.append((system, caption_style_stats(captions, tokenizer)))
 
     first_pairs = next(iter(standings.pairs.values()))
     references = [pair.references.captions[0] for pair in first_pairs]
-    styles.append(("References", style_of(references, tokenizer)))
+    styles.append(("References", caption_style_stats(references, tokenizer)))
     return styles
 
 
@@ -129,7 +135,7 @@ def _choose_gallery_images(scores_by_metric: Mapping[str, np.ndarray], ranking_m
         ranks = [_ranks(metric_scores[0]) for metric_scores in scores_by_metric.values()]
         sort_keys["Most disputed between the metrics"] = -np.ptp(ranks, axis=0)
 
-    group_size = min(IMAGES_IN_A_GROUP, max(image_count // 2, 1))
+    group_size = min(GALLERY_GROUP_SIZE, max(image_count // 2, 1))
     return {title: keys.argsort(kind="stable")[:group_size].tolist() for title, keys in sort_keys.items()}
 
 
@@ -143,15 +149,15 @@ def _gallery_entries(
 ) -> dict[int, GalleryEntry]:
     """Returns an entry for each index in `images`. `scores` has shape [systems, all images]."""
     first_pairs = next(iter(standings.pairs.values()))
-    photos = evaluator.set_of(first_pairs).data.photos
+    photos = evaluator.prepared_references(first_pairs).data.photos
     explanations_by_system = {system: evaluator.explain(pairs, images) for system, pairs in standings.pairs.items()}
 
     entries = {}
     for position, image in enumerate(images):
-        exhibit = Exhibit(
+        exhibit = GalleryImage(
             name=str(first_pairs[image].image_id),
             jpeg=thumbnail(photos[image]) if photos else None,
-            references=list(first_pairs[image].references.captions[:MOST_REFERENCES]),
+            references=list(first_pairs[image].references.captions[:MAX_REFERENCES_SHOWN]),
             captions={system: pairs[image].candidate for system, pairs in standings.pairs.items()},
             cider=dict(zip(standings.pairs, scores[:, image].tolist(), strict=True)),
         )

@@ -7,16 +7,22 @@ from pathlib import Path
 from capcritic.common.console import say
 from capcritic.common.errors import SettingError, StorageError
 from capcritic.common.files import write_json
-from capcritic.services.recipes import Recipe, differences
+from capcritic.services.recipes import Recipe, recipe_differences
 from capcritic.services.report.charts import build_charts
-from capcritic.services.report.findings import FINDINGS, FINDS, RESAMPLES, find, read_findings
-from capcritic.services.report.history import History
-from capcritic.services.report.judge import Judge
+from capcritic.services.report.findings import (
+    FINDINGS_FILE,
+    RESAMPLES,
+    RETRIEVAL_TITLE,
+    compute_findings,
+    read_findings,
+)
+from capcritic.services.report.history import RunHistory
+from capcritic.services.report.judge import RetrievalJudge
 from capcritic.services.report.other_rewards import OtherRewards
 from capcritic.services.report.rendering import check_page_path, write_page
 from capcritic.services.report.run_tables import build_split_tables
 from capcritic.services.train.data import TrainingData
-from capcritic.services.train.run_folder import REPORT, RunFolder
+from capcritic.services.train.run_folder import REPORT_FILE, RunFolder
 
 MAX_RUNS = 100
 
@@ -31,19 +37,19 @@ def write_report(paths: Sequence[Path], out: Path | None) -> Path:
         raise SettingError(f"A report takes up to {MAX_RUNS} runs, not {len(folders):,}.")
 
     if out is None:
-        out = paths[0] / REPORT if len(folders) == 1 else Path(REPORT)
+        out = paths[0] / REPORT_FILE if len(folders) == 1 else Path(REPORT_FILE)
     check_page_path(out, "--out")
 
     # Reports get shared, so a run's name has only as much of its path as tells the runs apart.
     common_parent = os.path.commonpath([folder.parent for folder in folders])
-    runs = [History(folder, name=os.path.relpath(folder, common_parent)) for folder in folders]
+    runs = [RunHistory(folder, name=os.path.relpath(folder, common_parent)) for folder in folders]
 
     write_page(
         out,
         "page.html",
         runs=runs,
         tables_by_run=[build_split_tables(run) for run in runs],
-        changes_by_run=[list(differences(runs[0].recipe, run.recipe).values()) for run in runs],
+        changes_by_run=[list(recipe_differences(runs[0].recipe, run.recipe).values()) for run in runs],
         charts=build_charts(runs),
         resamples=RESAMPLES,
     )
@@ -52,27 +58,29 @@ def write_report(paths: Sequence[Path], out: Path | None) -> Path:
 
 def lacks_findings(run: RunFolder) -> bool:
     """Returns whether the run has no findings.json yet."""
-    return not (run.path / FINDINGS).exists()
+    return not (run.path / FINDINGS_FILE).exists()
 
 
-def lacks_a_judgment(run: RunFolder, recipe: Recipe) -> bool:
+def needs_judging(run: RunFolder, recipe: Recipe) -> bool:
     """Returns whether the recipe asks for the retrieval judge, and the run's findings do not have its result."""
     if not recipe.report.judge:
         return False
     findings = read_findings(run)
-    return findings is None or FINDS not in findings.splits["val"].shares
+    return findings is None or RETRIEVAL_TITLE not in findings.splits["val"].shares
 
 
-def ensure_report(run: RunFolder, data: TrainingData, judge: Judge | None, others: OtherRewards | None) -> None:
-    """Writes a finished run's report if it is missing. If `others` is given, computes the findings again first.
+def ensure_report(
+    run: RunFolder, data: TrainingData, judge: RetrievalJudge | None, other_rewards: OtherRewards | None
+) -> None:
+    """Writes a finished run's report if it is missing. If `other_rewards` is given, computes the findings again first.
 
     A storage error is only a warning here, because the run's results are worth showing without a report.
     """
     try:
-        if others:
-            findings = find(run, data, judge, others)
-            write_json(run.path / FINDINGS, findings.model_dump())
-        elif (run.path / REPORT).exists():
+        if other_rewards:
+            findings = compute_findings(run, data, judge, other_rewards)
+            write_json(run.path / FINDINGS_FILE, findings.model_dump())
+        elif (run.path / REPORT_FILE).exists():
             return
         write_report([run.path], out=None)
     except StorageError as error:

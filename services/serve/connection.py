@@ -6,7 +6,7 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from capcritic.reward_server.http.limits import HEADER_BYTES
+from capcritic.reward_server.http.limits import MAX_HEADER_BYTES
 
 
 def protocol_with_header_timeout(seconds: float) -> type[HttpToolsProtocol]:
@@ -45,8 +45,8 @@ class _LimitedProtocol(HttpToolsProtocol):
         except httptools.HttpParserError:
             self.send_400_response("This is not an HTTP request that the server takes.")
         else:
-            if self._buffered_bytes > HEADER_BYTES:
-                self.send_400_response(f"The headers are over the limit of {HEADER_BYTES // 1024} KiB.")
+            if self._buffered_bytes > MAX_HEADER_BYTES:
+                self.send_400_response(f"The headers are over the limit of {MAX_HEADER_BYTES // 1024} KiB.")
         self._update_header_timer()
 
     def on_headers_complete(self) -> None:

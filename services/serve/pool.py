@@ -6,15 +6,15 @@ from pathlib import Path
 
 from capcritic.common.console import say
 from capcritic.common.errors import SettingError, needs_extra
-from capcritic.common.settings import overridden
+from capcritic.common.settings import with_overrides_applied
 from capcritic.embedder.serving.models import ServerPlan, SlicedModels
-from capcritic.embedder.serving.server import ModelServer, device_named, with_fingerprints
+from capcritic.embedder.serving.server import ModelServer, resolve_device_name, with_fingerprints
 from capcritic.reward_server.backends.inline import InlineRewards
 from capcritic.reward_server.http.catalog import ScoringBackend
 from capcritic.reward_server.rewards import calls
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.protocols import NeedsInstalling
-from capcritic.reward_server.rewards.registry import BUILT_IN, find_rewards, names_in
+from capcritic.reward_server.rewards.registry import BUILT_IN, find_rewards, list_rewards
 from capcritic.services.cluster.guarded_ray import cluster_ray, local_ray
 from capcritic.services.options import ServeOptions
 
@@ -25,13 +25,13 @@ _OBJECT_STORE_BYTES = 512 * 2**20
 _MAX_CALLS_PER_ACTOR = 96
 
 
-def served_rewards(names: Sequence[str], overrides: Sequence[str]) -> dict[str, Reward]:
+def load_served_rewards(names: Sequence[str], overrides: Sequence[str]) -> dict[str, Reward]:
     """Returns the named rewards, and every built-in reward that needs no model and nothing more installed."""
     always_served = []
     for name, reward in BUILT_IN.items():
         if not reward.models and not isinstance(reward, NeedsInstalling):
             always_served.append(name)
-    rewards = find_rewards([*always_served, *names_in(names)], overridden({}, overrides))
+    rewards = find_rewards([*always_served, *list_rewards(names)], with_overrides_applied({}, overrides))
 
     for reward in rewards.values():
         calls.require_installed(reward)
@@ -43,7 +43,7 @@ def served_rewards(names: Sequence[str], overrides: Sequence[str]) -> dict[str, 
     return rewards
 
 
-def plan_server(rewards: Mapping[str, Reward], options: ServeOptions, shared_cache: Path | str) -> ServerPlan:
+def plan_model_server(rewards: Mapping[str, Reward], options: ServeOptions, shared_cache: Path | str) -> ServerPlan:
     """Returns the plan of the model server for these rewards. `shared_cache` is a folder or a Redis URL."""
     rewards_with_models = [reward for reward in rewards.values() if reward.models]
 
@@ -51,7 +51,7 @@ def plan_server(rewards: Mapping[str, Reward], options: ServeOptions, shared_cac
     if options.cluster and device not in ("auto", "cpu", "cuda"):
         raise SettingError("On a cluster, Ray chooses the GPU, so --device is auto, cpu or cuda.")
     if rewards_with_models and not options.cluster:
-        device = device_named(device)
+        device = resolve_device_name(device)
 
     plan = ServerPlan(
         rewards=rewards_with_models,
@@ -65,7 +65,7 @@ def plan_server(rewards: Mapping[str, Reward], options: ServeOptions, shared_cac
 
 
 @contextmanager
-def serving_pool(options: ServeOptions, plan: ServerPlan) -> Iterator[tuple[ScoringBackend, Callable[[], None]]]:
+def run_scoring_backend(options: ServeOptions, plan: ServerPlan) -> Iterator[tuple[ScoringBackend, Callable[[], None]]]:
     """Runs the scoring back end during the block. Yields it, and a function that checks its model server's health."""
     if not options.ray:
         # A model server in this process needs no health check.
@@ -82,9 +82,9 @@ def serving_pool(options: ServeOptions, plan: ServerPlan) -> Iterator[tuple[Scor
 
         # These modules import Ray, which is an optional dependency.
         from capcritic.reward_server.backends.pool import RayRewards
-        from capcritic.services.cluster.pools import started_pools
+        from capcritic.services.cluster.pools import run_actor_pools
 
-        pools = stack.enter_context(started_pools(options.cluster, options.reward_actors, plan, _MAX_CALLS_PER_ACTOR))
+        pools = stack.enter_context(run_actor_pools(options.cluster, options.reward_actors, plan, _MAX_CALLS_PER_ACTOR))
         with closing(RayRewards(pools.scorers, SlicedModels(pools.models))) as backend:
             yield backend, pools.check_models
 

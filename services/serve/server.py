@@ -12,34 +12,34 @@ from pathlib import Path
 import uvicorn
 import uvloop
 
-from capcritic.common.console import say, tell
-from capcritic.common.errors import CapcriticError, SettingError, listed
+from capcritic.common.console import say, say_with_warnings
+from capcritic.common.errors import CapcriticError, SettingError, format_name_list
 from capcritic.common.hosts import is_loopback
 from capcritic.common.readers import read_references
 from capcritic.common.readers.rows import Row
-from capcritic.common.tokenizer import tokenizer_named
+from capcritic.common.tokenizer import parse_tokenizer_name
 from capcritic.embedder.serving.models import ServerPlan
+from capcritic.reward_server.http.access import Access
 from capcritic.reward_server.http.app import create_app
 from capcritic.reward_server.http.catalog import ServiceSettings
-from capcritic.reward_server.http.client import key_from
-from capcritic.reward_server.http.core import RewardService
-from capcritic.reward_server.http.gate import Access
-from capcritic.reward_server.http.limits import HEADER_SECONDS
+from capcritic.reward_server.http.client import read_api_key
+from capcritic.reward_server.http.limits import HEADER_TIMEOUT_SECONDS
+from capcritic.reward_server.http.reward_service import RewardService
 from capcritic.reward_server.rewards import calls
 from capcritic.reward_server.rewards.base import Reward, needed_columns
-from capcritic.reward_server.rewards.default import LONG, announce, default_reward
-from capcritic.reward_server.rewards.language_check import require_readable
-from capcritic.reward_server.rewards.registry import set_tables
+from capcritic.reward_server.rewards.default import DEFAULT_FOR_LONG_REFERENCES, announce_default_reward, default_reward
+from capcritic.reward_server.rewards.language_check import require_supported_language
+from capcritic.reward_server.rewards.registry import per_set_settings
 from capcritic.reward_server.sets.caption_set import CaptionSet
-from capcritic.reward_server.sets.reading import keeping_columns, photos_if_wanted, set_of
+from capcritic.reward_server.sets.reading import build_caption_set, photos_if_wanted, with_kept_columns
 from capcritic.reward_server.sets.store import DiskStore, RedisStore, SetStore
 from capcritic.reward_server.sets.summary import SetSummary
 from capcritic.services.cluster.secret_files import with_redis_password
 from capcritic.services.options import ServeOptions, default_store
 from capcritic.services.serve.connection import protocol_with_header_timeout
-from capcritic.services.serve.pool import plan_server, served_rewards, serving_pool
+from capcritic.services.serve.pool import load_served_rewards, plan_model_server, run_scoring_backend
 from capcritic.services.serve.workers import OnReady, run_workers
-from capcritic.services.train.run_references import kept_references
+from capcritic.services.train.run_references import read_run_references
 
 # This is longer than clients keep an idle connection. So the client closes it, and never in the middle of a request.
 KEEP_ALIVE_SECONDS = 75
@@ -53,7 +53,7 @@ def serve(options: ServeOptions) -> None:
     """Runs the reward service until it gets SIGINT or SIGTERM."""
     if options.ray and options.workers > 1:
         raise SettingError("--workers is for a server without --ray. To scale on Ray, raise --reward-actors.")
-    tokenizer = tokenizer_named(options.tokenizer)
+    tokenizer = parse_tokenizer_name(options.tokenizer)
     redis_url = with_redis_password(options.redis)
     store_folder = options.store or default_store()
 
@@ -65,19 +65,19 @@ def serve(options: ServeOptions) -> None:
         store = _open_store(store_location)
 
         # The operator's rewards say which columns to read, and the references say which reward is the default.
-        named_rewards = served_rewards(options.rewards, options.overrides or ()) if options.rewards else {}
+        named_rewards = load_served_rewards(options.rewards, options.overrides or ()) if options.rewards else {}
         rows = _read_references(options, needed_columns(named_rewards.values()))
         references = [row.captions for row in rows or ()]
         rewards = named_rewards or _load_default_rewards(options, references)
-        require_readable(rewards.values(), references)
+        require_supported_language(rewards.values(), references)
         photos = []
         default_set = None
         if rows:
             needs_photos = any("photo" in reward.needs for reward in rewards.values())
             photos = photos_if_wanted(rows, options.references, options.images, needs_photos)
-            default_set = set_of(rows, tokenizer, photos=photos, settings=set_tables(rewards))
+            default_set = build_caption_set(rows, tokenizer, photos=photos, settings=per_set_settings(rewards))
 
-        plan = plan_server(rewards, options, redis_url or store_folder.absolute())
+        plan = plan_model_server(rewards, options, redis_url or store_folder.absolute())
         fingerprints = {name: calls.fingerprint(reward, plan.fingerprints) for name, reward in rewards.items()}
         photos_by_digest = {photo.digest: photo for photo in photos}
         settings = ServiceSettings(
@@ -118,7 +118,7 @@ class _Server:
 
     def run(self, listener: socket.socket, on_ready: OnReady, store: SetStore | None = None) -> None:
         """Answers requests until the process is told to stop. Without `store`, it opens the store itself."""
-        with serving_pool(self.options, self.plan) as (pool, check_models):
+        with run_scoring_backend(self.options, self.plan) as (pool, check_models):
             # On SIGTERM, uvicorn finishes the requests in flight and raises the signal again. As an exception,
             # that signal lets the pool close.
             _treat_sigterm_as_interrupt()
@@ -126,7 +126,7 @@ class _Server:
             uvloop.run(self._serve_http(service, listener, on_ready))
 
     async def _serve_http(self, service: RewardService, listener: socket.socket, on_ready: OnReady) -> None:
-        with closing(service.lanes):
+        with closing(service.queues):
             await service.start(self.default_set, self._default_set_label())
             sys.setswitchinterval(GIL_SWITCH_SECONDS)
             config = self._uvicorn_config(service)
@@ -149,7 +149,7 @@ class _Server:
         deadline = self.options.deadline
         return uvicorn.Config(
             create_app(service, self.access, deadline),
-            http=protocol_with_header_timeout(min(deadline, HEADER_SECONDS)),
+            http=protocol_with_header_timeout(min(deadline, HEADER_TIMEOUT_SECONDS)),
             ws="none",
             proxy_headers=False,
             log_level="warning",
@@ -192,10 +192,10 @@ class _Server:
             await asyncio.sleep(RUN_POLL_SECONDS)
 
     def _read_run_references(self, run: Path) -> CaptionSet | None:
-        rows = kept_references(run)
+        rows = read_run_references(run)
         if not rows:
             return None
-        return set_of(rows, self.settings.tokenizer, settings=set_tables(self.settings.rewards))
+        return build_caption_set(rows, self.settings.tokenizer, settings=per_set_settings(self.settings.rewards))
 
 
 def _treat_sigterm_as_interrupt() -> None:
@@ -221,7 +221,7 @@ def _bind_socket(host: str, port: int) -> socket.socket:
 
 def _check_access(address: str, no_auth: bool) -> Access:
     """Returns who may use the server. Raises `SettingError` if it would be open to other machines by accident."""
-    access = Access(is_loopback(address), key_from("CAPCRITIC_API_KEY"), key_from("CAPCRITIC_ADMIN_KEY"))
+    access = Access(is_loopback(address), read_api_key("CAPCRITIC_API_KEY"), read_api_key("CAPCRITIC_ADMIN_KEY"))
     if not (access.on_loopback or access.api_key or no_auth):
         raise SettingError(
             f"On {address}, other machines can reach the server. Set CAPCRITIC_API_KEY, or give --no-auth to let "
@@ -241,23 +241,23 @@ def _read_references(options: ServeOptions, columns: list[str]) -> list[Row] | N
 
     # The reader adds a line about what it read, and then any warnings.
     messages: list[str] = []
-    reading = keeping_columns(options.reading, columns, are_required=False)
+    reading = with_kept_columns(options.reading, columns, are_required=False)
     rows = read_references(options.references, reading, options.split, messages)
     splits = sorted({row.split for row in rows if row.split})
     if len(splits) > 1:
-        messages.append(f"the set has the splits {listed(splits)}. To train on it, give --split train.")
-    tell(*messages)
+        messages.append(f"the set has the splits {format_name_list(splits)}. To train on it, give --split train.")
+    say_with_warnings(*messages)
     return rows
 
 
 def _load_default_rewards(options: ServeOptions, references: list[list[str]]) -> dict[str, Reward]:
     """Returns the rewards to serve when `--rewards` names none."""
     names = []
-    if references and default_reward(references) == LONG:
+    if references and default_reward(references) == DEFAULT_FOR_LONG_REFERENCES:
         # The default reward for long references is not among those that are always served.
-        announce(LONG)
-        names = [LONG]
-    return served_rewards(names, options.overrides or ())
+        announce_default_reward(DEFAULT_FOR_LONG_REFERENCES)
+        names = [DEFAULT_FOR_LONG_REFERENCES]
+    return load_served_rewards(names, options.overrides or ())
 
 
 def _describe_default_set(summary: SetSummary | None) -> str:

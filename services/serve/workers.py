@@ -28,7 +28,7 @@ from prometheus_client.multiprocess import mark_process_dead
 
 from capcritic.common.console import say
 from capcritic.common.errors import CapcriticError, RewardError
-from capcritic.reward_server.http.metrics import SHARED_FOLDER
+from capcritic.reward_server.http.metrics import MULTIPROCESS_FOLDER_VARIABLE
 
 OnReady = Callable[[str], None]
 """A function that a server calls once it can answer, with the message to show the user."""
@@ -47,7 +47,7 @@ def run_workers(run_server: RunServer, listener: socket.socket, count: int) -> N
     workers: list[_Worker] = []
     with tempfile.TemporaryDirectory(prefix="capcritic-metrics-") as metrics_folder:
         # Every worker writes its metrics to this folder, so that any of them can report the sums.
-        os.environ[SHARED_FOLDER] = metrics_folder
+        os.environ[MULTIPROCESS_FOLDER_VARIABLE] = metrics_folder
         threads_per_worker = max((os.cpu_count() or 1) // count, 1)
         os.environ.setdefault("OMP_NUM_THREADS", str(threads_per_worker))
 

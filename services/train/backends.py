@@ -11,16 +11,16 @@ from capcritic.common.errors import SettingError, needs_extra
 from capcritic.common.messages import RewardBackend
 from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import ModelServer
+from capcritic.learner.training.learner_group import LearnerGroup
 from capcritic.learner.training.run_log import Observer
-from capcritic.learner.training.team import Team
 from capcritic.reward_server.backends.inline import InlineRewards
-from capcritic.reward_server.backends.remote import RemoteRewards, is_a_url
+from capcritic.reward_server.backends.remote import RemoteRewards, is_service_url
 from capcritic.reward_server.http.bodies import ServiceInfo
 from capcritic.reward_server.http.client import RewardClient
-from capcritic.reward_server.rewards.base import Reward, UserCode, user_code_of
-from capcritic.reward_server.rewards.own import is_own
+from capcritic.reward_server.rewards.base import Reward, UserCode, get_user_code
 from capcritic.reward_server.rewards.settings import server_settings
 from capcritic.reward_server.rewards.traits import shares_state
+from capcritic.reward_server.rewards.user_rewards import is_user_reward
 from capcritic.reward_server.scoring.answers import SCORER_VERSION
 from capcritic.reward_server.scoring.prepared_set import PreparedReward, PreparedSet, prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
@@ -52,20 +52,20 @@ class BackendPlan:
     """The pools of Ray actors, once they have started."""
 
     @property
-    def runs_models_on_our_cores(self) -> bool:
+    def models_share_learner_cpu(self) -> bool:
         """Whether the rewards' models run on the CPU of the learner's own machine."""
         return bool(self.server.rewards) and self.server.device == "cpu" and self.cluster is None
 
     @property
     def user_code(self) -> list[UserCode]:
         """Where each of the user's own rewards came from."""
-        origins = [user_code_of(reward) for reward in self.rewards.values()]
+        origins = [get_user_code(reward) for reward in self.rewards.values()]
         return [origin for origin in origins if origin is not None]
 
     @property
     def needs_whole_sets(self) -> bool:
         """Whether the sets must also have the photos, the columns and the references as they were written."""
-        return any(is_own(name) or "photo" in reward.needs for name, reward in self.rewards.items())
+        return any(is_user_reward(name) or "photo" in reward.needs for name, reward in self.rewards.items())
 
     def observer(self, run: str) -> Observer | None:
         """Returns what exports the learner's metrics to Prometheus, if the run is on a cluster."""
@@ -76,9 +76,9 @@ class BackendPlan:
         return LearnerMetrics(run)
 
 
-def backend_named(name: str) -> str:
+def parse_backend_name(name: str) -> str:
     """Returns the checked value of `--rewards`. It must not import Ray, whose guards are not set yet."""
-    if is_a_url(name):
+    if is_service_url(name):
         return name
     if name.lower() not in ("ray", "inline"):
         raise SettingError(f"--rewards (backend=) is ray, inline or a service's URL, not '{name}'. See --reward.")
@@ -91,7 +91,7 @@ def backend_named(name: str) -> str:
 def require_service(url: str, rewards: Mapping[str, Reward]) -> ServiceInfo:
     """Returns the service's description. Raises unless it answers and serves these rewards with these settings."""
     for name in rewards:
-        if is_own(name):
+        if is_user_reward(name):
             raise SettingError(
                 f"A reward service runs no code of its clients, so {name} needs --rewards ray or inline."
             )
@@ -109,7 +109,7 @@ def require_service(url: str, rewards: Mapping[str, Reward]) -> ServiceInfo:
 
 
 @contextmanager
-def reward_backend(plan: BackendPlan, team: Team) -> Iterator[tuple[RewardBackend, Publisher]]:
+def reward_backend(plan: BackendPlan, team: LearnerGroup) -> Iterator[tuple[RewardBackend, Publisher]]:
     """Yields the back end that scores requests, and the function that gives it a set."""
     if plan.service:
         say(f"Sending the reference sets to {plan.name}.")
@@ -138,7 +138,7 @@ def reward_backend(plan: BackendPlan, team: Team) -> Iterator[tuple[RewardBacken
 
         def publish(data: CaptionSet, rewards: Mapping[str, Reward], label: str) -> str:
             # One learner prepares each set, so that a node holds one copy however many learners there are.
-            stored = team.once(lambda: pool.store(prepare(data, rewards)))
+            stored = team.run_on_rank_zero(lambda: pool.store(prepare(data, rewards)))
             return pool.add(stored)
 
         yield pool, publish

@@ -10,16 +10,16 @@ from typing import Any
 
 from capcritic.common.console import say
 from capcritic.common.dataset import Example, Split
-from capcritic.common.errors import DataError, SettingError, listed
+from capcritic.common.errors import DataError, SettingError, format_name_list
 from capcritic.common.photos import Photo
 from capcritic.common.readers.examples import read_examples
 from capcritic.common.readers.listing import visible_files
-from capcritic.common.readers.options import GUESSED, Reading
-from capcritic.common.readers.rows import kind_of_split
-from capcritic.common.tokenizer import join_tokens, tokenize, unsplit_warning
-from capcritic.embedder.images.files import images_in
-from capcritic.learner.data.given_features import FLAGS, GivenFeatures
-from capcritic.learner.data.photos import CaptionedPhoto, check_photo, further_training_photos, usable_photos
+from capcritic.common.readers.options import DEFAULT_READ_OPTIONS, ReadOptions
+from capcritic.common.readers.rows import standard_split
+from capcritic.common.tokenizer import join_tokens, tokenize, unsuitable_tokenizer_warning
+from capcritic.embedder.images.files import find_image_files
+from capcritic.learner.data.photos import CaptionedPhoto, check_photo, usable_photos, usable_uncaptioned_photos
+from capcritic.learner.data.precomputed_features import PRECOMPUTED_FEATURE_FLAGS, PrecomputedFeatures
 from capcritic.learner.policies.captioner import Source
 from capcritic.learner.settings import ModelSettings
 from capcritic.reward_server.sets.caption_set import CaptionSet
@@ -39,13 +39,13 @@ class DataPaths:
     images: Path | None = None
     features: Path | None = None
     objects: Path | None = None
-    reading: Reading = GUESSED
+    reading: ReadOptions = DEFAULT_READ_OPTIONS
 
     def __post_init__(self) -> None:
         if self.captions is None and (self.val or self.test or self.images or self.features or self.objects):
             raise SettingError("--val, --test, --images, --features and --objects need DATA, the training captions.")
 
-    def precomputed(self, model: ModelSettings) -> dict[Source, Path]:
+    def precomputed_feature_paths(self, model: ModelSettings) -> dict[Source, Path]:
         """Returns the paths of any precomputed features. Raises if they do not suit the model's streams."""
         paths: dict[Source, Path | None] = {"image": self.features, "objects": self.objects}
         if model.pretrained and (self.features or self.objects):
@@ -70,7 +70,7 @@ class TrainingData:
     """The checked photos of each split, and any precomputed features."""
 
     photos: dict[Split, list[CaptionedPhoto]]
-    precomputed: dict[Source, GivenFeatures]
+    precomputed: dict[Source, PrecomputedFeatures]
     uncaptioned: Sequence[CaptionedPhoto] = ()
     """Further training photos, for the rewards that need no references."""
 
@@ -92,8 +92,8 @@ class TrainingData:
             # chrF reads raw text, and must not reward capitals and punctuation that the captioner cannot write.
             references = {image_id: _respelt(texts, model.tokenizer) for image_id, texts in as_written.items()}
         if not whole:
-            return CaptionSet.of(references, model.tokenizer)
-        return CaptionSet.of(
+            return CaptionSet.from_references(references, model.tokenizer)
+        return CaptionSet.from_references(
             references,
             model.tokenizer,
             photos=[_photo_for_rewards(photo) for photo in photos],
@@ -147,7 +147,7 @@ def load_data(
 
     `uses_uncaptioned` says that RL has a reward for the training photos that have no captions.
     """
-    feature_paths = paths.precomputed(recipe.model)
+    feature_paths = paths.precomputed_feature_paths(recipe.model)
     # A run must go on with the photos that it began on. Reading version 1 skipped the uncaptioned ones as damaged.
     has_current_reading = paths.reading.version >= 2
     uncaptioned: list[Example] = []
@@ -156,15 +156,17 @@ def load_data(
 
     tokenizer = recipe.model.tokenizer
     texts = list(chain.from_iterable(example.captions for example in examples))
-    warning = unsplit_warning(texts, tokenizer, "--set model.tokenizer=unicode")
+    warning = unsuitable_tokenizer_warning(texts, tokenizer, "--set model.tokenizer=unicode")
     if warning:
         say(f"Warning: {warning}")
 
     precomputed = {
-        source: GivenFeatures(path, examples + uncaptioned, source) for source, path in feature_paths.items()
+        source: PrecomputedFeatures(path, examples + uncaptioned, source) for source, path in feature_paths.items()
     }
     checks: list[Callable[[Example], bytes]] = [features.check for features in precomputed.values()]
-    missing_feature_flags = [FLAGS[source] for source in recipe.model.sources if source not in precomputed]
+    missing_feature_flags = [
+        PRECOMPUTED_FEATURE_FLAGS[source] for source in recipe.model.sources if source not in precomputed
+    ]
     if missing_feature_flags:
         # These features must be computed from the photos themselves.
         if not any(example.path.exists() for example in examples):
@@ -175,31 +177,31 @@ def load_data(
         checks.insert(0, check_photo)
 
     photos = usable_photos(examples, recipe.data, checks, tokenizer, separate_val_and_test=has_current_reading)
-    return TrainingData(photos, precomputed, further_training_photos(uncaptioned, photos, recipe.data, checks))
+    return TrainingData(photos, precomputed, usable_uncaptioned_photos(uncaptioned, photos, recipe.data, checks))
 
 
 def _set_uncaptioned_apart(examples: list[Example], trains_on_them: bool) -> tuple[list[Example], list[Example]]:
     """Returns the images with captions, and those without that RL trains on. Held-out images need captions."""
-    captioned = [example for example in examples if example.captions or example.is_bare]
-    uncaptioned = [example for example in examples if not (example.captions or example.is_bare)]
+    captioned = [example for example in examples if example.captions or example.is_photo_only]
+    uncaptioned = [example for example in examples if not (example.captions or example.is_photo_only)]
     if not (captioned and uncaptioned):
         return examples, []
 
     if trains_on_them:
         training_split = "train" if any(example.split for example in captioned) else None
-        used = [replace(example, is_bare=True) for example in uncaptioned if example.split == training_split]
+        used = [replace(example, is_photo_only=True) for example in uncaptioned if example.split == training_split]
         outcome = f"RL trains on {len(used):,} of them, by the rewards that need no references."
     else:
         used = []
         outcome = "They are left out. RL would use them with a reward that needs no references, such as image_match."
-    names = listed([example.image_id for example in uncaptioned])
+    names = format_name_list([example.image_id for example in uncaptioned])
     say(f"{len(uncaptioned):,} of {len(examples):,} images have no caption: {names}. {outcome}")
     return captioned, used
 
 
-def read_all(captions: Path, paths: DataPaths, cache: Path, may_be_bare: bool = False) -> list[Example]:
-    """Reads the training data and any `--val` and `--test`. `may_be_bare` allows a folder of photos alone."""
-    examples = _read_one(captions, paths, cache, may_be_bare)
+def read_all(captions: Path, paths: DataPaths, cache: Path, allow_photos_alone: bool = False) -> list[Example]:
+    """Reads the training data and any `--val` and `--test`. `allow_photos_alone` allows a folder of photos alone."""
+    examples = _read_one(captions, paths, cache, allow_photos_alone)
     held_out_paths: dict[Split, Path | None] = {"val": paths.val, "test": paths.test}
     for split, path in held_out_paths.items():
         if path is None:
@@ -209,20 +211,22 @@ def read_all(captions: Path, paths: DataPaths, cache: Path, may_be_bare: bool = 
         if not any(example.split for example in examples):
             examples = [replace(example, split="train") for example in examples]
 
-        paths_for_split = replace(paths, reading=paths.reading.for_another_file())
-        added = _read_one(path, paths_for_split, cache, may_be_bare=examples[0].is_bare)
+        paths_for_split = replace(paths, reading=paths.reading.for_secondary_file())
+        added = _read_one(path, paths_for_split, cache, allow_photos_alone=examples[0].is_photo_only)
         # A photo that is also in training is no error: it is left out of training later, as any other copy is.
         held_out_photos = {example.path for example in examples if example.split in held_out_paths}
         in_both = [example.image_id for example in added if example.path in held_out_photos]
         if in_both:
-            raise DataError(f"{len(in_both):,} image(s) of {path} are in another split too: {listed(in_both)}.")
+            raise DataError(
+                f"{len(in_both):,} image(s) of {path} are in another split too: {format_name_list(in_both)}."
+            )
         examples += [replace(example, split=split) for example in added]
     return examples
 
 
-def _read_one(path: Path, paths: DataPaths, cache: Path, may_be_bare: bool) -> list[Example]:
+def _read_one(path: Path, paths: DataPaths, cache: Path, allow_photos_alone: bool) -> list[Example]:
     """Reads one file or folder."""
-    photos = _photos_without_captions(path) if may_be_bare and path.is_dir() else []
+    photos = _photos_without_captions(path) if allow_photos_alone and path.is_dir() else []
     if not photos:
         return read_examples(path, paths.images, paths.reading, cache)
 
@@ -231,14 +235,14 @@ def _read_one(path: Path, paths: DataPaths, cache: Path, may_be_bare: bool) -> l
     splits = [_split_of_subfolder(name) for name in names]
     has_splits = "train" in splits
     return [
-        Example(name, photo, captions=(), split=split if has_splits else None, is_bare=True)
+        Example(name, photo, captions=(), split=split if has_splits else None, is_photo_only=True)
         for name, photo, split in zip(names, photos, splits, strict=True)
     ]
 
 
 def _split_of_subfolder(relative_path: str) -> Split | None:
     subfolder, slash, _ = relative_path.partition("/")
-    return kind_of_split(subfolder) if slash else None
+    return standard_split(subfolder) if slash else None
 
 
 def _photos_without_captions(folder: Path) -> list[Path]:
@@ -251,4 +255,4 @@ def _photos_without_captions(folder: Path) -> list[Path]:
         suffixes = name.split(".")[1:]
         if not name.startswith(("readme", "licen")) and _CAPTION_SUFFIXES.intersection(suffixes):
             return []
-    return images_in(folder)
+    return find_image_files(folder)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from capcritic.reward_server.rewards.base import Reward
-from capcritic.reward_server.rewards.registry import canonical
+from capcritic.reward_server.rewards.registry import canonical_name
 from capcritic.reward_server.rewards.traits import needs_kl_penalty
 from capcritic.services.recipes import Recipe
 from capcritic.services.recipes.layers import Source
@@ -34,6 +34,6 @@ def _effective_kl_weight(recipe: Recipe, rewards: Mapping[str, Reward]) -> float
     if not recipe.rl.steps:
         return 0.0
 
-    trained_rewards = [rewards[canonical(name)] for name, weight in recipe.rl.rewards.items() if weight]
+    trained_rewards = [rewards[canonical_name(name)] for name, weight in recipe.rl.rewards.items() if weight]
     all_need_kl_penalty = all(needs_kl_penalty(reward) for reward in trained_rewards)
-    return recipe.rl.anchored(by_a_reward=not all_need_kl_penalty).kl_weight or 0.0
+    return recipe.rl.with_default_kl_weight(reward_checks_fluency=not all_need_kl_penalty).kl_weight or 0.0

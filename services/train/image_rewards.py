@@ -34,7 +34,7 @@ class ImageRewards(BaseModel):
         write_json(run / _FILE, self.model_dump())
 
 
-def scores_of(
+def score_predictions(
     predictions: Sequence[Mapping[str, Any]],
     rewards: RewardBackend,
     reference_set: str,

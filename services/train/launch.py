@@ -18,35 +18,35 @@ from capcritic.common.files import default_cache
 from capcritic.embedder.devices import choose_device
 from capcritic.embedder.pretrained import weights_digest
 from capcritic.learner.saved_model import SavedModel, find_model
-from capcritic.learner.training.team import Team
+from capcritic.learner.training.learner_group import LearnerGroup
 from capcritic.reward_server.rewards.base import Reward, needed_columns
-from capcritic.reward_server.rewards.language_check import require_readable
+from capcritic.reward_server.rewards.language_check import require_supported_language
 from capcritic.reward_server.rewards.needs import PROMPT
-from capcritic.reward_server.sets.reading import keeping_columns
+from capcritic.reward_server.sets.reading import with_kept_columns
 from capcritic.services.cluster.guarded_ray import Cluster
-from capcritic.services.cluster.secret_files import use_secrets
+from capcritic.services.cluster.secret_files import load_secrets_into_environment
 from capcritic.services.cluster.supervisor import node_in_cluster
 from capcritic.services.options import TrainOptions
 from capcritic.services.recipes import Recipe
 from capcritic.services.recipes.layers import Source, source_keys
-from capcritic.services.report.judge import JUDGE, Judge
+from capcritic.services.report.judge import JUDGE_REWARD, RetrievalJudge
 from capcritic.services.report.other_rewards import OtherRewards
-from capcritic.services.report.writing import ensure_report, lacks_a_judgment, lacks_findings
+from capcritic.services.report.writing import ensure_report, lacks_findings, needs_judging
 from capcritic.services.train.advice import advice_for_few_photos
-from capcritic.services.train.backends import BackendPlan, backend_named
+from capcritic.services.train.backends import BackendPlan, parse_backend_name
 from capcritic.services.train.data import DataPaths, TrainingData, load_data, read_all
 from capcritic.services.train.dry_run import DryRun
 from capcritic.services.train.partly_captioned import rewards_without_references
 from capcritic.services.train.pipeline import Pipeline
-from capcritic.services.train.ray_needs import Learners, ray_for, shared_bytes_for
+from capcritic.services.train.ray_setup import Learners, object_store_bytes, start_ray_for_run
 from capcritic.services.train.recipe_inputs import RecipeResolver, read_flags
 from capcritic.services.train.reward_plan import (
     check_rewards,
+    find_training_rewards,
     load_user_rewards,
     plan_rewards,
     require_no_captions_needed,
     reward_model_digests,
-    rewards_of,
     user_code_versions,
 )
 from capcritic.services.train.run import Run
@@ -104,14 +104,14 @@ class _Scoring:
     """All that scores captions: the rewards to train on, and the report's measures that are still to be taken."""
 
     plan: BackendPlan
-    judge: Judge | None
+    judge: RetrievalJudge | None
     report_rewards: OtherRewards | None
 
 
 def train(options: TrainOptions) -> Run:
     """Starts the run in `options.out` or resumes it, and returns it when it is finished."""
     assert options.out is not None, "the options require it for all but a dry run"
-    use_secrets()
+    load_secrets_into_environment()
 
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))  # Training seeds the generator at every step.
@@ -137,7 +137,7 @@ def train(options: TrainOptions) -> Run:
 
 def dry_run(options: TrainOptions) -> DryRun:
     """Resolves the recipe as `train` would. It writes to no run folder, joins no cluster and trains nothing."""
-    use_secrets()
+    load_secrets_into_environment()
     with torch.random.fork_rng(devices=[]), TemporaryDirectory() as scratch:
         command = _read_command(options, is_on_cluster=_names_a_cluster(options))
         run = RunFolder(options.out or Path(scratch))
@@ -176,12 +176,14 @@ def _read_command(options: TrainOptions, is_on_cluster: bool) -> _Command:
     learners = Learners(options.learners, options.device.lower()) if options.learners else None
     # On a cluster, learners may have GPUs that this machine lacks.
     device = choose_device("cpu" if learners and is_on_cluster else options.device)
-    backend = backend_named(options.backend)
+    backend = parse_backend_name(options.backend)
 
     flags = read_flags(options)
     earlier = earlier_model(options.start) if options.start else None
     resolver = RecipeResolver(options, flags, earlier)
-    paths.precomputed(resolver.resolution.recipe.model)  # This raises if the features do not suit the model.
+    paths.precomputed_feature_paths(
+        resolver.resolution.recipe.model
+    )  # This raises if the features do not suit the model.
 
     return _Command(
         options=options,
@@ -213,8 +215,8 @@ def _read_captions(command: _Command, run: RunFolder, sample_folder: Path) -> _C
     uses_model_prompt = PROMPT in columns and bool(resolver.resolution.recipe.model.prompt)
     if uses_model_prompt:
         columns.remove(PROMPT)
-    paths = replace(paths, reading=keeping_columns(paths.reading, columns, are_required=True))
-    examples = read_all(path, paths, command.cache, may_be_bare=is_trained)
+    paths = replace(paths, reading=with_kept_columns(paths.reading, columns, are_required=True))
+    examples = read_all(path, paths, command.cache, allow_photos_alone=is_trained)
 
     if is_new_run:
         resolver.add_captions(examples)
@@ -224,10 +226,10 @@ def _read_captions(command: _Command, run: RunFolder, sample_folder: Path) -> _C
         recipe = run.resume_recipe(resolver.resolution, resolver.built_in)
 
     if command.learners:
-        command.learners.require_fitting(recipe, resolver.resolution.open_keys if is_new_run else ())
+        command.learners.require_large_enough_batches(recipe, resolver.resolution.open_keys if is_new_run else ())
 
     require_named_by_user(recipe, resolver.resolution.named_rewards, is_resumed=not is_new_run)
-    rewards = rewards_of(recipe, user_rewards)
+    rewards = find_training_rewards(recipe, user_rewards)
     if uses_model_prompt:
         examples = [replace(example, columns={**example.columns, PROMPT: recipe.model.prompt}) for example in examples]
     return _Captions(path=path, paths=paths, examples=examples, recipe=recipe, rewards=rewards, is_new_run=is_new_run)
@@ -240,14 +242,14 @@ def _plan_scoring(command: _Command, run: RunFolder, captions: _Captions, cluste
     plan = plan_rewards(command.options, command.backend, captions.rewards, cluster, device, command.cache)
 
     judge = None
-    if lacks_a_judgment(run, recipe):
+    if needs_judging(run, recipe):
         if command.paths.features:
             say("The run has features in place of photos, so the report has no judge.")
         else:
-            judge = Judge(recipe.reward_tables.get(JUDGE, {}), device, command.cache)
+            judge = RetrievalJudge(recipe.reward_tables.get(JUDGE_REWARD, {}), device, command.cache)
     report_rewards = OtherRewards(recipe, device) if judge or lacks_findings(run) else None
 
-    if captions.examples[0].is_bare:
+    if captions.examples[0].is_photo_only:
         require_no_captions_needed(recipe, plan, captions.path, with_xe=not command.earlier)
 
     if captions.is_new_run:
@@ -256,7 +258,7 @@ def _plan_scoring(command: _Command, run: RunFolder, captions: _Captions, cluste
             all_rewards.extend(report_rewards.rewards.values())
         if judge:
             all_rewards.append(judge.reward)
-        require_readable(all_rewards, [example.captions for example in captions.examples if example.captions])
+        require_supported_language(all_rewards, [example.captions for example in captions.examples if example.captions])
 
     return _Scoring(plan, judge, report_rewards)
 
@@ -293,7 +295,7 @@ def _check_everything(
         check_rewards(scoring.plan, scoring.report_rewards, recipe, inputs.data)
 
     model = inputs.model or new_model(recipe, inputs.data)
-    max_tokens = model.captioner.longest_caption
+    max_tokens = model.captioner.max_caption_tokens
     if recipe.decoding.max_length > max_tokens:
         raise SettingError(f"The model has room for {max_tokens} tokens after its prompt. Lower decoding.max_length.")
 
@@ -345,14 +347,14 @@ def _run_stages(command: _Command, run: RunFolder, inputs: _Inputs, model: Saved
         return
 
     feature_size = sum(model.captioner.inputs.values())
-    shared_bytes = shared_bytes_for(inputs.data, plan, feature_size)
-    with ray_for(plan, command.options.reward_actors, command.learners, shared_bytes) as started_plan:
+    shared_bytes = object_store_bytes(inputs.data, plan, feature_size)
+    with start_ray_for_run(plan, command.options.reward_actors, command.learners, shared_bytes) as started_plan:
         if command.learners:
             _run_in_learners(command, command.learners, run.path, inputs, started_plan)
             run.reload()
         else:
             pipeline = Pipeline(run, inputs.recipe, inputs.data, model.to(command.device), command.cache)
-            pipeline.run(started_plan, is_from_earlier=command.earlier is not None)
+            pipeline.run(started_plan, starts_from_trained_model=command.earlier is not None)
 
 
 def _run_in_learners(command: _Command, learners: Learners, out: Path, inputs: _Inputs, plan: BackendPlan) -> None:
@@ -365,11 +367,11 @@ def _run_in_learners(command: _Command, learners: Learners, out: Path, inputs: _
     recipe = inputs.recipe
     data = inputs.data
 
-    def train_learner(team: Team, device: torch.device) -> None:
+    def train_learner(team: LearnerGroup, device: torch.device) -> None:
         model = SavedModel.load(find_model(start)) if start else new_model(recipe, data)
-        team.each(lambda: model.check(device))
+        team.all_gather(lambda: model.check(device))
         pipeline = Pipeline(RunFolder(out), recipe, data, model.to(device), cache, team)
-        pipeline.run(plan, is_from_earlier=start is not None)
+        pipeline.run(plan, starts_from_trained_model=start is not None)
 
     threads = None if plan.cluster else torch.get_num_threads()
     run_learners(train_learner, learners.placement, out, threads)

@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from capcritic.common.batching import in_a_thread
+from capcritic.common.batching import run_in_daemon_thread
 from capcritic.common.messages import RewardBackend, ScoreAnswer, ScoreRequest
 from capcritic.reward_server.rewards.base import Reward, needs_references
-from capcritic.reward_server.rewards.own import is_own
-from capcritic.reward_server.rewards.registry import canonical
+from capcritic.reward_server.rewards.registry import canonical_name
+from capcritic.reward_server.rewards.user_rewards import is_user_reward
 
 
 def rewards_without_references(rewards: Mapping[str, Reward], weights: Mapping[str, float]) -> dict[str, Reward]:
@@ -16,13 +16,13 @@ def rewards_without_references(rewards: Mapping[str, Reward], weights: Mapping[s
 
     There are none if only the built-in penalties are left of a mix, since by themselves those pay for saying little.
     """
-    trained_names = {canonical(name) for name, weight in weights.items() if weight}
+    trained_names = {canonical_name(name) for name, weight in weights.items() if weight}
     usable = {}
     for name, reward in rewards.items():
         if name in trained_names and not needs_references(reward) and "image_vectors" not in reward.needs:
             usable[name] = reward
 
-    judges_content = any(is_own(name) or "photo" in reward.needs for name, reward in usable.items())
+    judges_content = any(is_user_reward(name) or "photo" in reward.needs for name, reward in usable.items())
     if judges_content or usable.keys() == trained_names:
         return usable
     return {}
@@ -45,7 +45,9 @@ class PartlyCaptionedRewards:
         uncaptioned = [item for item in request.items if item.image_id in self.uncaptioned_ids]
         if not uncaptioned:
             return self.backend.submit(request)
-        weights = {name: weight for name, weight in request.rewards.items() if canonical(name) in self.reward_names}
+        weights = {
+            name: weight for name, weight in request.rewards.items() if canonical_name(name) in self.reward_names
+        }
         changes = {"items": uncaptioned, "reference_set": self.uncaptioned_set, "rewards": weights}
         without_references = self.backend.submit(request.model_copy(update=changes))
         if not captioned:
@@ -62,4 +64,4 @@ class PartlyCaptionedRewards:
                 items.append(next(uncaptioned_answers if is_uncaptioned else captioned_answers))
             return answer.model_copy(update={"items": items})
 
-        return in_a_thread(in_the_requests_order)
+        return run_in_daemon_thread(in_the_requests_order)

@@ -11,12 +11,12 @@ from torch import nn
 
 from capcritic.common.console import say
 from capcritic.common.dataset import Split
-from capcritic.common.errors import OwnCodeError, RequestError
+from capcritic.common.errors import RequestError, RewardCodeError
 from capcritic.common.files import write_json
 from capcritic.common.messages import RewardBackend, ScoreItem, ScoreRequest
-from capcritic.embedder.devices import keeping_freed_memory, uses_bf16
+from capcritic.embedder.devices import retain_freed_memory, uses_bf16
 from capcritic.learner.data.feature_statistics import fit_standardization, image_vectors
-from capcritic.learner.data.features import ImageSet, joined, live_images
+from capcritic.learner.data.features import ImageSet, live_images, merge_image_sets
 from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.objectives import Objective
 from capcritic.learner.objectives.balance import balanced_weights
@@ -24,22 +24,22 @@ from capcritic.learner.objectives.rl import Reinforce
 from capcritic.learner.objectives.xe import CrossEntropy
 from capcritic.learner.policies.captioner import Source
 from capcritic.learner.saved_model import MODELS_FOLDER, SavedModel
-from capcritic.learner.settings import BY_CIDER, RlSettings, StageSettings
+from capcritic.learner.settings import CIDER_ONLY_WEIGHTS, RlSettings, StageSettings
 from capcritic.learner.training.evaluation import Evaluation, evaluate
+from capcritic.learner.training.learner_group import SINGLE_LEARNER, LearnerGroup
 from capcritic.learner.training.run_log import Observer
-from capcritic.learner.training.team import SINGLE_LEARNER, Team
 from capcritic.learner.training.trainer import Stage, Trainer, weighted_score
 from capcritic.reward_server.rewards.base import Reward
-from capcritic.reward_server.rewards.own import is_own
-from capcritic.reward_server.rewards.registry import BUILT_IN, canonical, set_tables
+from capcritic.reward_server.rewards.registry import BUILT_IN, canonical_name, per_set_settings
 from capcritic.reward_server.rewards.traits import needs_kl_penalty, shares_state
-from capcritic.reward_server.sets.stored_form import named
+from capcritic.reward_server.rewards.user_rewards import is_user_reward
+from capcritic.reward_server.sets.stored_form import with_content_name
 from capcritic.services.recipes import Recipe
-from capcritic.services.train.ahead import reading_ahead
 from capcritic.services.train.backends import BackendPlan, Publisher, reward_backend
 from capcritic.services.train.data import TrainingData
-from capcritic.services.train.image_rewards import ByModel, ImageRewards, scores_of
+from capcritic.services.train.image_rewards import ByModel, ImageRewards, score_predictions
 from capcritic.services.train.partly_captioned import PartlyCaptionedRewards, rewards_without_references
+from capcritic.services.train.prefetch import prefetch_recurring_inputs
 from capcritic.services.train.run_folder import RunFolder, Scores, StageRecord
 
 # XE warns if the length limit truncates more than this fraction of the training captions.
@@ -67,7 +67,7 @@ class Pipeline:
         data: TrainingData,
         model: SavedModel,
         cache: Path,
-        learners: Team = SINGLE_LEARNER,
+        learners: LearnerGroup = SINGLE_LEARNER,
     ) -> None:
         self._run = run
         self._recipe = recipe
@@ -83,13 +83,13 @@ class Pipeline:
         self._validation_rewards: tuple[str, ...] = ()
         """The rewards that validation computes beside CIDEr-D. There are none until XE is over."""
 
-    def run(self, plan: BackendPlan, is_from_earlier: bool) -> None:
-        """Runs what remains of the run. `is_from_earlier` says that the model is from `--from`, and so needs no XE."""
+    def run(self, plan: BackendPlan, starts_from_trained_model: bool) -> None:
+        """Runs what remains of the run. A run that `starts_from_trained_model`, with `--from`, needs no XE."""
         self._plan = plan
         self._announce_model()
         self._observer = plan.observer(self._run.path.absolute().name)
 
-        has_xe = not is_from_earlier and self._recipe.xe.epochs > 0
+        has_xe = not starts_from_trained_model and self._recipe.xe.epochs > 0
         xe_is_pending = has_xe and "xe" not in self._run.record.stages
         if has_xe and not xe_is_pending:
             self._load_model("xe")
@@ -116,7 +116,7 @@ class Pipeline:
                 results = self._predict_with_all(model_names)
                 self._save_image_rewards(list(results))
         self._run.record.results = results
-        self._learners.once(self._run.save)
+        self._learners.run_on_rank_zero(self._run.save)
 
     def _announce_model(self) -> None:
         captioner = self._model.captioner
@@ -143,7 +143,7 @@ class Pipeline:
             rewards = ready_rewards if self._is_scored_by_rewards(split) else {}
             self._set_names[split] = self._publish_split(split, rewards, with_vectors)
             if split == "train":
-                self._try_user_rewards([name for name in rewards if is_own(name)])
+                self._try_user_rewards([name for name in rewards if is_user_reward(name)])
 
     def _publish_split(self, split: Split, rewards: Mapping[str, Reward], with_vectors: bool) -> str:
         """Prepares the split's reference set for these rewards and for CIDEr-D, and returns its name."""
@@ -152,11 +152,11 @@ class Pipeline:
         uses_training_state = split != "train" and any(shares_state(reward) for reward in rewards.values())
         caption_set = replace(
             self._data.caption_set(split, self._recipe.model, self._plan.needs_whole_sets),
-            settings=set_tables(rewards),
+            settings=per_set_settings(rewards),
             image_vectors=image_vectors(self._model.captioner, self._images[split]) if with_vectors else None,
             ranked_as=self._set_names["train"] if uses_training_state else None,
         )
-        return self._publisher(named(caption_set), rewards, f"capcritic train: {split}")
+        return self._publisher(with_content_name(caption_set), rewards, f"capcritic train: {split}")
 
     def _try_user_rewards(self, names: list[str]) -> None:
         """Calls the user's own rewards once, so that a fault in them shows before any training."""
@@ -167,7 +167,7 @@ class Pipeline:
         item = ScoreItem(image_id=caption_set.ids[0], captions=caption_set.trial_captions)
         request = ScoreRequest(items=[item], reference_set=self._set_names["train"], rewards=dict.fromkeys(names, 1.0))
         answer = self._rewards.submit(request)
-        self._learners.each(answer.result)
+        self._learners.all_gather(answer.result)
 
     def _is_scored_by_rewards(self, split: Split) -> bool:
         """Returns whether the run's rewards score the split. Test gets only CIDEr-D, unless it has no references."""
@@ -183,10 +183,12 @@ class Pipeline:
         with self._run.timing("features"):
             for split, photos in self._data.photos.items():
                 self._images[split] = self._open_all_streams(photos, split, finetuning)
-        self._learners.once(self._run.save)
+        self._learners.run_on_rank_zero(self._run.save)
 
     def _open_all_streams(self, photos: list[CaptionedPhoto], split: Split, finetuning: bool) -> ImageSet:
-        return joined([self._open_stream(photos, split, source, finetuning) for source in self._recipe.model.sources])
+        return merge_image_sets(
+            [self._open_stream(photos, split, source, finetuning) for source in self._recipe.model.sources]
+        )
 
     def _open_stream(self, photos: list[CaptionedPhoto], split: Split, source: Source, finetuning: bool) -> ImageSet:
         if source in self._data.precomputed:
@@ -220,7 +222,7 @@ class Pipeline:
         with self._run.timing("predictions"):
             scores = self._predict("start")
         record.as_it_came = scores
-        self._learners.once(self._run.save)
+        self._learners.run_on_rank_zero(self._run.save)
         say(f"The model's zero-shot validation CIDEr is {scores['val']['cider']:.3f}.")
 
     def _prefetch_for_reward_models(self) -> AbstractContextManager[None]:
@@ -228,10 +230,10 @@ class Pipeline:
         models = getattr(self._rewards, "models", None)
         if not models or not self._plan.server.rewards or self._learners.rank != 0:
             return nullcontext()
-        if self._model.captioner.device.type == "cpu" and self._plan.runs_models_on_our_cores:
+        if self._model.captioner.device.type == "cpu" and self._plan.models_share_learner_cpu:
             return nullcontext()  # The models would only take the learner's cores.
         caption_set = self._data.caption_set("train", self._recipe.model, self._plan.needs_whole_sets)
-        return reading_ahead(models, self._plan.server.rewards, caption_set)
+        return prefetch_recurring_inputs(models, self._plan.server.rewards, caption_set)
 
     def _train_xe(self) -> None:
         recipe = self._recipe
@@ -253,7 +255,7 @@ class Pipeline:
                 f"Warning: {objective.truncated_fraction:.0%} of the training captions are cut off at "
                 f"{max_length} tokens. For longer ones, start a run with a higher decoding.max_length."
             )
-        self._train_stage(objective, recipe.xe, trained, selection_weights=BY_CIDER)
+        self._train_stage(objective, recipe.xe, trained, selection_weights=CIDER_ONLY_WEIGHTS)
 
     def _train_rl(self) -> None:
         recipe = self._recipe
@@ -274,19 +276,25 @@ class Pipeline:
             rewards=rewards,
             reference_set=self._set_names["train"],
             # torch's threads spin while they wait for each other, so two pools on the same cores are far slower.
-            overlap_scoring=not self._plan.runs_models_on_our_cores,
+            overlap_scoring=not self._plan.models_share_learner_cpu,
             learners=self._learners,
         )
-        self._train_stage(objective, settings, [(captioner, recipe.rl.lr)], selection_weights=settings.judged_by)
+        self._train_stage(
+            objective, settings, [(captioner, recipe.rl.lr)], selection_weights=settings.selection_weights
+        )
 
     def _rl_settings(self) -> RlSettings:
         """Returns the recipe's RL settings, with the default KL weight and any balanced weights filled in."""
         recipe = self._recipe
-        weighted_rewards = [self._plan.rewards[canonical(name)] for name, weight in recipe.rl.rewards.items() if weight]
+        weighted_rewards = [
+            self._plan.rewards[canonical_name(name)] for name, weight in recipe.rl.rewards.items() if weight
+        ]
         a_reward_checks_fluency = not all(needs_kl_penalty(reward) for reward in weighted_rewards)
-        settings = recipe.rl.anchored(a_reward_checks_fluency)
+        settings = recipe.rl.with_default_kl_weight(a_reward_checks_fluency)
         if settings.kl_weight and recipe.rl.kl_weight is None:
-            say(f"These rewards hardly see grammar, so rl.kl_weight={settings.kl_weight} holds the text in place.")
+            say(
+                f"These rewards do not check grammar, so a KL penalty (rl.kl_weight={settings.kl_weight}) keeps captions fluent."
+            )
         if not (settings.balance and settings.rl_weight):
             return settings
 
@@ -300,7 +308,7 @@ class Pipeline:
             rewards=self._rewards,
             reference_set=self._set_names["train"],
         )
-        return settings.model_copy(update={"rewards": self._learners.once(measure_weights)})
+        return settings.model_copy(update={"rewards": self._learners.run_on_rank_zero(measure_weights)})
 
     def _include_uncaptioned_photos(self) -> tuple[ImageSet, RewardBackend]:
         """Returns all the training photos, and a back end that scores the uncaptioned ones by the rewards that can."""
@@ -309,7 +317,7 @@ class Pipeline:
             images = self._open_all_streams(photos, "train", finetuning=False)
 
         rewards = rewards_without_references(self._plan.rewards, self._recipe.rl.rewards)
-        uncaptioned_set = named(self._data.uncaptioned_set(self._recipe.model))
+        uncaptioned_set = with_content_name(self._data.uncaptioned_set(self._recipe.model))
         set_name = self._publisher(uncaptioned_set, rewards, "capcritic train: uncaptioned")
         return images, PartlyCaptionedRewards(self._rewards, frozenset(uncaptioned_set.ids), set_name, rewards.keys())
 
@@ -323,7 +331,7 @@ class Pipeline:
         """Trains one stage to its end, saves its best model, and records the stage as finished."""
         self._model.card.stage = objective.name
         start_score = None
-        if selection_weights != BY_CIDER:
+        if selection_weights != CIDER_ONLY_WEIGHTS:
             start_score = weighted_score(self._evaluate("val").scores, selection_weights)
 
         def save_best(cider: float | None, score: float) -> None:
@@ -348,10 +356,10 @@ class Pipeline:
             learners=self._learners,
             observer=self._observer,
         )
-        with keeping_freed_memory(self._model.captioner.device):
+        with retain_freed_memory(self._model.captioner.device):
             progress = trainer.run()
         self._run.record.stages[objective.name] = StageRecord(steps=progress.step, best_step=progress.best_step)
-        self._learners.once(self._run.save)
+        self._learners.run_on_rank_zero(self._run.save)
 
     # Predictions
 
@@ -372,7 +380,9 @@ class Pipeline:
             evaluation = self._evaluate(split)
             pairs = zip(self._images[split].examples, evaluation.captions, strict=True)
             rows = [{"image_id": example.image_id, "caption": caption} for example, caption in pairs]
-            self._learners.once(partial(write_json, predictions_path(self._run.path, split, model_name), rows))
+            self._learners.run_on_rank_zero(
+                partial(write_json, predictions_path(self._run.path, split, model_name), rows)
+            )
             scores[split] = evaluation.scores
         return scores
 
@@ -393,7 +403,7 @@ class Pipeline:
 
     def _save_image_rewards(self, model_names: list[str]) -> None:
         """Saves the trained rewards of each predicted caption, so that the report can give gains and intervals."""
-        reward_names = [name for name in self._recipe.rl.trained_rewards if canonical(name) != "cider"]
+        reward_names = [name for name in self._recipe.rl.trained_rewards if canonical_name(name) != "cider"]
         if not reward_names or not self._recipe.rl.steps:
             return
 
@@ -402,10 +412,13 @@ class Pipeline:
             try:
                 set_name = self._set_with_all_rewards(split)
                 score = partial(self._score_predictions, split, set_name, reward_names, model_names)
-                image_rewards.splits[split] = self._learners.once(score)
-            except (OwnCodeError, RequestError) as error:  # A user's reward may know only the images that it trains on.
+                image_rewards.splits[split] = self._learners.run_on_rank_zero(score)
+            except (
+                RewardCodeError,
+                RequestError,
+            ) as error:  # A user's reward may know only the images that it trains on.
                 say(f"Warning: the report has no trained rewards for the {split} split. {error}")
-        self._learners.once(partial(image_rewards.write, self._run.path))
+        self._learners.run_on_rank_zero(partial(image_rewards.write, self._run.path))
 
     def _set_with_all_rewards(self, split: Split) -> str:
         """Returns the name of a reference set of the split that every reward can score, and publishes it if need be."""
@@ -422,7 +435,9 @@ class Pipeline:
         by_reward: dict[str, ByModel] = {name: {} for name in reward_names}
         for model_name in model_names:
             predictions = json.loads(predictions_path(self._run.path, split, model_name).read_bytes())
-            scores = scores_of(predictions, self._rewards, set_name, reward_names, self._recipe.rl.reward_options)
+            scores = score_predictions(
+                predictions, self._rewards, set_name, reward_names, self._recipe.rl.reward_options
+            )
             for reward_name in reward_names:
                 by_reward[reward_name][model_name] = scores[reward_name]
         return by_reward
@@ -432,7 +447,7 @@ class Pipeline:
     def _save_starting_model(self, name: str) -> None:
         """Saves the model that RL starts from, in a run that has no XE stage."""
         val_cider = self._evaluate("val").scores["cider"] if self._data.is_captioned("val") else None
-        self._learners.once(lambda: self._save_model(name, val_cider))
+        self._learners.run_on_rank_zero(lambda: self._save_model(name, val_cider))
 
     def _save_model(self, name: str, val_cider: float | None, val_gain: float | None = None) -> None:
         card = self._model.card

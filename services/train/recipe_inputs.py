@@ -11,15 +11,20 @@ from capcritic.common.console import say
 from capcritic.common.dataset import Example
 from capcritic.common.errors import SettingError, suggest
 from capcritic.common.settings import Override
-from capcritic.common.tokenizer import tokenize, tokenizer_for
-from capcritic.embedder.precision import has_int8
+from capcritic.common.tokenizer import choose_tokenizer, tokenize
+from capcritic.embedder.precision import supports_int8
 from capcritic.learner.policies.captioner import Captioner
 from capcritic.learner.policies.pretrained.families import is_chat_model
 from capcritic.learner.saved_model import SavedModel
-from capcritic.learner.training.length_probe import room_for_its_captions
+from capcritic.learner.training.length_probe import fit_length_limit
 from capcritic.reward_server.rewards.base import Reward
-from capcritic.reward_server.rewards.default import LONG, announce, default_reward, seem_english
-from capcritic.reward_server.rewards.registry import name_of, weights_of
+from capcritic.reward_server.rewards.default import (
+    DEFAULT_FOR_LONG_REFERENCES,
+    announce_default_reward,
+    default_reward,
+    references_seem_english,
+)
+from capcritic.reward_server.rewards.registry import parse_reward_weights, reward_name
 from capcritic.services.options import TrainOptions
 from capcritic.services.recipes.facts import CaptionFacts, DataFacts, Defaults, Flags, ModelFacts, TrainingFacts
 from capcritic.services.recipes.files import builtin_recipes, read_recipe_file
@@ -70,13 +75,13 @@ class RecipeResolver:
         """Fits a new run's rewards, prompt and tokenizer to its captions."""
         captions = measure_captions(examples)
         if TOKENIZER in self.resolution.open_keys:
-            tokenizer = tokenizer_for(_all_captions(examples), usual=self.resolution.recipe.model.tokenizer)
+            tokenizer = choose_tokenizer(_all_captions(examples), preferred=self.resolution.recipe.model.tokenizer)
             captions = replace(captions, tokenizer=tokenizer)
 
         self._data = replace(self._data, captions=captions)
         self._resolve()
-        for reward_name in self.resolution.fitted_rewards:
-            announce(reward_name)
+        for name in self.resolution.fitted_rewards:
+            announce_default_reward(name)
 
     def add_training_split(
         self, data: TrainingData, model: SavedModel | None, learner_count: int, device: torch.device
@@ -86,7 +91,7 @@ class RecipeResolver:
         tokenizer = self.resolution.recipe.model.tokenizer
         self._data = replace(self._data, training=measure_training(data, tokenizer, captioner, learner_count, device))
         if captioner:
-            self._model = replace(self._model, max_caption_tokens=captioner.longest_caption)
+            self._model = replace(self._model, max_caption_tokens=captioner.max_caption_tokens)
         self._resolve()
 
         # After XE, a model writes captions as long as the references. Without XE, only sampling shows their length.
@@ -98,7 +103,7 @@ class RecipeResolver:
         say("Sampling some captions, to fit the length limit to them.")
         recipe = self.resolution.recipe
         examples = [photo.example for photo in data.photos["train"]]
-        limit = room_for_its_captions(model, examples, recipe.decoding.max_length, recipe.rl.temperature, recipe.seed)
+        limit = fit_length_limit(model, examples, recipe.decoding.max_length, recipe.rl.temperature, recipe.seed)
 
         self._model = replace(self._model, sampled_length_limit=limit)
         self._resolve()
@@ -147,7 +152,7 @@ def parse_added_reward(text: str) -> tuple[str, float]:
     """Returns the name and the weight in `--reward NAME[=WEIGHT]`."""
     name, equals, weight = text.partition("=")
     try:
-        return name_of(name), float(weight) if equals else 1.0
+        return reward_name(name), float(weight) if equals else 1.0
     except ValueError:
         raise SettingError(f"--reward takes a name and any weight, as in mine:score=0.5, not '{text}'.") from None
 
@@ -155,10 +160,10 @@ def parse_added_reward(text: str) -> tuple[str, float]:
 def _reward_object_settings(options: TrainOptions) -> list[Override]:
     """Returns the settings of the `Reward` objects that a Python call gives, so that the recipe records them."""
     overrides: list[Override] = []
-    for reward in weights_of(options.rewards or ()):
+    for reward in parse_reward_weights(options.rewards or ()):
         if isinstance(reward, Reward):
             for key, value in reward.settings.model_dump(mode="json").items():
-                overrides.append((f"{name_of(reward)}.{key}", value))
+                overrides.append((f"{reward_name(reward)}.{key}", value))
     return overrides
 
 
@@ -186,7 +191,9 @@ def _shorthand_flags(options: TrainOptions) -> list[Override]:
     if options.accumulate is not None:
         overrides.append(("rl.micro_batches", options.accumulate))
     if options.rewards is not None:
-        weights = {name_of(reward): weight for reward, weight in weights_of(options.rewards or ()).items()}
+        weights = {
+            reward_name(reward): weight for reward, weight in parse_reward_weights(options.rewards or ()).items()
+        }
         overrides.append(("rl.rewards", weights))
 
     if options.start:  # A run that starts from another has no XE stage, and so no encoder to train.
@@ -205,11 +212,15 @@ def _shorthand_flags(options: TrainOptions) -> list[Override]:
 
 def measure_captions(examples: Sequence[Example]) -> CaptionFacts:
     """Returns whether the data has captions, and the language and length of those that may be trained on."""
-    has_captions = not examples[0].is_bare
+    has_captions = not examples[0].is_photo_only
     references = [example.captions for example in examples if example.captions and example.split in (None, "train")]
     if not references:
         return CaptionFacts(has_captions)
-    return CaptionFacts(has_captions, is_english=seem_english(references), are_long=default_reward(references) == LONG)
+    return CaptionFacts(
+        has_captions,
+        is_english=references_seem_english(references),
+        are_long=default_reward(references) == DEFAULT_FOR_LONG_REFERENCES,
+    )
 
 
 def measure_training(
@@ -234,7 +245,7 @@ def measure_training(
         words=words,
         token_counts=token_counts,
         has_image_features="image" in data.precomputed,
-        supports_int8=has_int8(device),
+        supports_int8=supports_int8(device),
         learner_count=learner_count,
     )
 

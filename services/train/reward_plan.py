@@ -7,17 +7,24 @@ from capcritic.common.console import say
 from capcritic.common.errors import SettingError
 from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import with_fingerprints
-from capcritic.learner.settings import BY_CIDER
-from capcritic.reward_server.backends.remote import is_a_url
+from capcritic.learner.settings import CIDER_ONLY_WEIGHTS
+from capcritic.reward_server.backends.remote import is_service_url
 from capcritic.reward_server.rewards import calls
-from capcritic.reward_server.rewards.base import Reward, combined, needed_columns, needs_references
-from capcritic.reward_server.rewards.own import is_own
-from capcritic.reward_server.rewards.registry import Tables, built_in, canonical, find_rewards, name_of, weights_of
+from capcritic.reward_server.rewards.base import Reward, combine_fingerprints, needed_columns, needs_references
+from capcritic.reward_server.rewards.registry import (
+    Tables,
+    canonical_name,
+    find_rewards,
+    get_built_in_reward,
+    parse_reward_weights,
+    reward_name,
+)
 from capcritic.reward_server.rewards.traits import shares_state
+from capcritic.reward_server.rewards.user_rewards import is_user_reward
 from capcritic.services.cluster.guarded_ray import Cluster
 from capcritic.services.options import TrainOptions
 from capcritic.services.recipes import Recipe
-from capcritic.services.report.judge import JUDGE
+from capcritic.services.report.judge import JUDGE_REWARD
 from capcritic.services.report.other_rewards import OtherRewards
 from capcritic.services.train.backends import BackendPlan, require_service
 from capcritic.services.train.data import TrainingData
@@ -28,28 +35,32 @@ def load_user_rewards(recipe: Recipe, options: TrainOptions, trusted_names: Coll
     if not recipe.rl.steps:
         return {}
     # A reward that was passed as an object is used as it is, and not imported by its name.
-    objects = [reward for reward in weights_of(options.rewards or ()) if not isinstance(reward, str)]
-    object_names = [name_of(reward) for reward in objects]
-    names = [name for name in recipe.rl.rewards if is_own(name) and name in trusted_names and name not in object_names]
+    objects = [reward for reward in parse_reward_weights(options.rewards or ()) if not isinstance(reward, str)]
+    object_names = [reward_name(reward) for reward in objects]
+    names = [
+        name
+        for name in recipe.rl.rewards
+        if is_user_reward(name) and name in trusted_names and name not in object_names
+    ]
 
     tables = {name: table for name, table in recipe.reward_tables.items() if name in (*object_names, *names)}
     return find_rewards([*objects, *names], tables)
 
 
-def rewards_of(recipe: Recipe, user_rewards: Mapping[str, Reward]) -> dict[str, Reward]:
+def find_training_rewards(recipe: Recipe, user_rewards: Mapping[str, Reward]) -> dict[str, Reward]:
     """Returns the rewards that RL trains on, by canonical name: the user's own, and the built-in ones."""
     tables = recipe.reward_tables
-    names = [canonical(name) for name in recipe.rl.rewards]
+    names = [canonical_name(name) for name in recipe.rl.rewards]
     _note_unused_tables(tables, names, recipe)
     if not recipe.rl.steps:
         return {}
-    return {name: user_rewards.get(name) or built_in(name, table=tables.get(name)) for name in names}
+    return {name: user_rewards.get(name) or get_built_in_reward(name, table=tables.get(name)) for name in names}
 
 
 def _note_unused_tables(tables: Tables, trained_names: list[str], recipe: Recipe) -> None:
-    used_names = {*trained_names, *map(canonical, recipe.report.rewards)}
+    used_names = {*trained_names, *map(canonical_name, recipe.report.rewards)}
     if recipe.report.judge:
-        used_names.add(JUDGE)
+        used_names.add(JUDGE_REWARD)
     for name in tables.keys() - used_names:
         say(f"rl.rewards has no {name}, so the recipe's {name} settings do not apply.")
 
@@ -63,7 +74,7 @@ def plan_rewards(
     cache: Path,
 ) -> BackendPlan:
     """Decides where the rewards and their models will run. Raises if a service does not offer them."""
-    if is_a_url(backend):
+    if is_service_url(backend):
         service = require_service(backend, rewards)
         return BackendPlan(backend, rewards, ServerPlan(()), service=service, cluster=cluster)
     if cluster and backend == "ray":
@@ -72,7 +83,7 @@ def plan_rewards(
 
     with_models = {name: reward for name, reward in rewards.items() if reward.models}
     # A cluster's nodes do not have this folder, and a user's model may be changed between runs with no new fingerprint.
-    can_cache_on_disk = not cluster and not any(is_own(name) for name in with_models)
+    can_cache_on_disk = not cluster and not any(is_user_reward(name) for name in with_models)
     server = ServerPlan(
         rewards=list(with_models.values()),
         device=device,
@@ -90,7 +101,7 @@ def require_no_captions_needed(recipe: Recipe, plan: BackendPlan, folder: Path, 
         needing_captions.append("xe.epochs")
     if recipe.rl.xe_weight:
         needing_captions.append("rl.xe_weight")
-    if recipe.rl.judged_by == BY_CIDER and "cider" not in plan.rewards:
+    if recipe.rl.selection_weights == CIDER_ONLY_WEIGHTS and "cider" not in plan.rewards:
         needing_captions.append("rl.best_by=cider")
     if needing_captions:
         raise SettingError(f"{folder} has no captions, and these need some: {', '.join(needing_captions)}.")
@@ -127,13 +138,15 @@ def reward_model_digests(plan: BackendPlan) -> dict[str, str]:
     for name, reward in plan.rewards.items():
         if not reward.models:
             continue
-        if is_own(name):
-            digests[f"models of {name}"] = combined(model_fingerprints[model.key] for model in reward.models)
+        if is_user_reward(name):
+            digests[f"models of {name}"] = combine_fingerprints(
+                model_fingerprints[model.key] for model in reward.models
+            )
             continue
 
         title = " and ".join(model.title for model in reward.models)
         fingerprint = plan.service.fingerprints[name] if plan.service else calls.fingerprint(reward, model_fingerprints)
-        digests[title] = combined([digests.get(title, ""), fingerprint])
+        digests[title] = combine_fingerprints([digests.get(title, ""), fingerprint])
     return digests
 
 

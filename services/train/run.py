@@ -7,13 +7,13 @@ from pathlib import Path
 from statistics import fmean
 
 import capcritic
-from capcritic.common.console import as_text
+from capcritic.common.console import escape_control_characters
 from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.inference import PhotoCaptioner
 from capcritic.learner.saved_model import MODELS_FOLDER
 from capcritic.services.train.image_rewards import ImageRewards
 from capcritic.services.train.pipeline import predictions_path
-from capcritic.services.train.run_folder import REPORT, RunFolder, Scores
+from capcritic.services.train.run_folder import REPORT_FILE, RunFolder, Scores
 
 _PHOTOS_SHOWN = 4
 _SPLIT_TITLES = {"val": "validation", "test": "test"}
@@ -25,13 +25,13 @@ class Run:
 
     def __init__(self, folder: RunFolder, beam: int, validation: Sequence[CaptionedPhoto], device: str) -> None:
         self.path: Path = folder.path.absolute()
-        self.report: Path = self.path / REPORT
+        self.report: Path = self.path / REPORT_FILE
         self.scores: dict[str, dict[str, Scores]] = folder.record.results or {}
         """The scores by model (any of `start`, `xe` and `rl`), then by split (`val` or `test`), then by reward."""
         self._device = device
 
         lines = _example_lines(folder, validation) + _score_table(folder, beam) + _closing_lines(folder)
-        self._summary = as_text("\n".join(lines))
+        self._summary = escape_control_characters("\n".join(lines))
 
     @cached_property
     def captioner(self) -> PhotoCaptioner:
@@ -102,7 +102,7 @@ def _score_row(label: str, scores: Scores, reward_names: Sequence[str]) -> str:
 
 def _closing_lines(run: RunFolder) -> list[str]:
     lines = [""]
-    if (run.path / REPORT).exists():
-        lines.append(f"The report is {run.path / REPORT}.")
+    if (run.path / REPORT_FILE).exists():
+        lines.append(f"The report is {run.path / REPORT_FILE}.")
     lines.append(f"Models are in {run.path / MODELS_FOLDER}. To use the best: capcritic caption {run.path} IMAGE...")
     return lines

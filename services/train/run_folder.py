@@ -10,22 +10,22 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field
 
 from capcritic.common.console import say
-from capcritic.common.errors import SettingError, StorageError, bulleted
-from capcritic.common.files import draft_of, read_record, write_json, writing
+from capcritic.common.errors import SettingError, StorageError, format_indented_list
+from capcritic.common.files import read_record, reporting_write_errors, temporary_path_for, write_json
 from capcritic.common.readers.options import READING_VERSION
-from capcritic.services.recipes import Recipe, build_recipe, differences, read_recipe, upgraded
+from capcritic.services.recipes import Recipe, build_recipe, read_recipe, recipe_differences, upgrade_stored_recipe
 from capcritic.services.recipes.resolution import Resolution
 from capcritic.services.recipes.schema import setting_keys
 from capcritic.services.train.sample import is_built_in_sample
 
 SAMPLE_FOLDER = "sample"
-REPORT = "report.html"
+REPORT_FILE = "report.html"
 JUDGE_SETTING = "report.judge"
 """The one setting that may change when a run is resumed, since it changes nothing that is trained."""
 _RECORD = "run.json"
 _LOCK = ".lock"
 # What a command may leave in the folder if it is killed before it has written the record.
-_FILES_BEFORE_RECORD = {_LOCK, draft_of(Path(SAMPLE_FOLDER)).name, draft_of(Path(_RECORD)).name}
+_FILES_BEFORE_RECORD = {_LOCK, temporary_path_for(Path(SAMPLE_FOLDER)).name, temporary_path_for(Path(_RECORD)).name}
 
 Scores = dict[str, float]
 
@@ -99,7 +99,7 @@ class RunFolder:
         """Returns the recipe that the run began with, or None if it has not begun."""
         if self._record is None:
             return None
-        return build_recipe(upgraded(self._record.recipe, resumed=True), str(self.path / _RECORD))
+        return build_recipe(upgrade_stored_recipe(self._record.recipe, resumed=True), str(self.path / _RECORD))
 
     def resume_recipe(self, resolution: Resolution, built_in: str) -> Recipe:
         """Returns the recipe that the run began with, even where a default has changed since.
@@ -112,7 +112,7 @@ class RunFolder:
         if JUDGE_SETTING in given_keys:
             stored = stored.model_copy(update={"report": resolution.recipe.report})
 
-        changes = differences(stored, resolution.recipe)
+        changes = recipe_differences(stored, resolution.recipe)
         changes.pop(JUDGE_SETTING, None)
 
         # These are the settings that the user chose, in this command or in the one that began the run.
@@ -130,7 +130,10 @@ class RunFolder:
 
         kept = [line.partition(" -> ")[0] for key, line in changes.items() if key not in resolution.open_keys]
         if kept:
-            say(f"{self.path} keeps these settings that it began with, which a new run would not get:{bulleted(kept)}")
+            say(
+                f"{self.path} keeps these settings that it began with, which a new run would not get:"
+                f"{format_indented_list(kept)}"
+            )
         return stored
 
     def create_record(self, recipe: Recipe, resolution: Resolution, built_in: str, inputs: dict[str, str]) -> None:
@@ -183,7 +186,7 @@ class RunFolder:
             return
         state = "a finished" if self.is_finished else "an unfinished"
         raise SettingError(
-            f"{self.path} holds {state} run that differs from this command:{bulleted(changes)}\n"
+            f"{self.path} holds {state} run that differs from this command:{format_indented_list(changes)}\n"
             "Repeat the run's own command, or give another --out (with --from to start from its model)."
         )
 
@@ -192,7 +195,7 @@ class RunFolder:
 def open_run(path: Path) -> Iterator[RunFolder]:
     """Creates the folder if need be, and locks it. The operating system releases the lock if the process is killed."""
     existed = path.exists()
-    with writing(path):
+    with reporting_write_errors(path):
         path.mkdir(parents=True, exist_ok=True)
         if not _is_run_or_empty(path):
             raise StorageError(f"{path} is not empty, and is not a run. Give a new folder as --out.")

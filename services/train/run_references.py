@@ -8,8 +8,8 @@ from pydantic import BaseModel
 from capcritic.common.completions.setting import TAGS
 from capcritic.common.files import read_record, write_json
 from capcritic.common.readers import read_references
-from capcritic.common.readers.documents import table_of_pairs
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.documents import table_from_pairs
+from capcritic.common.readers.options import ReadOptions
 from capcritic.common.readers.rows import Row
 
 _FILE_NAME = "references.json"
@@ -30,7 +30,7 @@ def write_run_references(run: Path, references: Mapping[str, Sequence[str]]) -> 
         write_json(path, RunReferences(references=references).model_dump(mode="json"))
 
 
-def kept_references(run: Path) -> list[Row] | None:
+def read_run_references(run: Path) -> list[Row] | None:
     """Returns the training captions of the run in this folder, or None if it has not begun."""
     path = run / _FILE_NAME
     if not path.exists():
@@ -38,5 +38,5 @@ def kept_references(run: Path) -> list[Row] | None:
 
     references = read_record(RunReferences, path).references
     # The run has read and cleaned these captions already, so they must not be split or trimmed again.
-    reading = Reading(reference_separator="", extract=TAGS)
-    return read_references(table_of_pairs(references.items(), str(path)), reading)
+    reading = ReadOptions(reference_separator="", extract=TAGS)
+    return read_references(table_from_pairs(references.items(), str(path)), reading)

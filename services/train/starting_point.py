@@ -8,7 +8,7 @@ from capcritic.common.console import say
 from capcritic.common.errors import DataError, SettingError
 from capcritic.embedder.images.backbone import ImageEncoder
 from capcritic.embedder.images.detector import Detector
-from capcritic.learner.data.given_features import FLAGS
+from capcritic.learner.data.precomputed_features import PRECOMPUTED_FEATURE_FLAGS
 from capcritic.learner.policies import CAPTIONERS
 from capcritic.learner.policies.captioner import Source
 from capcritic.learner.policies.vocabulary import Vocabulary
@@ -50,7 +50,7 @@ def new_model(recipe: Recipe, data: TrainingData) -> SavedModel:
     captions: list[str] = []
     for photo in data.photos["train"]:
         captions.extend(photo.example.captions)
-    vocabulary = Vocabulary.count(captions, recipe.model.min_word_count, recipe.model.tokenizer)
+    vocabulary = Vocabulary.from_captions(captions, recipe.model.min_word_count, recipe.model.tokenizer)
     if not vocabulary.words:
         raise DataError(
             f"No word occurs {recipe.model.min_word_count} times in the training captions. Lower model.min_word_count."
@@ -72,7 +72,7 @@ def new_model(recipe: Recipe, data: TrainingData) -> SavedModel:
         object_size=sizes.get("objects"),
         recipe=recipe.model_dump(mode="json"),
         words=vocabulary.words,
-        trigrams=vocabulary.trigrams_of(captions) if recipe.decoding.unseen_cost else [],
+        trigrams=vocabulary.collect_trigrams(captions) if recipe.decoding.unseen_cost else [],
     )
     return SavedModel.untrained(card, encoders)
 
@@ -90,7 +90,7 @@ def require_matching_features(earlier: SavedModel, data: TrainingData) -> None:
 
 
 def _describe_input(source: Source, feature_size: int | None) -> str:
-    return f"{FLAGS[source]} of size {feature_size}" if feature_size else "photos"
+    return f"{PRECOMPUTED_FEATURE_FLAGS[source]} of size {feature_size}" if feature_size else "photos"
 
 
 def _new_encoder(recipe: Recipe, source: Source) -> ImageEncoder:

@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Collection
 
 from capcritic.common.errors import SettingError
-from capcritic.reward_server.rewards.own import is_own
-from capcritic.reward_server.rewards.registry import name_of
+from capcritic.reward_server.rewards.registry import reward_name
+from capcritic.reward_server.rewards.user_rewards import is_user_reward
 from capcritic.services.recipes import Recipe
 
 
@@ -16,7 +16,7 @@ def require_named_by_user(recipe: Recipe, named_rewards: Collection[str], is_res
     Such a reward can only have come from a `--from` model's `model.json`, or from the `run.json` of a resumed run.
     """
     rewards = recipe.rl.rewards
-    unnamed = [name for name in rewards if is_own(name) and name_of(name) not in named_rewards]
+    unnamed = [name for name in rewards if is_user_reward(name) and reward_name(name) not in named_rewards]
     if not unnamed:
         return
 

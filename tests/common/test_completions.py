@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capcritic.common.completions import bare_references, caption_in
-from capcritic.common.completions.reasoning import opened_by
-from capcritic.common.completions.setting import extract_setting
+from capcritic.common.completions import extract_caption, extract_reference_captions
+from capcritic.common.completions.reasoning import trailing_reasoning_tag
+from capcritic.common.completions.setting import parse_extract_setting
 from capcritic.common.errors import SettingError
 
 DOG = "A dog runs."
@@ -39,8 +39,8 @@ prose = st.text("ab \n.,狗", max_size=30)
     ],
 )
 def test_the_caption_is_found(completion):
-    assert caption_in(completion).caption == DOG
-    assert caption_in(completion, False).caption == completion
+    assert extract_caption(completion).caption == DOG
+    assert extract_caption(completion, False).caption == completion
 
 
 DECODED_PROMPTS = [
@@ -131,81 +131,81 @@ OWN_WORDS = [
 
 @pytest.mark.parametrize("prompt", DECODED_PROMPTS)
 def test_a_decoded_prompt_is_cut(prompt):
-    assert caption_in(prompt + DOG).caption == DOG
-    assert caption_in(prompt).caption == ""
+    assert extract_caption(prompt + DOG).caption == DOG
+    assert extract_caption(prompt).caption == ""
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_wrapper_is_cut(wrapper):
-    assert caption_in(wrapper % DOG).caption == DOG
+    assert extract_caption(wrapper % DOG).caption == DOG
 
 
 @given(
     st.sampled_from(DECODED_PROMPTS[:6]), st.sampled_from(WRAPPERS[:-2]), st.sampled_from(["", "<think>Hm.</think>"])
 )
 def test_prompts_reasoning_and_wrappers_are_cut_together(prompt, wrapper, reasoning):
-    assert caption_in(prompt + reasoning + wrapper % DOG).caption == DOG
+    assert extract_caption(prompt + reasoning + wrapper % DOG).caption == DOG
 
 
 @given(st.text('ab "\\\n{},:狗', min_size=1, max_size=30), st.booleans())
 def test_a_json_answer_gives_back_the_text_that_was_dumped(text, as_ascii):
     caption = f"A {text} dog"
-    assert caption_in(json.dumps({"caption": caption, "id": "1"}, ensure_ascii=as_ascii)).caption == caption
+    assert extract_caption(json.dumps({"caption": caption, "id": "1"}, ensure_ascii=as_ascii)).caption == caption
 
 
 @pytest.mark.parametrize("text", OWN_WORDS)
 def test_a_captions_own_words_stay(text):
-    assert caption_in(text).caption == text
+    assert extract_caption(text).caption == text
 
 
 def test_the_tags_setting_cuts_only_reasoning_answer_tags_and_markers():
-    assert caption_in(f"<think>A cat?</think><answer>Caption: {DOG}</s>", "tags").caption == f"Caption: {DOG}"
-    assert caption_in(f"USER: Hi ASSISTANT: {DOG}", "tags").caption == f"USER: Hi ASSISTANT: {DOG}"
+    assert extract_caption(f"<think>A cat?</think><answer>Caption: {DOG}</s>", "tags").caption == f"Caption: {DOG}"
+    assert extract_caption(f"USER: Hi ASSISTANT: {DOG}", "tags").caption == f"USER: Hi ASSISTANT: {DOG}"
 
 
 @pytest.mark.parametrize(
     "text", ["a <unk> runs", "2 < 3 and 5 > 4", "A sign says [sic].", "A sequoia  tree ", "<b>Hi</b>"]
 )
 def test_a_captions_own_brackets_stay(text):
-    assert caption_in(text).caption == text
+    assert extract_caption(text).caption == text
 
 
 @pytest.mark.parametrize("completion", ["<think>A dog runs.", "A dog.<think>", "<think><answer>A dog runs.</answer>"])
 def test_reasoning_that_never_closes_is_an_empty_caption(completion):
-    found = caption_in(completion)
+    found = extract_caption(completion)
     assert (found.caption, found.unfinished) == ("", True)
 
 
 def test_only_a_prompts_last_tag_opens_reasoning():
-    assert opened_by("Describe it.<|im_start|>assistant\n<think>\n") == "<think>"
-    assert opened_by("Reason in <think> tags.") == opened_by("<think>\n\n</think>\n\n") == ""
+    assert trailing_reasoning_tag("Describe it.<|im_start|>assistant\n<think>\n") == "<think>"
+    assert trailing_reasoning_tag("Reason in <think> tags.") == trailing_reasoning_tag("<think>\n\n</think>\n\n") == ""
 
 
 @given(prose, prose)
 def test_reasoning_never_changes_the_caption(reasoning, caption):
     for template in ("<think>{}</think>{}", "{}</think><answer>{}</answer>", "<think>{}</think><caption>{}"):
-        assert caption_in(template.format(reasoning, caption)).caption == caption.strip()
+        assert extract_caption(template.format(reasoning, caption)).caption == caption.strip()
 
 
 def test_a_pattern_gives_its_last_matchs_first_group():
     pattern = r"Caption: *([^\n]+)"
-    assert caption_in(f"<think>Caption: A cow.</think>Caption: A cat.\nCaption: {DOG}</s>", pattern).caption == DOG
-    assert caption_in(f"<think>{DOG}</think>B", "<think>(.*)</think>").caption == DOG
-    assert caption_in(DOG, pattern).unfinished
+    assert extract_caption(f"<think>Caption: A cow.</think>Caption: A cat.\nCaption: {DOG}</s>", pattern).caption == DOG
+    assert extract_caption(f"<think>{DOG}</think>B", "<think>(.*)</think>").caption == DOG
+    assert extract_caption(DOG, pattern).unfinished
 
 
 @pytest.mark.parametrize("pattern", ["(", "", "((a{100}){100}){100}", "a" * 501])
 def test_a_bad_pattern_is_refused(pattern):
     with pytest.raises(SettingError, match="extract"):
-        extract_setting(pattern)
+        parse_extract_setting(pattern)
 
 
 def test_a_pattern_that_backtracks_without_end_is_stopped():
     with pytest.raises(SettingError, match="takes too long"):
-        caption_in("a" * 200, r"^(a|aa)+\1\d")
+        extract_caption("a" * 200, r"^(a|aa)+\1\d")
 
 
 def test_references_lose_their_markers_whatever_the_pattern():
     references = ["<start> A dog runs. <end>", "[PAD]", " "]
-    assert bare_references(references) == bare_references(references, "x(y)") == [DOG]
-    assert bare_references(references, False) == references[:2]
+    assert extract_reference_captions(references) == extract_reference_captions(references, "x(y)") == [DOG]
+    assert extract_reference_captions(references, False) == references[:2]

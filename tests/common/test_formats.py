@@ -9,8 +9,8 @@ import pytest
 from capcritic.common.errors import DataError
 from capcritic.common.readers import read_references, read_table
 from capcritic.common.readers.examples import read_examples
-from capcritic.common.readers.options import GUESSED
-from capcritic.common.readers.source import Source
+from capcritic.common.readers.options import DEFAULT_READ_OPTIONS
+from capcritic.common.readers.source import CaptionSource
 
 CAPTIONS = {
     "a.jpg": ["A dog, running; fast.", 'A sign says "Stop".'],
@@ -89,7 +89,9 @@ def saved(folder, name, content):
 
 
 def predictions_in(path):
-    return Source.of(read_table(path, "", "predictions", GUESSED), "predictions", GUESSED).captions
+    return CaptionSource.from_table(
+        read_table(path, "", "predictions", DEFAULT_READ_OPTIONS), "predictions", DEFAULT_READ_OPTIONS
+    ).captions
 
 
 def by_name(path):

@@ -15,7 +15,7 @@ from pyarrow import feather, parquet
 from capcritic.common.errors import DataError, SettingError
 from capcritic.common.readers import read_references
 from capcritic.common.readers.examples import read_examples
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.options import ReadOptions
 
 RECORDS = [
     {"image": "a.jpg", "caption": "A dog runs on the grass.", "Main Topic": "dogs"},
@@ -36,7 +36,7 @@ COCO = {
 
 
 def keeping(*names, **options):
-    return replace(Reading.of(**options), kept_columns=names)
+    return replace(ReadOptions.from_keywords(**options), kept_columns=names)
 
 
 def read_column(data, name, **options):
@@ -217,4 +217,4 @@ def test_keeping_columns_changes_nothing_else(tmp_path):
 
 def test_kept_columns_is_not_a_users_option():
     with pytest.raises(SettingError):
-        Reading.of(kept_columns=("topic",))
+        ReadOptions.from_keywords(kept_columns=("topic",))

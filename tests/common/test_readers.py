@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from capcritic.common.dataset import fill_splits
+from capcritic.common.dataset import hold_out_missing_splits
 from capcritic.common.errors import DataError
 from capcritic.common.readers.examples import read_examples
 
@@ -140,15 +140,15 @@ def test_jsonl_errors_name_the_place(tmp_path, text, message):
 
 def test_missing_splits_are_drawn_by_seed_whatever_the_order(scenes):
     examples = read_examples(scenes)
-    split = fill_splits(examples, seed=0)
+    split = hold_out_missing_splits(examples, seed=0)
     assert Counter(each.split for each in split) == {"train": 48, "val": 6, "test": 6}
-    assert fill_splits(examples[::-1], seed=0) == split[::-1]
-    assert fill_splits(examples, seed=1) != split
-    assert fill_splits(split, seed=1) == split
+    assert hold_out_missing_splits(examples[::-1], seed=0) == split[::-1]
+    assert hold_out_missing_splits(examples, seed=1) != split
+    assert hold_out_missing_splits(split, seed=1) == split
 
 
 def test_validation_images_come_out_of_training_and_never_test(scenes):
     examples = [replace(each, split="test" if n < 10 else "train") for n, each in enumerate(read_examples(scenes))]
-    split = fill_splits(examples, seed=0)
+    split = hold_out_missing_splits(examples, seed=0)
     assert split[:10] == examples[:10]
     assert Counter(each.split for each in split[10:]) == {"train": 45, "val": 5}

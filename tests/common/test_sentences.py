@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capcritic.common.sentences import MAX_SENTENCE_WORDS, repeats_in, sentences_in
+from capcritic.common.sentences import MAX_SENTENCE_WORDS, count_repetitions, split_sentences
 
 
 @pytest.mark.parametrize(
@@ -18,12 +18,12 @@ from capcritic.common.sentences import MAX_SENTENCE_WORDS, repeats_in, sentences
     ],
 )
 def test_sentences(text, expected):
-    assert [sentence.text for sentence in sentences_in(text)] == expected
+    assert [sentence.text for sentence in split_sentences(text)] == expected
 
 
 @given(st.lists(st.sampled_from(["dog", "Ünï", "狗", " ", ". ", "\n", "3.5", "x" * 90, "-", "a b " * 40])).map("".join))
 def test_every_letter_is_read_once_in_sentences_of_bounded_length(text):
-    sentences = sentences_in(text)
+    sentences = split_sentences(text)
     read = "".join(text[start:end] for sentence in sentences for start, end in sentence.spans)
     assert [*filter(str.isalnum, read)] == [*filter(str.isalnum, text)]
     assert all(0 < len(sentence.words) == len(sentence.spans) <= MAX_SENTENCE_WORDS for sentence in sentences)
@@ -41,4 +41,4 @@ def test_every_letter_is_read_once_in_sentences_of_bounded_length(text):
     ],
 )
 def test_repeats(caption, reference, repeats):
-    assert repeats_in(sentences_in(caption), [sentences_in(reference)]) == repeats
+    assert count_repetitions(split_sentences(caption), [split_sentences(reference)]) == repeats

@@ -11,7 +11,7 @@ import pytest
 from capcritic.common.errors import DataError
 from capcritic.common.readers import read_references
 from capcritic.common.readers.examples import read_examples
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.options import ReadOptions
 from capcritic.common.readers.sidecar_lines import lines_are_references
 
 SENTENCES = {
@@ -60,7 +60,10 @@ def as_json(key, texts):
 
 
 def read(path, **options):
-    return {row.image.removesuffix(".jpg"): row.captions for row in read_references(path, Reading.of(**options))}
+    return {
+        row.image.removesuffix(".jpg"): row.captions
+        for row in read_references(path, ReadOptions.from_keywords(**options))
+    }
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 from capcritic.common.errors import CapcriticError, DataError
 from capcritic.common.readers import read_references
 from capcritic.common.readers.examples import read_examples
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.options import ReadOptions
 
 pandas, datasets, openpyxl = map(pytest.importorskip, ("pandas", "datasets", "openpyxl"))
 
@@ -28,7 +28,7 @@ LONG = pandas.DataFrame(LISTS).explode("captions", ignore_index=True)
 
 
 def by_name(given, split=None, **options):
-    return {row.label: row.captions for row in read_references(given, Reading.of(**options), split)}
+    return {row.label: row.captions for row in read_references(given, ReadOptions.from_keywords(**options), split)}
 
 
 def data_set():

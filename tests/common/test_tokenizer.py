@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capcritic.common.tokenizer import TOKENIZERS, join_tokens, spaced_tokens, tokenize, unsplit_warning
+from capcritic.common.tokenizer import TOKENIZERS, join_tokens, spaced_tokens, tokenize, unsuitable_tokenizer_warning
 
 
 @pytest.mark.parametrize(
@@ -71,4 +71,6 @@ def test_no_tokenizer_gives_a_line_break_or_an_empty_token(name, text):
     ],
 )
 def test_text_that_cannot_be_split_is_noticed(caption, tokenizer, warned):
-    assert ("Use the unicode tokenizer: HOW" in (unsplit_warning([caption], tokenizer, "HOW") or "")) == warned
+    assert (
+        "Use the unicode tokenizer: HOW" in (unsuitable_tokenizer_warning([caption], tokenizer, "HOW") or "")
+    ) == warned

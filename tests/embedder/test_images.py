@@ -7,7 +7,7 @@ from runs import ROOT
 
 from capcritic.common.errors import DataError
 from capcritic.embedder.images.backbone import Preprocessing
-from capcritic.embedder.images.files import check_image, images_in, open_image
+from capcritic.embedder.images.files import check_image, find_image_files, open_image
 
 
 def picture():
@@ -71,7 +71,7 @@ def test_linked_folders_are_searched_once_and_what_cannot_be_opened_is_listed(tm
         (tmp_path / name).touch()
     for link, target in {"linked": "elsewhere", "again": "photos/own", "own/loop": "photos", "lost": "gone"}.items():
         (tmp_path / "photos" / link).symlink_to(tmp_path / target)
-    found = [str(path.relative_to(tmp_path / "photos")) for path in images_in(tmp_path / "photos")]
+    found = [str(path.relative_to(tmp_path / "photos")) for path in find_image_files(tmp_path / "photos")]
     assert found == ["linked/b.heic", "lost", "own/a.png", "raw.CR2"]
 
 
@@ -94,7 +94,7 @@ def test_folders_are_searched_for_visible_photos(tmp_path):
     for name in ("b.JPG", "sub/a.png", "notes.txt", "._b.JPG", ".cache/c.jpg"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    assert images_in(tmp_path) == [tmp_path / "b.JPG", tmp_path / "sub/a.png"]
+    assert find_image_files(tmp_path) == [tmp_path / "b.JPG", tmp_path / "sub/a.png"]
 
 
 def test_the_centre_crop_is_that_of_scaling_the_short_edge():

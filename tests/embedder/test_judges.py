@@ -12,7 +12,7 @@ from tiny_text import sentences
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from capcritic.common.errors import SettingError
-from capcritic.common.sentences import sentences_in
+from capcritic.common.sentences import split_sentences
 from capcritic.embedder.judges import InferenceModel, PhotoTextModel, WordModel
 
 
@@ -22,7 +22,7 @@ def encoder_of(model):
 
 
 def pieces_of(text):
-    return sentences_in(text)[0].pieces
+    return split_sentences(text)[0].pieces
 
 
 def test_word_vectors_are_the_encoders_own(text_encoder):

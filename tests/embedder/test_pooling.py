@@ -11,7 +11,7 @@ import transformers
 from capcritic.common.errors import SettingError
 from capcritic.embedder.judges import WordModel
 from capcritic.embedder.text.sentences import SentenceModel
-from capcritic.services.recipes import Recipe, build_recipe, upgraded
+from capcritic.services.recipes import Recipe, build_recipe, upgrade_stored_recipe
 
 TEXTS = ["a big dog runs", "the cat"]
 POOLED = {
@@ -64,8 +64,8 @@ def test_the_plain_mean_keeps_its_fingerprint_and_a_begun_run_keeps_the_mean(tex
     assert SentenceModel(encoder=by_first, own_pooling=False).load("cpu").fingerprint == plain
 
     stored = Recipe().model_dump(mode="json") | {"hinge": {"encoder": by_first}}
-    assert not build_recipe(upgraded(stored, resumed=True), "").hinge.own_pooling
-    assert build_recipe(upgraded(stored, resumed=False), "").hinge.own_pooling
+    assert not build_recipe(upgrade_stored_recipe(stored, resumed=True), "").hinge.own_pooling
+    assert build_recipe(upgrade_stored_recipe(stored, resumed=False), "").hinge.own_pooling
 
 
 def test_an_unknown_pooling_is_an_error(text_encoder, tmp_path):

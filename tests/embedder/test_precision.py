@@ -16,7 +16,7 @@ from capcritic.common.errors import SettingError
 from capcritic.common.readers.examples import read_examples
 from capcritic.embedder.judges import InferenceModel, PhotoTextModel
 from capcritic.embedder.text.sentences import SentenceModel
-from capcritic.learner.data.features import frozen_features
+from capcritic.learner.data.features import encode_without_gradient
 from capcritic.learner.saved_model import SavedModel, find_model
 
 TEXTS = sentences(random.Random(0), 200)
@@ -82,8 +82,8 @@ def test_a_run_in_int8_keeps_whole_weights_and_captions_as_it_validated(scenes, 
 
     encoder = runs["int8"].frozen()
     pixels = torch.stack([*map(encoder.pixels, PHOTOS)])
-    alone = torch.cat([frozen_features(encoder, each[None]) for each in pixels])
-    torch.testing.assert_close(frozen_features(encoder, pixels), alone, rtol=1e-3, atol=1e-4)
+    alone = torch.cat([encode_without_gradient(encoder, each[None]) for each in pixels])
+    torch.testing.assert_close(encode_without_gradient(encoder, pixels), alone, rtol=1e-3, atol=1e-4)
     captioner = capcritic.load_captioner(tmp_path / "int8", device="cpu")
     written = json.loads((tmp_path / "int8/predictions/val-xe.json").read_text())
     paths = {each.image_id: each.path for each in read_examples(scenes)}

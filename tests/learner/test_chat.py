@@ -98,7 +98,7 @@ def test_sampled_rescored_and_the_models_own_log_probabilities_and_gradients_agr
 @torch.no_grad()
 def test_qwens_positions_and_deeper_features_are_its_own(tmp_path, monkeypatch):
     processor = save_qwen(tmp_path)
-    monkeypatch.setattr(chat_storage, "load_part", lambda *_: processor)
+    monkeypatch.setattr(chat_storage, "load_pretrained_component", lambda *_: processor)
     chat_model = loaded(tmp_path)
     captioner, state = chat_model.captioner, chat_model.captioner.encode(features_of(chat_model))
     check_incremental_decoding(chat_model, "Qwen")

@@ -10,16 +10,16 @@ import torch
 from runs import ROOT, start
 from tiny import random_features, tiny_captioner
 
-from benchmarks.corpus import inline_backend, prepared_set
+from benchmarks.corpus import inline_backend, prepare_reference_set
 from capcritic.common.dataset import Example
 from capcritic.common.errors import RewardError
 from capcritic.learner.data.features import ImageSet
 from capcritic.learner.objectives.rl import Reinforce
 from capcritic.learner.objectives.xe import CrossEntropy
 from capcritic.learner.settings import CheckpointSettings, DecodingSettings, RlSettings, XeSettings
-from capcritic.learner.training.checkpoints import Checkpoints
+from capcritic.learner.training.checkpoints import CheckpointStore
 from capcritic.learner.training.evaluation import evaluate
-from capcritic.learner.training.team import SINGLE_LEARNER
+from capcritic.learner.training.learner_group import SINGLE_LEARNER
 from capcritic.learner.training.trainer import Stage, Trainer
 
 REFERENCES = {str(image): ("a b c"[: image % 3 * 2 + 1], "d e f a b"[image % 2 * 4 :]) for image in range(9)}
@@ -34,7 +34,7 @@ CASES = {
 
 
 def world(kind, rl, learners):
-    model, features, references = tiny_captioner(kind), random_features(9), prepared_set(REFERENCES)
+    model, features, references = tiny_captioner(kind), random_features(9), prepare_reference_set(REFERENCES)
     examples = [Example(image, Path(), captions, "train") for image, captions in REFERENCES.items()]
     images = ImageSet(examples, lambda rows: {name: each[rows] for name, each in features.items()})
     rewards = inline_backend(references)
@@ -117,7 +117,7 @@ def test_two_learners_make_the_update_of_one(pair, name):
 
 def test_when_one_learner_has_no_reward_the_step_is_saved_and_both_stop(pair):
     folder, (first, second) = pair
-    checkpoint = Checkpoints(folder / "checkpoints", "rl", 2).load_newest()
+    checkpoint = CheckpointStore(folder / "checkpoints", "rl", 2).load_newest()
     assert checkpoint.progress.step == 3
     assert torch.equal(first["weights"], second["weights"])
     assert torch.equal(first["weights"], checkpoint.weights["0.output.weight"])

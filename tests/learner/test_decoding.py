@@ -161,6 +161,6 @@ def test_a_high_cost_for_unseen_trigrams_gives_a_training_caption(kind, seed):
     model = tiny_captioner(kind, seed=seed)
     vocabulary = model.vocabulary
     captions = [" ".join(pair) for pair in pairwise([*vocabulary.words, vocabulary.words[0]])]
-    vocabulary.trigrams = vocabulary.trigrams_of(captions)
+    vocabulary.trigrams = vocabulary.collect_trigrams(captions)
     found = beam_search(model, model.encode(random_features(3)), 6, 2, SearchRules(unseen_cost=100))
     assert set(found.decode(vocabulary)[0]) <= set(captions)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from tiny import every_caption, random_features, tiny_captioner, token_log_probs
 
-from benchmarks.corpus import inline_backend, prepared_set
+from benchmarks.corpus import inline_backend, prepare_reference_set
 from capcritic.common.dataset import Example
 from capcritic.common.messages import ScoreItem, ScoreRequest
 from capcritic.learner.data.features import ImageSet
@@ -31,7 +31,7 @@ class World:
         # With dropout, which the step must turn off.
         self.model = tiny_captioner(kind, "ab", seed=1, dropout=dropout)
         self.features, self.temperature = random_features(IMAGES), temperature
-        self.references = prepared_set(REFERENCES)
+        self.references = prepare_reference_set(REFERENCES)
         self.backend = inline_backend(self.references)
         self.captions = every_caption(self.model, LENGTH)
 

@@ -65,7 +65,7 @@ def test_masked_regions_change_nothing(kind):
 
 
 def test_vocabulary_drops_rare_words():
-    vocabulary = Vocabulary.count(["A dog.", "a dog runs", "a zebu"], min_count=2)
+    vocabulary = Vocabulary.from_captions(["A dog.", "a dog runs", "a zebu"], min_count=2)
     assert vocabulary.words == ["a", "dog"]
     assert vocabulary.encode("a zebu dog") == [2, UNKNOWN, 3, END]
     assert vocabulary.decode([2, 3, END, END]) == "a dog"

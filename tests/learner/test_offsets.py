@@ -98,7 +98,7 @@ def byte_level(request, tmp_path_factory):
 
 @pytest.mark.parametrize("tokenizer", TOKENIZERS)
 def test_a_words_span_is_that_word(tokenizer):
-    vocabulary = Vocabulary.count(CAPTIONS, min_count=1, tokenizer=tokenizer)
+    vocabulary = Vocabulary.from_captions(CAPTIONS, min_count=1, tokenizer=tokenizer)
     words = {UNKNOWN: "<unk>", END: ""} | dict(enumerate(vocabulary.words, start=2))
     for seed in SEEDS:
         tokens = random_tokens(vocabulary, seed)
@@ -106,7 +106,7 @@ def test_a_words_span_is_that_word(tokenizer):
 
 
 def test_scripts_without_spaces_have_adjacent_spans():
-    vocabulary = Vocabulary.count(["狗 dog 跑"], min_count=1, tokenizer="unicode")
+    vocabulary = Vocabulary.from_captions(["狗 dog 跑"], min_count=1, tokenizer="unicode")
     tokens = vocabulary.encode("狗狗 dog dog 跑")
     assert vocabulary.decode(tokens) == "狗狗dog dog跑"
     assert vocabulary.offsets(tokens) == [(0, 1), (1, 2), (2, 5), (6, 9), (9, 10), (10, 10)]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from tiny import random_features, tiny_captioner, token_log_probs
 
-from benchmarks.corpus import inline_backend, prepared_set
+from benchmarks.corpus import inline_backend, prepare_reference_set
 from capcritic.common.dataset import Example
 from capcritic.learner.data.features import ImageSet
 from capcritic.learner.objectives.rl import Reinforce
@@ -66,7 +66,7 @@ def test_a_rollouts_offsets_point_into_its_texts(images):
 
 
 def test_credit_gives_each_token_the_discounted_advantage_of_its_caption(images):
-    references = prepared_set(REFERENCES)
+    references = prepare_reference_set(REFERENCES)
     scorer = RolloutScorer(
         inline_backend(references), images.examples, SETTINGS, reference_set=references.name, baseline="leave-one-out"
     )
@@ -83,7 +83,7 @@ def test_credit_gives_each_token_the_discounted_advantage_of_its_caption(images)
 
 def test_the_default_step_computes_no_offsets(images, monkeypatch):
     monkeypatch.setattr(Vocabulary, "offsets", lambda *_: pytest.fail("Offsets were computed."))
-    references = prepared_set(REFERENCES)
+    references = prepare_reference_set(REFERENCES)
     backend = inline_backend(references)
     Reinforce(tiny_captioner("guided"), images, SETTINGS, MAX_LENGTH, 0, backend, references.name).backward(0)
 
@@ -93,7 +93,7 @@ def test_the_default_step_computes_no_offsets(images, monkeypatch):
     [(True, "submit submit wait submit wait wait"), (False, "submit wait submit wait wait submit wait wait wait")],
 )
 def test_the_next_micro_batch_is_sampled_while_the_last_is_scored(images, overlap, expected):
-    references = prepared_set(REFERENCES)
+    references = prepare_reference_set(REFERENCES)
     backend = inline_backend(references)
     events = []
 

@@ -7,7 +7,7 @@ import torch
 from second_device import second_device, syncs
 from tiny import random_features, save_backbone, save_detector, tiny_captioner
 
-from benchmarks.corpus import inline_backend, prepared_set
+from benchmarks.corpus import inline_backend, prepare_reference_set
 from capcritic.common.dataset import Example
 from capcritic.common.readers.examples import read_examples
 from capcritic.embedder.images.backbone import EncoderSettings, ImageEncoder
@@ -15,7 +15,7 @@ from capcritic.embedder.images.detector import Detector, DetectorSettings
 from capcritic.embedder.images.files import check_image
 from capcritic.embedder.text.sentences import SentenceModel
 from capcritic.learner.data.feature_statistics import fit_standardization, image_vectors
-from capcritic.learner.data.features import ImageSet, cached_images, joined
+from capcritic.learner.data.features import ImageSet, cached_images, merge_image_sets
 from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.objectives.rl import Reinforce
 from capcritic.learner.objectives.xe import CrossEntropy
@@ -28,8 +28,8 @@ from capcritic.learner.training.evaluation import evaluate
 
 def from_photos_to_scores(model, encoders, photos, cache, device):
     model, *encoders = (copy.deepcopy(each).to(device) for each in (model, *encoders))
-    images = joined([cached_images(photos, each, cache, "") for each in encoders])
-    references = prepared_set({str(each.image_id): each.captions for each in images.examples})
+    images = merge_image_sets([cached_images(photos, each, cache, "") for each in encoders])
+    references = prepare_reference_set({str(each.image_id): each.captions for each in images.examples})
     scoring = inline_backend(references), references.name
     torch.manual_seed(0)
     fit_standardization(model, images)
@@ -51,7 +51,7 @@ def test_features_both_stages_and_validation_give_what_they_give_on_the_cpu(scen
     if kind == "conv":
         detector = DetectorSettings(model=str(save_detector(tmp_path / "detr")), image_size=32, count=3)
         encoders.append(Detector.from_settings(detector))
-    vocabulary = Vocabulary.count((text for each in photos for text in each.example.captions), 3)
+    vocabulary = Vocabulary.from_captions((text for each in photos for text in each.example.captions), 3)
     sizes = {source: each.feature_shape[-1] for source, each in zip(settings.sources, encoders, strict=True)}
     model = settings.build(vocabulary, sizes)
 
@@ -68,14 +68,14 @@ def test_a_sentence_encoder(text_encoder):
     sentences = encoder.tokenize(["a big red dog", "a cat"])
     expected = encoder(sentences)
     with second_device() as device:
-        vectors = encoder.placed(device, "float32")(sentences).cpu()
+        vectors = encoder.prepare_for_inference(device, "float32")(sentences).cpu()
     torch.testing.assert_close(vectors, expected)
 
 
 @pytest.mark.parametrize("kind", CAPTIONERS)
 def test_the_host_never_waits_in_the_token_loop_and_seldom_in_a_step(kind):
     examples = [Example(number, None, (f"a b {number}",), "train") for number in range(4)]
-    references = prepared_set({str(each.image_id): each.captions for each in examples})
+    references = prepare_reference_set({str(each.image_id): each.captions for each in examples})
     with second_device() as device:
         model, counts = tiny_captioner(kind).to(device), set()
         features = {name: each.to(device) for name, each in random_features(4).items()}

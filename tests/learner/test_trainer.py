@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from runs import contents, metrics
 
 from capcritic.common.errors import DivergedError, RewardError, StorageError
-from capcritic.common.files import draft_of
+from capcritic.common.files import temporary_path_for
 from capcritic.learner.randomness import batch_rows
 from capcritic.learner.settings import CheckpointSettings, XeSettings
-from capcritic.learner.training.checkpoints import Checkpoints
+from capcritic.learner.training.checkpoints import CheckpointStore
 from capcritic.learner.training.trainer import Stage, Trainer
 
 
@@ -64,7 +64,7 @@ def test_a_non_finite_loss_stops_with_the_last_good_checkpoint(tmp_path, poison)
     with pytest.raises(DivergedError, match=r"at step 6.*last good checkpoint is .*xe-000000005"):
         Descent(tmp_path, {5: lambda: poison}).trainer.run()
     assert steps_kept(tmp_path) == [4, 5]
-    assert Checkpoints(tmp_path / "checkpoints", "xe", 2).load_newest().weights["0.weight"] == pytest.approx(-5)
+    assert CheckpointStore(tmp_path / "checkpoints", "xe", 2).load_newest().weights["0.weight"] == pytest.approx(-5)
 
 
 def test_a_failed_reward_saves_the_last_whole_step(tmp_path):
@@ -114,7 +114,7 @@ def test_a_full_disk_names_the_path_and_leaves_the_last_checkpoint(tmp_path):
 
     def fill_the_disk():
         before.update(contents(folder))
-        draft_of(folder / "xe-000000006.safetensors").symlink_to("/dev/full")
+        temporary_path_for(folder / "xe-000000006.safetensors").symlink_to("/dev/full")
 
     with pytest.raises(StorageError, match=r"Cannot write .*xe-000000006\.safetensors: No space left"):
         Descent(tmp_path, {5: fill_the_disk}).trainer.run()

@@ -19,8 +19,8 @@ from servers import Service
 import capcritic
 from capcritic.adapters import OpenRlhfReward, SwiftReward, TrlReward, compute_score, compute_score_batch
 from capcritic.client import DeadlineError, RequestError
-from capcritic.common.readers.options import GUESSED
-from capcritic.reward_server.adapters.openrlhf import completions_of
+from capcritic.common.readers.options import DEFAULT_READ_OPTIONS
+from capcritic.reward_server.adapters.openrlhf import parse_openrlhf_queries
 
 IDS = ["3", "3", "4"]
 TEXTS = [REFERENCES["3"][0].lower().rstrip("."), "a red dog", REFERENCES["4"][1].lower().rstrip(".")]
@@ -270,7 +270,7 @@ def test_openrlhfs_executor_gets_the_right_answers(service, client, tokenizer, t
 def test_the_prompt_is_never_scored(words, response, end):
     prompt = f"<|im_start|>user\n<|image_pad|>{words}<|im_end|>\n<|im_start|>assistant\n"
     query = f"<s> {prompt.replace('<|image_pad|>', '<|image_pad|>' * 9)}{response}{end}"
-    (completion,) = completions_of([query], [prompt], ["0"], "ids", GUESSED)
+    (completion,) = parse_openrlhf_queries([query], [prompt], ["0"], "ids", DEFAULT_READ_OPTIONS)
     assert completion.item.captions[0].split() == response.split()
     assert completion.item.ended == [bool(end)]
 

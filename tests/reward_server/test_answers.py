@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from benchmarks.corpus import inline_backend, prepared_set
+from benchmarks.corpus import inline_backend, prepare_reference_set
 from capcritic.common.errors import RewardError
 from capcritic.common.messages import ScoreRequest
 
@@ -11,7 +11,7 @@ CAPTIONS = ["a dog runs", "a brown dog", "a cat"]
 
 
 def answer(baseline=None, rewards=None, **item):
-    references = prepared_set(REFERENCES)
+    references = prepare_reference_set(REFERENCES)
     other = item | {"image_id": "cat", "captions": CAPTIONS}  # Must not affect the item that is returned.
     request = ScoreRequest(
         items=[other, {"image_id": "dog", "captions": CAPTIONS} | item],
@@ -82,6 +82,6 @@ def test_inconsistent_requests_are_refused(options, message):
 
 
 def test_a_set_is_named_by_its_content():
-    name = prepared_set(REFERENCES).name
-    assert prepared_set(dict(reversed(REFERENCES.items()))).name == name
-    assert prepared_set(REFERENCES | {"cat": ["a cat", "sits"]}).name != name
+    name = prepare_reference_set(REFERENCES).name
+    assert prepare_reference_set(dict(reversed(REFERENCES.items()))).name == name
+    assert prepare_reference_set(REFERENCES | {"cat": ["a cat", "sits"]}).name != name

@@ -12,10 +12,10 @@ from PIL import Image
 import capcritic
 from capcritic.adapters import compute_score
 from capcritic.client import RequestError
-from capcritic.common.sentences import MOST_SENTENCES
+from capcritic.common.sentences import MAX_SENTENCES
 
 pytestmark = pytest.mark.filterwarnings("ignore::capcritic.CapcriticWarning")
-AT_THE_LIMIT, PAST_IT = ("a dog. " * count for count in (MOST_SENTENCES, MOST_SENTENCES + 1))
+AT_THE_LIMIT, PAST_IT = ("a dog. " * count for count in (MAX_SENTENCES, MAX_SENTENCES + 1))
 
 
 def test_a_caption_of_too_many_sentences_is_empty_and_counted(references_file, judges):

@@ -8,7 +8,7 @@ import pytest
 from runs import ROOT
 
 import capcritic
-from benchmarks.judgments.spoiling import FILLERS, PADDERS, SPOILERS, spoiled
+from benchmarks.judgments.spoiling import FILLERS, PADDERS, SPOILERS, make_spoiled_pairs
 from capcritic.common.errors import SettingError
 
 JUDGMENTS = ROOT.parent / "shared" / "data" / "judgments"
@@ -137,7 +137,7 @@ def test_every_pair_of_the_long_probe(scorer):
 @pytest.mark.system
 def test_spoiled_descriptions_score_lower(scorer):
     rng = random.Random(1)
-    pairs = spoiled(rng.sample(rows_of("docci-iiw.jsonl"), 3), rng, SPOILERS | PADDERS)
+    pairs = make_spoiled_pairs(rng.sample(rows_of("docci-iiw.jsonl"), 3), rng, SPOILERS | PADDERS)
     wrong = wrong_among(pairs, scorer)
     # An exchange can leave a sentence that the other describer's text does not speak of.
     assert {*wrong} <= {"two colours exchanged", "left for right"} and len(wrong) <= len(pairs) // 15

@@ -12,7 +12,7 @@ from runs import ROOT, invoke
 import capcritic
 from capcritic.common.errors import DataError, SettingError
 from capcritic.common.readers import read_references
-from capcritic.common.readers.options import Reading
+from capcritic.common.readers.options import ReadOptions
 
 pandas = pytest.importorskip("pandas")
 pytestmark = pytest.mark.filterwarnings("ignore::capcritic.CapcriticWarning")
@@ -329,7 +329,7 @@ def test_two_stray_quotes_in_a_csv_never_swallow_the_rows_between(tmp_path):
 
 def lines_read(folder, lines, **options):
     (folder / "lines.txt").write_text("\n".join(lines))
-    return [row.captions[0] for row in read_references(folder / "lines.txt", Reading.of(**options))]
+    return [row.captions[0] for row in read_references(folder / "lines.txt", ReadOptions.from_keywords(**options))]
 
 
 @pytest.mark.parametrize(

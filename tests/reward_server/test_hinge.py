@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from tiny_text import sentences
 
-from benchmarks.corpus import inline_backend, prepared_set
+from benchmarks.corpus import inline_backend, prepare_reference_set
 from capcritic.common.errors import DataError, RewardError
 from capcritic.common.messages import ScoreItem, ScoreRequest
-from capcritic.common.sentences import repeats_in, sentences_in
+from capcritic.common.sentences import count_repetitions, split_sentences
 from capcritic.embedder.serving.models import ServerPlan
 from capcritic.embedder.serving.server import ModelServer
-from capcritic.reward_server.rewards.hinge.bank import Draw, RankingSettings, as_embedded
+from capcritic.reward_server.rewards.hinge.bank import CorpusDraw, RankingSettings, encoder_input_text
 from capcritic.reward_server.rewards.registry import BUILT_IN
 from capcritic.reward_server.rewards.settings import with_settings
 from capcritic.reward_server.scoring.prepared_set import prepare_set
@@ -36,7 +36,7 @@ class World:
         table = {"encoder": text_encoder, "layers": 2, "bank": 12, "sample": 20} | settings
         self.hinge = with_settings(BUILT_IN["hinge"], table, "hinge")
         self.settings, self.encoder = self.hinge.settings, self.hinge.models[0].load("cpu")
-        server, plain = ModelServer(ServerPlan([self.hinge])), prepared_set(TRAINING)
+        server, plain = ModelServer(ServerPlan([self.hinge])), prepare_reference_set(TRAINING)
         self.references = prepare_set(replace(plain.data, image_vectors=IMAGES), {"hinge": self.hinge}, server)
         self.bank, self.backend = self.references.rewards["hinge"][1], inline_backend(self.references, server)
 
@@ -51,7 +51,7 @@ class World:
 def by_the_formula(world, image_id, caption):
     """One number at a time, in float64, with each sentence embedded alone."""
     settings, ids = world.settings, list(TRAINING)
-    draw = Draw.of(CaptionSet.of(TRAINING), settings)
+    draw = CorpusDraw.from_corpus(CaptionSet.from_references(TRAINING), settings)
     embed = cache(lambda text: world.encoder.encode([text])[0].astype(np.float64))
 
     def unit(vector):
@@ -84,7 +84,7 @@ def by_the_formula(world, image_id, caption):
             first = over_bank([max(0, a + cos(g, other) - cos(g, c)) for other in unpaired])
             second = over_bank([max(0, a + cos(other, c) - cos(g, c)) for other in unpaired])
             by_layer.append(-(first + second))
-    repeats = repeats_in(sentences_in(caption), [*map(sentences_in, TRAINING[image_id])])
+    repeats = count_repetitions(split_sentences(caption), [*map(split_sentences, TRAINING[image_id])])
     return np.mean(by_layer) - (repeats / len(caption.split()) if settings.unpaired == "nearest" else 0)
 
 
@@ -117,12 +117,12 @@ def test_an_empty_caption_never_gets_the_best_reward(text_encoder):
 
 
 def test_half_a_surrogate_pair_is_embedded_as_a_question_mark():
-    assert as_embedded("a dog \ud83d", "whitespace") == "a dog ?"
+    assert encoder_input_text("a dog \ud83d", "whitespace") == "a dog ?"
 
 
 def test_the_bank_is_seeded_distinct_and_blind_to_the_order_of_the_data():
     def bank(references, seed):
-        drawn = Draw.of(CaptionSet.of(references), RankingSettings(bank=12, seed=seed)).bank
+        drawn = CorpusDraw.from_corpus(CaptionSet.from_references(references), RankingSettings(bank=12, seed=seed)).bank
         return [(list(references)[place], text) for place, text in drawn]
 
     assert bank(TRAINING, 0) == bank({image: texts[::-1] for image, texts in reversed(TRAINING.items())}, 0)
@@ -140,7 +140,7 @@ def test_no_unpaired_sample_is_an_error_and_no_number(text_encoder):
     with pytest.raises(RewardError, match=r"Raise hinge\.bank"):
         world.backend.submit(request).result()
     with pytest.raises(RewardError, match="no reward 'hinge' here"):
-        inline_backend(prepared_set(TRAINING)).submit(world.request({"1": ["a"]})).result()
+        inline_backend(prepare_reference_set(TRAINING)).submit(world.request({"1": ["a"]})).result()
 
 
 @pytest.mark.system
@@ -153,10 +153,10 @@ def test_replicas_over_ray_give_the_inline_answer_even_after_actors_are_killed(t
 
     with local_ray(cpus=3, shared_bytes=0):
         from capcritic.reward_server.backends.pool import RayRewards
-        from capcritic.services.cluster.pools import started_pools
+        from capcritic.services.cluster.pools import run_actor_pools
 
         plan = ServerPlan([world.hinge], replicas=2, cache_mib=1)
-        with started_pools(None, 1, plan) as pools, closing(RayRewards(pools.scorers, pools.models)) as pool:
+        with run_actor_pools(None, 1, plan) as pools, closing(RayRewards(pools.scorers, pools.models)) as pool:
             pool.add(pool.store(world.references))
             before = pool.submit(request).result().items
             for dispatcher in (pools.models.dispatcher, pool.dispatcher):

@@ -13,7 +13,7 @@ import capcritic
 from capcritic.adapters import TrlReward
 from capcritic.client import RequestError
 from capcritic.common.errors import SettingError
-from capcritic.embedder.text.languages import cannot_read
+from capcritic.embedder.text.languages import cannot_read_language
 
 pytestmark = pytest.mark.filterwarnings("ignore::capcritic.CapcriticWarning")
 GERMAN = {"1": ["Ein Hund läuft über die grüne Wiese."], "2": ["Zwei Kinder spielen im Garten Fußball."]}
@@ -131,6 +131,6 @@ def test_train_refuses_before_it_begins(scenes, judges, tmp_path):
 )
 def test_real_models_are_told_apart(name, is_english):
     try:
-        assert cannot_read(name, "model", GERMAN["1"]) == is_english
+        assert cannot_read_language(name, "model", GERMAN["1"]) == is_english
     except SettingError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")

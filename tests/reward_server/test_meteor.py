@@ -13,11 +13,11 @@ import capcritic
 from capcritic import compat
 from capcritic.common.errors import DataError
 from capcritic.common.files import default_cache
-from capcritic.common.tokenizer import spaced_tokens_of_all
-from capcritic.reward_server.rewards.english import coco_folder, require_english
+from capcritic.common.tokenizer import spaced_tokens_batch
+from capcritic.reward_server.rewards.english import pycocoevalcap_folder, require_english
 from capcritic.reward_server.rewards.meteor import alignment
 from capcritic.reward_server.rewards.meteor.language import english
-from capcritic.reward_server.rewards.meteor.paraphrases import paraphrases
+from capcritic.reward_server.rewards.meteor.paraphrases import load_paraphrases
 
 pytestmark = pytest.mark.filterwarnings("ignore::capcritic.CapcriticWarning")
 # Stems, irregular forms, synonyms and phrases of one another, so that matches of every kind compete.
@@ -41,7 +41,7 @@ def assert_equal_to_the_jars(jar, captions, references):
 @pytest.mark.system
 @needs_java
 def test_on_text_as_models_write_it(jar):
-    texts = spaced_tokens_of_all([text.replace("|", "") for text in vlm_captions(90)], "ptb")
+    texts = spaced_tokens_batch([text.replace("|", "") for text in vlm_captions(90)], "ptb")
     references = [*zip(texts[30:60], texts[60:], strict=True), texts[:2], texts[:2]]
     assert assert_equal_to_the_jars(jar, [*texts[:30], texts[0], ""], references)[-2:] == [1, 0]
 
@@ -58,7 +58,7 @@ def test_on_real_captions(jar, coco):
     by_image = {}
     for row in json.loads(coco.read_text())["annotations"]:
         by_image.setdefault(row["image_id"], []).append(row["caption"])
-    images = [spaced_tokens_of_all(texts, "ptb") for texts in [*by_image.values()][:600]]
+    images = [spaced_tokens_batch(texts, "ptb") for texts in [*by_image.values()][:600]]
     assert_equal_to_the_jars(jar, [own[0] for own in images], [own[1:] for own in images])
 
 
@@ -69,11 +69,11 @@ def test_words_are_split_as_the_jar_splits_them():
         [*"ab Z5 s. ..,,--''`\"/&é中\xd7ж\u2019\u201c\u2013\xa0", "Mr", "No", "vs", "i.e", "pp"],
     )
     texts = ["".join(rng.choices(pieces, k=rng.randint(1, 12))) for _ in range(3000)]
-    command = ["java", "-Dfile.encoding=UTF-8", "-cp", coco_folder("meteor") / "meteor-1.5.jar"]
+    command = ["java", "-Dfile.encoding=UTF-8", "-cp", pycocoevalcap_folder("meteor") / "meteor-1.5.jar"]
     command += ["edu.cmu.meteor.util.Normalizer", "english", "true"]
     split = subprocess.run(command, input="\n".join([*texts, ""]), capture_output=True, encoding="utf-8").stdout
     pairs = zip(texts, split.lower().split("\n")[:-1], strict=True)
-    assert [(text, line) for text, line in pairs if english().words_of(text) != line.split()] == []
+    assert [(text, line) for text, line in pairs if english().normalize_and_split(text) != line.split()] == []
 
 
 def test_it_needs_no_java_and_is_a_reward_that_pays_for_ending(monkeypatch, tmp_path):
@@ -90,13 +90,13 @@ def test_it_needs_no_java_and_is_a_reward_that_pays_for_ending(monkeypatch, tmp_
 
 
 def test_a_damaged_index_is_built_again():
-    expected = paraphrases()
+    expected = load_paraphrases()
     (kept,) = (default_cache() / "meteor").iterdir()
     content = bytearray(kept.read_bytes())
     content[len(content) // 2] ^= 1
     kept.write_bytes(content)
-    paraphrases.cache_clear()
-    assert all((ours == theirs).all() for ours, theirs in zip(paraphrases(), expected, strict=True))
+    load_paraphrases.cache_clear()
+    assert all((ours == theirs).all() for ours, theirs in zip(load_paraphrases(), expected, strict=True))
     assert kept.read_bytes() != content
 
 
@@ -104,7 +104,7 @@ def test_endless_repetition_is_scored_up_to_a_limit(monkeypatch):
     assert (
         capcritic.evaluate(["the dog " * 100 + "x"], [["the dog " * 100]], metrics="meteor").scores["METEOR"] * 2 > 0.9
     )
-    monkeypatch.setattr(alignment, "_MOST_MATCHES", 10_000)
+    monkeypatch.setattr(alignment, "_MAX_MATCHES", 10_000)
     with pytest.raises(DataError, match="too many for METEOR"):
         capcritic.evaluate(["the dog " * 100 + "x"], [["the dog " * 100]], metrics="meteor")
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from oracle import pycocoevalcap_scores
 
 import capcritic
-from benchmarks.corpus import prepared_set
+from benchmarks.corpus import prepare_reference_set
 from capcritic.common.messages import ScoreItem, ScoreRequest
 from capcritic.embedder.serving.server import NO_MODELS
 from capcritic.reward_server.scoring.answers import score
@@ -35,7 +35,7 @@ def assert_equals_pycocoevalcap(references, captions):
 
 
 def rewards(references, captions, ended=True, **options):
-    known = prepared_set({str(n): texts for n, texts in enumerate(references)}, "whitespace", [*KEYS])
+    known = prepare_reference_set({str(n): texts for n, texts in enumerate(references)}, "whitespace", [*KEYS])
     items = [ScoreItem(image_id=str(n), captions=[text], ended=[ended]) for n, text in enumerate(captions)]
     options = {"rewards": dict.fromkeys(KEYS, 1.0)} | options
     return score(ScoreRequest(items=items, reference_set=known.name, **options), known, NO_MODELS).items

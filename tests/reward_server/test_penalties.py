@@ -2,14 +2,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.corpus import prepared_set
+from benchmarks.corpus import prepare_reference_set
 from capcritic.common.messages import ScoreRequest
 from capcritic.embedder.serving.server import NO_MODELS
 from capcritic.reward_server.scoring.answers import score
 
 
 def penalties(name, captions, tokenizer="ptb", **options):
-    references, items = prepared_set({"0": ["x"]}, tokenizer, [name]), [{"image_id": "0", "captions": captions}]
+    references, items = (
+        prepare_reference_set({"0": ["x"]}, tokenizer, [name]),
+        [{"image_id": "0", "captions": captions}],
+    )
     request = ScoreRequest(items=items, reference_set=None, rewards={name: 1}, **options)
     return score(request, references, NO_MODELS).items[0].rewards
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 from servers import wait_until
 
-from benchmarks.corpus import inline_backend, prepared_set
+from benchmarks.corpus import inline_backend, prepare_reference_set
 from capcritic.common.errors import RewardError, SettingError
 from capcritic.common.messages import CAPTION_BASELINES, ScoreItem, ScoreRequest
 from capcritic.embedder.serving.server import NO_MODELS
@@ -23,7 +23,7 @@ def sentences(rng, count):
 @pytest.fixture(scope="module")
 def references():
     rng = random.Random(0)
-    return prepared_set({str(image): sentences(rng, 5) for image in range(100)})
+    return prepare_reference_set({str(image): sentences(rng, 5) for image in range(100)})
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def connected(address, references, actors=2, **options):
 
     with closing(RayRewards(address, NO_MODELS, **options)) as pool:
         pool.add(pool.store(references))
-        wait_until(lambda: len(pool.dispatcher.roster.ready()) == actors)
+        wait_until(lambda: len(pool.dispatcher.membership.ready()) == actors)
         yield pool
 
 
@@ -111,7 +111,7 @@ def test_a_frozen_actors_work_goes_to_another_and_it_gets_no_more(scorers, refer
         try:
             assert pool.submit(asked).result() == inline(references, asked)
             assert frozen not in {process_id(pool) for _ in range(20)}
-            assert sorted(member.calls for member in pool.dispatcher.roster.ready()) == [0, 1]
+            assert sorted(member.calls for member in pool.dispatcher.membership.ready()) == [0, 1]
         finally:
             os.kill(frozen, signal.SIGCONT)
 
@@ -143,7 +143,7 @@ def test_actors_of_another_scorer_version_are_refused(scorers, references):
     with connected(replace(scorers.address, version=0), references, actors=0) as pool:
         with pytest.raises(RewardError, match=r"has scorer version \d+, and this capcritic has 0"):
             pool.submit(request(references)).result()
-        assert pool.dispatcher.roster.ready() == []
+        assert pool.dispatcher.membership.ready() == []
 
 
 @pytest.mark.parametrize(
@@ -159,5 +159,5 @@ def test_what_cannot_be_placed_is_an_error(pool, wanted, message):
     from capcritic.common.actors.placement import Placement
 
     with pytest.raises(SettingError, match=message):
-        Placement(*wanted).require_room()
-    Placement("learner", 1, gpus=1, gpu_optional=True).require_room(patience_seconds=5)
+        Placement(*wanted).require_resources()
+    Placement("learner", 1, gpus=1, gpu_optional=True).require_resources(resource_wait_seconds=5)

@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from capcritic.common.errors import StorageError
-from capcritic.reward_server.rewards.registry import BUILT_IN, set_tables
+from capcritic.reward_server.rewards.registry import BUILT_IN, per_set_settings
 from capcritic.reward_server.rewards.settings import with_settings
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.store import DiskStore
-from capcritic.reward_server.sets.stored_form import from_bytes, name_of, to_bytes
+from capcritic.reward_server.sets.stored_form import content_hash_name, from_bytes, to_bytes
 
 # Format version 1, as users have it on their disks and in their Redis.
 STORED = (
@@ -29,7 +29,7 @@ def by_id(data):
 
 
 def test_version_1_opens_and_keeps_its_name(tmp_path):
-    name = name_of(STORED)
+    name = content_hash_name(STORED)
     (tmp_path / f"{name}.set").write_bytes(STORED)
     (tmp_path / f"{name}.json").write_text(SUMMARY.replace("NAME", name))
     store = DiskStore(tmp_path)
@@ -38,10 +38,10 @@ def test_version_1_opens_and_keeps_its_name(tmp_path):
     assert (by_id(opened), opened.image_vectors.tolist()) == ({"a": ["läuft"], "b": ["x", "y"]}, [[1], [2]])
     as_released = {"variant": "similarity", "margin": 0.2, "unpaired": "mean", "bank": 128}
     similarity = with_settings(BUILT_IN["hinge"], as_released, "hinge")
-    again = CaptionSet.of(
+    again = CaptionSet.from_references(
         {"b": ["x", "y"], "a": ["läuft"]},
         "ptb",
-        settings=set_tables({"hinge": similarity}),
+        settings=per_set_settings({"hinge": similarity}),
         image_vectors=np.float32([[2], [1]]),
     )
     assert to_bytes(again) == STORED
@@ -49,29 +49,29 @@ def test_version_1_opens_and_keeps_its_name(tmp_path):
 
 def test_a_released_set_loses_its_markers_and_a_new_one_may_keep_them():
     marked = STORED.replace(b'"x"', b'"<start> x <end>"')
-    assert from_bytes(name_of(marked), marked).references[1] == ["x", "y"]
-    kept = to_bytes(CaptionSet.of({"a": ["<start> x"], "b": ["y"]}, "ptb"))
-    assert from_bytes(name_of(kept), kept).references[0] == ["<start> x"]
+    assert from_bytes(content_hash_name(marked), marked).references[1] == ["x", "y"]
+    kept = to_bytes(CaptionSet.from_references({"a": ["<start> x"], "b": ["y"]}, "ptb"))
+    assert from_bytes(content_hash_name(kept), kept).references[0] == ["<start> x"]
 
 
 def test_a_damaged_or_later_set_is_an_error():
     with pytest.raises(StorageError, match="damaged"):
-        from_bytes(name_of(STORED), STORED[:-4])
+        from_bytes(content_hash_name(STORED), STORED[:-4])
     later = STORED.replace(b'version":1', b'version":4')
     with pytest.raises(StorageError, match="Upgrade"):
-        from_bytes(name_of(later), later)
+        from_bytes(content_hash_name(later), later)
 
 
 def test_only_a_set_with_columns_is_of_version_3():
     references = {"b": ["x"], "a": ["y"]}
-    stored = to_bytes(CaptionSet.of(references, columns={"tags": [["dog"], None]}))
-    opened = from_bytes(name_of(stored), stored)
+    stored = to_bytes(CaptionSet.from_references(references, columns={"tags": [["dog"], None]}))
+    opened = from_bytes(content_hash_name(stored), stored)
     assert dict(zip(opened.ids, opened.columns["tags"], strict=True)) == {"a": None, "b": ["dog"]}
-    assert b'"format_version":3' in stored and b'"format_version":1' in to_bytes(CaptionSet.of(references))
+    assert b'"format_version":3' in stored and b'"format_version":1' in to_bytes(CaptionSet.from_references(references))
 
 
 @given(st.dictionaries(st.text(), st.lists(st.text(), min_size=1, max_size=3), min_size=1, max_size=4))
 def test_any_text_is_stored_whole(references):
-    stored = to_bytes(CaptionSet.of(references, "unicode", settings={"hinge": {"margin": 0.5}}))
-    opened = from_bytes(name_of(stored), stored)
+    stored = to_bytes(CaptionSet.from_references(references, "unicode", settings={"hinge": {"margin": 0.5}}))
+    opened = from_bytes(content_hash_name(stored), stored)
     assert (by_id(opened), opened.tokenizer, opened.settings) == (references, "unicode", {"hinge": {"margin": 0.5}})

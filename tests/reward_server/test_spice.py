@@ -33,7 +33,7 @@ def spice_folder(tmp_path, monkeypatch):
     )
     (tmp_path / "java").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr(spice, "coco_folder", lambda name: tmp_path)
+    monkeypatch.setattr(spice, "pycocoevalcap_folder", lambda name: tmp_path)
     return tmp_path
 
 

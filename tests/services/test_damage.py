@@ -9,7 +9,7 @@ from tiny_chat import save_chat_model
 
 import capcritic
 from capcritic.common.errors import StorageError
-from capcritic.learner.training.checkpoints import Checkpoints
+from capcritic.learner.training.checkpoints import CheckpointStore
 
 OFTEN = ("checkpoint.every_seconds=0", "xe.epochs=1", "rl.steps=8")
 
@@ -26,7 +26,7 @@ def zero_4_kib(path, share):
 def runs(scenes, tmp_path_factory):
     """A run that was stopped with two checkpoints of RL, and the same run unbroken."""
     folder = tmp_path_factory.mktemp("runs")
-    save = Checkpoints.save
+    save = CheckpointStore.save
 
     def save_and_stop(checkpoints, checkpoint):
         save(checkpoints, checkpoint)
@@ -34,7 +34,7 @@ def runs(scenes, tmp_path_factory):
             raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Checkpoints, "save", save_and_stop)
+        patch.setattr(CheckpointStore, "save", save_and_stop)
         train(scenes, folder / "stopped", *OFTEN)
     train(scenes, folder / "unbroken", *OFTEN)
     return folder

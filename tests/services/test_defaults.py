@@ -11,12 +11,12 @@ from resolving import resolved
 from runs import invoke, metrics, record, train
 
 import capcritic
-from capcritic.common.caption_stats import repeated_share
+from capcritic.common.caption_stats import repeated_bigram_fraction
 from capcritic.common.dataset import Example
 from capcritic.common.errors import SettingError
 from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.saved_model import find_model
-from capcritic.services.recipes import Recipe, differences, upgraded
+from capcritic.services.recipes import Recipe, recipe_differences, upgrade_stored_recipe
 from capcritic.services.train.data import DataPaths, TrainingData, read_all
 from capcritic.services.train.recipe_inputs import measure_training
 
@@ -91,10 +91,10 @@ def test_a_reward_that_teaches_loops_gets_a_kl_term(scenes, finished_run, text_e
 def test_a_run_that_began_without_that_kl_term_goes_on_without_it():
     stored = Recipe().model_dump(mode="json")
     stored["rl"]["rewards"] = {"chrf": 1.0}
-    assert upgraded(stored, resumed=True)["rl"]["kl_weight"] is None
+    assert upgrade_stored_recipe(stored, resumed=True)["rl"]["kl_weight"] is None
     del stored["hinge"]["own_pooling"]  # As 4f47a85 stored it.
-    assert upgraded(stored, resumed=True)["rl"]["kl_weight"] == 0
-    assert upgraded(stored, resumed=False)["rl"]["kl_weight"] is None
+    assert upgrade_stored_recipe(stored, resumed=True)["rl"]["kl_weight"] == 0
+    assert upgrade_stored_recipe(stored, resumed=False)["rl"]["kl_weight"] is None
 
 
 def test_a_small_set_gets_enough_steps_whole_sentences_and_an_early_end(scenes, tmp_path, capsys):
@@ -105,7 +105,7 @@ def test_a_small_set_gets_enough_steps_whole_sentences_and_an_early_end(scenes, 
     assert 100 < stages["xe"]["steps"] <= 250 and stages["rl"]["steps"] <= stages["rl"]["best_step"] + 80
     for row in predicted(run, "val") + predicted(run, "val", "rl"):
         words = row["caption"].split()
-        assert len(words) > 1 and repeated_share(words) < 0.3 and words[-1] not in ("a", "and", "the", "on")
+        assert len(words) > 1 and repeated_bigram_fraction(words) < 0.3 and words[-1] not in ("a", "and", "the", "on")
 
     train(data, run, *TINY, recipe=None)
     assert "is finished" in capsys.readouterr().err
@@ -133,8 +133,8 @@ def test_flickr8k_keeps_its_recipe(flickr8k, tmp_path):
     recipe = resolved()
     chosen = resolved(training=measure_training(data, "simple", None, 1, torch.device("cpu")))
     on_a_gpu = resolved(training=measure_training(data, "simple", None, 1, torch.device("cuda")))
-    assert differences(recipe, on_a_gpu).keys() == {"xe.patience", "rl.patience", "xe.validate_every"}
-    assert differences(on_a_gpu, chosen).keys() == {"encoder.precision"}
+    assert recipe_differences(recipe, on_a_gpu).keys() == {"xe.patience", "rl.patience", "xe.validate_every"}
+    assert recipe_differences(on_a_gpu, chosen).keys() == {"encoder.precision"}
     assert chosen.xe.validate_every == 235  # An epoch, as without it.
 
 

@@ -15,7 +15,7 @@ from capcritic.client import RewardClient
 from capcritic.common.dataset import Example
 from capcritic.common.photos import Photo
 from capcritic.common.readers.examples import read_examples
-from capcritic.services.report.judge import Judge, judged_groups
+from capcritic.services.report.judge import RetrievalJudge, retrieval_groups
 
 
 def length(captions, **_):
@@ -122,12 +122,14 @@ def test_a_caption_finds_the_photo_that_image_match_rewards_it_most_for(scenes, 
     # Each photo gets a caption that fits it best, where there is one.
     by_photo = {photo: caption for caption, photo in zip(captions, best, strict=True)}
     written = [by_photo.get(row, captions[0]) for row in range(len(paths))]
-    found = Judge(judges["image_match"], "cpu", tmp_path).finds(written, [*map(Photo.of, paths)])
-    assert {*judged_groups(len(paths))[0][found == 1].tolist()} == by_photo.keys() and 0 < found.sum() < len(paths)
+    found = RetrievalJudge(judges["image_match"], "cpu", tmp_path).retrieval_hits(
+        written, [*map(Photo.from_file, paths)]
+    )
+    assert {*retrieval_groups(len(paths))[0][found == 1].tolist()} == by_photo.keys() and 0 < found.sum() < len(paths)
 
 
 def test_large_splits_are_judged_among_500():
-    assert [[*map(len, judged_groups(count))] for count in (1, 500, 1000, 5000)] == [[1], [500], *[[500, 500]] * 2]
+    assert [[*map(len, retrieval_groups(count))] for count in (1, 500, 1000, 5000)] == [[1], [500], *[[500, 500]] * 2]
 
 
 def test_a_server_takes_the_references_of_a_run_that_begins_later(scenes, tmp_path):

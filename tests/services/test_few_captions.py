@@ -108,7 +108,7 @@ def train_on_length(bare, model, run, **settings):
 
 
 def test_without_xe_the_limit_is_fitted_to_what_the_model_writes(bare, wordy_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(length_probe, "LONGEST_FITTED", 60)
+    monkeypatch.setattr(length_probe, "MAX_FITTED_LENGTH", 60)
     train_on_length(bare, wordy_model, tmp_path / "run")
     assert 40 < record(tmp_path / "run")["recipe"]["decoding"]["max_length"] <= 60
     assert record(tmp_path / "run")["recipe"]["rl"]["micro_batches"] == 2, "longer captions take no more memory"

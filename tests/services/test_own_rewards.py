@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from runs import CAPCRITIC, metrics, outcome, record, train, train_arguments
 
-from benchmarks.corpus import prepared_set
+from benchmarks.corpus import prepare_reference_set
 from capcritic.common.errors import CapcriticError, RewardError
 from capcritic.common.messages import ScoreItem, ScoreRequest
 from capcritic.embedder.serving.server import NO_MODELS
@@ -113,7 +113,7 @@ def test_a_run_goes_on_once_the_function_is_mended(own, tmp_path, capsys):
 
 
 def test_a_request_cannot_name_a_function():
-    references = prepared_set({"1": ["a dog"]})
+    references = prepare_reference_set({"1": ["a dog"]})
     items = [ScoreItem(image_id="1", captions=["a"])]
     with pytest.raises(RewardError, match="no reward 'json:dumps'"):
         score(

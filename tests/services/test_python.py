@@ -17,7 +17,7 @@ import capcritic
 from capcritic.client import RequestError
 from capcritic.common.errors import SettingError
 from capcritic.reward_server.rewards.registry import BUILT_IN
-from capcritic.reward_server.rewards.traits import traits_of
+from capcritic.reward_server.rewards.traits import get_traits
 
 pytestmark = pytest.mark.filterwarnings("ignore::capcritic.CapcriticWarning")
 GUESSES = {item["image_id"]: item["captions"][0] for item in items(120)}
@@ -29,7 +29,7 @@ def scorer():
 
 
 def test_every_reward_is_a_metric_with_the_same_number(text_encoder, judges):
-    names = [name for name, each in BUILT_IN.items() if not (traits_of(each).metric_only or each.models)] + ["hinge"]
+    names = [name for name, each in BUILT_IN.items() if not (get_traits(each).metric_only or each.models)] + ["hinge"]
     hinge = {"encoder": text_encoder}
     result = capcritic.evaluate(GUESSES, REFERENCES, metrics=names, hinge=hinge)
     by_key = capcritic.Scorer(REFERENCES, list(result.scores), hinge=hinge).details(

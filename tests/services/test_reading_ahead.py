@@ -25,8 +25,8 @@ from capcritic.services.train.backends import BackendPlan
 @pytest.mark.parametrize("name", ["hinge", "soft_match", "image_match"])
 def test_only_the_caption_is_left_to_compute(name, judges, text_encoder, scenes, tmp_path):
     rng, misses = random.Random(0), []
-    data = CaptionSet.of({str(image): [". ".join(sentences(rng, 2)).title()] * 2 for image in range(6)})
-    data = replace(data, photos=[*map(Photo.of, sorted(scenes.parent.rglob("*.png"))[:6])])
+    data = CaptionSet.from_references({str(image): [". ".join(sentences(rng, 2)).title()] * 2 for image in range(6)})
+    data = replace(data, photos=[*map(Photo.from_file, sorted(scenes.parent.rglob("*.png"))[:6])])
     rewards = find_rewards([name], {name: judges.get(name) or {"encoder": text_encoder, "sample": 2, "bank": 2}})
     plan = ServerPlan([*rewards.values()], shared=tmp_path)
     for model, inputs in rewards[name].recurring(data):
@@ -53,7 +53,7 @@ def test_train_reads_the_references_during_xe(scenes, judges, tmp_path, monkeypa
 
     monkeypatch.setattr(WordVectors, "encode_words", lambda self, given: read.extend(given) or encode(self, given))
     monkeypatch.setattr(pipeline.Pipeline, "_train_xe", slow_xe)
-    monkeypatch.setattr(BackendPlan, "runs_models_on_our_cores", False)
+    monkeypatch.setattr(BackendPlan, "models_share_learner_cpu", False)
     flags = flags_of({"soft_match": judges["soft_match"]})
     train(scenes, tmp_path / "run", "rl.rewards={soft_match=1}", "rl.steps=1", f"--cache={tmp_path}", *flags)
     assert during_xe and [*(tmp_path / "vectors-v1").iterdir()]

@@ -14,7 +14,7 @@ from runs import invoke, metrics, record, train
 import capcritic
 from capcritic.common.errors import CapcriticError
 from capcritic.services.report.charts import build_charts
-from capcritic.services.report.history import History
+from capcritic.services.report.history import RunHistory
 from capcritic.services.report.layout import Axis
 
 HOSTILE = "<script>document.title='ran'</script> \"><img src=x onerror=alert(1)> {{ 7 * 7 }} " + "long" * 40
@@ -88,7 +88,7 @@ def test_the_page_shows_scores_times_100_and_says_so_once(finished_run):
     ],
 )
 def test_only_the_curves_of_validation_scores_are_scaled(finished_run, stage, name, title, factor):
-    run = History(finished_run, "")
+    run = RunHistory(finished_run, "")
     charts = {(chart.stage, chart.title): chart for chart in build_charts([run])}
     chart = charts[stage, title]
     expected_heights = [chart.y.position(factor * value) for _, value in run.curve(stage, name)]
@@ -144,7 +144,7 @@ def test_the_gallery_has_the_largest_changes(finished_run, scenes, tmp_path):
 
 
 def test_the_time_adds_up(finished_run):
-    seconds, lines = History(finished_run, "").seconds, metrics(finished_run)
+    seconds, lines = RunHistory(finished_run, "").seconds, metrics(finished_run)
     assert seconds["XE steps"] == pytest.approx(sum(x.get("step_seconds", 0) for x in lines if x["stage"] == "xe"))
     assert seconds.keys() >= {"Image features", "RL steps, including rewards", "Validation", "Final predictions"}
     in_the_stages = seconds["XE steps"] + seconds["RL steps, including rewards"] + seconds["Validation"]
@@ -152,7 +152,7 @@ def test_the_time_adds_up(finished_run):
 
 
 def test_waiting_for_rewards_is_shown_only_if_they_were_computed_elsewhere(finished_run):
-    run = History(finished_run, "")
+    run = RunHistory(finished_run, "")
     inline = run.seconds
     assert "Waiting for rewards" not in inline
 

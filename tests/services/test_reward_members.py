@@ -92,7 +92,7 @@ def test_in_train(scenes, tmp_path, capsys, monkeypatch):
     assert not (tmp_path / "refused").exists()
 
     # Reading ahead is skipped where it would take the learner's own cores.
-    monkeypatch.setattr(BackendPlan, "runs_models_on_our_cores", False)
+    monkeypatch.setattr(BackendPlan, "models_share_learner_cpu", False)
     EVENTS.clear()
     run = capcritic.train(scenes, out=tmp_path / "run", rewards={Everything(word="red"): 1, Fitted: 0}, **options)
 

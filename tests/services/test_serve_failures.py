@@ -11,7 +11,7 @@ import pytest
 from captions import COMPILED, REFERENCES, items, rewards_of
 from servers import Service, free_port, wait_until
 
-from benchmarks.corpus import prepared_set
+from benchmarks.corpus import prepare_reference_set
 from capcritic.client import DeadlineError, RequestError, RewardClient
 from capcritic.common.errors import RewardError
 from capcritic.common.messages import ScoreRequest
@@ -41,7 +41,7 @@ def on_ray(references_file, hinge_flags, tmp_path_factory):
 def test_rewards_are_the_same_alone_batched_inline_through_ray_and_over_http(service, on_ray, text_encoder):
     hinge = find_rewards(["hinge"], {"hinge": {"encoder": text_encoder, "layers": 2}})
     embedder = ModelServer(ServerPlan([*hinge.values()]))
-    references = prepared_set(REFERENCES, "ptb", COMPILED)
+    references = prepare_reference_set(REFERENCES, "ptb", COMPILED)
     references = references.with_rewards(prepare_set(references.data, hinge, embedder).rewards)
     asked = [item | {"ended": [True, False, True]} for item in items(70)]
     with_references = [item | {"references": REFERENCES[item["image_id"]]} for item in asked]

@@ -18,7 +18,7 @@ import pytest
 from captions import COMPILED, REFERENCES, items, rewards_of
 from servers import Service, free_port, wait_until
 
-from benchmarks.corpus import prepared_set
+from benchmarks.corpus import prepare_reference_set
 from capcritic.client import RequestError, RewardClient
 from capcritic.common.deadline import Deadline, check_deadline
 from capcritic.common.messages import ScoreRequest
@@ -55,7 +55,7 @@ def odd_requests(count):
 @pytest.mark.parametrize("score_in_event_loop", [True, False])
 def test_batched_requests_get_their_own_answers_and_a_wrong_one_fails_alone(score_in_event_loop, monkeypatch):
     monkeypatch.setattr(request_batching, "_MAX_SECONDS_IN_EVENT_LOOP", 60)
-    data, sizes, requests = prepared_set(REFERENCES, "ptb", COMPILED), [], [*odd_requests(150)]
+    data, sizes, requests = prepare_reference_set(REFERENCES, "ptb", COMPILED), [], [*odd_requests(150)]
 
     def scorer(request):
         sizes.append(len(request.items))
@@ -75,7 +75,7 @@ def test_batched_requests_get_their_own_answers_and_a_wrong_one_fails_alone(scor
 
 @pytest.mark.parametrize("score_in_event_loop", [True, False])
 def test_slow_work_leaves_the_event_loop_and_one_callers_deadline_is_no_others(score_in_event_loop):
-    data, finished_in = prepared_set(REFERENCES, "ptb"), set()
+    data, finished_in = prepare_reference_set(REFERENCES, "ptb"), set()
 
     def slow_scorer(request):
         time.sleep(0.3)

@@ -11,12 +11,12 @@ from captions import REFERENCES, items, rewards_of
 from servers import Service
 
 import capcritic
-from benchmarks.corpus import prepared_set
+from benchmarks.corpus import prepare_reference_set
 from capcritic.client import RequestError, RewardClient
 from capcritic.reward_server.evaluation.evaluator import Evaluator
 from capcritic.reward_server.http.bodies import EvaluateRequest
 from capcritic.reward_server.http.catalog import LoadedSet
-from capcritic.reward_server.http.core import evaluate_corpus
+from capcritic.reward_server.http.reward_service import evaluate_corpus
 from capcritic.reward_server.sets import caption_set
 
 SETS = [{"a": [f"a {animal} runs"], "b": ["a bird flies"]} for animal in ("dog", "cat", "cow")]
@@ -63,7 +63,7 @@ def test_a_set_keeps_its_label_and_its_time(references_file, tmp_path):
 
 
 def test_frozen_frequencies_are_not_built_again(monkeypatch):
-    stored = LoadedSet(prepared_set(REFERENCES, "ptb"), REFERENCES, None, 0)
+    stored = LoadedSet(prepare_reference_set(REFERENCES, "ptb"), REFERENCES, None, 0)
     predictions = {image: REFERENCES[image][0][:-9] for image in ("7", "30")}
     with pytest.warns(capcritic.CapcriticWarning):
         expected = capcritic.evaluate(predictions, REFERENCES, idf=REFERENCES)
@@ -71,7 +71,7 @@ def test_frozen_frequencies_are_not_built_again(monkeypatch):
     monkeypatch.setattr(caption_set, "count_ngrams", lambda texts, ends: sizes.append(len(ends)) or count(texts, ends))
     for tokenizer in ("ptb", "ptb", "simple", "simple"):
         request = EvaluateRequest(predictions=predictions, frozen_idf=True)
-        answer = evaluate_corpus(request, stored, Evaluator.of(None, {}, tokenizer=tokenizer), True)
+        answer = evaluate_corpus(request, stored, Evaluator.from_metrics(None, {}, tokenizer=tokenizer), True)
         assert tokenizer != "ptb" or (answer.scores, answer.signature) == (expected.scores, expected.signature)
     assert sizes == [8, 8, 8, 4 * len(REFERENCES), 8] and "covers 2 of the 120" in answer.warnings[0]
 

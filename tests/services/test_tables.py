@@ -15,7 +15,7 @@ from tiny_text import sentences
 
 from capcritic.common.errors import SettingError, StorageError
 from capcritic.common.readers.examples import read_examples
-from capcritic.reward_server.evaluation.standings import holm
+from capcritic.reward_server.evaluation.standings import holm_correction
 
 NAMES = ["=SUM(A1) | *x* _y_", r"[1] \input{/x} 100% & $#^~", "<script>alert(1)</script>\n`z`", "www.a.b http://c.d"]
 NAMED = [f"--name={name}" for name in NAMES]
@@ -38,7 +38,9 @@ def printed(capsys):
 
 
 def test_holms_correction():
-    assert holm([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02]) and holm([0.7, 0.6]) == [1, 1]
+    assert holm_correction([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02]) and holm_correction(
+        [0.7, 0.6]
+    ) == [1, 1]
 
 
 def test_each_system_has_its_own_scores_and_is_tested_against_the_first(files, printed):

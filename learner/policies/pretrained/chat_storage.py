@@ -13,7 +13,14 @@ from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
 from capcritic.embedder.devices import autocast, uses_bf16
-from capcritic.embedder.pretrained import load_part, load_weights, loading, located, quiet, weights_digest
+from capcritic.embedder.pretrained import (
+    load_pretrained_component,
+    load_weights,
+    loading_model,
+    silence_transformers,
+    split_revision,
+    weights_digest,
+)
 from capcritic.learner.policies.pretrained.chat_captioner import ChatCaptioner
 from capcritic.learner.policies.pretrained.chat_prompt import Conversation, ReplyVocabulary
 from capcritic.learner.policies.pretrained.chat_vision import ChatVisionTower, set_image_options
@@ -67,7 +74,7 @@ class ChatModel:
         """Saves the adapter, or the whole model if it has none, with the processor and the generation settings."""
         model = self.captioner.model
         model.generation_config = build_generation_config(self.captioner.vocabulary, decoding)
-        with quiet():
+        with silence_transformers():
             if self.lora:
                 self.lora.save_pretrained(folder, save_embedding_layers=False)
                 (folder / "README.md").unlink()  # peft writes an empty model card.
@@ -78,7 +85,7 @@ class ChatModel:
 
     def load_adapter_weights(self, folder: Path) -> None:
         """Replaces the adapter's weights with those that are saved in `folder`."""
-        with loading(f"'{folder}'", "a captioner"):
+        with loading_model(f"'{folder}'", "a captioner"):
             import peft
 
             weights = safetensors.torch.load_file(folder / _ADAPTER_WEIGHTS_FILE)
@@ -97,20 +104,20 @@ class ChatModel:
 
 def load_chat(name: str, settings: ModelSettings) -> ChatModel:
     """Loads a full chat model, and adds a new adapter if the settings have a `lora_rank`."""
-    with loading(f"'{name}'", "a captioner"):
+    with loading_model(f"'{name}'", "a captioner"):
         return _load(name, settings, processor_name=name, adapter=None)
 
 
 def load_adapted(folder: Path, settings: ModelSettings, base_digest: str | None) -> ChatModel:
     """Loads a saved adapter and the base model that it names, whose weights must still have `base_digest`."""
     config_path = folder / _ADAPTER_CONFIG_FILE
-    with loading(f"'{folder}'", "a captioner"):
+    with loading_model(f"'{folder}'", "a captioner"):
         adapter = _AdapterConfig.model_validate_json(config_path.read_bytes())
 
     base_name = adapter.base_model_name_or_path
     if adapter.revision:
         base_name += f"@{adapter.revision}"
-    with loading(f"'{base_name}', which {config_path} names,", "the adapter's base model"):
+    with loading_model(f"'{base_name}', which {config_path} names,", "the adapter's base model"):
         chat_model = _load(base_name, settings, processor_name=str(folder), adapter=adapter)
         if chat_model.base_digest != base_digest:
             raise ValueError("its weights are not those that the adapter was trained on")
@@ -120,7 +127,7 @@ def load_adapted(folder: Path, settings: ModelSettings, base_digest: str | None)
 
 
 def _load(name: str, settings: ModelSettings, *, processor_name: str, adapter: _AdapterConfig | None) -> ChatModel:
-    processor = load_part(transformers.AutoProcessor, processor_name)
+    processor = load_pretrained_component(transformers.AutoProcessor, processor_name)
     conversation = Conversation(processor, settings.prompt.strip())
     set_image_options(processor, settings.image_options)
 
@@ -164,7 +171,7 @@ def _new_adapter_config(model: Any, name: str, rank: int) -> _AdapterConfig:
         base_name = str(Path(name).resolve())
         commit = None
     else:
-        base_name, hub_options = located(name)
+        base_name, hub_options = split_revision(name)
         config_file = transformers.utils.cached_file(base_name, "config.json", **hub_options)
         commit = Path(str(config_file)).parent.name
 
@@ -186,7 +193,7 @@ def check_incremental_decoding(chat_model: ChatModel, name: str) -> None:
     """
     captioner = chat_model.captioner
     tower = chat_model.tower
-    with loading(f"'{name}'", "a captioner"), autocast(captioner.device):
+    with loading_model(f"'{name}'", "a captioner"), autocast(captioner.device):
         inputs = tower.preprocess(Image.new("RGB", (96, 64), "teal"))
         words = captioner.vocabulary.encode("a big dog")[:-1]
         state = captioner.encode(tower.collate([tower.encode_image(inputs) | tower.prompt_inputs(inputs)]))

@@ -14,7 +14,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from capcritic.embedder.devices import autocast, uses_bf16
 from capcritic.embedder.images.record_cache import Record
-from capcritic.embedder.pretrained import fingerprint_of
+from capcritic.embedder.pretrained import model_fingerprint
 from capcritic.learner.policies.captioner import Features
 
 # In a photo's cached record, the names of the vision tower's outputs begin with this.
@@ -61,7 +61,7 @@ class ChatVisionTower:
         text_weight_ids = {id(weight) for weight in text_weights}
         vision_weights = nn.ParameterList(weight for weight in model.parameters() if id(weight) not in text_weight_ids)
         vision_weights.config = model.config
-        self._fingerprint = fingerprint_of(vision_weights, processor.image_processor.to_json_string())
+        self._fingerprint = model_fingerprint(vision_weights, processor.image_processor.to_json_string())
 
     def fingerprint(self) -> str:
         """Returns a digest of the vision encoder's weights, and of the settings that shape its output."""

@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from capcritic.embedder.pretrained import loading, located, require_whole_model
+from capcritic.embedder.pretrained import loading_model, reject_peft_adapter, split_revision
 
 _USE_TRL = "Train it with TRL, and give that capcritic's rewards through capcritic.adapters.TrlReward."
 
@@ -129,12 +129,12 @@ def detect_family(name: str) -> type[Family] | None:
 
     Raises `ValueError` for a model that cannot be trained.
     """
-    source, hub_options = located(name)
+    source, hub_options = split_revision(name)
     config, _ = transformers.PreTrainedConfig.get_config_dict(source, **hub_options)
     model_type = config.get("model_type")
     architectures = config.get("architectures") or []
     if model_type is None:
-        require_whole_model(name)
+        reject_peft_adapter(name)
         raise ValueError("it has no config.json with a model_type")
 
     if model_type in FAMILIES:
@@ -158,7 +158,7 @@ def detect_family(name: str) -> type[Family] | None:
 
 def is_chat_model(name: str) -> bool:
     """Returns whether the model is a chat model. Raises `SettingError` for a model that cannot be trained."""
-    with loading(f"'{name}'", "a captioner"):
+    with loading_model(f"'{name}'", "a captioner"):
         return detect_family(name) is None
 
 

@@ -9,7 +9,13 @@ from PIL import Image
 from torch import Tensor, nn
 
 from capcritic.embedder.images.backbone import EncoderDescription, ImageEncoder
-from capcritic.embedder.pretrained import fingerprint_of, load_part, load_weights, loading, quiet
+from capcritic.embedder.pretrained import (
+    load_pretrained_component,
+    load_weights,
+    loading_model,
+    model_fingerprint,
+    silence_transformers,
+)
 from capcritic.learner.policies.pretrained.families import Family, PassThroughTower, detect_family
 from capcritic.learner.policies.pretrained.subwords import SubwordVocabulary
 from capcritic.learner.policies.pretrained.text_decoder import PretrainedCaptioner
@@ -35,19 +41,19 @@ class ImageTower(ImageEncoder):
         return self.backbone(pixel_values=pixels).last_hidden_state
 
     def fingerprint(self) -> str:
-        return fingerprint_of(self.backbone, self.processor.to_json_string())
+        return model_fingerprint(self.backbone, self.processor.to_json_string())
 
 
 def load_captioner_and_tower(name: str, settings: ModelSettings) -> tuple[PretrainedCaptioner, ImageTower]:
     """Loads a model that is not a chat model, and takes its vision tower out, so that its features can be cached."""
-    with loading(f"'{name}'", "a captioner"):
+    with loading_model(f"'{name}'", "a captioner"):
         family_class = detect_family(name)
         assert family_class is not None
         if settings.lora_rank or settings.image_options:
             raise ValueError("model.lora_rank and model.image_options are for chat models, and it is none")
 
-        processor = load_part(transformers.AutoImageProcessor, name)
-        hf_tokenizer = load_part(transformers.AutoTokenizer, name)
+        processor = load_pretrained_component(transformers.AutoImageProcessor, name)
+        hf_tokenizer = load_pretrained_component(transformers.AutoTokenizer, name)
         # If the tokenizer's files are missing, transformers makes one up that has only special tokens.
         if len(hf_tokenizer) <= len(hf_tokenizer.all_special_ids):
             raise ValueError("it has no tokenizer. Save one into its folder with save_pretrained")
@@ -119,7 +125,7 @@ def save_full_model(
     tower_path = captioner.family.tower_path
     model.set_submodule(tower_path, tower.backbone)
     try:
-        with quiet():
+        with silence_transformers():
             for component in (model, vocabulary.hf_tokenizer, tower.processor):
                 component.save_pretrained(folder)
     finally:

@@ -25,7 +25,7 @@ class TransformersCaptioner(Captioner):
 
     parallel_forward = True
     standardizes = False
-    beams_at_once = 48  # Each beam has its own keys and values for every patch of its image: 42 MB in BLIP.
+    evaluation_beams = 48  # Each beam has its own keys and values for every patch of its image: 42 MB in BLIP.
     vocabulary: SubwordVocabulary
     _swapped_columns: Tensor
 
@@ -111,7 +111,7 @@ class PretrainedCaptioner(TransformersCaptioner):
         self.family = family
         self.register_buffer("_prompt_ids", torch.tensor(vocabulary.prompt_ids), persistent=False)
         max_positions = getattr(family.decoder.config, "max_position_embeddings", math.inf)
-        self.longest_caption = max_positions + 1 - len(vocabulary.prompt_ids)
+        self.max_caption_tokens = max_positions + 1 - len(vocabulary.prompt_ids)
 
     @property
     def decoder(self) -> Any:

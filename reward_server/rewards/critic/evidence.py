@@ -10,7 +10,7 @@ import numpy as np
 
 from capcritic.common.deadline import check_deadline
 from capcritic.common.errors import RequestError
-from capcritic.common.sentences import Sentence, sentences_in, sentences_to_judge
+from capcritic.common.sentences import Sentence, sentences_to_judge, split_sentences
 from capcritic.embedder.judges import InferenceModel, WordModel
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.rewards.base import Batch
@@ -75,12 +75,14 @@ class Amounts(NamedTuple):
     """The amount of text that the references contradict."""
 
 
-def gather(batch: Batch, rows: range, encoder: WordModel, classifier: InferenceModel | None) -> list[Evidence | None]:
+def gather_evidence(
+    batch: Batch, rows: range, encoder: WordModel, classifier: InferenceModel | None
+) -> list[Evidence | None]:
     """Returns the evidence for the captions in `rows` of the batch. A caption that has no words gets None."""
     images = batch.numbers[rows].tolist()
     split_caption = cache(sentences_to_judge)  # An image's sampled captions are often identical.
     captions = [split_caption(batch.captions[row]) for row in rows]
-    split_reference = cache(sentences_in)  # Images can share references.
+    split_reference = cache(split_sentences)  # Images can share references.
     references = {image: _split_references(batch, image, split_reference) for image in dict.fromkeys(images)}
 
     embeddings = _embed_sentences(captions, chain.from_iterable(references.values()), encoder, batch.models)
@@ -151,7 +153,7 @@ def _classify_sentences(
     return np.split(probabilities, caption_ends[:-1])
 
 
-def amounts_of(evidence: Evidence | None) -> list[float]:
+def compute_amounts(evidence: Evidence | None) -> list[float]:
     """Returns one caption's amounts, in the order of the fields of `Amounts`. All are 0 for a caption without words."""
     if evidence is None:
         return [0.0] * len(Amounts._fields)

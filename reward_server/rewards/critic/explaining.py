@@ -21,7 +21,7 @@ _MIN_RELATIVE_WORD_WEIGHT = 0.9
 _MAX_MISSING_WORDS = 20
 
 
-def explanation_of(text: str, evidence: Evidence | None, references: list[str]) -> Explanation:
+def explain_caption(text: str, evidence: Evidence | None, references: list[str]) -> Explanation:
     """Explains the score of the caption `text`. `references` are its image's references that have at least one word."""
     if evidence is None:
         return Explanation(caption=text, missing_sentences=references)
@@ -45,7 +45,7 @@ def _find_unsupported_words(text: str, evidence: Evidence) -> list[Excerpt]:
         unsupported = [word for word in unsupported if not is_entailed[caption.word_sentences[word]]]
 
     spans = list(chain.from_iterable(sentence.spans for sentence in caption.sentences))
-    return [Excerpt.of(text, spans[word], support[word]) for word in unsupported]
+    return [Excerpt.from_span(text, spans[word], support[word]) for word in unsupported]
 
 
 def _find_unsupported_sentences(text: str, evidence: Evidence) -> list[Excerpt]:
@@ -54,7 +54,7 @@ def _find_unsupported_sentences(text: str, evidence: Evidence) -> list[Excerpt]:
         support = np.minimum(support, evidence.nli_probabilities @ _SUPPORT_BY_NLI_LABEL)
 
     unsupported = np.flatnonzero(support < _SENTENCE_MATCH_THRESHOLD).tolist()
-    return [Excerpt.of(text, evidence.caption.sentences[index].span, support[index]) for index in unsupported]
+    return [Excerpt.from_span(text, evidence.caption.sentences[index].span, support[index]) for index in unsupported]
 
 
 def _find_missing_words(evidence: Evidence) -> list[str]:

@@ -8,7 +8,7 @@ from capcritic.reward_server.rewards.critic.evidence import Amounts
 from capcritic.reward_server.rewards.critic.matching import Floats
 
 # The `coverage_weight` at which coverage and faithfulness count equally.
-EVEN = 0.5
+EVEN_COVERAGE_WEIGHT = 0.5
 # This is not fitted, because none of the captions that people judged has a loop.
 _REPEAT_COST = 2
 # Text in a random order keeps at least this fraction of its coverage for each of `order` and `direction`. If it kept
@@ -58,7 +58,7 @@ class Judgment(NamedTuple):
     """The weighted amount of text that the references do not support."""
 
     @classmethod
-    def of(cls, amounts: Amounts, constants: Constants) -> "Judgment":
+    def from_amounts(cls, amounts: Amounts, constants: Constants) -> "Judgment":
         """Weighs the amounts with the constants."""
         word_weight = 1 - constants.meaning - constants.phrasing
         coverage = constants.meaning * amounts.meaning_covered + constants.phrasing * amounts.phrases_covered
@@ -77,13 +77,13 @@ class Judgment(NamedTuple):
         """The coverage, divided by the sum of the coverage and the unsupported total."""
         return self.score(coverage_weight=0)
 
-    def score(self, coverage_weight: float = EVEN) -> Floats:
+    def score(self, coverage_weight: float = EVEN_COVERAGE_WEIGHT) -> Floats:
         """Returns the weighted harmonic mean of coverage and faithfulness."""
         denominator = coverage_weight + (1 - coverage_weight) * (self.coverage + self.unsupported)
         return _divide_or_zero(self.coverage, denominator)
 
 
-def support(amounts: Amounts) -> Floats:
+def entailment_support(amounts: Amounts) -> Floats:
     """Returns 1 if the references entail every sentence, 0 if they contradict every one, and 0.5 if they do neither."""
     total = amounts.entailed + amounts.left_open + amounts.contradicted
     return _divide_or_zero(amounts.entailed + amounts.left_open / 2, total)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capcritic.common.deadline import check_deadline
-from capcritic.common.sentences import Sentence, repeats_in
+from capcritic.common.sentences import Sentence, count_repetitions
 from capcritic.embedder.serving.models import Vectors
 
 Embeddings = Mapping[tuple[str, ...], Vectors]
@@ -220,7 +220,7 @@ def match_caption(caption: Passage, references: References, is_cut_off: bool) ->
         sentence_coverage=coverage.sentences,
         order=forward_total / (best_possible_total + _EPSILON),
         direction=forward_total / (backward_total + _EPSILON),
-        repeats=repeats_in(caption.sentences, [passage.sentences for passage in references.passages]),
+        repeats=count_repetitions(caption.sentences, [passage.sentences for passage in references.passages]),
     )
 
 

@@ -7,15 +7,15 @@ import numpy as np
 from pydantic import Field
 
 from capcritic.common.explanations import Explanation
-from capcritic.common.sentences import sentences_in
+from capcritic.common.sentences import split_sentences
 from capcritic.common.settings import Settings as BaseSettings
 from capcritic.embedder.judges import InferenceModel, WordModel
 from capcritic.embedder.serving.models import Model, Precision
-from capcritic.reward_server.rewards.base import Reward, Scores, Table, combined
+from capcritic.reward_server.rewards.base import FloatArray, Reward, Scores, combine_fingerprints
 from capcritic.reward_server.rewards.batch import Batch
-from capcritic.reward_server.rewards.critic.evidence import Amounts, Evidence, amounts_of, gather
-from capcritic.reward_server.rewards.critic.explaining import explanation_of
-from capcritic.reward_server.rewards.critic.formula import EVEN, Constants, Judgment, support
+from capcritic.reward_server.rewards.critic.evidence import Amounts, Evidence, compute_amounts, gather_evidence
+from capcritic.reward_server.rewards.critic.explaining import explain_caption
+from capcritic.reward_server.rewards.critic.formula import EVEN_COVERAGE_WEIGHT, Constants, Judgment, entailment_support
 from capcritic.reward_server.rewards.traits import Traits
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
@@ -62,7 +62,7 @@ class SoftMatch(Reward):
         return None
 
     def fingerprint(self, of_models: Sequence[str]) -> str:
-        return combined([*of_models, f"{self._reward_name} {self._constants}"])
+        return combine_fingerprints([*of_models, f"{self._reward_name} {self._constants}"])
 
     def recurring(self, data: CaptionSet) -> list[tuple[Model, Iterator[tuple[str, ...]]]]:
         return [(self._encoder, _reference_encoder_inputs(data))]
@@ -70,13 +70,13 @@ class SoftMatch(Reward):
     def score(self, batch: Batch, state: None) -> Scores:
         coverage_weight = getattr(batch.request, "coverage_weight", None)
         if coverage_weight is None:
-            coverage_weight = EVEN
+            coverage_weight = EVEN_COVERAGE_WEIGHT
 
         amounts = self.amounts(batch)
-        judgment = Judgment.of(amounts, self._constants)
+        judgment = Judgment.from_amounts(amounts, self._constants)
         return Scores(judgment.score(coverage_weight), parts=self._parts(amounts, judgment))
 
-    def _parts(self, amounts: Amounts, judgment: Judgment) -> dict[str, Table]:
+    def _parts(self, amounts: Amounts, judgment: Judgment) -> dict[str, FloatArray]:
         return {"faithfulness": judgment.faithfulness, "coverage": judgment.coverage}
 
     def explain(self, batch: Batch, state: None) -> list[Explanation]:
@@ -85,8 +85,8 @@ class SoftMatch(Reward):
         explanations = []
         for caption, image, evidence in zip(batch.captions, batch.numbers.tolist(), all_evidence, strict=True):
             # The evidence leaves out any reference that has no sentence.
-            references = [text for text in batch.data.references[image] if sentences_in(text)]
-            explanations.append(explanation_of(caption, evidence, references))
+            references = [text for text in batch.data.references[image] if split_sentences(text)]
+            explanations.append(explain_caption(caption, evidence, references))
         return explanations
 
     def amounts(self, batch: Batch) -> Amounts:
@@ -125,14 +125,14 @@ class Entailment(Critic):
     _reward_name = "entailment"
     _constants = Constants(words=0.25, phrases=0.1, contradicted=1.5, left_open=0.3)
 
-    def _parts(self, amounts: Amounts, judgment: Judgment) -> dict[str, Table]:
-        return {"support": support(amounts)}
+    def _parts(self, amounts: Amounts, judgment: Judgment) -> dict[str, FloatArray]:
+        return {"support": entailment_support(amounts)}
 
 
 def _reference_encoder_inputs(data: CaptionSet) -> Iterator[tuple[str, ...]]:
     """Yields every sentence of every reference, in the form that the encoder takes."""
     for reference in chain.from_iterable(data.references):
-        for sentence in sentences_in(reference):
+        for sentence in split_sentences(reference):
             yield sentence.pieces
 
 
@@ -141,11 +141,11 @@ def _gather_batch_evidence(
 ) -> Iterator[Evidence | None]:
     """Yields the evidence for each caption. It runs the models on one slice at a time, to limit memory."""
     for rows in batch.slices():
-        yield from gather(batch, rows, encoder, classifier)
+        yield from gather_evidence(batch, rows, encoder, classifier)
 
 
 def _compute_batch_amounts(batch: Batch, encoder: WordModel, classifier: InferenceModel | None) -> Amounts:
     """Returns an `Amounts` in which each field is an array, with one number for each caption."""
-    rows = [amounts_of(evidence) for evidence in _gather_batch_evidence(batch, encoder, classifier)]
+    rows = [compute_amounts(evidence) for evidence in _gather_batch_evidence(batch, encoder, classifier)]
     columns = np.reshape(rows, (-1, len(Amounts._fields))).T
     return Amounts(*columns)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from capcritic.common.console import progress
-from capcritic.common.errors import DataError, listed
+from capcritic.common.errors import DataError, format_name_list
 from capcritic.common.settings import Settings
 from capcritic.common.tokenizer import join_tokens
 from capcritic.embedder.serving.models import Model, Models, Vectors
@@ -91,7 +91,7 @@ class Space:
             return cls(center, projection=None)
         return cls(center, Projection.fit(images, _normalize(captions - center)))
 
-    def place(self, captions: Vectors, images: Vectors | None, image_indices: NDArray[np.int64]) -> Vectors:
+    def embed_pairs(self, captions: Vectors, images: Vectors | None, image_indices: NDArray[np.int64]) -> Vectors:
         """Returns `S(I, x)` as a unit vector for each caption and layer. Caption `i` has `images[image_indices[i]]`."""
         caption_vectors = _normalize(captions - self.center)
         if self.projection is None:
@@ -104,7 +104,7 @@ class Space:
 
 
 @dataclass(frozen=True)
-class Draw:
+class CorpusDraw:
     """The captions that are drawn at random from a corpus, each as its image's index and its text."""
 
     sample: list[tuple[int, str]]
@@ -113,7 +113,7 @@ class Draw:
     """The distinct captions that become the bank."""
 
     @classmethod
-    def of(cls, corpus: CaptionSet, settings: RankingSettings) -> Self:
+    def from_corpus(cls, corpus: CaptionSet, settings: RankingSettings) -> Self:
         """Draws the sample and the bank, with the seed and the sizes in `settings`."""
         shuffled = _shuffle_references(corpus, settings.seed)
 
@@ -139,7 +139,8 @@ class Draw:
         if failing_ids:
             raise DataError(
                 f"The hinge reward ranks a caption against other images' captions, but all {len(bank):,} in its bank "
-                f"are also captions of image(s) {listed(failing_ids)}. Raise hinge.bank, or add images with other "
+                f"are also captions of image(s) {format_name_list(failing_ids)}. Raise hinge.bank, "
+                "or add images with other "
                 "captions."
             )
 
@@ -158,7 +159,7 @@ class Bank:
     @classmethod
     def fit(cls, corpus: CaptionSet, settings: RankingSettings, model: Model, models: Models) -> Self:
         """Draws captions from the corpus, embeds them with the sentence encoder `model`, and fits the space."""
-        draw = Draw.of(corpus, settings)
+        draw = CorpusDraw.from_corpus(corpus, settings)
         draw.require_unpaired(corpus, corpus)
         sample_images = [image for image, _ in draw.sample]
         sample_texts = [text for _, text in draw.sample]
@@ -177,12 +178,12 @@ class Bank:
         space = Space.fit(sample_vectors, sample_image_vectors)
         return cls(
             space=space,
-            vectors=space.place(bank_vectors, bank_image_vectors, np.arange(len(bank_texts))),
+            vectors=space.embed_pairs(bank_vectors, bank_image_vectors, np.arange(len(bank_texts))),
             texts=bank_texts,
             image_ids=[corpus.ids[image] for image in bank_images],
         )
 
-    def unpaired_with(self, image_id: str | None, references: set[str]) -> NDArray[np.bool_]:
+    def unpaired_mask(self, image_id: str | None, references: set[str]) -> NDArray[np.bool_]:
         """Returns a mask of the bank's captions that have neither this image's id nor one of its references' texts."""
         paired = [self._index_by_text[text] for text in references if text in self._index_by_text]
         paired += self._indices_by_image.get(image_id, [])
@@ -203,7 +204,7 @@ class Bank:
         return indices
 
 
-def as_embedded(tokenized: str, tokenizer: str) -> str:
+def encoder_input_text(tokenized: str, tokenizer: str) -> str:
     """Returns the text that the encoder reads for a tokenized caption.
 
     That text is made from the tokens, so that capitals and punctuation matter no more than in the other rewards.
@@ -215,7 +216,7 @@ def as_embedded(tokenized: str, tokenizer: str) -> str:
 
 def _reference_inputs(data: CaptionSet) -> list[list[str]]:
     """Returns each image's references as the encoder reads them, leaving out empty ones."""
-    texts = [as_embedded(tokenized, data.tokenizer) for tokenized in data.tokenized]
+    texts = [encoder_input_text(tokenized, data.tokenizer) for tokenized in data.tokenized]
     references = []
     for start, stop in pairwise(data.image_starts.tolist()):
         references.append([text for text in texts[start:stop] if text])

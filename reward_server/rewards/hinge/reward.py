@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capcritic.common.errors import DataError, RequestError
-from capcritic.common.sentences import repeats_in, sentences_in
+from capcritic.common.sentences import count_repetitions, split_sentences
 from capcritic.common.tokenizer import spaced_tokens
 from capcritic.embedder.serving.models import Model, Models, Vectors
 from capcritic.embedder.text.sentences import SentenceModel, SentenceSettings
-from capcritic.reward_server.rewards.base import Reward, Table
+from capcritic.reward_server.rewards.base import FloatArray, Reward
 from capcritic.reward_server.rewards.batch import Batch
-from capcritic.reward_server.rewards.hinge.bank import Bank, Draw, RankingSettings, as_embedded
+from capcritic.reward_server.rewards.hinge.bank import Bank, CorpusDraw, RankingSettings, encoder_input_text
 from capcritic.reward_server.rewards.traits import Traits
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
@@ -72,7 +72,7 @@ class Hinge(Reward):
         return {**requested, "variant": variant}
 
     def check(self, data: CaptionSet, corpus: CaptionSet) -> None:
-        Draw.of(corpus, self.settings).require_unpaired(data, corpus)
+        CorpusDraw.from_corpus(corpus, self.settings).require_unpaired(data, corpus)
 
     def prepare(self, data: CaptionSet, models: Models) -> Bank:
         return Bank.fit(data, self.settings, self.models[0], models)
@@ -81,7 +81,7 @@ class Hinge(Reward):
         references_by_image = (_reference_inputs(data, image) for image in range(len(data.ids)))
         return [(self.models[0], chain.from_iterable(references_by_image))]
 
-    def score(self, batch: Batch, state: Bank) -> Table:
+    def score(self, batch: Batch, state: Bank) -> FloatArray:
         bank = state
         data = batch.data
         if bank.space.projection and data.image_vectors is None:
@@ -89,7 +89,7 @@ class Hinge(Reward):
 
         # A group is the captions of one image. Caption `row` is in group `groups[row]`, whose image is in `images`.
         images, first_rows, groups = np.unique(batch.numbers, return_index=True, return_inverse=True)
-        captions = [as_embedded(tokenized, data.tokenizer) for tokenized in batch.tokenized]
+        captions = [encoder_input_text(tokenized, data.tokenizer) for tokenized in batch.tokenized]
         references_by_group = [_reference_inputs(data, image) for image in images.tolist()]
         image_vectors = None if data.image_vectors is None else data.image_vectors[images]
         vectors = self._embed(batch.models, bank, captions, groups, references_by_group, image_vectors)
@@ -98,7 +98,7 @@ class Hinge(Reward):
         for first_row, references in zip(first_rows, references_by_group, strict=True):
             # The ids of a request's own references are only labels, and say nothing about the bank's images.
             image_id = None if data.is_from_a_request else batch.image_ids[first_row]
-            unpaired_masks.append(bank.unpaired_with(image_id, set(references)))
+            unpaired_masks.append(bank.unpaired_mask(image_id, set(references)))
         if not all(mask.any() for mask in unpaired_masks):
             raise RequestError("The hinge reward's bank holds only an image's own captions. Raise hinge.bank.")
 
@@ -129,7 +129,7 @@ class Hinge(Reward):
         reference_groups = np.arange(len(references_by_group)).repeat(reference_counts)
 
         sentence_vectors = models.encode(self.models[0], captions, references)
-        vectors = bank.space.place(sentence_vectors, image_vectors, np.append(groups, reference_groups))
+        vectors = bank.space.embed_pairs(sentence_vectors, image_vectors, np.append(groups, reference_groups))
 
         # An empty caption gets the zero vector, so that its cosine with anything is 0.
         empty_rows = [row for row, caption in enumerate(captions) if not caption]
@@ -143,7 +143,7 @@ class Hinge(Reward):
         groups: NDArray[np.int64],
         reference_counts: list[int],
         unpaired_masks: list[NDArray[np.bool_]],
-    ) -> Table:
+    ) -> FloatArray:
         """Returns each caption's loss, from the `vectors` that `_embed` returns. The lists have an entry per group."""
         # One matrix product for each layer gives every text's cosines with the bank, as [texts, layers, samples].
         bank_cosines = (vectors.swapaxes(0, 1) @ bank.vectors.transpose(1, 2, 0)).swapaxes(0, 1)
@@ -201,7 +201,7 @@ def _reference_inputs(data: CaptionSet, image: int) -> list[str]:
     """Returns one image's references as the encoder reads them, leaving out empty ones."""
     texts = []
     for reference in data.references[image]:
-        text = as_embedded(spaced_tokens(reference, data.tokenizer), data.tokenizer)
+        text = encoder_input_text(spaced_tokens(reference, data.tokenizer), data.tokenizer)
         if text:
             texts.append(text)
     return texts
@@ -212,10 +212,10 @@ def _repeated_fraction(caption: str, references: Sequence[str]) -> float:
 
     They are penalised because repeating a word would pull a mean-pooled embedding towards the image.
     """
-    sentences = sentences_in(caption)
-    if not repeats_in(sentences):
+    sentences = split_sentences(caption)
+    if not count_repetitions(sentences):
         return 0.0
 
     word_count = sum(len(sentence.words) for sentence in sentences)
-    reference_sentences = [sentences_in(reference) for reference in references]
-    return repeats_in(sentences, reference_sentences) / min(word_count, _MAX_WORDS_FOR_REPEAT_FRACTION)
+    reference_sentences = [split_sentences(reference) for reference in references]
+    return count_repetitions(sentences, reference_sentences) / min(word_count, _MAX_WORDS_FOR_REPEAT_FRACTION)

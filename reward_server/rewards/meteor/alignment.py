@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from capcritic.common.compiler import helper, kernel
+from capcritic.common.compiler import kernel, kernel_helper
 from capcritic.common.errors import DataError
 from capcritic.reward_server.rewards.meteor.matching import (
     CAPTION_LENGTH,
@@ -40,7 +40,7 @@ _BEAM_SIZE = 40
 _BITS_PER_BLOCK = 62  # The bits of an int64 that a bit set uses, which keeps clear of the sign.
 _INITIAL_MATCH_CAPACITY = 2**12
 _CAPACITY_GROWTH = 8
-_MOST_MATCHES = 2**21
+_MAX_MATCHES = 2**21
 
 # The columns of a path, which is a partial alignment. Paths are ranked by the first three.
 _COVERAGE = 0  # The number of matched words. More is better.
@@ -89,9 +89,9 @@ def count_aligned(texts: Texts, table: Paraphrases, pairs: Ints) -> Ints:
             return counts
 
         capacity *= _CAPACITY_GROWTH
-        if capacity > _MOST_MATCHES:
+        if capacity > _MAX_MATCHES:
             raise DataError(
-                f"A caption's words match a reference's in over {_MOST_MATCHES:,} ways, too many for METEOR."
+                f"A caption's words match a reference's in over {_MAX_MATCHES:,} ways, too many for METEOR."
             )
 
 
@@ -130,7 +130,7 @@ def _align_pairs(texts: Texts, table: Paraphrases, pairs: Ints, matches: Matches
     return len(pairs)
 
 
-@helper
+@kernel_helper
 def _count_matched_words(texts: Texts, pair: Ints, match_row: Ints, pair_counts: Ints) -> None:
     """Adds the words on both sides of one match to the pair's counts."""
     words, starts, _, _, is_function, _, _ = texts
@@ -142,7 +142,7 @@ def _count_matched_words(texts: Texts, pair: Ints, match_row: Ints, pair_counts:
             pair_counts[MATCHED + 4 * match_row[KIND] + 2 * is_function[word] + side] += 1
 
 
-@helper
+@kernel_helper
 def _beam_search(matches: Matches, caption_words: int, reference_words: int, beam: _Beam) -> int:
     """Fills the beam, and returns the slot of the best path at step `reference_words + 1`."""
     match_rows, first_match, _, _, _, _ = matches
@@ -203,7 +203,7 @@ def _beam_search(matches: Matches, caption_words: int, reference_words: int, bea
     return ranking[reference_words + 1, 0]
 
 
-@helper
+@kernel_helper
 def _start_beam(beam: _Beam, block_count: int) -> None:
     """Makes the empty alignment the only path at step 0."""
     paths, ranking, used_words = beam
@@ -221,7 +221,7 @@ def _start_beam(beam: _Beam, block_count: int) -> None:
         used_words[0, 0, block] = 0
 
 
-@helper
+@kernel_helper
 def _update_used_words(beam: _Beam, match_rows: Ints, step: int, path_count: int, block_count: int) -> None:
     """Gives each path of this step its parent's used caption words, and those of its last match."""
     paths, _, used_words = beam
@@ -239,7 +239,7 @@ def _update_used_words(beam: _Beam, match_rows: Ints, step: int, path_count: int
                 used_words[current, slot, word // _BITS_PER_BLOCK] |= 1 << (word % _BITS_PER_BLOCK)
 
 
-@helper
+@kernel_helper
 def _match_coverage(row: Ints) -> int:
     """Returns what a match adds to a path's coverage. An inexact one counts half of each side's words, rounded down."""
     if row[KIND] == EXACT:
@@ -247,7 +247,7 @@ def _match_coverage(row: Ints) -> int:
     return row[CAPTION_LENGTH] // 2 + row[REFERENCE_LENGTH] // 2
 
 
-@helper
+@kernel_helper
 def _is_unambiguous(matches: Matches, match: int) -> bool:
     """Returns whether none of a match's words, on either side, is in another match."""
     match_rows, _, _, caption_match_counts, reference_match_counts, _ = matches
@@ -260,7 +260,7 @@ def _is_unambiguous(matches: Matches, match: int) -> bool:
     return bool(total == row[CAPTION_LENGTH] + row[REFERENCE_LENGTH])
 
 
-@helper
+@kernel_helper
 def _are_unused(used_words: NDArray[np.int64], start: int, length: int) -> bool:
     """Returns whether none of these caption words is in the bit set."""
     any_used = 0
@@ -269,7 +269,7 @@ def _are_unused(used_words: NDArray[np.int64], start: int, length: int) -> bool:
     return any_used == 0
 
 
-@helper
+@kernel_helper
 def _insert_path(beam: _Beam, step: int, path_count: int, columns: tuple[int, ...]) -> int:
     """Ranks a new path after those of this step that are at least as good, and returns their new number.
 

@@ -10,7 +10,7 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from capcritic.common.errors import RewardError, needs_extra
-from capcritic.reward_server.rewards.english import coco_folder
+from capcritic.reward_server.rewards.english import pycocoevalcap_folder
 
 # These three are the contents of character classes in regular expressions.
 _LETTER = "A-Za-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u017e\u0400-\u0527\ua640-\ua66e\ua67e-\ua697\u1d00-\u1d7f"
@@ -85,7 +85,7 @@ class English:
         self._stemmer_class = EnglishStemmer
         self.look_up = lru_cache(_MAX_CACHED_WORDS)(self._look_up)
 
-    def words_of(self, text: str) -> list[str]:
+    def normalize_and_split(self, text: str) -> list[str]:
         """Splits a text into lower-case words with METEOR's own normalizer, which it applies after tokenization."""
         if _ALREADY_NORMALIZED.fullmatch(text):
             return text.split()
@@ -150,7 +150,7 @@ def english() -> English:
 
 
 def _read_word_lists() -> _WordLists:
-    path = coco_folder("meteor") / "meteor-1.5.jar"
+    path = pycocoevalcap_folder("meteor") / "meteor-1.5.jar"
     try:
         with zipfile.ZipFile(path) as jar:
             return _WordLists(

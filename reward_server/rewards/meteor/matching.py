@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from capcritic.common.compiler import helper
+from capcritic.common.compiler import kernel_helper
 from capcritic.reward_server.rewards.meteor.language import english
 from capcritic.reward_server.rewards.meteor.paraphrases import MAX_PHRASE_WORDS, Paraphrases
 
@@ -49,7 +49,7 @@ class Texts(NamedTuple):
     """The sorted WordNet synsets of each word id `i`, at `synsets[synset_starts[i]:synset_starts[i + 1]]`."""
 
     @classmethod
-    def of(cls, sentences: Sequence[Sequence[str]], table: Paraphrases, extra_function_word: str) -> Self:
+    def from_sentences(cls, sentences: Sequence[Sequence[str]], table: Paraphrases, extra_function_word: str) -> Self:
         """Builds the arrays from sentences that are split into words. `extra_function_word` is for the end token."""
         all_words = list(chain.from_iterable(sentences))
         word_ids = {word: word_id for word_id, word in enumerate(dict.fromkeys(all_words))}
@@ -107,7 +107,7 @@ class Matches(NamedTuple):
         )
 
 
-@helper
+@kernel_helper
 def find_matches(texts: Texts, table: Paraphrases, caption: int, reference: int, matches: Matches) -> int:
     """Fills `matches` for two sentences of `texts`, and returns their number. Any that do not fit are only counted."""
     words, starts, _, _, _, _, _ = texts
@@ -138,7 +138,7 @@ def find_matches(texts: Texts, table: Paraphrases, caption: int, reference: int,
     return count
 
 
-@helper
+@kernel_helper
 def _are_identical(caption_words: Ints, reference_words: Ints) -> bool:
     if len(caption_words) != len(reference_words):
         return False
@@ -148,7 +148,7 @@ def _are_identical(caption_words: Ints, reference_words: Ints) -> bool:
     return True
 
 
-@helper
+@kernel_helper
 def _words_match(texts: Texts, word: int, other_word: int, kind: int) -> bool:
     """Returns whether two word ids make a match of this kind. The same word makes only an exact match."""
     _, _, _, stems, _, synset_starts, synsets = texts
@@ -172,7 +172,7 @@ def _words_match(texts: Texts, word: int, other_word: int, kind: int) -> bool:
     return False
 
 
-@helper
+@kernel_helper
 def _add_paraphrases(
     texts: Texts, table: Paraphrases, matches: Matches, count: int, source: int, target: int, source_is_caption: bool
 ) -> int:
@@ -207,7 +207,7 @@ def _add_paraphrases(
     return count
 
 
-@helper
+@kernel_helper
 def _fill_phrase_slots(slots: Ints, phrases: Ints) -> int:
     """Builds a hash table, with linear probing, from each phrase of a sentence to its flat index in `phrases`.
 
@@ -229,7 +229,7 @@ def _fill_phrase_slots(slots: Ints, phrases: Ints) -> int:
     return mask
 
 
-@helper
+@kernel_helper
 def _add_match(
     matches: Matches, count: int, caption_span: tuple[int, int], reference_span: tuple[int, int], kind: int
 ) -> int:

@@ -16,8 +16,8 @@ from capcritic.common.compiler import kernel
 from capcritic.common.console import say
 from capcritic.common.errors import RewardError, StorageError
 from capcritic.common.files import default_cache, write_atomically
-from capcritic.reward_server.kernels.ngrams import FNV_PRIME, HASH_START
-from capcritic.reward_server.rewards.english import coco_folder
+from capcritic.reward_server.kernels.ngrams import FNV_OFFSET_BASIS, FNV_PRIME
+from capcritic.reward_server.rewards.english import pycocoevalcap_folder
 
 FORMAT_VERSION = 1
 MAX_PHRASE_WORDS = 7
@@ -56,9 +56,9 @@ class Paraphrases(NamedTuple):
 
 
 @cache
-def paraphrases() -> Paraphrases:
+def load_paraphrases() -> Paraphrases:
     """Returns the paraphrase table from the user's cache. If it is not there, it is built and saved first."""
-    table_path = coco_folder("meteor") / "data" / "paraphrase-en.gz"
+    table_path = pycocoevalcap_folder("meteor") / "data" / "paraphrase-en.gz"
     try:
         cache_path = default_cache() / "meteor" / f"paraphrases-v{FORMAT_VERSION}-{table_path.stat().st_size}.npz"
         cached_index = _load_index(cache_path)
@@ -123,11 +123,11 @@ def _hash_file_lines(path: Path) -> NDArray[np.uint64]:
 def _hash_lines(text: NDArray[np.uint8], hashes: NDArray[np.uint64]) -> int:
     """Fills `hashes` with the FNV-1a hash of each line, and returns the number of lines."""
     line = 0
-    line_hash = HASH_START
+    line_hash = FNV_OFFSET_BASIS
     for byte in text:
         if byte == _NEWLINE:
             hashes[line] = line_hash
-            line_hash = HASH_START
+            line_hash = FNV_OFFSET_BASIS
             line += 1
         else:
             line_hash = (line_hash ^ np.uint64(byte)) * FNV_PRIME
@@ -144,7 +144,7 @@ def _hash_phrases(text: NDArray[np.uint8], hashes: NDArray[np.uint64]) -> int:
             continue
 
         length = 0
-        phrase_hash = HASH_START
+        phrase_hash = FNV_OFFSET_BASIS
         for position in range(start, len(text)):
             byte = text[position]
             if byte in (_SPACE, _NEWLINE):

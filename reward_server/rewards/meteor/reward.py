@@ -8,15 +8,20 @@ from numpy.typing import NDArray
 
 from capcritic.common.deadline import check_deadline
 from capcritic.common.errors import DataError
-from capcritic.common.tokenizer import spaced_tokens_of_all
+from capcritic.common.tokenizer import spaced_tokens_batch
 from capcritic.embedder.serving.models import Models
-from capcritic.reward_server.rewards.base import Table
+from capcritic.reward_server.rewards.base import FloatArray
 from capcritic.reward_server.rewards.batch import Batch
-from capcritic.reward_server.rewards.english import coco_folder, require_english, sanitized, why_not_english
+from capcritic.reward_server.rewards.english import (
+    non_english_message,
+    pycocoevalcap_folder,
+    require_english,
+    sanitize_for_java,
+)
 from capcritic.reward_server.rewards.meteor.alignment import CHUNKS, FUNCTION_WORDS, MATCHED, WORDS, count_aligned
 from capcritic.reward_server.rewards.meteor.language import english
 from capcritic.reward_server.rewards.meteor.matching import Texts
-from capcritic.reward_server.rewards.meteor.paraphrases import paraphrases
+from capcritic.reward_server.rewards.meteor.paraphrases import load_paraphrases
 from capcritic.reward_server.rewards.protocols import SummedReward
 from capcritic.reward_server.rewards.traits import Traits
 from capcritic.reward_server.sets.caption_set import CaptionSet
@@ -41,7 +46,7 @@ class Meteor(SummedReward):
     traits = Traits(title="METEOR")
 
     def require_installed(self) -> None:
-        coco_folder("meteor")
+        pycocoevalcap_folder("meteor")
         # Aligning one pair builds the paraphrase index and the kernel, before any actor or request waits for them.
         _align([["a"]], np.zeros((1, 2), np.int32))
 
@@ -65,7 +70,7 @@ class Meteor(SummedReward):
         require_english(batch.captions, "predictions", self.traits.title)
         return []
 
-    def statistics(self, batch: Batch, state: str | None) -> Table:
+    def statistics(self, batch: Batch, state: str | None) -> FloatArray:
         language_error = state
         if language_error:
             raise DataError(language_error)
@@ -75,7 +80,7 @@ class Meteor(SummedReward):
             counts.append(self._best_counts(batch, rows))
         return np.concatenate(counts)
 
-    def from_statistics(self, rows: Table) -> Table:
+    def from_statistics(self, rows: FloatArray) -> FloatArray:
         # Each count has two sides: the caption's, which gives the precision, and the reference's, which gives recall.
         words = rows[:, WORDS : WORDS + 2]
         function_words = rows[:, FUNCTION_WORDS : FUNCTION_WORDS + 2]
@@ -96,14 +101,14 @@ class Meteor(SummedReward):
     def _language_error(self, data: CaptionSet) -> str | None:
         self.require_installed()
         references = list(chain.from_iterable(data.references))
-        return why_not_english(references, "references", self.traits.title)
+        return non_english_message(references, "references", self.traits.title)
 
-    def _best_counts(self, batch: Batch, rows: range) -> Table:
+    def _best_counts(self, batch: Batch, rows: range) -> FloatArray:
         """Returns the alignment counts of each of these captions with the reference that gives it the highest score."""
         check_deadline()
         images, image_indices = np.unique(batch.numbers[rows], return_inverse=True)
         references_by_image = [batch.data.references[image] for image in images.tolist()]
-        references = spaced_tokens_of_all(list(chain.from_iterable(references_by_image)), batch.data.tokenizer)
+        references = spaced_tokens_batch(list(chain.from_iterable(references_by_image)), batch.data.tokenizer)
 
         sentences = _split_words(batch.tokenized[rows.start : rows.stop], batch.with_end_token[rows].tolist())
         sentences += _split_words(references, [batch.end_token] * len(references))
@@ -145,7 +150,7 @@ def _split_words(texts: Sequence[str], ended: Sequence[bool]) -> list[list[str]]
     language = english()
     sentences = []
     for text, has_ended in zip(texts, ended, strict=True):
-        words = language.words_of(sanitized(text))
+        words = language.normalize_and_split(sanitize_for_java(text))
         if has_ended:
             words = [*words, _END_TOKEN]
         sentences.append(words)
@@ -154,6 +159,6 @@ def _split_words(texts: Sequence[str], ended: Sequence[bool]) -> list[list[str]]
 
 def _align(sentences: list[list[str]], pairs: NDArray[np.int32]) -> NDArray[np.int32]:
     """Returns a row of alignment counts for each pair of indices into `sentences`."""
-    paraphrase_table = paraphrases()
-    texts = Texts.of(sentences, paraphrase_table, _END_TOKEN)
+    paraphrase_table = load_paraphrases()
+    texts = Texts.from_sentences(sentences, paraphrase_table, _END_TOKEN)
     return count_aligned(texts, paraphrase_table, pairs)

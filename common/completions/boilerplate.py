@@ -25,16 +25,16 @@ _SPECIAL_TOKEN_WORDS = frozenset(
 _WORD = re.compile(r"[^\W\d_]+")
 
 
-def words_in(text: str) -> list[str]:
+def split_lowercase_words(text: str) -> list[str]:
     """Returns the runs of letters in a text, in lower case."""
     return _WORD.findall(text.lower())
 
 
-def is_framing(word: str) -> bool:
+def is_boilerplate_word(word: str) -> bool:
     """Returns whether a lower-case word is chat boilerplate or part of a special token."""
     return word in _BOILERPLATE_WORDS or word in _SPECIAL_TOKEN_WORDS
 
 
 def is_only_boilerplate(text: str) -> bool:
     """Returns whether every word of a text is boilerplate, as in "here is a short caption"."""
-    return _BOILERPLATE_WORDS.issuperset(words_in(text))
+    return _BOILERPLATE_WORDS.issuperset(split_lowercase_words(text))

@@ -9,19 +9,19 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from capcritic.common.errors import OwnCodeError, SettingError, suggest
+from capcritic.common.errors import RewardCodeError, SettingError, suggest
 from capcritic.reward_server.rewards.base import Reward, UserCode
-from capcritic.reward_server.rewards.calls import blamed_on
+from capcritic.reward_server.rewards.calls import attribute_errors_to
 from capcritic.reward_server.rewards.functions import FunctionReward
 from capcritic.reward_server.rewards.needs import COLUMN_PREFIX, NEEDS
-from capcritic.reward_server.rewards.traits import Traits, traits_of
+from capcritic.reward_server.rewards.traits import Traits, get_traits
 from capcritic.reward_server.rewards.user_source import ModuleSource, digest_of_source
 
-Given = str | Reward | type[Reward] | Callable[..., Any]
+RewardSpec = str | Reward | type[Reward] | Callable[..., Any]
 """A reward as a user gives it: by name, or as an instance, a class or a function."""
 
 
-def is_own(name: str) -> bool:
+def is_user_reward(name: str) -> bool:
     """Returns whether the name has the form `module:name`, which only users' rewards have."""
     return re.fullmatch(r"\w+(\.\w+)*:\w+", name) is not None
 
@@ -35,18 +35,18 @@ def name_of_object(reward: object) -> str:
     return f"{definition.__module__}:{identifier}"
 
 
-def load_user_reward(reward: Given, name: str, table: Mapping[str, Any]) -> Reward:
+def load_user_reward(reward: RewardSpec, name: str, table: Mapping[str, Any]) -> Reward:
     """Returns the reward with the settings in `table`. One that is given by name is imported."""
     if not isinstance(reward, str):
         return _load(reward, name, table)
-    with blamed_on(name):
+    with attribute_errors_to(name):
         source = ModuleSource.find(name)
     return _load(source, name, table)
 
 
 def _load(origin: Any, name: str, table: Mapping[str, Any]) -> Reward:
     """Makes the reward from a module's source or from an object. Unpickling a user's reward calls this too."""
-    with blamed_on(name):
+    with attribute_errors_to(name):
         if isinstance(origin, ModuleSource):
             definition = _find_in_module(origin, name)
             digest = digest_of_source(origin.text)
@@ -67,7 +67,7 @@ def _find_in_module(source: ModuleSource, name: str) -> Any:
     attribute = name.partition(":")[2]
     definition = getattr(source.run_once(), attribute, None)
     if not _can_be_a_reward(definition):
-        raise OwnCodeError(f"{source.path} has no function or class '{attribute}'.")
+        raise RewardCodeError(f"{source.path} has no function or class '{attribute}'.")
     return definition
 
 
@@ -97,7 +97,7 @@ def _check_declarations(reward: Reward, name: str) -> None:
             )
     if hasattr(reward, "statistics") != hasattr(reward, "from_statistics") and _has_a_corpus_method(reward):
         raise SettingError(f"To be a corpus metric, {name} must define both statistics and from_statistics.")
-    if not isinstance(traits_of(reward), Traits):
+    if not isinstance(get_traits(reward), Traits):
         raise SettingError(f"The attribute `traits` of {name} must be a capcritic.Traits.")
 
 

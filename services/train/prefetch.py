@@ -5,35 +5,35 @@ from contextlib import contextmanager
 from functools import partial
 from threading import Event
 
-from capcritic.common.batching import batches_by_weight, in_a_thread
-from capcritic.common.errors import OwnCodeError, RewardError
-from capcritic.embedder.serving.models import Models, weight_of
+from capcritic.common.batching import batches_by_weight, run_in_daemon_thread
+from capcritic.common.errors import RewardCodeError, RewardError
+from capcritic.embedder.serving.models import Models, slice_cost
 from capcritic.reward_server.rewards import calls
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 
 @contextmanager
-def reading_ahead(models: Models, rewards: Iterable[Reward], data: CaptionSet) -> Iterator[None]:
+def prefetch_recurring_inputs(models: Models, rewards: Iterable[Reward], data: CaptionSet) -> Iterator[None]:
     """Encodes the rewards' recurring inputs in a thread, and gets as far as it can while the block runs."""
     should_stop = Event()
 
     def read() -> None:
         for reward in rewards:
             for model, inputs in calls.recurring_inputs(reward, data):
-                for batch in batches_by_weight(inputs, partial(weight_of, model), model.characters_per_slice):
+                for batch in batches_by_weight(inputs, partial(slice_cost, model), model.characters_per_slice):
                     if should_stop.is_set():
                         return
                     models.encode(model, (), batch)
 
-    reading = in_a_thread(read)
+    reading = run_in_daemon_thread(read)
     try:
         yield
     finally:
         should_stop.set()
     try:
         reading.result()
-    except OwnCodeError:
+    except RewardCodeError:
         raise
     except RewardError:
         # RL will ask the models again, and report a failure that lasts.

@@ -12,26 +12,26 @@ from numpy.typing import NDArray
 from torch.nn.utils.rnn import pad_sequence
 
 from capcritic.common.dataset import Example
-from capcritic.common.errors import DataError, listed
-from capcritic.common.matching import Names, match_images
+from capcritic.common.errors import DataError, format_name_list
+from capcritic.common.matching import ImageNames, match_images
 from capcritic.embedder.images.precomputed import Regions, open_features
 from capcritic.learner.data.features import ImageSet
 from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.policies.captioner import Features, Source
 
-FLAGS: dict[Source, str] = {"image": "--features", "objects": "--objects"}
+PRECOMPUTED_FEATURE_FLAGS: dict[Source, str] = {"image": "--features", "objects": "--objects"}
 """The command-line flag that supplies precomputed features for each source."""
 
 _ImageKey = tuple[str | int, Path]
 
 
-class GivenFeatures:
+class PrecomputedFeatures:
     """A file or folder of precomputed features, whose entries are matched to images by id or by file name."""
 
     def __init__(self, path: Path, examples: Sequence[Example], source: Source) -> None:
         self._path = path
         self._source = source
-        self._readers = open_features(path, FLAGS[source])
+        self._readers = open_features(path, PRECOMPUTED_FEATURE_FLAGS[source])
         self._entry_by_image = self._match_entries(examples)
         # This has one entry's name for each vector size that `check` has met, for the error in `size`.
         self._entry_by_size: dict[int, str] = {}
@@ -39,18 +39,20 @@ class GivenFeatures:
     def _match_entries(self, examples: Sequence[Example]) -> dict[_ImageKey, str]:
         """Returns the name of each image's entry. Raises `DataError` if images share an entry, or none has one."""
         entries = list(self._readers)
-        image_names = [Names(str(example.image_id), str(example.path)) for example in examples]
-        entry_indices = match_images(image_names, [Names(entry, entry) for entry in entries]).found
+        image_names = [ImageNames(str(example.image_id), str(example.path)) for example in examples]
+        entry_indices = match_images(image_names, [ImageNames(entry, entry) for entry in entries]).positions
 
         match_counts = Counter(index for index in entry_indices if index is not None)
         shared = [entries[index] for index, count in match_counts.items() if count > 1]
         if shared:
             raise DataError(
-                f"{self._path}: several images would get the features {listed(shared)}. Give each its own name."
+                f"{self._path}: several images would get the features {format_name_list(shared)}. "
+                "Give each its own name."
             )
         if not match_counts:
             raise DataError(
-                f"{self._path} has no features for any image. It has names such as {listed(entries[:3])}, and the "
+                f"{self._path} has no features for any image. It has names such as {format_name_list(entries[:3])}, "
+                "and the "
                 f"images have ids such as {examples[0].image_id!r} and file names such as {examples[0].path.name!r}."
             )
         matches = zip(examples, entry_indices, strict=True)
@@ -62,7 +64,7 @@ class GivenFeatures:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._readers = open_features(self._path, FLAGS[self._source])
+        self._readers = open_features(self._path, PRECOMPUTED_FEATURE_FLAGS[self._source])
 
     def check(self, example: Example) -> bytes:
         """Reads an image's features, and returns a digest of them that is the same for every format and any padding."""

@@ -8,8 +8,8 @@ from capcritic.common.completions.setting import Extract, is_pattern
 from capcritic.common.deadline import Deadline
 from capcritic.common.errors import CapcriticError, DataError, RequestError, RewardError, needs_extra
 from capcritic.common.messages import ScoreAnswer, ScoreItem, ScoreRequest
-from capcritic.common.readers.documents import table_of_pairs
-from capcritic.common.tokenizer import tokenizer_for
+from capcritic.common.readers.documents import table_from_pairs
+from capcritic.common.tokenizer import choose_tokenizer
 from capcritic.reward_server.evaluation.evaluator import Evaluator
 from capcritic.reward_server.http import limits
 from capcritic.reward_server.http.bodies import EvaluateAnswer, EvaluateRequest, NewSet, ServiceInfo, parse_body
@@ -18,12 +18,12 @@ from capcritic.reward_server.http.limits import HttpError, check_workload
 from capcritic.reward_server.http.new_sets import build_uploaded_set
 from capcritic.reward_server.http.request_batching import RequestBatcher
 from capcritic.reward_server.http.work_queues import WorkQueues
-from capcritic.reward_server.rewards.base import Reward, combined
-from capcritic.reward_server.rewards.default import SHORT, default_reward
-from capcritic.reward_server.rewards.own import is_own
-from capcritic.reward_server.rewards.registry import built_in, canonical, metric_names
+from capcritic.reward_server.rewards.base import Reward, combine_fingerprints
+from capcritic.reward_server.rewards.default import DEFAULT_FOR_SHORT_REFERENCES, default_reward
+from capcritic.reward_server.rewards.registry import canonical_name, get_built_in_reward, metric_names
 from capcritic.reward_server.rewards.settings import server_settings
-from capcritic.reward_server.rewards.traits import traits_of
+from capcritic.reward_server.rewards.traits import get_traits
+from capcritic.reward_server.rewards.user_rewards import is_user_reward
 from capcritic.reward_server.scoring.answers import SCORER_VERSION
 from capcritic.reward_server.scoring.prepared_set import prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
@@ -49,10 +49,10 @@ class RewardService:
     ) -> None:
         """`check_models` raises `CapcriticError` if the model server is not answering."""
         self.settings = settings
-        self.lanes = WorkQueues()
-        self.catalog = Catalog(store, backend, self.lanes, settings)
+        self.queues = WorkQueues()
+        self.catalog = Catalog(store, backend, self.queues, settings)
         self._backend = backend
-        self._batcher = RequestBatcher(self.lanes.quick_scoring, score_in_event_loop=backend.is_in_this_process)
+        self._batcher = RequestBatcher(self.queues.quick_scoring, score_in_event_loop=backend.is_in_this_process)
         self._readiness_checks = (self.catalog.check_store, backend.check, check_models)
 
     async def start(self, default_set: CaptionSet | None, label: str | None) -> None:
@@ -74,10 +74,10 @@ class RewardService:
             version=version("capcritic"),
             scorer_version=SCORER_VERSION,
             rewards=list(rewards),
-            tokenizer=default_set.tokenizer if default_set else tokenizer_for([], self.settings.tokenizer),
+            tokenizer=default_set.tokenizer if default_set else choose_tokenizer([], self.settings.tokenizer),
             reference_set=default_set.reference_set if default_set else None,
             fingerprints={name: digest for name, digest in self.settings.fingerprints.items() if digest},
-            settings={name: server_settings(reward) for name, reward in rewards.items() if not is_own(name)},
+            settings={name: server_settings(reward) for name, reward in rewards.items() if not is_user_reward(name)},
             needs={name: list(reward.needs) for name, reward in rewards.items()},
         )
 
@@ -86,7 +86,7 @@ class RewardService:
         try:
             with Deadline(_READINESS_TIMEOUT_SECONDS).applied():
                 for check in self._readiness_checks:
-                    await self.lanes.readiness_checks.run(check)
+                    await self.queues.readiness_checks.run(check)
         except CapcriticError as error:
             raise RewardError(f"Not ready. {error}") from error
 
@@ -119,14 +119,14 @@ class RewardService:
 
     async def create_set(self, body: bytes) -> SetSummary:
         """Stores the reference set in a request's body, and returns its summary."""
-        request = await self.lanes.uploads.run(lambda: parse_body(NewSet, body))
-        data, warnings = await self.lanes.uploads.run(lambda: build_uploaded_set(request, self.settings))
+        request = await self.queues.uploads.run(lambda: parse_body(NewSet, body))
+        data, warnings = await self.queues.uploads.run(lambda: build_uploaded_set(request, self.settings))
         summary = await self.catalog.create(data, request.label)
         return summary.model_copy(update={"warnings": [*warnings, *summary.warnings]})
 
     async def evaluate(self, body: bytes) -> EvaluateAnswer:
         """Returns the corpus scores that a request's body asks for."""
-        queue = self.lanes.evaluations
+        queue = self.queues.evaluations
         request = await queue.run(lambda: parse_body(EvaluateRequest, body))
         rewards = self._find_rewards(str(name) for name in metric_names(request.metrics))
 
@@ -158,7 +158,7 @@ class RewardService:
     def _warm_up_quick_rewards(self) -> None:
         """Scores one caption with every quick reward, which loads their compiled kernels."""
         rewards = self.settings.quick_rewards
-        tiny_set = CaptionSet.of({"1": ["a"]}, self.info().tokenizer)
+        tiny_set = CaptionSet.from_references({"1": ["a"]}, self.info().tokenizer)
         scorer = self._backend.scorer_for(prepare_set(tiny_set, rewards, self._backend.models))
         item = ScoreItem(image_id="1", captions=["a"])
         scorer(ScoreRequest(items=[item], rewards=dict.fromkeys(rewards, 1.0)))
@@ -179,16 +179,16 @@ class RewardService:
             max_texts = limits.MAX_TEXTS_FOR_MODELS
             if texts > max_texts:
                 raise HttpError(413, f"These rewards take {max_texts:,} captions and references at most.")
-            return self.lanes.model_scoring.run(score_request, weight=max(texts, _MIN_MODEL_JOB_WEIGHT))
+            return self.queues.model_scoring.run(score_request, weight=max(texts, _MIN_MODEL_JOB_WEIGHT))
 
         is_large = body_bytes >= _LARGE_BODY_BYTES or characters_read >= _LARGE_CHARACTERS_READ
         # A client's regular expression can be slow on text of any size.
         if slow_rewards or is_large or is_pattern(request.extract):
-            return self.lanes.slow_scoring.run(score_request)
+            return self.queues.slow_scoring.run(score_request)
 
         if body_bytes < _SMALL_BODY_BYTES and characters_read < _SMALL_CHARACTERS_READ:
             return self._batcher.submit(loaded.score, request)
-        return self.lanes.quick_scoring.run(score_request)
+        return self.queues.quick_scoring.run(score_request)
 
     def _resolve_set_name(self, requested_name: str | None) -> str:
         """Returns the requested name, or else the default set's, or else that of the empty set."""
@@ -219,13 +219,13 @@ class RewardService:
             name = loaded.default_reward
         else:
             request_references = [item.references for item in request.items if item.references]
-            name = default_reward(request_references) if request_references else SHORT
+            name = default_reward(request_references) if request_references else DEFAULT_FOR_SHORT_REFERENCES
 
         if name not in self.settings.rewards:
             kind_of_data = "long references" if loaded.references or request_references else "photos alone"
             raise RequestError(
                 f"The request names no reward, and the default for {kind_of_data} is {name}. Start the server with "
-                f'--rewards {name}, or name another reward, as in "rewards": {{"{SHORT}": 1}}.'
+                f'--rewards {name}, or name another reward, as in "rewards": {{"{DEFAULT_FOR_SHORT_REFERENCES}": 1}}.'
             )
         return name
 
@@ -236,10 +236,12 @@ class RewardService:
         """
         rewards = {}
         for requested_name in requested_names:
-            name = canonical(requested_name)
+            name = canonical_name(requested_name)
             if name not in self.settings.rewards:
-                if not is_own(name):
-                    built_in(name)  # For a name that no reward has, this raises an error that suggests the right one.
+                if not is_user_reward(name):
+                    get_built_in_reward(
+                        name
+                    )  # For a name that no reward has, this raises an error that suggests the right one.
                 raise RequestError(f"This server does not have {name}. Start it with --rewards cider,{name}.")
             rewards[name] = self.settings.rewards[name]
         return rewards
@@ -251,7 +253,7 @@ class RewardService:
         """
         if request.scorer_version not in (None, SCORER_VERSION):
             raise HttpError(409, f"The request pins scorer_version {request.scorer_version}; this is {SCORER_VERSION}.")
-        fingerprint = combined(self.settings.fingerprints[name] for name in reward_names)
+        fingerprint = combine_fingerprints(self.settings.fingerprints[name] for name in reward_names)
         if fingerprint and request.encoder not in (None, fingerprint):
             raise HttpError(409, f"The request pins encoder {request.encoder}; this one is {fingerprint}.")
         return fingerprint or None
@@ -275,10 +277,10 @@ def evaluate_corpus(
 
     # The reader gets tables, because in a dict it would mistake an id such as "images" for a section of a file.
     source_name = "references" if request.references else "the reference set"
-    reference_table = table_of_pairs(references.items(), source_name)
+    reference_table = table_from_pairs(references.items(), source_name)
     evaluator = replace(evaluator, idf=loaded.data if request.frozen_idf else None, reading=reading)
     try:
-        prediction_table = table_of_pairs(request.predictions.items(), "predictions")
+        prediction_table = table_from_pairs(request.predictions.items(), "predictions")
         (pairs,) = evaluator.pair([prediction_table], reference_table)
         result = evaluator.evaluate(pairs)
     except DataError as error:
@@ -304,7 +306,7 @@ def _require_scorable_without_set(request: ScoreRequest, rewards: dict[str, Rewa
     """Raises `RequestError` if any of the rewards needs references that only a stored set could supply."""
     for name, reward in rewards.items():
         if "corpus" in reward.needs:
-            raise _no_set_error(f"{name} needs one: {traits_of(reward).corpus_reason}")
+            raise _no_set_error(f"{name} needs one: {get_traits(reward).corpus_reason}")
         if "references" in reward.needs and any(item.references is None for item in request.items):
             raise _no_set_error("an item has no references of its own")
 

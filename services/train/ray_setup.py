@@ -33,7 +33,7 @@ class Learners:
     device: str
     """The kind of device: `auto`, `cpu` or `cuda`."""
 
-    def require_fitting(self, recipe: Recipe, left_open: Collection[str]) -> None:
+    def require_large_enough_batches(self, recipe: Recipe, left_open: Collection[str]) -> None:
         """Raises if a batch is too small to share. A setting in `left_open` will be fitted, so it is not checked."""
         if self.device not in ("auto", "cpu", "cuda"):
             raise SettingError("With --learners, Ray gives each its GPU, so --device is auto, cpu or cuda.")
@@ -55,7 +55,7 @@ class Learners:
 
 
 @contextmanager
-def ray_for(
+def start_ray_for_run(
     plan: BackendPlan, actors: int | None, learners: Learners | None, shared_bytes: int
 ) -> Iterator[BackendPlan]:
     """Starts or joins Ray, and yields the plan with its actor pools. A run that needs no Ray gets none."""
@@ -72,15 +72,15 @@ def ray_for(
             started.enter_context(_start_local_ray(plan, actors, learners, shared_bytes))
         started.enter_context(_pickling_user_code_by_value(plan))
         if learners:
-            learners.placement.require_room(cluster.patience_seconds if cluster else 0)
+            learners.placement.require_resources(cluster.resource_wait_seconds if cluster else 0)
         if needs_pools:
-            from capcritic.services.cluster.pools import started_pools
+            from capcritic.services.cluster.pools import run_actor_pools
 
-            pools = started.enter_context(started_pools(cluster, actors, plan.server))
+            pools = started.enter_context(run_actor_pools(cluster, actors, plan.server))
             plan = replace(plan, pools=pools)
             if learners:
                 # The pools may have taken the room that the learners had.
-                learners.placement.require_room()
+                learners.placement.require_resources()
         yield plan
 
 
@@ -117,7 +117,7 @@ def _pickling_user_code_by_value(plan: BackendPlan) -> Iterator[None]:
         yield
 
 
-def shared_bytes_for(data: TrainingData, plan: BackendPlan, image_vector_size: int) -> int:
+def object_store_bytes(data: TrainingData, plan: BackendPlan, image_vector_size: int) -> int:
     """Returns how large Ray's object store must be to hold the run's sets."""
     examples = [photo.example for photo in chain.from_iterable(data.photos.values())]
     text_bytes = sum(len(" ".join(example.captions).encode(errors="replace")) for example in examples)

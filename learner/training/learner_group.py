@@ -8,7 +8,7 @@ from torch import Tensor, nn
 Result = TypeVar("Result")
 
 
-class Team:
+class LearnerGroup:
     """The learners that train one model together. This class is a single learner, and `DataParallel` is several.
 
     Every learner runs the same code, and must make these calls in the same order.
@@ -23,11 +23,11 @@ class Team:
         stop = count * (self.rank + 1) // self.size
         return slice(start, stop)
 
-    def each(self, work: Callable[[], Result]) -> list[Result]:
+    def all_gather(self, work: Callable[[], Result]) -> list[Result]:
         """Runs `work` on every learner, and all-gathers the results by rank. If one fails, all raise its error."""
         return [work()]
 
-    def once(self, work: Callable[[], Result]) -> Result:
+    def run_on_rank_zero(self, work: Callable[[], Result]) -> Result:
         """Runs `work` on rank 0 only, and broadcasts its result or its error to every learner."""
         return work()
 
@@ -50,4 +50,4 @@ class Team:
         return False
 
 
-SINGLE_LEARNER = Team()
+SINGLE_LEARNER = LearnerGroup()

@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import RayError
 
 from capcritic.common.actors.placement import Placement, Slot
-from capcritic.common.actors.roster import HEALTH_CHECK_GROUP, PoolAddress, send_health_check
+from capcritic.common.actors.pool_address import HEALTH_CHECK_GROUP, PoolAddress, send_health_check
 from capcritic.common.console import say
 
 HEALTH_CHECK_TIMEOUT_SECONDS = 15
@@ -33,7 +33,7 @@ class _SupervisedActor:
     has_started: bool = False
 
 
-class Keeper:
+class PoolSupervisor:
     """The supervisor of a pool. A background thread keeps one healthy actor in each slot of the placement.
 
     `arguments` returns the constructor arguments of the actor for a slot.
