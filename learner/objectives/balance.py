@@ -55,7 +55,7 @@ def balanced_weights(
 
     weights = {name: _rescale_weight(name, weight, scored) for name, weight in settings.rewards.items()}
     listing = ", ".join(f"{name}={weight:g}" for name, weight in weights.items())
-    say(f"Balanced, the weights are {listing}.")
+    say(f"After balancing the rewards by their spread, the weights are {listing}.")
     return weights
 
 

@@ -235,7 +235,7 @@ class Trainer:
             figures.append(f"reward {score:.3f}")
         if scores.get("cut_off"):
             figures.append(f"{scores['cut_off']:.0%} cut off at the length limit")
-        best_note = " (best)" if is_best else ""
+        best_note = " (best of this stage)" if is_best else ""
         say(f"{self._name.upper()} step {self._progress.step:,}: validation {', '.join(figures)}{best_note}")
 
         warning = reward_hacking_warning(self._log.records(self._name), stage.start_cider, stage.validation_images)

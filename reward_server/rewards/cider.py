@@ -75,7 +75,7 @@ class Cider(Reward):
     needs = ("references", "corpus")
     traits = Traits(
         title="CIDEr",
-        corpus_reason="it weighs each n-gram by how few images have it, and would be 0 for any caption without others",
+        corpus_reason="it weighs each n-gram by how few images have it, so on one image alone every score is 0",
     )
 
     def prepare(self, data: CaptionSet, models: Models) -> CiderIndex:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -50,7 +51,9 @@ def build_charts(runs: Sequence[RunHistory]) -> list[Chart]:
             if points:
                 curves[run_index] = _downsample(points)
 
-        if curves:
+        # Most runs cut off no caption, and a flat line at 0 would only take up room.
+        is_always_zero = not any(value for _, value in chain.from_iterable(curves.values()))
+        if curves and not (is_always_zero and metric.name.endswith("cut_off")):
             charts.append(Chart.from_curves(metric.title, "step", curves, metric.stage))
     return charts
 

@@ -150,9 +150,10 @@ def compute_findings(
         shares = {}
         if judge:
             split_photos = data.caption_set(split, run.recipe.model, whole=True).photos
-            hits = {
-                model: mean_measurement(judge.retrieval_hits(texts, split_photos)) for model, texts in captions.items()
-            }
+            hits = {}
+            for model, texts in captions.items():
+                label = f"{model}'s {split} captions"
+                hits[model] = mean_measurement(judge.retrieval_hits(texts, split_photos, label))
             shares[RETRIEVAL_TITLE] = _bootstrap_models(hits)
         repetition = {model: measure_repetition(texts, tokenizer) for model, texts in captions.items()}
         shares[REPETITION_TITLE] = _bootstrap_models(repetition)

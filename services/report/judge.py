@@ -44,14 +44,15 @@ class RetrievalJudge:
     def _server(self) -> ModelServer:
         return ModelServer(self._plan)
 
-    def retrieval_hits(self, captions: Sequence[str], photos: Sequence[Photo]) -> FloatArray:
+    def retrieval_hits(self, captions: Sequence[str], photos: Sequence[Photo], label: str = "captions") -> FloatArray:
         """Returns 1 for each caption that fits its own photo better than any other in its group, and 0 for the rest.
 
-        Only the captions in `retrieval_groups` are judged, and the result is in their order.
+        Only the captions in `retrieval_groups` are judged, and the result is in their order. `label` names them
+        in the progress bar.
         """
         groups = retrieval_groups(len(photos))
         hits = []
-        with progress("Judging captions", sum(len(group) for group in groups)) as advance:
+        with progress(f"Judging {label} for the report", sum(len(group) for group in groups)) as advance:
             for group in groups:
                 caption_batches = []
                 photo_batches = []

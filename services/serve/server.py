@@ -167,7 +167,7 @@ class _Server:
         host, port = listener.getsockname()[:2]
         if ":" in host:
             host = f"[{host}]"  # A URL puts an IPv6 address in brackets.
-        return f"{about_default_set}\nServing on http://{host}:{port}, with its manual at /docs."
+        return f"{about_default_set}\nServing on http://{host}:{port}. The API is documented at /docs."
 
     async def _wait_for_run_references(self, service: RewardService) -> None:
         """Makes the training captions of `--run` the default set, once that run has written them.

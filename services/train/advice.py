@@ -9,7 +9,7 @@ from capcritic.services.train.data import DataPaths, TrainingData
 _FEW_PHOTOS = 2000
 _SUGGESTED_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # These figures are from docs/results.md.
-_EVIDENCE = "With 300 of Flickr8k's photos, a captioner trained from scratch reaches a CIDEr of 0.3, and SmolVLM 0.88."
+_EVIDENCE = "On 300 Flickr8k photos, a new captioner reaches a CIDEr of 30 and SmolVLM reaches 88 (scores times 100)."
 
 
 def advice_for_few_photos(recipe: Recipe, data: TrainingData, paths: DataPaths, out: Path) -> str | None:

@@ -82,7 +82,7 @@ def test_each_image_is_built_once_with_its_own_torch():
 
 def test_the_documented_way_to_scale_leaves_the_learner_alone():
     """Compose creates anew each service that a command reaches, if its settings differ from the running ones."""
-    texts = [path.read_text() for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))]
+    texts = [path.read_text() for path in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md"))]
     commands = {command for text in texts for command in re.findall(r"docker compose [^`\n]*scorer=\w+", text)}
     assert commands == {"docker compose scale --no-deps scorer=8"}
     running, forgotten = compose_config(COMPOSE, WITH_GPU, **VARIABLES[2] | VARIABLES[1]), compose_config(COMPOSE)

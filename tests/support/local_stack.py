@@ -129,7 +129,7 @@ class LocalStack:
 
         if service_name not in _OPTIONAL_SERVICES:
             raise CapcriticError(f"The service {service_name} needs {service.command[0]}, which is not installed.")
-        reason = "is not installed" if service.command else "needs its image"
+        reason = "is not installed" if service.command else "runs only in Docker"
         say(f"Going on without {service_name}, which {reason}.")
         return []
 
@@ -229,7 +229,7 @@ def main() -> None:
         dashboard_url = stack.url(DASHBOARD_PORT)
         endpoint_url = stack.url(ENDPOINT_PORT)
         say(f"The Ray dashboard is at {dashboard_url}; `capcritic token {folder / 'secrets'}` prints its token.")
-        say(f"The endpoint is at {endpoint_url}, and with `--of api` that prints its key. Ctrl-C stops everything.")
+        say(f"The endpoint is at {endpoint_url}; add `--of api` to that command for its key. Ctrl-C stops everything.")
 
         with stack.log("learner-1").open() as log:
             while True:
