@@ -19,7 +19,7 @@ from capcritic.reward_server.scorer_arguments import json_safe_text, read_list_a
 
 @dataclass(frozen=True)
 class _Prediction:
-    """One image's caption, with the references that its updates brought, if any."""
+    """One image's predicted caption, with any references that were passed to `update` for that image."""
 
     caption: str
     references: tuple[str, ...]
@@ -29,7 +29,8 @@ class Accumulator:
     """Collects captions batch by batch with `update`, and scores them all as one corpus with `compute`.
 
     It stores the text and not running scores, since CIDEr's frequencies and BLEU's counts depend on the whole corpus.
-    `references` and the options are those of `capcritic.evaluate`. Without `references`, each update brings its own.
+    `references` and the options mean the same as in `capcritic.evaluate`. Without `references`, each call to `update`
+    must pass its batch's references.
     """
 
     def __init__(self, references: CaptionData | None = None, **options: Any) -> None:
@@ -64,7 +65,10 @@ class Accumulator:
             self._add(label.image_id, _Prediction(text, label.references or ()))
 
     def merge(self, *others: "Accumulator") -> Self:
-        """Adds the captions of other accumulators, and returns this one. A repeated image keeps its first caption."""
+        """Adds the captions of other accumulators, and returns this accumulator.
+
+        A repeated image keeps its first caption.
+        """
         for other in others:
             self._add_all(other._by_id, other._without_ids)
         return self
@@ -73,7 +77,7 @@ class Accumulator:
         """Returns the scores of all captions since the last reset.
 
         Under torch.distributed, every process must call it, and gets the scores of all processes' captions. With
-        `sync=False`, a process scores only its own.
+        `sync=False`, a process scores only its own captions.
         """
         distributed = _running_torch_distributed() if sync else None
         if distributed is None:

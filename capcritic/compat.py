@@ -51,7 +51,7 @@ class PTBTokenizer:
 
 
 class Bleu:
-    """BLEU-1 to BLEU-`n`."""
+    """The scorer of BLEU-1 to BLEU-`n`, with pycocoevalcap's interface."""
 
     def __init__(self, n: int = 4) -> None:
         if n not in range(1, 5):
@@ -75,7 +75,7 @@ class Bleu:
 
 
 class Rouge:
-    """ROUGE-L."""
+    """The ROUGE-L scorer, with pycocoevalcap's interface."""
 
     def compute_score(self, gts: _CaptionsById, res: _CaptionsById) -> tuple[np.float64, NDArray[np.float64]]:
         captions, references = _align_captions(gts, res)
@@ -95,7 +95,7 @@ class Rouge:
 
 
 class Cider:
-    """CIDEr-D, with document frequencies from the references that it is given."""
+    """The CIDEr-D scorer. Its document frequencies come from the references that it is given."""
 
     def __init__(self, test: None = None, refs: None = None, n: int = 4, sigma: float = 6.0) -> None:
         if n != 4 or sigma != 6.0:
@@ -113,7 +113,7 @@ class Cider:
 
 
 class Meteor:
-    """METEOR 1.5, for English."""
+    """The METEOR 1.5 scorer, for English."""
 
     def __init__(self) -> None:
         calls.require_installed(BUILT_IN["meteor"])
@@ -128,7 +128,7 @@ class Meteor:
 
 
 class Spice:
-    """SPICE, which needs Java."""
+    """The SPICE scorer, which needs Java."""
 
     def __init__(self) -> None:
         calls.require_installed(BUILT_IN["spice"])
@@ -194,7 +194,9 @@ class COCOEvalCap:
 
 
 def _caption_texts(image_id: object, captions: Any) -> list[str]:
-    """Returns the text of one image's captions. Raises `DataError` if one is not text, or they exceed the limits.
+    """Returns the text of one image's captions.
+
+    Raises `DataError` if a caption is not text, or if the captions exceed the size limits.
 
     Unlike `capcritic.evaluate`, this cleans nothing and drops nothing, since the scores must be pycocoevalcap's.
     """
@@ -247,7 +249,7 @@ def _require_ids(expected: _CaptionsById, actual: _CaptionsById, content: str) -
 def _escape_words(text: str) -> str:
     """Encodes each word so that our whitespace tokenizer splits the text exactly as pycocoevalcap's ROUGE-L does.
 
-    That splits at every single space and nowhere else, so two spaces in a row make an empty word.
+    pycocoevalcap splits at every single space and nowhere else, so two spaces in a row make an empty word.
     """
     return " ".join(f"<{word.encode(errors='surrogatepass').hex()}>" for word in text.split(" "))
 

@@ -1,4 +1,4 @@
-"""Splitting work into batches, and running work in a background thread."""
+"""Splits work into batches, and runs work in a background thread."""
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future

@@ -16,7 +16,7 @@ _CONJUNCTIONS = "and or but nor so yet while whilst because although though if t
 BAD_ENDINGS = frozenset(f"{_ARTICLES} {_PREPOSITIONS} {_CONJUNCTIONS}".split())
 """English words that suggest, as the last word, that a caption is unfinished.
 
-Some of them also end good sentences ("plays outside"), so a count of them errs on the high side.
+Some of these words also end good sentences ("plays outside"), so counting them overestimates the unfinished captions.
 """
 
 

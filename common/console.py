@@ -23,7 +23,10 @@ _UNSAFE_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066
 
 @cache
 def _rich_console() -> "Console":
-    """Returns the shared rich console. rich is imported on first use, since that would dominate a quick command."""
+    """Returns the shared rich console.
+
+    rich is imported on first use, since importing it would take most of a quick command's time.
+    """
     from rich.console import Console
 
     # File names and captions are printed as they are, and never interpreted as markup.
@@ -79,7 +82,7 @@ def say_with_warnings(message: str, *warnings: str) -> None:
 
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int, str], None]]:
-    """Reports progress from `done` to `total` steps, and yields the function `advance(count, note)`.
+    """Yields the function `advance(count, note)`, which reports progress from `done` to `total` steps.
 
     A terminal shows a bar with the time left. A log file gets a line at intervals.
     """

@@ -9,7 +9,8 @@ from typing import Any, Literal
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
-# CIDEr weighs n-grams by how few images have them, so on a single image it is always 0, and on few it is unreliable.
+# CIDEr weighs n-grams by how few images have them, so its score is always 0 on a single image, and unreliable on a few
+# images.
 MIN_SCORED_IMAGES = 2
 MIN_RELIABLE_IMAGES = 100
 

@@ -18,7 +18,7 @@ class Deadline:
 
     @property
     def seconds_left(self) -> float:
-        """The time until the deadline, or 0 if it has passed."""
+        """The time until the deadline, or 0 if the deadline has passed."""
         return max(self._expires_at - time.monotonic(), 0)
 
     def expire(self) -> None:
@@ -44,7 +44,7 @@ _current_deadline: ContextVar[Deadline | None] = ContextVar("deadline", default=
 
 
 def current_deadline() -> Deadline:
-    """Returns the deadline of this thread or task, or one that never passes if none is set."""
+    """Returns the deadline of this thread or task, or a deadline that never passes if none is set."""
     return _current_deadline.get() or Deadline(math.inf)
 
 

@@ -65,7 +65,8 @@ def needs_extra(extra: str) -> Iterator[None]:
 def _install_command(extra: str) -> str:
     """Returns the pip command that installs an extra.
 
-    It names the extra's packages, because that works whether capcritic came from a clone, a wheel or a git URL.
+    The command names the extra's packages, because that works whether capcritic came from a clone, a wheel or a git
+    URL.
     """
     from importlib.metadata import requires
 
@@ -79,7 +80,10 @@ def _install_command(extra: str) -> str:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """Returns a sentence for an error about an unknown name. It gives the closest choice, or else all the choices."""
+    """Returns a sentence for an error about an unknown name.
+
+    The sentence gives the closest choice, or else all the choices.
+    """
     names = sorted(choices)
     close_matches = get_close_matches(word.lower(), names, n=1)
     if close_matches:

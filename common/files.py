@@ -1,4 +1,7 @@
-"""Writes files and folders atomically, so that a crash or a full disk leaves no partial one, and reads records back."""
+"""Writes files and folders atomically, and reads JSON records back.
+
+A crash or a full disk therefore never leaves a partly written file or folder.
+"""
 
 import json
 import os
@@ -21,7 +24,10 @@ _SIGNATURE_SEARCH_BYTES = 256 * 1024
 
 @contextmanager
 def reporting_write_errors(path: Path) -> Iterator[None]:
-    """Turns an `OSError` in the block into a `StorageError` that names the path, as a full disk's error does not."""
+    """Turns an `OSError` in the block into a `StorageError` that names the path.
+
+    The `OSError` for a full disk does not name the path itself.
+    """
     try:
         yield
     except OSError as error:
@@ -35,7 +41,7 @@ def xdg_folder(xdg_variable: str, default_in_home: str) -> Path:
 
 
 def default_cache() -> Path:
-    """Returns the cache folder: `CAPCRITIC_CACHE` if that is set, or else one in the user's cache directory."""
+    """Returns the cache folder: `CAPCRITIC_CACHE` if that is set, or else a folder in the user's cache directory."""
     return Path(os.environ.get("CAPCRITIC_CACHE") or xdg_folder("XDG_CACHE_HOME", ".cache"))
 
 
@@ -68,7 +74,7 @@ def write_json(path: Path, value: object) -> None:
 def replacing_folder(path: Path) -> Iterator[Path]:
     """Yields an empty folder to fill, which replaces `path` if the block ends without an error.
 
-    Files of the old folder that the new one lacks are carried over.
+    Files that only the old folder has are carried over.
     """
     new_folder = temporary_path_for(path)
     backup = path.with_name(f".{path.name}.previous")

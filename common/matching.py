@@ -8,7 +8,10 @@ IMAGE_SUFFIX = r"\.(?i:jpe?g|jfif|png|webp|avif|hei[cf]|bmp|gif|tiff?|ppm)"
 """A regular expression for the file extension of an image."""
 
 MEDIA_SUFFIX = rf"(?:{IMAGE_SUFFIX}|\.(?i:dcm|wav|flac|mp[34]|m4a|ogg|avi|mkv|mov|webm))"
-"""A regular expression for the file extension of an image, a sound or a video, whose captions are all scored alike."""
+"""A regular expression for the file extension of an image, a sound or a video.
+
+Captions of sounds and videos are scored in the same way as captions of images.
+"""
 
 _MEDIA_OR_FEATURES_SUFFIX = re.compile(rf"(?:{MEDIA_SUFFIX}|\.np[yz])$")
 # The leading zeros of a name that is a number, and COCO's prefix before them.
@@ -111,7 +114,7 @@ def _look_up(queries: Sequence[ImageNames], known: Sequence[ImageNames], strateg
 
 
 class ImageIdIndex:
-    """An index that finds an image's id from its photo's path, one path at a time, as `match_images` would."""
+    """An index that finds an image's id from its photo's path, for one path at a time."""
 
     def __init__(self, known: Sequence[ImageNames]) -> None:
         self._id_by_path = {_normalize_path(names.file): names.image_id for names in known}
@@ -127,9 +130,11 @@ class ImageIdIndex:
 
 
 def match_names(queries: Sequence[str | None], known: Mapping[str, int | None]) -> ImageMatches:
-    """Matches images that have only one name each, in the way of `match_images`.
+    """Finds each query among the known names, for images that have only one name each.
 
-    `known` maps each known name to the position to report for it. A query that is None matches nothing.
+    Exact names, normalised paths and normalised stems are tried in turn, and the form that matches the most queries is
+    used for all of them. `known` maps each known name to the position to report for it. A query that is None matches
+    nothing.
     """
     exact_positions = [None if name is None else known.get(name) for name in queries]
     best = ImageMatches(exact_positions, by_id=True)

@@ -19,13 +19,14 @@ from capcritic.common.readers.cells import parse_references
 from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS, MAX_CAPTIONS_PER_IMAGE, MAX_LINE_CHARACTERS
 
 SET_NAME_PATTERN = r"^[0-9a-f]{32}$"
-# pydantic can list only all of its errors at once, which for more than this would take too much time and memory.
+# pydantic can only list all of its errors at once, which takes too much time and memory above this many errors.
 _MAX_ERRORS_LISTED = 200_000
 
 Body = TypeVar("Body", bound=BaseModel)
 Baseline = Literal["greedy", "sample", "leave-one-out", "group"]
 
-# These subtract the reward of one further caption. The other baselines compare an image's captions with each other.
+# These baselines subtract the reward of one further caption. The other baselines compare an image's captions with each
+# other.
 CAPTION_BASELINES: tuple[Baseline, ...] = ("greedy", "sample")
 
 
@@ -109,19 +110,25 @@ class ScoreItem(Message):
     captions: list[str] = Field(min_length=1, fail_fast=True)
     """The captions to score. Each may be a model's whole completion, from which the caption is extracted."""
     ended: Annotated[list[bool], Field(fail_fast=True)] | None = None
-    """Whether each caption ended by itself, and was not cut off at the length limit. By default, all of them did."""
+    """Whether each caption ended by itself, and was not cut off at the length limit. By default, all captions ended."""
     baseline_caption: str | None = None
-    """The caption whose reward is the baseline. The baselines `greedy` and `sample` need it, and others reject it."""
+    """The caption whose reward is the baseline.
+
+    The baselines `greedy` and `sample` need it, and other baselines reject it.
+    """
     baseline_ended: bool = True
     """Whether the baseline caption ended by itself."""
     references: References | None = None
-    """References to use in place of the image's stored ones. The reference set still gives the document frequencies."""
+    """References to use in place of the image's stored references.
+
+    The reference set still gives the document frequencies.
+    """
     image: EncodedPhoto | None = None
     """The photo's file in base64, for the rewards that look at it."""
     prompts: Annotated[list[str], Field(fail_fast=True)] | None = None
     """The prompt that each caption answers, for the rewards that ask for it."""
     columns: dict[Name, list[Any]] | None = None
-    """Further columns of the data, for the rewards that ask for them. Each has a value for each caption."""
+    """Further columns of the data, for the rewards that ask for them. Each column has a value for each caption."""
 
     @model_validator(mode="after")
     def _require_one_entry_per_caption(self) -> Self:
@@ -149,7 +156,7 @@ class ScoreRequest(Message):
     baseline: Baseline | None = None
     """The baseline to subtract from the rewards. Without one, the answer has no advantages."""
     end_token: bool = False
-    """Whether to score the end of each caption as one more word. Training does so, and evaluation never does."""
+    """Whether to score the end of each caption as one more word. Training turns this on, and evaluation never does."""
     extract: ExtractField = True
     """How to find the caption in a completion.
 
@@ -159,7 +166,10 @@ class ScoreRequest(Message):
     filler_penalty: bool = True
     """Whether to penalise text that no reward sees: runs of symbols, emoji or tags, and words outside the answer."""
     explain: bool = False
-    """Whether to explain what is wrong with each caption. The first of the rewards that can explain does so."""
+    """Whether to explain what is wrong with each caption.
+
+    The explanations come from the first reward that can give them.
+    """
     check_language: bool = True
     """Whether to reject the items' own `references` if they are in a language that a reward's model cannot read.
 
@@ -209,9 +219,12 @@ class AnswerItem(Message):
     filler: list[float] | None = None
     """The filler penalty that was subtracted from each reward. It is given only if a caption has filler."""
     too_long: list[bool] | None = None
-    """Whether each caption was scored as empty for having too many sentences. It is given only if one was."""
+    """Whether each caption was scored as empty for having too many sentences.
+
+    It is given only if some caption had too many.
+    """
     spans: list[CaptionSpans] | None = None
-    """The credit for stretches of each caption, if any of the rewards gives it."""
+    """The credit for stretches of each caption, if any of the rewards gives such credit."""
     explanations: list[Explanation] | None = None
     """What is wrong with each caption, if the request sets `explain`."""
 
@@ -228,7 +241,7 @@ class ScoreAnswer(Message):
     scorer_version: int
     """The version of the scoring code. It rises whenever the same request would get another answer."""
     encoder: str | None = None
-    """A fingerprint of the models and any user code behind these rewards, if they have any."""
+    """A fingerprint of the models and any user code behind these rewards, if the rewards use either."""
 
 
 class RewardBackend(Protocol):

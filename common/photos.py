@@ -20,7 +20,7 @@ class Photo(NamedTuple):
     """The SHA-256 of the file's bytes, in hexadecimal."""
     path: str | None = None
     content: bytes | None = None
-    """The file's bytes. They are kept only if there is no path, or if the file may change before it is scored."""
+    """The file's bytes. The bytes are kept only if there is no path, or if the file may change before it is scored."""
 
     @classmethod
     def from_file(cls, file: Path | bytes, keep_bytes: bool = False) -> "Photo":
@@ -32,7 +32,10 @@ class Photo(NamedTuple):
         return cls(_sha256(content), path=str(file.absolute()), content=content if keep_bytes else None)
 
     def read(self) -> bytes:
-        """Returns the file's bytes. Raises `DataError` if they have changed, since vectors are cached by the digest."""
+        """Returns the file's bytes.
+
+        Raises `DataError` if the bytes have changed, since vectors are cached by the digest.
+        """
         if self.content is not None:
             return self.content
         if self.path is None:
@@ -46,7 +49,7 @@ class Photo(NamedTuple):
 
     @property
     def current_path(self) -> str | None:
-        """The photo's path, or None if its bytes were kept and the file no longer has them."""
+        """The photo's path, or None if the photo's bytes were kept in memory and the file has changed since."""
         if self.path is None or self.content is None:
             return self.path
         with suppress(DataError):

@@ -78,7 +78,7 @@ def has_too_many_sentences(caption: str) -> bool:
 
 
 def sentences_to_judge(caption: str) -> list[Sentence]:
-    """Returns a caption's sentences, or none if it has too many, so that it scores as an empty caption."""
+    """Returns a caption's sentences, or no sentences if it has too many, so that it scores as an empty caption."""
     sentences = split_sentences(caption)
     if len(sentences) > MAX_SENTENCES:
         return []
@@ -88,7 +88,8 @@ def sentences_to_judge(caption: str) -> list[Sentence]:
 def count_repetitions(caption: Sequence[Sentence], references: Sequence[Sequence[Sentence]] = ()) -> int:
     """Counts the words of a caption that repeat an earlier part of it.
 
-    Repetitions that a reference also has are not counted. The one reference that excuses the most is used.
+    Repetitions that a reference also has are not counted. Only one reference is used for that: the reference that
+    excuses the most repetitions.
     """
     repeated_words = _count_repeated_words(caption)
     if not repeated_words:

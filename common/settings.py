@@ -33,7 +33,10 @@ class DataSettings(Settings):
 
 
 def validate_settings(settings_class: type[ModelT], layer: Mapping[str, Any], source: str) -> ModelT:
-    """Returns the layer as an instance of the class, or raises `SettingError`, whose message names it as `source`."""
+    """Returns the layer as an instance of the class.
+
+    Raises `SettingError` if it is invalid, and the message calls the layer `source`.
+    """
     try:
         return settings_class.model_validate(layer, extra="forbid")
     except ValidationError as error:
@@ -108,7 +111,7 @@ def _explain_error(settings_class: type[BaseModel], error: ErrorDetails) -> str:
 
 
 def _suggest_key(settings_class: type[BaseModel], unknown_key: str, is_table: bool) -> str:
-    """Returns a hint at the setting that was meant: one of that name in another section, or one with a similar name."""
+    """Returns a hint at the setting that was meant: the same name in another section, or a similar name."""
     section, _, name = unknown_key.lower().rpartition(".")
     if is_table and not section:
         return suggest(name, settings_class.model_fields)

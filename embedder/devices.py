@@ -70,8 +70,8 @@ def autocast(device: torch.device) -> torch.autocast:
 def retain_freed_memory(device: torch.device) -> Iterator[None]:
     """Stops glibc from returning freed memory to the system, while training steps run on a CPU.
 
-    Without this, getting the memory for a step's tensors back from the system takes a sixth of the step. Use it only
-    around training steps: if the code inside keeps starting new threads, the retained memory keeps growing.
+    Otherwise, getting the memory for a step's tensors back from the system takes a sixth of the step. Use this context
+    only around training steps: if the code inside keeps starting new threads, the retained memory keeps growing.
     """
     if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
         yield
@@ -90,7 +90,7 @@ def retain_freed_memory(device: torch.device) -> Iterator[None]:
 
 
 def has_gpu() -> bool:
-    """Returns whether this process has access to a GPU, even one that torch cannot use."""
+    """Returns whether this process has access to a GPU, even if torch cannot use that GPU."""
     visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip()
     if visible_devices in ("", "-1"):
         return False
@@ -120,7 +120,8 @@ def prepare_gpu(device: torch.device) -> None:
 def _disable_triton_kernels() -> None:
     """Makes torch use only its prebuilt kernels.
 
-    From version 2.13, torch sends some shapes to Triton, which needs a C compiler the first time that one comes up.
+    From version 2.13, torch sends some shapes to Triton, which needs a C compiler the first time that such a shape
+    comes up.
     """
     native_backends = getattr(torch.backends, "python_native", None)
     if native_backends and "triton" in native_backends.all_dsls:

@@ -94,7 +94,11 @@ class InferenceModel(_TransformersModel):
 
 
 class PhotoTextModel(_TransformersModel):
-    """A model such as CLIP or SigLIP, which embeds sentences and photos. `DualEncoder` describes its outputs."""
+    """A model such as CLIP or SigLIP, which embeds sentences and photos.
+
+    A sentence's output is its unit vector, followed by 0. A photo's output is its unit vector times the logit scale,
+    followed by the logit bias.
+    """
 
     title = "image-text model"
     role = "a model that matches photos with text"

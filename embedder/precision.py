@@ -26,7 +26,7 @@ Floats = NDArray[np.float32]
 
 
 class FrozenModel(nn.Module):
-    """The base class of networks that only run inference. Call `prepare_for_inference` before using one."""
+    """The base class of networks that only run inference. Call `prepare_for_inference` before running a network."""
 
     precision: Precision = "float32"
     fingerprint: str
@@ -62,10 +62,11 @@ def supports_int8(device: torch.device) -> bool:
 
 
 def quantize_to_int8(model: nn.Module) -> None:
-    """Replaces the model's linear layers with int8 ones, in place."""
+    """Replaces the model's linear layers with int8 layers, in place."""
     for parent in list(model.modules()):
         for name, layer in parent.named_children():
-            # Subclasses of Linear are left alone: torch's MultiheadAttention uses one, and reads its weights directly.
+            # Subclasses of Linear are left alone: torch's MultiheadAttention uses a subclass, and reads its weights
+            # directly.
             if type(layer) is nn.Linear and layer.out_features >= _MIN_QUANTIZED_OUTPUTS:
                 setattr(parent, name, _Int8Linear(layer))
 
@@ -96,7 +97,7 @@ class _Int8Linear(nn.Module):
 
         outputs = torch.ops.onednn.qlinear_pointwise(
             quantized_rows,
-            1.0,  # The input's scale. Each row has its own, which is applied below.
+            1.0,  # The input's scale. Each row has its own scale, which is applied below.
             _INPUT_ZERO_POINT,
             self._packed_weight,
             self._weight_scales,

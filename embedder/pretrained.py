@@ -40,8 +40,8 @@ def load_pretrained_component(pretrained_class: Any, name: str, **options: Any) 
 def load_weights(model_class: Any, name: str, config: Any, **options: Any) -> Any:
     """Loads a model, in float32 by default. Raises `ValueError` if the checkpoint lacks weights that it needs.
 
-    The weights come from safetensors if there are any. Otherwise they come from `pytorch_model.bin`, of which only
-    tensors are unpickled.
+    The weights come from safetensors files if the checkpoint has any. Otherwise they come from `pytorch_model.bin`, of
+    which only tensors are unpickled.
     """
     options = {"dtype": torch.float32, **options, "weights_only": True, "output_loading_info": True}
     reject_peft_adapter(name)

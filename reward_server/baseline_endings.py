@@ -1,4 +1,4 @@
-"""Guesses whether baseline captions ended or were cut off, for a caller that only says so about its samples."""
+"""Guesses whether baseline captions ended or were cut off, for a caller that reports this only for its samples."""
 
 import math
 from typing import Any
@@ -10,8 +10,8 @@ from capcritic.reward_server.scorer_arguments import json_safe_text, to_python
 def guess_baseline_endings(baseline_captions: list[Any], samples: list[Any], samples_ended: list[Any]) -> list[bool]:
     """Returns whether each baseline caption is likely to have ended, and not to have been cut off.
 
-    A baseline caption that equals a sample ended if that sample did. Any other counts as cut off if it stops in
-    mid-sentence, and has at least as many words as some sample that was cut off.
+    A baseline caption that equals a sample ended if that sample did. Any other baseline caption counts as cut off if it
+    stops in mid-sentence, and has at least as many words as some sample that was cut off.
 
     A wrong guess adds variance but no bias, because a baseline shifts all of an image's advantages by the same amount.
     """

@@ -50,7 +50,10 @@ class ScoreDetails:
     baselines: list[float] | None
     """The baseline of each caption, or None if the call asked for no baseline."""
     advantages: list[float] | None
-    """The rewards minus their baselines, or None without a baseline. `group` also divides by the standard deviation."""
+    """The rewards minus their baselines, or None without a baseline.
+
+    The baseline `group` also divides by the standard deviation.
+    """
     explanations: list[Explanation] | None = None
     """The explanations that `Scorer.explain` returns. Other methods leave this as None."""
     spans: list[CaptionSpans] | None = None
@@ -157,9 +160,10 @@ class Scorer:
         return self._score_call(call)
 
     def submit(self, captions: Iterable[str], **keywords: Unpack[ScoreKeywords]) -> Future[ScoreDetails]:
-        """Starts `details` in another thread, and returns a future for its result.
+        """Starts scoring in another thread, and returns a future for the `ScoreDetails`.
 
-        The arguments are read before this returns, so you may change or reuse the lists afterwards.
+        This takes the same arguments as `details`. They are read before the method returns, so you may change or reuse
+        the lists afterwards.
         """
         call = self._parse_call(captions, keywords)
         return run_in_daemon_thread(lambda: self._score_call(call))
@@ -175,7 +179,8 @@ class Scorer:
     def answer(self, items: list[ScoreItem], **fields: Any) -> list[AnswerItem]:
         """Scores captions that are already grouped into `ScoreItem`s, and returns an answer for each item.
 
-        `fields` are further fields of the `ScoreRequest`. An option that the scorer was created with overrides them.
+        `fields` are further fields of the `ScoreRequest`. An option that the scorer was created with overrides those
+        fields.
         """
         # Only the first call is checked, so that one unusual row cannot stop a run that is under way.
         if items and not self._has_scored:

@@ -18,7 +18,7 @@ class ScoreKeywords(TypedDict, total=False):
     image_ids: Iterable[Any] | None
     """The id of each caption's image."""
     references: Iterable[Any] | None
-    """The references that each caption is scored against, in place of those that the scorer has for its image."""
+    """The references that each caption is scored against, in place of the scorer's references for its image."""
     images: Iterable[Any] | None
     """The photo of each caption, as a path, a file's bytes or a PIL image."""
     prompts: Iterable[str] | None

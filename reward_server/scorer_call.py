@@ -140,7 +140,7 @@ def _load_photos(images: list[Any]) -> list[Photo | None]:
 def _read_data_columns(
     keywords: Mapping[str, Any], get_needed_columns: Callable[[], Sequence[str]], caption_count: int
 ) -> dict[str, list[Any]]:
-    """Returns those of the call's columns that the rewards ask for. The prompts become the column `prompt`."""
+    """Returns the call's columns that the rewards ask for. The prompts become the column `prompt`."""
     prompts = keywords.get("prompts")
     columns = keywords.get("columns")
     if prompts is None and columns is None:

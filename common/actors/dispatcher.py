@@ -98,7 +98,7 @@ class Dispatcher:
                 preferred_index = index if sticky else None
                 jobs.append(partial(self._call, method, arguments, seconds, preferred_index))
 
-            # The first job runs in this thread. The others get a copy of its context, which holds the deadline.
+            # The first job runs in this thread. The other jobs get a copy of its context, which holds the deadline.
             first_job, *other_jobs = jobs
             futures = [self._threads.submit(copy_context().run, job) for job in other_jobs]
             results = [first_job()]
@@ -189,7 +189,10 @@ class Dispatcher:
             call.attempts[future] = _Attempt(member, isolated, sent_at=time.monotonic())
 
     def _send(self, call: _Call, member: Member, isolated: bool) -> Future[Any] | None:
-        """Sends the call to an acquired actor. Returns None if the call is isolated and the actor is not fit for it."""
+        """Sends the call to an actor that was acquired for it, and returns the future of the answer.
+
+        An `isolated` call first waits until the actor is idle and healthy. If that wait fails, the result is None.
+        """
         future = None
         try:
             if not isolated or self._wait_until_idle_and_healthy(member, call.deadline):
@@ -203,7 +206,7 @@ class Dispatcher:
         return future
 
     def _collect_answer(self, call: _Call) -> Future[Any] | None:
-        """Removes the attempts that have ended, and returns the future of a successful one, if there is any.
+        """Removes the attempts that have ended, and returns the future of a successful attempt, or None.
 
         Raises `RewardError` if the actor's method raised, or if the call killed an actor that ran nothing else.
         """
@@ -228,8 +231,8 @@ class Dispatcher:
     def _wait_until_idle_and_healthy(self, member: Member, deadline: Deadline) -> bool:
         """Returns whether the actor finishes its other calls and then passes a health check, before the deadline.
 
-        All actors of a node die with it. Without the health check, a call that found them dead one after another
-        would be blamed for killing them.
+        All actors of a node die with it. Without the health check, a call that tried those dead actors one after
+        another would be blamed for killing them.
         """
         if not self.membership.wait_until_drained(member, deadline.seconds_left):
             return False

@@ -84,7 +84,7 @@ class PoolMembership:
 
             member.calls += 1
             member.reserved = exclusive
-            # Moving it to the end makes equally busy actors take turns.
+            # Moving the actor to the end makes equally busy actors take turns.
             self._members[member.name] = self._members.pop(member.name)
             return member
 
@@ -118,7 +118,7 @@ class PoolMembership:
         self._thread.join(_CLOSE_TIMEOUT_SECONDS)
 
     def _choose(self, exclude: Collection[Member], preferred_index: int | None) -> Member | None:
-        """Returns the preferred actor if it has capacity, or else the least busy actor that has."""
+        """Returns the preferred actor if it has capacity, or else the least busy actor with capacity."""
         # An actor queues one call more than it runs, so that it never idles. Other calls wait in this process, where
         # they can go to whichever actor is free first.
         capacity = self._pool.calls_at_once + 1

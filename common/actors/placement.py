@@ -44,7 +44,10 @@ class Placement:
 
     role: Role
     count: int | None
-    """The number of actors. None means one for each CPU of the nodes with the role, or one if no node has the role."""
+    """The number of actors.
+
+    None means an actor for each CPU of the nodes with the role, or a single actor if no node has the role.
+    """
     gpus: float = 0
     """The number of GPUs that each actor asks for, which may be a fraction."""
     gpu_optional: bool = False
@@ -84,7 +87,7 @@ class Placement:
             time.sleep(1)
 
     def gpus_per_actor(self) -> float:
-        """Returns the number of GPUs that each actor gets, which is 0 if they are optional and there are none."""
+        """Returns the number of GPUs that each actor gets, which is 0 if GPUs are optional and the cluster has none."""
         if self.gpu_optional and not any(_resource_amount(node, "GPU") for node in self._eligible_nodes()):
             return 0
         return self.gpus

@@ -90,7 +90,10 @@ class PoolSupervisor:
                 self._kill_actor(slot)
 
     def _poll_health(self, actor: _SupervisedActor) -> str | None:
-        """Returns why the actor must be replaced, or None. An actor that passed its health check is sent a new one."""
+        """Returns why the actor must be replaced, or None.
+
+        An actor that passed its health check is sent a new health check.
+        """
         actor.polls_waited += 1
 
         if not actor.health_check.done():

@@ -121,7 +121,8 @@ def _extract_by_tags(completion: str) -> Extracted:
 def _extract_by_pattern(completion: str, pattern: str) -> Extracted:
     text = completion
     reasoning = ""
-    # A pattern that mentions a reasoning tag has to see the reasoning. For any other, it is removed first.
+    # A pattern that mentions a reasoning tag has to see the reasoning. For any other pattern, the reasoning is removed
+    # first.
     if not pattern_has_think_tag(pattern):
         split = split_think_tags(completion)
         if split.answer is None:
@@ -133,7 +134,7 @@ def _extract_by_pattern(completion: str, pattern: str) -> Extracted:
     if matched is None:
         return _unfinished(completion)
 
-    # The user's own format asks for the text around the match, so that is context and is not penalised.
+    # The user's own format asks for the text around the match, so that text is context and is not penalised.
     return Extracted(
         caption=_strip_if_changed(remove_markers(matched.inside), completion),
         caption_with_markers=matched.inside,

@@ -115,7 +115,7 @@ def _is_reasoning(member: re.Match[str]) -> bool:
 
 
 def _choose_caption_member(members: list[re.Match[str]]) -> re.Match[str] | None:
-    """Returns the member with the best caption key, or else the only one that is not reasoning, or else None."""
+    """Returns the member with the best caption key, or else the only member that is not reasoning, or else None."""
     for key_pattern in _CAPTION_KEYS:
         candidates = [member for member in members if key_pattern.fullmatch(member["key"])]
         if len(candidates) == 1:

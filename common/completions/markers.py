@@ -14,7 +14,8 @@ MARKER = (
 )
 """A regular expression for one marker.
 
-It does not match `<unk>`. That stands for a word, and a caption must not gain from having a wrong word removed.
+The pattern does not match `<unk>`, because that token stands for a word, and a caption must not gain from having a
+wrong word removed.
 """
 
 _MARKER = re.compile(MARKER)

@@ -100,7 +100,7 @@ def _split_at_tags(text: str, tag_pattern: re.Pattern[str]) -> ReasoningSplit:
             if not answer_has_begun and remove_markers(part).strip():
                 answer_has_begun = True
         elif position == 0:
-            # The first tag is a closing one, so the prompt opened the reasoning.
+            # The first tag is a closing tag, so the prompt opened the reasoning.
             reasoning_parts.append(part)
         else:
             # An extra closing tag turns all that looked like the answer so far into reasoning.

@@ -1,4 +1,4 @@
-"""The `extract` setting, and extracting a caption with the user's own regular expression."""
+"""Defines the `extract` setting, and extracts a caption with the user's own regular expression."""
 
 import re
 from functools import lru_cache
@@ -63,7 +63,7 @@ def pattern_has_think_tag(pattern: str) -> bool:
 
 
 def cut_by_pattern(text: str, pattern: str) -> Cut | None:
-    """Keeps the first group of the pattern's last match, skipping matches in which that is empty.
+    """Keeps the first group of the pattern's last match, skipping matches in which that group is empty.
 
     The whole match is kept if no group took part in it. Returns None if there is nothing to keep.
     """
@@ -101,7 +101,7 @@ def _compile_pattern(pattern: str) -> "regex.Pattern[str]":
 
 def _require_safe_to_compile(pattern: str) -> None:
     """Raises `SettingError` if compiling a pattern could exhaust the memory."""
-    # The compiler unrolls counted repetitions such as `{100}`, so nested ones multiply the pattern's size.
+    # The compiler unrolls counted repetitions such as `{100}`, so nested repetitions multiply the pattern's size.
     repetition_product = 1
     for digits in re.findall(r"\{\s*0*(\d+)", pattern):
         count = int(digits[:9])  # Nine digits are already far over the limit.

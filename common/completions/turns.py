@@ -83,7 +83,7 @@ def split_prompt(text: str) -> tuple[str, str]:
     prompt = text[: header.start()]
     reply = text[header.end() :]
     if "#" in header[0]:
-        # In templates whose turns open with "###", that is also the stop sequence.
+        # Templates whose turns open with "###" also use it as the stop sequence.
         reply = reply.rstrip().removesuffix("###")
     return prompt, reply
 
@@ -96,7 +96,7 @@ def cut_last_answer(reply: str) -> Cut:
 def cut_first_answer(reply: str) -> Cut:
     """Keeps the text before the first header, if a model answered and then made up the rest of a conversation.
 
-    Any other reply is treated as in `cut_last_answer`.
+    For any other reply, it keeps the assistant's last turn.
     """
     headers = _find_headers(reply)
     if _starts_with_answer(reply, headers):

@@ -10,7 +10,7 @@ from capcritic.common.completions.markers import may_contain_markers
 from capcritic.common.completions.reasoning import REASONING_TAG
 
 # Each pattern matches an opening or a closing tag, and the patterns are in order of preference. If a completion has
-# both <caption> and <answer>, the latter holds the answer to some question about the caption.
+# both <caption> and <answer>, <answer> holds the answer to some question about the caption.
 _STANDARD_TAGS = [re.compile(rf"<(?P<closing>/)?{name}>", re.IGNORECASE) for name in ("caption", "answer")]
 _OTHER_TAG_NAMES = (
     r"\w{1,20}[_-]caption",
@@ -86,7 +86,10 @@ def cut_standard_tag(text: str) -> Cut:
 
 
 def cut_any_answer_tag(text: str) -> Cut:
-    """Works like `cut_standard_tag`, but also accepts other tags that prompts ask for, such as `<output>`."""
+    """Keeps the content of the last answer tag, or the whole text if there is no such tag.
+
+    `<caption>` and `<answer>` are tried first, and then other tags that prompts ask for, such as `<output>`.
+    """
     if _DICT_WITH_TAG_AS_KEY.match(text):
         return Cut(text)
 
@@ -121,7 +124,7 @@ def remove_wrappers(text: str) -> Cut:
 
 
 def _cut_last_tag(text: str, tag_patterns: list[re.Pattern[str]]) -> Cut | None:
-    """Keeps the content of the last tag of the first pattern that occurs in the text.
+    """Keeps the content of the last matching tag. The patterns are tried in order, and the first that occurs is used.
 
     The opening or the closing tag may be missing, as when the prompt opened the tag or the completion was truncated.
     """
@@ -206,7 +209,10 @@ def _cut_after_preamble(text: str) -> Cut | None:
 
 
 def _introduces_answer(clause: str) -> bool:
-    """Returns whether a clause or heading introduces the answer, which takes at least two of three clues."""
+    """Returns whether a clause or heading introduces the answer.
+
+    It must show two of three clues: an introducing phrase, a noun that names the answer, and only boilerplate words.
+    """
     clues = [
         _INTRODUCING_PHRASE.match(clause) is not None,
         _ANSWER_NOUN.search(clause) is not None,

@@ -136,7 +136,8 @@ def require_named_columns(tables: Sequence[Table], reading: ReadOptions) -> None
 def drop_absent_reference_columns(reading: ReadOptions, table: Table) -> ReadOptions:
     """Returns the options without the reference columns that the table lacks.
 
-    This is for a secondary file, such as an IDF corpus, whose columns may have other names than the main files'.
+    This is for a secondary file, such as an IDF corpus, whose columns may be named differently from the main files'
+    columns.
     """
     table_with_paths = add_path_columns(table, reading.reference_columns)
     present = tuple(name for name in reading.reference_columns if table_with_paths.find(name))

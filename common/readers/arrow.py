@@ -133,7 +133,7 @@ def _read_batches(path: Path, columns: Sequence[str] | None = None) -> Iterator[
 
 
 def _validate(batch: "pyarrow.RecordBatch") -> "pyarrow.RecordBatch":
-    batch.validate(full=True)  # Arrow trusts the offsets in a file, and bad ones would crash the process.
+    batch.validate(full=True)  # Arrow trusts the offsets in a file, and bad offsets would crash the process.
     return batch
 
 
@@ -153,7 +153,8 @@ def _holds_bytes(data_type: "pyarrow.DataType") -> bool:
 def _is_numeric_list(data_type: "pyarrow.DataType") -> bool:
     """Returns whether a column holds lists without any text, such as embeddings or token ids.
 
-    These are skipped unless a reward asks for them: as Python numbers they take far more memory than all the captions.
+    Such columns are skipped unless a reward asks for them, because as Python numbers they take far more memory than all
+    the captions.
     """
     if "list" not in str(getattr(data_type, "storage_type", data_type)):
         return False
@@ -161,5 +162,5 @@ def _is_numeric_list(data_type: "pyarrow.DataType") -> bool:
 
 
 def _may_be_kept(column: str, reading: ReadOptions) -> bool:
-    """Returns whether a kept column is this column, or may be a path into it."""
+    """Returns whether a reward may have asked for this column, by its name or by a path into it."""
     return any(normalize_column_name(column) in normalize_column_name(name) for name in reading.kept_columns)

@@ -91,7 +91,7 @@ def _parse_caption_list(items: list[Any], last_turn: bool, depth: int) -> list[s
 def parse_references(value: object, separator: str | None = None) -> list[str]:
     """Returns the references in a cell.
 
-    Unlike in `parse_captions`, text may be a list that was written out, a null, or references joined by `separator`.
+    A text cell may be one reference, a list that was written out, a null, or several references joined by `separator`.
     """
     texts: list[str] = []
     for text in parse_captions(value):

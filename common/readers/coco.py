@@ -14,7 +14,7 @@ from capcritic.common.readers.table import Columns, Table
 
 
 def join_coco(annotations: Table, images: Sequence[Any], source: str, reading: ReadOptions) -> Table:
-    """Returns a table with a record for each image, followed by one for each annotation.
+    """Returns a table with a record for each image, followed by a record for each annotation.
 
     The images' records have no captions. They come first so that no image is lost and the images keep their order.
     """
@@ -33,7 +33,7 @@ def join_coco(annotations: Table, images: Sequence[Any], source: str, reading: R
 
     columns: Columns = {id_column: image_ids, "file_name": file_names}
     for name, cells in annotations.columns.items():
-        if not is_id_name(name):  # An annotation's own id must never be taken for its image's.
+        if not is_id_name(name):  # An annotation's own id must never be taken for its image's id.
             empty_cell: list[str] | None = None if normalize_column_name(name) == "split" else []
             columns[name] = [empty_cell] * image_count + list(cells)
 
@@ -72,7 +72,8 @@ def _index_images(images: Sequence[Any], source: str) -> dict[str, tuple[ImageId
 def _collect_all_fields(annotations: Table, images: Sequence[Any], image_ids: Sequence[Any], source: str) -> Columns:
     """Returns every field of the images and the annotations, with a cell for each record of the joined table.
 
-    Each annotation gets its image's fields, so that they survive `--where`. If both have a field, the image's counts.
+    Each annotation gets its image's fields, so that those fields survive `--where`. If an image and its annotation have
+    the same field, the image's value is used.
     """
     image_table = Table.from_records(images, source, lambda row: f"{source}, images[{row}]")
     row_by_id: dict[str, int] = {}

@@ -29,7 +29,8 @@ def _are_transposed(references: Sequence[Any], image_count: int) -> bool:
     if len(references) != image_count:
         return True
 
-    # The shape is square, so the words decide: references of one image share more of them than those of several.
+    # The shape is square, so the words decide: references of one image share more words than references of different
+    # images do.
     rows = [tuple(row[:_MAX_COMPARED]) for row in references[:_MAX_COMPARED]]
     if not all(isinstance(text, str) for text in chain.from_iterable(rows)):
         return False

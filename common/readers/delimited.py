@@ -20,7 +20,10 @@ _has_unclosed_quote = re.compile(r'"(?:[^"]|"")*+').fullmatch
 _UNCLOSED_QUOTE = "a quotation mark opens a cell and is not closed. Put the cell in quotes, and double its own."
 
 _NumberedLines = Iterator[tuple[int, str]]
-"""The lines that are still to be read, with their indices. A quoted cell that spans lines consumes some of them."""
+"""The lines that are still to be read, with their indices.
+
+A quoted cell that spans several lines consumes those lines.
+"""
 
 
 def read_delimited(lines: Lines, layout: TableLayout, reading: ReadOptions) -> Table:
@@ -114,7 +117,7 @@ def _parse_csv_row(line: str, remaining_lines: _NumberedLines, delimiter: str) -
 
 
 def _has_stray_quote(texts: Sequence[str], index: int, width: int) -> bool:
-    """Returns whether a line of a TSV file leaves a quote open, though it and the next line are whole rows.
+    """Returns whether a line of a TSV file leaves a quote open, although that line and the next are whole rows.
 
     Most programs write TSV without quoting, so there a caption may start with a quotation mark of its own.
     """
@@ -154,7 +157,10 @@ def _starts_like_row(line: str, delimiter: str, example_id: str) -> bool:
 
 
 def _fit_to_columns(cells: list[str], layout: TableLayout) -> list[str]:
-    """Returns one cell for each column, for a row that has too many or too few. Raises `DataError` if that fails."""
+    """Returns one cell for each column, for a row that has too many or too few cells.
+
+    Raises `DataError` if the row cannot be repaired.
+    """
     width = len(layout.names)
     while len(cells) > width and not cells[-1].strip():
         cells.pop()
@@ -189,7 +195,7 @@ def _join_extra_cells(cells: list[str], layout: TableLayout) -> list[str] | None
 
 
 def _fill_missing_cells(cells: list[str], names: list[str]) -> list[str] | None:
-    """Completes a short row if it is clear what it lacks, or else returns None."""
+    """Completes a short row if it is clear which cells are missing, or else returns None."""
     # One line of Flickr30k's own file lacks the delimiter between the caption's number and the caption.
     if [normalize_column_name(name) for name in names[-2:]] == ["comment_number", "comment"]:
         number_and_caption = re.match(r"\s*(\d+)\s+(.+)", cells[-1])

@@ -28,7 +28,7 @@ Pairs = Iterable[tuple[Any, Any]]
 
 _USUAL_WRAPPER_KEYS = ("annotations", "images", "data", "predictions", "results")
 _METADATA_KEYS = ("info", "meta", "metadata", "config", "licenses", "categories")
-# A dict with more keys than these has image ids for keys.
+# A dict with more keys than this has image ids for keys.
 _MAX_COLUMNS = 200
 _MAX_SPLITS = 20
 
@@ -36,7 +36,7 @@ _MAX_SPLITS = 20
 def table_from_list(items: Sequence[Any], source: str, place: Callable[[int], str] | None = None) -> Table:
     """Returns the table for a list of records, of captions, of `(id, captions)` pairs or of `{id: captions}` dicts."""
     place = place or (lambda row: f"{source}[{row}]")
-    # The check for `dict` comes first because it is much faster than the one for `Mapping`.
+    # The check for `dict` comes first because it is much faster than the check for `Mapping`.
     are_records = [type(item) is dict or isinstance(item, Mapping) for item in items]
     if not any(are_records):
         if items and all(_is_id_with_captions(item) for item in items):
@@ -123,9 +123,9 @@ def table_from_mapping(
 def _find_wrapper_or_record(
     document: Mapping[Any, Any], keys_by_name: Mapping[str, str], collection_keys: Sequence[Any], purpose: Purpose
 ) -> tuple[Any, bool]:
-    """Returns the key that holds the real data, as in `{"results": [...]}`, and whether the dict is a single record.
+    """Returns a pair: the key that holds the real data, and whether the dict is a single record.
 
-    The key is None if the dict is no such wrapper.
+    In `{"results": [...]}` the key is "results". It is None if the dict is no such wrapper.
     """
     names_one_image = any(is_image_name(name) and key not in collection_keys for name, key in keys_by_name.items())
     if not names_one_image:
@@ -191,7 +191,7 @@ def _has_repeated_image(table: Table) -> bool:
 def _find_split_keys(document: Mapping[Any, Any], collection_keys: Sequence[Any]) -> list[Any]:
     """Returns the keys that name splits, if there are any.
 
-    A split may have any name, so it is the values that tell splits from image ids.
+    A split may have any name, so splits are told from image ids by the values under the keys.
     """
     keys = [key for key in collection_keys if document[key]]
     if not keys or len(keys) > _MAX_SPLITS or any(_looks_like_id(key) for key in keys):
@@ -245,7 +245,7 @@ def _has_digit(text: str) -> bool:
 
 
 def _keys_label_captions(collection: Mapping[Any, Any]) -> bool:
-    """Returns whether the keys are such as 0 to 4, or `blip2` and `gpt4`, which label the captions of one image."""
+    """Returns whether the keys label the captions of one image, as 0 to 4 do, or `blip2` and `gpt4`."""
     if not all(_looks_like_id(key) for key in collection):
         return True
     return all(str(key).isdigit() and len(str(key)) == 1 for key in collection)

@@ -116,7 +116,10 @@ def _classify_splits(rows: list[Row], path: Path) -> dict[str | None, Split | No
 
 
 def _make_ids_distinct(examples: list[Example], rows: list[Row]) -> list[Example]:
-    """Puts the split's name before each id that repeats. Both test_a and test_b may number their images from 0."""
+    """Puts the split's name before each id that repeats.
+
+    For example, test_a and test_b may both number their images from 0.
+    """
     id_counts = Counter((example.split, str(example.image_id)) for example in examples)
     distinct_examples = []
     for example, row in zip(examples, rows, strict=True):

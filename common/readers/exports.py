@@ -109,7 +109,10 @@ def _find_path_to_answers(value: Any, key: str, path: str, depth: int = 0) -> st
 
 
 def _is_api_answer(item: Any, answer_key: str) -> bool:
-    """Tells an API's answer from a data set's own `choices` or `candidates`, which lack an API's metadata."""
+    """Returns whether a record is an API's answer.
+
+    A data set's own `choices` or `candidates` lack an API's metadata.
+    """
     if not isinstance(item, Mapping) or answer_key not in item:
         return False
     return isinstance(item[answer_key], Mapping) or any(key in item for key in _API_METADATA_KEYS)
@@ -118,7 +121,7 @@ def _is_api_answer(item: Any, answer_key: str) -> bool:
 def _find_label_studio_path(table: Table, purpose: Purpose) -> str | None:
     """Returns the path to the form's text area, or None. Raises `DataError` if the form has several.
 
-    A Label Studio task has a list of annotations and one of predictions, each with a result for every field.
+    A Label Studio task has a list of annotations and a list of predictions, each with a result for every field.
     """
     columns = ["predictions", "annotations"] if purpose == "predictions" else ["annotations"]
     for column in columns:
@@ -141,7 +144,7 @@ def _find_label_studio_path(table: Table, purpose: Purpose) -> str | None:
 
 
 def _find_text_areas(cells: list[Any]) -> dict[str, Any]:
-    """Returns the names of a Label Studio form's text areas, each with one of its values."""
+    """Returns the name of each text area of a Label Studio form, with an example of its values."""
     examples: dict[str, Any] = {}
     for cell in cells:
         for annotation in _list_records(cell):

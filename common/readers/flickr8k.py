@@ -44,7 +44,7 @@ def is_token_file(lines: Lines) -> bool:
 
 
 def read_token_file(lines: Lines, path: Path, purpose: Purpose, reading: ReadOptions) -> Table:
-    """Returns a record for each caption, followed by one for each photo that only a split list names."""
+    """Returns a record for each caption, followed by a record for each photo that only a split list names."""
     line_indices: list[int] = []
     names: list[str] = []
     captions: list[str | list[str]] = []

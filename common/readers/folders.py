@@ -41,7 +41,8 @@ class DataPart(NamedTuple):
 def read_folder(folder: Path, purpose: Purpose, reading: ReadOptions) -> list[DataPart]:
     """Returns a part for each split in the folder.
 
-    Known caption files come first, then sidecars beside photos, then a data set's shards, then sidecars alone.
+    These layouts are tried in order: known caption files, sidecars beside photos, a data set's shards, and sidecars
+    alone.
     """
     files = find_saved_dataset_files(folder) or _find_known_caption_files(folder)
     if not files:
@@ -61,7 +62,7 @@ def read_folder(folder: Path, purpose: Purpose, reading: ReadOptions) -> list[Da
         table = _read_split(shards, folder, purpose, reading)
         if split and _is_metadata_file(shards[0].name.lower()):
             table = _prefix_photo_paths(table, shards[0].parent.name)
-        # The Hub calls a data set's only part `train`, so in that case a `split` column knows better.
+        # The Hub calls a data set's only part `train`, so in that case a `split` column takes precedence.
         if len(files_by_split) > 1 or not table.find("split"):
             table = table.with_split(split)
         parts.append(DataPart(table, shards[0]))

@@ -41,7 +41,7 @@ class TableLayout(NamedTuple):
     first_data_line: int
     """The number of title and header lines before the data."""
     has_header: bool = True
-    """Whether the names come from a header row. Otherwise they are made up."""
+    """Whether the names come from a header row. Otherwise the reader made the names up."""
 
 
 def find_known_header(lines: Lines, reading: ReadOptions) -> TableLayout | None:
@@ -118,7 +118,7 @@ def may_be_id(cell: str, following_text: str, delimiter: str) -> bool:
 
 
 def _are_known_names(header: Sequence[str], user_columns: set[str]) -> bool:
-    """Returns whether the names include one for captions, and a second one for captions or for ids."""
+    """Returns whether the names include a caption column's name, and a second name for captions or for ids."""
     names = [name for name in header if name]
     if not 2 <= len(names) <= _MAX_COLUMNS or any(is_file_name(name) for name in names):
         return False
@@ -128,7 +128,10 @@ def _are_known_names(header: Sequence[str], user_columns: set[str]) -> bool:
 
 
 def _report_skipped_titles(lines: Lines, title_indices: Sequence[int]) -> None:
-    """Says how many lines are skipped. Raises `DataError` if one names an image, since that is a broken row."""
+    """Tells the user how many title lines are skipped.
+
+    Raises `DataError` if such a line names an image, since it is then a broken row.
+    """
     for index in title_indices:
         line = lines.texts[index]
         if has_image_suffix(line):
@@ -148,7 +151,7 @@ def _sample_rows(lines: Lines, start: int, delimiter: str) -> list[list[str]]:
 
 
 def _is_header_row(names: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
-    """Returns whether these are the names of the rows' columns, and neither a title nor a row like the others."""
+    """Returns whether `names` is the header row of `rows`, and not a title or an ordinary row of data."""
     if not 2 <= len(names) <= _MAX_COLUMNS or not rows or any(is_file_name(name) for name in names):
         return False
     if _are_pandas_column_numbers(names):
@@ -165,7 +168,7 @@ def _is_header_row(names: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
     if any(is_sentence(name) for name in names) and not (has_id_name and has_caption_name):
         return False
     if _has_digit(names[0]) and all(_has_digit(row[0]) for row in rows):
-        return False  # The first cell is an id like those below it.
+        return False  # The first cell is an id like the cells below it.
 
     if has_caption_name and any(is_image_name(name) for name in names):
         return True
@@ -175,7 +178,7 @@ def _is_header_row(names: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
 
 
 def _are_pandas_column_numbers(names: Sequence[str]) -> bool:
-    """Returns whether the names are 0, 1, 2 and so on, after an empty one for the index if that was saved."""
+    """Returns whether the names are 0, 1, 2 and so on, after an empty name if the index was saved too."""
     numbered_names = names if names[0] else names[1:]
     return list(numbered_names) == [str(number) for number in range(len(numbered_names))]
 
@@ -189,7 +192,7 @@ def _may_all_be_ids(cells: Sequence[str]) -> bool:
 
 
 def _name_headerless_columns(rows: Sequence[Sequence[str]], delimiter: str) -> list[str] | None:
-    """Returns names for the two columns of rows without a header, or None if they are not such rows."""
+    """Returns names for the columns of a table without a header, or None unless it has an id and a caption column."""
 
     def starts_with_id(row: Sequence[str]) -> bool:
         return len(row) > 1 and may_be_id(row[0], row[1], delimiter)

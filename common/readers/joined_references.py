@@ -1,4 +1,4 @@
-"""Detects references that are not one to a string: several joined in one, or one split into its words."""
+"""Detects strings that do not hold exactly one reference: several references joined, or a single word of one."""
 
 import re
 from collections import Counter
@@ -9,9 +9,9 @@ from capcritic.common.errors import DataError
 from capcritic.common.readers.options import format_option
 from capcritic.common.readers.prose import word_count
 
-# A caption seldom holds these, so they are suspect wherever they are common.
+# A caption seldom holds these separators, so they are suspect wherever they are common.
 _CLEAR_SEPARATORS = ("|||", "||", "|", "<sep>", "[SEP]", "###", "\t")
-# A long caption may well hold these, so they count only where nearly every cell has the same number of them.
+# A long caption may well hold these separators, so they count only where nearly every cell has the same number of them.
 _AMBIGUOUS_SEPARATORS = ("\n", ";", " / ", ".,")
 _is_unquoted_list = re.compile(r"\[[^\[\]]+,[^\[\]]+\]|\{[^{}:]+,[^{}:]+\}").fullmatch
 _has_markdown_line = re.compile(r"(?m)^[ \t]{0,8}(?:[-*#|]|\d\.)").search

@@ -44,7 +44,7 @@ def read_json(text: str, path: Path, purpose: Purpose, reading: ReadOptions) -> 
 def parse_json(text: str, place: str, one_line: bool = False) -> Any:
     """Parses JSON, or raises a `DataError` that names `place`. With `one_line`, `place` already names the line."""
     try:
-        return from_json(text)  # It refuses nesting deeper than 200 levels.
+        return from_json(text)  # `from_json` refuses nesting deeper than 200 levels.
     except ValueError as error:
         problem = str(error).replace("line 1 ", "") if one_line else str(error)
         problem = problem.replace("recursion limit exceeded", "nested deeper than the limit of 200 levels")

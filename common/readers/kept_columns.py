@@ -1,4 +1,4 @@
-"""Gives each image its values of the columns that rewards ask for (`Reading.kept_columns`).
+"""Gives each image its values of the columns that rewards ask for (`ReadOptions.kept_columns`).
 
 This runs after the captions are read and merged, so keeping a column never changes which roles are guessed.
 """
@@ -32,8 +32,8 @@ def attach_kept_columns(
 ) -> None:
     """Fills `Row.columns` for the merged images of each part of one data set.
 
-    A part that lacks a column, as a test split may, has None there. If every part lacks it, that is a `DataError`, or
-    with `are_required=False` the column is left out.
+    If a part lacks a column, as a test split may, its images get None for that column. If every part lacks the column,
+    this raises `DataError`, or with `are_required=False` leaves the column out.
     """
     for name in names:
         cells_by_part = [_find_cells(source, name) for source, _ in parts]

@@ -45,11 +45,14 @@ class KeyKind(Enum):
     FILE = auto()
     """The paths or file names of the photos."""
     IMAGE_ID = auto()
-    """Ids that are known to be those of images, from the column's name or because the user says so."""
+    """Image ids. The column's name shows that they identify images, or the user said so."""
     ID = auto()
     """Ids that may belong to images, to captions or to something else."""
     UNNAMED = auto()
-    """Values that look like ids, in a column whose name says nothing. They count only if there is no other key."""
+    """Values that look like ids, in a column whose name says nothing.
+
+    Such a column is used only if there is no other key.
+    """
     POSITION = auto()
     """The records' positions."""
 
@@ -83,7 +86,10 @@ class Keys:
     """All that a table offers for identifying its images."""
 
     candidates: list[Key]
-    """The keys, likeliest first. There is always one, since a table with no other key has its positions."""
+    """The keys, likeliest first.
+
+    The list is never empty, since a table with no other key uses its records' positions.
+    """
     photo_column: str | None
     photos: Sequence[_PhotoCell] | None
     """The photo of each record, if there is a photo column."""
@@ -92,12 +98,12 @@ class Keys:
 
     @property
     def image_id(self) -> Key | None:
-        """The likeliest key that is known to hold image ids, if there is one."""
+        """The likeliest key that is known to hold image ids, or None."""
         return next((key for key in self.candidates if key.kind is KeyKind.IMAGE_ID), None)
 
 
 def find_keys(table: Table, caption_columns: Sequence[str], purpose: Purpose, reading: ReadOptions) -> Keys:
-    """Returns the table's photos and keys, which are looked for in all columns but those of the captions."""
+    """Returns the table's photos and keys. They are looked for in every column but the caption columns."""
     candidates = [name for name in table.columns if name not in caption_columns and not _is_false_key(table, name)]
     photo_columns = _find_photo_columns(table, candidates, purpose, reading)
     photo_column = photo_columns[0] if photo_columns else None
@@ -167,7 +173,7 @@ def _is_false_key(table: Table, name: str) -> bool:
 
 
 def _find_id_keys(table: Table, names: Sequence[str]) -> list[Key]:
-    """Returns a key for each of these columns that is named as ids, likeliest first."""
+    """Returns a key for each of these columns whose name suggests ids, likeliest first."""
     keys = []
     for name in sorted(names, key=_id_name_rank):
         key_name = innermost_key(name)
@@ -194,7 +200,7 @@ def _find_unnamed_keys(table: Table, names: Sequence[str]) -> list[Key]:
 
 
 def _id_name_rank(name: str) -> tuple[int, bool]:
-    """Returns a sort key that puts the likeliest id column first, and a top-level column before a nested one."""
+    """Returns a sort key that puts the likeliest id column first, and a top-level column before a nested column."""
     key_name = innermost_key(name)
     if name == KEY_COLUMN:
         rank = -1
@@ -279,7 +285,10 @@ def _first_item(cell: object) -> Any:
 
 
 def _read_photos(table: Table, names: Sequence[str], purpose: Purpose) -> list[_PhotoCell]:
-    """Returns each record's photo, from the first column, or from all of them if no record has two."""
+    """Returns each record's photo.
+
+    The columns in `names` are merged if no record has a photo in two of them. Otherwise only the first column is read.
+    """
     column = names[0]
     cells = coalesce_columns([table.columns[name] for name in names]) if len(names) > 1 else None
     if not cells:
@@ -305,7 +314,7 @@ def _read_photos(table: Table, names: Sequence[str], purpose: Purpose) -> list[_
 
 
 def _prefix_karpathy_folders(table: Table, column: str, photos: list[_PhotoCell]) -> list[_PhotoCell]:
-    """Puts `filepath` before each `filename` in one of Karpathy's files, where it is the photo's folder."""
+    """Puts the photo's folder, which Karpathy's files keep in `filepath`, before each `filename`."""
     folder_column = table.find("filepath")
     if innermost_key(column) != "filename" or not folder_column or not table.find("sentences"):
         return photos

@@ -1,6 +1,7 @@
 """Gives a row of its own to each caption in a list whose items are labelled with a language or a system.
 
-`--where` and the check for mixed rows then treat `{"captions": [{"lang": "en", ...}, ...]}` as they do flat rows.
+`--where` and the check for mixed rows then treat `{"captions": [{"lang": "en", ...}, ...]}` like a table with one
+caption in each row.
 """
 
 from collections.abc import Mapping

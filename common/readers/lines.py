@@ -69,7 +69,7 @@ def is_blank(line: str) -> bool:
 
 
 def max_plausible_unpacked_bytes(packed_bytes: int) -> int:
-    """Returns the unpacked size past which an archive of this size is a decompression bomb, and not real data."""
+    """Returns the largest size that an archive of this size may plausibly unpack to. More is a decompression bomb."""
     return _UNPACKED_BYTES_ALWAYS_ALLOWED + _MAX_COMPRESSION_RATIO * packed_bytes
 
 
@@ -91,7 +91,8 @@ def decode_text(content: bytes, path: Path, reading: ReadOptions) -> str:
 
     encoding = reading.file_encoding(path)
     per_file_option = format_option("encoding", "FILE=NAME")
-    # An 8-bit encoding decodes anything, so a UTF-8 file beside the one that it was meant for would be garbled.
+    # An 8-bit encoding decodes anything, so a UTF-8 file beside the file that the encoding was meant for would be
+    # garbled.
     if encoding and not encoding.startswith("utf") and _is_non_ascii_unicode(content):
         raise DataError(f"{path} is Unicode text, not {encoding}. Name the file that is not, with {per_file_option}.")
 

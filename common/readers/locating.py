@@ -19,15 +19,16 @@ from capcritic.common.readers.merging import normalize_path
 from capcritic.common.readers.rows import Row, has_image_suffix
 from capcritic.common.readers.webdataset import is_tar_shard, iter_shard_photos
 
-# The official Flickr8k archive has the misspelt one.
+# The official Flickr8k archive has the misspelt name "flicker8k_dataset".
 _USUAL_FOLDERS = ("images", "flicker8k_dataset", "flickr8k_dataset", "flickr30k_images", "flickr30k-images")
 _MAX_CACHED_NAME_LENGTH = 60
 
 
 def locate_photos(rows: Sequence[Row], source: Path, root: Path, images: Path | None) -> list[Path]:
-    """Returns the path of each row's photo. For a photo that is not found, it is where the photo was expected.
+    """Returns the path of each row's photo. A photo that is not found gets the path where it was expected.
 
-    `source` is the caption file, `root` the folder that its paths are relative to, and `images` that of `--images`.
+    `source` is the caption file, `root` is the folder that its paths are relative to, and `images` is the folder that
+    `--images` names.
     """
     if images is not None and not images.is_dir():
         raise DataError(f"--images {images} is not a folder.")
@@ -58,7 +59,7 @@ def locate_photos(rows: Sequence[Row], source: Path, root: Path, images: Path | 
 
 
 def _search_photos(written_paths: Sequence[Path], folders: Sequence[Path]) -> list[Path | None]:
-    """Returns the file that each path means in the first of the folders that has it, or None."""
+    """Returns the file for each path, from the first of the folders that has that file, or None if no folder has it."""
     index_photos = functools.cache(_index_photos)
     name_counts = Counter(path.name for path in written_paths)
 
@@ -66,7 +67,7 @@ def _search_photos(written_paths: Sequence[Path], folders: Sequence[Path]) -> li
         spellings = [path.name, path.name.lower()]
         if not has_image_suffix(path.name):
             spellings.append(normalized_stem(path.name))
-        # The path's own folders are ignored only if the file name cannot be that of another row's photo.
+        # The path's own folders are ignored only if the file name cannot belong to another row's photo.
         parents = [path.parent, Path()] if name_counts[path.name] == 1 else [path.parent]
 
         for parent in parents:
@@ -92,7 +93,7 @@ def _find_subfolders(folders: Iterable[Path], names: Sequence[str]) -> list[Path
 def _index_photos(folder: Path) -> dict[str, Path]:
     """Returns a folder's photos by exact name, by name in lower case, and by name without suffix or zero padding.
 
-    The last kind of name is included only where a single photo has it.
+    The last kind of name is included only where it belongs to a single photo.
     """
     photos = [path for path in sorted(folder.glob("*"), key=str) if has_image_suffix(path.name)]
     bare_names = [normalized_stem(path.name) for path in photos]
@@ -150,7 +151,10 @@ def _has_digest(path: Path, digest: str) -> bool:
 
 
 def _write_photo(path: Path, content: bytes) -> None:
-    """Writes a file atomically, but without fsync, which would take most of the time. Every start checks the bytes."""
+    """Writes a file atomically, but without fsync, which would take most of the time.
+
+    That is safe because every run checks the photo's bytes when it starts.
+    """
     temporary_path = path.with_name(f".{os.getpid()}.draft")
     with reporting_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -65,7 +65,7 @@ def merge_records(
 
 
 def assign_image_ids(rows: Sequence[Row], file_names: Sequence[str] | None = None) -> None:
-    """Gives each image without an id its file name as one, or its path where two images share a file name.
+    """Gives an id to each image that has none: its file name, or its path if two images share a file name.
 
     Raises `DataError` if two images of one split have the same id.
     """
@@ -124,7 +124,7 @@ def _build_rows(source: CaptionSource, image_indices: Sequence[int], id_key: Key
 
 
 def _image_identities(source: CaptionSource, key: Key, root: str) -> Sequence[Hashable]:
-    """Returns a value for each record that is equal for the records of one image, and only for those."""
+    """Returns a value for each record, such that two records have equal values exactly if they belong to one image."""
     photos = source.keys.photos
     if photos is not None and (key.kind is KeyKind.FILE or not source.keys.is_named_by_user):
         identities = _photo_identities(photos, key, root)
@@ -145,7 +145,10 @@ def _id_identities(key: Key) -> list[Hashable]:
 
 
 def _photo_identities(photos: Sequence[str | EmbeddedPhoto | None], key: Key, root: str) -> list[Hashable]:
-    """Identifies each record by its photo, or else by its id. A photo is a tuple, so that it never equals an id."""
+    """Returns an identity for each record: its photo, or else its id.
+
+    A photo's identity is a tuple, so that it never equals an id.
+    """
     identity_by_path: dict[object, tuple[str]] = {}
     for path in set(photos):
         if type(path) is str:
@@ -181,7 +184,8 @@ def _choose_grouping_key(source: CaptionSource) -> Key:
     if all_group_alike and (likeliest.kind is not KeyKind.UNNAMED or has_one_other_column):
         return likeliest
 
-    # A record may have its own id and the ids of things that it belongs to. Only an `id` that repeats is the image's.
+    # A record may have its own id and the ids of things that it belongs to. Only an `id` that repeats is the image's
+    # id.
     is_named_id = normalize_column_name(likeliest.name) == "id" and not likeliest.is_row_counter
     if is_named_id and len(set(likeliest.values)) < len(likeliest.values):
         return likeliest
@@ -227,7 +231,7 @@ def _choose_id_key(source: CaptionSource, image_indices: Sequence[int]) -> Key:
 def _choose_id_key_for_embedded_photos(source: CaptionSource, image_indices: Sequence[int], image_count: int) -> Key:
     """Returns a key with one distinct value for each image, or else the records' positions within their splits.
 
-    File names cannot be relied on here, because embedded photos often have none, or the same few.
+    File names cannot be relied on here, because embedded photos often have no name, or share a few names.
     """
     splits = source.splits or [None] * len(image_indices)
     for key in source.keys.candidates:

@@ -29,8 +29,8 @@ def require_no_mixed_rows(
 ) -> None:
     """Raises `DataError` if a column shows that an image's records mix languages, systems or styles of caption.
 
-    `image_indices` has the index of each record's image. `other_side` is the source that this one is scored with, if
-    any.
+    `image_indices` has the index of each record's image. `other_side` is the source that holds the other side of an
+    evaluation, if any.
     """
     if source.reading.version < 2 or len(set(image_indices)) == len(image_indices):
         return
@@ -94,7 +94,10 @@ def _captions_differ_by_label(image: _CaptionsByLabel) -> bool:
 
 
 def _most_images_have_every_label(mixed_images: Sequence[_CaptionsByLabel], image_count: int) -> bool:
-    """Tells a system or a language, which covers all images, from a remark on a caption, which only some have."""
+    """Returns whether most images have a caption with each of the labels.
+
+    A system or a language covers all images, whereas a remark on a caption occurs for only some.
+    """
     all_labels = set().union(*mixed_images)
     complete_count = sum(len(image) == len(all_labels) for image in mixed_images)
     return complete_count > 1 and complete_count > image_count / 2

@@ -50,7 +50,7 @@ class NameHint(Enum):
 
     PREDICTION = auto()
     OUTPUT = auto()
-    """A model's output in a file of results, but the caption to learn in instruction data."""
+    """Text that is a model's output in a file of results, but is the caption to learn in instruction data."""
     REFERENCE = auto()
     TARGET = auto()
     """Text that is never a prediction, though it may not be the references."""
@@ -77,7 +77,7 @@ class NameInfo(NamedTuple):
     exact: bool
     """Whether the name has only known words, as `generated_caption` does and `blip_caption` does not."""
     stem: str
-    """The name without any number at its end, which is the same for `caption` and `caption_2`."""
+    """The name without any number at its end. `caption` and `caption_2` have the same stem."""
 
 
 @lru_cache(4096)
@@ -88,7 +88,10 @@ def normalize_column_name(name: str) -> str:
 
 
 def is_nested(name: str) -> bool:
-    """Returns whether the name is like `doc.image_id`. `caption.1`, pandas' name for a second `caption`, is not."""
+    """Returns whether the name is a nested field's, such as `doc.image_id`.
+
+    `caption.1` is not nested: it is pandas' name for a second `caption` column.
+    """
     return "." in name and name.rpartition(".")[2][:1].isalpha()
 
 
@@ -123,7 +126,7 @@ def is_caption_name(name: str) -> bool:
 
 
 def is_image_name(name: str) -> bool:
-    """Returns whether the name is a usual one for a column of photos or of image ids."""
+    """Returns whether the name is commonly used for a column of photos or of image ids."""
     key = innermost_key(name)
     return key in PHOTO_NAMES or key in IMAGE_ID_NAMES
 
@@ -137,7 +140,7 @@ def is_language_or_system_name(name: str) -> bool:
 
 
 def is_row_number_name(name: str) -> bool:
-    """Returns whether the name is a usual one for row numbers, such as `index` or `Unnamed: 0`."""
+    """Returns whether the name is commonly used for row numbers, such as `index` or `Unnamed: 0`."""
     return bool(_match_row_number_name(innermost_key(name)))
 
 

@@ -33,7 +33,7 @@ class ReadOptions:
     """The validated options for reading captions. Whatever is left unset is guessed from the data."""
 
     id_columns: tuple[str, ...] = ()
-    """The names of id columns. Each file uses the first that it has."""
+    """The names of id columns. Each file uses the first of these columns that it has."""
     photo_column: str | None = None
     prediction_column: str | None = None
     reference_columns: tuple[str, ...] = ()
@@ -51,7 +51,7 @@ class ReadOptions:
     kept_columns: tuple[str, ...] = ()
     """The columns or paths that rewards ask for, whose values go to `Row.columns`. Code sets this, and users do not."""
     requires_kept_columns: bool = True
-    """Whether it is an error if the data lacks one of those columns. Otherwise the column is left out."""
+    """Whether it is an error if the data lacks a column of `kept_columns`. If False, a missing column is left out."""
 
     @classmethod
     def from_keywords(cls, **keywords: Unpack[ReadKeywords]) -> Self:

@@ -83,7 +83,7 @@ def suggest_paths(cell_by_column: Mapping[str, Any], flag: str) -> str:
 
 
 def _find_sentences(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, str]]:
-    """Yields the sentences inside a value, each after its path."""
+    """Yields the path and the text of each sentence inside a value."""
     if isinstance(value, str) and is_sentence(value):
         yield path, value
     elif isinstance(value, Mapping) and depth < _MAX_SEARCH_DEPTH:
@@ -114,7 +114,7 @@ def _decode_string(text: str) -> Any:
 
 def _evaluate_path(path: str, table: Table) -> list[Any]:
     """Returns the path's value in each record, or an empty list if the path cannot apply to this table."""
-    import jmespath  # It is imported here because most files need no path, and a command should start quickly.
+    import jmespath  # jmespath is imported here because most files need no path, and a command should start quickly.
 
     try:
         expression = jmespath.compile(path[: MAX_PATH_CHARACTERS + 1])
@@ -148,7 +148,7 @@ def _rebuild_record(table: Table, columns: Iterable[str], row: int) -> dict[str,
         parent = record
         for parent_key in parent_keys:
             child = parent.setdefault(parent_key, {})
-            # Where the key already holds something other than a record, that stays and this cell is dropped.
+            # Where the key already holds something other than a record, that value stays and this cell is dropped.
             parent = child if isinstance(child, dict) else {}
 
         cell = table.columns[column][row]

@@ -19,7 +19,8 @@ _ID_AND_CAPTION = re.compile(r"(?P<id>[!-~]{1,300}?)[.:)]?(?:\s+(?:[-:]\s+)?(?P<
 def read_plain_text(lines: Lines, delimiter: str | None, reading: ReadOptions) -> Table:
     """Returns a table with a record for each line.
 
-    `delimiter` is given for a CSV or TSV file of one column, in which the quotes around a line are not the caption's.
+    `delimiter` is given for a CSV or TSV file of one column, in which the quotes around a line are not part of the
+    caption.
     """
     numbered_lines = lines.non_blank()
     if not numbered_lines:
@@ -120,7 +121,10 @@ def _read_lines_without_ids(lines: Lines, start: int, delimiter: str | None) -> 
 
 
 def _parse_single_column(lines: Lines, start: int, delimiter: str) -> tuple[list[int], list[str]]:
-    """Returns the index of the line on which each row starts, with one more for the end, and each row's only cell."""
+    """Parses a file of one column, and returns the index of the line on which each row starts, and each row's cell.
+
+    The list of indices has one more entry, for the end of the last row.
+    """
     reader = csv.reader((f"{line}\n" for line in lines.texts[start:]), delimiter=delimiter, strict=True)
     line_indices = [start]
     cells = []

@@ -17,7 +17,7 @@ _match_instruction_or_question = re.compile(
 ).match
 _MAX_LABEL_CHARACTERS = 80
 _MAX_LABEL_WORDS = 4
-# Beside the ASCII marks, these are the ellipsis and the Chinese, Devanagari and Arabic ones.
+# Beside the ASCII marks, these are the ellipsis and the Chinese, Devanagari and Arabic sentence endings.
 _SENTENCE_ENDINGS = (".", "!", "?", "\u2026", "\u3002", "\uff01", "\uff1f", "\u0964", "\u061f")
 _STOP_WORDS = frozenset(
     "a an the of in on at with and is are to for by from its it his her their there this that some has have while as "
@@ -66,7 +66,7 @@ def is_tag_list(text: str) -> bool:
 
 
 def word_overlap(texts: Iterable[str]) -> float:
-    """Returns the fraction of the shorter text's content words that the longer has too, averaged over all pairs."""
+    """Returns the fraction of the shorter text's content words that are in the longer text, averaged over all pairs."""
     word_sets = [_content_words(text) for text in dict.fromkeys(texts)]
     fractions = []
     for first, second in combinations(word_sets, 2):

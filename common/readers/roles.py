@@ -21,7 +21,11 @@ _RECORD_EXAMPLE = (
 )
 
 _Rule = Callable[[TextColumn], bool]
-"""A test for a role. Rules are tried in order, and the first that any column passes gives the candidates."""
+"""A test of whether a column suits a role.
+
+Rules are tried in order. The first rule that any column passes decides, and the columns that pass it are the
+candidates.
+"""
 
 _PREDICTION_RULES: list[_Rule] = [
     lambda column: column.hint is NameHint.PREDICTION,
@@ -42,7 +46,7 @@ def choose_caption_columns(table: Table, purpose: Purpose, reading: ReadOptions)
 def choose_prediction_and_reference_columns(
     table: Table, reading: ReadOptions, others: Sequence[str] = ()
 ) -> tuple[list[str], list[str]]:
-    """Returns the prediction columns and the reference columns of a table that is given as both.
+    """Returns the prediction columns and the reference columns of a table that holds both sides.
 
     `others` are the columns that hold the predictions of other systems.
     """
@@ -72,7 +76,10 @@ def possible_prediction_columns(table: Table, taken: Sequence[str]) -> list[str]
 
 
 def require_unambiguous(table: Table, names: Sequence[str], purpose: Purpose) -> None:
-    """Raises `DataError` for equally likely columns, unless they hold the same captions or no record has two."""
+    """Raises `DataError` if several columns are equally likely to hold the captions.
+
+    It is no error if the columns hold the same captions, or if no record has captions in two of them.
+    """
     role = "predictions" if purpose == "predictions" else "references"
     _choose_one_group(table, [[name] for name in names], role)
 
@@ -169,7 +176,8 @@ def _reference_rules(caption_columns: Sequence[TextColumn], has_predictions: boo
         lambda column: column.has_exact_caption_name and column.holds_lists,
     ]
     if has_predictions and not has_exact_caption_name:
-        # Beside a model's captions, `original_caption` is the ground truth and `large_caption` is another model's.
+        # Beside a model's captions, `original_caption` is the ground truth and `large_caption` is another model's
+        # output.
         rules.append(lambda column: column.hint is NameHint.TARGET)
     rules.append(is_target_or_caption)
 
@@ -181,7 +189,10 @@ def _reference_rules(caption_columns: Sequence[TextColumn], has_predictions: boo
 
 
 def _is_image_generator_prompt(column: TextColumn) -> bool:
-    """Returns whether a `prompt` column varies like captions, which is what image generators' data sets call them."""
+    """Returns whether the column is named `prompt` and its texts vary as captions do.
+
+    Data sets for image generators call their captions prompts.
+    """
     return normalize_column_name(column.name) == "prompt" and len(set(column.texts)) > len(column.texts) / 2
 
 
@@ -255,7 +266,10 @@ def _find_sentence_columns(columns: Sequence[TextColumn], rules: Sequence[_Rule]
 
 
 def _find_candidates(columns: Sequence[TextColumn], rules: Sequence[_Rule]) -> list[TextColumn]:
-    """Returns the likeliest columns. If the names point to labels and another column has sentences, both count."""
+    """Returns the likeliest columns.
+
+    If the names point only to columns of labels, any columns of sentences are candidates too.
+    """
     candidates = _apply_rules([column for column in columns if column.holds_captions], rules)
     if candidates and all(column.holds_labels for column in candidates):
         return [*candidates, *_find_sentence_columns(columns, rules)]
@@ -263,7 +277,10 @@ def _find_candidates(columns: Sequence[TextColumn], rules: Sequence[_Rule]) -> l
 
 
 def _apply_rules(columns: Sequence[TextColumn], rules: Sequence[_Rule]) -> list[TextColumn]:
-    """Returns the columns that pass the first rule that any passes. Top-level columns win over nested ones."""
+    """Returns the columns that pass the earliest rule that any column passes.
+
+    Top-level columns win over nested columns.
+    """
     for rule in rules:
         passing = [column for column in columns if rule(column)]
         if passing:
@@ -274,7 +291,8 @@ def _apply_rules(columns: Sequence[TextColumn], rules: Sequence[_Rule]) -> list[
 def _find_fallback_candidates(table: Table, columns: Sequence[TextColumn], rules: Sequence[_Rule]) -> list[TextColumn]:
     """Returns the candidates in a table in which no column holds sentences.
 
-    They have a known name, or else several words in a cell, or else any word in a table of at most two columns.
+    The candidates are the columns with a known name. Failing that, they are the columns with several words in a cell,
+    and failing that, in a table of at most two columns, the columns with any word.
     """
     if table.has_column_names:
         columns = [column for column in columns if fraction_passing(column.texts, is_prompt) < 0.8]

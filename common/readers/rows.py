@@ -1,4 +1,4 @@
-"""The result of reading, a `Row` for each image, and the parsing of ids, file names and split names."""
+"""Defines `Row`, which holds one image's captions once they are read, and parses ids, file names and split names."""
 
 import re
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ _match_whole_number = re.compile(r"(0|-?[1-9][0-9]{0,17})(?:\.0+)?").fullmatch
 
 @dataclass(frozen=True, slots=True)
 class EmbeddedPhoto:
-    """A photo whose bytes are stored inside a data file. They stay there until training needs them."""
+    """A photo whose bytes are stored inside a data file. The bytes stay there until training needs them."""
 
     digest: str
     """The SHA-256 of the photo's bytes."""
@@ -55,7 +55,7 @@ class Row:
     split: str | None = None
     embedded: EmbeddedPhoto | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)
-    """The image's values of `Reading.kept_columns`, as plain JSON values."""
+    """The image's values of `ReadOptions.kept_columns`, as plain JSON values."""
 
     @property
     def label(self) -> ImageId:
@@ -80,7 +80,7 @@ def parse_id(text: str) -> ImageId:
 
 
 def normalize_split_name(name: str) -> str:
-    """Returns a split's name in lower case, with usual spellings such as `validation` and `dev` made the same."""
+    """Returns a split's name in lower case, with synonyms such as `validation` and `dev` mapped to one spelling."""
     name = name.strip().lower()
     return SPLIT_NAMES.get(name, name)
 

@@ -89,7 +89,7 @@ def _filter_rows(table: Table, conditions: Sequence[Condition]) -> Table:
 
 
 def _build_predicate(conditions: Sequence[Condition]) -> Callable[[object], bool]:
-    """Returns a test of whether a cell has one of the wanted values, if any is named, and none of the excluded ones."""
+    """Returns a function that tests whether a cell has a wanted value, if any is named, and no excluded value."""
     wanted = {_normalize_value(condition.value) for condition in conditions if not condition.excludes}
     excluded = {_normalize_value(condition.value) for condition in conditions if condition.excludes}
     accepts_any_value = not wanted or ANY_VALUE in wanted

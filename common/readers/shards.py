@@ -83,7 +83,7 @@ def _infer_splits(paths: Iterable[Path], folder: Path) -> SplitByFile:
 
 
 def _infer_split(relative_path: Path) -> str | None:
-    """Returns the split that a file's name gives, or else the one that its nearest folder's name gives."""
+    """Returns the split that a file's name gives, or else the split that its nearest folder's name gives."""
     prefix = _shard_prefix(relative_path)
     # In the Hub's own naming, such as `holdout-00000-of-00002.parquet`, a split may be called anything.
     has_hub_name = "-of-" in relative_path.name and relative_path.suffix == ".parquet"

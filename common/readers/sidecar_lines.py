@@ -67,7 +67,10 @@ def lines_are_references(files: Sequence[Sequence[str]]) -> bool | None:
 
 
 def join_caption_lines(lines: Sequence[str], keep_paragraphs: bool) -> str:
-    """Returns the lines as one caption. List items keep their own lines, which is all that shows where they end."""
+    """Returns the lines as one caption.
+
+    List items keep their own lines, because only the line break shows where an item ends.
+    """
     caption = ""
     follows_blank_line = False
     for line in lines:
@@ -92,7 +95,7 @@ def non_blank_lines(lines: Sequence[str]) -> list[str]:
 def _has_markdown(lines: Sequence[str]) -> bool:
     """Returns whether the text has a heading, or a list that starts after the first line.
 
-    A list of references may have bullets too, but then its first line has one.
+    A list of references may have bullets too, but then its first line has a bullet as well.
     """
     if any(_is_heading(line) for line in lines):
         return True
@@ -106,7 +109,7 @@ def _has_paragraphs(lines: Sequence[str]) -> bool:
 
 
 def _is_wrapped(lines: Sequence[str]) -> bool:
-    """Returns whether most lines break off in the middle of a sentence, as those of word-wrapped text do."""
+    """Returns whether most lines break off in the middle of a sentence, as in word-wrapped text."""
     texts = non_blank_lines(lines)
 
     # A reference whose writer left out the full stop breaks off too, but then the next line starts a new caption.
@@ -156,7 +159,7 @@ def _lines_form_one_text(files: Sequence[Sequence[str]]) -> bool:
 
 
 def _paragraphs_are_references(files: Sequence[Sequence[str]]) -> bool | None:
-    """Tells double-spaced references (True) from the paragraphs of one caption (False). None means it is unclear."""
+    """Returns True for double-spaced references, False for the paragraphs of one caption, and None if it is unclear."""
     paragraphs = non_blank_lines(list(chain.from_iterable(files)))
     if fraction_passing(paragraphs, has_sentence_ending) < 0.5:
         return True
@@ -171,7 +174,7 @@ def _paragraphs_are_references(files: Sequence[Sequence[str]]) -> bool | None:
 
 
 def _continuation_fraction(files: Sequence[Sequence[str]]) -> float:
-    """Returns the mean fraction of a file's later lines that start as "Its deck" or "Behind it" do.
+    """Returns the mean fraction of a file's later lines that refer back, as "Its deck" or "Behind it" does.
 
     A line that starts with the same two words as the file's first line does not count.
     """

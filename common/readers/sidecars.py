@@ -68,7 +68,10 @@ def read_sidecar_folder(folder: Path, purpose: Purpose, reading: ReadOptions) ->
 
 
 def _find_samples(folder: Path, suffixes: Sequence[str]) -> tuple[list[Sample], bool]:
-    """Returns a sample for each photo, or for each name of sidecars if there are no photos, and whether there are."""
+    """Returns the folder's samples, and whether the folder has photos.
+
+    There is a sample for each photo. In a folder without photos, there is a sample for each name that sidecars have.
+    """
     depth = len(folder.parts)  # Path.relative_to would take as long as reading the files.
     path_by_name = {"/".join(path.parts[depth:]): path for path in visible_files(folder)}
 
@@ -98,7 +101,7 @@ def _find_samples(folder: Path, suffixes: Sequence[str]) -> tuple[list[Sample], 
 
 
 def table_from_samples(samples: Sequence[Sample], source: str, purpose: Purpose, reading: ReadOptions) -> Table:
-    """Returns a table with a column for each suffix of text files, and one for each field of the JSON files.
+    """Returns a table with a column for each suffix of text files, and a column for each field of the JSON files.
 
     The table is empty if no sidecar holds a caption.
     """
@@ -112,7 +115,8 @@ def table_from_samples(samples: Sequence[Sample], source: str, purpose: Purpose,
     if reads_json:
         columns |= _read_json_columns(samples, list(columns), source, reading)
     if len(caption_texts) == 1:
-        # A photo without the file has no captions. With two suffixes the cell stays missing, as it may have either.
+        # A photo without the file has no captions. With two suffixes the cell stays missing, as the photo may have
+        # either file.
         text_column = next(iter(columns))
         columns[text_column] = [[] if cell is MISSING else cell for cell in columns[text_column]]
 
@@ -192,7 +196,7 @@ def _are_tags(files: _TextFiles) -> bool:
 def _json_has_captions(samples: Sequence[Sample], prose_texts: Mapping[str, _TextFiles], reading: ReadOptions) -> bool:
     """Returns whether the first few JSON files have captions of their own.
 
-    Beside text files, the JSON usually holds only metadata, or repeats their captions.
+    Beside text files, the JSON usually holds only metadata, or repeats the text files' captions.
     """
     rows = [row for row, sample in enumerate(samples) if "json" in sample.sidecars]
     for row in rows[:_JSON_FILES_PROBED]:
@@ -231,7 +235,8 @@ def _read_json_columns(
 ) -> dict[str, list[Any]]:
     """Returns a column for each field of the JSON files.
 
-    A field that could be mistaken for the photo's own name, or for a text file's column, is named as in `json.url`.
+    A field that could be mistaken for the photo's own name, or for a text file's column, gets the prefix `json.`, as in
+    `json.url`.
     """
     columns = {}
     for name, cells in _read_json_table(samples, source, reading).columns.items():

@@ -53,7 +53,7 @@ class CaptionSource:
 
     @classmethod
     def from_table(cls, table: Table, purpose: Purpose, reading: ReadOptions, columns: list[str] | None = None) -> Self:
-        """Gives the table's columns their roles. `columns` are those of the captions, if they are already known."""
+        """Gives the table's columns their roles. `columns` names the caption columns, if they are already known."""
         if columns is None:
             table, reading = add_caption_path_columns(table, purpose, reading)
             columns = choose_caption_columns(table, purpose, reading)
@@ -185,7 +185,7 @@ def _parse_cells(
 
 
 def _read_references(table: Table, columns: Sequence[str], separator: str | None) -> list[list[str]]:
-    """Returns each record's references, from one column or from several numbered ones."""
+    """Returns each record's references, from one column or from several numbered columns."""
     read_column = _read_only_reference_column if len(columns) == 1 else _read_numbered_reference_column
     references_by_column = []
     for column in columns:
@@ -226,9 +226,10 @@ def _read_numbered_reference_column(table: Table, column: str, separator: str | 
 
 
 def _read_plain_strings(cells: Sequence[Any]) -> list[list[str]] | None:
-    """Reads the usual column far more quickly than `parse_references` does, or returns None if it is not that usual.
+    """Returns each cell's references if the column has only plain strings, or else None.
 
-    Every cell must be a string or a list of strings, and no string may spell a list or a null.
+    This is a fast path for `parse_references`. Every cell must be a string or a list of strings, and no string may
+    spell a list or a null.
     """
     try:
         references = [list(map(str.strip, cell)) if type(cell) is list else [str.strip(cell)] for cell in cells]
@@ -268,7 +269,7 @@ def _drop_blank_references(table: Table, captions: list[list[str]], notes: list[
 
 
 def _read_splits(table: Table, captions: list[list[str]], purpose: Purpose) -> Sequence[str | None] | None:
-    """Returns each record's split, from the layout of the files or from a `split` column, or None without either."""
+    """Returns each record's split, from the files' layout or from a `split` column, or None if neither gives it."""
     if table.splits:
         return table.splits
     column = table.find("split")

@@ -42,7 +42,7 @@ class Table:
     trailing_blank_lines: int = 0
     """The number of blank lines at the end of a text file. They may be empty captions, or mean nothing."""
     hidden_columns: Columns = field(default_factory=dict)
-    """Fields that only `Reading.kept_columns` can reach, and that are never given a role.
+    """Fields that only `ReadOptions.kept_columns` can reach, and that are never given a role.
 
     They are nested records as they were before flattening, and fields that a format's reader leaves out of `columns`.
     """
@@ -155,13 +155,16 @@ class Table:
 
 
 def sample_cells(cells: Sequence[Any]) -> list[Any]:
-    """Returns some non-empty cells at even distances, or the first non-empty ones if those are all empty."""
+    """Returns some evenly spaced non-empty cells.
+
+    If all the evenly spaced cells are empty, it returns the first non-empty cells.
+    """
     step = (len(cells) // _SAMPLE_SIZE) | 1  # An odd step sees both kinds of row where two kinds alternate.
     return _non_empty(cells[::step]) or _non_empty(cells)[:_SAMPLE_SIZE]
 
 
 def coalesce_columns(columns: Sequence[Sequence[Any]]) -> list[Any] | None:
-    """Returns the columns as one, or None if any record has a cell in two of them."""
+    """Merges the columns into one column, or returns None if any record has a cell in two of them."""
     merged = []
     for cells in zip(*columns, strict=True):
         present = [cell for cell in cells if cell is not MISSING]

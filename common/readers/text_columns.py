@@ -22,7 +22,7 @@ _TEXTS_SAMPLED_PER_CELL = 3
 
 @dataclass(frozen=True)
 class TextColumn:
-    """A column that may hold captions. `hint`, `exact` and `stem` are those of its name's `NameInfo`."""
+    """A column that may hold captions. `hint`, `exact` and `stem` describe the column's name, as in `NameInfo`."""
 
     name: str
     hint: NameHint
@@ -72,7 +72,7 @@ class TextColumn:
 
     @property
     def has_exact_caption_name(self) -> bool:
-        """Whether the name is such as `caption` or `text`, and not such as `blip_caption`."""
+        """Whether the name is a plain caption name, such as `caption` or `text`. `blip_caption` is not."""
         return self.hint is NameHint.CAPTION and self.exact
 
     @property

@@ -17,8 +17,8 @@ TRAINING_TOKENIZER = "simple"
 AUTO = "auto"
 """The setting that lets the references decide which tokenizer is used."""
 
-# A tokenizer is unsuitable if it cannot split this fraction of the captions. If there are fewer, they probably just
-# quote signs, in a corpus of another language.
+# A tokenizer is unsuitable if it cannot split this fraction of the captions. If fewer captions fail, they probably just
+# quote signs that are in another language than the corpus.
 _MIN_UNSPLITTABLE_FRACTION = 0.01
 # An English caption that quotes a sign in another script still has at least this fraction of ASCII letters.
 _MIN_ASCII_LETTER_FRACTION = 0.75
@@ -95,7 +95,10 @@ def spaced_tokens(text: str, tokenizer: str = TRAINING_TOKENIZER) -> str:
 
 
 def spaced_tokens_batch(texts: Sequence[str], tokenizer: str) -> list[str]:
-    """Returns `spaced_tokens` of each text, faster than calling that for each."""
+    """Returns the tokens of each text as one space-separated string.
+
+    This is faster than a `spaced_tokens` call for each text.
+    """
     normalized_texts = list(map(normalize_nfc, texts))
     if tokenizer == "ptb":
         from capcritic.common.tokenizer import ptb
@@ -110,7 +113,10 @@ def tokenize(text: str, tokenizer: str = TRAINING_TOKENIZER) -> list[str]:
 
 
 def join_tokens(tokens: Sequence[str], tokenizer: str) -> str:
-    """Joins tokens into a caption. It has spaces between them, except in scripts that are written without spaces."""
+    """Joins tokens into a caption.
+
+    The tokens get spaces between them, except in scripts that are written without spaces.
+    """
     text = " ".join(tokens)
     if tokenizer == "unicode":
         from capcritic.common.tokenizer.any_script import detokenize

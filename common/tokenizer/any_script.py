@@ -41,7 +41,7 @@ def detokenize(tokenized_text: str) -> str:
 
 
 def cannot_split(text: str, tokenizer: str) -> bool:
-    """Returns whether another tokenizer would fail to find the words of a text, so that it would score about 0."""
+    """Returns whether another tokenizer would fail to find a text's words, so that the text would score about 0."""
     if _LONG_UNSPACED_RUN.search(text) or _SINGLE_UNSPACED_PHRASE.fullmatch(text):
         return True
     if tokenizer != "ptb":

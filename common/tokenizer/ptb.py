@@ -16,7 +16,8 @@ from capcritic.common.tokenizer.ptb_rules import RULES, Normalizer, Rule
 # The tokens that pycocoevalcap drops. It also lists -LRB- and the other brackets, but in capitals, which lower-cased
 # tokens never match.
 _DROPPED_TOKENS = frozenset(["''", "'", "``", "`", ".", "?", "!", ",", ":", "-", "--", "...", ";", ""])
-# Java ends a line at each of these, which would give the rest of a caption to the next image. Here they are spaces.
+# Java ends a line at each of these, which would give the rest of a caption to the next image. Here these characters are
+# treated as spaces.
 _LINE_BREAK = re.compile("[\n\r\x0b\x0c\u2028\u2029]")
 # Java looks past the end of a caption into the next one. Here every caption is followed by the likeliest start, "A ".
 _NEXT_CAPTION_START = "\nA "
@@ -94,10 +95,10 @@ def spaced_tokens(text: str) -> str:
 
 
 def tokenize_batch(texts: Sequence[str]) -> list[str]:
-    """Returns `spaced_tokens` of each text.
+    """Returns the tokens of each text as one space-separated string.
 
-    Nine captions in ten have only words, commas and a final full stop. Those are tokenized together, as one string of
-    bytes with a line for each caption. Any other caption falls back to `spaced_tokens`.
+    Nine captions in ten have only words, commas and a final full stop. Those captions are tokenized together, as one
+    string of bytes with a line for each caption. Any other caption falls back to `spaced_tokens`.
     """
     corpus = "\n".join([*texts, ""]).encode("ascii", "replace").lower()
     if corpus.count(b"\n") != len(texts):  # Some caption has a line break of its own.

@@ -1,7 +1,7 @@
 """The classes into which the Java PTB tokenizer sorts non-ASCII characters, found by running it on each character.
 
-Its rules treat all members of a class alike. So our rules are matched against a copy of the text in which each
-character is replaced by one representative of its class, and they need no long lists of characters.
+The Java tokenizer's rules treat all members of a class alike. So our rules are matched against a copy of the text in
+which each character is replaced by one representative of its class, and they need no long lists of characters.
 """
 
 from functools import lru_cache
@@ -10,7 +10,7 @@ LETTER = "\xe9"
 """The representative of non-ASCII letters."""
 
 MARK = "\u0301"
-"""The representative of marks. They can be part of a word, unless it is hyphenated or starts with a digit."""
+"""The representative of marks. A mark can be part of a word, unless the word is hyphenated or starts with a digit."""
 
 DIGIT = "\u0660"
 """The representative of non-ASCII digits."""
@@ -57,7 +57,7 @@ _NEWER_THAN_JAVA = _parse_code_points(
     "19c8-19c9 1b4c 1c80-1c8a 1c90-1cba 1cbd-1cbf 1cf2-1cf3 1cfa 2c2f 2c5f 312e-312f 31bb-31bf 4db6-4dbf 9fcd-9fff "
     "a698-a69d a78f a794-a79f a7ab-a7f7 a8fd-a8fe a9e0-a9fe aa7e-aa7f ab30-ab69 ab70-abbf"
 )
-# These were letters in that older version, but are not to Python.
+# These were letters in that older version, but are not letters to Python.
 _FORMER_LETTERS = _parse_code_points("1885-1886")
 
 

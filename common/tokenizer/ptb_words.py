@@ -24,7 +24,10 @@ SENTENCE_FINAL_ABBREVIATIONS = (
     "fla fri ga inc ind intl jan jr jul jun kan kans ky ltd mar md mich minn mo mon mont neb nev nov oct okla penn plc "
     r"rd rt sep sept seq sq sr sys tel tenn thu tue tues univ va vt wed wis wisc wyo pp?t(?-i:[ey])s? ed\.d ph\.d"
 ).split() + _require_capital("Ark Az Del Ill La Mass Miss Ore Pa Tex Wash")
-"""Abbreviations that keep their full stop and may end a sentence, so a single character after it is a new token."""
+"""Abbreviations that keep their full stop and may end a sentence.
+
+A single character after the full stop is a new token.
+"""
 
 NUMBER_ABBREVIATIONS = "art ca figs? nos? op pp prop".split()
 """Abbreviations that keep their full stop only before a digit."""
@@ -34,7 +37,10 @@ SENTENCE_STARTERS = _require_capital(
     "One Other Our She Since So Some Such That The Their Then There These They This We What When While Yet You "
     r"Mr\. Ms\."
 )
-"""Words that often start a sentence. A single letter and a full stop before one end a sentence, and are no initial."""
+"""Words that often start a sentence.
+
+Before such a word, a single letter with a full stop ends a sentence, and is not an initial.
+"""
 
 FILE_EXTENSIONS = (
     "bat bmp c cgi class cpp dll doc docx exe gif gz h htm html jar java jpeg jpg mov mp3 pdf php pl png ppt ps py sql "

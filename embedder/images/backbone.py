@@ -26,7 +26,7 @@ from capcritic.embedder.pretrained import (
 
 Rgb = tuple[float, float, float]
 FeatureKind = Literal["pooled", "grid", "cells", "objects"]
-"""What an encoder returns for an image: one vector, or one for each patch, pooled grid cell or detected object."""
+"""What an encoder returns for an image: one vector, or a vector for each patch, pooled grid cell or detected object."""
 CpuPrecision = Literal["float32", "int8"]
 
 # This value of `encoder.model` selects a small, randomly initialized ResNet.
@@ -221,7 +221,7 @@ class ImageEncoder(nn.Module):
     def frozen(self) -> Self:
         """Returns the encoder to use for features that need no gradient.
 
-        In int8 that is a quantized copy, so that this encoder can still be saved and fine-tuned.
+        In int8, the result is a quantized copy, so that this encoder can still be saved and fine-tuned.
         """
         if self.feature_precision != "int8":
             return self
@@ -236,7 +236,7 @@ class ImageEncoder(nn.Module):
     def _pool_to_cells(self, patches: Tensor, class_token: Tensor | None) -> Tensor:
         """Average-pools the patches to a smaller square grid.
 
-        The class token is concatenated to every cell, so that the mean over the cells includes it too.
+        The class token is concatenated to every cell, so that the mean over the cells includes the class token too.
         """
         assert self.description.regions is not None
         patches_per_side = math.isqrt(patches.shape[1])

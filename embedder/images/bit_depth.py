@@ -15,7 +15,7 @@ _TIFF_UNSIGNED_FORMAT = 1
 
 
 class EightBitImage(NamedTuple):
-    """The result of `convert_to_eight_bits`."""
+    """An image with 8 bits in each channel, and whether converting it stretched its contrast."""
 
     image: Image.Image
     stretched: bool

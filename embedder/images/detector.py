@@ -70,9 +70,9 @@ class Detector(ImageEncoder):
 
 
 def _replace_timm_backbone(config: Any) -> dict[str, Any]:
-    """Replaces a timm ResNet in `config` with transformers' own, so that timm need not be installed.
+    """Replaces a timm ResNet in `config` with transformers' own ResNet, so that timm need not be installed.
 
-    Returns the options that `from_pretrained` then needs. Any other backbone is left as it is, and needs none.
+    Returns the options that `from_pretrained` then needs. Any other backbone is left as it is, and needs no options.
     """
     timm_config = getattr(config, "backbone_config", None)
     depths = _RESNET_DEPTHS.get(getattr(timm_config, "backbone", ""))

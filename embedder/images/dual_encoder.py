@@ -100,7 +100,10 @@ class DualEncoder(FrozenModel):
         return pad(text_vectors, (0, 1)).cpu().numpy()
 
     def _tokenize_in_chunks(self, text: str) -> list[list[int]]:
-        """Returns a text's token ids, as one chunk if they fit in the model. A longer text is halved until they do."""
+        """Returns a text's token ids, as one chunk if they fit in the model.
+
+        A longer text is halved until every chunk fits.
+        """
         token_ids = self._tokenizer(text, split_special_tokens=True, verbose=False)["input_ids"]
         if len(token_ids) <= self._max_tokens:
             return [token_ids]

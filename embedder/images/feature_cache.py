@@ -56,7 +56,7 @@ class FeatureCache:
     def missing_digests(self, digests: Iterable[bytes]) -> set[bytes]:
         """Returns the digests whose rows are missing or damaged."""
         requested = set(digests)
-        # They are sorted by row, so that the file is read from start to end.
+        # The digests are sorted by row, so that the file is read from start to end.
         stored = sorted(requested & self.rows.keys(), key=lambda digest: self.rows[digest])
         if not stored:
             return requested
@@ -72,12 +72,15 @@ class FeatureCache:
         return requested - intact
 
     def put(self, digests: Sequence[bytes], features: NDArray[np.float16]) -> None:
-        """Stores a row for each digest. A known digest's row is overwritten, and the others are appended."""
+        """Stores a row for each digest.
+
+        A known digest's row is overwritten, and the rows of new digests are appended.
+        """
         new_digests = [digest for digest in digests if digest not in self.rows]
         new_rows = {digest: row for row, digest in enumerate(new_digests, start=self._row_count)}
         all_rows = ChainMap(new_rows, self.rows)
 
-        # If the features file lost its end, the digests left over would be taken for those of the new rows.
+        # If the features file lost its end, the digests left over would be taken for the digests of the new rows.
         with reporting_write_errors(self._digests_path), self._digests_path.open("ab") as file:
             file.truncate(self._row_count * _DIGEST_BYTES)
 
@@ -133,7 +136,10 @@ def lock_folder(folder: Path) -> Iterator[None]:
 
 
 def _is_intact(features: NDArray[np.float16], checksum: int) -> bool:
-    """Checks a row against its CRC-32. If that is 0, the row must be finite and have no sector of zeros."""
+    """Checks a row against its CRC-32.
+
+    If the stored CRC-32 is 0, the row must be finite and have no sector of zeros.
+    """
     content = features.tobytes()
     if checksum:
         return zlib.crc32(content) == checksum

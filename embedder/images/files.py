@@ -64,8 +64,8 @@ def check_image(path: Path) -> bytes:
         converted = convert_to_eight_bits(image)
         upright_rgb(converted.image)
 
-    # Features are cached by this digest. A cache may hold those of the unstretched image, which is black, and they
-    # must not be reused.
+    # Features are cached by this digest. A cache may hold features of the unstretched image, which is black, and those
+    # features must not be reused.
     if converted.stretched:
         content += STRETCHED_DIGEST_SALT
     return hashlib.sha256(content).digest()
@@ -80,7 +80,7 @@ def find_image_files(folder: Path) -> list[Path]:
 
 
 def _convert_mode(image: Image.Image, mode: str) -> Image.Image:
-    # Pillow's `convert` copies an image that already has the mode, which for a large one is hundreds of megabytes.
+    # Pillow's `convert` copies an image that already has the mode, which for a large image is hundreds of megabytes.
     return image if image.mode == mode else image.convert(mode)
 
 

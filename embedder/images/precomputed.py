@@ -68,7 +68,7 @@ def open_features(path: Path, flag: str) -> dict[str, Reader]:
 
 
 def _index_file(file: Path, root: Path) -> Iterator[tuple[str, Reader]]:
-    """Yields the name and the reader of each image in a file. A file of an unknown type has none."""
+    """Yields the name and the reader of each image in a file. A file of an unknown type yields nothing."""
     suffixes = [suffix.lower() for suffix in file.suffixes]
     if not suffixes:
         return
@@ -213,7 +213,7 @@ def _index_hdf5(path: Path) -> Iterator[tuple[str, Reader]]:
     The file has a dataset or a group for each image, or else one table of all images with a list of their ids.
     """
     try:
-        file = h5py.File(path, "r")  # It stays open for as long as a reader refers to it.
+        file = h5py.File(path, "r")  # The file stays open for as long as a reader refers to it.
         feature_key = _find_key(_FEATURE_KEYS, file)
         if feature_key is None:
             yield from _index_hdf5_group(file, path)

@@ -10,7 +10,10 @@ _ENTRY_OVERHEAD_BYTES = 250
 
 
 class EmbeddingCache:
-    """An LRU cache with two tiers. A recurring input, such as a reference, is evicted only if no other is left."""
+    """An LRU cache with two tiers.
+
+    A recurring input, such as a reference, is evicted only when all the remaining inputs are recurring.
+    """
 
     def __init__(self, limit_bytes: int) -> None:
         self.nbytes = 0
@@ -23,7 +26,7 @@ class EmbeddingCache:
         return self._recurring.get(key, self._one_off.get(key))
 
     def put(self, key: str, row: Vectors, is_recurring: bool) -> None:
-        """Adds a row, or marks it as the most recently used. A key that was once recurring stays so."""
+        """Adds a row, or marks it as the most recently used. A key that was once recurring stays recurring."""
         is_recurring = is_recurring or key in self._recurring
 
         cached_row = self._one_off.pop(key, None)

@@ -37,7 +37,7 @@ class TextModelInfo(NamedTuple):
     setting: str
     """The setting that names the model, such as `critic.encoder`."""
     multilingual: str
-    """The model to suggest when this one cannot read the references' language."""
+    """The model to suggest when this model cannot read the references' language."""
 
 
 class Model(Settings):
@@ -87,9 +87,9 @@ class Model(Settings):
     def encode(self, loaded: Any, inputs: list[Any]) -> ArrayLike:
         """Returns one row of finite numbers for each input, as a list, a numpy array or a torch tensor.
 
-        The inputs are those that the reward passed: texts, tuples of texts, or photos, which arrive as upright PIL
-        images in RGB. A row must depend only on its own input, because rows are cached and requests are batched
-        together. The server never calls this from two threads at once.
+        The inputs are what the reward passed: texts, tuples of texts, or photos, which arrive as upright PIL images in
+        RGB. A row must depend only on its own input, because rows are cached and requests are batched together. The
+        server never calls this from two threads at once.
         """
         raise NotImplementedError
 
@@ -113,7 +113,7 @@ class Model(Settings):
 
 
 class Models(Protocol):
-    """A client of the model server. A reward gets one as `batch.models`."""
+    """A client of the model server. A reward gets its client as `batch.models`."""
 
     def encode(self, model: Model, inputs: Sequence[Input], recurring: Sequence[Input] = ()) -> Vectors:
         """Returns the model's output for each of `inputs`, followed by its output for each of `recurring`.
@@ -168,7 +168,8 @@ def slice_cost(model: Model, model_input: Input) -> int:
 def cache_key(model_input: Input) -> str:
     """Returns the key under which an input's output is cached.
 
-    A text is its own key. All other keys start with a null character, so a text that starts with one is quoted.
+    A text is its own key. All other keys start with a null character, so a text that starts with a null character is
+    quoted.
     """
     if isinstance(model_input, str) and not model_input.startswith("\0"):
         return model_input

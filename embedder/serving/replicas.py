@@ -42,7 +42,8 @@ class ModelActor:
         try:
             self._server = ModelServer(plan, self._count_lookups)
         except CapcriticError as error:
-            # `version` raises it later. An error from a constructor would reach the user only as Ray's traceback.
+            # `version` raises the error later. An error from a constructor would reach the user only as Ray's
+            # traceback.
             self._startup_error = error
 
     def version(self) -> int:
@@ -52,7 +53,7 @@ class ModelActor:
         return _PROTOCOL_VERSION
 
     def encode(self, key: str, inputs: list[Input], recurring: list[Input]) -> Vectors:
-        """Does what `Models.encode` does, for the model with this key."""
+        """Runs the model with this key, and returns its output for each of `inputs` and then each of `recurring`."""
         self._set_threads()  # OpenMP keeps a separate thread count for each calling thread.
         return self._server.encode_by_key(key, inputs, recurring)
 
@@ -80,7 +81,7 @@ class RayModels:
         if self.pool not in _dispatchers:
             new_dispatcher = Dispatcher(self.pool)
             registered_dispatcher = _dispatchers.setdefault(self.pool, new_dispatcher)
-            if registered_dispatcher is not new_dispatcher:  # Another thread registered one first.
+            if registered_dispatcher is not new_dispatcher:  # Another thread registered a dispatcher first.
                 new_dispatcher.close()
         return _dispatchers[self.pool]
 
@@ -111,7 +112,10 @@ class ModelPool:
     """Starts the replicas, and restarts any that die, until the pool is closed."""
 
     def __init__(self, plan: ServerPlan, threads: int, placement: Placement | None = None) -> None:
-        """Replicas that have no node of their own divide `threads`. Without a `placement`, they reserve no GPU."""
+        """Starts the replicas.
+
+        The replicas that have no node of their own share `threads` equally. Without a `placement`, no GPU is reserved.
+        """
         pool = PoolAddress("embedding server", _PROTOCOL_VERSION, _MAX_CONCURRENT_REQUESTS, DEADLINE_SECONDS)
         placement = placement or Placement("embedder", plan.replicas)
         threads_per_replica = max(threads // plan.replicas, 1)

@@ -59,7 +59,7 @@ class ModelServer:
         return self.encode_by_key(model.key, inputs, recurring)
 
     def encode_by_key(self, key: str, inputs: Sequence[Input], recurring: Sequence[Input]) -> Vectors:
-        """Does what `encode` does, for the model with this key."""
+        """Runs the model with this key, and returns its output for each of `inputs` and then each of `recurring`."""
         if key not in self._served:
             raise RewardError(f"A reward asked {key}, which is not among the `models` that it declares.")
         return self._served[key].encode(_Request(inputs, recurring))
@@ -73,7 +73,10 @@ NO_MODELS = ModelServer(ServerPlan(rewards=()))
 
 
 def resolve_device_name(name: str) -> str:
-    """Resolves and checks the name of a device. A user's model may not need torch, and without it `auto` is the CPU."""
+    """Resolves and checks the name of a device.
+
+    A user's model may not need torch, and if torch is not installed, `auto` means the CPU.
+    """
     if name.lower() == "cpu":
         return "cpu"
     if name.lower() == "auto" and find_spec("torch") is None:
@@ -107,7 +110,7 @@ class _Request:
 class _ServedModel:
     """One loaded model with its caches.
 
-    Requests that arrive while the model is busy are run together as its next batch, so none waits for a timer.
+    Requests that arrive while the model is busy are run together as its next batch, so no request waits for a timer.
     """
 
     def __init__(self, model: Model, plan: ServerPlan, count_lookups: LookupCallback) -> None:
@@ -127,7 +130,8 @@ class _ServedModel:
         self._plan = plan
         self._count_lookups = count_lookups
         self._memory_cache = EmbeddingCache(plan.cache_mib * _BYTES_PER_MIB // plan.replicas)
-        self._shared_cache: SharedVectorCache | None = None  # It is opened once the shape of a row is known.
+        # The shared cache is opened once the shape of a row is known.
+        self._shared_cache: SharedVectorCache | None = None
         self._queue: deque[_Request] = deque()
         self._lock = Lock()
 
@@ -149,7 +153,7 @@ class _ServedModel:
             if len(requests) == 1:
                 requests[0].output.set_exception(self._error_for_caller(error))
                 return
-            # Each is retried alone, so that one caller's damaged photo does not fail the others.
+            # Each request is retried alone, so that one caller's damaged photo does not fail the other callers.
             for request in requests:
                 self._run_batch([request])
             return
@@ -234,7 +238,7 @@ class _ServedModel:
     def _call_model(self, inputs: list[Any]) -> Iterable[Vectors]:
         """Returns the model's output as numpy rows. Raises `RewardError` unless each input got a finite row."""
         output: Any = self._model.encode(self._loaded, inputs)
-        if hasattr(output, "detach"):  # It is a torch tensor, which is recognized without importing torch.
+        if hasattr(output, "detach"):  # This recognizes a torch tensor without importing torch.
             output = output.detach().float().cpu()
 
         rows: list[Vectors] | Vectors
@@ -253,7 +257,7 @@ def _by_cache_key(inputs: Iterable[Input]) -> dict[str, Input]:
 
 
 def _pixel_cost(keyed_input: tuple[str, Any]) -> int:
-    """Returns how much of `_MAX_PIXELS_PER_BATCH` an opened input uses up. Text uses none."""
+    """Returns how much of `_MAX_PIXELS_PER_BATCH` an opened input uses up. A text costs 0."""
     _, opened_input = keyed_input
     if isinstance(opened_input, str | tuple):
         return 0

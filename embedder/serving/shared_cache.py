@@ -39,12 +39,15 @@ class SharedVectorCache:
     """A direct-mapped cache of one model's outputs. If its storage fails, every lookup is a miss for a while.
 
     A key hashes to one slot, and overwrites whatever is there. That bounds the size without eviction or locks. A stored
-    value ends in a checksum of the model, the key and the row, so another key's value or a partly written one is a
+    value ends in a checksum of the model, the key and the row, so another key's value or a partly written value is a
     miss.
     """
 
     def __init__(self, location: Path | str, fingerprint: str, shape: tuple[int, ...] | None, limit_bytes: int) -> None:
-        """`location` is a folder or a Redis URL. `shape` is that of every row, or None for any shape and dtype."""
+        """Opens the cache at `location`, which is a folder or a Redis URL.
+
+        `shape` is the shape of every row, or None if rows may have any shape and dtype.
+        """
         self._fingerprint = fingerprint
         self._shape = shape
         if shape is None:
@@ -110,7 +113,7 @@ class SharedVectorCache:
         return content + self._hash(key, content)
 
     def _deserialize(self, key: str, value: bytes) -> Vectors | None:
-        """Returns the row in a slot's value, or None if the checksum shows that it is not this key's."""
+        """Returns the row in a slot's value, or None if the checksum shows that the row does not belong to this key."""
         if self._shape is None:
             length = int.from_bytes(value[:_LENGTH_PREFIX_BYTES])
         else:

@@ -70,7 +70,10 @@ class EntailmentClassifier(TextModel):
 
 
 def _find_label_ids(config: Any) -> list[int]:
-    """Returns the ids of entailment, neutral and contradiction. Raises `ValueError` if the model has other labels."""
+    """Returns the ids of entailment, neutral and contradiction.
+
+    Raises `ValueError` if the model has different labels.
+    """
     ids_by_label = {label.lower(): label_id for label_id, label in config.id2label.items()}
     label_ids = []
     for prefix in _LABEL_PREFIXES:

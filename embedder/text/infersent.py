@@ -58,7 +58,7 @@ class InferSent(SentenceEncoder):
             packed_states, _ = self.enc_lstm(pack_sequence(list(sequences), enforce_sorted=False))
 
         # The original code of version 1 pads with zeros, which can win the maximum. Padding with minus infinity gives
-        # the result that it gives for a sentence on its own.
+        # the result that the original code gives for a sentence on its own.
         states, _ = pad_packed_sequence(packed_states, padding_value=-torch.inf)
         return states.amax(0)[:, None]
 
@@ -106,8 +106,8 @@ class WordVectorFile:
 def _index_word_vectors(path: Path, size: int) -> tuple[dict[bytes, int], str]:
     """Returns the offset of each word's line, and the file's SHA-256. Raises `ValueError` for vectors of another size.
 
-    GloVe has a few entries of several words, which look like longer vectors. They are skipped, as long as they do not
-    outnumber the ordinary entries.
+    GloVe has a few entries of several words, which look like longer vectors. Those entries are skipped, as long as they
+    do not outnumber the ordinary entries.
     """
     offsets: dict[bytes, int] = {}
     digest = hashlib.sha256()

@@ -13,7 +13,8 @@ from capcritic.embedder.pretrained import load_pretrained_component, loading_mod
 _ENGLISH_WORDS = "woman children standing kitchen building beautiful yellow mountain several behind"
 _FOREIGN_WORDS = "zwischen Menschen während también personas después toujours pendant между человек"
 _MAX_TOKENS_PER_KNOWN_WORD = 1.2
-_MIN_TOKENS_PER_UNKNOWN_WORD = 1.4  # For the foreign words, DeBERTa-v3 needs 1.7, and multilingual tokenizers 1.
+# For the foreign words, DeBERTa-v3 needs 1.7 tokens a word, and multilingual tokenizers need 1.
+_MIN_TOKENS_PER_UNKNOWN_WORD = 1.4
 _MAX_UNKNOWN_TOKEN_FRACTION = 0.1
 
 
@@ -38,7 +39,7 @@ def _load_tokenizer(name: str, setting: str) -> Any:
 
 
 def _tokens_per_word(tokenizer: Any, text: str) -> float:
-    """Returns the mean number of tokens in a word of the text, or infinity if any is the unknown token."""
+    """Returns the mean number of tokens in a word of the text, or infinity if any token is the unknown token."""
     token_ids = _tokenize(tokenizer, text)
     if tokenizer.unk_token_id in token_ids:
         return math.inf

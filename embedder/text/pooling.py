@@ -43,7 +43,10 @@ MEAN_POOLING = Pooling()
 
 
 def load_pooling(name: str) -> Pooling:
-    """Reads a model's pooling from the files that sentence-transformers saves. A model without them is mean-pooled."""
+    """Reads a model's pooling from the files that sentence-transformers saves.
+
+    A model without those files is mean-pooled.
+    """
     return Pooling(mode=_load_mode(name), prompt=_load_prompt(name))
 
 
@@ -72,7 +75,8 @@ def _find_pooling_folder(name: str) -> str | None:
     for module in modules:
         if module["type"].endswith(".Pooling"):
             folder = module["path"]
-            if folder is not None and not re.fullmatch(r"\w+", folder):  # It must not lead out of the model's folder.
+            # The path must not lead out of the model's folder.
+            if folder is not None and not re.fullmatch(r"\w+", folder):
                 raise ValueError(f"its modules.json names the folder {folder!r:.80}")
             return folder
     return None

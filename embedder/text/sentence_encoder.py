@@ -63,7 +63,10 @@ class SentenceEncoder(TextModel, ABC):
 
     @abstractmethod
     def forward(self, sentences: Sequence[list[Any]]) -> Tensor:
-        """Returns [sentences, layers, size]. A sentence's output must not depend on padding or on the others."""
+        """Returns [sentences, layers, size].
+
+        A sentence's output must not depend on padding or on the other sentences.
+        """
 
     @torch.inference_mode()
     def encode(self, texts: Sequence[str]) -> Vectors:

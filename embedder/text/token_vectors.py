@@ -58,7 +58,7 @@ class TokenVectors(FrozenModel):
         return [outputs[row] for row in range(len(texts))]
 
     def _encode_batch(self, token_ids: list[list[int]]) -> Vectors:
-        """Returns unit vectors of the shape [texts, longest text, size], including those of the padding."""
+        """Returns unit vectors of the shape [texts, longest text, size], including vectors for the padding."""
         padded = self._tokenizer.pad({"input_ids": token_ids}, return_tensors="pt", verbose=False)
         states = self.model(**padded.to(self.device)).last_hidden_state
         return normalize(states.float(), dim=2).cpu().numpy()

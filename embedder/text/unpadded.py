@@ -15,7 +15,7 @@ IdsByText = Sequence[Sequence[int]]
 class UnpaddedBert(nn.Module):
     """Runs a BERT model on concatenated texts.
 
-    It calls the model's own layers, except for attention, which is the only one that must know where a text ends.
+    It calls the model's own layers, except for attention, which is the only step that must know where a text ends.
     """
 
     def __init__(self, model: Any) -> None:

@@ -39,7 +39,7 @@ class WordVectors(TransformerSentenceEncoder):
         for row, pieces in enumerate(sentences):
             if lengths[row] > self.max_tokens:
                 outputs[row] = self._encode_in_halves(pieces)
-                lengths[row] = 0  # This leaves it out of the batches.
+                lengths[row] = 0  # This leaves the sentence out of the batches.
             elif lengths[row] == 0:
                 word_count = len(pieces[::2])
                 outputs[row] = np.zeros((1 + word_count, self.shape[1]), np.float16)
@@ -59,7 +59,8 @@ class WordVectors(TransformerSentenceEncoder):
         text = "".join(pieces)
         offsets = (np.array(token_offsets) - len(self.pooling.prompt)).clip(min=0)
 
-        # The encoder cannot tell unknown words apart. Giving each its own direction makes it match only itself.
+        # The encoder cannot tell unknown words apart. Giving each unknown word its own direction makes that word match
+        # only itself.
         for index in np.flatnonzero(np.array(token_ids) == self._tokenizer.unk_token_id):
             start, end = offsets[index]
             states[index] = np.linalg.norm(states[index]) * _random_unit_vector(text[start:end], states.shape[1])

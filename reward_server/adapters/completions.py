@@ -1,7 +1,7 @@
-"""What all adapters do with a completion, which is the text that a trainer's model generated.
+"""The steps that all adapters share for scoring a completion, which is the text that a trainer's model generated.
 
-`Completion` turns any text into an item that can be scored, `scored` turns the answers into rewards and logged
-metrics, and `WeakSignalMonitor` warns if those rewards give the model little to learn from.
+`Completion` turns any text into an item that can be scored, `build_completion_results` turns the answers into rewards
+and logged metrics, and `WeakSignalMonitor` warns if those rewards give the model little to learn from.
 """
 
 import logging
@@ -92,7 +92,7 @@ class Completion:
 
 
 def _is_too_long_after_extraction(text: str, reading: ReadOptions) -> bool:
-    """Returns whether the caption inside a text is over its limit, or the text is too long to look for one."""
+    """Returns whether the caption inside a text is over its limit, or the text is too long to search."""
     if len(text) > MAX_COMPLETION_CHARACTERS:
         return True
     return len(extract_caption(text, reading.extract).caption) > MAX_CAPTION_CHARACTERS
@@ -129,7 +129,8 @@ def _is_list_literal(text: str) -> bool:
     try:
         return parse_list_literal(text) is not text
     except DataError:
-        return True  # It is a malformed list. Reading it as references will raise an error that says what is wrong.
+        # The text is a malformed list. Reading it as references will raise an error that says what is wrong.
+        return True
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,7 @@ class CompletionResult:
     logs: dict[str, float]
     """The unweighted rewards, the filler penalty, and flags as 0 or 1. All results have the same keys."""
     zero_tolerance: float
-    """The size up to which this reward, or its difference from another, counts as zero."""
+    """The size up to which this reward, or its difference from another reward, counts as zero."""
 
 
 def build_completion_results(

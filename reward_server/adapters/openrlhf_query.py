@@ -25,7 +25,10 @@ _MAX_OVERLAP_ATTEMPTS = 50
 
 
 def extract_response(query: str, prompt: str) -> tuple[str, bool]:
-    """Returns the response without its end token, and whether it ended, which means that its last token is special."""
+    """Returns the response without its end token, and whether the response ended.
+
+    It ended if its last token is a special token.
+    """
     text_end = _find_end_of_prompt_text(query, prompt)
     response_start = _skip_final_prompt_tokens(query, text_end, prompt)
     response = query[response_start:].rstrip()
@@ -64,7 +67,10 @@ def _ordinary_characters(text: str) -> str:
 
 
 def _count_prompt_characters(query: str, prompt: str) -> int:
-    """Returns how many characters at the start of the query are the prompt's, given the ordinary characters of both."""
+    """Returns how many characters at the start of the query belong to the prompt.
+
+    Both arguments hold only ordinary characters.
+    """
     if query.startswith(prompt):
         return len(prompt)
 
@@ -82,7 +88,10 @@ def _count_prompt_characters(query: str, prompt: str) -> int:
 
 
 def _skip_final_prompt_tokens(query: str, text_end: int, prompt: str) -> int:
-    """Returns the position in the query after any special tokens that end the prompt, which start at `text_end`."""
+    """Returns the position in the query after the prompt's final special tokens, if any.
+
+    Those tokens start at `text_end`.
+    """
     prompt_pieces = list(_PIECE.finditer(prompt))
     reversed_prompt_tokens = _leading_special_tokens(reversed(prompt_pieces))
     if not reversed_prompt_tokens:
@@ -113,7 +122,7 @@ def _count_prompt_tokens(query_tokens: list[str], prompt_tokens: list[str]) -> i
         replacements = takewhile(lambda token: not is_reasoning_or_answer_tag(token), query_tokens)
         return len(list(replacements))
 
-    # The prompt may have its last token several times, so pass as many occurrences as it has.
+    # The prompt may have its last token several times, so skip as many occurrences as the prompt has.
     occurrences = min(prompt_tokens.count(last_prompt_token), len(positions))
     count = positions[occurrences - 1] + 1
     # The processor may have repeated that token too.

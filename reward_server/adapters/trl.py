@@ -84,7 +84,7 @@ class TrlReward:
         self, completions: Sequence[Any], labels: Sequence[Label | None], columns: Mapping[str, Any]
     ) -> dict[int, Completion]:
         """Returns the completions that have a label, ready to be scored, by their position in the batch."""
-        # TRL passes neither its tokenizer nor the ids that it stops on, such as that of Gemma's <end_of_turn>. But
+        # TRL passes neither its tokenizer nor the ids that it stops on, such as the id of Gemma's <end_of_turn>. But
         # `log_metric` is a bound method of the trainer, and the trainer has both.
         trainer = getattr(columns.get("log_metric"), "__self__", None)
         tokenizer = TrainerTokenizer(trainer, self._extra_end_token_ids)
@@ -118,7 +118,7 @@ class TrlReward:
         return completions_by_row
 
     def _select_data_columns(self, columns: Mapping[str, Any]) -> dict[str, Sequence[Any]]:
-        """Returns those of the trainer's columns that the rewards ask for."""
+        """Returns the trainer's columns that the rewards ask for."""
         available = dict(columns)
         # TRL passes the prompts as `prompts`, and ms-swift passes whole conversations as `messages`.
         prompts = columns.get("prompts", columns.get("messages"))
@@ -203,7 +203,7 @@ def _load_photo_column(columns: Mapping[str, Any]) -> list[Photo | None] | None:
 
 
 def _read_endings(row_count: int, columns: Mapping[str, Any], tokenizer: TrainerTokenizer) -> list[bool]:
-    """Returns whether each completion ended, with False for one that was cut off at the length limit."""
+    """Returns whether each completion ended, with False for a completion that was cut off at the length limit."""
     # TRL passes the tokens, whereas ms-swift says why each completion stopped.
     if tokenizer.end_token_ids and "completion_ids" in columns:
         return [tokenizer.has_ended(token_ids) for token_ids in columns["completion_ids"]]

@@ -11,7 +11,8 @@ from capcritic.common.readers.cells import chat_message_text
 class TrainerTokenizer:
     """Gives access to the tokenizer and the chat template of TRL's trainer, during one call to a reward function.
 
-    `trainer` is None if the caller is not TRL's trainer. `extra_end_token_ids` are added to those that it stops on.
+    `trainer` is None if the caller is not TRL's trainer. `extra_end_token_ids` are added to the token ids that the
+    trainer stops on.
     """
 
     def __init__(self, trainer: Any, extra_end_token_ids: set[int]) -> None:

@@ -59,7 +59,8 @@ def compute_score_batch(
 ) -> list[dict[str, float]]:
     """Scores a batch of responses for verl, in one request.
 
-    The options are those of `compute_score`. Each other argument is a list of what `compute_score` takes.
+    Each list has an entry for each response: its data set's name, its text, its ground truth or its extra columns.
+    `compute_score` describes those entries and the options.
 
     Returns:
         A dict for each response, with the reward under `score` and the metrics to log under other keys.

@@ -48,7 +48,10 @@ class StoredSet:
     with_models: frozenset[str]
     """The names of the set's rewards that call the model server."""
     reference: Any
-    """The set's `ObjectRef`. Ray would deserialize the set for every call if this were an argument of its own."""
+    """The set's `ObjectRef`.
+
+    If the `ObjectRef` were passed to an actor as an argument of its own, Ray would deserialize the set for every call.
+    """
 
 
 class RewardActor:
@@ -87,8 +90,8 @@ class RewardActor:
 class ScorerPool:
     """Starts the reward actors, and replaces any that fail, until it is closed.
 
-    `calls_at_once` is the number of calls that each actor runs concurrently. With more than one, an actor can answer
-    other calls while one of them waits for the model server.
+    `calls_at_once` is the number of calls that each actor runs concurrently. If it is above 1, an actor can answer
+    other calls while one call waits for the model server.
     """
 
     def __init__(self, placement: Placement, calls_at_once: int = 1) -> None:
@@ -161,7 +164,7 @@ class RayRewards:
         return merge_answers(answers)
 
     def _split_among_actors(self, items: list[ScoreItem]) -> list[list[ScoreItem]]:
-        """Splits items into at most one shard for each ready actor. An empty request still gets one, empty, shard."""
+        """Splits items into at most one shard for each ready actor. An empty request gets a single empty shard."""
         if not items:
             return [[]]
         actor_count = len(self.dispatcher.membership.ready()) or 1

@@ -33,8 +33,8 @@ _MAX_CONCURRENT_REQUESTS = 2
 class RemoteRewards:
     """Scores requests on a reward service, and retries a failing service for up to `wait_seconds`.
 
-    Every request is pinned to the reference set, scorer version and models that the service first reported, or to
-    those in `pinned`. If the service restarts with anything else, the result is an error and not a different reward.
+    Every request is pinned to the reference set, scorer version and models that the service first reported, or that
+    `pinned` describes. If the service restarts with anything else, the result is an error and not a different reward.
     """
 
     def __init__(self, url: str, wait_seconds: float, pinned: ServiceInfo | None = None) -> None:
@@ -64,7 +64,7 @@ class RemoteRewards:
         if not set_name:
             return None
 
-        # When a request names no rewards, the answer says which the service chose.
+        # When a request names no rewards, the answer says which rewards the service chose.
         answer = self._client.answer(ScoreRequest(items=[], reference_set=set_name))
         if not answer.rewards:
             return None
@@ -104,8 +104,8 @@ class RemoteRewards:
     def upload(self, data: CaptionSet, label: str) -> str:
         """Stores a set's references on the service, and returns the name that requests must use for the set.
 
-        The photos are not uploaded, because there is no bound on the total size of a training split's photos. They
-        stay here, and each request carries those that it needs.
+        The photos are not uploaded, because there is no bound on the total size of a training split's photos. The
+        photos stay in this process, and each request carries the photos that it needs.
         """
         if data.references:
             without_photos = with_content_name(replace(data, photos=()))

@@ -63,7 +63,10 @@ class RemoteSource:
         return None
 
     def needs_of(self, name: str) -> Collection[str]:
-        """Returns the inputs that a reward needs. Only the service knows them for a reward that its operator wrote."""
+        """Returns the inputs that a reward needs.
+
+        For a reward that the service's operator wrote, only the service knows those inputs.
+        """
         if is_user_reward(name):
             return self._service.info.needs.get(name, ())
         return registry.get_built_in_reward(name).needs
@@ -132,7 +135,7 @@ class LocalSource:
             self._prepared = self._load_models_and_prepare()
 
     def find_image_id(self, photo_path: str) -> str | None:
-        """Returns the id that the references give to the photo at this path, or None if they do not have it."""
+        """Returns the id that the references give to the photo at this path, or None if they lack that photo."""
         return self._ids_by_file.get(photo_path)
 
     def needs_of(self, name: str) -> Collection[str]:
@@ -165,7 +168,10 @@ class LocalSource:
     def _build_reference_set(
         self, rows: Sequence[Row], references: CaptionData, images: Any, tokenizer: str
     ) -> CaptionSet:
-        """Returns the set that holds the rows. If a reward is fitted to it, any warnings about the set are printed."""
+        """Returns the set that holds the rows.
+
+        If a reward is fitted to the set, any warnings about the set are printed.
+        """
         photos = photos_if_wanted(rows, references, images, self._any_reward_needs("photo"))
         data = build_caption_set(rows, tokenizer, photos=photos)
         if self._any_reward_needs("corpus"):

@@ -27,7 +27,10 @@ class Access:
     api_key: str | None = field(repr=False)
     """The key that requests must carry, if there is one."""
     admin_key: str | None = field(repr=False)
-    """The only key that may create and delete sets, if there is one. It also allows all that the API key does."""
+    """The only key that may create and delete sets, if there is one.
+
+    The admin key also allows everything that the API key allows.
+    """
 
     def authorize(self, headers: Headers, modifies_sets: bool) -> None:
         """Raises a 401 or 403 error unless a request with these headers is allowed."""

@@ -92,7 +92,7 @@ def _as_asgi_app(handler: _Handler) -> ASGIApp:
 
 
 def _add_reward_routes(app: FastAPI, service: RewardService, metrics: Metrics) -> dict[str, _Handler]:
-    """Adds the routes that score captions. Returns the handlers of those that trainers call for each sample."""
+    """Adds the routes that score captions. Returns the handlers of the routes that trainers call for each sample."""
 
     async def score_and_record(score_request: ScoreRequest, body_bytes: int) -> ScoreAnswer:
         answer = await service.score(score_request, body_bytes)
@@ -128,7 +128,10 @@ def _add_reward_routes(app: FastAPI, service: RewardService, metrics: Metrics) -
 
     @app.post("/v1/evaluate", response_model=bodies.EvaluateAnswer, tags=["rewards"])
     async def evaluate(request: Request) -> Response:
-        """Returns the corpus scores of one caption for each image, as `capcritic evaluate` does."""
+        """Returns the corpus scores of one caption for each image.
+
+        They are the scores that `capcritic evaluate` prints.
+        """
         answer = await service.evaluate(request.scope["body"])
         return _json_response(answer)
 

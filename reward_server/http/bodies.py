@@ -28,7 +28,7 @@ _ImageId = Annotated[str, Field(max_length=limits.MAX_ID_CHARACTERS)]
 _Weight = Annotated[float, Field(ge=-limits.MAX_REWARD_WEIGHT, le=limits.MAX_REWARD_WEIGHT)]
 
 # This is `ScoreRequest` with a field for each option that a built-in reward declares. Type checkers cannot follow a
-# class that is built at run time, so they see the plain one.
+# class that is built at run time, so they see the plain `ScoreRequest`.
 if TYPE_CHECKING:
     _RequestWithRewardOptions = ScoreRequest
 else:
@@ -75,7 +75,7 @@ class LimitedRequest(_RequestWithRewardOptions, extra="forbid", title="ScoreRequ
 
 
 class _RequestWithReferences(Message):
-    """The base of requests that carry references. Its fields say how their texts are read."""
+    """The base of requests that carry references. Its fields say how a request's texts are read."""
 
     reference_separator: Name | None = None
     """The mark between several references in one string. With "none", no string is split."""
@@ -104,7 +104,8 @@ class NewSet(_RequestWithReferences, SetTables):
     tokenizer: Name | None = None
     """The set's tokenizer: `ptb`, `unicode`, `whitespace` or `simple`.
 
-    The default is the server's tokenizer. Unless the server names one, that is `ptb` if `ptb` can split the references.
+    The default is the server's tokenizer. If the server names no tokenizer either, the default is `ptb`, provided that
+    `ptb` can split the references.
     """
     image_vectors: dict[_ImageId, Annotated[list[float], Field(fail_fast=True)] | str] | None = None
     """A feature vector for each image, by image id, for the `similarity` variant of the `hinge` reward.
@@ -117,7 +118,10 @@ class NewSet(_RequestWithReferences, SetTables):
     For example, a validation set names its training set here.
     """
     columns: dict[Name, dict[_ImageId, Any]] | None = None
-    """Further columns of the data, by name, for rewards that ask for them. Each has a value for every image, by id."""
+    """Further columns of the data, by name, for rewards that ask for them.
+
+    Each column has a value for every image, by id.
+    """
     reward_settings: dict[Name, dict[str, Any]] | None = None
     """This set's settings for the custom rewards that the server was started with, by reward name."""
 
@@ -145,7 +149,10 @@ class EvaluateRequest(_RequestWithReferences):
     metrics: Annotated[list[Name], Field(max_length=16)] | None = None
     """The metrics to compute, out of the rewards that the server has. The default is `bleu`, `rouge_l` and `cider`."""
     tokenizer: Name | None = None
-    """The tokenizer to use. The default is the reference set's, or the server's if no set is used."""
+    """The tokenizer to use.
+
+    The default is the reference set's tokenizer, or the server's tokenizer if no set is used.
+    """
     per_image: bool = False
     """Whether to return each image's scores as well."""
 
@@ -203,7 +210,7 @@ class ServiceInfo(_OpenMessage):
     rewards: list[str]
     """The names of the rewards that a request can ask for."""
     tokenizer: str
-    """The tokenizer of the default reference set, or the server's if there is no default set."""
+    """The tokenizer of the default reference set, or the server's tokenizer if there is no default set."""
     reference_set: str | None = None
     """The name of the default reference set, if there is one."""
     fingerprints: dict[str, str] = Field(default_factory=dict)

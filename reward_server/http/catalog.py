@@ -1,4 +1,7 @@
-"""A running server's reference sets: the store has all of them, and an LRU cache has those in use, ready to score."""
+"""Manages a running server's reference sets.
+
+The store holds every set, and an LRU cache holds the sets that are in use, ready to score.
+"""
 
 import asyncio
 import math
@@ -75,9 +78,9 @@ class ServiceSettings:
 
     @cached_property
     def quick_rewards(self) -> dict[str, Reward]:
-        """The built-in rewards that run no model. Every set is prepared for these when it is loaded.
+        """The built-in rewards that run no model. Every set is prepared for these rewards when it is loaded.
 
-        All the others are called slow rewards. A set is prepared for a slow reward when a request first asks for it.
+        All other rewards are called slow rewards. A set is prepared for a slow reward when a request first asks for it.
         """
         return {name: reward for name, reward in self.rewards.items() if not (reward.models or is_user_reward(name))}
 
@@ -262,7 +265,7 @@ class Catalog:
             raise _damaged_set_error(str(error)) from error
 
     async def _prepare_slow_rewards(self, name: str, slow_rewards: frozenset[str]) -> LoadedSet:
-        """Returns a set that is prepared for these slow rewards, as well as for the quick ones."""
+        """Returns a set that is prepared for these slow rewards, as well as for the quick rewards."""
         base = await self.get(name)
         data = base.data
         prepared = base.prepared
@@ -312,7 +315,7 @@ class Catalog:
         task.add_done_callback(cache_result)
 
     def _add_to_cache(self, key: _CacheKey, loaded: LoadedSet) -> None:
-        """Caches an entry, and then evicts the least recently used of the others while the cache is too large."""
+        """Caches an entry, and then evicts the least recently used other entries while the cache is too large."""
         self._cache[key] = loaded
 
         cache_bytes = sum(entry.nbytes for entry in self._cache.values())
@@ -325,7 +328,7 @@ class Catalog:
                 cache_bytes -= evicted.nbytes
 
     def _evict(self, names: set[str]) -> None:
-        """Removes all the cache entries of these sets, except for those that are pinned."""
+        """Removes all the cache entries of these sets, except for the entries of pinned sets."""
         for key in list(self._cache):
             name, _ = key
             if name in names and not self._is_pinned(name):

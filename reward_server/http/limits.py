@@ -27,7 +27,7 @@ MAX_CAPTIONS_PER_REQUEST = 8192
 MAX_TEXTS_FOR_MODELS = 32_768
 MAX_PIXELS_PER_REQUEST = 256_000_000
 MAX_PIXELS_PER_PHOTO = 64_000_000
-# See `Workload.characters_read`.
+# The characters of references that one request may read. Each caption reads all of its image's references.
 MAX_CHARACTERS_READ = 200_000_000
 MAX_ID_CHARACTERS = 1024
 MAX_REWARD_WEIGHT = 1e6

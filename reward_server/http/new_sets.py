@@ -70,7 +70,10 @@ def _check_size(request: NewSet) -> None:
 
 
 def _set_settings(request: NewSet, server: ServiceSettings, has_image_vectors: bool) -> dict[str, dict[str, Any]]:
-    """Returns the per-set settings by reward: the server's, with those that the request chooses in their place."""
+    """Returns the per-set settings by reward.
+
+    They are the server's settings, overridden by any that the request chooses.
+    """
     tables = per_set_settings(server.rewards)
     requested = request.model_dump(include=set(tables), exclude_unset=True)
     for name, table in (request.reward_settings or {}).items():

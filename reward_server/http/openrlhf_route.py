@@ -66,7 +66,10 @@ class OpenRlhfOptions(Message):
     scorer_version: int | None = None
     """The version of the scoring code that you expect. A server with another version refuses the request."""
     encoder: Name | None = None
-    """The rewards' fingerprint that you expect, as /v1/score gives it. A server with another refuses the request."""
+    """The rewards' fingerprint that you expect, as /v1/score gives it.
+
+    A server with another fingerprint refuses the request.
+    """
 
 
 # A trainer sends the same query string with every sample, so nearly every call is a cache hit.
@@ -95,7 +98,11 @@ class OpenRlhfRoute:
         default_extract: Extract,
         columns: Sequence[str],
     ) -> None:
-        """`score` takes a request and its body's size. `columns` are all those that the server's rewards ask for."""
+        """Creates the route.
+
+        `score` is a function that takes a request and its body's size. `columns` names every column that the server's
+        rewards ask for.
+        """
         self._score = score
         self._slow_queue = slow_queue
         self._default_extract = default_extract

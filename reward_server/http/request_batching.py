@@ -34,11 +34,14 @@ class RequestBatcher:
     """Batches the requests that arrive in one iteration of the event loop and have the same set and options.
 
     It never waits for a batch to fill. If one request makes its batch fail, or makes it too slow for the event loop,
-    each request is scored again alone, so that the others are not harmed.
+    each request is scored again alone, so that the other requests are not harmed.
     """
 
     def __init__(self, queue: WorkQueue, score_in_event_loop: bool) -> None:
-        """`score_in_event_loop` suits a scorer in this process, where scoring is quicker than waking a thread."""
+        """Creates a batcher.
+
+        Set `score_in_event_loop` for a scorer in this process, where scoring is quicker than waking a thread.
+        """
         self._queue = queue
         self._score_in_event_loop = score_in_event_loop
         self._open_batches: dict[Hashable, _Batch] = {}
@@ -61,7 +64,7 @@ class RequestBatcher:
 
     def _flush(self, key: Hashable, scorer: ScoreFunction, batch: _Batch) -> None:
         """Closes a batch to further requests, and starts to score it."""
-        # If the batch was full, a newer one has already taken its key.
+        # If the batch was full, a newer batch has already taken its key.
         if self._open_batches.get(key) is batch:
             del self._open_batches[key]
         if not self._score_in_event_loop:

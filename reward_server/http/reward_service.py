@@ -30,10 +30,11 @@ from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.store import SetStore
 from capcritic.reward_server.sets.summary import SetSummary
 
-# A request that reaches either of these sizes goes to the slow queue, where it does not delay smaller ones.
+# A request that reaches either of these sizes goes to the slow queue, where it does not delay smaller requests.
 _LARGE_BODY_BYTES = 256 * 1024
 _LARGE_CHARACTERS_READ = 2_000_000
-# A request below both of these sizes is batched. It has so few captions that calling a scorer costs more than they do.
+# A request below both of these sizes is batched. It has so few captions that calling a scorer costs more than scoring
+# them.
 _SMALL_BODY_BYTES = 4 * 1024
 _SMALL_CHARACTERS_READ = 10_000
 # A request for models counts as at least this many texts, so the queue's capacity also bounds the number of requests.
@@ -47,7 +48,10 @@ class RewardService:
     def __init__(
         self, settings: ServiceSettings, store: SetStore, backend: ScoringBackend, check_models: Callable[[], None]
     ) -> None:
-        """`check_models` raises `CapcriticError` if the model server is not answering."""
+        """Creates the service.
+
+        `check_models` is a function that raises `CapcriticError` if the model server is not answering.
+        """
         self.settings = settings
         self.queues = WorkQueues()
         self.catalog = Catalog(store, backend, self.queues, settings)
@@ -67,7 +71,7 @@ class RewardService:
                 await self.catalog.get(summary.reference_set, frozenset([name]))
 
     def info(self) -> ServiceInfo:
-        """Returns the answer of /v1/info."""
+        """Returns the server's versions, its default reference set and its rewards, which is the answer of /v1/info."""
         rewards = self.settings.rewards
         default_set = self.catalog.default
         return ServiceInfo(
@@ -191,14 +195,17 @@ class RewardService:
         return self.queues.quick_scoring.run(score_request)
 
     def _resolve_set_name(self, requested_name: str | None) -> str:
-        """Returns the requested name, or else the default set's, or else that of the empty set."""
+        """Returns the requested set's name, or else the default set's name, or else the empty set's name."""
         if requested_name:
             return requested_name
         default_set = self.catalog.default
         return default_set.reference_set if default_set else EMPTY_SET_NAME
 
     def _choose_evaluation_set(self, request: EvaluateRequest) -> str:
-        """Returns the name of the set that an evaluation uses. That is the empty set if it needs no stored one."""
+        """Returns the name of the set that an evaluation uses.
+
+        An evaluation that needs no stored set uses the empty set.
+        """
         if request.references is not None and not request.frozen_idf:
             if request.reference_set:
                 raise RequestError("With references given, reference_set is only for frozen_idf, and that is off.")
@@ -241,7 +248,7 @@ class RewardService:
                 if not is_user_reward(name):
                     get_built_in_reward(
                         name
-                    )  # For a name that no reward has, this raises an error that suggests the right one.
+                    )  # For a name that no reward has, this raises an error that suggests the right name.
                 raise RequestError(f"This server does not have {name}. Start it with --rewards cider,{name}.")
             rewards[name] = self.settings.rewards[name]
         return rewards
@@ -262,7 +269,7 @@ class RewardService:
 def evaluate_corpus(
     request: EvaluateRequest, loaded: LoadedSet, evaluator: Evaluator, default_extract: Extract
 ) -> EvaluateAnswer:
-    """Scores the request's predictions against its own references, or else against those of the stored set."""
+    """Scores the request's predictions against its own references, or else against the stored set's references."""
     reading = request.reading_options(default_extract)
     references = request.references or loaded.references
     warnings = []

@@ -33,7 +33,10 @@ class Transport:
     """Sends requests to one reward service. Several threads may share it."""
 
     def __init__(self, url: str, deadline_seconds: float, retries: int | None) -> None:
-        """The deadline covers a call with all its retries. If `retries` is None, only the deadline limits them."""
+        """Creates the transport.
+
+        The deadline covers a call with all its retries. If `retries` is None, only the deadline limits the retries.
+        """
         parsed_url = _parse_service_url(url)
         if not deadline_seconds > 0 or (retries is not None and retries < 0):
             raise SettingError("A deadline must be above 0 seconds, and retries 0 or more.")
@@ -41,7 +44,8 @@ class Transport:
         self.url = str(parsed_url).rstrip("/")
         self._deadline_seconds = deadline_seconds
         self._retries = retries
-        # For a loopback address, any proxy in the environment is ignored, since it could not reach this machine's.
+        # For a loopback address, any proxy in the environment is ignored, since a proxy could not reach this machine's
+        # loopback.
         self._http = httpx.Client(base_url=self.url, trust_env=not is_loopback(parsed_url.host))
 
     def call(

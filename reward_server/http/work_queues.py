@@ -1,6 +1,6 @@
 """Bounded work queues, which run blocking work on threads and shed load with a 429 when they are overloaded.
 
-Each kind of work has its own queue and threads, so that a slow kind does not hold up the others.
+Each kind of work has its own queue and threads, so that a slow kind does not hold up the other kinds.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ class CapacityLimiter:
     """A thread-safe limit on the amount of work in progress. It is like a semaphore that fails instead of blocking."""
 
     def __init__(self, description: str, capacity: int) -> None:
-        """`description` names the work in error messages, as a plural such as "uploads"."""
+        """Creates a limiter. `description` names the work in error messages, as a plural such as "uploads"."""
         self._description = description
         self._available = capacity
         self._lock = Lock()
@@ -82,7 +82,7 @@ class WorkQueue:
         return await asyncio.wrap_future(job)
 
     def close(self) -> None:
-        """Cancels the queued jobs, and makes the running ones stop at their next deadline check."""
+        """Cancels the queued jobs, and makes the running jobs stop at their next deadline check."""
         for _, deadline in self._jobs.copy().values():
             deadline.expire()
         self._executor.shutdown(wait=False, cancel_futures=True)

@@ -49,7 +49,7 @@ class Ngrams(NamedTuple):
 class Sequences(NamedTuple):
     """Several captions as sequences of units, which are words or characters.
 
-    Caption `i` is `units[starts[i]:starts[i + 1]]`. If it has the end token, that is its last unit.
+    Caption `i` is `units[starts[i]:starts[i + 1]]`. If a caption has the end token, that token is its last unit.
     """
 
     units: NDArray[Any]
@@ -118,7 +118,7 @@ def home_slot(key: np.uint64, mask: int) -> int:
 
 @kernel_helper
 def extend_hash(state: np.uint64, unit: np.uint64) -> np.uint64:
-    """Returns the hash of a sequence, given the hash of all but its last unit, and that unit."""
+    """Returns the hash of a sequence, from its last unit and the hash of all the units before it."""
     return _mix_bits(state * _GOLDEN_RATIO_MULTIPLIER + unit)
 
 

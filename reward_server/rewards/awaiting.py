@@ -34,7 +34,7 @@ def wait_for(awaitable: Awaitable[Any]) -> Any:
 
 @cache
 def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
-    """Starts one loop for each process, in a thread of its own.
+    """Returns this process's event loop for rewards, which runs in a thread of its own.
 
     The caller's thread may be running a loop already, as in a notebook. And an async HTTP client that a reward keeps
     between calls works only in the loop where it was first used.

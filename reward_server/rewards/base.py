@@ -1,4 +1,4 @@
-"""The base class of every reward, and what its `score` returns.
+"""Defines `Reward`, the base class of every reward, and `Scores`, which its `score` may return.
 
 protocols.py has the optional things that a reward can also do, and calls.py is how the rest of capcritic calls one.
 """
@@ -42,13 +42,13 @@ class UserCode:
     name: str
     """The reward's name, as `module:name`."""
     digest: str
-    """A hash of its source code."""
+    """A hash of the reward's source code."""
     module: str | None
-    """The name of the module that defines it, if the user passed the object and not its name."""
+    """The name of the module that defines the reward, if the user passed the object and not its name."""
     table: Mapping[str, Any]
-    """The settings that it was loaded with."""
+    """The settings that the reward was loaded with."""
     reload: Callable[[Mapping[str, Any]], "Reward"] | None
-    """A function that loads it again, from a table of settings. An instance that the user passed has none."""
+    """A function that loads the reward again, from a table of settings. It is None if the user passed an instance."""
 
 
 class Reward:
@@ -60,7 +60,10 @@ class Reward:
     settings: Any = Settings()
     """The values of this reward's `Settings`."""
     Settings: type[BaseModel] = Settings
-    """The settings that it takes: its table in a recipe, its `--set` keys and its keywords in Python."""
+    """The class that declares the reward's settings.
+
+    Its fields are the keys of the reward's table in a recipe, its `--set` keys and its keywords in Python.
+    """
     _user_code: UserCode | None = None
 
     def __init__(self, **settings: Any) -> None:
@@ -88,22 +91,25 @@ class Reward:
         raise NotImplementedError
 
     def fingerprint(self, of_models: Sequence[str]) -> str:
-        """Returns text that changes whenever the reward's numbers would. `of_models` are its models' fingerprints.
+        """Returns text that changes whenever the reward's numbers would.
 
-        It need not cover the references or capcritic's own code, which have a name and a version. It may be empty.
+        `of_models` has the fingerprints of the reward's models.
+
+        The text may be empty. It need not cover the references, which the set's name identifies, or capcritic's own
+        code, which has a version.
         """
         settings = [f"{key}={value!r}" for key, value in self.settings]
         return combine_fingerprints([*of_models, *settings])
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """Pickles a user's reward as the way to load it, since another process may be unable to import its class."""
+        """Pickles a user's reward as a call that reloads it, since another process may fail to import its class."""
         if self._user_code and self._user_code.reload:
             return self._user_code.reload, (self._user_code.table,)
         return super().__reduce_ex__(protocol)
 
 
 def combine_fingerprints(fingerprints: Iterable[str]) -> str:
-    """Returns one fingerprint for several, whatever their order. A single hash stands for itself."""
+    """Combines several fingerprints into one, whatever their order. A single hash is returned unchanged."""
     distinct = sorted({fingerprint for fingerprint in fingerprints if fingerprint})
     if not distinct:
         return ""

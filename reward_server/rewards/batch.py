@@ -37,7 +37,7 @@ class Batch:
     numbers: NDArray[np.int64]
     """The index of each caption's image in `data`."""
     ended: NDArray[np.bool_]
-    """Whether each caption ended by itself. It is False for one that was cut off at the length limit."""
+    """Whether each caption ended by itself. It is False for a caption that was cut off at the length limit."""
     models: Models
     """The model server, which runs the reward's `models`."""
     photos: Sequence[Photo] = ()
@@ -45,7 +45,7 @@ class Batch:
     end_token: bool = False
     """Whether the end of a caption is scored as one more word."""
     request: BaseModel | None = None
-    """The request that is being answered, which holds any `RequestOptions`. Evaluation has none."""
+    """The request that is being answered, which holds any `RequestOptions`. It is None in evaluation."""
     columns: Mapping[str, list[Any]] = field(default_factory=dict)
     """The columns of the data that the rewards name in their `needs`, by column name."""
     _derived: dict[Any, Any] = field(default_factory=dict)
@@ -72,7 +72,10 @@ class Batch:
 
     @cached_property
     def with_end_token(self) -> NDArray[np.bool_]:
-        """Whether each caption gets the end token. An empty one does not, or it would be paid for saying nothing."""
+        """Whether each caption gets the end token.
+
+        An empty caption does not, or it would be rewarded for saying nothing.
+        """
         if not self.end_token:
             return np.zeros_like(self.ended)
         has_words = np.array([bool(text.strip()) for text in self.tokenized], np.bool_)

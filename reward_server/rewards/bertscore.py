@@ -1,4 +1,4 @@
-"""BERTScore (Zhang et al., 2020)."""
+"""Computes BERTScore (Zhang et al., 2020)."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -39,11 +39,11 @@ class BertScore(Reward):
         model: str = Field(default="FacebookAI/roberta-large", min_length=1)
         """The name or path of a transformers text encoder."""
         layer: int | None = Field(default=None, ge=1)
-        """The layer whose hidden states are compared. By default, it is the one that the paper chose for the model."""
+        """The layer whose hidden states are compared. The default is the layer that the paper chose for the model."""
 
         @property
         def chosen_layer(self) -> int:
-            """The layer that was set, or else the model's default layer, or 0 if it has none."""
+            """The layer that was set, or else the model's default layer, or 0 if the model has no default."""
             if self.layer:
                 return self.layer
             without_revision = self.model.partition("@")[0]

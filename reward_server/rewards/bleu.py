@@ -1,4 +1,7 @@
-"""BLEU-1 to BLEU-4, compiled. They follow pycocoevalcap: the closest reference length, and no real smoothing."""
+"""Computes BLEU-1 to BLEU-4 with a compiled kernel.
+
+As in pycocoevalcap, the brevity penalty uses the closest reference length, and there is no real smoothing.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -100,7 +103,8 @@ def _count_matches(
                 if entry >= start:
                     max_reference_counts[entry] = max(max_reference_counts[entry], reference_counts[reference_entry])
 
-            # References are stored with the end token. Of two that are equally close, the shorter one wins.
+            # References are stored with the end token. Of two references that are equally close in length, the shorter
+            # wins.
             length = reference_lengths[reference] - 1 + end_token
             distance = abs(length - caption_length)
             closest_distance = abs(closest_length - caption_length)

@@ -1,7 +1,7 @@
 """The one way to call a reward, whether it is built in or a user's.
 
-Each function here checks the result, turns a failure into an error that names the reward, and does what is usual when
-the reward lacks an optional protocol.
+Each function here checks the result, turns a failure into an error that names the reward, and falls back on a default
+when the reward lacks an optional protocol.
 """
 
 import inspect
@@ -106,7 +106,7 @@ def warnings(reward: Reward, batch: Batch, state: Any) -> list[str]:
 
 
 def recurring_inputs(reward: Reward, data: CaptionSet) -> Iterator[tuple[Model, Iterator[Input]]]:
-    """Yields each model with the inputs that the reward will give it again and again."""
+    """Yields each of the reward's models with the inputs that it will get again and again, such as references."""
     if not isinstance(reward, protocols.HasRecurringInputs):
         return
 
@@ -132,7 +132,7 @@ def check_data(reward: Reward, data: CaptionSet, corpus: CaptionSet) -> None:
 
 
 def settings_for_upload(reward: Reward, requested: Mapping[str, Any], has_image_vectors: bool) -> Mapping[str, Any]:
-    """Returns the settings that an uploaded set gets for this reward, when its client requests these."""
+    """Returns the settings that an uploaded set gets for this reward, given the settings that the client requested."""
     if not isinstance(reward, protocols.ChecksUploads):
         return requested
     with attribute_errors_to(_name(reward)):
@@ -140,7 +140,10 @@ def settings_for_upload(reward: Reward, requested: Mapping[str, Any], has_image_
 
 
 def fingerprint(reward: Reward, model_fingerprints: Mapping[str, str]) -> str:
-    """Returns the reward's fingerprint, given those of the models by key. A user's reward adds its source code."""
+    """Returns the reward's fingerprint. `model_fingerprints` has each model's fingerprint, by the model's key.
+
+    The fingerprint of a user's reward also covers the reward's source code.
+    """
     with attribute_errors_to(_name(reward)):
         declared = reward.fingerprint([model_fingerprints[model.key] for model in reward.models])
         user_code = get_user_code(reward)

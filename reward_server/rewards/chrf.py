@@ -1,4 +1,7 @@
-"""chrF, compiled. It follows sacrebleu's defaults: raw text, character n-grams of orders 1 to 6, and a beta of 2."""
+"""Computes chrF with a compiled kernel.
+
+It follows sacrebleu's defaults: raw text, character n-grams of orders 1 to 6, and a beta of 2.
+"""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -18,7 +21,7 @@ from capcritic.reward_server.sets.caption_set import CaptionSet
 
 _MAX_ORDER = 6
 _BETA = 2
-_END_CHARACTER = "\n"  # White space is removed from the captions, so none of them can contain it.
+_END_CHARACTER = "\n"  # White space is removed from the captions, so no caption can contain this character.
 _SLOTS_PER_CHARACTER = 4 * _MAX_ORDER
 
 # The offsets in a row of statistics. Each of the three counts of n-grams has one column for each order.
@@ -28,8 +31,8 @@ _MATCHED = 2 * _MAX_ORDER
 _STATISTICS_WIDTH = 3 * _MAX_ORDER
 
 # The columns of the entry that is kept for each distinct n-gram of a caption.
-_SLOT = 0  # Its slot in the hash table.
-_COUNT = 1  # How often the caption has it.
+_SLOT = 0  # The n-gram's slot in the hash table.
+_COUNT = 1  # How often the caption has the n-gram.
 _UNMATCHED = 2  # How many of those occurrences the current reference has not matched yet.
 _ENTRY_WIDTH = 3
 
@@ -40,7 +43,7 @@ class Chrf(SummedReward):
     It needs no tokenizer, so it works in any language. sacrebleu reports the same score times 100.
     """
 
-    # It favours recall, so without a KL penalty it teaches a captioner to repeat phrases.
+    # chrF favours recall, so without a KL penalty it teaches a captioner to repeat phrases.
     traits = Traits(title="chrF", reads_tokens=False, needs_kl_penalty=True)
 
     def prepare(self, data: CaptionSet, models: Models) -> Sequences:
@@ -80,7 +83,7 @@ class Chrf(SummedReward):
 
 
 def _to_code_points(captions: Sequence[str], ended: NDArray[np.bool_]) -> Sequences:
-    """Returns the captions' code points, without white space. Those marked in `ended` get the end character."""
+    """Returns the captions' code points, without white space. The captions marked in `ended` get the end character."""
     texts = []
     for caption, has_ended in zip(captions, ended.tolist(), strict=True):
         text = normalize_nfc(caption)
@@ -173,7 +176,8 @@ def _count_matches(
         best_score = -1.0
         for reference in range(image_starts[image], image_starts[image + 1]):
             reference_start = reference_starts[reference]
-            reference_stop = reference_starts[reference + 1] - 1 + end_token  # It is stored with the end character.
+            # References are stored with the end character.
+            reference_stop = reference_starts[reference + 1] - 1 + end_token
             reference_length = reference_stop - reference_start
 
             for entry in range(entry_count):
@@ -184,7 +188,7 @@ def _count_matches(
                 row[_IN_CAPTION + order] = max(stop - start - order, 0) if reference_length > order else 0
                 row[_MATCHED + order] = 0
 
-            # Match each of the reference's n-grams with one of the caption's that is still unmatched.
+            # Match each of the reference's n-grams with an n-gram of the caption that is still unmatched.
             for position in range(reference_start, reference_stop):
                 key = FNV_OFFSET_BASIS
                 for order in range(min(_MAX_ORDER, reference_stop - position)):

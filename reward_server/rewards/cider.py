@@ -1,4 +1,4 @@
-"""CIDEr-D, compiled. It follows pycocoevalcap, except that the document frequencies are frozen."""
+"""Computes CIDEr-D with compiled kernels. It follows pycocoevalcap, except that the document frequencies are frozen."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -41,7 +41,7 @@ _WITH_END = 1
 class IdfTable(NamedTuple):
     """A hash table of inverse document frequencies (IDF), where a document is all the references of one image.
 
-    It holds only the n-grams that two or more images have. The rest have the same weight as an unseen n-gram.
+    It holds only the n-grams that two or more images have. All other n-grams have the same weight as an unseen n-gram.
     """
 
     keys: NDArray[np.uint64]
@@ -53,8 +53,8 @@ class IdfTable(NamedTuple):
 class CiderIndex(NamedTuple):
     """A set's references as TF-IDF vectors.
 
-    The references are counted with the end token. That adds n-grams and changes no other n-gram's frequency, so the
-    same arrays also serve CIDEr-D without the end token, which needs only different norms.
+    The references are counted with the end token. The end token adds n-grams and changes no other n-gram's frequency,
+    so the same arrays also serve CIDEr-D without the end token, which needs only different norms.
     """
 
     references: Ngrams
@@ -205,7 +205,8 @@ def _fill_scores(
                     order = key & ORDER_BITS
                     reference_count = reference_counts[reference_entry]
                     clipped_product = min(counts[entry], reference_count) * reference_count * weights[entry] ** 2
-                    # A candidate has the end token only if it counts, so its norm is always that of all its n-grams.
+                    # A candidate has the end token only if the end token counts, so its norm always covers all its
+                    # n-grams.
                     similarity += (
                         clipped_product
                         * inverse_norms[caption, _WITH_END, order]

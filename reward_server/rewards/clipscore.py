@@ -1,4 +1,4 @@
-"""CLIPScore and RefCLIPScore (Hessel et al., 2021)."""
+"""Computes CLIPScore and RefCLIPScore (Hessel et al., 2021)."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -16,16 +16,17 @@ from capcritic.reward_server.rewards.batch import Batch
 from capcritic.reward_server.rewards.traits import Traits
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
-# The prefix and the scale are the paper's.
+# The prefix and the scale come from the paper.
 _PREFIX = "A photo depicts "
 _SCALE = 2.5
-_MAX_WORDS_READ = 55  # This is about as many as CLIP's 77 tokens hold after the prefix.
+_MAX_WORDS_READ = 55  # About this many words fit in CLIP's 77 tokens after the prefix.
 
 
 class ClipScore(Reward):
     """CLIPScore measures how well a caption fits its photo, from 0 to 2.5. It needs no references.
 
-    It is 2.5 times the cosine of their CLIP embeddings, or 0 if that is negative. A long caption is truncated.
+    It is 2.5 times the cosine of the caption's and the photo's CLIP embeddings, or 0 if the cosine is negative. A long
+    caption is truncated.
     """
 
     class Settings(Settings):

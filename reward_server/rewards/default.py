@@ -27,7 +27,7 @@ _ANNOUNCEMENTS = {
     DEFAULT_WITHOUT_REFERENCES: f"With no captions, the reward is {DEFAULT_WITHOUT_REFERENCES}.",
 }
 _MAX_SAMPLED_IMAGES = 2000
-# These make up about a third of the words in an English description, and under a tenth in other languages.
+# These words make up about a third of the words in an English description, and under a tenth in other languages.
 _ENGLISH_FUNCTION_WORDS = (BAD_ENDINGS | {"is", "are", "it", "has"}) - {"a", "in"}
 _MIN_FUNCTION_WORD_FRACTION = 0.1
 

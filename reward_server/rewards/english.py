@@ -59,7 +59,7 @@ def require_english(captions: Sequence[str], description: str, metric: str) -> N
 
 
 def non_english_message(captions: Sequence[str], description: str, metric: str) -> str | None:
-    """Returns the message that `require_english` would raise, or None if the captions are in English."""
+    """Returns an error message if the captions are not in English, or else None."""
     language = detect_foreign_language(captions)
     if language is None:
         return None
@@ -80,7 +80,7 @@ def detect_foreign_language(captions: Sequence[str]) -> str | None:
     if english_only_count > _CLEARLY_ENGLISH_FRACTION * len(words):
         return None
 
-    # Each word is used once, so that a model that repeats itself is not taken for a foreign one.
+    # Each word is used once, so that a model that repeats itself is not mistaken for one that writes another language.
     distinct_words = " ".join(dict.fromkeys(words))
     ranking = _language_identifier().rank(distinct_words)
     language, probability = ranking[0]

@@ -15,10 +15,11 @@ from capcritic.reward_server.rewards.batch import Batch
 from capcritic.reward_server.rewards.needs import COLUMN_PREFIX, PROMPT
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
-# A function with `**kwargs` gets all of these that the batch has.
+# A function with `**kwargs` gets all of these arguments that the batch has.
 _USUAL_ARGUMENTS = ("captions", "references", "image_ids", "images")
 _NEED_BY_ARGUMENT = {"references": "references", "images": "photo"}
-# In a dict of parts, these keys hold the reward itself. They are the ones that verl and EasyR1 use, and the obvious.
+# In a dict of parts, these keys hold the reward itself. verl uses "score" and EasyR1 uses "overall", and the other two
+# are obvious names.
 _KEYS_FOR_THE_REWARD = ("score", "reward", "total", "overall")
 
 
@@ -75,7 +76,7 @@ class FunctionReward(Reward):
         calls.score(self, batch, None)
 
     def _parts_from_rows(self, rows: Collection[Mapping[str, Any]]) -> dict[str, list[Any]]:
-        """Turns a dict for each caption into a list for each part."""
+        """Converts a list with a dict of parts for each caption into a dict with a list of values for each part."""
         parts: dict[str, list[Any]] = {part: [] for part in next(iter(rows))}
         for row in rows:
             if row.keys() != parts.keys():
@@ -88,7 +89,10 @@ class FunctionReward(Reward):
         return parts
 
     def _scores_from_parts(self, result: Mapping[str, Any], batch: Batch) -> Scores:
-        """Takes the part that is named as the reward, or else the sum of the parts."""
+        """Returns the scores for a dict of parts.
+
+        The reward is the part that is named "score", "reward", "total" or "overall", or else the sum of the parts.
+        """
         parts = results.check_parts(self._name, result, batch.captions)
         reward_keys = [key for key in parts if key.lower() in _KEYS_FOR_THE_REWARD]
         if len(reward_keys) > 1:
@@ -102,7 +106,10 @@ class FunctionReward(Reward):
 
 
 def _columns_in_signature(parameters: Mapping[str, inspect.Parameter]) -> dict[str, str]:
-    """Returns the column that each parameter asks for. One with a default is the function's own setting."""
+    """Returns the column of the data that each of the function's parameters asks for.
+
+    A parameter with a default value is the function's own setting, and asks for no column.
+    """
     columns = {}
     for argument, parameter in parameters.items():
         is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
@@ -113,7 +120,10 @@ def _columns_in_signature(parameters: Mapping[str, inspect.Parameter]) -> dict[s
 
 
 def _usual_argument(argument: str, batch: Batch) -> list[Any]:
-    """Returns a fresh list, which the function may change. It is empty if the batch has no such thing."""
+    """Returns the batch's value for `captions`, `references`, `image_ids` or `images`.
+
+    The value is a new list, which the user's function may change. The list is empty if the batch lacks that input.
+    """
     if argument == "captions":
         # A function gets the uncut completions, since it may judge their tags.
         return list(batch.completions)

@@ -28,7 +28,7 @@ _MIN_SUPPORTED_PROBABILITY = 0.25
 
 
 class _EmbeddedCaption(NamedTuple):
-    """A caption's sentences, with their embeddings and that of its photo."""
+    """A caption's sentences, with the sentences' embeddings and the photo's embedding."""
 
     sentences: list[Sentence]
     sentence_vectors: FloatArray
@@ -74,7 +74,7 @@ class ImageMatch(Reward):
         for row, caption in enumerate(self._embed(batch)):
             if not caption.sentences:
                 continue
-            # The sentences' vectors are added up, so that true details raise the score and invented ones lower it.
+            # The sentences' vectors are added up, so that true details raise the score and invented details lower it.
             word_counts = [len(sentence.words) for sentence in caption.sentences]
             caption_vector = word_counts @ caption.sentence_vectors
             repeated_fraction = count_repetitions(caption.sentences) / sum(word_counts)

@@ -72,7 +72,8 @@ def _sample_references(references: Sequence[Sequence[str]]) -> list[str]:
 def _may_be_foreign(text: str) -> bool:
     """Returns whether a text may be a sentence in another language, and so is worth showing to a language detector.
 
-    English captions quote signs, and name people, species and dishes. A detector would take those for foreign.
+    English captions quote signs, and name people, species and dishes. A detector would take those words for a foreign
+    language.
     """
     beginning = text[:_MAX_CHARACTERS_SCREENED]
     words = beginning.split()

@@ -6,7 +6,7 @@ NEEDS = ("references", "corpus", "photo", "image_vectors", "prompt")
 COLUMN_PREFIX = "column:"
 """The start of a need that names a column of the data, as in `column:topic`."""
 PROMPT = "prompt"
-"""The prompt travels as a column of this name, so the needs `prompt` and `column:prompt` are the same."""
+"""The name of the column that holds the prompt. The needs `prompt` and `column:prompt` therefore mean the same."""
 
 
 def column_names_in_needs(needs: Iterable[str]) -> list[str]:

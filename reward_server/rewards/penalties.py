@@ -1,6 +1,6 @@
 """Penalties for faults that n-gram metrics let through.
 
-An empty caption gets the full penalty, or a policy could avoid them by saying nothing.
+An empty caption gets the full penalty, or a policy could avoid the penalties by saying nothing.
 """
 
 from capcritic.common.caption_stats import BAD_ENDINGS, repeated_bigram_fraction
@@ -36,7 +36,10 @@ class RepetitionPenalty(Reward):
 
 
 def _tokenize_bad_endings(batch: Batch) -> set[tuple[str, ...]]:
-    """Returns the request's bad endings or the default ones, tokenized as captions are. One may be several tokens."""
+    """Returns the request's bad endings, or else the default endings, tokenized as captions are.
+
+    An ending may have several tokens.
+    """
     entries = getattr(batch.request, "bad_endings", None)
     if entries is None:
         entries = BAD_ENDINGS

@@ -1,4 +1,4 @@
-"""The optional things that a reward can do. A reward opts in to one by defining its members."""
+"""Protocols for the optional things that a reward can do. A reward opts in to a protocol by defining its members."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol, runtime_checkable
@@ -18,7 +18,10 @@ class CorpusMetric(Protocol):
     """A metric whose corpus score is not the mean of its captions' scores, as with BLEU."""
 
     def statistics(self, batch: Batch, state: Any) -> ArrayLike:
-        """Returns a row of numbers for each caption. The sum of any rows must be the row of that corpus."""
+        """Returns a row of numbers for each caption.
+
+        The sum of any captions' rows must be the statistics of those captions as a corpus.
+        """
 
     def from_statistics(self, rows: FloatArray) -> ArrayLike:
         """Returns the score of each row of statistics."""
@@ -45,11 +48,11 @@ class ChecksUploads(Protocol):
     """A reward that limits or completes the `SetSettings` which a service's client asks for."""
 
     def settings_for_upload(self, requested: Mapping[str, Any], has_image_vectors: bool) -> Mapping[str, Any]:
-        """Returns the settings that the uploaded set gets in place of the server's."""
+        """Returns the settings that the uploaded set gets in place of the server's settings."""
 
 
 class HasParts(Protocol):
-    """A reward that computes its parts apart from its score. Returning them in `Scores` does the same."""
+    """A reward that computes its parts apart from its score. Returning the parts in `Scores` has the same effect."""
 
     def parts(self, batch: Batch, state: Any) -> Mapping[str, ArrayLike]:
         """Returns further numbers for each caption, by name."""
@@ -60,7 +63,10 @@ class HasRecurringInputs(Protocol):
     """A reward that gives its models the same inputs again and again, such as a set's references or photos."""
 
     def recurring(self, data: CaptionSet) -> Iterable[tuple[Model, Iterable[Input]]]:
-        """Pairs each model with those inputs. Training encodes them during XE, so that RL finds them cached."""
+        """Pairs each model with the inputs that it will get again and again.
+
+        Training encodes those inputs during XE, so that RL finds them cached.
+        """
 
 
 @runtime_checkable
@@ -68,7 +74,7 @@ class NeedsInstalling(Protocol):
     """A reward that relies on a program or a package which capcritic does not install."""
 
     def require_installed(self) -> None:
-        """Raises if anything is missing."""
+        """Raises an error if a program or package that the reward needs is missing."""
 
 
 @runtime_checkable

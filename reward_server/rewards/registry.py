@@ -1,4 +1,4 @@
-"""The rewards and metrics by name. A new one is a subclass of `Reward`, and a line in `BUILT_IN`."""
+"""The rewards and metrics by name. To add a reward, subclass `Reward` and add a line to `BUILT_IN`."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -75,7 +75,7 @@ def canonical_name(name: str) -> str:
 
 
 def reward_name(reward: RewardSpec) -> str:
-    """Returns the name of a reward in any form. `mine.py:score` is read as `mine:score`."""
+    """Returns the name of a reward that is given by name or as an object. `mine.py:score` is read as `mine:score`."""
     if isinstance(reward, str):
         return reward.strip().replace(".py:", ":")
     return name_of_object(reward)
@@ -148,12 +148,12 @@ def _require_fit_for_role(reward: Reward, name: str, role: str) -> None:
 
 
 def settings_tables_in_keywords(keywords: Mapping[str, Any]) -> Tables:
-    """Returns the keyword arguments that are named after a reward. Each holds that reward's settings."""
+    """Returns the keyword arguments that are named after a reward. Each such argument holds that reward's settings."""
     return {name: table for name, table in keywords.items() if name in BUILT_IN or is_user_reward(name)}
 
 
 def metric_names(metrics: RewardSpec | Iterable[RewardSpec] | None) -> list[RewardSpec]:
-    """Returns the metrics in the order of printing, with users' own last. `bleu` stands for all four orders."""
+    """Returns the metrics in the order of printing, with users' own metrics last. `bleu` stands for all four orders."""
     requested = list_rewards(_DEFAULT_METRICS if metrics is None else metrics)
     if not requested:
         raise SettingError(f"No metric is named. Choose from: {', '.join(BUILT_IN)}.")
@@ -170,7 +170,7 @@ def metric_names(metrics: RewardSpec | Iterable[RewardSpec] | None) -> list[Rewa
 def per_set_settings(rewards: Mapping[str, Reward]) -> dict[str, dict[str, Any]]:
     """Returns the per-set settings that a set records when it is stored for these rewards.
 
-    A built-in reward that is not among them is recorded with its defaults, since another server may offer it.
+    A built-in reward that is not among these rewards is recorded with its defaults, since another server may offer it.
     """
     tables = {}
     for name, reward in {**BUILT_IN, **rewards}.items():

@@ -6,12 +6,16 @@ from pydantic import Field
 
 from capcritic.common.settings import Settings
 
-# At an even balance, a captioner that is unsure drops true details with the false. Above this, filler can pay.
+# At a weight of 0.5, a captioner that is unsure drops true details along with false details. Above this value, adding
+# filler can raise the reward.
 TRAINING_COVERAGE_WEIGHT = 0.65
 
 
 class RequestOptions(Settings):
-    """Each field is also a key of a recipe's `rl` table, and a keyword of `Scorer`."""
+    """The reward options that a request can set.
+
+    Each field is also a key of a recipe's `rl` table, and a keyword of `Scorer`.
+    """
 
     coverage_weight: float | None = Field(
         default=None,

@@ -22,7 +22,7 @@ class CheckedScores:
 
 
 def check_scores(name: str, scores: Scores, captions: Sequence[str]) -> CheckedScores:
-    """Raises if the reward called `name` did not score each of these captions."""
+    """Returns the scores as checked arrays. Raises an error if the reward called `name` did not score each caption."""
     values = check_numbers(name, scores.values, captions)
     parts = check_parts(name, scores.parts, captions)
     spans = None if scores.spans is None else _check_spans(name, scores.spans, captions)

@@ -1,4 +1,4 @@
-"""ROUGE-L, compiled. It finds the longest common subsequence (LCS) with a bit-parallel algorithm."""
+"""Computes ROUGE-L with a compiled kernel, which finds the longest common subsequence (LCS) by bit-parallelism."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,8 @@ from capcritic.reward_server.sets.caption_set import CaptionSet
 
 _BETA = 1.2
 _SLOTS_PER_WORD = 4
-# A bit set has one bit for each word of a caption. A block of it fits an int64 with room for the carry of an addition.
+# A bit set has one bit for each word of a caption. One block of the set fits an int64 with room for the carry of an
+# addition.
 _BITS_PER_BLOCK = 62
 _FULL_BLOCK = (1 << _BITS_PER_BLOCK) - 1
 
@@ -118,7 +119,8 @@ def _fill_scores(
         recall = 0.0
         for reference in range(image_starts[image], image_starts[image + 1]):
             reference_start = reference_starts[reference]
-            reference_stop = reference_starts[reference + 1] - 1 + end_token  # It is stored with the end token.
+            # References are stored with the end token.
+            reference_stop = reference_starts[reference + 1] - 1 + end_token
 
             lcs_length = 0
             for block in range(block_count):

@@ -1,4 +1,4 @@
-"""A reward's settings, as they are shared between a server and each of its stored reference sets."""
+"""Divides a reward's settings between a server and each of its stored reference sets."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,7 +11,7 @@ from capcritic.reward_server.rewards.protocols import HasSetSettings
 
 
 def with_settings(reward: Reward, table: Mapping[str, Any], name: str) -> Reward:
-    """Returns a reward like this one, but with the settings in `table`. Errors call the reward `name`."""
+    """Returns a copy of the reward with the settings in `table`. Error messages call the reward `name`."""
     if not table:
         return reward
     settings = validate_settings(reward.Settings, {**dict(reward.settings), **table}, name)

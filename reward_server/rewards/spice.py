@@ -1,4 +1,4 @@
-"""SPICE 1.0, run in Java. Its jar reads a whole file and exits, so each call starts one Java process."""
+"""Runs SPICE 1.0 in Java. Its jar reads a whole file and exits, so each call starts one Java process."""
 
 import json
 import math
@@ -45,7 +45,7 @@ class Spice(Reward):
 
 
 def tokenized_english_inputs(batch: Batch, metric: str) -> tuple[list[str], list[list[str]]]:
-    """Returns the tokenized captions, and each one's tokenized references.
+    """Returns the tokenized captions, and each caption's tokenized references.
 
     Raises an error that names `metric` if either the captions or the references are not in English.
     """

@@ -7,7 +7,7 @@ from capcritic.reward_server.rewards.base import Reward
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
-    """A reward sets its attribute `traits` to one of these, where the defaults do not describe it."""
+    """Optional facts about a reward. A reward sets its `traits` attribute if the defaults do not describe it."""
 
     title: str = ""
     """The reward's key in `evaluate`'s scores, if that is not its name."""
@@ -16,15 +16,21 @@ class Traits:
     corpus_reason: str = "it is fitted to other images' captions"
     """Why the reward needs a corpus, as a clause for error messages."""
     needs_kl_penalty: bool | None = None
-    """Whether training on it alone would ruin the captions' fluency. By default, it does if it reads no references."""
+    """Whether training on this reward alone would ruin the captions' fluency.
+
+    The default is True for a reward that reads no references.
+    """
     shares_state: bool = False
-    """Whether a validation split is scored with the training split's state, instead of preparing its own."""
+    """Whether a validation split is scored with the training split's state, instead of with a state of its own."""
     reads_tokens: bool = True
-    """Whether it reads `batch.tokenized`. If it does, evaluation warns when the tokenizer cannot split the text."""
+    """Whether the reward reads `batch.tokenized`. If so, evaluation warns when the tokenizer cannot split the text."""
     reads_sentences: bool = False
-    """Whether its cost grows with the number of sentences. If it does, a caption with too many is scored as empty."""
+    """Whether the reward's cost grows with the number of sentences.
+
+    If so, a caption with too many sentences is scored as empty.
+    """
     metric_only: bool = False
-    """Whether only `evaluate` may use it, because it is too slow to be a reward."""
+    """Whether only `evaluate` may use the reward, because it is too slow for training."""
 
 
 _DEFAULT_TRAITS = Traits()

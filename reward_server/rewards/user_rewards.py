@@ -36,7 +36,7 @@ def name_of_object(reward: object) -> str:
 
 
 def load_user_reward(reward: RewardSpec, name: str, table: Mapping[str, Any]) -> Reward:
-    """Returns the reward with the settings in `table`. One that is given by name is imported."""
+    """Returns the reward with the settings in `table`. A reward that is given by name is imported."""
     if not isinstance(reward, str):
         return _load(reward, name, table)
     with attribute_errors_to(name):

@@ -74,7 +74,7 @@ class _Scoring:
     timer: Timer | None
 
     def answer(self, items: list[ScoreItem], source: str) -> list[AnswerItem]:
-        """Scores items that have the same `reference_source` in one batch."""
+        """Scores items whose references come from the same place as one batch, and returns an answer for each item."""
         texts, ended, sizes = _flatten(items)
         completions = CompletionBatch.from_completions(texts, self.request)
         if any(get_traits(reward).reads_sentences for reward, _ in self.rewards.values()):
@@ -172,7 +172,7 @@ class _Scoring:
 
 
 def _flatten(items: list[ScoreItem]) -> tuple[list[str], NDArray[np.bool_], list[int]]:
-    """Returns all captions in one list, whether each ended, and how many belong to each item.
+    """Returns all captions in one list, whether each caption ended, and how many captions belong to each item.
 
     An item's baseline caption comes after its samples, and is counted with them.
     """

@@ -40,7 +40,7 @@ class CompletionBatch:
     filler_suspects: Sequence[tuple[int, Extracted]] = ()
     """The completions that may contain filler, each with its index."""
     too_long: Sequence[bool] | None = None
-    """Whether each caption had too many sentences. It is None if none had."""
+    """Whether each caption had too many sentences. The list is None if no caption had too many."""
 
     @classmethod
     def from_completions(cls, texts: list[str], request: ScoreRequest) -> Self:
@@ -68,7 +68,7 @@ class CompletionBatch:
         return cls(captions, extracted, filler_suspects)
 
     def blank_overlong_captions(self) -> Self:
-        """Returns the batch with an empty caption in place of each one that has too many sentences."""
+        """Returns the batch with an empty caption in place of each caption that has too many sentences."""
         too_long = [has_too_many_sentences(caption) for caption in self.captions]
         if not any(too_long):
             return self

@@ -1,6 +1,7 @@
 """Measures filler, which is text in a completion that no reward would see, such as runs of symbols and made-up tags.
 
-Tokenizers drop these, so without a penalty a policy may drift into them. Ordinary punctuation and Markdown are free.
+Tokenizers drop filler, so without a penalty a policy may drift into writing it. Ordinary punctuation and Markdown are
+free.
 
 Filler is counted in units. A unit is a symbol, a tag, a piece of Markdown, a hidden letter, or eight spaces. A "gap" is
 everything between two words.
@@ -52,7 +53,7 @@ _MARKDOWN_SYNTAX = re.compile(
     """
 )
 _GAP = re.compile(r"[\W_]+")
-# An emoji after a zero-width joiner is part of the one before it. Skin tone modifiers are left out of the ranges.
+# An emoji after a zero-width joiner is part of the emoji before it. Skin tone modifiers are left out of the ranges.
 _EMOJI = re.compile("(?<!\u200d)[\u2600-\u27bf\u2b00-\u2bff\U0001f000-\U0001f3fa\U0001f400-\U0001faff]")
 
 
@@ -78,7 +79,7 @@ def remove_markdown(caption: str) -> str:
 def count_filler_units(extracted: Extracted, tokenized: str) -> float:
     """Returns a completion's units of filler beyond the allowances.
 
-    `tokenized` is the caption as the tokenizer gives it. It is not read if the caption is ASCII.
+    `tokenized` is the caption as the tokenizer gives it. That argument is not read if the caption is ASCII.
     """
     caption, tag_count = _replace_tags_with_symbols(extracted.caption_with_markers)
     return (
@@ -93,7 +94,8 @@ def count_filler_units(extracted: Extracted, tokenized: str) -> float:
 def filler_cost(units: NDArray[np.float64], rewards: NDArray[np.float64]) -> NDArray[np.float64]:
     """Returns what to subtract from each reward for its units of filler.
 
-    It is a fraction of the reward that grows with every unit, so less filler is always better, at any scale of reward.
+    The cost is a fraction of the reward that grows with every unit, so less filler is always better, at any scale of
+    reward.
     """
     fraction = units / (units + _UNITS_THAT_HALVE_THE_REWARD)
     return fraction * (np.abs(rewards) + _MIN_REWARD_SIZE)

@@ -1,6 +1,7 @@
-"""Counts the letters that a reader of a completion would see, and that no reward does.
+"""Counts the letters of a completion that a reader would see, but that no reward sees.
 
-Without a penalty on them, a policy could put a false claim beside its answer tag or inside a made-up special token.
+Without a penalty on those letters, a policy could put a false claim beside its answer tag or inside a made-up special
+token.
 """
 
 import re

@@ -34,7 +34,10 @@ def reference_source(item: ScoreItem, stored: CaptionSet) -> str:
 def find_references(
     items: list[ScoreItem], source: str, stored: CaptionSet, needs: Collection[str], extract: Extract
 ) -> tuple[CaptionSet, NDArray[np.int64]]:
-    """Returns the set that holds the references of items with one `reference_source`, and each item's number in it."""
+    """Returns the set that holds the items' references, and each item's image number in that set.
+
+    All the items must have the same `reference_source`.
+    """
     image_ids = [item.image_id for item in items]
     lacks_references = source == _NO_REFERENCES or (source == _IN_THE_SET and not stored.references)
     if "references" in needs and lacks_references:
@@ -63,7 +66,10 @@ def _require_a_word_in_each(items: list[ScoreItem], data: CaptionSet) -> None:
 
 
 def find_photos(items: list[ScoreItem], stored: CaptionSet, needs: Collection[str]) -> list[Photo]:
-    """Returns each item's photo. If some item has none, the list is empty, or it is an error if a reward needs them."""
+    """Returns each item's photo.
+
+    If some item has no photo, this raises an error if a reward needs photos, and otherwise returns an empty list.
+    """
     are_needed = "photo" in needs
 
     def can_look_up(item: ScoreItem) -> bool:
@@ -86,7 +92,10 @@ def find_photos(items: list[ScoreItem], stored: CaptionSet, needs: Collection[st
 
 
 def find_column(name: str, items: Sequence[ScoreItem], stored: CaptionSet) -> list[Any]:
-    """Returns a column's value for every caption of the items. An item's own values take the place of the set's."""
+    """Returns a column's value for every caption of the items.
+
+    An item's own values take the place of the set's values.
+    """
     values: list[Any] = []
     for item in items:
         item_values = _column_in_item(name, item)

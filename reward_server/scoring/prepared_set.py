@@ -41,11 +41,11 @@ class PreparedSet:
         return _array_bytes([*self.data.cached_results, *self.rewards.values()], counted=set())
 
     def with_rewards(self, rewards: Mapping[str, PreparedReward]) -> "PreparedSet":
-        """Returns the set with these rewards too."""
+        """Returns a copy of the set that also has these prepared rewards."""
         return PreparedSet({**self.rewards, **rewards}, self.data)
 
     def packed(self) -> "PreparedSet":
-        """Returns the same with its data in flat arrays, which Ray's actors share without a copy."""
+        """Returns a copy of the set with its data in flat arrays, which Ray's actors share without a copy."""
         return PreparedSet(self.rewards, self.data.packed())
 
 
@@ -57,8 +57,8 @@ def prepare_set(
 ) -> PreparedSet:
     """Prepares each reward for the set, with any settings that the set chooses for it.
 
-    `ranked_as` has the rewards of the set that `data.ranked_as` names. A reward that shares its state is taken from
-    there.
+    `ranked_as` has the rewards of the set that `data.ranked_as` names. A reward with the trait `shares_state` is taken
+    from `ranked_as`, and is not prepared again.
     """
     prepared = {}
     for name, server_reward in rewards.items():

@@ -34,11 +34,14 @@ class CaptionSet:
     as_written: Sequence[Sequence[str]] = ()
     """The references as the data spells them, if `references` were respelt in the captioner's tokens."""
     columns: Mapping[str, Sequence[Any]] = field(default_factory=dict)
-    """The columns of the data that rewards ask for, by name. Each has a JSON value for each image."""
+    """The columns of the data that rewards ask for, by name. Each column has a JSON value for each image."""
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """The settings that this set chooses for itself, by reward."""
     ranked_as: str | None = None
-    """The name of the set whose state it uses for rewards that share theirs, as validation uses training's."""
+    """The name of another set, whose prepared state this set reuses for rewards with the trait `shares_state`.
+
+    For example, a validation set names its training set here.
+    """
     name: str = ""
     """The hash of the set's content, once it has been stored or published."""
     is_from_a_request: bool = False
@@ -93,7 +96,10 @@ class CaptionSet:
 
     @property
     def trial_captions(self) -> list[str]:
-        """Two captions of the first image, to try a reward on before long work. One is empty, as a sample may be."""
+        """Two captions of the first image, to try a reward on before long work.
+
+        One caption is empty, because a sampled caption may be empty too.
+        """
         return [self.references[0][0] if self.references else "a photo", ""]
 
     @property

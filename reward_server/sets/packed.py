@@ -18,7 +18,7 @@ class PackedList(Sequence[Any]):
     """A read-only list whose rows are stored as JSON, one after another, in a single array of bytes."""
 
     def __init__(self, rows: Iterable[Any], restore: Callable[[Any], Any]) -> None:
-        """`restore` turns a row's parsed JSON back into the row."""
+        """Packs the rows. `restore` is a function that turns a row's parsed JSON back into the row."""
         encoded_rows = [json.dumps(row).encode() for row in rows]
         self._json = np.frombuffer(b"".join(encoded_rows), np.uint8)
         self._starts = np.cumsum([0, *map(len, encoded_rows)])

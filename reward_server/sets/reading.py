@@ -18,11 +18,14 @@ from capcritic.common.tokenizer import choose_tokenizer
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 Images = str | PathLike[str] | Mapping[Any, Any] | list[Any]
-"""The photos' folder, a dict of photos by image id, or a list of them in the order of the references."""
+"""The photos' folder, a dict of photos by image id, or a list of photos in the order of the references."""
 
 
 def with_kept_columns(reading: ReadOptions, names: Sequence[str], are_required: bool) -> ReadOptions:
-    """Returns a reading that also keeps these columns. They need not be there if each call can bring them instead."""
+    """Returns read options that also keep these columns.
+
+    `are_required` is False if the data may lack the columns, because each call can bring them instead.
+    """
     return replace(reading, kept_columns=tuple(names), requires_kept_columns=are_required)
 
 
@@ -59,7 +62,10 @@ def build_caption_set(rows: Sequence[Row], tokenizer: str, **fields: Any) -> Cap
 
 
 def find_row_photos(rows: Sequence[Row], source: object, images: Images | None) -> list[Photo]:
-    """Returns each row's photo. Without `images`, they are looked for beside `source`, where the rows were read."""
+    """Returns each row's photo.
+
+    Without `images`, the photos are looked for beside `source`, which the rows were read from.
+    """
     if isinstance(images, list | tuple):
         if [row.label for row in rows] != list(range(len(images))):
             raise DataError("images= is a folder, a dict by id, or a list beside a plain list of references as long.")
@@ -94,9 +100,9 @@ def photos_by_id(images: Images | None) -> dict[str, Photo]:
 
 
 def photos_if_wanted(rows: Sequence[Row], source: object, images: Images | None, are_needed: bool) -> list[Photo]:
-    """Returns the photos in `images`, or else those beside `source` if a reward needs them.
+    """Returns the photos in `images`, or else the photos beside `source` if a reward needs photos.
 
-    It is no error if the latter are not found, since each call may bring its photos instead.
+    It is no error if there are none beside `source`, since each call may bring its photos instead.
     """
     if images:
         return find_row_photos(rows, source, images)

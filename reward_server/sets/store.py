@@ -103,7 +103,7 @@ def _read_if_present(path: Path) -> bytes | None:
     try:
         return path.read_bytes()
     except FileNotFoundError:
-        return None  # Another server has just deleted it.
+        return None  # Another server has just deleted this set.
     except OSError as error:
         raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
 
@@ -213,7 +213,10 @@ def _wait_for_save(client: Any) -> str:
 
 
 def _start_snapshot(client: Any) -> bool:
-    """Starts a snapshot. Returns False if one is already running, since that one may lack the latest change."""
+    """Starts a snapshot.
+
+    Returns False if a snapshot is already running, since that snapshot may lack the latest change.
+    """
     try:
         client.bgsave(schedule=False)
     except ResponseError as error:

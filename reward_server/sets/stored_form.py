@@ -1,7 +1,7 @@
 """Converts a reference set to and from the bytes that are stored, and names it by their hash.
 
-The bytes are a header of one line of JSON, then any image vectors as little-endian float32, then any photos' files.
-They hold all that defines the set. The arrays that rewards read are rebuilt from them.
+The bytes are a header of one line of JSON, then any image vectors as little-endian float32, then any photos' files. The
+bytes hold all that defines the set, and the arrays that rewards read are rebuilt from the bytes.
 """
 
 import hashlib
@@ -58,7 +58,8 @@ def to_bytes(data: CaptionSet) -> bytes:
 def from_bytes(name: str, stored: bytes, files: Mapping[str, Photo] | None = None) -> CaptionSet:
     """Returns the set that is stored in these bytes. Raises `StorageError` if they do not hash to `name`.
 
-    `files` are the server's own photos, by digest. A set that needs one that is not among them is given no photos.
+    `files` are the server's own photos, by digest. If the set needs a photo that is not in `files`, the set gets no
+    photos at all.
     """
     if content_hash_name(stored) != name:
         raise StorageError(f"Reference set {name} is damaged in its store. Create it again.")
@@ -128,7 +129,10 @@ def _make_header(data: CaptionSet, photo_by_id: Mapping[str, Photo]) -> dict[str
 
 
 def _read_photos(header: _Header, stored: bytes, start: int, files: Mapping[str, Photo]) -> Sequence[Photo]:
-    """Returns the set's photos, whose stored files begin at `start`. Returns none if any is missing from `files`."""
+    """Returns the set's photos, whose stored files begin at `start`.
+
+    Returns no photos if one of the server's own photos is missing from `files`.
+    """
     photos = []
     for digest, size in header.photos.values():
         if size:

@@ -50,7 +50,10 @@ class SetSummary(SetTables):
     image_vector_size: int | None
     """The length of each image's vector, or None if the set has no image vectors."""
     ranked_as: str | None
-    """The name of another set whose state `hinge` uses for this one, as validation uses training's."""
+    """The name of another set, whose embedding space and bank the `hinge` reward uses for this set too.
+
+    For example, a validation set names its training set here.
+    """
     stored_bytes: int
     example_ids: list[str]
     """The ids of the first few images."""
@@ -112,7 +115,7 @@ def _spread(values: Sequence[int]) -> Spread:
 def _check_references(data: CaptionSet, reference_counts: list[int], word_counts: list[int]) -> list[str]:
     """Returns warnings about the references, or raises `DataError` if they cannot be used.
 
-    `reference_counts` has a number for each image, and `word_counts` for each reference.
+    `reference_counts` has a number for each image, and `word_counts` has a number for each reference.
     """
     references = list(chain.from_iterable(data.references))
     tokenizer_warning = unsuitable_tokenizer_warning(

@@ -1,1 +1,1 @@
-"""Running on a Ray cluster: starting and joining nodes, managing secrets, and starting actor pools and learners."""
+"""Runs capcritic on a Ray cluster: starts and joins nodes, manages secrets, and starts actor pools and learners."""

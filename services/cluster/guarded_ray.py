@@ -22,7 +22,7 @@ GUARD_VARIABLES = {
 }
 """The environment variables that stop Ray from contacting addresses that the user did not name."""
 
-# Ray reads its token once per process, so a second local Ray must use the same one.
+# Ray reads its token once per process, so a second local Ray must use the same token.
 _LOCAL_AUTH_TOKEN = secrets.token_hex(32)
 _MIN_OBJECT_STORE_BYTES = 128 * 2**20
 
@@ -114,7 +114,7 @@ def _connect_to_cluster(ray: Any, cluster: Cluster) -> None:
 def _require_ray_not_running() -> None:
     """Raises `SettingError` if this process is connected to Ray already.
 
-    A process can have only one connection, so shutting ours down would also end the caller's.
+    A process can have only one connection, so shutting down capcritic's Ray would also end the caller's connection.
     """
     ray = sys.modules.get("ray")
     if ray and ray.is_initialized():

@@ -27,7 +27,8 @@ class LearnerMetrics:
         self._latest_values.update(metrics)
         self._latest_values["step"] = step
 
-        # Every gauge is set at every step. Otherwise one that rarely changes would drop out of Prometheus in between.
+        # Every gauge is set at every step. Otherwise a gauge that rarely changes would drop out of Prometheus in
+        # between.
         for name, gauge in self._gauges.items():
             if name in self._latest_values:
                 gauge.set(self._latest_values[name], {"run": self._run})

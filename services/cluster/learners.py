@@ -67,7 +67,8 @@ def run_learners(work: LearnerFunction, placement: Placement, run: Path, threads
     scratch = run.absolute() / ".learners"
     relay = start_relay()
     working_folder = Path.cwd()
-    # Unpickling opens the data, whose paths may be relative. So a learner does it itself, after it has changed folder.
+    # Unpickling opens the data, whose paths may be relative. So a learner unpickles the work itself, after it has
+    # changed folder.
     pickled_work = ray.cloudpickle.dumps(work)
 
     trainer = TorchTrainer(

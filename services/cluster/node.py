@@ -119,7 +119,8 @@ def _stop_node(process: subprocess.Popen[bytes]) -> None:
 def _auth_variables() -> dict[str, str]:
     """Returns the environment variables that give a node the cluster's token. Raises `SettingError` if there is none.
 
-    This applies Ray's own rules for finding the token. Ray cannot, because the node gets a different home folder.
+    This applies Ray's own rules for finding the token. Ray cannot find the token itself, because the node gets a
+    different home folder.
     """
     mode = os.environ.get("RAY_AUTH_MODE", "token")
     default_token_path = Path.home() / ".ray" / "auth_token"

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import psutil
 
-# Ray's socket paths are about 70 characters longer than its folder's, and the limit for one is little over 100.
+# Ray's socket paths are about 70 characters longer than its folder's path, and the limit for a socket path is little
+# over 100.
 _MAX_TEMP_FOLDER_CHARACTERS = 16
 
 

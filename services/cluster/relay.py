@@ -8,7 +8,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 
 class LearnerRelay:
-    """An actor that carries the learners' messages and errors to the command, and the command's Ctrl-C to them."""
+    """An actor that carries the learners' messages and errors to the command, and Ctrl-C back to the learners."""
 
     def __init__(self) -> None:
         self._messages: list[str | BaseException] = []

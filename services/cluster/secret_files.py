@@ -39,7 +39,10 @@ def generate(folder: Path) -> list[str]:
 
 
 def read(secret: str, folder: Path) -> str:
-    """Returns the value of a secret, named by a key of `FILE_NAMES`. Raises `SettingError` if it has none."""
+    """Returns the value of a secret, named by a key of `FILE_NAMES`.
+
+    Raises `SettingError` if the secret has no value.
+    """
     path = folder / FILE_NAMES[secret]
     try:
         value = path.read_text("utf-8-sig").strip()

@@ -186,7 +186,7 @@ def _exit_status(return_code: int | None) -> int:
 def _monitor_cluster(head: str, node: RunningNode | None, child: subprocess.Popen[bytes] | None = None) -> bool:
     """Writes heartbeats until the cluster is lost or the child exits, and returns whether the cluster is lost."""
     while True:
-        # The child is polled before the head, so that an exit caused by losing the head is not taken for a normal one.
+        # The child is polled before the head, so that an exit caused by losing the head is not taken for a normal exit.
         child_has_exited = child is not None and child.poll() is not None
         if not is_reachable(head) or (node is not None and node.has_exited()):
             return True

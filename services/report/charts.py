@@ -22,7 +22,10 @@ class LoggedMetric:
     name: str
     title: str
     is_score: bool = False
-    """Whether it is a validation score. Those are scaled as in the tables, and the others are plotted as logged."""
+    """Whether the metric is a validation score.
+
+    Validation scores are scaled as in the tables, and other metrics are plotted as logged.
+    """
 
 
 STANDARD_METRICS = (

@@ -28,7 +28,7 @@ class GalleryImage(BaseModel):
     jpeg: str | None
     """The thumbnail in base64, or None if there is no photo."""
     references: list[str]
-    """Some of the image's references. The list is empty if it has none."""
+    """Some of the image's references. The list is empty if the image has no references."""
     captions: dict[str, str]
     """The caption of each model, by the model's name."""
     cider: dict[str, float]

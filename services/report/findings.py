@@ -49,9 +49,9 @@ REWARD_BY_TITLE = _REWARD_BY_METRIC_TITLE | {RETRIEVAL_TITLE: JUDGE_REWARD, REPE
 _REFERENCES = "references"
 # The style statistics that can be flaws, with the words that the report uses for them.
 _FLAW_TITLES = {"bad_endings": "bad endings", "repetition": "repetition"}
-# A rate is a flaw if it is this far above both the previous model's and the references'.
+# A rate is a flaw if it is this far above both the previous model's rate and the references' rate.
 _MAX_RATE_INCREASE = 0.05
-# It is also a flaw if it is this far above the references', whatever the previous model's was.
+# A rate is also a flaw if it is this far above the references' rate, whatever the previous model's rate was.
 _MAX_RATE_ABOVE_REFERENCES = 0.15
 _MAX_CUT_OFF_RATE = 0.1
 
@@ -71,9 +71,9 @@ class MetricResults(BaseModel):
 
     by_model: dict[str, Estimate]
     gain: Estimate | None
-    """The last model's gain over the one before it, or None if there is only one model."""
+    """The last model's gain over the previous model, or None if there is only one model."""
     overall: Estimate | None = None
-    """The last model's gain over the first, if there are three models."""
+    """The last model's gain over the first model, if there are three models."""
 
 
 class SplitFindings(BaseModel):
@@ -85,13 +85,19 @@ class SplitFindings(BaseModel):
     shares: dict[str, MetricResults] = {}
     """The results that are fractions, by their titles: repetition, and retrieval if there was a judge."""
     among: int | None = None
-    """The number of photos that each caption had to retrieve its own from, or None if there was no judge."""
+    """The number of photos among which each caption had to retrieve its own photo, or None if there was no judge."""
     style: dict[str, dict[str, float]]
-    """The style statistics of each model's captions, and under "references" those of each image's first reference."""
+    """The style statistics of each model's captions.
+
+    The key "references" has the statistics of each image's first reference.
+    """
 
     @property
     def is_cut_off(self) -> bool:
-        """Whether many of the last model's captions hit the length limit. That is a flaw even if it is not new."""
+        """Whether many of the last model's captions hit the length limit.
+
+        This is a flaw even if the previous model had it too.
+        """
         last_style = self._model_styles()[-1]
         return last_style.get("cut_off", 0) > _MAX_CUT_OFF_RATE
 
@@ -126,7 +132,7 @@ class Findings(BaseModel):
     format_version: int = 2
     splits: dict[str, SplitFindings]
     gallery: dict[str, list[GalleryImage]]
-    """Example images by heading. They are from the validation split, so that reading them spends no test data."""
+    """Example images by heading. They are from the validation split, so that nobody looks at test data."""
 
 
 def compute_findings(
@@ -197,7 +203,8 @@ def _add_missing_repetition(run: RunFolder, split: str, findings: SplitFindings)
     assert run.recipe
     models = [author for author, style in findings.style.items() if author != _REFERENCES and "repetition" not in style]
     with suppress(StorageError):
-        # All are read before any is replaced, so that either every model has the statistic or none has.
+        # All the captions are read before any statistic is replaced, so that either every model has the statistic or
+        # none has.
         captions = {model: _read_captions(run.path, split, model, findings.images) for model in models}
         for model, texts in captions.items():
             findings.style[model] = caption_style_stats(texts, run.recipe.model.tokenizer)

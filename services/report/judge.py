@@ -1,6 +1,7 @@
 """Judges captions by text-to-image retrieval: does a caption rank its own photo first among several hundred?
 
-The model is an image-text encoder that the reference-based rewards never use, so training on those cannot game it.
+The model is an image-text encoder that the reference-based rewards never use, so training on those rewards cannot game
+the judge.
 """
 
 import math
@@ -47,7 +48,7 @@ class RetrievalJudge:
     def retrieval_hits(self, captions: Sequence[str], photos: Sequence[Photo], label: str = "captions") -> FloatArray:
         """Returns 1 for each caption that fits its own photo better than any other in its group, and 0 for the rest.
 
-        Only the captions in `retrieval_groups` are judged, and the result is in their order. `label` names them
+        Only the captions in `retrieval_groups` are judged, and the result is in their order. `label` names the captions
         in the progress bar.
         """
         groups = retrieval_groups(len(photos))

@@ -32,7 +32,10 @@ class OtherRewards:
     def measure(
         self, captions_by_model: dict[str, list[str]], data: CaptionSet
     ) -> dict[str, dict[str, MetricMeasurement]]:
-        """Returns the measurements by reward and then by model. It skips rewards that need references `data` lacks."""
+        """Returns the measurements by reward and then by model.
+
+        If `data` has no references, the rewards that need references are skipped.
+        """
         usable_rewards = {}
         for name, reward in self.rewards.items():
             if data.references or "references" not in reward.needs:

@@ -43,7 +43,7 @@ class SplitTable:
 
 
 def build_split_tables(run: RunHistory) -> list[SplitTable]:
-    """Returns a table for each split that the run was scored on, or none if the run has no findings yet."""
+    """Returns a table for each split that the run was scored on, or no tables if the run has no findings yet."""
     if not (run.findings and run.record.results):
         return []
 

@@ -31,7 +31,7 @@ PREFERRED_RANKING_METRICS = ("critic", "soft_match", "CIDEr")
 FOLDERS_IN_PATH = re.compile(r"\S*[/\\](?=\S)")
 
 Segments = list[tuple[str, bool]]
-"""A caption cut into consecutive pieces of text, each with whether the references fail to support it."""
+"""A caption cut into consecutive pieces of text, each with a flag that is True if the piece is unsupported."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def _caption_lengths(standings: Standings, tokenizer: str) -> np.ndarray:
 
 
 def _caption_styles(standings: Standings, tokenizer: str) -> list[tuple[str, dict[str, float]]]:
-    """Returns the name and style statistics of each system, and then those of each image's first reference."""
+    """Returns the name and style statistics of each system, followed by the statistics of the first references."""
     styles = []
     for system, pairs in standings.pairs.items():
         captions = [pair.candidate for pair in pairs]

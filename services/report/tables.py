@@ -17,7 +17,7 @@ from capcritic.services.report.spreadsheet import format_delimited
 
 DAGGER = "†"
 LATEX_DAGGER = r"$^\dagger$"
-# The table of two systems has one more decimal than the others, because their differences are often small.
+# The table of two systems has one more decimal than other tables, because the two systems' differences are often small.
 DIFFERENCE_DECIMALS = 2
 
 # The characters that Markdown reads as markup, and those by which it would turn a name into a link.
@@ -69,7 +69,8 @@ def table_legend(standings: Standings, dagger: str = DAGGER) -> str:
 def format_two_systems(comparison: Comparison, titles: Sequence[str], names: Sequence[str]) -> str:
     """Returns the terminal's table of two systems, with a row for each metric.
 
-    `titles` say above the table what A and B stand for. `names` are what the verdicts call the two systems.
+    `titles` are printed above the table, to say what A and B stand for. `names` are what the verdicts call the two
+    systems.
     """
     width = metric_column_width(comparison.scores)
     interval_heading = f"{CONFIDENCE:.0%} interval"
@@ -189,7 +190,7 @@ TABLE_FORMATS: dict[str, Callable[[Standings, Evaluator], str]] = {
 def _text_rows(standings: Standings, escape: Callable[[str], str], bold: str, dagger: str) -> list[list[str]]:
     """Returns the header row, and a row of text for each system.
 
-    `bold` is a format string for the best score of a column, and `dagger` follows a significant one.
+    `bold` is a format string for the best score of a column, and `dagger` follows a significant score.
     """
     headings = [escape(metric_heading(key)) for key in standings.keys]
     rows = [["System", *headings]]

@@ -30,7 +30,8 @@ MAX_RUNS = 100
 def write_report(paths: Sequence[Path], out: Path | None) -> Path:
     """Writes one page about the runs at `paths`, and returns the page's path.
 
-    Without `out`, the page of a single run goes in that run's folder, and that of several in the current folder.
+    Without `out`, the page of a single run goes in that run's folder, and the page of several runs goes in the current
+    folder.
     """
     folders = list(dict.fromkeys(path.resolve() for path in paths))
     if len(folders) > MAX_RUNS:

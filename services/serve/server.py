@@ -1,4 +1,4 @@
-"""The work of `capcritic serve`: checks the options, loads the references, and runs the server until it is stopped."""
+"""Runs `capcritic serve`: checks the options, loads the references, and runs the server until it is stopped."""
 
 import asyncio
 import gc
@@ -41,7 +41,8 @@ from capcritic.services.serve.pool import load_served_rewards, plan_model_server
 from capcritic.services.serve.workers import OnReady, run_workers
 from capcritic.services.train.run_references import read_run_references
 
-# This is longer than clients keep an idle connection. So the client closes it, and never in the middle of a request.
+# This is longer than clients keep an idle connection. So the client is the side that closes the connection, which then
+# never happens in the middle of a request.
 KEEP_ALIVE_SECONDS = 75
 # While a thread is scoring, the event loop waits this long for the GIL after each system call. The default is 5 ms.
 GIL_SWITCH_SECONDS = 0.0005
@@ -254,7 +255,7 @@ def _load_default_rewards(options: ServeOptions, references: list[list[str]]) ->
     """Returns the rewards to serve when `--rewards` names none."""
     names = []
     if references and default_reward(references) == DEFAULT_FOR_LONG_REFERENCES:
-        # The default reward for long references is not among those that are always served.
+        # The default reward for long references is not among the rewards that are always served.
         announce_default_reward(DEFAULT_FOR_LONG_REFERENCES)
         names = [DEFAULT_FOR_LONG_REFERENCES]
     return load_served_rewards(names, options.overrides or ())

@@ -52,7 +52,8 @@ def run_workers(run_server: RunServer, listener: socket.socket, count: int) -> N
         os.environ.setdefault("OMP_NUM_THREADS", str(threads_per_worker))
 
         try:
-            # The first worker starts alone, so that the others find the default set stored and its vectors cached.
+            # The first worker starts alone, so that the other workers find the default set stored and its vectors
+            # cached.
             workers.append(_Worker(run_server, listener))
             ready_message = workers[0].wait_until_ready()
             for _ in range(count - 1):
@@ -104,7 +105,7 @@ class _Worker:
 def _replace_dead_workers(
     workers: list[_Worker], run_server: RunServer, listener: socket.socket, metrics_folder: str
 ) -> NoReturn:
-    """Waits for workers to die, and puts a new one in the place of each in `workers`."""
+    """Waits for workers to die, and replaces each dead worker in `workers` with a new worker."""
     while True:
         ended_sentinels = wait([worker.process.sentinel for worker in workers])
         for index, worker in enumerate(workers):

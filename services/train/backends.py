@@ -32,7 +32,10 @@ if TYPE_CHECKING:
 # This leaves a service the time to restart, or to prepare a reward.
 _WAIT_SECONDS = 600
 Publisher = Callable[[CaptionSet, Mapping[str, Reward], str], str]
-"""A function that prepares a set for some rewards, labels it for people, and returns the set's name."""
+"""A function that makes a set available for scoring, and returns the set's name.
+
+It takes the set, the rewards to prepare the set for, and a label for people to read.
+"""
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,9 @@ class BackendPlan:
     rewards: Mapping[str, Reward]
     """The rewards that RL trains on."""
     server: ServerPlan
-    """How to start the model server."""
+    """The plan for starting the model server."""
     service: ServiceInfo | None = None
-    """What the service says of itself, if the back end is a URL."""
+    """The service's description of itself, if the back end is a URL."""
     cluster: Cluster | None = None
     pools: "Pools | None" = None
     """The pools of Ray actors, once they have started."""
@@ -68,7 +71,7 @@ class BackendPlan:
         return any(is_user_reward(name) or "photo" in reward.needs for name, reward in self.rewards.items())
 
     def observer(self, run: str) -> Observer | None:
-        """Returns what exports the learner's metrics to Prometheus, if the run is on a cluster."""
+        """Returns the callback that exports the learner's metrics to Prometheus, or None without a cluster."""
         if self.cluster is None:
             return None
         from capcritic.services.cluster.learner_metrics import LearnerMetrics
@@ -110,7 +113,7 @@ def require_service(url: str, rewards: Mapping[str, Reward]) -> ServiceInfo:
 
 @contextmanager
 def reward_backend(plan: BackendPlan, team: LearnerGroup) -> Iterator[tuple[RewardBackend, Publisher]]:
-    """Yields the back end that scores requests, and the function that gives it a set."""
+    """Yields the back end that scores requests, and the function that publishes a reference set to that back end."""
     if plan.service:
         say(f"Sending the reference sets to {plan.name}.")
         with closing(RemoteRewards(plan.name, _WAIT_SECONDS, plan.service)) as service:
@@ -122,7 +125,7 @@ def reward_backend(plan: BackendPlan, team: LearnerGroup) -> Iterator[tuple[Rewa
 
     def prepare(data: CaptionSet, rewards: Mapping[str, Reward]) -> PreparedSet:
         prepared = prepare_set(data, rewards, models, shared_by_set.get(data.ranked_as))
-        # Only the states that another split may use are kept, so that the rest can be freed once it is sent.
+        # Only the states that another split may use are kept, so that the rest can be freed once the set is sent.
         shared = {name: entry for name, entry in prepared.rewards.items() if shares_state(entry.reward)}
         shared_by_set[data.name] = shared
         return prepared

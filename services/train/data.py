@@ -1,4 +1,4 @@
-"""Reads the data that `capcritic train` is given, checks its photos, and divides them into splits."""
+"""Reads the data that `capcritic train` is given, checks its photos, and divides the photos into splits."""
 
 import hashlib
 import json
@@ -81,7 +81,10 @@ class TrainingData:
         return bool(self.photos[split][0].example.captions)
 
     def caption_set(self, split: Split, model: ModelSettings, whole: bool = False) -> CaptionSet:
-        """Returns a split as rewards read it. A `whole` set also has the photos, columns and unchanged references."""
+        """Returns one split as a `CaptionSet` for the rewards.
+
+        With `whole`, the set also has the photos, the columns and the references as they were written.
+        """
         photos = self.photos[split]
         if not self.is_captioned(split):
             return _set_of_photos(photos, model)
@@ -119,7 +122,7 @@ def _photo_for_rewards(photo: CaptionedPhoto) -> Photo:
 
 
 def _set_of_photos(photos: Sequence[CaptionedPhoto], model: ModelSettings) -> CaptionSet:
-    """Returns a set without references. It always has the photos, since its name is their hash."""
+    """Returns a set without references. The set always has the photos, since its name is a hash of the photos."""
     ids = [str(photo.example.image_id) for photo in photos]
     return CaptionSet(
         ids, (), [_photo_for_rewards(photo) for photo in photos], model.tokenizer, columns=_columns_for_rewards(photos)
@@ -181,7 +184,10 @@ def load_data(
 
 
 def _set_uncaptioned_apart(examples: list[Example], trains_on_them: bool) -> tuple[list[Example], list[Example]]:
-    """Returns the images with captions, and those without that RL trains on. Held-out images need captions."""
+    """Returns the images with captions, and the uncaptioned images that RL trains on.
+
+    Uncaptioned images of the validation and test splits are left out.
+    """
     captioned = [example for example in examples if example.captions or example.is_photo_only]
     uncaptioned = [example for example in examples if not (example.captions or example.is_photo_only)]
     if not (captioned and uncaptioned):
@@ -246,9 +252,9 @@ def _split_of_subfolder(relative_path: str) -> Split | None:
 
 
 def _photos_without_captions(folder: Path) -> list[Path]:
-    """Returns the folder's photos, or none if a file there may hold captions.
+    """Returns the folder's photos, or no photos if any file in the folder may hold captions.
 
-    To overlook such a file would train on the wrong reward.
+    If such a file were overlooked, the run would train on the wrong reward.
     """
     for file in visible_files(folder):
         name = file.name.lower()

@@ -21,7 +21,7 @@ class ImageRewards(BaseModel):
 
     format_version: int = 1
     splits: dict[str, dict[str, ByModel]] = {}
-    """The scores by split, then by reward. A model's scores are in the order of its predictions."""
+    """The scores by split, then by reward. Each model's scores are in the order of its predictions."""
 
     @classmethod
     def read(cls, run: Path) -> "ImageRewards":
@@ -41,7 +41,7 @@ def score_predictions(
     names: Sequence[str],
     options: Mapping[str, Any],
 ) -> dict[str, list[float]]:
-    """Scores the captions by each reward, as validation does: whole, and without the end token."""
+    """Scores the captions by each reward. As in validation, each caption is scored whole and without the end token."""
     scores: dict[str, list[float]] = {name: [] for name in names}
     for start in range(0, len(predictions), _IMAGES_AT_ONCE):
         rows = predictions[start : start + _IMAGES_AT_ONCE]

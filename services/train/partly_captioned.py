@@ -14,7 +14,8 @@ from capcritic.reward_server.rewards.user_rewards import is_user_reward
 def rewards_without_references(rewards: Mapping[str, Reward], weights: Mapping[str, float]) -> dict[str, Reward]:
     """Returns the rewards that an uncaptioned photo is trained on.
 
-    There are none if only the built-in penalties are left of a mix, since by themselves those pay for saying little.
+    The result is empty if the built-in penalties are all that is left of a mix of rewards, since penalties alone reward
+    saying little.
     """
     trained_names = {canonical_name(name) for name, weight in weights.items() if weight}
     usable = {}
@@ -32,7 +33,8 @@ def rewards_without_references(rewards: Mapping[str, Reward], weights: Mapping[s
 class PartlyCaptionedRewards:
     """Sends the uncaptioned photos' items to their own set, with the rewards that need no references.
 
-    An advantage compares the captions of one photo, so it does not matter that the two kinds have different rewards.
+    An advantage compares the captions of one photo, so it does not matter that captioned and uncaptioned photos have
+    different rewards.
     """
 
     backend: RewardBackend

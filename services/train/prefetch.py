@@ -1,4 +1,4 @@
-"""Has the rewards' models read the references and photos while XE trains, so that RL finds them cached."""
+"""Runs the rewards' models on the references and photos while XE trains, so that RL finds the outputs cached."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from capcritic.reward_server.sets.caption_set import CaptionSet
 
 @contextmanager
 def prefetch_recurring_inputs(models: Models, rewards: Iterable[Reward], data: CaptionSet) -> Iterator[None]:
-    """Encodes the rewards' recurring inputs in a thread, and gets as far as it can while the block runs."""
+    """Encodes the rewards' recurring inputs in a background thread, until all are encoded or the block ends."""
     should_stop = Event()
 
     def read() -> None:

@@ -31,7 +31,7 @@ from capcritic.services.train.data import TrainingData
 
 
 def load_user_rewards(recipe: Recipe, options: TrainOptions, trusted_names: Collection[str]) -> dict[str, Reward]:
-    """Imports those of the recipe's rewards that are the user's own, and whose names are trusted."""
+    """Imports the user's own rewards that the recipe lists, if their names are in `trusted_names`."""
     if not recipe.rl.steps:
         return {}
     # A reward that was passed as an object is used as it is, and not imported by its name.
@@ -48,7 +48,7 @@ def load_user_rewards(recipe: Recipe, options: TrainOptions, trusted_names: Coll
 
 
 def find_training_rewards(recipe: Recipe, user_rewards: Mapping[str, Reward]) -> dict[str, Reward]:
-    """Returns the rewards that RL trains on, by canonical name: the user's own, and the built-in ones."""
+    """Returns the rewards that RL trains on, by canonical name: both the user's own and the built-in rewards."""
     tables = recipe.reward_tables
     names = [canonical_name(name) for name in recipe.rl.rewards]
     _note_unused_tables(tables, names, recipe)
@@ -108,7 +108,7 @@ def require_no_captions_needed(recipe: Recipe, plan: BackendPlan, folder: Path, 
 
 
 def check_rewards(plan: BackendPlan, others: OtherRewards | None, recipe: Recipe, data: TrainingData) -> None:
-    """Raises if the trained rewards, or the report's `others`, could not score this data."""
+    """Raises an error if the training rewards, or the report's rewards in `others`, could not score this data."""
     train_set = data.caption_set("train", recipe.model, plan.needs_whole_sets)
     val_set = data.caption_set("val", recipe.model, plan.needs_whole_sets)
     for name in needed_columns(plan.rewards.values()):

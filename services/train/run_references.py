@@ -31,7 +31,7 @@ def write_run_references(run: Path, references: Mapping[str, Sequence[str]]) -> 
 
 
 def read_run_references(run: Path) -> list[Row] | None:
-    """Returns the training captions of the run in this folder, or None if it has not begun."""
+    """Returns the training captions of the run in this folder, or None if the run has not begun."""
     path = run / _FILE_NAME
     if not path.exists():
         return None

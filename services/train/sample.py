@@ -40,7 +40,7 @@ _TEMPLATES = {
 
 @dataclass(frozen=True)
 class _Figure:
-    """A coloured shape in a scene. As a string, it is what a caption calls it."""
+    """A coloured shape in a scene. Its string form is the phrase that a caption uses for the shape."""
 
     colour: str
     shape: str

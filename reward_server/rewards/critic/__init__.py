@@ -1,1 +1,1 @@
-"""The rewards that hold a caption against what its references say: `soft_match`, `entailment` and `critic`."""
+"""The rewards that compare a caption with what its references say: `soft_match`, `entailment` and `critic`."""

@@ -64,9 +64,9 @@ class Amounts(NamedTuple):
     repeated: Floats
     """The amount of text that only repeats what the caption has already said."""
     order: Floats
-    """The value of `Match.order`."""
+    """How well the caption's word order agrees with the references' word order. It is copied from `Match.order`."""
     direction: Floats
-    """The value of `Match.direction`."""
+    """How much better the caption's bigrams match forwards than backwards. It is copied from `Match.direction`."""
     entailed: Floats
     """The amount of text that the references entail."""
     left_open: Floats
@@ -110,7 +110,8 @@ def gather_evidence(
 
 def _split_references(batch: Batch, image: int, split: Callable[[str], _SplitText]) -> list[_SplitText]:
     """Splits an image's references into sentences, leaving out any that has no words."""
-    # This reads `references` and not `as_written`, because a service has only those, and must give the same numbers.
+    # This reads `references` and not `as_written`, because a service has only `references`, and must give the same
+    # numbers.
     split_texts = [split(text) for text in batch.data.references[image]]
     non_empty = [sentences for sentences in split_texts if sentences]
     if not non_empty:

@@ -95,8 +95,8 @@ def _split_by_reference(values: Floats, counts: Sequence[int]) -> list[Floats]:
 def _best_word_matches(caption: Passage, references: References) -> Floats:
     """Returns each caption word's best match in any reference, which is 1 if a reference has the word itself.
 
-    `Match.word_support` is lower for a word that the caption repeats. That is not used here, because a repeated word
-    is not an invented one.
+    `Match.word_support` is lower for a word that the caption repeats. This function does not use that value, because a
+    repeated word is not an invented word.
     """
     word_vectors = caption.token_vectors[caption.is_word]
     word_hashes = caption.token_hashes[caption.is_word]
@@ -110,7 +110,7 @@ def _best_word_matches(caption: Passage, references: References) -> Floats:
 
 
 def _unmatched_content_words(passage: Passage, best_matches: Floats) -> list[int]:
-    """Returns the indices of the words that match poorly, apart from those of little weight, such as articles."""
+    """Returns the indices of the words that match poorly, apart from words of little weight, such as articles."""
     mean_weight_by_sentence = passage.sentence_weights / np.bincount(passage.word_sentences)
     typical_weights = mean_weight_by_sentence[passage.word_sentences]
 

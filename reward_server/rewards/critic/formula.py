@@ -1,4 +1,4 @@
-"""Computes the critic's score from how much of the references a caption covers, and how much it says unsupported."""
+"""Computes the critic's score from how much of the references a caption covers, and how much of it lacks support."""
 
 from typing import NamedTuple
 
@@ -27,11 +27,14 @@ class Constants(NamedTuple):
     phrasing: float = 0.5
     """The weight of bigrams in coverage. Single words have the weight that is left."""
     disorderly: float = 0.3
-    """The `order` at which the ramp that scales coverage starts."""
+    """The `order` at which the factor that scales coverage starts to rise from 0, before that factor is clipped."""
     orderly: float = 0.7
-    """The `order` from which coverage counts in full. Keyword lists lie between this and `disorderly`."""
+    """The `order` from which coverage counts in full.
+
+    A list of keywords has an `order` between `disorderly` and this value.
+    """
     backwards: float = 0.5
-    """The `direction` at which the ramp that scales coverage starts."""
+    """The `direction` at which the factor that scales coverage starts to rise from 0, before that factor is clipped."""
     forwards: float = 1.12
     """The `direction` from which coverage counts in full."""
     words: float = 0.75
@@ -59,7 +62,7 @@ class Judgment(NamedTuple):
 
     @classmethod
     def from_amounts(cls, amounts: Amounts, constants: Constants) -> "Judgment":
-        """Weighs the amounts with the constants."""
+        """Computes the two totals as weighted sums of `amounts`, with the weights in `constants`."""
         word_weight = 1 - constants.meaning - constants.phrasing
         coverage = constants.meaning * amounts.meaning_covered + constants.phrasing * amounts.phrases_covered
         coverage += word_weight * amounts.words_covered
@@ -84,7 +87,10 @@ class Judgment(NamedTuple):
 
 
 def entailment_support(amounts: Amounts) -> Floats:
-    """Returns 1 if the references entail every sentence, 0 if they contradict every one, and 0.5 if they do neither."""
+    """Returns how well the references support a caption, according to the NLI classifier.
+
+    The value is 1 if they entail every sentence, 0 if they contradict every sentence, and 0.5 if they do neither.
+    """
     total = amounts.entailed + amounts.left_open + amounts.contradicted
     return _divide_or_zero(amounts.entailed + amounts.left_open / 2, total)
 

@@ -1,4 +1,4 @@
-"""Matches a caption's words, bigrams and sentences to those of its references, by the cosines of their embeddings.
+"""Matches a caption's words, bigrams and sentences to the same units of its references, by their embeddings' cosines.
 
 Support says how well a piece of the caption is matched in the references. Coverage says how well a piece of a reference
 is matched in the caption. docs/rewards.md describes the method.
@@ -61,7 +61,7 @@ class Passage:
         token_hashes = np.array([hash(token) for token in tokens])
         is_word = token_hashes != hash(_BOUNDARY)
 
-        # The word model's first row is the sentence's vector, and the others are its words'.
+        # The word model's first row is the sentence's vector, and the other rows are the words' vectors.
         outputs = [embeddings[sentence.pieces].astype(np.float32) for sentence in sentences]
         sentence_embeddings = np.array([output[0] for output in outputs])
         word_embeddings = np.concatenate([output[1:] for output in outputs])
@@ -130,8 +130,8 @@ class References:
         self.mean_bigrams = fmean(bigram_counts)
         self.mean_sentences = fmean(len(passage.sentences) for passage in passages)
 
-        # The share of coverage that each word, bigram and sentence has, with one reference's entries after another's.
-        # Each of the three arrays sums to 1, and every reference counts equally.
+        # The share of coverage that each word, bigram and sentence has, for one reference after another. Each of the
+        # three arrays sums to 1, and every reference counts equally.
         word_shares = [passage.word_weights / passage.word_weights.sum() for passage in passages]
         sentence_shares = [passage.sentence_weights / passage.word_weights.sum() for passage in passages]
         self.word_shares = np.concatenate(word_shares) / count
@@ -149,13 +149,17 @@ class Match(NamedTuple):
     sentence_support: Floats
     """The best match of each of the caption's sentences."""
     word_coverage: Floats
-    """The best match in the caption of each of the references' words, with one reference's after another's."""
+    """The best match in the caption of each of the references' words. The references follow each other in the array."""
     bigram_coverage: Floats
     """The best match in the caption of each of the references' pairs of adjacent tokens."""
     sentence_coverage: Floats
     """The best match in the caption of each of the references' sentences."""
     order: float
-    """How well the caption's bigrams match, relative to how well they would if their tokens' matches were adjacent."""
+    """A measure of word order.
+
+    It is how well the caption's bigrams match, relative to how well they would match if the best matches of each
+    bigram's two tokens were adjacent.
+    """
     direction: float
     """How well the caption's bigrams match, relative to how well they match backwards. Shuffled words get about 1."""
     repeats: int
@@ -194,7 +198,10 @@ class _Chunk(NamedTuple):
 
 
 def match_caption(caption: Passage, references: References, is_cut_off: bool) -> Match:
-    """Matches a caption to its references. If it was cut off, its last bigram, which ends the text, matches nothing."""
+    """Matches a caption to its references.
+
+    If the caption was cut off, its last bigram, which marks the end of the text, matches nothing.
+    """
     earlier_uses = _count_earlier_uses(caption.tokens)
     chunks = list(_split_into_chunks(caption))
 

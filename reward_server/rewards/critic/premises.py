@@ -57,7 +57,10 @@ class PremiseSelector:
         return selected
 
     def _best_remaining(self, stem_weights: Mapping[str, float], selected: list[int], max_sentences: int) -> int:
-        """Returns the unselected sentence whose shared stems have the most weight. A tie goes to the earlier one."""
+        """Returns the unselected sentence whose shared stems have the most weight.
+
+        A tie goes to the earlier sentence.
+        """
         # The first few sentences are always candidates, in case too few share a stem.
         overlaps = dict.fromkeys(range(max_sentences), 0.0)
         for stem, weight in stem_weights.items():

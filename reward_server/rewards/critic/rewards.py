@@ -80,7 +80,7 @@ class SoftMatch(Reward):
         return {"faithfulness": judgment.faithfulness, "coverage": judgment.coverage}
 
     def explain(self, batch: Batch, state: None) -> list[Explanation]:
-        """Says what each caption has that its references do not support, and what it misses of them."""
+        """Returns an explanation for each caption: what its references do not support, and what it leaves out."""
         all_evidence = _gather_batch_evidence(batch, self._encoder, self._classifier)
         explanations = []
         for caption, image, evidence in zip(batch.captions, batch.numbers.tolist(), all_evidence, strict=True):
@@ -118,8 +118,8 @@ class Critic(SoftMatch):
 class Entailment(Critic):
     """`entailment` is `critic` with most of the weight on the NLI classifier's verdicts. It is from 0 to 1.
 
-    The verdicts alone are reported as the part `support`. They would be a poor reward, because they are highest for a
-    vague caption such as "someone is outside".
+    The verdicts alone are reported as the part `support`. `support` alone would be a poor reward, because it is highest
+    for a vague caption such as "someone is outside".
     """
 
     _reward_name = "entailment"

@@ -21,8 +21,8 @@ from capcritic.reward_server.sets.caption_set import CaptionSet
 
 _TEXTS_PER_CALL = 256
 _MIN_NORM = np.float32(1e-12)
-# A feature's standard deviation is raised to this fraction of the mean one, so that a nearly constant feature is not
-# amplified.
+# A feature's standard deviation is raised to this fraction of the mean standard deviation, so that a nearly constant
+# feature is not amplified.
 _MIN_RELATIVE_STD = 0.1
 _MIN_STD = 1e-6
 
@@ -85,7 +85,7 @@ class Space:
 
     @classmethod
     def fit(cls, captions: Vectors, images: Vectors | None) -> Self:
-        """Fits the space to a sample of training captions and, for the similarity variant, to each one's image."""
+        """Fits the space to a sample of training captions and, for the similarity variant, to each caption's image."""
         center = captions.mean(0, dtype=np.float64).astype(np.float32)
         if images is None:
             return cls(center, projection=None)
@@ -228,7 +228,8 @@ def _shuffle_references(corpus: CaptionSet, seed: int) -> list[tuple[int, str]]:
     references = []
     for image, (image_id, texts) in enumerate(zip(corpus.ids, _reference_inputs(corpus), strict=True)):
         references += [(image_id, text, image) for text in texts]
-    # They are sorted in tokenized form, so that neither the order of the data's lines nor its capitals affect the draw.
+    # The references are sorted in tokenized form, so that neither the order of the data's lines nor its capitals affect
+    # the draw.
     references.sort()
 
     shuffled = []
@@ -242,7 +243,7 @@ def _embed_with_progress(texts: list[str], model: Model, models: Models) -> Vect
     outputs = []
     with progress("Fitting the hinge reward", len(texts)) as advance:
         for start in range(0, len(texts), _TEXTS_PER_CALL):
-            # They are passed as recurring inputs, because they are references.
+            # The texts are passed as recurring inputs, because they are references.
             output = models.encode(model, (), texts[start : start + _TEXTS_PER_CALL])
             outputs.append(output)
             advance(len(output), "")

@@ -43,7 +43,7 @@ class Hinge(Reward):
     traits = Traits(
         corpus_reason="it ranks a caption against other images' captions",
         shares_state=True,
-        # It hardly sees word order, so without a KL penalty it teaches a captioner to loop.
+        # This reward hardly sees word order, so without a KL penalty it teaches a captioner to loop.
         needs_kl_penalty=True,
     )
 
@@ -59,7 +59,7 @@ class Hinge(Reward):
         return [SentenceModel(table="hinge", **encoder_settings)]
 
     def fingerprint(self, of_models: Sequence[str]) -> str:
-        """Returns the encoder's fingerprint alone, since a set's name covers the other settings."""
+        """Returns the encoder's fingerprint alone, since a reference set's name already covers the other settings."""
         return of_models[0]
 
     def settings_for_upload(self, requested: Mapping[str, Any], has_image_vectors: bool) -> Mapping[str, Any]:
@@ -166,12 +166,15 @@ class _RankingLoss:
     """The margin ranking loss for the captions of one image."""
 
     def __init__(self, reference_to_bank: Vectors, is_unpaired: NDArray[np.bool_], settings: RankingSettings) -> None:
-        """Takes the cosines of the image's references with the bank, as [references, layers, samples]."""
+        """Prepares the loss for one image.
+
+        It takes the cosines of the image's references with the bank, as [references, layers, samples].
+        """
         self._reference_to_bank = reference_to_bank
         self._is_unpaired = is_unpaired
         self._settings = settings
 
-        # The nearest samples get soft weights. In a top-k list, rounding could exchange two and move the reward.
+        # The nearest samples get soft weights. In a top-k list, rounding could swap two samples and move the reward.
         logits = reference_to_bank.mean(0, dtype=np.float64) / _NEAREST_TEMPERATURE
         weights = np.exp(logits) if settings.unpaired == "nearest" else np.ones_like(logits)
         weights = is_unpaired * weights
@@ -210,7 +213,7 @@ def _reference_inputs(data: CaptionSet, image: int) -> list[str]:
 def _repeated_fraction(caption: str, references: Sequence[str]) -> float:
     """Returns the fraction of a caption's words that only say something again.
 
-    They are penalised because repeating a word would pull a mean-pooled embedding towards the image.
+    Such words are penalised because repeating a word would pull a mean-pooled embedding towards the image.
     """
     sentences = split_sentences(caption)
     if not count_repetitions(sentences):

@@ -1,9 +1,9 @@
-"""METEOR's aligner: it chooses among the possible matches so that no word is in two, and counts what was matched.
+"""METEOR's aligner, which chooses matches so that each word has at most one match, and counts what was matched.
 
 The aligner is a beam search along the reference. That search is not exact, so to give the same numbers as METEOR's Java
 implementation, it has the same beam size, order of expansion and tie-breaking.
 
-A kernel receives a named tuple as a plain one, so the compiled functions here unpack their arguments by position.
+A kernel receives a named tuple as a plain tuple, so the compiled functions here unpack their arguments by position.
 """
 
 from typing import NamedTuple, Self
@@ -28,7 +28,8 @@ from capcritic.reward_server.rewards.meteor.matching import (
 )
 from capcritic.reward_server.rewards.meteor.paraphrases import Paraphrases
 
-# The offsets in a row of counts. Every count but the chunks has two columns: the caption's, and then the reference's.
+# The offsets in a row of counts. Every count but the chunks has two columns: one for the caption, and then one for the
+# reference.
 WORDS = 0
 FUNCTION_WORDS = 2
 MATCHED = 4  # This starts the matched words, laid out as [kind of match, content or function word, side].
@@ -74,7 +75,10 @@ class _Beam(NamedTuple):
 
 
 def count_aligned(texts: Texts, table: Paraphrases, pairs: Ints) -> Ints:
-    """Aligns each pair of a caption's index in `texts` and a reference's, and returns a row of counts for each pair."""
+    """Aligns pairs of a caption and a reference, given as indices into `texts`.
+
+    Returns a row of counts for each pair.
+    """
     counts = np.zeros((len(pairs), CHUNKS + 1), np.int32)
     max_words = int(np.diff(texts.starts).max(initial=1))
     beam = _Beam.allocate(max_words)
@@ -97,7 +101,10 @@ def count_aligned(texts: Texts, table: Paraphrases, pairs: Ints) -> Ints:
 
 @kernel
 def _align_pairs(texts: Texts, table: Paraphrases, pairs: Ints, matches: Matches, beam: _Beam, counts: Ints) -> int:
-    """Fills `counts`, and returns the number of pairs that were aligned before one had more matches than fit."""
+    """Fills `counts`, and returns the number of pairs that were aligned.
+
+    It stops at the first pair whose matches do not fit in the buffer.
+    """
     words, starts, _, _, is_function, _, _ = texts
     match_rows, _, _, _, _, _ = matches
     paths, _, _ = beam
@@ -223,7 +230,7 @@ def _start_beam(beam: _Beam, block_count: int) -> None:
 
 @kernel_helper
 def _update_used_words(beam: _Beam, match_rows: Ints, step: int, path_count: int, block_count: int) -> None:
-    """Gives each path of this step its parent's used caption words, and those of its last match."""
+    """Sets the used caption words of each path of this step: its parent's words, plus the words of its last match."""
     paths, _, used_words = beam
     current = step % 2
     previous = 1 - current
@@ -241,7 +248,10 @@ def _update_used_words(beam: _Beam, match_rows: Ints, step: int, path_count: int
 
 @kernel_helper
 def _match_coverage(row: Ints) -> int:
-    """Returns what a match adds to a path's coverage. An inexact one counts half of each side's words, rounded down."""
+    """Returns what a match adds to a path's coverage.
+
+    An inexact match counts half of each side's words, rounded down.
+    """
     if row[KIND] == EXACT:
         return row[CAPTION_LENGTH] + row[REFERENCE_LENGTH]
     return row[CAPTION_LENGTH] // 2 + row[REFERENCE_LENGTH] // 2
@@ -271,9 +281,10 @@ def _are_unused(used_words: NDArray[np.int64], start: int, length: int) -> bool:
 
 @kernel_helper
 def _insert_path(beam: _Beam, step: int, path_count: int, columns: tuple[int, ...]) -> int:
-    """Ranks a new path after those of this step that are at least as good, and returns their new number.
+    """Inserts a new path into this step's ranking, and returns the new number of paths.
 
-    If the beam is full, the worst path is dropped, which may be the new one.
+    The new path goes after all paths that are at least as good. If the beam is full, the worst path is dropped, which
+    may be the new path.
     """
     all_paths, all_rankings, _ = beam
     paths = all_paths[step]

@@ -19,8 +19,8 @@ _SPACE = r" \t\n\x0b\f\r"
 
 _ANY_LETTER = re.compile(f"[{_LETTER}]")
 _ALREADY_NORMALIZED = re.compile("[a-z0-9 ]*")
-# These are applied in order. A match consumes the characters on both sides of its punctuation, so in "a-b-c" only the
-# first hyphen is removed, as in the Java implementation.
+# These rules are applied in order. A match consumes the characters on both sides of its punctuation, so in "a-b-c" only
+# the first hyphen is removed, as in the Java implementation.
 _NORMALIZATION_RULES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
@@ -127,7 +127,7 @@ class English:
         for form in [word, *base_forms]:
             synsets.update(int(synset) for synset in self._synsets.get(form, "").split())
 
-        # A stemmer holds the word that it is working on, so threads cannot share one.
+        # A stemmer holds the word that it is working on, so threads cannot share a stemmer.
         stem = self._stemmer_class().stemWord(word)
         return LexiconEntry(stem, is_function=word in self._function_words, synsets=tuple(sorted(synsets)))
 

@@ -1,6 +1,6 @@
 """Finds every possible METEOR match between a caption and a reference: exact, stem, synonym and paraphrase.
 
-A kernel receives a named tuple as a plain one, so the compiled functions here unpack their arguments by position.
+A kernel receives a named tuple as a plain tuple, so the compiled functions here unpack their arguments by position.
 """
 
 from collections.abc import Sequence
@@ -109,7 +109,10 @@ class Matches(NamedTuple):
 
 @kernel_helper
 def find_matches(texts: Texts, table: Paraphrases, caption: int, reference: int, matches: Matches) -> int:
-    """Fills `matches` for two sentences of `texts`, and returns their number. Any that do not fit are only counted."""
+    """Fills `matches` for two sentences of `texts`, and returns the number of matches.
+
+    Matches that do not fit in the buffer are counted but not stored.
+    """
     words, starts, _, _, _, _, _ = texts
     _, first_match, _, caption_match_counts, reference_match_counts, _ = matches
     caption_words = words[starts[caption] : starts[caption + 1]]

@@ -29,7 +29,10 @@ _LINES_PER_ENTRY = 3
 
 
 class Paraphrases(NamedTuple):
-    """The paraphrase table, in which a phrase's id is its index in `keys`. The field names are those of the cache."""
+    """The paraphrase table, in which a phrase's id is its index in `keys`.
+
+    The cache file stores the arrays under these field names.
+    """
 
     keys: NDArray[np.uint64]
     """The sorted hashes of all phrases."""

@@ -33,7 +33,7 @@ _GAMMA = 0.6  # The largest fragmentation penalty.
 _DELTA = 0.75  # The weight of content words against function words.
 _MATCH_WEIGHTS = (1.0, 0.6, 0.8, 0.6)  # The weights of exact, stem, synonym and paraphrase matches.
 
-_END_TOKEN = "<END>"  # Words are put in lower case, so no caption can contain it.
+_END_TOKEN = "<END>"  # Words are put in lower case, so no caption can contain this word.
 
 
 class Meteor(SummedReward):
@@ -63,7 +63,7 @@ class Meteor(SummedReward):
         return self._language_error(data)
 
     def warnings(self, batch: Batch, state: str | None) -> list[str]:
-        """Raises if the predictions are not in English.
+        """Raises `DataError` if the predictions are not in English, and otherwise returns no warnings.
 
         The check is here because only evaluation asks for warnings. In training, a sample may be anything.
         """
@@ -129,7 +129,9 @@ class Meteor(SummedReward):
 def _pair_with_references(
     image_indices: NDArray[np.int64], reference_counts: NDArray[np.int64]
 ) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
-    """Pairs each caption with each reference of its image. Returns the pairs, and the index of each caption's first.
+    """Pairs each caption with each reference of its image.
+
+    Returns the pairs, and the index of each caption's first pair.
 
     Caption `i` has the image `image_indices[i]`, and image `j` has `reference_counts[j]` references. A pair is two
     indices into a list that has all the captions, and then each image's references.
