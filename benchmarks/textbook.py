@@ -1,4 +1,7 @@
-"""The SCST step as it is usually written: the peer of `rl_speed`."""
+"""The loss of self-critical sequence training (SCST), as it is usually written.
+
+This module is not run by itself. `benchmarks.rl_speed` and `benchmarks.gpu` time capcritic's RL step against it.
+"""
 
 from collections.abc import Callable
 
@@ -11,52 +14,70 @@ from capcritic.learner.policies.captioner import Captioner, Features, State, rep
 from capcritic.learner.policies.decoding import Captions
 from capcritic.learner.policies.vocabulary import END
 
-LENGTH = 16
+TEXTBOOK_LENGTH = 16
+"""The number of tokens that are decoded for every caption, even after it has ended."""
 
-Cider = Callable[[list[str], list[int]], list[float]]
-"""The rewards of captions, given each one's image's place in the batch."""
+RewardFunction = Callable[[list[str], list[int]], list[float]]
+"""A function that takes captions and the batch index of each caption's image, and returns their rewards."""
 
 
-def textbook_loss(model: Captioner, features: Features, samples: int, cider: Cider, cached: bool) -> Tensor:
-    """Sample to a fixed length, decode greedily, score, and subtract, one after the other.
+def textbook_loss(
+    model: Captioner, features: Features, samples_per_image: int, compute_rewards: RewardFunction, use_cache: bool
+) -> Tensor:
+    """Returns the SCST loss. It samples, decodes the greedy baseline and computes the rewards, one after the other.
 
-    Without `cached`, the model has no state to step from, and reads the whole prefix again for each word.
+    If `use_cache` is false, the model keeps no decoding state, and reads the whole prefix again for each token.
     """
     state = model.eval().encode(features)
-    repeated = repeat_rows(model, state, samples)
+    repeated_state = repeat_rows(model, state, samples_per_image)
     with torch.set_grad_enabled(not model.parallel_forward):
-        sampled, log_probs = _decode(model, repeated, cached, greedy=False)
+        sampled, log_probs = _decode(model, repeated_state, use_cache, greedy=False)
     with torch.no_grad():
-        likeliest, _ = _decode(model, state, cached, greedy=True)
+        greedy_captions, _ = _decode(model, state, use_cache, greedy=True)
+
     if model.parallel_forward:
-        logits = _at_every_position(model, repeated, functional.pad(sampled.tokens[:, :-1], (1, 0), value=END))
+        # Sampling recorded no gradient, so the log-probabilities are computed again by teacher forcing.
+        inputs = functional.pad(sampled.tokens[:, :-1], (1, 0), value=END)
+        logits = _logits_at_every_position(model, repeated_state, inputs)
         log_probs = model.policy(logits).gather(2, sampled.tokens[:, :, None])[:, :, 0]
 
-    images = list(range(row_count(state)))
-    owners = [image for image in images for _ in range(samples)]
-    rewards = log_probs.new_tensor(cider(_spelt(model, sampled) + _spelt(model, likeliest), owners + images))
-    advantages = rewards[: len(owners)] - rewards[len(owners) :][owners]
-    return -(advantages[:, None] * log_probs * sampled.mask).sum() / len(owners)
+    greedy_images = list(range(row_count(state)))
+    sampled_images = []
+    for image in greedy_images:
+        sampled_images.extend([image] * samples_per_image)
+    texts = _to_texts(model, sampled) + _to_texts(model, greedy_captions)
+    rewards = log_probs.new_tensor(compute_rewards(texts, sampled_images + greedy_images))
+
+    sample_count = len(sampled_images)
+    sampled_rewards = rewards[:sample_count]
+    greedy_rewards = rewards[sample_count:]
+    advantages = sampled_rewards - greedy_rewards[sampled_images]
+    return -(advantages[:, None] * log_probs * sampled.mask).sum() / sample_count
 
 
 @parametrize.cached()
-def _decode(model: Captioner, state: State, cached: bool, greedy: bool) -> tuple[Captions, Tensor]:
-    tokens, chosen = torch.full((row_count(state), 1), END, device=model.device), []
-    for _ in range(LENGTH):
-        if cached:
+def _decode(model: Captioner, state: State, use_cache: bool, greedy: bool) -> tuple[Captions, Tensor]:
+    """Returns captions of `TEXTBOOK_LENGTH` tokens, and the log-probability of each token."""
+    tokens = torch.full((row_count(state), 1), END, device=model.device)
+    token_log_probs = []
+    for _ in range(TEXTBOOK_LENGTH):
+        if use_cache:
             logits, state = model.step(state, tokens[:, -1])
         else:
-            logits = _at_every_position(model, state, tokens)[:, -1]
+            logits = _logits_at_every_position(model, state, tokens)[:, -1]
         log_probs = model.policy(logits)
-        words = log_probs.argmax(1, keepdim=True) if greedy else torch.multinomial(log_probs.exp(), 1)
-        tokens = torch.cat([tokens, words], dim=1)
-        chosen.append(log_probs.gather(1, words))
-    return Captions(tokens[:, 1:]), torch.cat(chosen, dim=1)
+        next_tokens = log_probs.argmax(1, keepdim=True) if greedy else torch.multinomial(log_probs.exp(), 1)
+        tokens = torch.cat([tokens, next_tokens], dim=1)
+        token_log_probs.append(log_probs.gather(1, next_tokens))
+    return Captions(tokens[:, 1:]), torch.cat(token_log_probs, dim=1)
 
 
-def _at_every_position(model: Captioner, state: State, inputs: Tensor) -> Tensor:
-    return model(state, inputs, torch.ones_like(inputs, dtype=torch.bool)).unflatten(0, inputs.shape)
+def _logits_at_every_position(model: Captioner, state: State, inputs: Tensor) -> Tensor:
+    mask = torch.ones_like(inputs, dtype=torch.bool)
+    return model(state, inputs, mask).unflatten(0, inputs.shape)
 
 
-def _spelt(model: Captioner, captions: Captions) -> list[str]:
-    return Captions(captions.tokens.masked_fill(~captions.mask, END)).decode(model.vocabulary)[0]
+def _to_texts(model: Captioner, captions: Captions) -> list[str]:
+    """Returns the text of each caption, without the tokens that were decoded after its end."""
+    tokens = captions.tokens.masked_fill(~captions.mask, END)
+    return Captions(tokens).decode(model.vocabulary).texts

@@ -48,7 +48,8 @@ def caption_log_probs(
 
     # A caption includes its first end token. All that follows is padding.
     is_end = (tokens == end_id).long()
-    mask = is_end.cumsum(1) - is_end == 0
+    earlier_ends = is_end.cumsum(1) - is_end
+    mask = earlier_ends == 0
     return (token_log_probs * mask).sum(1)
 
 
@@ -68,9 +69,11 @@ def train(photos: Path, out: Path, model: str, steps: int) -> None:
     banned_ids = [token_id for token_id in processor.tokenizer.all_special_ids if token_id != end_id]
 
     policy = load_policy(model, end_id)
-    optimizer = torch.optim.Adam([weight for weight in policy.parameters() if weight.requires_grad], lr=5e-5)
+    adapter_weights = [weight for weight in policy.parameters() if weight.requires_grad]
+    optimizer = torch.optim.Adam(adapter_weights, lr=5e-5)
 
-    for step, name in enumerate(random.Random(0).choices(photo_names, k=steps), start=1):
+    training_order = random.Random(0).choices(photo_names, k=steps)
+    for step, name in enumerate(training_order, start=1):
         photo = ImageOps.exif_transpose(Image.open(photos / name)).convert("RGB")
         inputs = processor(text=[prompt], images=[[photo]], return_tensors="pt").to(policy.device)
         prompt_length = inputs["input_ids"].shape[1]

@@ -1,1 +1,1 @@
-"""What `make gpu-bench` checks and times. It downloads nothing, and leaves out whatever needs a missing package."""
+"""The checks and timings that `make gpu-bench` runs. `__main__` describes them."""

@@ -1,8 +1,13 @@
-"""Pretrained captioners and the model server on a device, with random weights in the real classes."""
+"""Checks and times pretrained captioners and the model server on a device. `python3 -m benchmarks.gpu` runs this.
+
+A captioner's sampled log-probabilities are compared with teacher forcing, and sampling is timed with dynamic and with
+static shapes. The server's outputs are compared with float32 on the CPU, and float16 is timed against float32. The
+models are small instances of the real transformers classes, with random weights.
+"""
 
 import random
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -26,51 +31,89 @@ from capcritic.learner.policies.pretrained.storage import load_captioner_and_tow
 from capcritic.learner.policies.teacher_forcing import rescore
 from capcritic.learner.settings import ModelSettings
 
-MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
+IMAGES = 8
+SAMPLES_PER_IMAGE = 5
+MAX_LENGTH = 20
+
+MINILM_SIZES = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
+COMPARED_INPUTS = 8
+"""The number of inputs whose outputs from the server are checked. All inputs are timed."""
+MAX_RELATIVE_ERROR = {"float32": 1e-5, "float16": 0.02}
 
 
 @torch.no_grad()
 def pretrained_findings(device: torch.device) -> Iterator[Finding]:
+    """Yields a finding for each family of pretrained captioners, and prints how long its sampling takes."""
+    tolerance = 0.2 if uses_bf16(device) else 1e-3
     for family in tiny_pretrained.FAMILIES:
         with tempfile.TemporaryDirectory() as folder, silence_transformers():
-            name = str(tiny_pretrained.save_captioner(folder, family))
-            model, tower = load_captioner_and_tower(name, ModelSettings(pretrained=name))
+            path = str(tiny_pretrained.save_captioner(folder, family))
+            model, tower = load_captioner_and_tower(path, ModelSettings(pretrained=path))
+        model.to(device)
+
         with autocast(device):
-            state = model.to(device).encode({"grid": torch.randn(8, *tower.feature_shape, device=device)})
-            samples = sample(model, state, 20, copies=5)
-            gaps = (rescore(model, state, samples).log_probs - samples.log_probs)[samples.mask].abs()
-            loops = {"fewest rows": False, "static shapes": True}
-            ways = {title: partial(sample, model, state, 20, static, copies=5) for title, static in loops.items()}
-            print_times(f"{family:9} sampling", ways, device)
-        most = 0.2 if uses_bf16(device) else 1e-3
-        yield f"{family:9} sampled against re-scored log-probabilities", float(gaps.max()), most
+            state = model.encode({"grid": torch.randn(IMAGES, *tower.feature_shape, device=device)})
+            draw_samples = partial(sample, model, state, MAX_LENGTH, copies=SAMPLES_PER_IMAGE)
+            samples = draw_samples()
+            log_probs = rescore(model, state, samples).log_probs
+            differences = (log_probs - samples.log_probs)[samples.mask].abs()
+
+            variants = {
+                "fewest rows": partial(draw_samples, static=False),
+                "static shapes": partial(draw_samples, static=True),
+            }
+            print_times(f"{family:9} sampling", variants, device)
+        yield f"{family:9} sampled against re-scored log-probabilities", float(differences.max()), tolerance
 
 
 def server_findings(device: torch.device) -> Iterator[Finding]:
-    texts = [*dict.fromkeys(tiny_text.sentences(random.Random(0), 2000 if device.type == "cuda" else 8, longest=20))]
+    """Yields the findings for a served sentence encoder, NLI classifier and image-text model, and prints times."""
+    sentence_count = 2000 if device.type == "cuda" else 8
+    sentences = tiny_text.sentences(random.Random(0), sentence_count, longest=20)
+    texts = list(dict.fromkeys(sentences))
+
     with tempfile.TemporaryDirectory() as folder, silence_transformers():
-        encoder = tiny_text.save_text_encoder(Path(folder, "encoder"))
-        transformers.BertModel(transformers.BertConfig.from_dict(MINILM | {"vocab_size": 100})).save_pretrained(encoder)
-        inputs: dict[Model, list[Input]] = {
-            SentenceModel(encoder=str(encoder)): [*texts],
-            InferenceModel(name=tiny_judges.save_classifier(Path(folder, "nli"))): [*pairwise(texts)],
-            PhotoTextModel(name=tiny_judges.save_two_towers(Path(folder, "towers"))): [*texts[:200]],
-        }
-        for model, asked in inputs.items():
-            yield from _of_one(model, asked, device)
+        encoder = _save_minilm_sized_encoder(Path(folder, "encoder"))
+        classifier = tiny_judges.save_classifier(Path(folder, "nli"))
+        two_towers = tiny_judges.save_two_towers(Path(folder, "towers"))
+
+        yield from _check_served_model(SentenceModel(encoder=encoder), list(texts), device)
+        yield from _check_served_model(InferenceModel(name=classifier), list(pairwise(texts)), device)
+        yield from _check_served_model(PhotoTextModel(name=two_towers), list(texts[:200]), device)
 
 
-def _of_one(model: Model, inputs: list[Input], device: torch.device) -> Iterator[Finding]:
-    def served(where: str, precision: str) -> partial[Vectors]:
-        own = model.model_copy(update={"precision": precision})
-        return partial(ModelServer(ServerPlan([SimpleNamespace(models=[own])], where, cache_mib=0)).encode, own)
+def _save_minilm_sized_encoder(folder: Path) -> str:
+    """Saves the tiny encoder for its tokenizer, replaces its model with one of MiniLM's size, and returns the path."""
+    tiny_text.save_text_encoder(folder)
+    config = transformers.BertConfig.from_dict(MINILM_SIZES | {"vocab_size": 100})
+    transformers.BertModel(config).save_pretrained(folder)
+    return str(folder)
 
-    servers = {precision: served(str(device), precision) for precision in ("float32", "float16")}
-    expected = served("cpu", "float32")(inputs[:8])
-    for (precision, encode), most in zip(servers.items(), (1e-5, 0.02), strict=True):
-        together, alone = encode(inputs)[:8], np.concatenate([encode([each]) for each in inputs[:8]])
-        for what, rows in {"against float32 on the CPU": expected, "alone against in a batch": alone}.items():
-            gap = float(np.linalg.norm(together - rows) / np.linalg.norm(rows))
-            yield f"{model.title} in {precision}, {what}", gap, most
-    ways = {precision: partial(encode, inputs) for precision, encode in servers.items()}
-    print_times(f"{model.title}, {len(inputs):,} inputs", ways, device)
+
+def _check_served_model(model: Model, inputs: list[Input], device: torch.device) -> Iterator[Finding]:
+    encoders = {precision: _serve(model, str(device), precision) for precision in MAX_RELATIVE_ERROR}
+    compared_inputs = inputs[:COMPARED_INPUTS]
+    cpu_outputs = _serve(model, "cpu", "float32")(compared_inputs)
+
+    for precision, encode in encoders.items():
+        batched = encode(inputs)[:COMPARED_INPUTS]
+        unbatched = np.concatenate([encode([model_input]) for model_input in compared_inputs])
+        title = f"{model.title} in {precision}"
+        tolerance = MAX_RELATIVE_ERROR[precision]
+        yield f"{title}, against float32 on the CPU", _relative_error(batched, cpu_outputs), tolerance
+        yield f"{title}, alone against in a batch", _relative_error(batched, unbatched), tolerance
+
+    variants = {precision: partial(encode, inputs) for precision, encode in encoders.items()}
+    print_times(f"{model.title}, {len(inputs):,} inputs", variants, device)
+
+
+def _serve(model: Model, device: str, precision: str) -> Callable[[list[Input]], Vectors]:
+    """Starts a model server that has no cache, and returns a function that encodes inputs with it."""
+    model = model.model_copy(update={"precision": precision})
+    stub_reward = SimpleNamespace(models=[model])
+    server = ModelServer(ServerPlan([stub_reward], device=device, cache_mib=0))
+    return partial(server.encode, model)
+
+
+def _relative_error(actual: Vectors, expected: Vectors) -> float:
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))

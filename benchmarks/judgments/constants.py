@@ -51,7 +51,7 @@ _CALIBRATION_PHOTOS = 40
 _CAPTIONS_PER_CALIBRATION_PHOTO = 3
 
 MeasuredSets = Mapping[str, tuple[JudgmentSet, Amounts]]
-"""Each set by its name, with the critic's measurements of its cases, which do not depend on the constants."""
+"""A mapping from a set's name to its judgments and the critic's measurements, which do not depend on the constants."""
 
 
 def agreement_by_set(constants: Constants, sets: MeasuredSets) -> dict[str, float]:

@@ -59,9 +59,9 @@ class Evaluation:
     """The result of `capcritic.evaluate`."""
 
     scores: dict[str, float]
-    """Each metric's score for the whole corpus, with pycocoevalcap's keys and on its scale."""
+    """The corpus score of each metric, with pycocoevalcap's keys and on its scale."""
     per_image: dict[ImageId, dict[str, float]]
-    """Each image's scores, under the id that the predictions give it."""
+    """The scores of each image, under the id that the predictions give it."""
     signature: str
     """One line that identifies the settings and references that the scores depend on."""
     warnings: list[str]

@@ -54,7 +54,7 @@ class Standings:
     """The cells, by the system's name and then by the metric's key."""
     signature: str
     pairs: dict[str, list[Pair]]
-    """Each system's pairs, for the images that all systems cover."""
+    """The predictions paired with their references, by the system's name, for the images that all systems cover."""
     measured: dict[str, dict[str, MetricMeasurement]]
     """The measurements behind the cells, by the system's name and then by the metric's key."""
 

@@ -19,7 +19,7 @@ from capcritic.reward_server.sets.reading import with_kept_columns
 
 @dataclass(frozen=True)
 class PairedSystems:
-    """Each system's pairs, with the text that shows the user what was read."""
+    """The predictions of several systems paired with their references, and a description of what was read."""
 
     pairs_by_system: list[list[Pair]]
     summary: str

@@ -52,10 +52,15 @@ def _dispatch(operation, args, kwargs):
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     on_device = [tensor for tensor in tensors if isinstance(tensor, OnDevice)]
     on_cpu = [tensor for tensor in tensors if not isinstance(tensor, OnDevice) and tensor.ndim]  # Scalars may mix.
-    if on_device and on_cpu and not (kind in _ACCEPT_CPU_ARGUMENTS and tensors[0] is on_device[0]):
-        raise RuntimeError(f"{operation} was given tensors on two devices")
+    if on_device and on_cpu:
+        may_mix_devices = kind in _ACCEPT_CPU_ARGUMENTS and isinstance(tensors[0], OnDevice)
+        if not may_mix_devices:
+            raise RuntimeError(f"{operation} was given tensors on two devices")
 
-    result_device = kwargs.get("device") or (DEVICE if on_device else None)
+    result_device = kwargs.get("device")
+    if on_device and not result_device:
+        result_device = DEVICE
+
     indexes_by_mask = kind is aten.index and any(tensor.dtype == torch.bool for tensor in tensors[1:])
     changes_device = kind is aten._to_copy and bool(on_device) != (result_device == DEVICE)
     if changes_device or (on_device and (on_cpu or indexes_by_mask or kind in _SYNCING)):
@@ -69,9 +74,12 @@ def _dispatch(operation, args, kwargs):
         return OnDevice(result[0]), result[1]
     if result_device != DEVICE:
         return result
+    return _wrap_result(result, on_device)
 
-    # An in-place operation must return the wrapper that it was given.
-    wrappers = {id(tensor.cpu_tensor): tensor for tensor in on_device}
+
+def _wrap_result(result, device_arguments):
+    """Moves a result's tensors to the fake device. An in-place operation gets back the wrapper that it was given."""
+    wrappers = {id(tensor.cpu_tensor): tensor for tensor in device_arguments}
 
     def wrap(tensor):
         return wrappers[id(tensor)] if id(tensor) in wrappers else OnDevice(tensor)

@@ -36,6 +36,7 @@ def tiny_captioner(kind, words="abcdef", seed=0, sharpness=1.0, dropout=0.0):
 
 
 def random_features(rows, regions=4):
+    """Returns random features of `rows` images, which every kind of tiny captioner can read."""
     grid = torch.randn(rows, regions, FEATURES)
     masks = {name: torch.ones(rows, regions, dtype=torch.bool) for name in ("grid_mask", "objects_mask")}
     return {"pooled": grid[:, 0], "grid": grid, "objects": grid[:, :, :3].cos()} | masks
@@ -54,7 +55,7 @@ def every_caption(model, max_length):
 def distributions(model, features, row, prefix):
     """Returns the log-probabilities of `END` and of each word, at the start and after each token of `prefix`.
 
-    It steps one row at a time, so it shares none of the decoders' batching.
+    The model is stepped on one row alone, so this shares none of the decoders' batching.
     """
     state = model.encode({name: tensor[row : row + 1] for name, tensor in features.items()})
     log_probs = []
@@ -66,7 +67,8 @@ def distributions(model, features, row, prefix):
 
 def token_log_probs(model, features, row, tokens, temperature=1):
     """Returns the log-probability of each of `tokens`, as a caption of the image at `row`."""
-    log_probs = (distributions(model, features, row, tokens[:-1]) / temperature).log_softmax(1)
+    untempered = distributions(model, features, row, tokens[:-1])
+    log_probs = (untempered / temperature).log_softmax(1)
     return log_probs[torch.arange(len(tokens)), torch.tensor(tokens) - END]
 
 
@@ -74,7 +76,7 @@ def save_backbone(folder, family="vit", seed=0):
     """Saves a model with random weights for use as an image encoder, and returns its folder."""
     torch.manual_seed(seed)
     models = {
-        # With a classifier and no pooler, as ViT is published.
+        # This model has a classifier and no pooler, like the published ViT.
         "vit": lambda: transformers.ViTForImageClassification(transformers.ViTConfig(**_PATCHES)),
         "registers": lambda: transformers.Dinov2WithRegistersModel(transformers.Dinov2WithRegistersConfig(**_PATCHES)),
         "clip": lambda: transformers.CLIPModel(

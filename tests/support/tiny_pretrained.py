@@ -6,10 +6,12 @@ from tiny_text import WORDS
 from tokenizers import ByteLevelBPETokenizer
 
 FAMILIES = ["vit-gpt2", "vit-bert", "blip", "git"]
+POSITIONS = 48
+_TOKENS = ["[PAD]", *WORDS, "[UNK]", "[CLS]", "[SEP]", "[MASK]", "[DEC]"]
 _SIZES = {"num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32, "initializer_range": 0.15}
+_TEXT = _SIZES | {"hidden_size": 24, "vocab_size": len(_TOKENS) + 2, "max_position_embeddings": POSITIONS}
 _VISION = _SIZES | {"hidden_size": 16, "image_size": 32, "patch_size": 16}
 _SQUARE = {"height": 32, "width": 32}
-POSITIONS = 48
 
 
 def save_captioner(folder, family):
@@ -18,41 +20,64 @@ def save_captioner(folder, family):
     Its generation defaults are far from plain sampling, so that a test notices if any of them is applied.
     """
     torch.manual_seed(0)
-    words = ["[PAD]", *WORDS, "[UNK]", "[CLS]", "[SEP]", "[MASK]", "[DEC]"]
-    tokenizer = transformers.BertTokenizer(vocab={word: number for number, word in enumerate(words)})
-    text = _SIZES | {"hidden_size": 24, "vocab_size": len(words) + 2, "max_position_embeddings": POSITIONS}
-    start_id = tokenizer.cls_token_id
-    end_id = tokenizer.sep_token_id
     if family == "blip":
-        text |= {"bos_token_id": len(words) - 1, "sep_token_id": end_id, "encoder_hidden_size": 16}
-        config = transformers.BlipConfig(text_config=text, vision_config=_VISION, initializer_range=0.15)
-        model = transformers.BlipForConditionalGeneration(config)
-        processors = [transformers.BlipProcessor(transformers.BlipImageProcessorPil(size=_SQUARE), tokenizer)]
+        model, processors = _build_blip()
     elif family == "git":
-        model = transformers.GitForCausalLM(
-            transformers.GitConfig(vision_config=_VISION, bos_token_id=start_id, eos_token_id=end_id, **text)
-        )
-        images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=_SQUARE)
-        processors = [transformers.GitProcessor(images, tokenizer)]
+        model, processors = _build_git()
     else:
-        if family == "vit-gpt2":
-            tokenizer = _byte_level_tokenizer()
-            start_id = tokenizer.eos_token_id
-            end_id = tokenizer.eos_token_id
-            text |= {"vocab_size": len(tokenizer), "bos_token_id": start_id, "eos_token_id": end_id}
-            decoder = transformers.GPT2Config(**text)
-        else:
-            decoder = transformers.BertConfig(**text)
-        config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(
-            transformers.ViTConfig(**_VISION), decoder
-        )
-        model = transformers.VisionEncoderDecoderModel(config)
-        model.generation_config.update(decoder_start_token_id=start_id, eos_token_id=end_id)
-        processors = [transformers.ViTImageProcessorPil(size=_SQUARE), tokenizer]
+        model, processors = _build_encoder_decoder(family)
+
     model.generation_config.update(do_sample=True, top_k=2, temperature=0.1, num_beams=4, repetition_penalty=5.0)
     for part in (model, *processors):
         part.save_pretrained(folder)
     return folder
+
+
+def _build_blip():
+    tokenizer = _bert_tokenizer()
+    text_config = _TEXT | {
+        "bos_token_id": _TOKENS.index("[DEC]"),
+        "sep_token_id": tokenizer.sep_token_id,
+        "encoder_hidden_size": 16,
+    }
+    config = transformers.BlipConfig(text_config=text_config, vision_config=_VISION, initializer_range=0.15)
+    model = transformers.BlipForConditionalGeneration(config)
+    image_processor = transformers.BlipImageProcessorPil(size=_SQUARE)
+    return model, [transformers.BlipProcessor(image_processor, tokenizer)]
+
+
+def _build_git():
+    tokenizer = _bert_tokenizer()
+    config = transformers.GitConfig(
+        vision_config=_VISION, bos_token_id=tokenizer.cls_token_id, eos_token_id=tokenizer.sep_token_id, **_TEXT
+    )
+    model = transformers.GitForCausalLM(config)
+    image_processor = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=_SQUARE)
+    return model, [transformers.GitProcessor(image_processor, tokenizer)]
+
+
+def _build_encoder_decoder(family):
+    if family == "vit-gpt2":
+        tokenizer = _byte_level_tokenizer()
+        start_id = tokenizer.eos_token_id
+        end_id = tokenizer.eos_token_id
+        text_config = _TEXT | {"vocab_size": len(tokenizer), "bos_token_id": start_id, "eos_token_id": end_id}
+        decoder_config = transformers.GPT2Config(**text_config)
+    else:
+        tokenizer = _bert_tokenizer()
+        start_id = tokenizer.cls_token_id
+        end_id = tokenizer.sep_token_id
+        decoder_config = transformers.BertConfig(**_TEXT)
+
+    encoder_config = transformers.ViTConfig(**_VISION)
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(encoder_config, decoder_config)
+    model = transformers.VisionEncoderDecoderModel(config)
+    model.generation_config.update(decoder_start_token_id=start_id, eos_token_id=end_id)
+    return model, [transformers.ViTImageProcessorPil(size=_SQUARE), tokenizer]
+
+
+def _bert_tokenizer():
+    return transformers.BertTokenizer(vocab={token: token_id for token_id, token in enumerate(_TOKENS)})
 
 
 def _byte_level_tokenizer():

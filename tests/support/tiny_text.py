@@ -20,11 +20,13 @@ POSITIONS = 34
 
 
 def save_text_encoder(folder, family="bert", seed=0):
+    """Saves a text encoder with random weights and its tokenizer, and returns their folder."""
     torch.manual_seed(seed)
-    vocabulary = {word: number for number, word in enumerate(["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *WORDS])}
+    tokens = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
+    vocabulary = {token: token_id for token_id, token in enumerate(tokens)}
     sizes = _SIZES | {"vocab_size": len(vocabulary), "max_position_embeddings": POSITIONS, "initializer_range": 0.3}
     models = {
-        # With a head and no pooler, as many are published.
+        # This model has a head and no pooler, like many published checkpoints.
         "bert": lambda: transformers.BertForMaskedLM(transformers.BertConfig(**sizes)),
         "roberta": lambda: transformers.RobertaModel(transformers.RobertaConfig(**sizes)),
         "t5": lambda: transformers.T5Model(
@@ -37,32 +39,66 @@ def save_text_encoder(folder, family="bert", seed=0):
 
 
 def save_infersent(folder, version, word_size=6, hidden_size=5):
-    """Gives the settings, the LSTM and the word vectors. The state dict is in torch's old format, like the real one."""
+    """Saves a random InferSent encoder. Returns the settings that load it, its LSTM, and its vectors by word."""
     torch.manual_seed(version)
     lstm = torch.nn.LSTM(word_size, hidden_size, bidirectional=True)
     weights = {f"enc_lstm.{name}": tensor for name, tensor in lstm.state_dict().items()}
-    torch.save(weights, folder / f"infersent{version}.pkl", _use_new_zipfile_serialization=False)
+    weights_path = folder / f"infersent{version}.pkl"
+    # The published weights are in torch's old format.
+    torch.save(weights, weights_path, _use_new_zipfile_serialization=False)
 
-    words = [*WORDS, "<s>", "</s>", "<p>", "</p>", "café", ". . ."][: None if version == 1 else -1]
-    vectors = dict(zip(words, np.random.default_rng(0).normal(size=(len(words), word_size)).round(4), strict=True))
-    # fastText's file has a header, and a space at the end of each line.
-    header, end = ("", "\n") if version == 1 else (f"{len(words)} {word_size}\n", " \n")
-    lines = "".join(f"{word} {' '.join(map(str, vector))}{end}" for word, vector in vectors.items())
-    (folder / "words.txt").write_text(header + lines, "utf-8")
-    paths = {"encoder": str(folder / f"infersent{version}.pkl"), "word_vectors": str(folder / "words.txt")}
-    return paths | {"infersent_version": version}, lstm, vectors
+    words = [*WORDS, "<s>", "</s>", "<p>", "</p>", "café"]
+    if version == 1:
+        words.append(". . .")  # GloVe has words that contain spaces.
+    matrix = np.random.default_rng(0).normal(size=(len(words), word_size)).round(4)
+    vectors = dict(zip(words, matrix, strict=True))
+    vectors_path = folder / "words.txt"
+    _write_word_vectors(vectors_path, vectors, word_size, as_fasttext=version != 1)
+
+    settings = {"encoder": str(weights_path), "word_vectors": str(vectors_path), "infersent_version": version}
+    return settings, lstm, vectors
+
+
+def _write_word_vectors(path, vectors, word_size, as_fasttext):
+    """Writes vectors in GloVe's format, or in fastText's, which adds a header and a space at the end of each line."""
+    header = f"{len(vectors)} {word_size}\n" if as_fasttext else ""
+    line_end = " \n" if as_fasttext else "\n"
+    lines = []
+    for word, vector in vectors.items():
+        numbers = " ".join(map(str, vector))
+        lines.append(f"{word} {numbers}{line_end}")
+    path.write_text(header + "".join(lines), "utf-8")
 
 
 def sentences(rng, count, longest=12):
-    return [" ".join(rng.choices(WORDS[:-4], k=rng.randint(1, longest))) for _ in range(count)]
+    """Returns `count` random sentences of 1 to `longest` words."""
+    plain_words = WORDS[:-4]  # The last four are the full stop and the pieces of "[SEP]".
+    texts = []
+    for _ in range(count):
+        length = rng.randint(1, longest)
+        texts.append(" ".join(rng.choices(plain_words, k=length)))
+    return texts
 
 
 def served(folder, layers=2, **plan):
-    """A server of that encoder. `embed` asks it, `encoder` is its copy, and `passes` has the size of each pass."""
+    """Returns a model server for the encoder in `folder`, with these extra attributes for tests.
+
+    - `model` is the `SentenceModel` that it serves, and `embed` encodes texts with it through the server.
+    - `station` is the server's queue and cache for that model, and `encoder` is the loaded module.
+    - `passes` lists the batch size of each forward pass so far.
+    """
     model = SentenceModel(encoder=folder, layers=layers)
-    server = ModelServer(ServerPlan([SimpleNamespace(models=[model])], **plan))
+    stub_reward = SimpleNamespace(models=[model])
+    server = ModelServer(ServerPlan([stub_reward], **plan))
+
+    server.model = model
+    server.embed = partial(server.encode, model)
     (server.station,) = server._served.values()
-    server.model, server.embed, server.encoder = model, partial(server.encode, model), server.station._loaded
+    server.encoder = server.station._loaded
     server.passes = []
-    server.encoder.register_forward_pre_hook(lambda _, inputs: server.passes.append(len(inputs[0])))
+
+    def record_batch_size(_module, inputs):
+        server.passes.append(len(inputs[0]))
+
+    server.encoder.register_forward_pre_hook(record_batch_size)
     return server

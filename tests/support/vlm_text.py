@@ -1,7 +1,10 @@
-"""Made-up captions in the manner of vision-language models."""
+"""Made-up captions with the Markdown, punctuation and symbols that vision-language models write."""
 
 # ruff: noqa: RUF001
 import random
+
+# A newline within a sentence is held as this character until the captions are built, so that it splits no line.
+_NEWLINE_PLACEHOLDER = "\x00"
 
 SENTENCES = """\
 The image shows a **red** 1965 Ford Mustang parked outside St. Mary's Church, approx. 10 ft. from the curb.
@@ -20,17 +23,23 @@ They've got 4x4 trucks, #1 fans, @home signs, C++ books, a 1920×1080 screen, an
 The letter "B". Plan C. The shelf holds vol. 2, Fig. 3 and a J. K. Rowling book, c. 2001-2007.
 Mt. Fuji rises 3,776 m above Main Ave. vs. Acme Inc. on Jan. 5th, 12/25/2020; score: -3 to +4.
 WON'T you look?! I'd say it's "a 'nested' quote", “‘twice’”, in {braces} and [brackets]…
-""".replace("\\n", "\x00").splitlines()
+""".replace("\\n", _NEWLINE_PLACEHOLDER).splitlines()
 
 
 def vlm_captions(count, seed=0):
-    """Whole sentences in a row, and stretches of several joined at random."""
+    """Returns all of `SENTENCES`, and then captions that join random fragments of them, up to `count` in all."""
     rng = random.Random(seed)
+    captions = list(SENTENCES)
+    while len(captions) < count:
+        fragment_count = rng.randint(1, 4)
+        fragments = [_random_fragment(rng) for _ in range(fragment_count)]
+        captions.append(" ".join(fragments))
+    return [caption.replace(_NEWLINE_PLACEHOLDER, "\n") for caption in captions]
 
-    def stretch():
-        words = rng.choice(SENTENCES).split(" ")
-        start = rng.randrange(len(words)) if rng.random() < 0.7 else 0
-        return " ".join(words[start : start + rng.randint(1, 25)])
 
-    texts = SENTENCES + [" ".join(stretch() for _ in range(rng.randint(1, 4))) for _ in range(count - len(SENTENCES))]
-    return [text.replace("\x00", "\n") for text in texts]
+def _random_fragment(rng):
+    """Returns up to 25 consecutive words of a random sentence."""
+    words = rng.choice(SENTENCES).split(" ")
+    start = rng.randrange(len(words)) if rng.random() < 0.7 else 0
+    length = rng.randint(1, 25)
+    return " ".join(words[start : start + length])
