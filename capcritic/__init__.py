@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from capcritic.common.settings import Settings
     from capcritic.embedder.serving.models import Model
     from capcritic.learner.inference import PhotoCaptioner
+    from capcritic.learner.policies.captioner import Captioner as Captioner
+    from capcritic.learner.policies.vocabulary import Vocabulary as Vocabulary
+    from capcritic.learner.user_captioner import CaptionerSpec
     from capcritic.reward_server.evaluation.bootstrap import Comparison
     from capcritic.reward_server.evaluation.evaluator import Evaluation, Evaluator
     from capcritic.reward_server.rewards.base import Reward, Scores
@@ -27,6 +31,7 @@ if TYPE_CHECKING:
     from capcritic.services.train.dry_run import DryRun
     from capcritic.services.train.run import Run
 
+# `Captioner` and `Vocabulary` are public too. They are not listed, so that `import *` works without torch.
 __all__ = [
     "Accumulator",
     "Batch",
@@ -51,6 +56,7 @@ __version__: str
 _MODULES = {
     "Accumulator": "accumulator",
     "Batch": "reward_server.rewards.batch",
+    "Captioner": "learner.policies.captioner",
     "Excerpt": "common.explanations",
     "Explanation": "common.explanations",
     "Model": "embedder.serving.models",
@@ -59,7 +65,9 @@ _MODULES = {
     "Scores": "reward_server.rewards.base",
     "Settings": "common.settings",
     "Traits": "reward_server.rewards.traits",
+    "Vocabulary": "learner.policies.vocabulary",
 }
+_NEED_TORCH = frozenset({"Captioner", "Vocabulary"})
 _EVALUATOR_KEYWORDS = frozenset({"device", "tokenizer", "split", "idf", "skip_unknown", "images"})
 
 
@@ -68,7 +76,8 @@ def __getattr__(name: str) -> Any:
         return import_module("importlib.metadata").version(__name__)
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = import_module(f"{__name__}.{_MODULES[name]}")
+    with needs_extra("train") if name in _NEED_TORCH else nullcontext():
+        module = import_module(f"{__name__}.{_MODULES[name]}")
     return getattr(module, name)
 
 
@@ -184,6 +193,9 @@ def train(
     `settings` changes the recipe, as in `{"rl.steps": 500}`. The other options are those of `capcritic train`, with
     `start` for `--from` and `backend` for `--rewards`. The run that is returned has `scores`, `report` and `captioner`.
 
+    `model` is a transformers model to fine-tune, or a captioner of your own: a subclass of `Captioner`, its name as
+    `"module:Class"`, or an instance, whose vocabulary and weights the run then starts from.
+
     With `dry_run=True`, nothing is trained and `out` is optional. The result then has the resolved `recipe` and the
     `sources` of its values, and it prints as a TOML file that can be given as `recipe`.
     """
@@ -200,15 +212,23 @@ def train(
     return launch.train(train_options)
 
 
-def load_captioner(path: str | PathLike[str], *, device: str = "auto") -> "PhotoCaptioner":
-    """Loads a model folder, or the best model of a run folder, to caption photos with."""
+def load_captioner(
+    path: str | PathLike[str], *, device: str = "auto", model: "CaptionerSpec | None" = None
+) -> "PhotoCaptioner":
+    """Loads a model folder, or the best model of a run folder, to caption photos with.
+
+    If a captioner of your own was trained, give its class or `"module:Class"` as `model`. The name that is stored in
+    the folder is never imported, since a folder may come from anyone.
+    """
     with needs_extra("train"):
         from capcritic.embedder.devices import choose_device
         from capcritic.learner.inference import PhotoCaptioner
         from capcritic.learner.saved_model import SavedModel, find_model
+        from capcritic.learner.user_captioner import UserCaptioner
 
-    model = SavedModel.load(find_model(Path(path)))
-    return PhotoCaptioner(model, choose_device(device))
+    user_captioner = None if model is None else UserCaptioner.from_spec(model)
+    saved_model = SavedModel.load(find_model(Path(path)), user_captioner)
+    return PhotoCaptioner(saved_model, choose_device(device))
 
 
 def _make_evaluator(metrics: Any = None, **options: Any) -> "Evaluator":

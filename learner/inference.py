@@ -16,7 +16,7 @@ from capcritic.embedder.images.files import open_image, upright_rgb
 from capcritic.embedder.images.precomputed import NUMPY_SUFFIXES, Regions, as_regions, read_numpy_file
 from capcritic.learner.data.features import encoder_batch_size
 from capcritic.learner.data.precomputed_features import collate_regions
-from capcritic.learner.policies.captioner import Features, Source
+from capcritic.learner.policies.captioner import Captioner, Features, Source
 from capcritic.learner.saved_model import ModelCard, SavedModel
 from capcritic.learner.settings import MAX_BEAM, DecodingSettings
 from capcritic.learner.training.evaluation import predict
@@ -31,6 +31,11 @@ class PhotoCaptioner:
     def __init__(self, model: SavedModel, device: torch.device) -> None:
         self._model = model.to(device)
         self._extractors = model.feature_extractors()
+
+    @property
+    def module(self) -> Captioner:
+        """The trained `nn.Module`, without the image encoder."""
+        return self._model.captioner
 
     @overload
     def caption(  # type: ignore[overload-overlap]

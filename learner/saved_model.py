@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self, cast
@@ -31,6 +31,8 @@ from capcritic.learner.policies.pretrained.storage import ImageTower, load_capti
 from capcritic.learner.policies.pretrained.text_decoder import PretrainedCaptioner
 from capcritic.learner.policies.vocabulary import Vocabulary
 from capcritic.learner.settings import DecodingSettings, ModelSettings
+from capcritic.learner.training.checkpoints import storable_tensors
+from capcritic.learner.user_captioner import UserCaptioner, require_named_captioner
 
 MODELS_FOLDER = "models"
 """The subfolder of a run that has one model folder for each stage."""
@@ -84,10 +86,14 @@ class SavedModel:
     card: ModelCard
     captioner: Captioner
     encoders: dict[Source, ImageEncoder]
+    user_captioner: UserCaptioner | None = field(default=None, kw_only=True)
+    """The user's own class, if the captioner is of one."""
     is_chat: ClassVar[bool] = False
 
     @classmethod
-    def untrained(cls, card: ModelCard, encoders: dict[Source, ImageEncoder]) -> Self:
+    def untrained(
+        cls, card: ModelCard, encoders: dict[Source, ImageEncoder], user_captioner: UserCaptioner | None = None
+    ) -> Self:
         """Builds the captioner that the card describes, with random weights."""
         encoder_sizes = {source: encoder.feature_shape[-1] for source, encoder in encoders.items()}
         known_sizes = card.precomputed | encoder_sizes
@@ -96,7 +102,11 @@ class SavedModel:
 
         sizes = {source: known_sizes[source] for source in card.model.sources}  # The streams are built in this order.
         vocabulary = Vocabulary(card.words, card.model.tokenizer, card.trigrams)
-        return cls(card, card.model.build(vocabulary, sizes), encoders)
+        if user_captioner:
+            captioner = user_captioner.build(vocabulary, sizes["image"], card.model.settings)
+        else:
+            captioner = card.model.build(vocabulary, sizes)
+        return cls(card, captioner, encoders, user_captioner=user_captioner)
 
     @staticmethod
     def pretrained(card: ModelCard, name: str) -> "SavedModel":
@@ -107,9 +117,13 @@ class SavedModel:
         return _SavedImageToTextModel(card, captioner, {"image": tower})
 
     @staticmethod
-    def load(folder: Path) -> "SavedModel":
-        """Loads a model folder of any kind onto the CPU. Raises `StorageError` if it is damaged."""
+    def load(folder: Path, user_captioner: UserCaptioner | None = None) -> "SavedModel":
+        """Loads a model folder of any kind onto the CPU. Raises `StorageError` if it is damaged.
+
+        A model of a user's own class needs that class as `user_captioner`. Nothing that the folder names is imported.
+        """
         card = _read_verified_card(folder)
+        require_named_captioner(card.model, user_captioner, owner=f"The model in {folder}")
         if card.model.lora_rank:
             return _SavedChatModel.wrap(card, load_adapted(folder.resolve(), card.model, card.base_digest))
         if card.model.pretrained:
@@ -122,7 +136,7 @@ class SavedModel:
             encoders["objects"] = Detector.load(folder / _ENCODER_FOLDERS["objects"], card.detector)
 
         with torch.random.fork_rng(devices=[]):  # Loading must not change the caller's random numbers.
-            model = SavedModel.untrained(card, encoders)
+            model = SavedModel.untrained(card, encoders, user_captioner)
         try:
             model.captioner.load_state_dict(safetensors.torch.load_file(folder / _WEIGHTS_FILE))
         except (OSError, SafetensorError, RuntimeError) as error:
@@ -131,7 +145,7 @@ class SavedModel:
 
     def reload(self, folder: Path) -> "SavedModel":
         """Returns this model as a stage saved it in `folder`, on the same device. Do not use `self` afterwards."""
-        return SavedModel.load(folder).to(self.captioner.device)
+        return SavedModel.load(folder, self.user_captioner).to(self.captioner.device)
 
     def save(self, folder: Path) -> None:
         """Writes the model, and replaces `folder` only once all of it has been written."""
@@ -145,7 +159,8 @@ class SavedModel:
             write_json(draft / _CARD_FILE, self.card.model_dump(mode="json"))
 
     def _save_weights(self, folder: Path) -> None:
-        (folder / _WEIGHTS_FILE).write_bytes(safetensors.torch.save(self.captioner.state_dict()))
+        weights = storable_tensors(self.captioner.state_dict())
+        (folder / _WEIGHTS_FILE).write_bytes(safetensors.torch.save(weights))
         for source, encoder in self.encoders.items():
             encoder.save(folder / _ENCODER_FOLDERS[source])
 
@@ -245,8 +260,15 @@ def export_for_transformers(path: Path, out: Path) -> None:
     is_empty_folder = out.is_dir() and not any(out.iterdir())
     if out.exists() and not is_empty_folder:
         raise StorageError(f"{out} exists. Give a new folder.")
-    model = SavedModel.load(find_model(path))
-    model.prepare_export().save(out)
+
+    folder = find_model(path)
+    settings = read_card(folder).model
+    if settings.is_user_captioner:
+        raise StorageError(
+            f"{folder} holds the captioner {settings.kind}, which is not a transformers model, so it cannot be "
+            f"exported. Its state dict is {folder / _WEIGHTS_FILE}."
+        )
+    SavedModel.load(folder).prepare_export().save(out)
 
 
 def find_model(path: Path) -> Path:

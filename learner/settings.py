@@ -4,12 +4,22 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    JsonValue,
+    PositiveFloat,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from capcritic.common.errors import suggest
 from capcritic.common.messages import CAPTION_BASELINES, Baseline
 from capcritic.common.settings import Settings
 from capcritic.common.tokenizer import TOKENIZERS, TRAINING_TOKENIZER
+from capcritic.common.user_source import is_import_name
 from capcritic.learner.policies import CAPTIONERS
 from capcritic.learner.policies.captioner import Captioner, Source
 from capcritic.learner.policies.vocabulary import Vocabulary
@@ -39,6 +49,9 @@ class ModelSettings(Settings):
     lora_rank: int = Field(default=0, ge=0, le=MAX_LORA_RANK)
     image_options: dict[str, JsonValue] = Field(default_factory=dict)
     kind: str = "attentive"
+    """The name of a built-in captioner, or a user's own class as `module:Class`."""
+    settings: dict[str, JsonValue] = Field(default_factory=dict)
+    """The values of the `Settings` of a user's own class. They are validated only once that class is imported."""
     streams: Literal["global", "objects", "both"] = "global"
     hidden_size: LayerSize = 384
     embedding_size: LayerSize = 192
@@ -50,8 +63,10 @@ class ModelSettings(Settings):
     @field_validator("kind")
     @classmethod
     def _check_kind(cls, kind: str) -> str:
-        if kind not in CAPTIONERS:
-            raise ValueError(f"there is no captioner '{kind}'. {suggest(kind, CAPTIONERS)}")
+        if kind not in CAPTIONERS and not is_import_name(kind):
+            raise ValueError(
+                f"there is no captioner '{kind}'. {suggest(kind, CAPTIONERS)} Name a class of your own as module:Class."
+            )
         return kind
 
     @field_validator("tokenizer")
@@ -65,11 +80,28 @@ class ModelSettings(Settings):
     def _check_combination(self) -> Self:
         if (self.prompt or self.lora_rank or self.image_options) and not self.pretrained:
             raise ValueError("only a pretrained model takes a prompt, a lora_rank or image_options")
+        if self.is_user_captioner and self.pretrained:
+            raise ValueError(f"the model is either the pretrained {self.pretrained} or your own {self.kind}, not both")
+        if self.settings and not self.is_user_captioner:
+            raise ValueError("only a captioner of your own, named as module:Class, takes model.settings")
         if self.streams != "global" and self.pretrained:
             raise ValueError("a pretrained model has no object stream")
         if self.streams != "global" and self.kind != "conv":
             raise ValueError(f"streams = '{self.streams}' needs kind = 'conv'; '{self.kind}' has no object stream")
         return self
+
+    @model_serializer(mode="wrap")
+    def _leave_out_empty_settings(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Keeps the key `settings` out of the stored recipes of the models that have none."""
+        values: dict[str, Any] = serialize(self)
+        if not self.settings:
+            values.pop("settings", None)
+        return values
+
+    @property
+    def is_user_captioner(self) -> bool:
+        """Whether `kind` names a user's own class."""
+        return self.kind not in CAPTIONERS
 
     @property
     def sources(self) -> tuple[Source, ...]:
@@ -77,7 +109,7 @@ class ModelSettings(Settings):
         return _SOURCES_BY_STREAMS[self.streams]
 
     def build(self, vocabulary: Vocabulary, sizes: Mapping[Source, int]) -> Captioner:
-        """Builds an untrained captioner. `sizes` has the length of the feature vectors of each source."""
+        """Builds an untrained built-in captioner. `sizes` has the length of the feature vectors of each source."""
         return CAPTIONERS[self.kind](
             vocabulary,
             sizes,

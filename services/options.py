@@ -224,8 +224,12 @@ class TrainOptions(PoolOptions):
         Option("--from", metavar="RUN", help="Skip XE, and start RL from the model in this run or model folder."),
     ] = None
     model: Annotated[
-        _NameOrPath,
-        Option(metavar="ID[@REVISION]|FOLDER", help="Fine-tune this transformers model, such as SmolVLM or BLIP."),
+        SkipValidation[str | None],  # Python callers may also give a path, a class or an instance.
+        Option(
+            metavar="NAME",
+            help="A transformers model to fine-tune, such as SmolVLM or BLIP, as ID[@REVISION] or a folder. "
+            "Or a captioner of your own, as my_module:Class.",
+        ),
     ] = None
     skip_xe: Annotated[bool, Option("--skip-xe", help="Skip XE, and take the --model straight to RL.")] = False
     freeze_encoder: Annotated[

@@ -55,7 +55,7 @@ def build_extractor(encoder: ImageEncoder) -> FeatureExtractor:
     frozen_encoder = encoder.frozen()
 
     def extract(pixels: list[Tensor]) -> Features:
-        return _as_features(encode_without_gradient(frozen_encoder, torch.stack(pixels)), frozen_encoder)
+        return as_features(encode_without_gradient(frozen_encoder, torch.stack(pixels)), frozen_encoder)
 
     return FeatureExtractor(preprocess=encoder.pixels, extract=extract)
 
@@ -104,7 +104,7 @@ def live_images(photos: Sequence[CaptionedPhoto], encoder: ImageEncoder) -> Imag
 
     def features(rows: NDArray[np.int64]) -> Features:
         pixels = _read_pixels([photos[row] for row in rows], encoder)
-        return _as_features(encoder(pixels.to(encoder.device)), encoder)
+        return as_features(encoder(pixels.to(encoder.device)), encoder)
 
     return ImageSet([photo.example for photo in photos], features)
 
@@ -127,7 +127,7 @@ def cached_images(photos: Sequence[CaptionedPhoto], encoder: ImageEncoder, cache
     cache_rows = np.array([cache.rows[photo.digest] for photo in photos])
 
     def features(rows: NDArray[np.int64]) -> Features:
-        return _as_features(torch.from_numpy(table[cache_rows[rows]]).to(device), encoder)
+        return as_features(torch.from_numpy(table[cache_rows[rows]]).to(device), encoder)
 
     return ImageSet([photo.example for photo in photos], features)
 
@@ -158,7 +158,7 @@ def _read_pixels(photos: Sequence[CaptionedPhoto], encoder: ImageEncoder) -> Ten
         return torch.stack(list(pool.map(read, photos)))
 
 
-def _as_features(output: Tensor, encoder: ImageEncoder) -> Features:
+def as_features(output: Tensor, encoder: ImageEncoder) -> Features:
     """Gives an encoder's output the name and the mask that `Captioner.encode` expects."""
     if output.ndim == 2:
         return {"pooled": output.float()}

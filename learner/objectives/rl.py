@@ -2,10 +2,13 @@
 
 import math
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from capcritic.common.messages import RewardBackend, ScoreAnswer
 from capcritic.learner.data.features import ImageSet
@@ -60,6 +63,7 @@ class Reinforce:
         self._settings = settings
         self._overlap_scoring = overlap_scoring
         self._learners = learners
+        self._has_rnn_layer = any(isinstance(layer, nn.RNNBase) for layer in model.modules())
         self._discount_horizon = max_length if settings.discount_from == "limit" else None
 
         # The copy is made before any checkpoint is loaded, so that a resumed run has the same reference model.
@@ -88,7 +92,9 @@ class Reinforce:
         def run_local_step() -> StepMetrics:
             nonlocal last_term
             metrics = StepMetrics()
-            last_term = self._backward_all_but_last(step, metrics)
+            # RL differentiates the model in eval mode, which cuDNN refuses for nn.LSTM and nn.GRU.
+            with _without_cudnn() if self._has_rnn_layer else nullcontext():
+                last_term = self._backward_all_but_last(step, metrics)
             return metrics
 
         # The all-gather comes before the gradient sync, so that if one learner's reward fails, no other waits for it.
@@ -150,6 +156,16 @@ class Reinforce:
         metrics.add("loss", loss.weighted)
         metrics.add("xe_loss", loss.per_token)
         return loss.last_term
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    was_enabled = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
 
 
 def _wait_for_answer(future: Future[ScoreAnswer], metrics: StepMetrics) -> ScoreAnswer:

@@ -4,11 +4,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from copy import deepcopy
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
+from pydantic import BaseModel
 from torch import Tensor, nn
 
+from capcritic.common.settings import Settings, validate_settings
 from capcritic.learner.policies.vocabulary import Vocabulary
 
 Features = dict[str, Tensor]
@@ -37,11 +39,12 @@ def mean_region(regions: Tensor, mask: Tensor) -> Tensor:
 class Captioner(nn.Module, ABC):
     """A model that writes a caption one token at a time, from an image's features.
 
-    A subclass sets `feature_kind`, and implements three methods:
+    A subclass creates its layers in `__init__`, and implements the first two of these methods:
 
     - `encode` turns a batch of features into a state, once for each image.
     - `step` reads one token for each row and predicts the next. Sampling and beam search call it.
-    - `forward` does the same for whole captions at once, by teacher forcing. The XE loss calls it.
+    - `forward` does the same for whole captions at once, by teacher forcing. The XE loss calls it. By default it calls
+      `step` once for each position, so overriding it is only an optimisation.
 
     In eval mode, `step` and `forward` must give the same logits for the same tokens. Both return raw logits, with one
     column for each of the `len(self.vocabulary)` tokens. Token 1, `END`, ends a caption and pads it. It is also the
@@ -52,13 +55,20 @@ class Captioner(nn.Module, ABC):
     that depends on the image or on earlier tokens must therefore be in the state, and not in attributes.
     """
 
-    feature_kind: ClassVar[FeatureKind]
+    Settings: ClassVar[type[BaseModel]] = Settings
+    """The settings that a user's class takes as keywords. A recipe gives their values in `model.settings`."""
+    feature_kind: ClassVar[FeatureKind] = "pooled"
     """The kind of features that the captioner needs from the image encoder."""
     parallel_forward: ClassVar[bool] = False
     """Whether `forward` reads all positions at once, as a transformer does.
 
     If so, RL samples without a gradient, and gets it from one teacher-forced pass, which is cheaper. If not, RL
     differentiates through the calls of `step`.
+    """
+    accumulates_step_gradients: ClassVar[bool] = False
+    """Whether sampling may use `accumulate_gradients_in_place`, which is faster on a CPU.
+
+    That is safe only for a model that changes no layer's output in place, and gives its embeddings no special options.
     """
     standardizes: ClassVar[bool] = True
     """Whether the captioner calls `standardized`, so that training must measure the features' mean and deviation."""
@@ -71,13 +81,23 @@ class Captioner(nn.Module, ABC):
     feature_std: Tensor
     _policy_bias: Tensor
 
-    def __init__(self, vocabulary: Vocabulary, inputs: Mapping[str, int]) -> None:
-        """`inputs` names the features that the captioner reads, with the size of their vectors: `{"grid": 768}`."""
+    def __init__(self, vocabulary: Vocabulary, feature_size: int | Mapping[str, int], **settings: Any) -> None:
+        """`feature_size` is the length of one feature vector, and `settings` are values for the class's `Settings`.
+
+        A captioner that reads several kinds of features gives the size of each by name, as in
+        `{"grid": 768, "objects": 256}`.
+        """
         super().__init__()
         self.vocabulary = vocabulary
-        self.inputs = dict(inputs)
+        self.settings: Any = validate_settings(self.Settings, settings, type(self).__name__)
 
-        total_size = sum(inputs.values())
+        if isinstance(feature_size, Mapping):
+            self.inputs = dict(feature_size)
+        else:
+            input_name = "pooled" if self.feature_kind == "pooled" else "grid"
+            self.inputs = {input_name: feature_size}
+
+        total_size = sum(self.inputs.values())
         self.register_buffer("feature_mean", torch.zeros(total_size))
         self.register_buffer("feature_std", torch.ones(total_size))
 
@@ -99,7 +119,6 @@ class Captioner(nn.Module, ABC):
         An LSTM might return `{"hidden": [images, hidden_size], "cell": [images, hidden_size]}`.
         """
 
-    @abstractmethod
     def forward(self, state: State, inputs: Tensor, mask: Tensor) -> Tensor:
         """Returns the logits of the token after each of `inputs[mask]`, as [mask.sum(), vocabulary].
 
@@ -110,6 +129,12 @@ class Captioner(nn.Module, ABC):
         If you compute logits as [captions, length, vocabulary], return `logits[mask]`. It is faster to apply the mask
         before the output layer, so that padding costs nothing there.
         """
+        longest = int(mask.sum(1).max())
+        logits_by_position = []
+        for position in range(longest):
+            logits, state = self.step(state, inputs[:, position])
+            logits_by_position.append(logits)
+        return torch.stack(logits_by_position, dim=1)[mask[:, :longest]]
 
     @abstractmethod
     def step(self, state: State, tokens: Tensor) -> tuple[Tensor, State]:

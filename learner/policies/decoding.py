@@ -1,6 +1,7 @@
 """Sampling and greedy decoding, for any captioner."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -101,7 +102,7 @@ def sample(
         entropies = -probs.mul_(log_probs).sum(1)[model_rows]
         return tokens, entropies
 
-    with accumulate_gradients_in_place(model):
+    with accumulate_gradients_in_place(model) if model.accumulates_step_gradients else nullcontext():
         return _decode(model, state, max_length, draw, static=static, copies=copies, temperature=temperature)
 
 

@@ -16,6 +16,7 @@ from capcritic.learner.policies.vocabulary import Vocabulary
 class LstmCaptioner(Captioner):
     """The word embedding, recurrence and output layer that all the LSTM captioners share."""
 
+    accumulates_step_gradients = True
     gate_blocks: ClassVar[int] = 4
     """The number of `hidden_size` blocks in a gate layer: the input, forget and output gates, then the cell input."""
     recurrent_keys: ClassVar[tuple[str, ...]] = ("hidden", "cell")
@@ -30,8 +31,7 @@ class LstmCaptioner(Captioner):
         embedding_size: int,
         dropout: float,
     ) -> None:
-        input_name = "pooled" if self.feature_kind == "pooled" else "grid"
-        super().__init__(vocabulary, {input_name: sizes["image"]})
+        super().__init__(vocabulary, sizes["image"])
         self.hidden_size = hidden_size
         self.embedding = nn.Embedding(len(vocabulary), embedding_size)
         self.input_gates = nn.Linear(embedding_size, self.gate_blocks * hidden_size)

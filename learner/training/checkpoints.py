@@ -118,15 +118,22 @@ def _flatten_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
         groups[f"optimizer{index}"] = state
 
     tensors = {}
-    addresses = set()
     for group, members in groups.items():
         for name, tensor in members.items():
-            stored = tensor.cpu().contiguous()
-            if stored.data_ptr() in addresses:  # safetensors refuses two names for one tensor, as in a tied embedding.
-                stored = stored.clone()
-            addresses.add(stored.data_ptr())
-            tensors[f"{group}/{name}"] = stored
-    return tensors
+            tensors[f"{group}/{name}"] = tensor
+    return storable_tensors(tensors)
+
+
+def storable_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the tensors as safetensors needs them: on the CPU, contiguous, and with tied weights copied apart."""
+    storable = {}
+    addresses = set()
+    for name, tensor in tensors.items():
+        stored = tensor.cpu().contiguous()
+        address = stored.untyped_storage().data_ptr()
+        storable[name] = stored.clone() if address in addresses else stored
+        addresses.add(address)
+    return storable
 
 
 def _load(path: Path) -> Checkpoint:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from capcritic.common import user_source
 from capcritic.common.errors import CapcriticError, RewardCodeError
 from capcritic.common.explanations import Explanation
 from capcritic.embedder.serving.models import Input, Model, Models
@@ -22,9 +23,8 @@ from capcritic.reward_server.sets.caption_set import CaptionSet
 
 # These files only pass a call on, so their lines would be noise in a reward's traceback.
 _FILES_LEFT_OUT_OF_TRACEBACKS = frozenset(
-    str(Path(__file__).with_name(f"{module}.py"))
-    for module in ("awaiting", "calls", "functions", "user_rewards", "user_source")
-)
+    str(Path(__file__).with_name(f"{module}.py")) for module in ("awaiting", "calls", "functions", "user_rewards")
+) | {user_source.__file__}
 
 
 @contextmanager

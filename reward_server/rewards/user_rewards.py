@@ -10,12 +10,12 @@ from functools import partial
 from typing import Any
 
 from capcritic.common.errors import RewardCodeError, SettingError, suggest
+from capcritic.common.user_source import ModuleSource, digest_of_source, is_import_name
 from capcritic.reward_server.rewards.base import Reward, UserCode
 from capcritic.reward_server.rewards.calls import attribute_errors_to
 from capcritic.reward_server.rewards.functions import FunctionReward
 from capcritic.reward_server.rewards.needs import COLUMN_PREFIX, NEEDS
 from capcritic.reward_server.rewards.traits import Traits, get_traits
-from capcritic.reward_server.rewards.user_source import ModuleSource, digest_of_source
 
 RewardSpec = str | Reward | type[Reward] | Callable[..., Any]
 """A reward as a user gives it: by name, or as an instance, a class or a function."""
@@ -23,7 +23,7 @@ RewardSpec = str | Reward | type[Reward] | Callable[..., Any]
 
 def is_user_reward(name: str) -> bool:
     """Returns whether the name has the form `module:name`, which only users' rewards have."""
-    return re.fullmatch(r"\w+(\.\w+)*:\w+", name) is not None
+    return is_import_name(name)
 
 
 def name_of_object(reward: object) -> str:

@@ -21,7 +21,14 @@ COCO_FILE_NAME = re.compile(r"(?:COCO_(?:train|val|test)\d{4}_)?(0[0-9]{11})(?:\
 
 
 def caption_photos(
-    run: Path, targets: Sequence[Path], objects: Path | None, beam: int | None, as_json: bool, device: str
+    run: Path,
+    targets: Sequence[Path],
+    *,
+    objects: Path | None,
+    model: str | None,
+    beam: int | None,
+    as_json: bool,
+    device: str,
 ) -> None:
     """Prints a caption for each photo in `targets`, which are files or folders.
 
@@ -38,7 +45,7 @@ def caption_photos(
 
     examples = [Example(path.stem, path, (), None) for path in paths] if objects else []
     object_features = PrecomputedFeatures(objects, examples, "objects") if objects else None
-    captioner = capcritic.load_captioner(run, device=device)
+    captioner = capcritic.load_captioner(run, device=device, model=model)
 
     readable_paths: list[Path] = []
     pending_objects: list[ImageInput] = []

@@ -8,9 +8,8 @@ import typer
 from capcritic.common.actors import Role
 from capcritic.common.console import say
 from capcritic.common.errors import SettingError, needs_extra
+from capcritic.services.cli.help_page import SectionedCommand
 from capcritic.services.cluster import secret_files
-
-HELP_PANEL = "Cluster"
 
 app = typer.Typer()
 
@@ -22,7 +21,7 @@ SecretsFolder = Annotated[
 ]
 
 
-@app.command(rich_help_panel=HELP_PANEL, context_settings={"allow_extra_args": True})
+@app.command(cls=SectionedCommand, context_settings={"allow_extra_args": True})
 def node(
     context: typer.Context,
     role: Annotated[Role, typer.Argument(case_sensitive=False, help="The node's job in the cluster.")],
@@ -80,7 +79,7 @@ def node(
         supervisor.run_head(options, host or "127.0.0.1", port, dashboard_port)
 
 
-@app.command(rich_help_panel=HELP_PANEL)
+@app.command()
 def secrets(folder: SecretsFolder) -> None:
     """Generate any cluster secrets that are missing from DIR. Set CAPCRITIC_SECRETS to DIR to use them."""
     generated = secret_files.generate(folder)
@@ -90,7 +89,7 @@ def secrets(folder: SecretsFolder) -> None:
         say(f"{folder} has its secrets already.")
 
 
-@app.command(rich_help_panel=HELP_PANEL)
+@app.command()
 def token(
     folder: SecretsFolder,
     secret: Annotated[
@@ -98,11 +97,11 @@ def token(
         typer.Option("--of", case_sensitive=False, help="Which secret to print."),
     ] = "ray",
 ) -> None:
-    """Print the token for the Ray dashboard, or another of the cluster's secrets."""
+    """Print the Ray dashboard's token, or another cluster secret."""
     print(secret_files.read(secret, folder))
 
 
-@app.command(rich_help_panel=HELP_PANEL)
+@app.command()
 def health(
     url: Annotated[
         str | None,
@@ -112,7 +111,10 @@ def health(
         ),
     ] = None,
 ) -> None:
-    """Exit with status 0 if a service answers, or if a node or a training run is connected to its cluster."""
+    """Check the health of a service, a node or a training run.
+
+    The exit status is 0 if the service answers, or if the node or the run is connected to its cluster.
+    """
     from capcritic.services.cluster.health import require_healthy_url, require_heartbeat
 
     if url:

@@ -20,6 +20,7 @@ from capcritic.common.console import print_result, say
 from capcritic.common.errors import CapcriticError, needs_extra
 from capcritic.common.settings import Settings, validate_settings
 from capcritic.services.cli import cluster as cluster_commands
+from capcritic.services.cli.help_page import SectionedCommand
 from capcritic.services.cluster import secret_files
 from capcritic.services.options import Device, EvaluateOptions, ServeOptions, TrainOptions
 
@@ -32,6 +33,7 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 
 
@@ -82,7 +84,7 @@ def _with_options(command: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
-@app.command(context_settings={"allow_extra_args": True})
+@app.command(cls=SectionedCommand, context_settings={"allow_extra_args": True})
 @_with_options
 def evaluate(
     options: EvaluateOptions,
@@ -112,7 +114,7 @@ def evaluate(
     evaluate_files(options, metric_names, predictions, reference_files, per_image)
 
 
-@app.command()
+@app.command(cls=SectionedCommand)
 @_with_options
 def compare(
     options: EvaluateOptions,
@@ -138,7 +140,10 @@ def compare(
         typer.Option(metavar="NAME", help="Read all systems from one file, in which this column names the system."),
     ] = None,
 ) -> None:
-    """Score several systems in one table, and test by a paired bootstrap which of them differ from the first."""
+    """Score several systems, and test which of them differ.
+
+    Each system is tested against the first, by a paired bootstrap.
+    """
     from capcritic.services.cli.evaluating import compare_files
 
     # In `--metrics bleu cider`, the parser sees the second name as one more file.
@@ -166,10 +171,13 @@ def _join_cluster(address: str | None, for_learners: bool = False) -> Any:
     return join_cluster_under_supervisor(address, for_learners)
 
 
-@app.command()
+@app.command(cls=SectionedCommand)
 @_with_options
 def train(options: TrainOptions) -> None:
-    """Train a captioner with cross-entropy (XE) and then with reinforcement learning (RL), and score both models."""
+    """Train a captioner, and score it.
+
+    Training has two stages: cross-entropy (XE), and then reinforcement learning (RL).
+    """
     if options.dry_run:
         _print_dry_run(options)
         return
@@ -179,7 +187,7 @@ def train(options: TrainOptions) -> None:
         keywords["cluster"] = _join_cluster(options.ray, for_learners=bool(options.learners))
         print_result(repr(capcritic.train(**keywords)))
     except KeyboardInterrupt:
-        say("Stopped. The same command goes on from here.")
+        say("Stopped. To resume, run the same command again.")
         raise typer.Exit(_INTERRUPTED_STATUS) from None
 
 
@@ -191,7 +199,7 @@ def _print_dry_run(options: TrainOptions) -> None:
     typer.echo(repr(result).encode("utf-8"), nl=False)
 
 
-@app.command()
+@app.command(cls=SectionedCommand)
 @_with_options
 def serve(options: ServeOptions) -> None:
     """Serve caption rewards over HTTP, to any trainer."""
@@ -218,6 +226,10 @@ def caption(
         Path | None,
         typer.Option(metavar="PATH", help="The images' object features, for a model trained with --objects."),
     ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="MODULE:CLASS", help="The class of the model, if it is a captioner of your own."),
+    ] = None,
     beam: Annotated[
         int | None, typer.Option(help="The beam width, where 1 is greedy decoding. Default: as in training.")
     ] = None,
@@ -228,7 +240,7 @@ def caption(
     with needs_extra("train"):
         from capcritic.services.cli.captioning import caption_photos
 
-    caption_photos(run, images, objects, beam, as_json, device)
+    caption_photos(run, images, objects=objects, model=model, beam=beam, as_json=as_json, device=device)
 
 
 @app.command()
@@ -241,7 +253,10 @@ def export(
     ],
     out: Annotated[Path, typer.Argument(help="The new folder to write the model to.")],
 ) -> None:
-    """Write a fine-tuned model with any LoRA adapter merged in, so that transformers loads it without capcritic."""
+    """Write a fine-tuned model in transformers' own format.
+
+    Any LoRA adapter is merged in, so that transformers loads the model without capcritic.
+    """
     with needs_extra("train"):
         from capcritic.learner.saved_model import export_for_transformers
 
@@ -259,7 +274,7 @@ def report(
         ),
     ] = None,
 ) -> None:
-    """Write a self-contained HTML report of one or more training runs."""
+    """Write an HTML report of one or more training runs."""
     with needs_extra("train"):
         from capcritic.services.report.writing import write_report
 
@@ -268,7 +283,10 @@ def report(
 
 @app.command()
 def gpu_check(device: Annotated[str, typer.Option(help="The GPU to check: cuda or cuda:N.")] = "cuda") -> None:
-    """Check decoding and both training steps on a GPU, with no data and no download."""
+    """Check that decoding and training work on a GPU.
+
+    The check needs no data, and downloads nothing.
+    """
     with needs_extra("train"):
         from capcritic.learner.device_check import check_device
 

@@ -1,7 +1,7 @@
 """The inputs of `resolve` other than the recipe file. They are plain values, which the caller reads or measures."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from capcritic.common.settings import Layer, Override
 from capcritic.learner.settings import MAX_LENGTH
@@ -35,6 +35,8 @@ class ModelFacts:
     """The length of the longest caption that the model has room for."""
     sampled_length_limit: int | None = None
     """The length limit that captions sampled from the model need. It is measured only for a model that skips XE."""
+    captioner_settings: Layer = field(default_factory=dict)
+    """The values that a user's own captioner class gives its settings, with its defaults filled in."""
 
 
 @dataclass(frozen=True)

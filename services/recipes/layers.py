@@ -22,6 +22,8 @@ from capcritic.services.recipes.schema import (
 )
 
 REWARDS = "rl.rewards"
+CAPTIONER_KIND = "model.kind"
+CAPTIONER_SETTINGS = "model.settings"
 
 
 class Source(StrEnum):
@@ -49,6 +51,8 @@ class Layers:
     label: str
     """What error messages call the settings."""
     is_photos_alone: bool = False
+    captioner_settings: Layer = field(default_factory=dict)
+    """The values for those settings of a user's own captioner that no layer gives."""
 
     @property
     def fixed_keys(self) -> set[str]:
@@ -72,6 +76,8 @@ class Layers:
 
         completions: list[Override] = [(REWARDS, rewards)]
         completions.extend(_missing_reward_options(recipe, rewards).items())
+        if self.captioner_settings:
+            completions.append((CAPTIONER_SETTINGS, self.captioner_settings | recipe.model.settings))
         return build_recipe(apply_overrides(recipe.model_dump(), completions), "--reward")
 
     def requested_rewards(self) -> dict[str, float]:

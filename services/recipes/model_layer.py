@@ -18,6 +18,8 @@ SHORT_PROMPT = "Write a short caption for this photo."
 LONG_PROMPT = "Describe this photo in detail."
 TRAINED_SECTIONS = ("encoder", "objects", "model", "xe")
 """The sections that describe how a `--from` model was built and trained, which a new run therefore cannot change."""
+BUILT_IN_CAPTIONER_KEYS = frozenset({"model.hidden_size", "model.embedding_size", "model.dropout"})
+"""The settings that only the built-in captioners read. A user's own captioner declares its own."""
 
 _CHAT_MODEL: Layer = {
     "model": {"prompt": SHORT_PROMPT, "lora_rank": 16},
@@ -80,6 +82,17 @@ def note_ignored_settings(earlier: Recipe, model_layer: Layer, recipe: RecipeFil
     return [
         f"The --from model is trained already, so these settings of {recipe.label} do not apply:"
         f"{format_indented_list(ignored)}"
+    ]
+
+
+def note_built_in_settings(recipe: Recipe, fixed_keys: set[str]) -> list[str]:
+    """Returns a note if the user gave settings of the built-in captioners, and trains a captioner of their own."""
+    ignored = sorted(fixed_keys & BUILT_IN_CAPTIONER_KEYS)
+    if not recipe.model.is_user_captioner or not ignored:
+        return []
+    return [
+        f"Only the built-in captioners read {', '.join(ignored)}. "
+        f"The settings of {recipe.model.kind} are model.settings.NAME."
     ]
 
 

@@ -11,7 +11,9 @@ from capcritic.services.recipes.files import RecipeFile, RecipeRules
 from capcritic.services.recipes.layers import REWARDS, Layers, Source
 from capcritic.services.recipes.migration import upgrade_stored_recipe
 from capcritic.services.recipes.model_layer import (
+    BUILT_IN_CAPTIONER_KEYS,
     earlier_run_layer,
+    note_built_in_settings,
     note_ignored_settings,
     pretrained_layer,
     require_continuable,
@@ -76,12 +78,15 @@ def resolve(
         flags=flags,
         label=recipe.label,
         is_photos_alone=data.is_photos_alone,
+        captioner_settings=model.captioner_settings,
     )
 
     notes = []
     if earlier:
         notes += note_ignored_settings(earlier, layers.model, recipe)
         require_continuable(earlier, layers.build())
+    else:
+        notes += note_built_in_settings(layers.build(), layers.fixed_keys)
 
     rewards_before_fitting = layers.requested_rewards()
     open_keys = _open_keys(layers, recipe.rules, earlier, data)
@@ -152,6 +157,9 @@ def _open_keys(layers: Layers, rules: RecipeRules, earlier: Recipe | None, data:
         fittable = fitting.fittable_keys(layers.build().model)
     else:
         fittable = frozenset([fitting.TOKENIZER])
+
+    if layers.build().model.is_user_captioner:
+        fittable -= BUILT_IN_CAPTIONER_KEYS
 
     # What a `--from` model hands on was fitted when that model was trained, so it is not fitted again.
     settled = layers.fixed_keys

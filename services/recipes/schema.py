@@ -69,8 +69,14 @@ class Recipe(_RewardTables):
         return self
 
     @model_validator(mode="after")
+    def _check_captioner_table(self) -> Self:
+        if self.model.kind in self.own:
+            raise ValueError(f"give the settings of the captioner {self.model.kind} as model.settings.NAME")
+        return self
+
+    @model_validator(mode="after")
     def _check_that_it_trains(self) -> Self:
-        if not self.xe.epochs and not self.model.pretrained:
+        if not self.xe.epochs and not self.model.pretrained and not self.model.is_user_captioner:
             raise ValueError("only a pretrained model can skip XE. Give --model, or start from an earlier run's --from")
         if not self.xe.epochs and not self.rl.steps:
             raise ValueError("xe.epochs and rl.steps are both 0, so there is nothing to train")

@@ -17,8 +17,9 @@ from capcritic.common.errors import SettingError, needs_extra
 from capcritic.common.files import default_cache
 from capcritic.embedder.devices import choose_device
 from capcritic.embedder.pretrained import weights_digest
-from capcritic.learner.saved_model import SavedModel, find_model
+from capcritic.learner.saved_model import SavedModel, find_model, read_card
 from capcritic.learner.training.learner_group import LearnerGroup
+from capcritic.learner.user_captioner import UserCaptioner, require_named_captioner
 from capcritic.reward_server.rewards.base import Reward, needed_columns
 from capcritic.reward_server.rewards.language_check import require_supported_language
 from capcritic.reward_server.rewards.needs import PROMPT
@@ -34,12 +35,18 @@ from capcritic.services.report.other_rewards import OtherRewards
 from capcritic.services.report.writing import ensure_report, lacks_findings, needs_judging
 from capcritic.services.train.advice import advice_for_few_photos
 from capcritic.services.train.backends import BackendPlan, parse_backend_name
+from capcritic.services.train.captioner_start import check_user_captioner, instance_digest
 from capcritic.services.train.data import DataPaths, TrainingData, load_data, read_all
 from capcritic.services.train.dry_run import DryRun
 from capcritic.services.train.partly_captioned import rewards_without_references
 from capcritic.services.train.pipeline import Pipeline
 from capcritic.services.train.ray_setup import Learners, object_store_bytes, start_ray_for_run
-from capcritic.services.train.recipe_inputs import RecipeResolver, read_flags
+from capcritic.services.train.recipe_inputs import (
+    RecipeResolver,
+    captioner_in_model_option,
+    captioner_in_settings,
+    read_flags,
+)
 from capcritic.services.train.reward_plan import (
     check_rewards,
     find_training_rewards,
@@ -74,6 +81,8 @@ class _Command:
     learners: Learners | None
     earlier: SavedModel | None
     """The model that `--from` names."""
+    user_captioner: UserCaptioner | None
+    """The user's own captioner class, if the run trains one."""
     resolver: RecipeResolver
 
 
@@ -132,7 +141,7 @@ def train(options: TrainOptions) -> Run:
 
         _run_stages(command, run, inputs, model, scoring.plan)
         ensure_report(run, inputs.data, scoring.judge, scoring.report_rewards)
-        return Run(run, inputs.recipe.decoding.beam, inputs.data.photos["val"], str(command.device))
+        return Run(run, inputs.recipe.decoding.beam, inputs.data.photos["val"], command.device, command.user_captioner)
 
 
 def dry_run(options: TrainOptions) -> DryRun:
@@ -178,12 +187,24 @@ def _read_command(options: TrainOptions, is_on_cluster: bool) -> _Command:
     device = choose_device("cpu" if learners and is_on_cluster else options.device)
     backend = parse_backend_name(options.backend)
 
-    flags = read_flags(options)
-    earlier = earlier_model(options.start) if options.start else None
-    resolver = RecipeResolver(options, flags, earlier)
-    paths.precomputed_feature_paths(
-        resolver.resolution.recipe.model
-    )  # This raises if the features do not suit the model.
+    user_captioner = captioner_in_model_option(options)
+    flags = read_flags(options, user_captioner)
+    # A recipe's `model.kind` does not apply to a `--from` model, but it may name the class that such a model needs.
+    if not options.start or read_card(find_model(options.start)).model.is_user_captioner:
+        user_captioner = user_captioner or captioner_in_settings(options, flags)
+
+    earlier = earlier_model(options.start, user_captioner) if options.start else None
+    resolver = RecipeResolver(options, flags, earlier, user_captioner)
+    recipe = resolver.resolution.recipe
+    paths.precomputed_feature_paths(recipe.model)  # This raises if the features do not suit the model.
+
+    if not recipe.model.is_user_captioner:
+        user_captioner = None  # The model's layer has overridden a class in the recipe's `[defaults]`.
+    if user_captioner and not recipe.xe.epochs and not earlier and user_captioner.instance is None:
+        raise SettingError(
+            f"A new {user_captioner.name} has random weights, so it cannot skip XE. "
+            "Start from an earlier run with --from, or in Python, pass a trained instance as model=."
+        )
 
     return _Command(
         options=options,
@@ -193,6 +214,7 @@ def _read_command(options: TrainOptions, is_on_cluster: bool) -> _Command:
         backend=backend,
         learners=learners,
         earlier=earlier,
+        user_captioner=user_captioner,
         resolver=resolver,
     )
 
@@ -201,6 +223,10 @@ def _read_captions(command: _Command, run: RunFolder, sample_folder: Path) -> _C
     """Reads the captions, resolves the recipe again with what they show, and imports the rewards."""
     resolver = command.resolver
     is_new_run = not run.has_begun
+
+    stored_recipe = run.recipe
+    if stored_recipe and stored_recipe.model.is_user_captioner:
+        require_named_captioner(stored_recipe.model, command.user_captioner, owner="The run in --out")
 
     paths = command.paths
     if not is_new_run:
@@ -224,6 +250,8 @@ def _read_captions(command: _Command, run: RunFolder, sample_folder: Path) -> _C
     else:
         resolver.add_resumed_captions(examples, paths.reading.version)
         recipe = run.resume_recipe(resolver.resolution, resolver.built_in)
+        if command.user_captioner:
+            require_named_captioner(recipe.model, command.user_captioner, owner="The run in --out")
 
     if command.learners:
         command.learners.require_large_enough_batches(recipe, resolver.resolution.open_keys if is_new_run else ())
@@ -286,7 +314,8 @@ def _check_everything(
     recipe = inputs.recipe
     if command.earlier:
         require_matching_features(command.earlier, inputs.data)
-    elif captions.is_new_run:
+        check_user_captioner(command.earlier, inputs.data)
+    elif captions.is_new_run and not command.user_captioner:
         advice = advice_for_few_photos(recipe, inputs.data, command.paths, run.path)
         if advice:
             say(advice)
@@ -294,7 +323,7 @@ def _check_everything(
     if not run.is_finished:
         check_rewards(scoring.plan, scoring.report_rewards, recipe, inputs.data)
 
-    model = inputs.model or new_model(recipe, inputs.data)
+    model = inputs.model or new_model(recipe, inputs.data, command.user_captioner)
     max_tokens = model.captioner.max_caption_tokens
     if recipe.decoding.max_length > max_tokens:
         raise SettingError(f"The model has room for {max_tokens} tokens after its prompt. Lower decoding.max_length.")
@@ -310,6 +339,8 @@ def _record_start(command: _Command, run: RunFolder, inputs: _Inputs, model: Sav
     environment = {"device": str(command.device), "threads": str(torch.get_num_threads()), "rewards": command.backend}
     # The user's code is not among the digests, so that a run can go on once a fault in that code is fixed.
     environment.update(user_code_versions(plan))
+    if command.user_captioner:
+        environment[f"{command.user_captioner.name} at version"] = command.user_captioner.source_digest()
     environment["learners"] = str(command.options.learners or 1)
     digests = _input_digests(inputs, model, plan, is_from_earlier=command.earlier is not None)
 
@@ -337,6 +368,9 @@ def _input_digests(inputs: _Inputs, model: SavedModel, plan: BackendPlan, is_fro
         digests["--from model"] = weights_digest(model.captioner)
     elif inputs.recipe.model.pretrained:
         digests["pretrained model"] = weights_digest(model.captioner)
+    elif model.user_captioner and model.user_captioner.instance is not None:
+        has_xe = inputs.recipe.xe.epochs > 0
+        digests["the captioner instance (its vocabulary or weights)"] = instance_digest(model.captioner, has_xe)
     return digests
 
 
@@ -348,7 +382,8 @@ def _run_stages(command: _Command, run: RunFolder, inputs: _Inputs, model: Saved
 
     feature_size = sum(model.captioner.inputs.values())
     shared_bytes = object_store_bytes(inputs.data, plan, feature_size)
-    with start_ray_for_run(plan, command.options.reward_actors, command.learners, shared_bytes) as started_plan:
+    actors = command.options.reward_actors
+    with start_ray_for_run(plan, actors, command.learners, shared_bytes, command.user_captioner) as started_plan:
         if command.learners:
             _run_in_learners(command, command.learners, run.path, inputs, started_plan)
             run.reload()
@@ -366,9 +401,10 @@ def _run_in_learners(command: _Command, learners: Learners, out: Path, inputs: _
     cache = command.cache
     recipe = inputs.recipe
     data = inputs.data
+    user_captioner = command.user_captioner
 
     def train_learner(team: LearnerGroup, device: torch.device) -> None:
-        model = SavedModel.load(find_model(start)) if start else new_model(recipe, data)
+        model = SavedModel.load(find_model(start), user_captioner) if start else new_model(recipe, data, user_captioner)
         team.all_gather(lambda: model.check(device))
         pipeline = Pipeline(RunFolder(out), recipe, data, model.to(device), cache, team)
         pipeline.run(plan, starts_from_trained_model=start is not None)

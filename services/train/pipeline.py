@@ -293,7 +293,8 @@ class Pipeline:
         settings = recipe.rl.with_default_kl_weight(a_reward_checks_fluency)
         if settings.kl_weight and recipe.rl.kl_weight is None:
             say(
-                f"These rewards do not check grammar, so a KL penalty (rl.kl_weight={settings.kl_weight}) keeps captions fluent."
+                "These rewards do not check grammar, "
+                f"so a KL penalty (rl.kl_weight={settings.kl_weight}) keeps the captions fluent."
             )
         if not (settings.balance and settings.rl_weight):
             return settings
@@ -413,10 +414,8 @@ class Pipeline:
                 set_name = self._set_with_all_rewards(split)
                 score = partial(self._score_predictions, split, set_name, reward_names, model_names)
                 image_rewards.splits[split] = self._learners.run_on_rank_zero(score)
-            except (
-                RewardCodeError,
-                RequestError,
-            ) as error:  # A user's reward may know only the images that it trains on.
+            except (RewardCodeError, RequestError) as error:
+                # A user's reward may know only the images that it trains on.
                 say(f"Warning: the report has no trained rewards for the {split} split. {error}")
         self._learners.run_on_rank_zero(partial(image_rewards.write, self._run.path))
 

@@ -12,6 +12,7 @@ import torch
 
 from capcritic.common.console import say
 from capcritic.common.errors import SettingError
+from capcritic.learner.user_captioner import UserCaptioner
 from capcritic.services.cluster.guarded_ray import cluster_ray, local_ray
 from capcritic.services.recipes import Recipe
 from capcritic.services.train.backends import BackendPlan
@@ -56,7 +57,11 @@ class Learners:
 
 @contextmanager
 def start_ray_for_run(
-    plan: BackendPlan, actors: int | None, learners: Learners | None, shared_bytes: int
+    plan: BackendPlan,
+    actors: int | None,
+    learners: Learners | None,
+    shared_bytes: int,
+    user_captioner: UserCaptioner | None,
 ) -> Iterator[BackendPlan]:
     """Starts or joins Ray, and yields the plan with its actor pools. A run that needs no Ray gets none."""
     cluster = plan.cluster
@@ -70,7 +75,7 @@ def start_ray_for_run(
             started.enter_context(cluster_ray(cluster))
         else:
             started.enter_context(_start_local_ray(plan, actors, learners, shared_bytes))
-        started.enter_context(_pickling_user_code_by_value(plan))
+        started.enter_context(_pickling_user_code_by_value(plan, user_captioner))
         if learners:
             learners.placement.require_resources(cluster.resource_wait_seconds if cluster else 0)
         if needs_pools:
@@ -102,11 +107,15 @@ def _start_local_ray(
 
 
 @contextmanager
-def _pickling_user_code_by_value(plan: BackendPlan) -> Iterator[None]:
-    """Sends the code of a reward that was passed as an object with it, since an actor may be unable to import it."""
+def _pickling_user_code_by_value(plan: BackendPlan, user_captioner: UserCaptioner | None) -> Iterator[None]:
+    """Sends the code of a reward or captioner that was passed as an object, since actors may not have its file."""
     from ray import cloudpickle
 
-    modules = {sys.modules.get(origin.module or "") for origin in plan.user_code}
+    module_names = [origin.module for origin in plan.user_code]
+    if user_captioner:
+        module_names.append(user_captioner.object_module)
+
+    modules = {sys.modules.get(name) for name in module_names if name}
     with ExitStack() as registered:
         for module in modules:
             file = getattr(module, "__file__", None)

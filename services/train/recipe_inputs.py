@@ -1,8 +1,10 @@
 """Reads and measures what `resolve` needs to know: the recipe file, the flags, and facts about the model and data."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,11 +14,13 @@ from capcritic.common.dataset import Example
 from capcritic.common.errors import SettingError, suggest
 from capcritic.common.settings import Override
 from capcritic.common.tokenizer import choose_tokenizer, tokenize
+from capcritic.common.user_source import is_import_name
 from capcritic.embedder.precision import supports_int8
 from capcritic.learner.policies.captioner import Captioner
 from capcritic.learner.policies.pretrained.families import is_chat_model
 from capcritic.learner.saved_model import SavedModel
 from capcritic.learner.training.length_probe import fit_length_limit
+from capcritic.learner.user_captioner import UserCaptioner
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.default import (
     DEFAULT_FOR_LONG_REFERENCES,
@@ -29,8 +33,10 @@ from capcritic.services.options import TrainOptions
 from capcritic.services.recipes.facts import CaptionFacts, DataFacts, Defaults, Flags, ModelFacts, TrainingFacts
 from capcritic.services.recipes.files import builtin_recipes, read_recipe_file
 from capcritic.services.recipes.fitting import LENGTH_LIMIT, TOKENIZER
+from capcritic.services.recipes.layers import CAPTIONER_KIND, CAPTIONER_SETTINGS
 from capcritic.services.recipes.migration import added_rewards_follow_data
 from capcritic.services.recipes.resolution import Resolution, resolve
+from capcritic.services.recipes.schema import apply_overrides, flatten_layer
 from capcritic.services.train.data import TrainingData
 from capcritic.services.train.run_folder import RunFolder
 
@@ -43,7 +49,9 @@ class RecipeResolver:
     resolution: Resolution
     """The latest result, for the facts that are known so far."""
 
-    def __init__(self, options: TrainOptions, flags: Flags, earlier: SavedModel | None) -> None:
+    def __init__(
+        self, options: TrainOptions, flags: Flags, earlier: SavedModel | None, user_captioner: UserCaptioner | None
+    ) -> None:
         name = _recipe_name(options)
         self._recipe_file = read_recipe_file(name) if name else None
         self._defaults = Defaults.read()
@@ -60,6 +68,11 @@ class RecipeResolver:
         pretrained = self.resolution.recipe.model.pretrained
         if pretrained and not earlier and is_chat_model(pretrained):
             self._model = ModelFacts(is_chat=True)
+            self._resolve()
+
+        model_settings = self.resolution.recipe.model
+        if user_captioner and model_settings.is_user_captioner and not earlier:
+            self._model = ModelFacts(captioner_settings=user_captioner.complete_settings(model_settings.settings))
             self._resolve()
 
         self.built_in = self._built_in_name(name)
@@ -136,15 +149,42 @@ def _recipe_name(options: TrainOptions) -> str | None:
     return default
 
 
-def read_flags(options: TrainOptions) -> Flags:
-    """Returns the settings that the options give. Where two give the same setting, the later one here wins."""
-    if options.start and options.model is not None:
+def captioner_in_model_option(options: TrainOptions) -> UserCaptioner | None:
+    """Returns the user's own captioner if `--model` gives one, or None if it is absent or gives a pretrained model."""
+    model: object = options.model
+    if model is None or isinstance(model, os.PathLike):
+        return None
+    if isinstance(model, str) and (not is_import_name(model) or Path(model).is_dir()):
+        return None
+    return UserCaptioner.from_spec(model)
+
+
+def captioner_in_settings(options: TrainOptions, flags: Flags) -> UserCaptioner | None:
+    """Returns the user's own captioner if `--set` or the recipe file gives one as `model.kind`."""
+    recipe_name = _recipe_name(options)
+    recipe_values = read_recipe_file(recipe_name).all_values if recipe_name else {}
+    kind = flatten_layer(apply_overrides(recipe_values, flags.overrides)).get(CAPTIONER_KIND)
+    if isinstance(kind, str) and is_import_name(kind):
+        return UserCaptioner.from_spec(kind)
+    return None
+
+
+def read_flags(options: TrainOptions, user_captioner: UserCaptioner | None) -> Flags:
+    """Returns the settings that the options give. Where two give the same setting, the later one here wins.
+
+    `user_captioner` is the result of `captioner_in_model_option`.
+    """
+    # Beside `--from`, a class only says which code the earlier model may run.
+    is_class = user_captioner is not None and user_captioner.instance is None
+    if options.start and options.model is not None and not is_class:
         raise SettingError("--model and --from each name the model to start from. Give one of them.")
 
     overrides = _reward_object_settings(options)
+    if user_captioner and user_captioner.instance is not None:
+        overrides += _captioner_instance_settings(user_captioner.instance)
     overrides += _python_settings(options.settings)
     overrides += options.overrides or []
-    overrides += _shorthand_flags(options)
+    overrides += _shorthand_flags(options, user_captioner)
     return Flags(overrides, [parse_added_reward(text) for text in options.more_rewards or ()])
 
 
@@ -167,6 +207,14 @@ def _reward_object_settings(options: TrainOptions) -> list[Override]:
     return overrides
 
 
+def _captioner_instance_settings(instance: Captioner) -> list[Override]:
+    """Returns the settings that a user's captioner was built with, so that the recipe records them."""
+    return [
+        (CAPTIONER_SETTINGS, instance.settings.model_dump(mode="json")),
+        (TOKENIZER, instance.vocabulary.tokenizer),
+    ]
+
+
 def _python_settings(settings: Any) -> list[Override]:
     """Converts the `settings` of a Python call: `key=value` strings, or a mapping by dotted key or by table."""
     if isinstance(settings, str):
@@ -185,7 +233,7 @@ def _python_settings(settings: Any) -> list[Override]:
     return overrides
 
 
-def _shorthand_flags(options: TrainOptions) -> list[Override]:
+def _shorthand_flags(options: TrainOptions, user_captioner: UserCaptioner | None) -> list[Override]:
     """Returns the settings that options such as `--model` and `--accumulate` stand for."""
     overrides: list[Override] = []
     if options.accumulate is not None:
@@ -199,8 +247,10 @@ def _shorthand_flags(options: TrainOptions) -> list[Override]:
     if options.start:  # A run that starts from another has no XE stage, and so no encoder to train.
         return overrides
 
-    if options.model is not None:
-        overrides.append(("model.pretrained", options.model))
+    if user_captioner:
+        overrides.append((CAPTIONER_KIND, user_captioner.name))
+    elif options.model is not None:
+        overrides.append(("model.pretrained", os.fspath(options.model)))
     if options.accumulate is not None:
         overrides.append(("xe.micro_batches", options.accumulate))
     if options.skip_xe:

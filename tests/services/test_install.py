@@ -9,7 +9,7 @@ import venv
 
 import pytest
 from packaging.requirements import Requirement
-from runs import ROOT, record, train_arguments
+from runs import ROOT, invoke, record, train_arguments
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
@@ -111,3 +111,13 @@ def test_the_client_and_the_adapters_need_no_extra_and_the_server_no_torch():
     )
     assert run(sys.executable, "-c", without("fastapi", "starlette", "redis", "filelock") + local) == "[5.0]\n"
     run(sys.executable, "-c", without() + "import capcritic.services.serve.server")
+
+
+@pytest.mark.parametrize("command", ["evaluate", "compare", "train", "serve"])
+def test_help_shows_every_option_in_full_on_a_narrow_terminal(command, monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "80")
+    invoke(command, "--help")
+    shown = capsys.readouterr().out
+    assert "--reference-separator" in shown
+    assert "Reading captions:" in shown
+    assert "<bool>" not in shown

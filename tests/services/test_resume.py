@@ -60,7 +60,7 @@ def test_ctrl_c_and_sigterm_save_the_step_and_change_nothing(scenes, finished_ru
     run = tmp_path / "run"
     for stage, how, rewards in [("xe", signal.SIGTERM, "inline"), ("rl", signal.SIGINT, "ray")]:
         status, output = stop_at(train_arguments(scenes, run, rewards=rewards), run, stage, 5, how)
-        assert (status, output.splitlines()[-1]) == (130, "Stopped. The same command goes on from here.")
+        assert (status, output.splitlines()[-1]) == (130, "Stopped. To resume, run the same command again.")
         assert "Traceback" not in output
     train(scenes, run)
     assert "Resuming RL from step" in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,11 @@ from typing import Self
 from capcritic.common.errors import SettingError
 
 _importing = RLock()
+
+
+def is_import_name(name: str) -> bool:
+    """Returns whether the name has the form `module:name`, by which a user names code of their own."""
+    return re.fullmatch(r"\w+(\.\w+)*:\w+", name) is not None
 
 
 @dataclass(frozen=True)
@@ -25,16 +31,16 @@ class ModuleSource:
     working_folder: str
 
     @classmethod
-    def find(cls, reward_name: str) -> Self:
-        """Reads the module of a reward named as `module:name`, from Python's path or the current folder."""
-        module = reward_name.partition(":")[0]
+    def find(cls, name: str, role: str = "reward") -> Self:
+        """Reads the module of `module:name`, from Python's path or the current folder. Errors call it a `role`."""
+        module = name.partition(":")[0]
         working_folder = str(Path.cwd())
         _append_to_python_path(working_folder)
 
         spec = None if module == "__main__" else importlib.util.find_spec(module)
         if spec is None or spec.origin is None or not spec.origin.endswith(".py"):
             raise SettingError(
-                f"The reward {reward_name} needs a file {module.replace('.', '/')}.py, in the current folder or on "
+                f"The {role} {name} needs a file {module.replace('.', '/')}.py, in the current folder or on "
                 "Python's path. Or in Python, give the object itself."
             )
         return cls(module, Path(spec.origin).read_bytes(), spec.origin, spec.parent, working_folder)
