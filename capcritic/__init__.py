@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from capcritic.common.settings import Settings
     from capcritic.embedder.serving.models import Model
     from capcritic.learner.inference import PhotoCaptioner
-    from capcritic.learner.policies.captioner import Captioner as Captioner
+    from capcritic.learner.policies.user_base import Captioner as Captioner
     from capcritic.learner.policies.vocabulary import Vocabulary as Vocabulary
     from capcritic.learner.user_captioner import CaptionerSpec
     from capcritic.reward_server.evaluation.bootstrap import Comparison
@@ -56,7 +56,7 @@ __version__: str
 _MODULES = {
     "Accumulator": "accumulator",
     "Batch": "reward_server.rewards.batch",
-    "Captioner": "learner.policies.captioner",
+    "Captioner": "learner.policies.user_base",
     "Excerpt": "common.explanations",
     "Explanation": "common.explanations",
     "Model": "embedder.serving.models",

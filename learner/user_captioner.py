@@ -12,8 +12,8 @@ from typing import Any, Self
 from capcritic.common.errors import SettingError
 from capcritic.common.settings import Layer, validate_settings
 from capcritic.common.user_source import ModuleSource, digest_of_source, is_import_name
-from capcritic.learner.policies.captioner import Captioner
 from capcritic.learner.policies.checks import CaptionerCodeError, attribute_errors_to
+from capcritic.learner.policies.user_base import Captioner
 from capcritic.learner.policies.vocabulary import Vocabulary
 from capcritic.learner.settings import ModelSettings
 

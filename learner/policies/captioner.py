@@ -4,13 +4,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from copy import deepcopy
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 import torch
-from pydantic import BaseModel
 from torch import Tensor, nn
 
-from capcritic.common.settings import Settings, validate_settings
 from capcritic.learner.policies.vocabulary import Vocabulary
 
 Features = dict[str, Tensor]
@@ -55,8 +53,6 @@ class Captioner(nn.Module, ABC):
     that depends on the image or on earlier tokens must therefore be in the state, and not in attributes.
     """
 
-    Settings: ClassVar[type[BaseModel]] = Settings
-    """The settings that a user's class takes as keywords. A recipe gives their values in `model.settings`."""
     feature_kind: ClassVar[FeatureKind] = "pooled"
     """The kind of features that the captioner needs from the image encoder."""
     parallel_forward: ClassVar[bool] = False
@@ -81,15 +77,14 @@ class Captioner(nn.Module, ABC):
     feature_std: Tensor
     _policy_bias: Tensor
 
-    def __init__(self, vocabulary: Vocabulary, feature_size: int | Mapping[str, int], **settings: Any) -> None:
-        """`feature_size` is the length of one feature vector, and `settings` are values for the class's `Settings`.
+    def __init__(self, vocabulary: Vocabulary, feature_size: int | Mapping[str, int]) -> None:
+        """`feature_size` is the length of one feature vector.
 
         A captioner that reads several kinds of features gives the size of each by name, as in
         `{"grid": 768, "objects": 256}`.
         """
         super().__init__()
         self.vocabulary = vocabulary
-        self.settings: Any = validate_settings(self.Settings, settings, type(self).__name__)
 
         if isinstance(feature_size, Mapping):
             self.inputs = dict(feature_size)

@@ -246,9 +246,8 @@ class RewardService:
             name = canonical_name(requested_name)
             if name not in self.settings.rewards:
                 if not is_user_reward(name):
-                    get_built_in_reward(
-                        name
-                    )  # For a name that no reward has, this raises an error that suggests the right name.
+                    # For a name that no reward has, this raises an error that suggests the right name.
+                    get_built_in_reward(name)
                 raise RequestError(f"This server does not have {name}. Start it with --rewards cider,{name}.")
             rewards[name] = self.settings.rewards[name]
         return rewards

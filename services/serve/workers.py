@@ -132,6 +132,8 @@ def _worker_main(run_server: RunServer, listener: socket.socket, to_parent: Conn
         try:
             run_server(listener, report_ready)
         except CapcriticError as error:
+            # The parent answers with SIGTERM, which as an exception would print a traceback while this process exits.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
             to_parent.send(_StartupResult(is_ready=False, message=str(error)))
 
 

@@ -7,6 +7,7 @@ from torch import nn
 from capcritic.common.errors import SettingError
 from capcritic.embedder.pretrained import weights_digest
 from capcritic.learner.data.features import as_features
+from capcritic.learner.policies import user_base
 from capcritic.learner.policies.captioner import Captioner, Features
 from capcritic.learner.policies.checks import TRIAL_IMAGES, CaptionerCodeError, check_captioner, have_same_logits
 from capcritic.learner.policies.vocabulary import Vocabulary
@@ -22,7 +23,7 @@ def check_user_captioner(model: SavedModel, data: TrainingData) -> None:
         check_captioner(model.captioner, model.user_captioner.name, _trial_features(model, data))
 
 
-def instance_vocabulary(instance: Captioner, recipe: Recipe) -> Vocabulary:
+def instance_vocabulary(instance: user_base.Captioner, recipe: Recipe) -> Vocabulary:
     """Returns the vocabulary of a user's instance. Raises `SettingError` if a run could not use it as it is."""
     vocabulary = instance.vocabulary
     if type(vocabulary) is not Vocabulary or not vocabulary.words:

@@ -16,6 +16,7 @@ from capcritic.common.settings import Override
 from capcritic.common.tokenizer import choose_tokenizer, tokenize
 from capcritic.common.user_source import is_import_name
 from capcritic.embedder.precision import supports_int8
+from capcritic.learner.policies import user_base
 from capcritic.learner.policies.captioner import Captioner
 from capcritic.learner.policies.pretrained.families import is_chat_model
 from capcritic.learner.saved_model import SavedModel
@@ -207,7 +208,7 @@ def _reward_object_settings(options: TrainOptions) -> list[Override]:
     return overrides
 
 
-def _captioner_instance_settings(instance: Captioner) -> list[Override]:
+def _captioner_instance_settings(instance: user_base.Captioner) -> list[Override]:
     """Returns the settings that a user's captioner was built with, so that the recipe records them."""
     return [
         (CAPTIONER_SETTINGS, instance.settings.model_dump(mode="json")),

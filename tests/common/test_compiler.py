@@ -45,12 +45,12 @@ def test_kept_code_loads_without_numba_when_the_package_cannot_be_written(tmp_pa
 
 
 def test_a_change_to_a_helper_or_a_constant_in_any_file_is_compiled_again(tmp_path):
-    imports = "from capcritic.common.compiler import helper, kernel\n"
+    imports = "from capcritic.common.compiler import kernel, kernel_helper\n"
     (tmp_path / "mine.py").write_text(f"{imports}import far\n@kernel\ndef run(n): return far.step(n)")
     program = "import sys, mine; print(mine.run(10), 'numba' in sys.modules)"
     seen = []
     for size, sign in [(1, "+"), (1, "+"), (2, "+"), (2, "-")]:
-        (tmp_path / "far.py").write_text(f"{imports}SIZE = {size}\n@helper\ndef step(n): return n {sign} SIZE")
+        (tmp_path / "far.py").write_text(f"{imports}SIZE = {size}\n@kernel_helper\ndef step(n): return n {sign} SIZE")
         seen.append(subprocess.check_output([sys.executable, "-B", "-c", program], cwd=tmp_path, text=True).strip())
     assert seen == ["11 True", "11 False", "12 True", "8 True"]
 

@@ -184,7 +184,7 @@ def test_train_returns_the_run_that_the_command_makes(scenes, finished_run, tmp_
     state = torch.get_rng_state()
     run = capcritic.train(str(scenes), out=tmp_path, recipe=QUICK, backend="inline", settings={"rl": {"steps": 40}})
     assert outcome(run.path) == outcome(finished_run) and torch.equal(state, torch.get_rng_state())
-    assert run.report.is_file() and f"{run.scores['rl']['val']['cider']:.3f}" in repr(run)
+    assert run.report.is_file() and f"{100 * run.scores['rl']['val']['cider']:.1f}" in repr(run)
     photo = scenes.parent / "scene-0000.png"
     assert run.captioner.caption(photo) == capcritic.load_captioner(finished_run).caption(photo)
     with pytest.raises(SettingError, match="Did you mean 'learners'"):

@@ -118,7 +118,7 @@ def test_every_reward_that_was_trained_on_has_a_gain_and_an_interval(finished_ru
         assert found["by_model"]["rl"]["value"] == pytest.approx(logged, abs=1e-5)
         assert f"{name} trained on" in page
     (on_test,) = (line for line in repr(run).splitlines() if line.startswith("test RL"))
-    assert f"{splits['test']['metrics']['chrf']['by_model']['rl']['value']:.4f}" in on_test
+    assert f"{100 * splits['test']['metrics']['chrf']['by_model']['rl']['value']:.1f}" in on_test.split()
 
 
 def test_the_gallery_has_the_largest_changes(finished_run, scenes, tmp_path):

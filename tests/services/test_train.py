@@ -70,7 +70,7 @@ def test_each_captioner_trains_on_a_transformers_backbone(scenes, tmp_path, kind
 def test_a_finished_run_is_shown_again_and_left_alone(finished_run, own_scenes, capsys):
     before = contents(finished_run)
     train(own_scenes, finished_run)  # The data has moved, which is no change.
-    assert f"{record(finished_run)['results']['rl']['test']['cider']:.3f}" in capsys.readouterr().out
+    assert f"{100 * record(finished_run)['results']['rl']['test']['cider']:.1f}" in capsys.readouterr().out
     with pytest.raises(SettingError, match=r"(?s)a finished run.*rl\.steps: 40 -> 41"):
         train(own_scenes, finished_run, "rl.steps=41")
     assert contents(finished_run) == before
