@@ -37,7 +37,8 @@ class World:
         self.hinge = with_settings(BUILT_IN["hinge"], table, "hinge")
         self.settings, self.encoder = self.hinge.settings, self.hinge.models[0].load("cpu")
         server, plain = ModelServer(ServerPlan([self.hinge])), prepare_reference_set(TRAINING)
-        self.references = prepare_set(replace(plain.data, image_vectors=IMAGES), {"hinge": self.hinge}, server)
+        rewards = {"hinge": self.hinge, "cider": BUILT_IN["cider"]}
+        self.references = prepare_set(replace(plain.data, image_vectors=IMAGES), rewards, server)
         self.bank, self.backend = self.references.rewards["hinge"][1], inline_backend(self.references, server)
 
     def request(self, captions, **options):
