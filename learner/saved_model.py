@@ -102,6 +102,7 @@ class SavedModel:
 
         sizes = {source: known_sizes[source] for source in card.model.sources}  # The streams are built in this order.
         vocabulary = Vocabulary(card.words, card.model.tokenizer, card.trigrams)
+        captioner: Captioner
         if user_captioner:
             captioner = user_captioner.build(vocabulary, sizes["image"], card.model.settings)
         else:
