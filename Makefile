@@ -3,7 +3,8 @@ BIN := .venv/bin
 READY := .venv/.ready
 REDIS := .venv/redis
 COMPOSE := .venv/compose
-export PATH := $(PATH):$(CURDIR)/$(REDIS)/bin:$(CURDIR)/$(COMPOSE)/bin
+LLAMA := .venv/llama
+export PATH := $(PATH):$(CURDIR)/$(REDIS)/bin:$(CURDIR)/$(COMPOSE)/bin:$(CURDIR)/$(LLAMA)/bin
 CONDA := $$(command -v micromamba || command -v mamba || command -v conda)
 CONDA_CREATE := "$$conda" create --yes --quiet --override-channels --channel conda-forge
 PIP := $(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts --constraint constraints.txt
@@ -15,7 +16,7 @@ DATA =
 OUT = runs/$(if $(DATA),$(shell basename "$(DATA)" .jsonl),sample)
 ARGS =
 
-.PHONY: train serve cluster test test-system test-slow test-lowest test-pins redis compose lint bench bench-train bench-small-data bench-hacking bench-distinctive bench-sc-rank bench-fine-tuning bench-grpo comparisons soak gpu-check gpu-bench
+.PHONY: train serve cluster test test-system test-slow test-lowest test-pins redis compose llama lint bench bench-train bench-small-data bench-fact-check bench-hacking bench-distinctive bench-sc-rank bench-fine-tuning bench-grpo comparisons soak gpu-check gpu-bench
 
 train: $(READY)
 	$(BIN)/capcritic train $(if $(DATA),"$(DATA)") --out "$(OUT)" $(ARGS)
@@ -34,7 +35,7 @@ test: $(READY)-dev redis compose
 	$(PYTEST) -m "not slow and not system" $(ARGS)
 
 # Whole systems: the manual's examples, earlier releases, training over Ray, and the larger real models.
-test-system: $(READY)-dev redis compose
+test-system: $(READY)-dev redis compose llama
 	$(PYTEST) -m "system and not slow" $(ARGS)
 
 # Whole clusters, and their faults. docs/architecture.md says what these need.
@@ -58,6 +59,7 @@ test-pins: $(READY)-dev
 	  rm -rf build/pinned && $(BIN)/pip install --quiet --no-compile --target build/pinned "transformers[kernels]$$pin" && \
 	  PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=build/pinned \
 	  $(BIN)/pytest tests/embedder/test_judges.py tests/embedder/test_precision.py tests/reward_server/test_critic.py \
+	    tests/embedder/test_local_judge.py \
 	    -m "not slow" -k "not spoiled" || exit 1; \
 	done
 
@@ -74,6 +76,11 @@ redis: $(READY)
 compose: redis
 	@command -v docker-compose >/dev/null || test -x $(COMPOSE)/bin/docker-compose || \
 	if conda=$(CONDA); then $(CONDA_CREATE) --prefix "$(CURDIR)/$(COMPOSE)" docker-compose; fi
+
+# llama.cpp's server, as a real judge for the system tests.
+llama: compose
+	@command -v llama-server >/dev/null || test -x $(LLAMA)/bin/llama-server || \
+	if conda=$(CONDA); then $(CONDA_CREATE) --prefix "$(CURDIR)/$(LLAMA)" 'llama.cpp=*=cpu*'; fi
 
 lint: $(READY)-dev
 	$(BIN)/ruff check .
@@ -100,6 +107,11 @@ bench-train: $(READY)-dev
 
 bench-small-data: $(READY)
 	$(BIN)/python -m benchmarks.small_data "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-small-data"
+
+bench-fact-check: $(READY)-dev
+	$(BIN)/python -m benchmarks.fact_check.accuracy "$(or $(DATA),$(error Give DATA=path/to/flickr8k))/.." "$(OUT)-fact-check" $(ARGS)
+	$(BIN)/python -m benchmarks.fact_check.against_chair "$(DATA)/../coco-mini" "$(OUT)-fact-check"
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.fact_check.speed
 
 bench-hacking: $(READY)
 	$(BIN)/python -m benchmarks.reward_hacking "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-hacking" $(ARGS)

@@ -79,7 +79,8 @@ def write_photo_folder(folder: Path, examples: Sequence[Example], captions_per_p
 def train_arguments(run_name: str) -> list[str]:
     """Returns the arguments of `capcritic train` for one of `RUNS`, with paths relative to the output folder."""
     if run_name == "bare":
-        return ["bare-photos/", "--test", "bare-others/", "--model", MODEL, f"--set=rl.steps={BARE_RUN_STEPS}"]
+        settings = [f"--set=rl.steps={BARE_RUN_STEPS}", "--set=rl.rewards={image_match=1}"]
+        return ["bare-photos/", "--test", "bare-others/", "--model", MODEL, *settings]
 
     data = ["photos/", "--test", "others/"]
     if run_name == "smolvlm":

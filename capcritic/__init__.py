@@ -83,7 +83,7 @@ def __getattr__(name: str) -> Any:
 
 def evaluate(
     predictions: "CaptionData",
-    references: "CaptionData",
+    references: "CaptionData | None" = None,
     *,
     metrics: "RewardSpec | Iterable[RewardSpec] | None" = None,
     tokenizer: str = "auto",
@@ -106,7 +106,8 @@ def evaluate(
     `metrics` are bleu, rouge_l and cider by default. They may also be meteor, spice, or any reward, including your own.
     With `idf`, CIDEr takes its document frequencies from those references, which makes the score of a few images, or
     of one, meaningful. `images` gives the photos, and `device` is where any models run. A keyword with the name of a
-    reward gives that reward's settings, as in `hinge={"margin": 0.5}`.
+    reward gives that reward's settings, as in `hinge={"margin": 0.5}`. Leave `references` out if no metric needs them,
+    as with `fact_check`.
     """
     evaluator = _make_evaluator(
         metrics, tokenizer=tokenizer, split=split, idf=idf, skip_unknown=skip_unknown, **options
@@ -120,7 +121,7 @@ def evaluate(
 def compare(
     a: "CaptionData",
     b: "CaptionData",
-    references: "CaptionData",
+    references: "CaptionData | None" = None,
     *,
     resamples: int = 1000,
     seed: int = 0,

@@ -27,7 +27,7 @@ class Example:
     captions: tuple[str, ...]
     split: Split | None
     is_photo_only: bool = False
-    """Whether the image comes from a folder that has only photos, and so is not meant to have captions."""
+    """Whether the image comes from data that has only photos, and so is not meant to have captions."""
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """The image's values of the columns that rewards ask for. They play no part in equality or hashing."""
 

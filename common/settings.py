@@ -41,7 +41,8 @@ def validate_settings(settings_class: type[ModelT], layer: Mapping[str, Any], so
         return settings_class.model_validate(layer, extra="forbid")
     except ValidationError as error:
         lines = [_explain_error(settings_class, details) for details in error.errors()]
-        raise SettingError(f"Wrong settings in {source}:{format_indented_list(lines)}") from error
+        # pydantic's own error repeats each value, which may be a key that was put in the wrong place.
+        raise SettingError(f"Wrong settings in {source}:{format_indented_list(lines)}") from None
 
 
 def with_overrides_applied(base: Layer, overrides: Iterable[Override]) -> Layer:

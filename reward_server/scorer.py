@@ -119,6 +119,11 @@ class Scorer:
         """The names of the columns of the data that the rewards ask for. The prompt is the column `prompt`."""
         return column_names_in_needs(self._needs)
 
+    @property
+    def needs_an_image(self) -> bool:
+        """Whether any of the rewards needs the references or the photo of a caption's image."""
+        return not {"references", "corpus", "photo"}.isdisjoint(self._needs)
+
     @cached_property
     def _needs(self) -> list[str]:
         needs: list[str] = []
@@ -136,8 +141,8 @@ class Scorer:
             image_ids: The id of each caption's image in the scorer's references.
             references: The references of each caption, to be used in place of the scorer's.
             images: Each caption's photo, as a path, a file's bytes or a PIL image.
-            prompts: The prompt that each caption answers, for a reward of your own that asks for it.
-            columns: A dict of further lists by name, for a reward of your own that asks for them.
+            prompts: The prompt that each caption answers, for a reward that asks for it.
+            columns: A dict of further lists by name, for a reward that asks for them, such as `caption_qa`.
             ended: False for each caption that was cut off at the length limit. If you pass this, the end of a caption
                 is scored as one more word.
         """

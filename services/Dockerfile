@@ -10,7 +10,7 @@ WORKDIR /source
 COPY pyproject.toml constraints.txt ./
 ARG TORCH_BUILD=cpu
 RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
-e = p['optional-dependencies']; print(*p['dependencies'], *e['serve'], *e['train'], sep='\n')" > requirements.txt \
+e = p['optional-dependencies']; print(*p['dependencies'], *e['serve'], *e['train'], *e['judge'], sep='\n')" > requirements.txt \
     && grep '^torch==' constraints.txt > torch.txt \
     && pip install --no-deps --index-url "https://download.pytorch.org/whl/${TORCH_BUILD}" --requirement torch.txt \
     && pip install --constraint constraints.txt --requirement requirements.txt

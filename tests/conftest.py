@@ -7,6 +7,7 @@ from captions import write_references
 from hypothesis import settings
 from runs import ROOT, train
 from servers import Redis, Service
+from tiny_chat import save_chat_model
 from tiny_judges import save_classifier, save_two_towers
 from tiny_text import save_text_encoder
 
@@ -108,3 +109,10 @@ def judges(text_encoder, tmp_path_factory):
         "critic": {"encoder": text_encoder, "classifier": classifier},
         "image_match": {"model": two_towers},
     }
+
+
+@pytest.fixture(scope="session")
+def tiny_fact_check(judges, tmp_path_factory):
+    """The settings that give `fact_check` tiny local models, under that reward's name."""
+    chat_model = save_chat_model(tmp_path_factory.mktemp("judge"), "smolvlm")
+    return {"fact_check": {"model": str(chat_model), "matcher": judges["image_match"]["model"]}}

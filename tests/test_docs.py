@@ -23,7 +23,14 @@ from capcritic.common.readers.examples import read_examples
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 _GUIDES_WITH_EXACT_OUTPUT = (ROOT / "docs/guides/score-a-system.md", ROOT / "docs/guides/reward-my-own-trainer.md")
-_NEEDS_MORE = ("# Needs Docker.", "# Needs a GPU.", "# Needs several machines.", "# Takes hours.")
+_NEEDS_MORE = (
+    "# Needs Docker.",
+    "# Needs a GPU.",
+    "# Needs several machines.",
+    "# Takes hours.",
+    "# Needs your own files.",
+    "# Needs a judge's server.",
+)
 _RUN_ELSEWHERE = "## One reference, or another language"  # By tests/services/test_other_language.py.
 _SHELL = """
 set -e

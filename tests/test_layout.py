@@ -48,6 +48,10 @@ def test_common_needs_no_extra_but_for_its_ray_pools():
         "meteor",
         "bertscore",
         "clipscore",
+        "fact_check",
+        "rubric",
+        "caption_qa",
+        "chair",
     ],
 )
 def test_only_the_registry_imports_a_reward(reward):

@@ -64,6 +64,7 @@ class _Call:
     deadline: Deadline
     """The end of the timeout, or the calling thread's deadline if that comes first."""
     preferred_index: int | None
+    may_hedge: bool
     attempts: dict[Future[Any], _Attempt] = field(default_factory=dict)
     """The attempts that are in flight, keyed by the futures of their answers."""
     actor_deaths: int = 0
@@ -86,17 +87,24 @@ class Dispatcher:
         self._queue_depth = Gauge("capcritic_queue_depth", "Calls that wait for an actor or are in one.", ("pool",))
         self._queue_depth.set_default_tags({"pool": pool.title})
 
-    def map(self, method: str, calls: Sequence[tuple[Any, ...]], seconds: float, sticky: bool = False) -> list[Any]:
+    def map(
+        self,
+        method: str,
+        calls: Sequence[tuple[Any, ...]],
+        seconds: float,
+        sticky: bool = False,
+        may_hedge: bool = True,
+    ) -> list[Any]:
         """Calls `method` once for each tuple of arguments, concurrently, and returns the results in order.
 
         Each call times out after `seconds`. If `sticky` is true, call number `n` goes to actor number `n` whenever
-        that actor has capacity.
+        that actor has capacity. Turn `may_hedge` off for a call that costs money, so that it never runs twice at once.
         """
         with self._count_as_pending(len(calls)):
             jobs = []
             for index, arguments in enumerate(calls):
                 preferred_index = index if sticky else None
-                jobs.append(partial(self._call, method, arguments, seconds, preferred_index))
+                jobs.append(partial(self._call, method, arguments, seconds, preferred_index, may_hedge))
 
             # The first job runs in this thread. The other jobs get a copy of its context, which holds the deadline.
             first_job, *other_jobs = jobs
@@ -139,7 +147,12 @@ class Dispatcher:
                 self._queue_depth.set(self._pending_calls)
 
     def _call(
-        self, method: str, arguments: tuple[Any, ...], timeout_seconds: float, preferred_index: int | None
+        self,
+        method: str,
+        arguments: tuple[Any, ...],
+        timeout_seconds: float,
+        preferred_index: int | None,
+        may_hedge: bool,
     ) -> Any:
         """Makes one call, and retries or hedges it until it has an answer or its deadline passes."""
         allowed_seconds = min(timeout_seconds, seconds_left())
@@ -151,6 +164,7 @@ class Dispatcher:
             timeout_seconds=timeout_seconds,
             deadline=Deadline(allowed_seconds),
             preferred_index=preferred_index,
+            may_hedge=may_hedge,
         )
 
         while True:
@@ -172,7 +186,7 @@ class Dispatcher:
         """Sends the call if no attempt is in flight, or hedges it if its only attempt is slow."""
         isolated = call.actor_deaths >= ISOLATE_AFTER_DEATHS
         slow_members = call.members_slower_than(HEDGE_AFTER_FRACTION)
-        should_hedge = len(call.attempts) == 1 and bool(slow_members) and not isolated
+        should_hedge = call.may_hedge and len(call.attempts) == 1 and bool(slow_members) and not isolated
         if call.attempts and not should_hedge:
             return
 

@@ -1,6 +1,7 @@
 """Reads training data: captions with their photos and splits."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -15,22 +16,30 @@ from capcritic.common.readers.locating import locate_photos, unpack_photos
 from capcritic.common.readers.merging import MergedImages, assign_image_ids, merge_records
 from capcritic.common.readers.mixed_rows import require_no_mixed_rows
 from capcritic.common.readers.options import DEFAULT_READ_OPTIONS, ReadOptions, format_option
-from capcritic.common.readers.roles import format_column_examples
+from capcritic.common.readers.roles import format_column_examples, may_have_captions
 from capcritic.common.readers.rows import SPLIT_NAMES, Row, standard_split
 from capcritic.common.readers.source import CaptionSource, summarize_reference_counts
 from capcritic.common.readers.table import Table
 
 
 def read_examples(
-    path: Path, images: Path | None = None, reading: ReadOptions = DEFAULT_READ_OPTIONS, cache: Path | None = None
+    path: Path,
+    images: Path | None = None,
+    reading: ReadOptions = DEFAULT_READ_OPTIONS,
+    cache: Path | None = None,
+    in_place_of_captions: Sequence[str] = (),
 ) -> list[Example]:
     """Returns an example for each image of a caption file or folder, and prints what was read.
 
     `images` is the folder of the photos, if the captions do not say. Embedded photos are unpacked into `cache`.
+    `in_place_of_captions` names columns that a reward reads. Data that has no other text is read as photos alone.
     """
     root = path if path.is_dir() else path.parent
     parts = read_parts(path, "training", reading)
     require_named_columns([part.table for part in parts], reading)
+    is_photos_alone = bool(in_place_of_captions) and not reading.reference_columns
+    if is_photos_alone:
+        is_photos_alone = not any(may_have_captions(part.table, in_place_of_captions) for part in parts)
 
     rows: list[Row] = []
     photo_paths: list[Path] = []
@@ -39,7 +48,7 @@ def read_examples(
         if len(parts) > 1 and table.splits and not _has_standard_split(table):
             say(f"{table.source}: the split {table.splits[0]!r} is not train, val or test, and is left out.")
             continue
-        source, merged = _merge_table(table, root, reading)
+        source, merged = _merge_table(table, root, reading, is_photos_alone)
         _report_part(source, merged)
         rows += merged.rows
         photo_paths += _find_photo_paths(merged.rows, file, root, images, cache)
@@ -52,7 +61,14 @@ def read_examples(
     attach_kept_columns(merged_parts, reading.kept_columns)
     split_kinds = _classify_splits(rows, path)
     examples = [
-        Example(row.label, photo_path, tuple(row.captions), split_kinds[row.split], columns=row.columns)
+        Example(
+            row.label,
+            photo_path,
+            tuple(row.captions),
+            split_kinds[row.split],
+            is_photo_only=is_photos_alone,
+            columns=row.columns,
+        )
         for row, photo_path in zip(rows, photo_paths, strict=True)
     ]
 
@@ -64,8 +80,10 @@ def _has_standard_split(table: Table) -> bool:
     return any(standard_split(split) for split in set(table.splits or ()) if split)
 
 
-def _merge_table(table: Table, root: Path, reading: ReadOptions) -> tuple[CaptionSource, MergedImages]:
-    source = CaptionSource.from_table(table, "training", reading)
+def _merge_table(
+    table: Table, root: Path, reading: ReadOptions, is_photos_alone: bool
+) -> tuple[CaptionSource, MergedImages]:
+    source = CaptionSource.from_table(table, "training", reading, columns=[] if is_photos_alone else None)
     if source.keys.photos is None and source.keys.candidates[0].kind is KeyKind.POSITION:
         raise DataError(
             f"{table.source} does not say which photo a caption is of. It has:"
@@ -79,6 +97,10 @@ def _merge_table(table: Table, root: Path, reading: ReadOptions) -> tuple[Captio
 
 
 def _report_part(source: CaptionSource, merged: MergedImages) -> None:
+    if not source.columns:
+        say(f"{source.name} has {len(merged.rows):,} photos and no captions.")
+        return
+
     counts = summarize_reference_counts([row.captions for row in merged.rows])
     say_with_warnings(f"Read {source.describe(merged.id_key)}: {counts}.", *source.notes)
 

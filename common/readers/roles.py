@@ -75,6 +75,18 @@ def possible_prediction_columns(table: Table, taken: Sequence[str]) -> list[str]
     return names
 
 
+def may_have_captions(table: Table, other_columns: Sequence[str]) -> bool:
+    """Returns whether any column of text may hold captions, apart from `other_columns` and the fields inside them."""
+    other_names = {normalize_column_name(name.partition(".")[0]) for name in other_columns}
+    for column in find_text_columns(table):
+        if column.hint not in (NameHint.UNKNOWN, NameHint.NO_CAPTION) and "." not in column.name:
+            return True
+        is_other = normalize_column_name(column.name.partition(".")[0]) in other_names
+        if not is_other and column.hint is not NameHint.NO_CAPTION and column.holds_captions:
+            return True
+    return False
+
+
 def require_unambiguous(table: Table, names: Sequence[str], purpose: Purpose) -> None:
     """Raises `DataError` if several columns are equally likely to hold the captions.
 

@@ -59,7 +59,10 @@ class CaptionSource:
             columns = choose_caption_columns(table, purpose, reading)
 
         notes: list[str] = []
-        captions = _read_captions(table, columns, purpose, reading, notes)
+        if columns:
+            captions = _read_captions(table, columns, purpose, reading, notes)
+        else:
+            captions = [[] for _ in range(len(table))]
         return cls(
             table=table,
             columns=columns,

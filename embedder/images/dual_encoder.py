@@ -14,6 +14,7 @@ from torch.nn.functional import normalize, pad
 # In transformers 5.15, importing this class from the top of the package requires torchvision, which it does not need.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+from capcritic.embedder.images.files import limit_aspect_ratio
 from capcritic.embedder.precision import FrozenModel
 from capcritic.embedder.pretrained import load_pretrained_component, load_weights, model_fingerprint, vocabulary_digest
 from capcritic.embedder.serving.models import Vectors
@@ -22,8 +23,6 @@ _BATCH_SIZE = {"cpu": 8, "cuda": 128}
 # A model with no learned bias, such as CLIP, gets a logit of 0 at this cosine. That is roughly where its true captions
 # separate from the wrong ones.
 _ZERO_LOGIT_COSINE = 0.25
-# An image processor scales up the short side before it crops, so a thin strip would become a huge image.
-_MAX_ASPECT_RATIO = 20
 _REQUIRED_MODEL_ATTRIBUTES = ("get_image_features", "get_text_features", "logit_scale")
 _PROCESSOR_KEYS_IN_FINGERPRINT = ("size", "crop_size", "do_center_crop", "resample", "image_mean", "image_std")
 
@@ -114,7 +113,7 @@ class DualEncoder(FrozenModel):
         return self._tokenize_in_chunks(text[:cut]) + self._tokenize_in_chunks(text[cut:])
 
     def _encode_photos(self, photos: list[Image]) -> Vectors:
-        photos = [_limit_aspect_ratio(photo) for photo in photos]
+        photos = [limit_aspect_ratio(photo) for photo in photos]
         pixels = self._processor(photos, return_tensors="pt").to(self.device, self.model.dtype)
         vectors = normalize(self.model.get_image_features(**pixels).pooler_output.float())
 
@@ -132,9 +131,3 @@ class TruncatingDualEncoder(DualEncoder):
     def _tokenize_in_chunks(self, text: str) -> list[list[int]]:
         tokens = self._tokenizer(text, split_special_tokens=True, truncation=True, max_length=self._max_tokens)
         return [tokens["input_ids"]]
-
-
-def _limit_aspect_ratio(photo: Image) -> Image:
-    """Returns the photo with its long side squeezed to at most `_MAX_ASPECT_RATIO` times its short side."""
-    max_side = _MAX_ASPECT_RATIO * min(photo.size)
-    return photo.resize((min(photo.width, max_side), min(photo.height, max_side)))

@@ -25,6 +25,8 @@ _IMAGE_SUFFIXES = frozenset(
     + [suffix for suffix, mime_type in mimetypes.MimeTypes().types_map[True].items() if mime_type.startswith("image/")]
     + ".arw .cr2 .cr3 .dcm .dng .exr .hdr .j2k .jp2 .jxl .nef .orf .psd .raf .rw2 .tga".split()
 )
+# An image processor scales up the short side before it crops, so a thin strip would become a huge image.
+_MAX_ASPECT_RATIO = 20
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
@@ -48,6 +50,12 @@ def open_image(file: Path | Photo) -> Image.Image:
 
     with _open_bytes(content, name) as image:
         return upright_rgb(image)
+
+
+def limit_aspect_ratio(photo: Image.Image) -> Image.Image:
+    """Returns the photo with its long side squeezed to at most `_MAX_ASPECT_RATIO` times its short side."""
+    max_side = _MAX_ASPECT_RATIO * min(photo.size)
+    return photo.resize((min(photo.width, max_side), min(photo.height, max_side)))
 
 
 def count_pixels(photo: Photo) -> int:

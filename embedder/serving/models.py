@@ -17,9 +17,11 @@ from capcritic.common.deadline import check_deadline
 from capcritic.common.errors import needs_extra
 from capcritic.common.photos import Photo
 from capcritic.common.settings import Settings
+from capcritic.embedder.questions.question import Question
+from capcritic.embedder.serving.usage import Usage
 
-Input = str | tuple[str, ...] | Photo
-"""One input of a model: a text, a tuple of texts (such as a premise and a hypothesis), or a photo."""
+Input = str | tuple[str, ...] | Photo | Question
+"""One input of a model: a text, a tuple of texts (such as a premise and a hypothesis), a photo, or a question."""
 Vectors = NDArray[np.float32]
 """A model's outputs, with one row for each input. All rows have the same shape, unless the model `is_ragged`."""
 Precision = Literal["float32", "float16", "int8"]
@@ -112,6 +114,24 @@ class Model(Settings):
         return f"{type(self).__module__}.{self!r}"
 
 
+class RemoteModel(Model):
+    """A model that runs on someone's server, where every call may cost money.
+
+    Its client limits, retries and caches the calls. So the model server calls `encode` from many threads at once, and
+    a slow call is never hedged with a second one.
+    """
+
+    cache_share = 0
+
+    def connect(self, cache_folder: Path, replicas: int) -> Any:
+        """Returns the client, which the other methods get as `loaded`. Each of `replicas` processes has one."""
+        raise NotImplementedError
+
+    def usage(self, loaded: Any) -> Usage:
+        """Returns what the client's calls have cost so far."""
+        raise NotImplementedError
+
+
 class Models(Protocol):
     """A client of the model server. A reward gets its client as `batch.models`."""
 
@@ -145,6 +165,9 @@ class SlicedModels:
     models: Models
 
     def encode(self, model: Model, inputs: Sequence[Input], recurring: Sequence[Input] = ()) -> Vectors:
+        if isinstance(model, RemoteModel):  # Its callers do not take turns, so there is no one to make way for.
+            return self.models.encode(model, inputs, recurring)
+
         all_inputs = [*inputs, *recurring]
         slices = batches_by_weight(all_inputs, partial(slice_cost, model), model.characters_per_slice)
 
@@ -162,6 +185,8 @@ def slice_cost(model: Model, model_input: Input) -> int:
     """Returns how much of the model's `characters_per_slice` one input uses up."""
     if isinstance(model_input, Photo):
         return model.characters_per_slice // _PHOTOS_PER_SLICE
+    if isinstance(model_input, Question):
+        return len(model_input.text) + _OVERHEAD_CHARACTERS_PER_TEXT
     return len(cache_key(model_input)) + _OVERHEAD_CHARACTERS_PER_TEXT
 
 
@@ -175,7 +200,16 @@ def cache_key(model_input: Input) -> str:
         return model_input
     if isinstance(model_input, Photo):
         return f"\0{model_input.digest}"
+    if isinstance(model_input, Question):
+        return f"\0?{model_input.key}"
     return f"\0{model_input!r}"
+
+
+def shard_key(model_input: Input) -> str:
+    """Returns the key that decides which replica gets an input. Questions about one photo all go to one replica."""
+    if isinstance(model_input, Question) and (model_input.photo or model_input.context):
+        return model_input.prefix_key
+    return cache_key(model_input)
 
 
 def open_model_input(model_input: Input) -> Any:

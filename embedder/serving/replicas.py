@@ -13,15 +13,24 @@ from capcritic.common.actors.placement import Placement
 from capcritic.common.actors.pool_address import PoolAddress
 from capcritic.common.actors.pool_supervisor import PoolSupervisor
 from capcritic.common.errors import CapcriticError
-from capcritic.embedder.serving.models import Input, Model, ServerPlan, Vectors, cache_key, concatenate_outputs
+from capcritic.embedder.serving.models import (
+    Input,
+    Model,
+    RemoteModel,
+    ServerPlan,
+    Vectors,
+    concatenate_outputs,
+    shard_key,
+)
 from capcritic.embedder.serving.server import ModelServer
+from capcritic.embedder.serving.usage import Usage
 
 # This is long enough for BERT-large to start and embed a validation batch on a small CPU.
 DEADLINE_SECONDS = 1800
 _MAX_CONCURRENT_REQUESTS = 96
 _GPUS_PER_REPLICA = 0.25
 # The version of `ModelActor`'s interface. The models themselves are checked by their fingerprints.
-_PROTOCOL_VERSION = 2
+_PROTOCOL_VERSION = 3
 
 # This process has one dispatcher for each pool that it has called.
 _dispatchers: dict[PoolAddress, Dispatcher] = {}
@@ -57,6 +66,9 @@ class ModelActor:
         self._set_threads()  # OpenMP keeps a separate thread count for each calling thread.
         return self._server.encode_by_key(key, inputs, recurring)
 
+    def usage(self, key: str) -> Usage:
+        return self._server.usage(key)
+
     def _count_lookups(self, hits: int, misses: int) -> None:
         if hits:
             self._lookups.inc(hits, {"result": "hit"})
@@ -87,7 +99,7 @@ class RayModels:
 
     def encode(self, model: Model, inputs: Sequence[Input], recurring: Sequence[Input] = ()) -> Vectors:
         all_inputs = [*inputs, *recurring]
-        hashes = [zlib.crc32(cache_key(model_input).encode(errors="replace")) for model_input in all_inputs]
+        hashes = [zlib.crc32(shard_key(model_input).encode(errors="replace")) for model_input in all_inputs]
         replica_indices = np.array(hashes, np.int64) % self.replicas
 
         calls = []
@@ -97,11 +109,17 @@ class RayModels:
             first_recurring = positions.searchsorted(len(inputs))
             calls.append((model.key, shard[:first_recurring], shard[first_recurring:]))
 
-        shard_outputs = self.dispatcher.map("encode", calls, DEADLINE_SECONDS, sticky=True)
+        may_hedge = not isinstance(model, RemoteModel)
+        shard_outputs = self.dispatcher.map("encode", calls, DEADLINE_SECONDS, sticky=True, may_hedge=may_hedge)
         rows_by_replica = concatenate_outputs(shard_outputs)
         # The rows are sorted by replica. The inverse of that permutation restores the order of the inputs.
         inverse_order = replica_indices.argsort(kind="stable").argsort()
         return rows_by_replica[inverse_order]
+
+    def usage(self, model: RemoteModel) -> Usage:
+        """Returns what a remote model has cost the replicas that are running now."""
+        calls = [(model.key,)] * self.replicas
+        return sum(self.dispatcher.map("usage", calls, DEADLINE_SECONDS, sticky=True), Usage())
 
     def check(self) -> None:
         """Raises an error unless the pool answers."""

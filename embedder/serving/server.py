@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from itertools import chain
+from pathlib import Path
 from threading import Lock
 from typing import Any
 
@@ -14,10 +15,13 @@ import numpy as np
 
 from capcritic.common.batching import batches_by_weight
 from capcritic.common.errors import CapcriticError, DataError, RequestError, RewardError, SettingError, needs_extra
+from capcritic.common.files import default_cache
+from capcritic.embedder.questions.question import Question
 from capcritic.embedder.serving.memory_cache import EmbeddingCache
 from capcritic.embedder.serving.models import (
     Input,
     Model,
+    RemoteModel,
     ServerPlan,
     Vectors,
     cache_key,
@@ -25,6 +29,7 @@ from capcritic.embedder.serving.models import (
     stack_output_rows,
 )
 from capcritic.embedder.serving.shared_cache import SharedVectorCache
+from capcritic.embedder.serving.usage import Usage
 
 # These bound the memory that decoded photos take.
 _MAX_PHOTOS_PER_BATCH = 32
@@ -43,12 +48,16 @@ class ModelServer:
         for reward in plan.rewards:
             for model in reward.models:
                 models[model.key] = model
-        if models:  # Resolving the device may import torch, which is not needed otherwise.
+        # Resolving the device may import torch, which only a local model needs.
+        if not all(isinstance(model, RemoteModel) for model in models.values()):
             plan = replace(plan, device=resolve_device_name(plan.device))
 
         total_shares = sum(model.cache_share for model in models.values())
-        self._served: dict[str, _ServedModel] = {}
+        self._served: dict[str, _ServedModel | _ConnectedModel] = {}
         for key, model in models.items():
+            if isinstance(model, RemoteModel):
+                self._served[key] = _ConnectedModel(model, plan)
+                continue
             cache_mib = plan.cache_mib * model.cache_share // total_shares
             self._served[key] = _ServedModel(model, replace(plan, cache_mib=cache_mib), count_lookups)
 
@@ -63,6 +72,12 @@ class ModelServer:
         if key not in self._served:
             raise RewardError(f"A reward asked {key}, which is not among the `models` that it declares.")
         return self._served[key].encode(_Request(inputs, recurring))
+
+    def usage(self, key: str) -> Usage:
+        """Returns what the remote model with this key has cost so far."""
+        served = self._served[key]
+        assert isinstance(served, _ConnectedModel)
+        return served.usage
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles only the plan. Unpickling loads the models again, and checks their fingerprints."""
@@ -107,6 +122,41 @@ class _Request:
     output: Future[Vectors] = field(default_factory=Future)
 
 
+def _require_expected_fingerprint(model: Model, fingerprint: str, plan: ServerPlan) -> None:
+    if plan.fingerprints.get(model.key, fingerprint) != fingerprint:
+        raise RewardError(f"The {model.title} {model!r} has changed since the run began.")
+
+
+def _error_for_caller(model: Model, error: Exception) -> CapcriticError:
+    if isinstance(error, DataError):  # The bad data, such as a damaged photo, came with the request.
+        return RequestError(str(error))
+    if isinstance(error, CapcriticError):
+        return error
+    return RewardError(f"The {model.title} failed: {error!r}")
+
+
+class _ConnectedModel:
+    """The client of one remote model. Requests go straight to it, since it has its own queue and cache."""
+
+    def __init__(self, model: RemoteModel, plan: ServerPlan) -> None:
+        cache_folder = plan.shared if isinstance(plan.shared, Path) else default_cache()
+        self._model = model
+        self._client = model.connect(cache_folder, plan.replicas)
+        self.fingerprint = model.fingerprint(self._client)
+        _require_expected_fingerprint(model, self.fingerprint, plan)
+
+    @property
+    def usage(self) -> Usage:
+        return self._model.usage(self._client)
+
+    def encode(self, request: _Request) -> Vectors:
+        try:
+            rows: Any = self._model.encode(self._client, [*request.inputs, *request.recurring])
+        except Exception as error:
+            raise _error_for_caller(self._model, error) from None
+        return stack_output_rows(self._model, rows)
+
+
 class _ServedModel:
     """One loaded model with its caches.
 
@@ -122,9 +172,7 @@ class _ServedModel:
         except Exception as error:
             raise SettingError(f"{model!r} failed in `load` or `fingerprint`: {error!r}") from error
 
-        expected_fingerprint = plan.fingerprints.get(model.key, self.fingerprint)
-        if expected_fingerprint != self.fingerprint:
-            raise RewardError(f"The {model.title} {model!r} has changed since the run began.")
+        _require_expected_fingerprint(model, self.fingerprint, plan)
 
         self._model = model
         self._plan = plan
@@ -151,7 +199,7 @@ class _ServedModel:
             outputs = [self._assemble_output(request, rows) for request in requests]
         except Exception as error:  # Other threads are waiting, so every kind of error must reach a future.
             if len(requests) == 1:
-                requests[0].output.set_exception(self._error_for_caller(error))
+                requests[0].output.set_exception(_error_for_caller(self._model, error))
                 return
             # Each request is retried alone, so that one caller's damaged photo does not fail the other callers.
             for request in requests:
@@ -164,13 +212,6 @@ class _ServedModel:
     def _assemble_output(self, request: _Request, rows: Mapping[str, Vectors]) -> Vectors:
         all_inputs = chain(request.inputs, request.recurring)
         return stack_output_rows(self._model, [rows[cache_key(model_input)] for model_input in all_inputs])
-
-    def _error_for_caller(self, error: Exception) -> CapcriticError:
-        if isinstance(error, DataError):  # The bad data, such as a damaged photo, came with the request.
-            return RequestError(str(error))
-        if isinstance(error, CapcriticError):
-            return error
-        return RewardError(f"The {self._model.title} failed: {error!r}")
 
     def _look_up_or_compute(self, requests: list[_Request]) -> dict[str, Vectors]:
         """Returns the row of each distinct input by its cache key, and updates the caches.
@@ -257,9 +298,9 @@ def _by_cache_key(inputs: Iterable[Input]) -> dict[str, Input]:
 
 
 def _pixel_cost(keyed_input: tuple[str, Any]) -> int:
-    """Returns how much of `_MAX_PIXELS_PER_BATCH` an opened input uses up. A text costs 0."""
+    """Returns how much of `_MAX_PIXELS_PER_BATCH` an opened input uses up. A text or a question costs 0."""
     _, opened_input = keyed_input
-    if isinstance(opened_input, str | tuple):
+    if isinstance(opened_input, str | tuple | Question):
         return 0
     min_cost = _MAX_PIXELS_PER_BATCH // _MAX_PHOTOS_PER_BATCH
     return max(opened_input.width * opened_input.height, min_cost)

@@ -88,7 +88,8 @@ class Completion:
         """A hash that is the same for all completions of one image."""
         photo_digest = self.item.image.digest if self.item.image else None
         references = self.item.references or ()
-        return hash((self.item.image_id, photo_digest, *references))
+        key = (self.item.image_id, photo_digest, *references)
+        return hash(key if any(key) else repr(self.item.columns))
 
 
 def _is_too_long_after_extraction(text: str, reading: ReadOptions) -> bool:

@@ -141,6 +141,8 @@ class TrlReward:
         id_column = self._choose_id_column(columns)
         photos = _load_photo_column(columns) if self._scorer.looks_at_photos else None
 
+        if id_column not in columns and not self._references_column and not self._scorer.needs_an_image:
+            return self._labels_of_rows_with_columns(row_count, columns)
         if self._references_column:
             _require_column(self._references_column, columns)
         elif photos is None:
@@ -155,6 +157,17 @@ class TrlReward:
             image_id = self._read_image_id(id_cell)
             labels.append(Label.from_row(image_id, references, self._scorer.reading, photo))
         return labels
+
+    def _labels_of_rows_with_columns(self, row_count: int, columns: Mapping[str, Any]) -> list[Label | None]:
+        """Returns an empty label for each row that has a value in any column that the rewards read, or else None."""
+        if not self._scorer.needed_columns:
+            return [Label()] * row_count
+        for name in self._scorer.needed_columns:
+            if name != PROMPT:
+                _require_column(name, columns)
+        data_columns = self._select_data_columns(columns).values()
+        has_values = [any(cells[row] is not None for cells in data_columns) for row in range(row_count)]
+        return [Label() if has_value else None for has_value in has_values]
 
     def _read_image_id(self, cell: Any) -> Any:
         """Returns the image id in a cell. The cell may hold the row's photo instead, as ms-swift's `images` does."""
@@ -174,7 +187,8 @@ def _require_column(name: str, columns: Mapping[str, Any]) -> None:
     if name not in columns:
         raise RequestError(
             f"The data set has no column '{name}', only {format_name_list(list(columns))}. Name the images' ids as "
-            "image_column=, or their references as references_column=."
+            "image_column=, or their references as references_column=. "
+            "Photos are read from the column 'image' or 'images'."
         )
 
 

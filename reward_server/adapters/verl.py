@@ -14,6 +14,7 @@ from typing import Any
 from capcritic.common.errors import RequestError, SettingError
 from capcritic.reward_server.adapters.completion_scorer import CompletionScorer
 from capcritic.reward_server.adapters.completions import Completion, parse_trainer_label
+from capcritic.reward_server.labels import Label
 from capcritic.reward_server.rewards.needs import PROMPT
 
 # verl adds these keywords to the user's options when it also runs a reward model.
@@ -69,7 +70,11 @@ def compute_score_batch(
 
     completions = []
     for response, ground_truth in zip(solution_strs, ground_truths, strict=True):
-        label = parse_trainer_label(ground_truth, scorer.label_kind, scorer.reading)
+        is_blank = ground_truth is None or (isinstance(ground_truth, str) and not ground_truth)
+        if is_blank and not scorer.needs_an_image:
+            label = Label()
+        else:
+            label = parse_trainer_label(ground_truth, scorer.label_kind, scorer.reading)
         completions.append(Completion.from_text(response, label, scorer.reading))
     if scorer.needed_columns:
         _add_columns(completions, scorer.needed_columns, data_sources, extra_infos)

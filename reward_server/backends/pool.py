@@ -23,6 +23,7 @@ from capcritic.common.messages import ScoreAnswer, ScoreItem, ScoreRequest
 from capcritic.embedder.serving.models import Models
 from capcritic.embedder.serving.replicas import DEADLINE_SECONDS as MODEL_DEADLINE_SECONDS
 from capcritic.reward_server.backends.shared import find_requested_set, merge_answers
+from capcritic.reward_server.rewards.base import remote_models
 from capcritic.reward_server.rewards.registry import canonical_name
 from capcritic.reward_server.scoring.answers import SCORER_VERSION, score
 from capcritic.reward_server.scoring.prepared_set import PreparedSet
@@ -47,6 +48,8 @@ class StoredSet:
     name: str
     with_models: frozenset[str]
     """The names of the set's rewards that call the model server."""
+    with_remote_models: frozenset[str]
+    """The names of the set's rewards that call a remote judge."""
     reference: Any
     """The set's `ObjectRef`.
 
@@ -123,7 +126,8 @@ class RayRewards:
     def store(self, prepared: PreparedSet) -> StoredSet:
         """Puts a reference set in Ray's object store, and returns a handle that other processes can use too."""
         rewards_with_models = frozenset(name for name, (reward, _) in prepared.rewards.items() if reward.models)
-        return StoredSet(prepared.name, rewards_with_models, ray.put(prepared.packed()))
+        remote_rewards = frozenset(name for name, (reward, _) in prepared.rewards.items() if remote_models(reward))
+        return StoredSet(prepared.name, rewards_with_models, remote_rewards, ray.put(prepared.packed()))
 
     def add(self, stored: StoredSet) -> str:
         """Makes a stored set available to `submit`, and returns the name that requests must use for it."""
@@ -156,11 +160,13 @@ class RayRewards:
             shard_request = request.model_copy(update={"items": shard})
             calls.append((shard_request, stored, self.models, seconds_left()))
 
+        reward_names = {canonical_name(name) for name in request.rewards}
         timeout_seconds = self._deadline_seconds
-        if any(canonical_name(name) in stored.with_models for name in request.rewards):
+        if reward_names & stored.with_models:
             timeout_seconds += MODEL_DEADLINE_SECONDS
 
-        answers: list[ScoreAnswer] = self.dispatcher.map("score", calls, timeout_seconds)
+        may_hedge = not reward_names & stored.with_remote_models
+        answers: list[ScoreAnswer] = self.dispatcher.map("score", calls, timeout_seconds, may_hedge=may_hedge)
         return merge_answers(answers)
 
     def _split_among_actors(self, items: list[ScoreItem]) -> list[list[ScoreItem]]:

@@ -1,5 +1,6 @@
 """The back end that sends requests to a reward service over HTTP."""
 
+from collections.abc import Collection
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
@@ -9,14 +10,14 @@ from typing import Any
 from capcritic.common.batching import batches_by_weight, run_in_daemon_thread
 from capcritic.common.errors import RequestError
 from capcritic.common.messages import ScoreAnswer, ScoreItem, ScoreRequest
-from capcritic.common.photos import Photo
 from capcritic.common.readers.documents import table_from_pairs
 from capcritic.reward_server.backends.shared import merge_answers
 from capcritic.reward_server.http import limits
 from capcritic.reward_server.http.bodies import ServiceInfo
 from capcritic.reward_server.http.client import RewardClient
 from capcritic.reward_server.rewards.base import combine_fingerprints
-from capcritic.reward_server.rewards.registry import canonical_name, get_built_in_reward
+from capcritic.reward_server.rewards.needs import column_names_in_needs
+from capcritic.reward_server.rewards.registry import canonical_name, get_built_in_reward, has_fixed_needs
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.stored_form import with_content_name
 
@@ -43,8 +44,8 @@ class RemoteRewards:
         self._pinned_info = pinned
         self._client = RewardClient(url, deadline=wait_seconds, retries=None)
         self._request_slots = Semaphore(_MAX_CONCURRENT_REQUESTS)
-        # This holds the photos of each set that was passed to `upload`, by the set's name and then by image id.
-        self._photos_by_set: dict[str, dict[str, Photo]] = {}
+        # The sets that were passed to `upload`, by name. Their photos and columns are sent with each request.
+        self._local_sets: dict[str, CaptionSet] = {}
         # A set without references is never sent, so the service does not know these names.
         self._photo_only_sets: set[str] = set()
 
@@ -54,6 +55,12 @@ class RemoteRewards:
         if self._pinned_info is None:
             self._pinned_info = self._client.info()
         return self._pinned_info
+
+    def needs_of(self, name: str) -> Collection[str]:
+        """Returns the inputs that one of the service's rewards needs. The service is asked only if it has to be."""
+        if has_fixed_needs(name):
+            return get_built_in_reward(name).needs
+        return self.info.needs.get(canonical_name(name), ())
 
     def default_reward(self, reference_set: str | None) -> str | None:
         """Returns the service's default reward for a set, or for the service's own set if `reference_set` is None.
@@ -73,7 +80,7 @@ class RemoteRewards:
     def answer(self, request: ScoreRequest) -> ScoreAnswer:
         """Scores a request and waits for the answer. A request over the service's size limits is sent in parts."""
         info = self.info
-        request = self._attach_photos(request)
+        request = self._attach_local_inputs(request)
 
         fingerprints = [info.fingerprints.get(canonical_name(name), "") for name in request.rewards]
         pinned_fields = {
@@ -105,15 +112,15 @@ class RemoteRewards:
         """Stores a set's references on the service, and returns the name that requests must use for the set.
 
         The photos are not uploaded, because there is no bound on the total size of a training split's photos. The
-        photos stay in this process, and each request carries the photos that it needs.
+        photos and the columns stay in this process, and each request carries those that it needs.
         """
         if data.references:
-            without_photos = with_content_name(replace(data, photos=()))
+            without_photos = with_content_name(replace(data, photos=(), columns={}))
             set_name = self._get_or_create_set(without_photos, label)
         else:
             set_name = data.name
             self._photo_only_sets.add(set_name)
-        self._photos_by_set[set_name] = dict(zip(data.ids, data.photos, strict=False))
+        self._local_sets[set_name] = data
         return set_name
 
     def close(self) -> None:
@@ -123,22 +130,32 @@ class RemoteRewards:
         """Pickles only the address and the pinned information. The copy opens its own connections."""
         return RemoteRewards, (self._url, self._wait_seconds, self._pinned_info)
 
-    def _attach_photos(self, request: ScoreRequest) -> ScoreRequest:
-        """Returns the request with each item's photo, if a reward needs it.
+    def _attach_local_inputs(self, request: ScoreRequest) -> ScoreRequest:
+        """Returns the request with each item's photo and columns, as far as a reward needs them.
 
-        If the request's set was never sent to the service, the set's name and the image ids are removed too.
+        If the request's set was never sent to the service, the set's name is removed.
         """
-        photos = self._photos_by_set.get(request.reference_set or "", {})
-        sends_photos = bool(photos) and any("photo" in get_built_in_reward(name).needs for name in request.rewards)
+        data = self._local_sets.get(request.reference_set or "")
+        if data is None:
+            return request
+        needs = [need for name in request.rewards for need in self.needs_of(name)]
+        sends_photos = bool(data.photos) and "photo" in needs
+        column_names = column_names_in_needs(needs)
         service_has_set = request.reference_set not in self._photo_only_sets
-        if service_has_set and not sends_photos:
+        if service_has_set and not sends_photos and not column_names:
             return request
 
         items = []
-        for item in request.items:
-            photo = photos[item.image_id] if sends_photos else None
-            image_id = item.image_id if service_has_set else ""
-            items.append(item.model_copy(update={"image": photo, "image_id": image_id}))
+        numbers = data.image_numbers([item.image_id for item in request.items]).tolist()
+        for item, number in zip(request.items, numbers, strict=True):
+            columns = {name: data.column(name, [number] * len(item.captions)) for name in column_names}
+            inputs = {
+                "image": data.photos[number] if sends_photos else None,
+                "columns": columns or None,
+                # The service would look an id up in its own default set.
+                "image_id": item.image_id if service_has_set or not self.info.reference_set else "",
+            }
+            items.append(item.model_copy(update=inputs))
 
         set_name = request.reference_set if service_has_set else None
         return request.model_copy(update={"items": items, "reference_set": set_name})

@@ -63,13 +63,8 @@ class RemoteSource:
         return None
 
     def needs_of(self, name: str) -> Collection[str]:
-        """Returns the inputs that a reward needs.
-
-        For a reward that the service's operator wrote, only the service knows those inputs.
-        """
-        if is_user_reward(name):
-            return self._service.info.needs.get(name, ())
-        return registry.get_built_in_reward(name).needs
+        """Returns the inputs that a reward needs."""
+        return self._service.needs_of(name)
 
     def answer(self, request: ScoreRequest) -> ScoreAnswer:
         return self._service.answer(request)

@@ -11,7 +11,7 @@ from capcritic.common.errors import DataError, SettingError
 from capcritic.common.explanations import Explanation
 from capcritic.common.readers import CaptionData, read_table
 from capcritic.common.readers.options import DEFAULT_READ_OPTIONS, ReadOptions
-from capcritic.common.readers.rows import ImageId, Row
+from capcritic.common.readers.rows import ImageId
 from capcritic.common.readers.selection import tables_by_system
 from capcritic.common.readers.table import Table
 from capcritic.common.tokenizer import AUTO, choose_tokenizer, parse_tokenizer_name
@@ -45,13 +45,17 @@ from capcritic.reward_server.evaluation.signature import format_signature
 from capcritic.reward_server.evaluation.sources import is_same_source
 from capcritic.reward_server.evaluation.systems import read_and_pair_systems
 from capcritic.reward_server.rewards import calls
-from capcritic.reward_server.rewards.base import Batch, Reward, needed_columns
+from capcritic.reward_server.rewards.base import Batch, Reward, needed_columns, needs_references
 from capcritic.reward_server.rewards.language_check import require_supported_language
+from capcritic.reward_server.rewards.protocols import Explains
 from capcritic.reward_server.rewards.registry import Tables, find_rewards, metric_names
 from capcritic.reward_server.rewards.user_rewards import RewardSpec
 from capcritic.reward_server.scoring.prepared_set import PreparedSet
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.reading import Images, find_row_photos
+
+# These know what is in the photo, so they can tell an invention from a true detail that the references lack.
+PHOTO_CHECKING_METRICS = ("fact_check", "chair")
 
 
 @dataclass(frozen=True, repr=False)
@@ -107,9 +111,8 @@ class Evaluator:
         self.example = ""
         self.notes: list[str] = []
         self._prepared_sets: dict[tuple[int, ...], PreparedSet] = {}
-        self._references: object = None
-        for reward in self.rewards.values():
-            calls.require_installed(reward)
+        self._has_references = True
+        self._file_naming_photos: object = None
 
     @classmethod
     def from_metrics(
@@ -117,18 +120,24 @@ class Evaluator:
     ) -> Self:
         """Returns an evaluator whose metrics run their models in this process. `tables` has the metrics' settings."""
         rewards = find_rewards(metric_names(metrics), tables, "metric")
+        for reward in rewards.values():
+            calls.require_installed(reward)
         server = ModelServer(ServerPlan(list(rewards.values()), device))
         fingerprints = {name: calls.fingerprint(reward, server.plan.fingerprints) for name, reward in rewards.items()}
         return cls(rewards, server, fingerprints, metrics_were_named=metrics is not None, **options)
 
     def pair(
-        self, systems: Sequence[CaptionData], references: CaptionData, columns: Sequence[str] = ()
+        self, systems: Sequence[CaptionData], references: CaptionData | None, columns: Sequence[str] = ()
     ) -> list[list[Pair]]:
         """Reads each system's predictions, and returns them paired with their references.
 
-        `columns` names each system's column of predictions, if the systems use different columns.
+        `columns` names each system's column of predictions, if the systems use different columns. `references`
+        may be None if no metric needs any.
         """
-        self._references = references
+        self._has_references = references is not None
+        if references is None:
+            self._require_no_references_needed()
+        self._file_naming_photos = systems[0] if references is None else references
         # The cache is keyed by the identity of reference rows, and the rows are about to be read again.
         self._prepared_sets = {}
 
@@ -192,23 +201,26 @@ class Evaluator:
         """
         cache_key = tuple(id(pair.references) for pair in pairs)
         if cache_key not in self._prepared_sets:
-            self._prepared_sets[cache_key] = self._prepare_references([pair.references for pair in pairs])
+            self._prepared_sets[cache_key] = self._prepare_references(pairs)
         return self._prepared_sets[cache_key]
 
-    def explain(self, pairs: Sequence[Pair], indices: Sequence[int]) -> list[Explanation] | None:
-        """Returns an explanation for the prediction at each of `indices`, or None if no metric gives any.
+    @property
+    def explaining_metric(self) -> str | None:
+        """The name of the metric whose explanations a page shows, or None if no metric explains its scores."""
+        names = [name for name, reward in self.rewards.items() if isinstance(reward, Explains)]
+        for name in PHOTO_CHECKING_METRICS:
+            if name in names:
+                return name
+        return next((name for name in reversed(names) if "references" in self.rewards[name].needs), None)
 
-        They come from the last metric that can tell which words the references do not support.
-        """
+    def explain(self, pairs: Sequence[Pair], indices: Sequence[int]) -> list[Explanation] | None:
+        """Returns `explaining_metric`'s explanation of the prediction at each of `indices`, or None without one."""
         prepared = self.prepared_references(pairs)
+        if self.explaining_metric is None:
+            return None
         batch = make_metric_batch([pairs[index].candidate for index in indices], prepared.data, self.models, indices)
-        for reward, state in reversed(list(prepared.rewards.values())):
-            if "references" not in reward.needs:
-                continue
-            explanations = calls.explain(reward, batch, state)
-            if explanations:
-                return explanations
-        return None
+        reward, state = prepared.rewards[self.explaining_metric]
+        return calls.explain(reward, batch, state)
 
     def signature(self, pairs: Sequence[Pair]) -> str:
         """Returns the line that identifies the settings and references that these pairs' scores depend on."""
@@ -230,24 +242,37 @@ class Evaluator:
             return None
         return load_idf_corpus(self.idf, self.reading, self.tokenizer)
 
-    def _prepare_references(self, rows: Sequence[Row]) -> PreparedSet:
-        require_references(rows)
-        references = [row.captions for row in rows]
-        self.tokenizer = choose_tokenizer(chain.from_iterable(references), self.tokenizer)
+    def _require_no_references_needed(self) -> None:
+        names = [metric_key(name, self.rewards) for name, reward in self.rewards.items() if needs_references(reward)]
+        if names:
+            raise SettingError(
+                f"No references are given, and these metrics need them: {', '.join(names)}. Give the references after "
+                "the predictions, or name only metrics that need none, as in --metrics fact_check --images DIR."
+            )
 
-        if self.idf is None and have_identical_references(references):
-            cause = "one image" if len(rows) == 1 else "images that all have the same references"
-            self._drop_metrics_needing_corpus(cause)
-        require_supported_language(self.rewards.values(), references)
+    def _prepare_references(self, pairs: Sequence[Pair]) -> PreparedSet:
+        rows = [pair.references for pair in pairs]
+        references = []
+        if self._has_references:
+            require_references(rows)
+            references = [row.captions for row in rows]
+            if self.idf is None and have_identical_references(references):
+                cause = "one image" if len(rows) == 1 else "images that all have the same references"
+                self._drop_metrics_needing_corpus(cause)
+            require_supported_language(self.rewards.values(), references)
+
+        texts = chain.from_iterable(references) if references else (pair.candidate for pair in pairs)
+        self.tokenizer = choose_tokenizer(texts, self.tokenizer)
 
         needs_photos = self.images or rewards_needing("photo", self.rewards)
-        photos = find_row_photos(rows, self._references, self.images) if needs_photos else ()
+        photos = find_row_photos(rows, self._file_naming_photos, self.images) if needs_photos else ()
         image_ids = [str(row.label) for row in rows]
         columns = column_values(rows, needed_columns(self.rewards.values()), self.stored_columns)
         data = CaptionSet(image_ids, references, photos, self.tokenizer, columns=columns)
 
-        require_words_in_references(data, rows)
-        add_new_notes(self.notes, wordless_reference_warnings(data, rows))
+        if references:
+            require_words_in_references(data, rows)
+            add_new_notes(self.notes, wordless_reference_warnings(data, rows))
         return prepare_metrics(self.rewards, data, self._idf_corpus, self.models)
 
     def _drop_metrics_needing_corpus(self, cause: str) -> None:

@@ -1,7 +1,7 @@
 """Uses a reward as a metric. Corpus, image and bootstrap scores all come from one row of statistics per image."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 from capcritic.embedder.serving.models import Models
 from capcritic.embedder.serving.server import NO_MODELS
 from capcritic.reward_server.rewards import calls
-from capcritic.reward_server.rewards.base import FloatArray, Reward
+from capcritic.reward_server.rewards.base import FloatArray, Reward, ratio_of_counts
 from capcritic.reward_server.rewards.batch import Batch
 from capcritic.reward_server.rewards.protocols import SummedReward
-from capcritic.reward_server.rewards.traits import reward_title
+from capcritic.reward_server.rewards.traits import get_traits, reward_title
 from capcritic.reward_server.scoring.prepared_set import PreparedReward
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
@@ -26,6 +26,7 @@ class MetricMeasurement:
     """A row for each image. The sum of any images' rows is the row of those images as a corpus."""
     score: Callable[[FloatArray], FloatArray]
     """The function that returns a score for each row of statistics."""
+    lower_is_better: bool = False
 
     def corpus_score(self) -> float:
         corpus_row = self.statistics.sum(axis=0, keepdims=True)
@@ -68,8 +69,13 @@ def measure(batch: Batch, rewards: Mapping[str, PreparedReward]) -> dict[str, Me
         scores = calls.score(reward, batch, state)
         if statistics is None:
             measured[name] = mean_measurement(scores.values)
-        for part, values in scores.parts.items():
-            measured[f"{name}.{part}"] = mean_measurement(values)
+
+        parts = {part: mean_measurement(values) for part, values in scores.parts.items()}
+        for part, ratios in calls.part_ratios(reward, batch, state).items():
+            parts[part] = MetricMeasurement(ratios, ratio_of_counts)
+        for part, measurement in parts.items():
+            lower_is_better = part in get_traits(reward).lower_is_better
+            measured[f"{name}.{part}"] = replace(measurement, lower_is_better=lower_is_better)
     return measured
 
 
@@ -92,8 +98,4 @@ def rewards_needing(need: str, rewards: Mapping[str, Reward]) -> dict[str, Rewar
 def mean_measurement(values: ArrayLike) -> MetricMeasurement:
     """Returns the measurement whose corpus score is the mean of these numbers, one for each image."""
     sums_and_counts = np.column_stack([values, np.ones_like(values)])
-    return MetricMeasurement(sums_and_counts, _sum_over_count)
-
-
-def _sum_over_count(rows: FloatArray) -> FloatArray:
-    return rows[:, 0] / rows[:, 1]
+    return MetricMeasurement(sums_and_counts, ratio_of_counts)

@@ -47,7 +47,7 @@ def format_signature(
 
     data = prepared.data
     fields["images"] = len(data.ids)
-    fields["refs"] = _digest_references(data)
+    fields["refs"] = _digest_references(data) if data.references else "none"
     if data.photos:
         fields["photos"] = _digest_groups([photo.digest] for photo in data.photos)
     return "|".join(f"{name}:{value}" for name, value in fields.items())

@@ -13,7 +13,7 @@ from capcritic.common.errors import DataError, SettingError
 from capcritic.common.readers import CaptionData, read_table, require_named_columns
 from capcritic.common.readers.collated import require_not_transposed
 from capcritic.common.readers.exports import add_caption_path_columns
-from capcritic.common.readers.options import ReadOptions
+from capcritic.common.readers.options import ReadOptions, format_option
 from capcritic.common.readers.roles import choose_prediction_and_reference_columns, possible_prediction_columns
 from capcritic.common.readers.source import CaptionSource
 from capcritic.common.readers.table import Table
@@ -71,6 +71,37 @@ def read_sources(
         if is_same_input:
             _require_both_sides(source, reference_source)
     return sources, reference_source
+
+
+def read_sources_without_references(
+    systems: Sequence[CaptionData], system_readings: Sequence[ReadOptions]
+) -> tuple[list[CaptionSource], CaptionSource]:
+    """Returns a source for each system, and a source without captions that stands in for the references.
+
+    That stand-in has the first system's images, with their photos and other columns.
+    """
+    tables = []
+    for system, reading in zip(systems, system_readings, strict=True):
+        tables.append(read_table(system, "predictions", "predictions", reading))
+    require_named_columns(tables, system_readings[0])
+
+    sources = []
+    for table, reading in zip(tables, system_readings, strict=True):
+        source = CaptionSource.from_table(table, "predictions", reading)
+        _require_captions_apart_from_kept_columns(source)
+        sources.append(source)
+    no_captions: list[list[str]] = [[] for _ in sources[0].captions]
+    return sources, replace(sources[0], captions=no_captions, notes=[])
+
+
+def _require_captions_apart_from_kept_columns(source: CaptionSource) -> None:
+    """Raises `DataError` if the predictions were guessed to be a column that a metric reads, such as `objects`."""
+    kept_columns = {source.table.find(name) for name in source.reading.kept_columns}
+    if not source.reading.prediction_column and kept_columns.intersection(source.columns):
+        raise DataError(
+            f"{source.name} has no column of captions besides {source.columns[0]!r}, which a metric reads. "
+            f"Name the captions' column with {format_option('prediction-column')}."
+        )
 
 
 def is_same_source(first: CaptionData, second: CaptionData) -> bool:

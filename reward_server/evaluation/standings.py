@@ -35,7 +35,7 @@ class Cell:
     interval: tuple[float, float]
     """The 95% confidence interval of the score."""
     is_best: bool
-    """Whether no other system scores higher. It is False if there is only one system."""
+    """Whether no other system scores better. It is False if there is only one system."""
     against_first: Difference | None = None
     """The test of this system against the first, or None for the first system itself."""
     corrected_p: float | None = None
@@ -63,6 +63,12 @@ class Standings:
         """The metrics' keys, in the order of the columns."""
         first_row = next(iter(self.rows.values()))
         return list(first_row)
+
+    @property
+    def fault_keys(self) -> list[str]:
+        """The keys of the metrics that count faults, on which a lower score is better."""
+        first_system = next(iter(self.measured.values()))
+        return [key for key, measurement in first_system.items() if measurement.lower_is_better]
 
     @property
     def images(self) -> int:
@@ -173,7 +179,8 @@ def _build_rows(
 def _build_column(measurements: Sequence[MetricMeasurement], resampled_scores: Sequence[FloatArray]) -> list[Cell]:
     """Returns one metric's cell for each system."""
     scores = [measurement.corpus_score() for measurement in measurements]
-    best_score = max(scores) if len(scores) > 1 else None
+    choose_best = min if measurements[0].lower_is_better else max
+    best_score = choose_best(scores) if len(scores) > 1 else None
 
     tests = []
     for system in range(1, len(measurements)):

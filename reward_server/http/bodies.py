@@ -70,7 +70,7 @@ class LimitedRequest(_RequestWithRewardOptions, extra="forbid", title="ScoreRequ
     rewards: dict[Name, _Weight] = Field(default_factory=lambda: {"cider": 1.0}, min_length=1, max_length=16)
     """The weight of each reward, by name.
 
-    The default is `cider`, or `critic` if the references are long, or `image_match` for a set without references.
+    The default is `cider`, or `critic` if the references are long, or `fact_check` for a set without references.
     """
 
 

@@ -25,8 +25,8 @@ from capcritic.reward_server.http.work_queues import WorkQueues
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.default import default_reward
 from capcritic.reward_server.rewards.language_check import require_supported_language
+from capcritic.reward_server.rewards.registry import has_fixed_needs
 from capcritic.reward_server.rewards.traits import shares_state
-from capcritic.reward_server.rewards.user_rewards import is_user_reward
 from capcritic.reward_server.scoring.prepared_set import PreparedSet, prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
 from capcritic.reward_server.sets.store import SetStore
@@ -78,11 +78,11 @@ class ServiceSettings:
 
     @cached_property
     def quick_rewards(self) -> dict[str, Reward]:
-        """The built-in rewards that run no model. Every set is prepared for these rewards when it is loaded.
+        """The built-in rewards that only compare texts. Every set is prepared for these rewards when it is loaded.
 
         All other rewards are called slow rewards. A set is prepared for a slow reward when a request first asks for it.
         """
-        return {name: reward for name, reward in self.rewards.items() if not (reward.models or is_user_reward(name))}
+        return {name: reward for name, reward in self.rewards.items() if has_fixed_needs(name) and not reward.models}
 
 
 @dataclass(frozen=True)

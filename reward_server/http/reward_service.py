@@ -224,6 +224,8 @@ class RewardService:
         request_references = []
         if loaded.data.ids:
             name = loaded.default_reward
+            if not loaded.references and name not in self.settings.rewards and "image_match" in self.settings.rewards:
+                name = "image_match"  # The operator has chosen this one for photos.
         else:
             request_references = [item.references for item in request.items if item.references]
             name = default_reward(request_references) if request_references else DEFAULT_FOR_SHORT_REFERENCES

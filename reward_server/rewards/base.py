@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel
 
 from capcritic.common.settings import Settings, validate_settings
-from capcritic.embedder.serving.models import Model, Models
+from capcritic.embedder.serving.models import Model, Models, RemoteModel
 from capcritic.reward_server.rewards.batch import Batch
 from capcritic.reward_server.rewards.needs import column_names_in_needs
 from capcritic.reward_server.sets.caption_set import CaptionSet
@@ -118,6 +118,12 @@ def combine_fingerprints(fingerprints: Iterable[str]) -> str:
     return hashlib.sha256(repr(distinct).encode()).hexdigest()
 
 
+def ratio_of_counts(rows: FloatArray) -> FloatArray:
+    """Divides the numerator of each row by its denominator. A row with nothing to count gives 0."""
+    numerators, denominators = rows.T
+    return np.divide(numerators, denominators, out=np.zeros(len(rows)), where=denominators != 0)
+
+
 def get_user_code(reward: Reward) -> UserCode | None:
     """Returns where a user's reward came from, or None for a built-in reward."""
     return reward._user_code
@@ -125,6 +131,11 @@ def get_user_code(reward: Reward) -> UserCode | None:
 
 def needs_references(reward: Reward) -> bool:
     return "references" in reward.needs or "corpus" in reward.needs
+
+
+def remote_models(reward: Reward) -> list[RemoteModel]:
+    """Returns those of the reward's models that run on someone's server."""
+    return [model for model in reward.models if isinstance(model, RemoteModel)]
 
 
 def needed_columns(rewards: Iterable[Reward]) -> list[str]:

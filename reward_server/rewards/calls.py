@@ -23,8 +23,9 @@ from capcritic.reward_server.sets.caption_set import CaptionSet
 
 # These files only pass a call on, so their lines would be noise in a reward's traceback.
 _FILES_LEFT_OUT_OF_TRACEBACKS = frozenset(
-    str(Path(__file__).with_name(f"{module}.py")) for module in ("awaiting", "calls", "functions", "user_rewards")
-) | {user_source.__file__}
+    [str(Path(__file__).with_name(f"{module}.py")) for module in ("calls", "functions", "user_rewards")]
+    + [str(Path(user_source.__file__).with_name(f"{module}.py")) for module in ("awaiting", "user_source")]
+)
 
 
 @contextmanager
@@ -64,7 +65,7 @@ def wait_if_async(result: Any) -> Any:
     if not inspect.isawaitable(result):
         return result
     # asyncio takes long to import, and few rewards need it.
-    from capcritic.reward_server.rewards.awaiting import wait_for
+    from capcritic.common.awaiting import wait_for
 
     return wait_for(result)
 
@@ -81,6 +82,20 @@ def from_statistics(reward: Any, rows: FloatArray) -> FloatArray:
     """Returns a corpus metric's score for each row of statistics."""
     with attribute_errors_to(_name(reward)):
         return results.check_corpus_scores(_name(reward), reward.from_statistics(rows), len(rows))
+
+
+def part_ratios(reward: Reward, batch: Batch, state: Any) -> dict[str, FloatArray]:
+    """Returns the numerators and denominators of those of the reward's parts that are pooled over a corpus."""
+    if not isinstance(reward, protocols.PoolsParts):
+        return {}
+    name = _name(reward)
+    with attribute_errors_to(name):
+        ratios = {}
+        for part, rows in reward.part_ratios(batch, state).items():
+            ratios[part] = results.check_statistics(f"{name}.{part}", rows, len(batch.captions))
+            if ratios[part].shape[1] != 2:
+                raise RewardCodeError(f"The part_ratios of {name} must have a numerator and a denominator in each row.")
+        return ratios
 
 
 def explain(reward: Reward, batch: Batch, state: Any) -> list[Explanation] | None:

@@ -11,7 +11,7 @@ DEFAULT_FOR_SHORT_REFERENCES = "cider"
 """The default reward for short references, and for references that are not in English."""
 DEFAULT_FOR_LONG_REFERENCES = "critic"
 """The default reward for long English references."""
-DEFAULT_WITHOUT_REFERENCES = "image_match"
+DEFAULT_WITHOUT_REFERENCES = "fact_check"
 """The default reward when there are no references."""
 
 # References count as long above this median length. CIDEr-D suits them badly, because its Gaussian length penalty has a
@@ -24,7 +24,9 @@ _ANNOUNCEMENTS = {
         "would pay for their length and phrasing, and not for what is true. "
         f"To keep {DEFAULT_FOR_SHORT_REFERENCES}, name it."
     ),
-    DEFAULT_WITHOUT_REFERENCES: f"With no captions, the reward is {DEFAULT_WITHOUT_REFERENCES}.",
+    DEFAULT_WITHOUT_REFERENCES: (
+        f"With no captions, the reward is {DEFAULT_WITHOUT_REFERENCES}, which checks each claim against the photo."
+    ),
 }
 _MAX_SAMPLED_IMAGES = 2000
 # These words make up about a third of the words in an English description, and under a tenth in other languages.

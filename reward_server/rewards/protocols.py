@@ -28,6 +28,14 @@ class CorpusMetric(Protocol):
 
 
 @runtime_checkable
+class PoolsParts(Protocol):
+    """A metric with parts that are rates, whose corpus score pools all captions' counts and is not a mean."""
+
+    def part_ratios(self, batch: Batch, state: Any) -> Mapping[str, ArrayLike]:
+        """Returns a row of a numerator and a denominator for each caption, by the part's name."""
+
+
+@runtime_checkable
 class Explains(Protocol):
     """A reward that can say what is wrong with a caption."""
 

@@ -10,10 +10,13 @@ from capcritic.common.errors import SettingError, suggest
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.bertscore import BertScore
 from capcritic.reward_server.rewards.bleu import Bleu
+from capcritic.reward_server.rewards.caption_qa import CaptionQa
+from capcritic.reward_server.rewards.chair.reward import Chair
 from capcritic.reward_server.rewards.chrf import Chrf
 from capcritic.reward_server.rewards.cider import Cider
 from capcritic.reward_server.rewards.clipscore import ClipScore, RefClipScore
 from capcritic.reward_server.rewards.critic.rewards import Critic, Entailment, SoftMatch
+from capcritic.reward_server.rewards.fact_check.reward import FactCheck
 from capcritic.reward_server.rewards.hinge.reward import Hinge
 from capcritic.reward_server.rewards.image_match import ImageMatch
 from capcritic.reward_server.rewards.meteor.reward import Meteor
@@ -21,6 +24,7 @@ from capcritic.reward_server.rewards.penalties import EndingPenalty, RepetitionP
 from capcritic.reward_server.rewards.protocols import HasSetSettings
 from capcritic.reward_server.rewards.request_options import TRAINING_COVERAGE_WEIGHT, RequestOptions
 from capcritic.reward_server.rewards.rouge import RougeL
+from capcritic.reward_server.rewards.rubric import Rubric
 from capcritic.reward_server.rewards.settings import set_setting_names, with_settings
 from capcritic.reward_server.rewards.spice import Spice
 from capcritic.reward_server.rewards.traits import get_traits, reward_title
@@ -42,6 +46,10 @@ BUILT_IN: dict[str, Reward] = {
     "entailment": Entailment(),
     "critic": Critic(),
     "image_match": ImageMatch(),
+    "fact_check": FactCheck(),
+    "rubric": Rubric(),
+    "caption_qa": CaptionQa(),
+    "chair": Chair(),
     "ending_penalty": EndingPenalty(),
     "repetition_penalty": RepetitionPenalty(),
 }
@@ -72,6 +80,11 @@ def canonical_name(name: str) -> str:
         return name
     spelling = re.sub("[-_@]", "", name.lower())
     return _NAME_BY_SPELLING.get(spelling, name)
+
+
+def has_fixed_needs(name: str) -> bool:
+    """Returns whether a reward's name tells which inputs it needs. For the others, the settings or the code decide."""
+    return not is_user_reward(name) and canonical_name(name) not in ("rubric", "caption_qa", "chair")
 
 
 def reward_name(reward: RewardSpec) -> str:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from capcritic.common.settings import validate_settings
+from capcritic.embedder.questions.models import CONNECTION_KEYS, ConnectionSettings
 from capcritic.reward_server.rewards.base import Reward, get_user_code
 from capcritic.reward_server.rewards.calls import attribute_errors_to
 from capcritic.reward_server.rewards.protocols import HasSetSettings
@@ -29,5 +30,8 @@ def set_setting_names(reward: Reward) -> set[str]:
 
 
 def server_settings(reward: Reward) -> dict[str, Any]:
-    """Returns the settings that no set can change."""
-    return reward.settings.model_dump(mode="json", exclude=set_setting_names(reward))
+    """Returns the settings that no set can change. How the server reaches a judge is not its clients' business."""
+    hidden_names = set_setting_names(reward)
+    if isinstance(reward.settings, ConnectionSettings):
+        hidden_names |= CONNECTION_KEYS
+    return reward.settings.model_dump(mode="json", exclude=hidden_names)

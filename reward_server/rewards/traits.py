@@ -29,6 +29,8 @@ class Traits:
 
     If so, a caption with too many sentences is scored as empty.
     """
+    lower_is_better: tuple[str, ...] = ()
+    """The names of the parts that count faults, so that a comparison calls the lower score the better one."""
     metric_only: bool = False
     """Whether only `evaluate` may use the reward, because it is too slow for training."""
 

@@ -168,7 +168,7 @@ class _Scoring:
             explanations = calls.explain(reward, batch, state)
             if explanations:
                 return explanations
-        raise RequestError("None of these rewards explains itself. Name critic, soft_match, entailment or image_match.")
+        raise RequestError("None of these rewards explains itself. Name one that does, such as critic or fact_check.")
 
 
 def _flatten(items: list[ScoreItem]) -> tuple[list[str], NDArray[np.bool_], list[int]]:

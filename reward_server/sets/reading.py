@@ -91,12 +91,18 @@ def find_row_photos(rows: Sequence[Row], source: object, images: Images | None) 
 
 
 def photos_by_id(images: Images | None) -> dict[str, Photo]:
-    """Returns the photos of a set that has no references, by image id."""
+    """Returns the photos of a set that has no references, by image id. In a folder, that is the path inside it."""
     if not images:
         return {}
-    if not isinstance(images, Mapping):
-        raise SettingError("With no references to name the photos, images= is a dict of them by id.")
-    return {str(image_id): to_photo(image) for image_id, image in images.items()}
+    if isinstance(images, Mapping):
+        return {str(image_id): to_photo(image) for image_id, image in images.items()}
+    if not isinstance(images, str | PathLike) or not Path(images).is_dir():
+        raise SettingError("With no references to name the photos, images= is their folder, or a dict of them by id.")
+
+    with needs_extra("photos"):
+        from capcritic.embedder.images.files import find_image_files
+
+    return {path.relative_to(images).as_posix(): Photo.from_file(path) for path in find_image_files(Path(images))}
 
 
 def photos_if_wanted(rows: Sequence[Row], source: object, images: Images | None, are_needed: bool) -> list[Photo]:

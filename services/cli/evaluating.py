@@ -10,10 +10,11 @@ from capcritic.common.console import print_result, say
 from capcritic.common.errors import DataError, SettingError, format_name_list, suggest
 from capcritic.common.readers import CaptionData
 from capcritic.common.settings import with_overrides_applied
-from capcritic.reward_server.evaluation.bootstrap import CONFIDENCE, Comparison
+from capcritic.reward_server.evaluation.bootstrap import CONFIDENCE
 from capcritic.reward_server.evaluation.evaluator import Evaluator
 from capcritic.reward_server.evaluation.pairing import Pair
 from capcritic.reward_server.evaluation.standings import MAX_SYSTEMS, Standings, compute_standings
+from capcritic.reward_server.rewards.base import needs_references
 from capcritic.services.cli.per_image import check_per_image_path, write_per_image
 from capcritic.services.options import EvaluateOptions
 from capcritic.services.report.tables import TABLE_FORMATS, format_two_systems, metric_column_width
@@ -85,6 +86,8 @@ def compare_files(
         raise SettingError(f"compare takes the predictions of 2 to {MAX_SYSTEMS} systems, and then the references.")
 
     evaluator, systems = _read_systems(options, more_metrics, paths, references, system_column)
+    if references and _may_be_another_system(evaluator, systems):
+        say(f"Warning: {references[0]} was read as the references. If it is one more system, give --no-references.")
     names = list(systems)
     has_row_per_system = bool(options.table_format) or len(systems) > 2
     if not has_row_per_system and not options.html:
@@ -98,10 +101,18 @@ def compare_files(
         _print_table(options.table_format or default_format, standings, evaluator)
     else:
         user_names = names if system_column or options.names else None
-        _print_two_systems(standings.to_comparison(evaluator), options, paths, user_names)
+        _print_two_systems(standings, evaluator, options, paths, user_names)
 
     if options.html:
         _write_html(options.html, standings, evaluator)
+
+
+def _may_be_another_system(evaluator: Evaluator, systems: dict[str, list[Pair]]) -> bool:
+    """Returns whether no metric needs the references, and they have one caption for each image, as a system has."""
+    if any(needs_references(reward) for reward in evaluator.rewards.values()):
+        return False
+    first_pairs = next(iter(systems.values()))
+    return all(len(set(pair.references.captions)) == 1 for pair in first_pairs)
 
 
 def _read_systems(
@@ -133,7 +144,7 @@ def _read_systems(
         names = options.names or list(tables)
         _check_system_names(names, system_count=len(tables))
 
-    reference_files = references[0] if len(references) == 1 else references
+    reference_files = references[0] if len(references) == 1 else references or None
     pairs_by_system = evaluator.pair(predictions, reference_files, columns)
     say(evaluator.read)
     say(evaluator.example)
@@ -206,9 +217,14 @@ def _print_table(table_format: str, standings: Standings, evaluator: Evaluator) 
 
 
 def _print_two_systems(
-    comparison: Comparison, options: EvaluateOptions, paths: list[Path], user_names: list[str] | None
+    standings: Standings,
+    evaluator: Evaluator,
+    options: EvaluateOptions,
+    paths: list[Path],
+    user_names: list[str] | None,
 ) -> None:
     """Prints the comparison of two systems. `user_names` is None unless the user or the data named the systems."""
+    comparison = standings.to_comparison(evaluator)
     if options.as_json:
         document: dict[str, Any] = {"confidence": CONFIDENCE}
         if user_names:
@@ -216,10 +232,12 @@ def _print_two_systems(
         document.update(asdict(comparison))
         print_result(json.dumps(document, indent=1))
     elif user_names:
-        print_result(format_two_systems(comparison, titles=user_names, names=user_names))
+        print_result(
+            format_two_systems(comparison, titles=user_names, names=user_names, fault_keys=standings.fault_keys)
+        )
     else:
         titles = _describe_sources(paths, options.prediction_column or [])
-        print_result(format_two_systems(comparison, titles=titles, names=["A", "B"]))
+        print_result(format_two_systems(comparison, titles=titles, names=["A", "B"], fault_keys=standings.fault_keys))
 
 
 def _describe_sources(paths: list[Path], columns: list[str]) -> list[str]:

@@ -24,7 +24,12 @@ from capcritic.services.cli.help_page import SectionedCommand
 from capcritic.services.cluster import secret_files
 from capcritic.services.options import Device, EvaluateOptions, ServeOptions, TrainOptions
 
-_References = Annotated[Path, typer.Argument(help="The reference captions: a file or a data set's folder.")]
+_References = Annotated[
+    Path | None,
+    typer.Argument(
+        help="The reference captions: a file or a data set's folder. Leave them out if no metric needs them."
+    ),
+]
 _METRIC_NAMES = re.compile(r"[\w,;@-]+|.+:\w+")
 _INTERRUPTED_STATUS = 130  # What a shell reports for a command that Ctrl-C ends.
 
@@ -84,13 +89,17 @@ def _with_options(command: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
+def _is_a_metric_name(argument: str) -> bool:
+    return bool(_METRIC_NAMES.fullmatch(argument)) and not Path(argument).exists()
+
+
 @app.command(cls=SectionedCommand, context_settings={"allow_extra_args": True})
 @_with_options
 def evaluate(
     options: EvaluateOptions,
     context: typer.Context,
     predictions: Annotated[Path, typer.Argument(help="A file with one caption per image, such as COCO results.")],
-    references: _References,
+    references: _References = None,
     per_image: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Write each image's scores to a .csv, .tsv, .json or .jsonl file."),
@@ -104,9 +113,9 @@ def evaluate(
 
     # In `--metrics bleu cider`, the parser sees the second name as one more file.
     metric_names = []
-    reference_files = [references]
-    for argument in context.args:
-        if options.metrics and not Path(argument).is_file():
+    reference_files = []
+    for argument in [str(references), *context.args] if references else []:
+        if options.metrics and _is_a_metric_name(argument):
             metric_names.append(argument)
         else:
             reference_files.append(Path(argument))
@@ -121,7 +130,7 @@ def compare(
     files: Annotated[
         list[str],
         typer.Argument(
-            metavar="A B [C...] REFERENCES",
+            metavar="A B [C...] [REFERENCES]",
             help="Each system's predictions, with the baseline first, and then the references.",
         ),
     ],
@@ -139,6 +148,9 @@ def compare(
         str | None,
         typer.Option(metavar="NAME", help="Read all systems from one file, in which this column names the system."),
     ] = None,
+    no_references: Annotated[
+        bool, typer.Option("--no-references", help="Take every file for a system, as metrics such as fact_check allow.")
+    ] = False,
 ) -> None:
     """Score several systems, and test which of them differ.
 
@@ -150,13 +162,18 @@ def compare(
     metric_names = []
     paths = []
     for argument in files:
-        if options.metrics and _METRIC_NAMES.fullmatch(argument) and not Path(argument).exists():
+        if options.metrics and _is_a_metric_name(argument):
             metric_names.append(argument)
         else:
             paths.append(Path(argument))
 
-    prediction_files = paths[:-1]
-    reference_files = paths[-1:] + (more_references or [])
+    # With no more files than a comparison needs systems, none of them can be the references.
+    if no_references or len(paths) == (1 if system_column else 2):
+        prediction_files = paths
+        reference_files = more_references or []
+    else:
+        prediction_files = paths[:-1]
+        reference_files = paths[-1:] + (more_references or [])
     compare_files(options, metric_names, prediction_files, reference_files, resamples, seed, system_column)
 
 

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 from capcritic.common.actors.placement import Placement
 from capcritic.common.actors.pool_address import PoolAddress
-from capcritic.embedder.serving.models import Models, ServerPlan
-from capcritic.embedder.serving.replicas import ModelPool, replica_placement
+from capcritic.embedder.serving.models import Models, RemoteModel, ServerPlan
+from capcritic.embedder.serving.replicas import ModelPool, RayModels, replica_placement
 from capcritic.embedder.serving.server import NO_MODELS
+from capcritic.embedder.serving.usage import Usage
 from capcritic.reward_server.backends.pool import RayRewards, ScorerPool
 from capcritic.services.cluster.guarded_ray import Cluster
 
@@ -24,6 +25,11 @@ class Pools:
     models: Models = NO_MODELS
     check_models: Callable[[], None] = lambda: None
     """A function that raises `RewardError` unless a model server answers. It does nothing if there are no models."""
+
+    def usage(self, model: RemoteModel) -> Usage:
+        """Returns what a remote model has cost so far."""
+        assert isinstance(self.models, RayModels)
+        return self.models.usage(model)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from capcritic.common.errors import SettingError, format_indented_list
 from capcritic.common.settings import Layer
 from capcritic.learner.settings import ModelSettings
+from capcritic.services.recipes.connections import CONNECTION_SETTINGS
 from capcritic.services.recipes.facts import Defaults
 from capcritic.services.recipes.files import RecipeFile
 from capcritic.services.recipes.schema import (
@@ -51,7 +52,7 @@ def earlier_run_layer(defaults: Defaults, earlier: Recipe, is_chat: bool, recipe
     """Returns the settings that a run takes from its `--from` model."""
     if recipe.rules.inherit:
         # A recipe is named to change something, so the earlier run does not hand on what it has a new default for.
-        layer = without_settings(earlier.model_dump(), setting_keys(recipe.defaults))
+        layer = without_settings(earlier.model_dump(), setting_keys(recipe.defaults) | CONNECTION_SETTINGS)
     elif earlier.model.pretrained:
         layer = pretrained_layer(defaults, earlier.model, is_chat)
     else:
@@ -85,9 +86,9 @@ def note_ignored_settings(earlier: Recipe, model_layer: Layer, recipe: RecipeFil
     ]
 
 
-def note_built_in_settings(recipe: Recipe, fixed_keys: set[str]) -> list[str]:
-    """Returns a note if the user gave settings of the built-in captioners, and trains a captioner of their own."""
-    ignored = sorted(fixed_keys & BUILT_IN_CAPTIONER_KEYS)
+def note_built_in_settings(recipe: Recipe, flag_keys: frozenset[str]) -> list[str]:
+    """Returns a note if the flags give settings of the built-in captioners to a captioner of the user's own."""
+    ignored = sorted(flag_keys & BUILT_IN_CAPTIONER_KEYS)
     if not recipe.model.is_user_captioner or not ignored:
         return []
     return [

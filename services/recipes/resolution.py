@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from capcritic.common.settings import Layer
 from capcritic.reward_server.rewards.registry import reward_name
 from capcritic.services.recipes import caption_rules, fitting
+from capcritic.services.recipes.connections import require_named_urls
 from capcritic.services.recipes.facts import CaptionFacts, DataFacts, Defaults, Flags, ModelFacts
 from capcritic.services.recipes.files import RecipeFile, RecipeRules
 from capcritic.services.recipes.layers import REWARDS, Layers, Source
@@ -86,7 +87,7 @@ def resolve(
         notes += note_ignored_settings(earlier, layers.model, recipe)
         require_continuable(earlier, layers.build())
     else:
-        notes += note_built_in_settings(layers.build(), layers.fixed_keys)
+        notes += note_built_in_settings(layers.build(), _flag_keys(flags))
 
     rewards_before_fitting = layers.requested_rewards()
     open_keys = _open_keys(layers, recipe.rules, earlier, data)
@@ -99,6 +100,8 @@ def resolve(
         notes += fitting.fit_to_sampled_length(layers, open_keys, model.sampled_length_limit, learner_count)
 
     resolved = layers.build()
+    if earlier and recipe.rules.inherit and data.captions:  # Until the captions are known, the rewards may change.
+        require_named_urls(earlier, resolved, layers.fixed_keys | setting_keys(recipe.defaults), "The --from model")
     return Resolution(
         recipe=resolved,
         sources=layers.sources(),

@@ -5,6 +5,7 @@ from functools import cached_property
 from capcritic.embedder.serving.models import Models, ServerPlan
 from capcritic.embedder.serving.server import ModelServer, with_fingerprints
 from capcritic.reward_server.evaluation.metrics import MetricMeasurement, make_metric_batch, measure
+from capcritic.reward_server.rewards import calls
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.registry import canonical_name, find_rewards
 from capcritic.reward_server.scoring.prepared_set import prepare_set
@@ -23,6 +24,8 @@ class OtherRewards:
         names = [canonical_name(name) for name in recipe.report.rewards]
         tables = {name: table for name, table in recipe.reward_tables.items() if name in names}
         self.rewards = find_rewards(names, tables)
+        for reward in self.rewards.values():
+            calls.require_installed(reward)
         self._plan = with_fingerprints(ServerPlan(list(self.rewards.values()), device))
 
     @cached_property

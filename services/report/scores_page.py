@@ -10,7 +10,7 @@ import numpy as np
 
 from capcritic.common.explanations import Explanation
 from capcritic.common.tokenizer import tokenize
-from capcritic.reward_server.evaluation.evaluator import Evaluator
+from capcritic.reward_server.evaluation.evaluator import PHOTO_CHECKING_METRICS, Evaluator
 from capcritic.reward_server.evaluation.standings import Standings
 from capcritic.services.report.exhibits import (
     GALLERY_GROUP_SIZE,
@@ -19,6 +19,7 @@ from capcritic.services.report.exhibits import (
     caption_style_stats,
     thumbnail,
 )
+from capcritic.services.report.inventions import Invention, most_often_invented
 from capcritic.services.report.layout import Chart
 from capcritic.services.report.rendering import write_page
 from capcritic.services.report.scale import scale_score
@@ -26,9 +27,12 @@ from capcritic.services.report.tables import metric_heading, table_legend
 
 HISTOGRAM_BINS = 20
 # The gallery ranks images by the first of these that was computed.
-PREFERRED_RANKING_METRICS = ("critic", "soft_match", "CIDEr")
+PREFERRED_RANKING_METRICS = ("fact_check", "critic", "chair", "soft_match", "CIDEr")
 # The folders at the start of a path. Pages get shared, so their warnings name only the file.
-FOLDERS_IN_PATH = re.compile(r"\S*[/\\](?=\S)")
+# A path is absolute or ends in a suffix, so the "black/white" of a quoted caption is left alone.
+FOLDERS_IN_PATH = re.compile(
+    r"""(?<![^\s'"(])(?:(?:[A-Za-z]:|~|\.\.?)?[/\\](?:\S*[/\\])?(?=\S)|[^\s'"(]*[/\\](?=[^\s/\\]+\.[A-Za-z]))"""
+)
 
 Segments = list[tuple[str, bool]]
 """A caption cut into consecutive pieces of text, each with a flag that is True if the piece is unsupported."""
@@ -49,6 +53,7 @@ def write_scores_page(out: Path, standings: Standings, evaluator: Evaluator) -> 
     ranking_metric = _choose_ranking_metric(list(scores_by_metric))
     groups = _choose_gallery_images(scores_by_metric, ranking_metric)
 
+    checks_photos = evaluator.explaining_metric in PHOTO_CHECKING_METRICS
     shown_images = sorted(set().union(*groups.values()))
     entries = _gallery_entries(standings, evaluator, shown_images, scores_by_metric[ranking_metric])
     gallery = {}
@@ -71,7 +76,9 @@ def write_scores_page(out: Path, standings: Standings, evaluator: Evaluator) -> 
         styles=_caption_styles(standings, evaluator.tokenizer),
         gallery=gallery,
         ranking_metric=metric_heading(ranking_metric),
-        has_marked_words=any(entry.segments for entry in entries.values()),
+        explaining_metric=evaluator.explaining_metric,
+        checks_photos=checks_photos,
+        inventions=_inventions_by_system(standings, evaluator) if checks_photos else {},
     )
 
 
@@ -115,9 +122,18 @@ def _caption_styles(standings: Standings, tokenizer: str) -> list[tuple[str, dic
         styles.append((system, caption_style_stats(captions, tokenizer)))
 
     first_pairs = next(iter(standings.pairs.values()))
-    references = [pair.references.captions[0] for pair in first_pairs]
-    styles.append(("References", caption_style_stats(references, tokenizer)))
+    references = [pair.references.captions[0] for pair in first_pairs if pair.references.captions]
+    if references:
+        styles.append(("References", caption_style_stats(references, tokenizer)))
     return styles
+
+
+def _inventions_by_system(standings: Standings, evaluator: Evaluator) -> dict[str, list[Invention]]:
+    inventions = {}
+    for system, pairs in standings.pairs.items():
+        explanations = evaluator.explain(pairs, range(len(pairs))) or []
+        inventions[system] = most_often_invented(explanations)
+    return inventions
 
 
 def _choose_gallery_images(scores_by_metric: Mapping[str, np.ndarray], ranking_metric: str) -> dict[str, list[int]]:
@@ -151,6 +167,7 @@ def _gallery_entries(
     first_pairs = next(iter(standings.pairs.values()))
     photos = evaluator.prepared_references(first_pairs).data.photos
     explanations_by_system = {system: evaluator.explain(pairs, images) for system, pairs in standings.pairs.items()}
+    marks_claims = evaluator.explaining_metric == "fact_check"
 
     entries = {}
     for position, image in enumerate(images):
@@ -164,14 +181,16 @@ def _gallery_entries(
         segments = {}
         for system, explanations in explanations_by_system.items():
             if explanations:
-                segments[system] = _split_at_unsupported_words(explanations[position])
+                segments[system] = _split_at_unsupported(explanations[position], marks_claims)
         entries[image] = GalleryEntry(exhibit, segments)
     return entries
 
 
-def _split_at_unsupported_words(explanation: Explanation) -> Segments:
+def _split_at_unsupported(explanation: Explanation, marks_claims: bool) -> Segments:
+    """Cuts a caption at its unsupported words, or with `marks_claims`, at its unsupported claims."""
     caption = explanation.caption
-    unsupported_spans = {(word.start, word.end) for word in explanation.unsupported_words}
+    excerpts = explanation.unsupported_sentences if marks_claims else explanation.unsupported_words
+    unsupported_spans = {(excerpt.start, excerpt.end) for excerpt in excerpts}
 
     boundaries = {0, len(caption)}
     for span in unsupported_spans:

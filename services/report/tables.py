@@ -66,11 +66,13 @@ def table_legend(standings: Standings, dagger: str = DAGGER) -> str:
     return f"{scope} The best is in bold. {dagger} differs from the first row: {test}."
 
 
-def format_two_systems(comparison: Comparison, titles: Sequence[str], names: Sequence[str]) -> str:
+def format_two_systems(
+    comparison: Comparison, titles: Sequence[str], names: Sequence[str], fault_keys: Sequence[str]
+) -> str:
     """Returns the terminal's table of two systems, with a row for each metric.
 
     `titles` are printed above the table, to say what A and B stand for. `names` are what the verdicts call the two
-    systems.
+    systems. On the metrics in `fault_keys`, the lower score is the better one.
     """
     width = metric_column_width(comparison.scores)
     interval_heading = f"{CONFIDENCE:.0%} interval"
@@ -83,12 +85,10 @@ def format_two_systems(comparison: Comparison, titles: Sequence[str], names: Seq
 
     for key, result in comparison.scores.items():
         low, high = result.interval
-        if low > 0:
-            verdict = f"{names[1]} is better"
-        elif high < 0:
-            verdict = f"{names[0]} is better"
-        else:
-            verdict = "within noise"
+        verdict = "within noise"
+        if low > 0 or high < 0:
+            b_is_better = high < 0 if key in fault_keys else low > 0
+            verdict = f"{names[1] if b_is_better else names[0]} is better"
 
         score_a = format_score(result.a, DIFFERENCE_DECIMALS)
         score_b = format_score(result.b, DIFFERENCE_DECIMALS)

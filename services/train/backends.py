@@ -17,7 +17,7 @@ from capcritic.reward_server.backends.inline import InlineRewards
 from capcritic.reward_server.backends.remote import RemoteRewards, is_service_url
 from capcritic.reward_server.http.bodies import ServiceInfo
 from capcritic.reward_server.http.client import RewardClient
-from capcritic.reward_server.rewards.base import Reward, UserCode, get_user_code
+from capcritic.reward_server.rewards.base import Reward, UserCode, get_user_code, needed_columns, remote_models
 from capcritic.reward_server.rewards.settings import server_settings
 from capcritic.reward_server.rewards.traits import shares_state
 from capcritic.reward_server.rewards.user_rewards import is_user_reward
@@ -57,7 +57,8 @@ class BackendPlan:
     @property
     def models_share_learner_cpu(self) -> bool:
         """Whether the rewards' models run on the CPU of the learner's own machine."""
-        return bool(self.server.rewards) and self.server.device == "cpu" and self.cluster is None
+        has_local_models = any(len(reward.models) > len(remote_models(reward)) for reward in self.server.rewards)
+        return has_local_models and self.server.device == "cpu" and self.cluster is None
 
     @property
     def user_code(self) -> list[UserCode]:
@@ -68,7 +69,17 @@ class BackendPlan:
     @property
     def needs_whole_sets(self) -> bool:
         """Whether the sets must also have the photos, the columns and the references as they were written."""
+        if needed_columns(self.rewards.values()):
+            return True
         return any(is_user_reward(name) or "photo" in reward.needs for name, reward in self.rewards.items())
+
+    def log_judge_usage(self) -> None:
+        """Prints what each remote judge has cost. Its client does so too, but an actor's output is not shown."""
+        if self.pools is None:
+            return
+        for name, reward in self.rewards.items():
+            for model in remote_models(reward):
+                say(f"The judge of {name} so far: {self.pools.usage(model).describe()}.")
 
     def observer(self, run: str) -> Observer | None:
         """Returns the callback that exports the learner's metrics to Prometheus, or None without a cluster."""

@@ -199,15 +199,21 @@ def _set_uncaptioned_apart(examples: list[Example], trains_on_them: bool) -> tup
         outcome = f"RL trains on {len(used):,} of them, by the rewards that need no references."
     else:
         used = []
-        outcome = "They are left out. RL would use them with a reward that needs no references, such as image_match."
+        outcome = "They are left out. RL would use them with a reward that needs no references, such as fact_check."
     names = format_name_list([example.image_id for example in uncaptioned])
     say(f"{len(uncaptioned):,} of {len(examples):,} images have no caption: {names}. {outcome}")
     return captioned, used
 
 
-def read_all(captions: Path, paths: DataPaths, cache: Path, allow_photos_alone: bool = False) -> list[Example]:
-    """Reads the training data and any `--val` and `--test`. `allow_photos_alone` allows a folder of photos alone."""
-    examples = _read_one(captions, paths, cache, allow_photos_alone)
+def read_all(
+    captions: Path, paths: DataPaths, cache: Path, allow_photos_alone: bool = False, reward_columns: Sequence[str] = ()
+) -> list[Example]:
+    """Reads the training data and any `--val` and `--test`.
+
+    `allow_photos_alone` allows a folder of photos alone, or a table of photos with nothing but `reward_columns`, which
+    are the columns that the built-in rewards read.
+    """
+    examples = _read_one(captions, paths, cache, allow_photos_alone, reward_columns)
     held_out_paths: dict[Split, Path | None] = {"val": paths.val, "test": paths.test}
     for split, path in held_out_paths.items():
         if path is None:
@@ -218,7 +224,7 @@ def read_all(captions: Path, paths: DataPaths, cache: Path, allow_photos_alone: 
             examples = [replace(example, split="train") for example in examples]
 
         paths_for_split = replace(paths, reading=paths.reading.for_secondary_file())
-        added = _read_one(path, paths_for_split, cache, allow_photos_alone=examples[0].is_photo_only)
+        added = _read_one(path, paths_for_split, cache, examples[0].is_photo_only, reward_columns)
         # A photo that is also in training is no error: it is left out of training later, as any other copy is.
         held_out_photos = {example.path for example in examples if example.split in held_out_paths}
         in_both = [example.image_id for example in added if example.path in held_out_photos]
@@ -230,11 +236,13 @@ def read_all(captions: Path, paths: DataPaths, cache: Path, allow_photos_alone: 
     return examples
 
 
-def _read_one(path: Path, paths: DataPaths, cache: Path, allow_photos_alone: bool) -> list[Example]:
+def _read_one(
+    path: Path, paths: DataPaths, cache: Path, allow_photos_alone: bool, reward_columns: Sequence[str]
+) -> list[Example]:
     """Reads one file or folder."""
     photos = _photos_without_captions(path) if allow_photos_alone and path.is_dir() else []
     if not photos:
-        return read_examples(path, paths.images, paths.reading, cache)
+        return read_examples(path, paths.images, paths.reading, cache, reward_columns if allow_photos_alone else ())
 
     say(f"{path} has {len(photos):,} photos and no captions.")
     names = [photo.relative_to(path).as_posix() for photo in photos]

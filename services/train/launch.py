@@ -20,6 +20,7 @@ from capcritic.embedder.pretrained import weights_digest
 from capcritic.learner.saved_model import SavedModel, find_model, read_card
 from capcritic.learner.training.learner_group import LearnerGroup
 from capcritic.learner.user_captioner import UserCaptioner, require_named_captioner
+from capcritic.reward_server.rewards import calls
 from capcritic.reward_server.rewards.base import Reward, needed_columns
 from capcritic.reward_server.rewards.language_check import require_supported_language
 from capcritic.reward_server.rewards.needs import PROMPT
@@ -49,6 +50,7 @@ from capcritic.services.train.recipe_inputs import (
 )
 from capcritic.services.train.reward_plan import (
     check_rewards,
+    columns_of_built_in_rewards,
     find_training_rewards,
     load_user_rewards,
     plan_rewards,
@@ -152,6 +154,8 @@ def dry_run(options: TrainOptions) -> DryRun:
         run = RunFolder(options.out or Path(scratch))
         captions = _read_captions(command, run, sample_folder=Path(scratch) / SAMPLE_FOLDER)
 
+        for reward in captions.rewards.values():
+            calls.require_installed(reward)
         if not captions.is_new_run:
             return DryRun(captions.recipe, _resumed_sources(command, captions.recipe), captions.rewards)
 
@@ -236,13 +240,14 @@ def _read_captions(command: _Command, run: RunFolder, sample_folder: Path) -> _C
     is_trained = bool(command.earlier or resolver.resolution.recipe.model.pretrained)
     # The user's rewards come first, since they say which of the data's columns to read.
     user_rewards = load_user_rewards(resolver.resolution.recipe, command.options, resolver.resolution.named_rewards)
-    columns = needed_columns(user_rewards.values())
+    built_in_columns = columns_of_built_in_rewards(stored_recipe or resolver.resolution.recipe)
+    columns = list(dict.fromkeys([*needed_columns(user_rewards.values()), *built_in_columns]))
     # A chat model answers its own prompt, whatever prompts the data may have.
     uses_model_prompt = PROMPT in columns and bool(resolver.resolution.recipe.model.prompt)
     if uses_model_prompt:
         columns.remove(PROMPT)
     paths = replace(paths, reading=with_kept_columns(paths.reading, columns, are_required=True))
-    examples = read_all(path, paths, command.cache, allow_photos_alone=is_trained)
+    examples = read_all(path, paths, command.cache, allow_photos_alone=is_trained, reward_columns=built_in_columns)
 
     if is_new_run:
         resolver.add_captions(examples)

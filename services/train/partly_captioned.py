@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from capcritic.common.batching import run_in_daemon_thread
 from capcritic.common.messages import RewardBackend, ScoreAnswer, ScoreRequest
 from capcritic.reward_server.rewards.base import Reward, needs_references
-from capcritic.reward_server.rewards.registry import canonical_name
-from capcritic.reward_server.rewards.user_rewards import is_user_reward
+from capcritic.reward_server.rewards.registry import canonical_name, has_fixed_needs
 
 
 def rewards_without_references(rewards: Mapping[str, Reward], weights: Mapping[str, float]) -> dict[str, Reward]:
@@ -23,7 +22,7 @@ def rewards_without_references(rewards: Mapping[str, Reward], weights: Mapping[s
         if name in trained_names and not needs_references(reward) and "image_vectors" not in reward.needs:
             usable[name] = reward
 
-    judges_content = any(is_user_reward(name) or "photo" in reward.needs for name, reward in usable.items())
+    judges_content = any(not has_fixed_needs(name) or "photo" in reward.needs for name, reward in usable.items())
     if judges_content or usable.keys() == trained_names:
         return usable
     return {}

@@ -115,6 +115,7 @@ class Pipeline:
             with self._run.timing("predictions"):
                 results = self._predict_with_all(model_names)
                 self._save_image_rewards(list(results))
+        self._learners.run_on_rank_zero(plan.log_judge_usage)
         self._run.record.results = results
         self._learners.run_on_rank_zero(self._run.save)
 
@@ -339,11 +340,17 @@ class Pipeline:
             gain = None if start_score is None else score - start_score
             self._save_model(objective.name, val_cider=cider, val_gain=gain)
 
+        def validate() -> Scores:
+            scores = self._evaluate("val").scores
+            if objective.name == "rl":
+                self._learners.run_on_rank_zero(self._plan.log_judge_usage)
+            return scores
+
         stage = Stage(
             objective,
             settings,
             trained,
-            validate=lambda: self._evaluate("val").scores,
+            validate=validate,
             on_best=save_best,
             start_cider=self._model.card.val_cider,
             validation_images=len(self._images["val"].examples),

@@ -47,6 +47,13 @@ def load_user_rewards(recipe: Recipe, options: TrainOptions, trusted_names: Coll
     return find_rewards([*objects, *names], tables)
 
 
+def columns_of_built_in_rewards(recipe: Recipe) -> list[str]:
+    """Returns the columns of the data that the recipe's built-in rewards read, in training or in the report."""
+    names = [*(recipe.rl.rewards if recipe.rl.steps else ()), *recipe.report.rewards]
+    names = [canonical_name(name) for name in names if not is_user_reward(name)]
+    return needed_columns(get_built_in_reward(name, table=recipe.reward_tables.get(name)) for name in names)
+
+
 def find_training_rewards(recipe: Recipe, user_rewards: Mapping[str, Reward]) -> dict[str, Reward]:
     """Returns the rewards that RL trains on, by canonical name: both the user's own and the built-in rewards."""
     tables = recipe.reward_tables
@@ -74,6 +81,8 @@ def plan_rewards(
     cache: Path,
 ) -> BackendPlan:
     """Decides where the rewards and their models will run. Raises if a service does not offer them."""
+    for reward in rewards.values():
+        calls.require_installed(reward)
     if is_service_url(backend):
         service = require_service(backend, rewards)
         return BackendPlan(backend, rewards, ServerPlan(()), service=service, cluster=cluster)
@@ -116,7 +125,6 @@ def check_rewards(plan: BackendPlan, others: OtherRewards | None, recipe: Recipe
             raise SettingError(f"A reward asks for the column {name!r}, and a folder of photos alone has no columns.")
 
     for reward in plan.rewards.values():
-        calls.require_installed(reward)
         calls.check_data(reward, train_set, train_set)
         calls.check_data(reward, val_set, train_set if shares_state(reward) else val_set)
 
@@ -125,7 +133,8 @@ def check_rewards(plan: BackendPlan, others: OtherRewards | None, recipe: Recipe
         if "image_vectors" in reward.needs:
             raise SettingError(f"report.rewards cannot have {name} in a form that reads the captioner's features.")
         if data.is_captioned("val"):
-            calls.check_data(reward, val_set, val_set)
+            whole_set = data.caption_set("val", recipe.model, whole=True)
+            calls.check_data(reward, whole_set, whole_set)
 
 
 def reward_model_digests(plan: BackendPlan) -> dict[str, str]:

@@ -14,6 +14,7 @@ from capcritic.common.errors import SettingError, StorageError, format_indented_
 from capcritic.common.files import read_record, reporting_write_errors, temporary_path_for, write_json
 from capcritic.common.readers.options import READING_VERSION
 from capcritic.services.recipes import Recipe, build_recipe, read_recipe, recipe_differences, upgrade_stored_recipe
+from capcritic.services.recipes.connections import require_named_urls, with_connections_of
 from capcritic.services.recipes.resolution import Resolution
 from capcritic.services.recipes.schema import setting_keys
 from capcritic.services.train.sample import is_built_in_sample
@@ -21,7 +22,7 @@ from capcritic.services.train.sample import is_built_in_sample
 SAMPLE_FOLDER = "sample"
 REPORT_FILE = "report.html"
 JUDGE_SETTING = "report.judge"
-"""The one setting that may change when a run is resumed, since it changes nothing that is trained."""
+"""This setting may change when a run is resumed, since it changes nothing that is trained."""
 _RECORD = "run.json"
 _LOCK = ".lock"
 # What a command may leave in the folder if it is killed before it has written the record.
@@ -109,6 +110,8 @@ class RunFolder:
         stored = self.recipe
         assert stored is not None
         given_keys = keys_given_by_user(resolution, built_in)
+        require_named_urls(stored, stored, given_keys, owner="The run in --out")
+        stored = with_connections_of(resolution.recipe, stored)
         if JUDGE_SETTING in given_keys:
             stored = stored.model_copy(update={"report": resolution.recipe.report})
 

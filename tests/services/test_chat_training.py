@@ -10,6 +10,7 @@ import pytest
 import safetensors.torch
 from runs import CAPCRITIC, ROOT, invoke, metrics, outcome, record, start, train, train_arguments, wait_for_step
 from tiny_chat import plain_chat_model, save_chat_model
+from tiny_judges import flags_of
 
 import capcritic
 from capcritic.common.errors import SettingError, StorageError
@@ -81,12 +82,12 @@ def test_all_of_the_text_half_can_be_trained_and_then_gone_on_from(scenes, model
     train(scenes, tmp_path / "by-name", f"--from={run}", "rl.steps=1", "report.rewards=[]", cache, recipe="pretrained")
 
 
-def test_photos_with_no_captions_get_the_kl_term(scenes, model, judges, tmp_path):
+def test_photos_with_no_captions_get_the_kl_term(scenes, model, tiny_fact_check, tmp_path):
     shutil.copytree(scenes.parent, tmp_path / "photos", ignore=lambda _, names: [n for n in names if n[-4:] != ".png"])
-    settings = (f"--model={model}", f"image_match.model={judges['image_match']['model']}", "rl.steps=2")
+    settings = (f"--model={model}", *flags_of(tiny_fact_check), "rl.steps=2")
     train(tmp_path / "photos", tmp_path / "run", *settings, "decoding.max_length=6", recipe=None)
     assert [*record(tmp_path / "run")["results"]] == ["start", "rl"]
-    assert any("kl" in line and "reward_image_match" in line for line in metrics(tmp_path / "run"))
+    assert any("kl" in line and "reward_fact_check" in line for line in metrics(tmp_path / "run"))
 
 
 @pytest.mark.slow

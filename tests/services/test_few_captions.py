@@ -38,23 +38,25 @@ def from_xe(finished_run):
 @pytest.mark.parametrize(
     ("flags", "rewards"),
     [
-        (["image_match=2"], {"image_match": 2}),
-        (["image_match=2", "cider=0"], {"image_match": 2}),
-        (["cider=0"], {"image_match": 1}),
-        (["repetition_penalty=0.5"], {"image_match": 1, "repetition_penalty": 0.5}),
+        (["fact_check=2"], {"fact_check": 2}),
+        (["fact_check=2", "cider=0"], {"fact_check": 2}),
+        (["cider=0"], {"fact_check": 1}),
+        (["repetition_penalty=0.5"], {"fact_check": 1, "repetition_penalty": 0.5}),
         (["repetition_penalty=0.5", "cider=0"], {"repetition_penalty": 0.5}),
     ],
 )
-def test_on_photos_alone_a_reward_adds_to_the_default_for_photos(bare, judges, from_xe, tmp_path, flags, rewards):
-    table = flags_of({"image_match": judges["image_match"]}) if "image_match" in rewards else []
+def test_on_photos_alone_a_reward_adds_to_the_default_for_photos(
+    bare, tiny_fact_check, from_xe, tmp_path, flags, rewards
+):
+    table = flags_of(tiny_fact_check) if "fact_check" in rewards else []
     train(bare, tmp_path / "run", *from_xe, *(f"--reward={flag}" for flag in flags), *table)
     assert record(tmp_path / "run")["recipe"]["rl"]["rewards"] == rewards
     assert rewards.keys() <= record(tmp_path / "run")["results"]["rl"]["test"].keys()
 
 
-def test_on_photos_alone_only_a_reward_that_was_named_is_refused(bare, judges, from_xe, tmp_path):
+def test_on_photos_alone_only_a_reward_that_was_named_is_refused(bare, tiny_fact_check, from_xe, tmp_path):
     with pytest.raises(SettingError, match=r"these need some: the reward chrf\.$"):
-        train(bare, tmp_path / "run", *from_xe, "--reward=chrf", *flags_of({"image_match": judges["image_match"]}))
+        train(bare, tmp_path / "run", *from_xe, "--reward=chrf", *flags_of(tiny_fact_check))
 
 
 def test_a_reward_that_reads_only_captions_trains_on_photos_alone_over_http_too(bare, from_xe, service, tmp_path):

@@ -100,7 +100,7 @@ def test_resolving_returns_its_notes_and_prints_nothing(capsys):
 def test_a_papers_recipe_gives_up_what_needs_captions_but_a_plain_file_does_not(tmp_path):
     (tmp_path / "mine.toml").write_text('[rl]\nbest_by = "cider"')
     facts = MODELS["from ours"] | DATA["photos alone"]
-    assert resolved("sc-rank", **facts).rl.selection_weights == {"image_match": 1}
+    assert resolved("sc-rank", **facts).rl.selection_weights == {"fact_check": 1}
     assert resolved(tmp_path / "mine.toml", **facts).rl.best_by == "cider"
 
 

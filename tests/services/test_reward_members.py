@@ -34,14 +34,19 @@ def test_the_base_class_is_small_and_the_example_has_every_optional_member():
         if getattr(protocol, "_is_protocol", False) and protocol.__module__ == protocols.__name__:
             optional_members.update(vars(protocol), protocol.__annotations__)
     optional_members = {name for name in optional_members if not name.startswith("_")}
-    assert len(optional_members) == 10 and optional_members <= set(vars(Everything))
+    assert len(optional_members) == 11 and optional_members <= set(vars(Everything))
 
 
 def test_in_evaluate():
     result = capcritic.evaluate(PREDICTIONS, REFERENCES, metrics=Everything)
 
-    assert result.scores == {"ALL": 42, "ALL.characters": pytest.approx(25 / 3), "ALL.words": 3}
-    assert result.per_image["1"] == {"ALL": 1, "ALL.characters": 15, "ALL.words": 5}
+    assert result.scores == {
+        "ALL": 42,
+        "ALL.characters": pytest.approx(25 / 3),
+        "ALL.words": 3,
+        "ALL.word_length": 19 / 9,
+    }
+    assert result.per_image["1"] == {"ALL": 1, "ALL.characters": 15, "ALL.words": 5, "ALL.word_length": 11 / 5}
     assert "Only dog counts." in result.warnings
     assert f"{NAME}:ruler-1@" in result.signature
     assert capcritic.compare(PREDICTIONS, PREDICTIONS, REFERENCES, metrics=Everything).scores["ALL"].a == 42

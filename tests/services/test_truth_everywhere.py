@@ -204,27 +204,28 @@ def bare(scenes, tmp_path):
     return tmp_path / "photos"
 
 
-def test_a_scorer_with_photos_alone_says_which_reward_it_takes(bare, judges, capsys):
-    scorer = capcritic.Scorer(images={name: bare / name for name in IDS}, image_match=judges["image_match"])
-    assert [*scorer.details(["a dog"], image_ids=IDS[:1]).components] == ["image_match"]
-    assert "the reward is image_match" in capsys.readouterr().err
+def test_a_scorer_with_photos_alone_says_which_reward_it_takes(bare, tiny_fact_check, capsys):
+    scorer = capcritic.Scorer(images={name: bare / name for name in IDS}, **tiny_fact_check)
+    assert [*scorer.details(["a dog"], image_ids=IDS[:1]).components] == ["fact_check"]
+    assert "the reward is fact_check" in capsys.readouterr().err
 
 
-def test_train_on_photos_with_no_captions(bare, judges, finished_run, served, tmp_path, capsys):
+def test_train_on_photos_with_no_captions(bare, tiny_fact_check, finished_run, tmp_path, capsys):
     flags = (
         f"--from={finished_run / 'models' / 'xe'}",
-        "rl.steps=20",
-        *flags_of({"image_match": judges["image_match"]}),
+        "rl.steps=10",
+        *flags_of(tiny_fact_check),
     )
     train(bare, tmp_path / "inline", *flags)
     said, results = capsys.readouterr().err, record(tmp_path / "inline")["results"]
-    assert "the reward is image_match" in said and "rl.kl_weight=" in said
-    assert "image_match" in results["rl"]["test"] and "cider" not in results["rl"]["val"]
+    assert "the reward is fact_check" in said and "rl.kl_weight=" in said
+    assert "fact_check" in results["rl"]["test"] and "cider" not in results["rl"]["val"]
     assert metrics(tmp_path / "inline")[0]["kl"] == pytest.approx(0, abs=1e-4)
-    assert "image_match <small" in (tmp_path / "inline" / "report.html").read_text()
+    assert "fact_check <small" in (tmp_path / "inline" / "report.html").read_text()
     assert capcritic.load_captioner(tmp_path / "inline").caption([bare / IDS[0]])[0]
 
-    train(bare, tmp_path / "http", *flags, rewards=served.url)
+    with Service(tmp_path / "service", "--rewards=fact_check", *flags_of(tiny_fact_check)) as service:
+        train(bare, tmp_path / "http", *flags, rewards=service.url)
     assert outcome(tmp_path / "http")["predictions"] == outcome(tmp_path / "inline")["predictions"]
 
     with pytest.raises(SettingError, match="has no captions, and these need some: the reward cider"):
@@ -235,12 +236,12 @@ def test_train_on_photos_with_no_captions(bare, judges, finished_run, served, tm
 
 
 @pytest.mark.system
-def test_a_pretrained_model_goes_straight_to_rl_on_photos_alone_over_ray(bare, scenes, judges, tmp_path):
+def test_a_pretrained_model_goes_straight_to_rl_on_photos_alone_over_ray(bare, scenes, tiny_fact_check, tmp_path):
     save_captioner(model := tmp_path / "model", "vit-gpt2")
-    settings = {"rl.steps": 2, "rl.batch_size": 2, "decoding.max_length": 6, "image_match": judges["image_match"]}
+    settings = {"rl.steps": 2, "rl.batch_size": 2, "decoding.max_length": 6, **tiny_fact_check}
     held_out = [json.loads(line) for line in scenes.read_text().splitlines()[:4]]
     (val := tmp_path / "val.json").write_text(
         json.dumps({str(scenes.parent / row["image"]): row["captions"] for row in held_out})
     )
     run = capcritic.train(bare, out=tmp_path / "run", model=str(model), val=val, settings=settings, device="cpu")
-    assert [*run.scores] == ["start", "rl"] and {"cider", "image_match"} < run.scores["rl"]["val"].keys()
+    assert [*run.scores] == ["start", "rl"] and {"cider", "fact_check"} < run.scores["rl"]["val"].keys()

@@ -32,7 +32,7 @@ class Everything(capcritic.Reward):
 
     needs = ("references",)
     models = (Length(),)
-    traits = capcritic.Traits(title="ALL", cited_model="ruler-1", needs_kl_penalty=True)
+    traits = capcritic.Traits(title="ALL", cited_model="ruler-1", needs_kl_penalty=True, lower_is_better=("words",))
 
     def score(self, batch, state):
         word = self.settings.word
@@ -45,6 +45,9 @@ class Everything(capcritic.Reward):
 
     def parts(self, batch, state):
         return {"words": [len(caption.split()) for caption in batch.captions]}
+
+    def part_ratios(self, batch, state):
+        return {"word_length": [(len(caption.replace(" ", "")), len(caption.split())) for caption in batch.captions]}
 
     def statistics(self, batch, state):
         return np.ones((len(batch.captions), 1))

@@ -12,6 +12,7 @@ from PIL import Image
 from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
+from capcritic.embedder.chat_models import set_image_options
 from capcritic.embedder.devices import autocast, uses_bf16
 from capcritic.embedder.pretrained import (
     load_pretrained_component,
@@ -23,7 +24,7 @@ from capcritic.embedder.pretrained import (
 )
 from capcritic.learner.policies.pretrained.chat_captioner import ChatCaptioner
 from capcritic.learner.policies.pretrained.chat_prompt import Conversation, ReplyVocabulary
-from capcritic.learner.policies.pretrained.chat_vision import ChatVisionTower, set_image_options
+from capcritic.learner.policies.pretrained.chat_vision import ChatVisionTower
 from capcritic.learner.policies.pretrained.families import find_token_id
 from capcritic.learner.policies.pretrained.storage import build_generation_config
 from capcritic.learner.policies.vocabulary import END

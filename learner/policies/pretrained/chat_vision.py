@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from capcritic.embedder.chat_models import needs_special_tokens
 from capcritic.embedder.devices import autocast, uses_bf16
 from capcritic.embedder.images.record_cache import Record
 from capcritic.embedder.pretrained import model_fingerprint
@@ -19,23 +20,6 @@ from capcritic.learner.policies.captioner import Features
 
 # In a photo's cached record, the names of the vision tower's outputs begin with this.
 _IMAGE_OUTPUT_PREFIX = "seen/"
-# These are the names that different image processors have for splitting a photo into tiles.
-_TILING_OPTIONS = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
-
-
-def set_image_options(processor: Any, options: Mapping[str, Any]) -> None:
-    """Applies `model.image_options` to the processor's image processor.
-
-    Tiling is off unless `options` turn it on, since SmolVLM's would make every photo cost 13 to 17 times as much.
-    """
-    image_processor = processor.image_processor
-    config = image_processor.to_dict()
-    unknown = sorted(options.keys() - config.keys())
-    if unknown:
-        raise ValueError(f"its image processor has no option {unknown[0]!r}, which model.image_options names")
-
-    tiling_off = {name: False for name in _TILING_OPTIONS if getattr(image_processor, name, False)}
-    processor.image_processor = type(image_processor).from_dict(config | tiling_off | dict(options))
 
 
 class ChatVisionTower:
@@ -51,9 +35,7 @@ class ChatVisionTower:
         self._model = model
         self._prompt = prompt
 
-        start_token = processor.tokenizer.bos_token
-        prompt_has_start_token = start_token and prompt.startswith(start_token)
-        self._add_special_tokens = not prompt_has_start_token
+        self._add_special_tokens = needs_special_tokens(processor.tokenizer, prompt)
         # A tokenizer's first call changes its settings, which two threads must not do at once.
         processor.tokenizer("")
 

@@ -1,4 +1,4 @@
-"""Runs the coroutines of async rewards for callers that are not async."""
+"""Runs coroutines, such as those of async rewards and remote judges, for callers that are not async."""
 
 import asyncio
 import math
