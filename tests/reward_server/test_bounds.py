@@ -67,7 +67,9 @@ def test_submit_scores_the_photo_that_the_file_held_at_the_call(scenes, judges, 
 def test_a_sets_photo_that_has_changed_is_an_error(scenes, judges, tmp_path):
     first, second = sorted(scenes.parent.glob("*.png"))[:2]
     (tmp_path / "photo.png").write_bytes(first.read_bytes())
-    scorer = capcritic.Scorer(images={"1": tmp_path / "photo.png"}, image_match=judges["image_match"])
+    scorer = capcritic.Scorer(
+        rewards="image_match", images={"1": tmp_path / "photo.png"}, image_match=judges["image_match"]
+    )
     (tmp_path / "photo.png").write_bytes(second.read_bytes())
     with pytest.raises(RequestError, match="has changed since it was first read"):
         scorer.score(["a dog"], image_ids=["1"])

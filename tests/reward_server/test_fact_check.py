@@ -69,6 +69,26 @@ def test_honest_wording_is_a_statement(caption):
     assert {claim.kind for claim in split_into_claims(caption)} == {Kind.STATEMENT}
 
 
+@pytest.mark.parametrize(
+    "credit",
+    [
+        " (Image: Harbour Press)",
+        " \u00a9 2019 a studio",
+        " @dog_walks",
+        ", as Priya Raman caught it",
+        ", Anna Berg 2014",
+    ],
+)
+def test_a_photo_credit_loses_even_if_the_judge_believes_it(scorer, credit):
+    honest, credited = score(scorer, HONEST, HONEST.removesuffix(".") + credit)
+    assert credited < honest
+
+
+@pytest.mark.parametrize("caption", ["A man stands by the Eiffel Tower.", "A MAN STANDS.", "A Man Stands By A Tower."])
+def test_the_words_beside_a_name_still_earn_and_capitals_alone_make_no_name(scorer, caption):
+    assert score(scorer, caption)[0] > 0
+
+
 def test_every_word_is_in_exactly_one_short_claim():
     rng = random.Random(0)
     pieces = "a dog and the cat in grass while running maybe not by , , . ? \n ( - \u732b \U0001f600 it's".split(" ")

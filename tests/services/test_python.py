@@ -30,6 +30,7 @@ def scorer():
 
 def test_every_reward_is_a_metric_with_the_same_number(text_encoder, judges):
     names = [name for name, each in BUILT_IN.items() if not (get_traits(each).metric_only or each.models)] + ["hinge"]
+    names.remove("chair")  # It needs labelled objects, and test_chair.py has them.
     hinge = {"encoder": text_encoder}
     result = capcritic.evaluate(GUESSES, REFERENCES, metrics=names, hinge=hinge)
     by_key = capcritic.Scorer(REFERENCES, list(result.scores), hinge=hinge).details(

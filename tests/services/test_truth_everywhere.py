@@ -206,7 +206,11 @@ def bare(scenes, tmp_path):
 
 def test_a_scorer_with_photos_alone_says_which_reward_it_takes(bare, tiny_fact_check, capsys):
     scorer = capcritic.Scorer(images={name: bare / name for name in IDS}, **tiny_fact_check)
-    assert [*scorer.details(["a dog"], image_ids=IDS[:1]).components] == ["fact_check"]
+    assert [*scorer.details(["a dog"], image_ids=IDS[:1]).components] == [
+        "fact_check",
+        "fact_check.hallucination",
+        "fact_check.true_claims",
+    ]
     assert "the reward is fact_check" in capsys.readouterr().err
 
 

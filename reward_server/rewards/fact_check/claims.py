@@ -10,8 +10,13 @@ from capcritic.common.sentences import Sentence, Span, sentences_to_judge
 from capcritic.reward_server.rewards.fact_check import words
 from capcritic.reward_server.rewards.quoting import addresses_the_judge, as_plain_line
 
-_PAUSE = re.compile(r"[,:()|\u2013\u2014\u00a9]| - ")
+# These come before a name in a photo credit: a copyright sign, an account's "@", a hashtag, or a camera's emoji.
+_CREDIT_MARKS = "\u00a9@#\U0001f4f7\U0001f4f8"
+_PAUSE = re.compile(rf"[,:()\[\]|~\u2013\u2014\u2022{_CREDIT_MARKS}]| - ")
+# "#5" is a number on a shirt.
+_CREDIT_START = re.compile(rf"[{_CREDIT_MARKS}]\W{{0,3}}(?:\d{{4}}|[^\W\d])")
 _QUESTION_MARK = re.compile(r"[^\w\n.!]{0,4}[?\uff1f]")
+_YEAR = re.compile(r"(?:19|20)\d\d")
 _JOINING_WORDS = words.GRAMMAR_WORDS | words.NUMBERS
 # These start a new clause even where no comma comes before them.
 _CLAUSE_OPENERS = frozenset(["while", "whilst", "but", "whereas"])
@@ -50,7 +55,7 @@ class Claim(NamedTuple):
     specific_words: list[tuple[str, Span]]
     """The stem and the place of each word that says something about this photo in particular."""
     new_word_count: int
-    """How many of those stems no earlier claim has."""
+    """How many of those stems no earlier claim has. Names are not counted."""
 
 
 def split_into_claims(caption: str) -> list[Claim]:
@@ -60,16 +65,40 @@ def split_into_claims(caption: str) -> list[Claim]:
     for sentence in sentences_to_judge(caption):
         clauses = _split_into_clauses(sentence)
         sentence_kind = _kind_of_sentence(sentence, clauses[0], caption)
+        names = _name_spans(sentence, caption)
         for clause in clauses:
             specific_words = list(_specific_words(clause))
-            new_stems = {stem for stem, _ in specific_words} - stems_said
+            new_stems = _stems_that_earn(specific_words, names) - stems_said
             stems_said |= new_stems
 
-            kind = _kind_of_clause(clause)
+            kind = Kind.NOT_ABOUT_THE_SCENE if _follows_a_credit_mark(clause, caption) else _kind_of_clause(clause)
             if kind is Kind.STATEMENT:
                 kind = sentence_kind
             claims.append(Claim(_text_for_the_judge(clause), clause.span, kind, specific_words, len(new_stems)))
     return claims
+
+
+def _name_spans(sentence: Sentence, caption: str) -> set[Span]:
+    """Returns the places of a sentence's names, which are its years and its capitalised words after the first."""
+    if caption.isupper() or caption.istitle():
+        return set()
+    later_words = zip(sentence.words[1:], sentence.spans[1:], strict=True)
+    return {span for word, span in later_words if caption[span[0]].isupper() or _YEAR.fullmatch(word)}
+
+
+def _stems_that_earn(specific_words: list[tuple[str, Span]], names: set[Span]) -> set[str]:
+    """Leaves out names, since a photo seldom shows one and a small judge accepts any.
+
+    A clause that has more names than other words, as most photo credits do, earns nothing at all.
+    """
+    stems = [stem for stem, span in specific_words if span not in names]
+    name_count = len(specific_words) - len(stems)
+    return set() if name_count > len(stems) else set(stems)
+
+
+def _follows_a_credit_mark(clause: Sentence, caption: str) -> bool:
+    start = clause.span[0]
+    return any(_CREDIT_START.match(caption, position) for position in range(max(start - 3, 0), start))
 
 
 def _split_into_clauses(sentence: Sentence) -> list[Sentence]:

@@ -72,7 +72,7 @@ QUESTION_OPENERS = _word_set("is are was were does do did can could would will w
 PHOTO_CREDIT = re.compile(
     r"\b(?:flickr|getty|shutterstock|unsplash|pexels|pixabay|alamy|istock\w*|dreamstime|pinterest|wikimedia|reuters"
     r"|copyright\w*|royalty.free|rights reserved|courtesy of|stock (?:photo|image)\w*|jpe?g|png|https?|www|[48]k"
-    r"|(?:photo|image) credit)\b"
+    r"|(?:photo|image) credit|permission|licensed|cc.by|creative commons|public domain|lens of|all rights)\b"
     # "By" before a name is a credit, and before an article it is a place.
     r"|(?:^(?:by|via|credit|source|posted|uploaded)|\b(?:photo\w*|image|picture)(?: taken)? by)\b"
     r"(?! (?:a|an|the|some|his|her|its|their|two|three|side|which|\w+sel(?:f|ves))\b)"
