@@ -16,7 +16,7 @@ DATA =
 OUT = runs/$(if $(DATA),$(shell basename "$(DATA)" .jsonl),sample)
 ARGS =
 
-.PHONY: train serve cluster test test-system test-slow test-lowest test-pins redis compose llama lint bench bench-train bench-small-data bench-fact-check bench-hacking bench-distinctive bench-sc-rank bench-fine-tuning bench-grpo comparisons soak gpu-check gpu-bench
+.PHONY: train serve cluster test test-system test-slow test-lowest test-pins test-families redis compose llama lint bench bench-train bench-small-data bench-fact-check bench-scenes bench-hacking bench-distinctive bench-sc-rank bench-fine-tuning bench-chat bench-grpo comparisons soak gpu-check gpu-bench
 
 train: $(READY)
 	$(BIN)/capcritic train $(if $(DATA),"$(DATA)") --out "$(OUT)" $(ARGS)
@@ -62,6 +62,18 @@ test-pins: $(READY)-dev
 	    tests/embedder/test_local_judge.py \
 	    -m "not slow" -k "not spoiled" || exit 1; \
 	done
+
+# A tiny model of each family, with its real processor. Those need torchvision, which must match torch's build. So this
+# has its own environment, with both from PyPI, which takes 6 GB.
+test-families: build/families/.ready
+	OMP_NUM_THREADS=1 build/families/bin/pytest --numprocesses auto --maxprocesses 4 tests/families $(ARGS)
+
+build/families/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv build/families
+	grep -v '^torch\(vision\)\?==' constraints.txt > build/families/constraints.txt
+	build/families/bin/pip install --quiet --no-compile --constraint build/families/constraints.txt \
+	  --editable '.[chat,serve,train]' pytest pytest-xdist trl
+	touch $@
 
 # The tests start their own servers. Debian's redis-tools has the program, and unlike redis-server starts no service.
 redis: $(READY)
@@ -110,8 +122,11 @@ bench-small-data: $(READY)
 
 bench-fact-check: $(READY)-dev
 	$(BIN)/python -m benchmarks.fact_check.accuracy "$(or $(DATA),$(error Give DATA=path/to/flickr8k))/.." "$(OUT)-fact-check" $(ARGS)
-	$(BIN)/python -m benchmarks.fact_check.against_chair "$(DATA)/../coco-mini" "$(OUT)-fact-check"
+	$(BIN)/python -m benchmarks.fact_check.against_chair "$(DATA)/../coco-mini" "$(OUT)-fact-check" --photos 79
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.fact_check.speed
+
+bench-scenes: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.long_scenes "$(OUT)-scenes" $(ARGS)
 
 bench-hacking: $(READY)
 	$(BIN)/python -m benchmarks.reward_hacking "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-hacking" $(ARGS)
@@ -125,8 +140,13 @@ bench-sc-rank: $(READY)-dev
 bench-fine-tuning: $(READY)
 	$(BIN)/python -m benchmarks.fine_tuning "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-fine-tuning" $(ARGS)
 
+bench-chat: $(READY)-dev
+	$(BIN)/python -m benchmarks.chat.memory
+	$(BIN)/python -m benchmarks.chat.sampling "$(or $(DATA),$(error Give DATA=path/to/flickr8k))"
+	$(BIN)/python -m benchmarks.chat.whole_run "$(DATA)"
+
 bench-grpo: $(READY)-dev
-	$(BIN)/python -m benchmarks.grpo_speed "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$$(mktemp -d)" $(ARGS)
+	$(BIN)/python -m benchmarks.chat.against_trl "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$$(mktemp -d)" $(ARGS)
 
 comparisons: $(READY)-dev
 	$(BIN)/python -m benchmarks.comparisons "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-comparisons" $(ARGS)

@@ -5,7 +5,7 @@ There are four runs:
 - `smolvlm` trains with XE and then RL, on one caption for each photo.
 - `control` starts from that run's XE model, and takes more XE steps in place of the RL steps.
 - `scratch` trains our own captioner on the same data.
-- `bare` trains with RL on the same photos without their captions.
+- `bare` trains with RL on photos without captions, on the default reward for those.
 
 Usage: python -m benchmarks.fine_tuning FLICKR8K OUT [RUN...], or `make bench-fine-tuning DATA=path/to/flickr8k`. A run
 that was stopped resumes.
@@ -30,7 +30,7 @@ from capcritic.services.train.run_folder import RunFolder
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 RUNS = ("smolvlm", "control", "scratch", "bare")
-BARE_RUN_STEPS = 40
+BARE_RUN_STEPS = 30
 EXAMPLES_SHOWN = 10
 
 
@@ -47,6 +47,9 @@ SUBSETS = {
     "photos": Subset("train", photos=300, captions_per_photo=1),
     "tuning": Subset("val", photos=100, captions_per_photo=5),
     "others": Subset("test", photos=200, captions_per_photo=5),
+    # fact_check is slow on a CPU, so the run without captions has fewer photos.
+    "few": Subset("train", photos=130, captions_per_photo=1),
+    "few-others": Subset("test", photos=100, captions_per_photo=5),
 }
 
 
@@ -79,8 +82,8 @@ def write_photo_folder(folder: Path, examples: Sequence[Example], captions_per_p
 def train_arguments(run_name: str) -> list[str]:
     """Returns the arguments of `capcritic train` for one of `RUNS`, with paths relative to the output folder."""
     if run_name == "bare":
-        settings = [f"--set=rl.steps={BARE_RUN_STEPS}", "--set=rl.rewards={image_match=1}"]
-        return ["bare-photos/", "--test", "bare-others/", "--model", MODEL, *settings]
+        settings = [f"--set=rl.steps={BARE_RUN_STEPS}", "--set=decoding.beam=1"]
+        return ["bare-few/", "--test", "bare-few-others/", "--model", MODEL, *settings]
 
     data = ["photos/", "--test", "others/"]
     if run_name == "smolvlm":
@@ -137,7 +140,7 @@ def print_results(out: Path) -> None:
             "zero-shot": predictions_path(runs / "bare", "test", "start"),
             "RL": predictions_path(runs / "bare", "test", "rl"),
         }
-        print_gains(systems, references, metrics="cider,critic")
+        print_gains(systems, out / "few-others", metrics="cider,critic")
         print_examples(systems)
 
 

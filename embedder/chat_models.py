@@ -1,28 +1,11 @@
-"""What both a chat captioner and a local judge need of a transformers chat model: its photos, positions and cache."""
+"""What both a chat captioner and a local judge need of a transformers chat model: its prefill and its cache."""
 
 from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-
-# These are the names that different image processors have for splitting a photo into tiles.
-_TILING_OPTIONS = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
-
-
-def set_image_options(processor: Any, options: Mapping[str, Any]) -> None:
-    """Applies `model.image_options` to the processor's image processor.
-
-    Tiling is off unless `options` turn it on, since SmolVLM's would make every photo cost 13 to 17 times as much.
-    """
-    image_processor = processor.image_processor
-    config = image_processor.to_dict()
-    unknown = sorted(options.keys() - config.keys())
-    if unknown:
-        raise ValueError(f"its image processor has no option {unknown[0]!r}, which model.image_options names")
-
-    tiling_off = {name: False for name in _TILING_OPTIONS if getattr(image_processor, name, False)}
-    processor.image_processor = type(image_processor).from_dict(config | tiling_off | dict(options))
 
 
 def needs_special_tokens(tokenizer: Any, prompt: str) -> bool:
@@ -47,8 +30,9 @@ def prefill(model: Any, inputs: Mapping[str, Any], **options: Any) -> tuple[Any,
 
     with model.get_decoder().register_forward_pre_hook(set_position_ids, with_kwargs=True):
         output = model(**inputs, use_cache=True, **options)
-    next_positions = positions[..., -1].reshape(-1, len(ids)).amax(0) + 1
-    return output, next_positions
+    # Qwen has several positions for each token, and Gemma 4 has one row of positions for the whole batch.
+    last_positions = torch.atleast_2d(positions[..., -1]).amax(0)
+    return output, last_positions.expand(len(ids)) + 1
 
 
 def copy_cache(cache: Any) -> Any:

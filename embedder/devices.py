@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import re
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -56,14 +57,46 @@ def uses_bf16(device: torch.device) -> bool:
     return major_version >= _AMPERE_COMPUTE_CAPABILITY
 
 
-def autocast(device: torch.device) -> torch.autocast:
-    """Returns a context that runs in bfloat16 on a GPU that supports it, and changes nothing on other devices.
+@contextmanager
+def autocast(device: torch.device) -> Iterator[None]:
+    """Runs the block in bfloat16 on a GPU that supports it, and without cuDNN's attention.
 
     Use separate contexts for passes with and without gradients, because a context reuses the weights that it first
     cast.
     """
     enabled = uses_bf16(device)
-    return torch.autocast("cuda" if enabled else "cpu", dtype=torch.bfloat16, enabled=enabled)
+    with torch.autocast("cuda" if enabled else "cpu", dtype=torch.bfloat16, enabled=enabled), without_cudnn_attention():
+        yield
+
+
+class _CudnnAttentionSwitch:
+    """Counts the passes that need cuDNN's attention off, since torch has one switch for all of a process's threads."""
+
+    lock = threading.Lock()
+    running_passes = 0
+    was_enabled = True
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Keeps attention off cuDNN, which torch prefers from the H100 on.
+
+    Its kernels can give NaN gradients with a mask, and wrong outputs when a model with few key-value heads decodes
+    (PyTorch issues 196678 and 193893). The setting is restored afterwards, since the process may be a user's trainer.
+    """
+    switch = _CudnnAttentionSwitch
+    with switch.lock:
+        if switch.running_passes == 0:
+            switch.was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+            torch.backends.cuda.enable_cudnn_sdp(False)
+        switch.running_passes += 1
+    try:
+        yield
+    finally:
+        with switch.lock:
+            switch.running_passes -= 1
+            if switch.running_passes == 0:
+                torch.backends.cuda.enable_cudnn_sdp(switch.was_enabled)
 
 
 @contextmanager

@@ -5,17 +5,24 @@ import json
 import os
 import pickle
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from capcritic.common.errors import SettingError
+from capcritic.common.errors import SettingError, needs_extra
+
+STORED_DIGEST_PREFIX = "tensors:"
+"""The start of a `stored_weights_digest`, which tells it from a `weights_digest`."""
 
 # A checkpoint may lack the tensors whose names contain one of these.
 _OPTIONAL_WEIGHTS = ("pooler", "mask_token", "num_batches_tracked")
+# The `chat` extra has these, which the processors of some families need.
+_PROCESSOR_PACKAGES = ("torchvision", "num2words")
 # These keys of a configuration say how it was saved, and do not affect the model's outputs.
 _CONFIG_METADATA_KEYS = ("_name_or_path", "transformers_version", "architectures", "dtype")
 
@@ -35,6 +42,19 @@ def load_pretrained_component(pretrained_class: Any, name: str, **options: Any) 
     """Loads a configuration, tokenizer, processor or model with `from_pretrained`, never running remote code."""
     source, revision_options = split_revision(name)
     return pretrained_class.from_pretrained(source, trust_remote_code=False, **revision_options, **options)
+
+
+def load_processor(name: str) -> Any:
+    """Loads a vision-language model's processor. If that needs a missing package, the error has its install line."""
+    try:
+        return load_pretrained_component(transformers.AutoProcessor, name)
+    except (ImportError, ValueError) as error:
+        # transformers words this in several ways, but always names the package.
+        for package in _PROCESSOR_PACKAGES:
+            if package in str(error).lower():
+                with needs_extra("chat"):
+                    import_module(package)
+        raise
 
 
 def load_weights(model_class: Any, name: str, config: Any, **options: Any) -> Any:
@@ -94,6 +114,20 @@ def weights_digest(model: torch.nn.Module, salt: str = "") -> str:
             tensor = tensor.float()
         digest.update(tensor.cpu().contiguous().numpy())
     return digest.hexdigest()
+
+
+def stored_weights_digest(model: torch.nn.Module) -> str:
+    """Returns a digest of the model's tensors in the number formats that they have now.
+
+    It is much faster than `weights_digest` for a large model, since it converts nothing and uses several threads.
+    """
+
+    def hash_tensor(tensor: torch.Tensor) -> bytes:
+        return hashlib.sha256(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data).digest()
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        tensor_digests = b"".join(pool.map(hash_tensor, model.state_dict().values()))
+    return STORED_DIGEST_PREFIX + hashlib.sha256(tensor_digests).hexdigest()
 
 
 @contextmanager

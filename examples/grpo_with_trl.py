@@ -7,6 +7,7 @@ PHOTOS is a folder of photos with a captions.csv, whose columns are `image` and 
 import argparse
 import csv
 from pathlib import Path
+from typing import Any
 
 import torch
 from datasets import Dataset, Image
@@ -33,10 +34,8 @@ def load_dataset(photos: Path) -> Dataset:
     return Dataset.from_list(rows).cast_column("image", Image())
 
 
-def build_trainer(
-    photos: Path, out: Path, model: str, steps: int, photos_per_step: int = PHOTOS_PER_STEP
-) -> GRPOTrainer:
-    """Returns a trainer for a LoRA adapter on the model's language layers, which saves to `out`."""
+def build_trainer(photos: Path, out: Path, model: str, **settings: Any) -> GRPOTrainer:
+    """Returns a trainer for a LoRA adapter on the model's language layers. `settings` are those of `GRPOConfig`."""
     dataset = load_dataset(photos)
 
     processor = AutoProcessor.from_pretrained(model, padding_side="left")
@@ -44,20 +43,19 @@ def build_trainer(
     processor.image_processor.do_image_splitting = False
 
     has_gpu = torch.cuda.is_available()
-    config = GRPOConfig(
-        output_dir=str(out),
-        max_steps=steps,
-        per_device_train_batch_size=SAMPLES_PER_PHOTO,
-        gradient_accumulation_steps=photos_per_step,
-        num_generations=SAMPLES_PER_PHOTO,
-        max_completion_length=MAX_CAPTION_TOKENS,
-        learning_rate=5e-5,
-        gradient_checkpointing=False,
-        use_cpu=not has_gpu,
-        bf16=has_gpu,
-        logging_steps=1,
-        report_to=[],
-    )
+    defaults: dict[str, Any] = {
+        "per_device_train_batch_size": SAMPLES_PER_PHOTO,
+        "gradient_accumulation_steps": PHOTOS_PER_STEP,
+        "num_generations": SAMPLES_PER_PHOTO,
+        "max_completion_length": MAX_CAPTION_TOKENS,
+        "learning_rate": 5e-5,
+        "gradient_checkpointing": False,
+        "use_cpu": not has_gpu,
+        "bf16": has_gpu,
+        "logging_steps": 1,
+        "report_to": [],
+    }
+    config = GRPOConfig(output_dir=str(out), **defaults | settings)
     return GRPOTrainer(
         model,
         reward_funcs=TrlReward(photos / "captions.csv", rewards="cider"),
@@ -76,7 +74,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100, help="the number of optimizer steps")
     options = parser.parse_args()
 
-    trainer = build_trainer(options.photos, options.out, model=options.model, steps=options.steps)
+    trainer = build_trainer(options.photos, options.out, model=options.model, max_steps=options.steps)
     trainer.train()
     trainer.save_model()
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice, zip_longest
 from os import PathLike
 from pathlib import Path
+from threading import RLock
 from typing import Any, overload
 
 import numpy as np
@@ -17,9 +18,10 @@ from capcritic.embedder.images.precomputed import NUMPY_SUFFIXES, Regions, as_re
 from capcritic.learner.data.features import encoder_batch_size
 from capcritic.learner.data.precomputed_features import collate_regions
 from capcritic.learner.policies.captioner import Captioner, Features, Source
+from capcritic.learner.policies.large_captioner import for_decoding
 from capcritic.learner.saved_model import ModelCard, SavedModel
 from capcritic.learner.settings import MAX_BEAM, DecodingSettings
-from capcritic.learner.training.evaluation import predict
+from capcritic.learner.training.evaluation import images_per_batch, predict
 
 ImageInput = str | PathLike[str] | Image.Image | NDArray[Any]
 """One image: a photo's path, a PIL image, or precomputed features as a numpy file or array."""
@@ -31,6 +33,8 @@ class PhotoCaptioner:
     def __init__(self, model: SavedModel, device: torch.device) -> None:
         self._model = model.to(device)
         self._extractors = model.feature_extractors()
+        self._lock = RLock()
+        """Decoding changes a pretrained model's layers for a while, so two threads must not do it at once."""
 
     @property
     def module(self) -> Captioner:
@@ -61,17 +65,16 @@ class PhotoCaptioner:
         decoding = self._decoding_settings(beam)
         check_objects_argument(self._model.card, objects is not None, "objects=")
         captioner = self._model.captioner
-        batch_size = encoder_batch_size(captioner.device)
+        batch_size = min(encoder_batch_size(captioner.device), images_per_batch(captioner, decoding))
 
         # The inputs are read lazily, so that only one batch is in memory.
         inputs = (self._preprocess(image, its_objects) for image, its_objects in _pair_with_objects(images, objects))
         captions: list[str] = []
-        while True:
-            batch = list(islice(inputs, batch_size))
-            if not batch:
-                return captions
-            predictions = predict(captioner, self._extract_features(batch), decoding)
-            captions.extend(prediction.text for prediction in predictions)
+        with self._lock, for_decoding(captioner):
+            while batch := list(islice(inputs, batch_size)):
+                predictions = predict(captioner, self._extract_features(batch), decoding)
+                captions.extend(prediction.text for prediction in predictions)
+        return captions
 
     def _decoding_settings(self, beam: int | None) -> DecodingSettings:
         decoding = self._model.card.decoding

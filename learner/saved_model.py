@@ -11,18 +11,20 @@ import safetensors.torch
 import torch
 from pydantic import BaseModel, Field
 from safetensors import SafetensorError
+from torch import nn
 
 from capcritic.common.errors import DamagedError, StorageError
 from capcritic.common.files import read_record, replacing_folder, write_json
 from capcritic.embedder.images.backbone import EncoderDescription, ImageEncoder
 from capcritic.embedder.images.detector import Detector
+from capcritic.embedder.pretrained import weights_digest
 from capcritic.learner.data.chat_features import cached_chat_images, compute_chat_features
 from capcritic.learner.data.features import FeatureExtractor, ImageSet, build_extractor, cached_images
 from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.policies.captioner import Captioner, Source
+from capcritic.learner.policies.pretrained.chat_check import check_incremental_decoding
 from capcritic.learner.policies.pretrained.chat_storage import (
     ChatModel,
-    check_incremental_decoding,
     load_adapted,
     load_chat,
 )
@@ -184,6 +186,10 @@ class SavedModel:
         """A digest of each image encoder, which changes whenever its features would."""
         return {source: encoder.fingerprint() for source, encoder in self.encoders.items()}
 
+    def weights_digest(self) -> str:
+        """Returns a digest of the captioner's weights, by which a resumed run knows the model that it began with."""
+        return weights_digest(self.captioner)
+
     def cached_images(self, photos: Sequence[CaptionedPhoto], source: Source, cache_root: Path, label: str) -> ImageSet:
         """Fills the feature cache for one stream, and returns a set that reads the photos' features from it."""
         return cached_images(photos, self.encoders[source], cache_root, label)
@@ -247,6 +253,13 @@ class _SavedChatModel(SavedModel):
     @property
     def fingerprints(self) -> dict[Source, str]:
         return {"image": self.chat_model.tower.fingerprint()}
+
+    def weights_digest(self) -> str:
+        if self.chat_model.base_digest is None:
+            return super().weights_digest()
+        # The base model was hashed when it was loaded.
+        adapter = nn.ParameterList(weight for weight in self.captioner.parameters() if weight.requires_grad)
+        return weights_digest(adapter, salt=self.chat_model.base_digest)
 
     def cached_images(self, photos: Sequence[CaptionedPhoto], source: Source, cache_root: Path, label: str) -> ImageSet:
         return cached_chat_images(photos, self.chat_model.tower, cache_root, label)

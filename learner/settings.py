@@ -48,6 +48,9 @@ class ModelSettings(Settings):
     prompt: str = Field(default="", max_length=2000)
     lora_rank: int = Field(default=0, ge=0, le=MAX_LORA_RANK)
     image_options: dict[str, JsonValue] = Field(default_factory=dict)
+    # A chat model gets other defaults for the next two. These are the values of the stored runs that lack them.
+    image_tokens: int = Field(default=0, ge=0, le=100_000)
+    generation_prompt: bool = False
     kind: str = "attentive"
     """The name of a built-in captioner, or a user's own class as `module:Class`."""
     settings: dict[str, JsonValue] = Field(default_factory=dict)
@@ -78,8 +81,8 @@ class ModelSettings(Settings):
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
-        if (self.prompt or self.lora_rank or self.image_options) and not self.pretrained:
-            raise ValueError("only a pretrained model takes a prompt, a lora_rank or image_options")
+        if (self.prompt or self.has_chat_settings) and not self.pretrained:
+            raise ValueError("only a pretrained model takes a prompt, a lora_rank, image_tokens or image_options")
         if self.is_user_captioner and self.pretrained:
             raise ValueError(f"the model is either the pretrained {self.pretrained} or your own {self.kind}, not both")
         if self.settings and not self.is_user_captioner:
@@ -97,6 +100,11 @@ class ModelSettings(Settings):
         if not self.settings:
             values.pop("settings", None)
         return values
+
+    @property
+    def has_chat_settings(self) -> bool:
+        """Whether any setting is in use that only a chat model has."""
+        return bool(self.lora_rank or self.image_options or self.image_tokens or self.generation_prompt)
 
     @property
     def is_user_captioner(self) -> bool:

@@ -10,10 +10,14 @@ WORKDIR /source
 COPY pyproject.toml constraints.txt ./
 ARG TORCH_BUILD=cpu
 RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
-e = p['optional-dependencies']; print(*p['dependencies'], *e['serve'], *e['train'], *e['judge'], sep='\n')" > requirements.txt \
-    && grep '^torch==' constraints.txt > torch.txt \
+e = p['optional-dependencies']; print(*p['dependencies'], *e['serve'], *e['train'], *e['judge'], *e['chat'], sep='\n')" > requirements.txt \
+    && grep -E '^torch(vision)?==' constraints.txt > torch.txt \
     && pip install --no-deps --index-url "https://download.pytorch.org/whl/${TORCH_BUILD}" --requirement torch.txt \
     && pip install --constraint constraints.txt --requirement requirements.txt
+
+# A package mirror may give a torchvision for another build of torch, which would break all of transformers. Without
+# torchvision, only the models that need it are refused.
+RUN python -c "import torchvision" || pip uninstall --yes torchvision
 
 COPY . .
 # A new volume takes its owner from the folder that it covers.

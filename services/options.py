@@ -238,7 +238,7 @@ class TrainOptions(PoolOptions):
     ] = False
     accumulate: Annotated[
         int | None,
-        Option(metavar="N", help="Accumulate each batch's gradient over N micro-batches, to save memory."),
+        Option(metavar="N", help="Accumulate each batch's gradient over at least N parts, to save memory."),
     ] = None
     more_rewards: Annotated[
         list[str] | None,

@@ -20,7 +20,7 @@ from capcritic.common.console import progress
 from capcritic.common.files import write_json
 from capcritic.common.photos import Photo
 from capcritic.common.readers import read_references
-from capcritic.embedder.chat_models import set_image_options
+from capcritic.embedder.image_budget import DEFAULT_IMAGE_TOKENS, configure_images
 from capcritic.embedder.images.files import open_image
 from capcritic.embedder.pretrained import loading_model
 from capcritic.reward_server.rewards.chair.labels import InstanceLabels
@@ -75,7 +75,7 @@ def describe_photos(photos: list[LabelledPhoto], path: Path) -> dict[str, str]:
     with loading_model(CAPTIONER, "a captioner"):
         processor: Any = transformers.AutoProcessor.from_pretrained(CAPTIONER)
         model: Any = transformers.AutoModelForImageTextToText.from_pretrained(CAPTIONER, dtype=torch.bfloat16)
-    set_image_options(processor, {})
+    configure_images(processor, model.config, DEFAULT_IMAGE_TOKENS, {})
     turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": PROMPT}]}
     prompt = processor.apply_chat_template([turn], add_generation_prompt=True)
 

@@ -33,10 +33,12 @@ def run_checks(device: torch.device, skipped: list[str]) -> Iterator[Finding]:
 
     try:
         from benchmarks.gpu.chat import chat_findings
+        from benchmarks.gpu.long_captions import long_caption_findings
     except ModuleNotFoundError as error:
         skipped.append(f"the chat models, which need {error.name}")
     else:
         yield from chat_findings(device)
+        yield from long_caption_findings(device)
 
     # These checks come last, because a failed CUDA graph capture can leave the GPU unusable.
     yield from step_findings(device)

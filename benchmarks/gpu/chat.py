@@ -11,15 +11,17 @@ from importlib import import_module
 
 import torch
 from PIL import Image
+from torch import Tensor
 
 from benchmarks.gpu.tiny import tiny_chat
 from capcritic.embedder.devices import autocast, uses_bf16
 from capcritic.embedder.pretrained import silence_transformers
 from capcritic.learner.device_check import Finding
-from capcritic.learner.policies.captioner import State
-from capcritic.learner.policies.decoding import sample
+from capcritic.learner.policies.captioner import Features
+from capcritic.learner.policies.decoding import draw_uniforms
+from capcritic.learner.policies.large_captioner import Part, sample_in_parts
 from capcritic.learner.policies.pretrained.chat_storage import ChatModel, load_chat
-from capcritic.learner.policies.teacher_forcing import rescore
+from capcritic.learner.policies.vocabulary import END
 from capcritic.learner.settings import ModelSettings
 
 # `load_chat` imports peft lazily. If it is missing, importing this module must fail, so that the checks are skipped.
@@ -45,17 +47,17 @@ def _check_chat_model(chat_model: ChatModel, device: torch.device) -> Iterator[F
     model = chat_model.captioner
     tolerance = 0.2 if uses_bf16(device) else 1e-3
 
-    cpu_state = _encode_prompts(chat_model, torch.device("cpu"))
-    cpu_probs = cpu_state["logits"].detach().softmax(1)
-    state = _encode_prompts(chat_model, device)
-    device_probs = state["logits"].detach().float().softmax(1).cpu()
+    cpu_probs = _first_token_probs(chat_model, torch.device("cpu"))
+    device_probs = _first_token_probs(chat_model, device)
     total_variation = (device_probs - cpu_probs).abs().sum(1).max() / 2
     yield "first token's probability that is elsewhere in float32 on the CPU", float(total_variation), tolerance
 
+    features = _features(chat_model)
+    uniforms = draw_uniforms(model, len(PHOTOS) * SAMPLES_PER_IMAGE, MAX_LENGTH)
+    (samples,) = sample_in_parts(model, features, uniforms, copies=SAMPLES_PER_IMAGE, temperature=1)
     with autocast(device):
-        with torch.no_grad():
-            samples = sample(model, state, MAX_LENGTH, copies=SAMPLES_PER_IMAGE)
-        log_probs = rescore(model, state, samples).log_probs
+        part = Part(features, slice(None), SAMPLES_PER_IMAGE, is_checkpointed=True)
+        log_probs = model.token_log_probs(part, samples, model.policy)
     differences = (log_probs.detach() - samples.log_probs)[samples.mask].abs()
     yield "sampled against re-scored log-probabilities", float(differences.max()), tolerance
 
@@ -65,15 +67,17 @@ def _check_chat_model(chat_model: ChatModel, device: torch.device) -> Iterator[F
     yield "adapter weights with no finite gradient", bad_gradients, 0
 
 
-def _encode_prompts(chat_model: ChatModel, device: torch.device) -> State:
-    """Moves the model to `device`, and returns its state after it has read the prompt with each of `PHOTOS`."""
-    chat_model.move(device)
+def _features(chat_model: ChatModel) -> Features:
     tower = chat_model.tower
-    rows = []
-    for photo in PHOTOS:
-        preprocessed = tower.preprocess(photo)
-        rows.append(tower.encode_image(preprocessed) | tower.prompt_inputs(preprocessed))
-    features = tower.collate(rows)
+    photo_inputs = [tower.preprocess(photo) for photo in PHOTOS]
+    return tower.collate([tower.encode_image(inputs) | tower.prompt_inputs(inputs) for inputs in photo_inputs])
 
+
+@torch.no_grad()
+def _first_token_probs(chat_model: ChatModel, device: torch.device) -> Tensor:
+    """Moves the model to `device`, and returns the distribution of the first token for each of `PHOTOS`."""
+    chat_model.move(device)
+    model = chat_model.captioner
     with autocast(device):
-        return chat_model.captioner.encode(features)
+        logits, _ = model.step(model.encode(_features(chat_model)), torch.full((len(PHOTOS),), END, device=device))
+    return logits.float().softmax(1).cpu()

@@ -12,10 +12,18 @@ from torch.nn.utils.rnn import pad_sequence
 
 from capcritic.common.batching import batches_by_weight
 from capcritic.common.errors import RequestError, SettingError
-from capcritic.embedder.chat_models import copy_cache, needs_special_tokens, prefill, set_image_options
+from capcritic.embedder.chat_models import copy_cache, needs_special_tokens, prefill
+from capcritic.embedder.devices import without_cudnn_attention
+from capcritic.embedder.image_budget import DEFAULT_IMAGE_TOKENS, configure_images
 from capcritic.embedder.images.files import limit_aspect_ratio, open_image
 from capcritic.embedder.precision import FrozenModel
-from capcritic.embedder.pretrained import load_pretrained_component, load_weights, model_fingerprint, vocabulary_digest
+from capcritic.embedder.pretrained import (
+    load_pretrained_component,
+    load_processor,
+    load_weights,
+    model_fingerprint,
+    vocabulary_digest,
+)
 from capcritic.embedder.questions.question import Question
 from capcritic.embedder.serving.models import Vectors
 
@@ -68,9 +76,9 @@ class ChatJudge(FrozenModel):
 
         if self._sees_photos:
             self.model: Any = load_weights(transformers.AutoModelForImageTextToText, name, config)
-            self._processor: Any = load_pretrained_component(transformers.AutoProcessor, name)
+            self._processor: Any = load_processor(name)
             self._tokenizer: Any = self._processor.tokenizer
-            set_image_options(self._processor, {})
+            configure_images(self._processor, self.model.config, DEFAULT_IMAGE_TOKENS, {})
         else:
             self.model = load_weights(transformers.AutoModelForCausalLM, name, config)
             self._processor = self._tokenizer = load_pretrained_component(transformers.AutoTokenizer, name)
@@ -93,6 +101,7 @@ class ChatJudge(FrozenModel):
         return model_fingerprint(self.model, repr(usage))
 
     @torch.inference_mode()
+    @without_cudnn_attention()
     def answer(self, questions: Sequence[Question]) -> list[Vectors]:
         """Returns the probabilities of each question's allowed answers."""
         indices_by_prefix: dict[str, list[int]] = {}

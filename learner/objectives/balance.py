@@ -8,7 +8,8 @@ from capcritic.common.messages import AnswerItem, RewardBackend
 from capcritic.embedder.devices import autocast
 from capcritic.learner.data.features import ImageSet
 from capcritic.learner.policies.captioner import Captioner
-from capcritic.learner.policies.decoding import draw_uniforms, sample
+from capcritic.learner.policies.decoding import draw_uniforms, join_captions
+from capcritic.learner.policies.large_captioner import sample_in_parts
 from capcritic.learner.randomness import batch_rows, derive_seed
 from capcritic.learner.rollouts.scoring import RolloutScorer
 from capcritic.learner.settings import RlSettings
@@ -45,12 +46,10 @@ def balanced_weights(
     for start in range(0, _IMAGES, micro_batch_size):
         rows = all_rows[start : start + micro_batch_size]
         with autocast(model.device):
-            state = model.eval().encode(images.features(rows))
-            uniforms = draw_uniforms(model, len(rows) * _SAMPLES_PER_IMAGE, max_length)
-            samples = sample(
-                model, state, max_length, uniforms=uniforms, copies=_SAMPLES_PER_IMAGE, temperature=settings.temperature
-            )
-        answer = scorer.submit(rows, samples.decode(model.vocabulary)).result()
+            features = images.features(rows)
+        uniforms = draw_uniforms(model, len(rows) * _SAMPLES_PER_IMAGE, max_length)
+        parts = sample_in_parts(model, features, uniforms, copies=_SAMPLES_PER_IMAGE, temperature=settings.temperature)
+        answer = scorer.submit(rows, join_captions(parts).decode(model.vocabulary)).result()
         scored.extend(answer.items)
 
     weights = {name: _rescale_weight(name, weight, scored) for name, weight in settings.rewards.items()}

@@ -5,6 +5,7 @@ from torch.nn import functional
 
 from capcritic.learner.policies.captioner import Captioner, State
 from capcritic.learner.policies.decoding import Captions
+from capcritic.learner.policies.large_captioner import LargeCaptioner, Part
 from capcritic.learner.policies.teacher_forcing import teacher_forced_logits
 from capcritic.learner.rollouts.rollout import Rollout
 
@@ -13,6 +14,12 @@ def cross_entropy_loss(model: Captioner, state: State, captions: Captions) -> Te
     """Returns the mean negative log-likelihood per token of `captions`."""
     logits = teacher_forced_logits(model, state, captions)
     return functional.cross_entropy(logits, captions.tokens[captions.mask])
+
+
+def cross_entropy_of_part(model: LargeCaptioner, part: Part, captions: Captions) -> Tensor:
+    """Returns `cross_entropy_loss` for one part of a large model's batch."""
+    log_probs = model.token_log_probs(part, captions, lambda logits: logits.float().log_softmax(1))
+    return -log_probs.sum() / captions.mask.sum()
 
 
 def reinforce_loss(rollout: Rollout, captions_in_update: int) -> Tensor:

@@ -16,20 +16,22 @@ from capcritic.learner.objectives.losses import kl_loss, log_ratios, reinforce_l
 from capcritic.learner.objectives.step_metrics import StepMetrics, summarize
 from capcritic.learner.objectives.xe import ReferenceBatches
 from capcritic.learner.policies.captioner import Captioner
+from capcritic.learner.policies.large_captioner import LargeCaptioner
 from capcritic.learner.randomness import derive_seed
 from capcritic.learner.rollouts.credit import assign_credit
+from capcritic.learner.rollouts.large_sampler import LargeRolloutSampler
 from capcritic.learner.rollouts.rollout import Rollout
-from capcritic.learner.rollouts.sampler import MicroBatch, RolloutSampler
+from capcritic.learner.rollouts.sampler import MicroBatch, RolloutPart, RolloutSampler
 from capcritic.learner.rollouts.scoring import RolloutScorer
 from capcritic.learner.settings import RlSettings
 from capcritic.learner.training.learner_group import SINGLE_LEARNER, LearnerGroup
 
 
 @dataclass(frozen=True)
-class _PendingRollout:
-    """A rollout whose captions are being scored."""
+class _PendingBatch:
+    """A micro-batch whose captions are being scored."""
 
-    rollout: Rollout
+    parts: list[RolloutPart]
     answer: Future[ScoreAnswer]
 
 
@@ -68,7 +70,8 @@ class Reinforce:
 
         # The copy is made before any checkpoint is loaded, so that a resumed run has the same reference model.
         reference_model = model.frozen_copy() if settings.kl_weight else None
-        self._sampler = RolloutSampler(
+        sampler_class = LargeRolloutSampler if isinstance(model, LargeCaptioner) else RolloutSampler
+        self._sampler = sampler_class(
             model,
             images,
             settings,
@@ -110,35 +113,52 @@ class Reinforce:
             return self._xe_term(step, metrics)
 
         first_batch, *later_batches = self._sampler.micro_batches(step, self._learners.shard(settings.batch_size))
-        pending = self._start_rollout(first_batch, metrics)
+        pending = self._sample_and_submit(first_batch, metrics)
 
         # The XE term, and each later micro-batch, are computed while the micro-batch before is being scored.
         if settings.xe_weight:
             self._learners.backward(self._xe_term(step, metrics))
         for batch in later_batches:
-            next_pending = self._start_rollout(batch, metrics)
+            next_pending = self._sample_and_submit(batch, metrics)
             self._learners.backward(self._rl_term(pending, metrics))
             pending = next_pending
         return self._rl_term(pending, metrics)
 
-    def _start_rollout(self, batch: MicroBatch, metrics: StepMetrics) -> _PendingRollout:
-        """Samples a micro-batch, submits its captions, and builds its rollout while they are being scored."""
+    def _sample_and_submit(self, batch: MicroBatch, metrics: StepMetrics) -> _PendingBatch:
         sampled = self._sampler.sample(batch)
         metrics.extend("cut_off", [float(not ended) for ended in sampled.captions.ended])
 
         answer = self._scorer.submit(batch.rows, sampled.captions, sampled.baselines)
         if not self._overlap_scoring:
             _wait_for_answer(answer, metrics)
-        return _PendingRollout(self._sampler.build_rollout(sampled), answer)
+        return _PendingBatch(sampled.parts, answer)
 
-    def _rl_term(self, pending: _PendingRollout, metrics: StepMetrics) -> Tensor:
-        """Waits for a rollout's scores, and returns its weighted REINFORCE loss plus any KL penalty."""
+    def _rl_term(self, pending: _PendingBatch, metrics: StepMetrics) -> Tensor:
+        """Returns the loss of a micro-batch's last part, after accumulating the gradients of the others.
+
+        Each part's backward pass frees its graph before the next part's graph is built.
+        """
         settings = self._settings
-        metrics.add_rollout(pending.rollout)
+        first_part, *later_parts = pending.parts
 
+        rollout = first_part.build()  # This runs while the captions are being scored.
         answer = _wait_for_answer(pending.answer, metrics)
-        advantages = assign_credit(answer, pending.rollout, settings.gamma, self._discount_horizon)
-        rollout = pending.rollout.with_advantages(advantages)
+        metrics.add_answer(answer)
+
+        def loss_of(part: RolloutPart, rollout: Rollout) -> Tensor:
+            advantages = assign_credit(answer, rollout, settings.gamma, self._discount_horizon, rows=part.captions)
+            return self._rollout_loss(rollout.with_advantages(advantages), metrics)
+
+        loss = loss_of(first_part, rollout)
+        for part in later_parts:
+            self._learners.backward(loss)
+            loss = loss_of(part, part.build())
+        return loss
+
+    def _rollout_loss(self, rollout: Rollout, metrics: StepMetrics) -> Tensor:
+        """Returns a scored rollout's weighted REINFORCE loss, plus any KL penalty."""
+        settings = self._settings
+        metrics.add_rollout(rollout)
 
         captions_in_update = settings.batch_size * settings.samples
         loss = settings.rl_weight * reinforce_loss(rollout, captions_in_update)
@@ -147,7 +167,6 @@ class Reinforce:
             metrics.extend("kl", log_ratios(rollout).sum(1).tolist())
 
         metrics.add("loss", loss.item())
-        metrics.add_answer(answer)
         return loss
 
     def _xe_term(self, step: int, metrics: StepMetrics) -> Tensor:

@@ -1,6 +1,8 @@
 """The cross-entropy (XE) stage: predict each token of a reference caption from the tokens before it."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +12,10 @@ from torch import Tensor
 
 from capcritic.embedder.devices import autocast
 from capcritic.learner.data.features import ImageSet
-from capcritic.learner.objectives.losses import cross_entropy_loss
+from capcritic.learner.objectives.losses import cross_entropy_loss, cross_entropy_of_part
 from capcritic.learner.policies.captioner import Captioner
 from capcritic.learner.policies.decoding import Captions
+from capcritic.learner.policies.large_captioner import LargeCaptioner
 from capcritic.learner.policies.vocabulary import END
 from capcritic.learner.randomness import batch_rows, derive_seed
 from capcritic.learner.settings import StageSettings, XeSettings
@@ -59,6 +62,15 @@ class XeLoss(NamedTuple):
     """This learner's share of the mean loss per token, over all of its micro-batches."""
     weighted: float
     """The same share, with the weight that it has in the gradient."""
+
+
+class _MicroBatch(NamedTuple):
+    """One micro-batch of reference captions."""
+
+    indices: NDArray[np.int64]
+    """The captions' places in the batch."""
+    mean_loss: Callable[[Captions], Tensor]
+    """A function from those captions to their mean loss per token."""
 
 
 class ReferenceBatches:
@@ -111,19 +123,32 @@ class ReferenceBatches:
         weight = 1.0 if caption_weight is None else caption_weight * int(lengths.sum()) / len(rows)
         loss_shares: list[float] = []
 
-        def weighted_loss(indices: NDArray[np.int64]) -> Tensor:
+        def weighted_loss(micro_batch: _MicroBatch) -> Tensor:
             with autocast(model.device):
-                features = self._images.features(self._image_rows[rows[indices]])
-                mean_loss = cross_entropy_loss(model, model.encode(features), Captions(batch.tokens[indices]))
-            loss_share = mean_loss * (lengths[indices].sum() / lengths.sum())
+                mean_loss = micro_batch.mean_loss(Captions(batch.tokens[micro_batch.indices]))
+            loss_share = mean_loss * (lengths[micro_batch.indices].sum() / lengths.sum())
             loss_shares.append(loss_share.item())
             return weight * loss_share
 
         local_indices = np.arange(len(rows))[self._learners.shard(len(rows))]
-        *earlier_batches, last_batch = np.array_split(local_indices, self._settings.micro_batches)
-        for indices in earlier_batches:
-            self._learners.backward(weighted_loss(indices))
+        *earlier_batches, last_batch = self._split(batch, self._image_rows[rows], local_indices)
+        for micro_batch in earlier_batches:
+            self._learners.backward(weighted_loss(micro_batch))
         last_term = weighted_loss(last_batch)
 
         per_token = sum(loss_shares)
         return XeLoss(last_term=last_term, per_token=per_token, weighted=weight * per_token)
+
+    def _split(self, batch: Captions, image_rows: NDArray[np.int64], indices: NDArray[np.int64]) -> list[_MicroBatch]:
+        """Cuts the batch's captions at `indices` into micro-batches. A large model may need more of them."""
+        model = self._model
+        if isinstance(model, LargeCaptioner):
+            features = self._images.features(image_rows[indices])
+            parts = model.training_parts(features, Captions(batch.tokens[indices]), self._settings.micro_batches)
+            return [_MicroBatch(indices[part.captions], partial(cross_entropy_of_part, model, part)) for part in parts]
+
+        def mean_loss(rows: NDArray[np.int64], captions: Captions) -> Tensor:
+            return cross_entropy_loss(model, model.encode(self._images.features(rows)), captions)
+
+        micro_batches = np.array_split(indices, self._settings.micro_batches)
+        return [_MicroBatch(micro_batch, partial(mean_loss, image_rows[micro_batch])) for micro_batch in micro_batches]

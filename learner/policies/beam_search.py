@@ -18,6 +18,7 @@ def beam_search(model: Captioner, state: State, max_length: int, width: int, rul
     """
     device = model.device
     image_count = row_count(state)
+    state = model.start_decoding(state, image_count * width, max_length)
     logits_processor = RulesLogitsProcessor(rules, model.vocabulary, max_length, device)
     best_captions = torch.full((image_count, max_length), END, device=device)
     best_scores = torch.full((image_count,), -torch.inf, device=device)

@@ -147,6 +147,14 @@ class Captioner(nn.Module, ABC):
         """
         return {name: tensor.index_select(0, rows) for name, tensor in state.items()}
 
+    def start_decoding(self, state: State, max_rows: int, max_length: int) -> State:
+        """Returns the state that one decoding loop starts from. Overriding this is only an optimisation.
+
+        The loop uses each of its states once, and has at most `max_rows` rows and `max_length` steps. So a model can
+        allocate buffers here, and `step` and `select` may then change those in place.
+        """
+        return state
+
     def forward_samples(self, state: State, inputs: Tensor, mask: Tensor, prefixes: Tensor) -> tuple[Tensor, Tensor]:
         """Runs `forward` on several captions for each row of `state`. The captions of one row are adjacent in `inputs`.
 

@@ -1,6 +1,6 @@
 """Sampling and greedy decoding, for any captioner."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -66,6 +66,11 @@ class Samples(Captions):
 
     The id for a first token is the index of its image, and later tokens have higher ids.
     """
+
+
+def join_captions(batches: Sequence[Captions]) -> Captions:
+    """Returns the captions of several batches as one batch."""
+    return Captions(torch.cat([batch.tokens for batch in batches]))
 
 
 def draw_uniforms(model: Captioner, rows: int, max_length: int) -> Tensor:
@@ -143,6 +148,7 @@ def _decode(
     if static is None:
         static = model.device.type != "cpu"
     loop = _decode_with_static_shapes if static else _decode_distinct_prefixes
+    state = model.start_decoding(state, row_count(state) * copies, max_length)
     return loop(model, state, max_length, choose, copies=copies, temperature=temperature)
 
 

@@ -10,11 +10,21 @@ from capcritic.learner.rollouts.rollout import Rollout
 if TYPE_CHECKING:  # The device check imports this module where only torch is installed.
     from capcritic.common.messages import ScoreAnswer
 
+# A smaller advantage moves no weight. CIDEr-D gives such values to a caption that is far too long, and they would fill
+# the backward pass with subnormal numbers, on which a CPU is 30 times as slow.
+_SMALLEST_ADVANTAGE = 1e-15
 
-def assign_credit(answer: "ScoreAnswer", rollout: Rollout, gamma: float, horizon: int | None = None) -> Tensor:
-    """Returns the advantage of each of the rollout's tokens: its caption's advantage, discounted by `discount`."""
-    advantages = rollout.log_probs.new_tensor(caption_advantages(answer))
-    return discount(advantages, rollout.mask, gamma, horizon)
+
+def assign_credit(
+    answer: "ScoreAnswer", rollout: Rollout, gamma: float, horizon: int | None = None, rows: slice = slice(None)
+) -> Tensor:
+    """Returns the advantage of each of the rollout's tokens: its caption's advantage, discounted by `discount`.
+
+    `rows` says which of the answer's captions the rollout has.
+    """
+    advantages = rollout.log_probs.new_tensor(caption_advantages(answer)[rows])
+    token_advantages = discount(advantages, rollout.mask, gamma, horizon)
+    return token_advantages.masked_fill(token_advantages.abs() < _SMALLEST_ADVANTAGE, 0)
 
 
 def caption_advantages(answer: "ScoreAnswer") -> list[float]:

@@ -1,6 +1,8 @@
 """Samples the captions of an RL step, and computes their log-probabilities."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -31,22 +33,27 @@ class MicroBatch:
 
 
 @dataclass(frozen=True)
-class SampledBatch:
-    """A micro-batch's captions as soon as they are drawn: enough to score them, and to build their rollout."""
+class RolloutPart:
+    """Some of a micro-batch's captions, whose gradient comes from one backward pass."""
 
-    features: Features
-    state: State
-    samples: Samples
+    captions: slice
+    """The part's rows among the micro-batch's captions."""
+    build: Callable[[], Rollout]
+    """A function that runs the passes that only a loss needs, and returns the part's unscored rollout."""
+
+
+@dataclass(frozen=True)
+class SampledBatch:
+    """A micro-batch's captions as soon as they are drawn, so that they can be scored while the rollouts are built."""
+
     captions: DecodedCaptions
     baselines: DecodedCaptions | None
     """One more caption for each image, if the baseline is `greedy` or `sample`."""
+    parts: list[RolloutPart]
 
 
 class RolloutSampler:
-    """Makes rollouts in two calls, so that the captions can be scored between the two.
-
-    `sample` draws the captions. `build_rollout` then runs the passes that only a loss needs.
-    """
+    """Samples each micro-batch by itself, and makes one rollout of it."""
 
     def __init__(
         self,
@@ -86,8 +93,12 @@ class RolloutSampler:
                 uniforms=uniforms_by_image[:, indices].flatten(1, 2),
                 baseline_uniforms=None if baseline_uniforms is None else baseline_uniforms[:, indices],
             )
-            for indices in np.array_split(np.arange(batch_size)[shard], settings.micro_batches)
+            for indices in np.array_split(np.arange(batch_size)[shard], self._micro_batch_count)
         ]
+
+    @property
+    def _micro_batch_count(self) -> int:
+        return self._settings.micro_batches
 
     def sample(self, batch: MicroBatch) -> SampledBatch:
         """Draws the captions of a micro-batch, and any baseline captions."""
@@ -105,23 +116,25 @@ class RolloutSampler:
         baselines = None
         if self._settings.baseline in CAPTION_BASELINES:
             baselines = self._baseline_captions(state, batch.baseline_uniforms)
-        return SampledBatch(features=features, state=state, samples=samples, captions=captions, baselines=baselines)
 
-    def build_rollout(self, sampled: SampledBatch) -> Rollout:
+        build = partial(self._build_rollout, features, state, samples, captions.texts)
+        return SampledBatch(captions, baselines, parts=[RolloutPart(slice(None), build)])
+
+    def _build_rollout(self, features: Features, state: State, samples: Samples, texts: list[str]) -> Rollout:
         """Returns the unscored rollout, with the policy's gradient and any reference model's log-probabilities."""
-        model = self._model
+        model = self._model.eval()  # An XE term may have turned dropout on since the captions were sampled.
         temperature = self._settings.temperature
-        rollout = Rollout.from_samples(sampled.samples, sampled.captions.texts, model.vocabulary)
+        rollout = Rollout.from_samples(samples, texts, model.vocabulary)
 
         if model.parallel_forward:
             with autocast(model.device):
-                with_gradient = rescore(model, sampled.state, sampled.samples, temperature)
+                with_gradient = rescore(model, state, samples, temperature)
             rollout = replace(rollout, log_probs=with_gradient.log_probs)
 
         if self._reference_model is not None:
             with autocast(model.device), torch.no_grad():
-                reference_state = self._reference_model.encode(sampled.features)
-                reference = rescore(self._reference_model, reference_state, sampled.samples, temperature)
+                reference_state = self._reference_model.encode(features)
+                reference = rescore(self._reference_model, reference_state, samples, temperature)
             rollout = replace(rollout, reference_log_probs=reference.log_probs)
         return rollout
 

@@ -13,8 +13,9 @@ from capcritic.common.messages import RewardBackend, ScoreItem, ScoreRequest
 from capcritic.embedder.devices import autocast
 from capcritic.learner.data.features import ImageSet
 from capcritic.learner.policies.beam_search import beam_search
-from capcritic.learner.policies.captioner import Captioner, Features
-from capcritic.learner.policies.decoding import greedy
+from capcritic.learner.policies.captioner import Captioner, Features, State
+from capcritic.learner.policies.decoding import Captions, greedy, join_captions
+from capcritic.learner.policies.large_captioner import Part, decode_in_parts, for_decoding
 from capcritic.learner.policies.search_rules import NO_RULES, SearchRules
 from capcritic.learner.settings import DecodingSettings
 from capcritic.learner.training.learner_group import SINGLE_LEARNER, LearnerGroup
@@ -36,6 +37,11 @@ class Prediction(NamedTuple):
     """Whether the length limit ended the caption."""
 
 
+def images_per_batch(model: Captioner, decoding: DecodingSettings) -> int:
+    """Returns the number of images to give `predict` at once. A large model splits them further if it must."""
+    return max(1, model.evaluation_beams // decoding.beam)
+
+
 @torch.no_grad()
 def predict(model: Captioner, features: Features, decoding: DecodingSettings) -> list[Prediction]:
     """Captions a batch of images by beam search, or by greedy decoding where that gives the same result."""
@@ -45,13 +51,16 @@ def predict(model: Captioner, features: Features, decoding: DecodingSettings) ->
         never_last=tuple(decoding.never_last),
         unseen_cost=decoding.unseen_cost,
     )
-    model.eval()
-    with autocast(model.device):
-        state = model.encode(features)
+
+    def search(state: State, _: Part) -> Captions:
         if decoding.beam == 1 and rules == NO_RULES:
-            captions = greedy(model, state, decoding.max_length)
-        else:
-            captions = beam_search(model, state, decoding.max_length, decoding.beam, rules)
+            return greedy(model, state, decoding.max_length)
+        return beam_search(model, state, decoding.max_length, decoding.beam, rules)
+
+    parts = decode_in_parts(
+        model, features, search, copies=decoding.beam, max_length=decoding.max_length, keep_together=True
+    )
+    captions = join_captions(parts)
 
     texts, ended = captions.decode(model.vocabulary)
     cut_off = [not has_ended for has_ended in ended]
@@ -81,7 +90,7 @@ def evaluate(
     weights = {"cider": 1.0} if has_references else {}
     weights |= dict.fromkeys(extra_rewards, 1.0)
     local_rows = np.arange(len(images.examples))[learners.shard(len(images.examples))]
-    batch_size = max(1, model.evaluation_beams // decoding.beam)
+    batch_size = images_per_batch(model, decoding)
 
     def evaluate_shard() -> tuple[list[Prediction], list[dict[str, list[float]]]]:
         """Returns the prediction and the rewards for each of this learner's images."""
@@ -113,9 +122,12 @@ def evaluate(
             components.extend(item.components for item in answer.result().items)
         return predictions, components
 
+    with for_decoding(model):
+        shards = learners.all_gather(evaluate_shard)
+
     all_predictions = []
     all_components = []
-    for predictions, components in learners.all_gather(evaluate_shard):
+    for predictions, components in shards:
         all_predictions.extend(predictions)
         all_components.extend(components)
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 
 from capcritic.common.dataset import Example
-from capcritic.embedder.devices import autocast
 from capcritic.embedder.images.files import open_image
-from capcritic.learner.policies.decoding import sample
+from capcritic.learner.policies.decoding import draw_uniforms, join_captions
+from capcritic.learner.policies.large_captioner import sample_in_parts
 from capcritic.learner.saved_model import SavedModel
 
 MAX_FITTED_LENGTH = 512
@@ -27,16 +27,13 @@ def fit_length_limit(
     captioner = model.captioner.eval()
     max_length = int(min(MAX_FITTED_LENGTH, captioner.max_caption_tokens))
     extractor = model.feature_extractors()["image"]
-    stride = math.ceil(len(examples) / _PHOTOS)
+    chosen = examples[:: math.ceil(len(examples) / _PHOTOS)]
+    features = extractor.extract([extractor.preprocess(open_image(example.path)) for example in chosen])
 
     torch.manual_seed(seed)
-    lengths: list[int] = []
-    for example in examples[::stride]:
-        features = extractor.extract([extractor.preprocess(open_image(example.path))])
-        with autocast(captioner.device):
-            state = captioner.encode(features)
-            samples = sample(captioner, state, max_length, copies=_SAMPLES_PER_PHOTO, temperature=temperature)
-        lengths += samples.mask.sum(1).tolist()
+    uniforms = draw_uniforms(captioner, len(chosen) * _SAMPLES_PER_PHOTO, max_length)
+    parts = sample_in_parts(captioner, features, uniforms, copies=_SAMPLES_PER_PHOTO, temperature=temperature)
+    lengths = join_captions(parts).mask.sum(1).tolist()
 
     # The longest is left out, since it may be a sample that loops, which no limit would let end.
     second_longest = sorted(lengths)[-2]

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from capcritic.common.console import progress, say
 from capcritic.common.errors import DivergedError, RewardError, SettingError
 from capcritic.learner.objectives import Objective
+from capcritic.learner.policies.large_captioner import LargeCaptioner
 from capcritic.learner.randomness import derive_seed
 from capcritic.learner.settings import CIDER_ONLY_WEIGHTS, CheckpointSettings, StageSettings
 from capcritic.learner.training.checkpoints import Checkpoint, CheckpointStore, Progress
@@ -26,6 +27,7 @@ from capcritic.learner.training.run_log import Observer, RunLog
 
 # By default a stage validates after each epoch, but no more often than this: a small data set's epoch can be one step.
 _MAX_DEFAULT_VALIDATIONS = 50
+_MIN_MEMORY_SHARE = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -167,18 +169,11 @@ class Trainer:
         objective = self._stage.objective
         settings = self._stage.settings
 
-        torch.manual_seed(derive_seed(self._seed, self._name, step))
         lr_factor = settings.lr_factor(step, objective.total_steps)
         for group, (_, base_lr) in zip(self._optimizer.param_groups, self._stage.trained, strict=True):
             group["lr"] = base_lr * lr_factor
 
-        self._optimizer.zero_grad()
-        try:
-            metrics = objective.backward(step)
-        except torch.OutOfMemoryError as error:
-            remedy = f"more {self._name}.micro_batches"
-            raise SettingError(f"The device ran out of memory at step {step + 1:,}. Try {remedy}. {error}") from error
-
+        metrics = self._backward(step)
         loss = metrics["loss"]
         grad_norm = nn.utils.clip_grad_norm_(self._modules.parameters(), settings.clip_norm).item()
         if not math.isfinite(loss + grad_norm):
@@ -188,6 +183,30 @@ class Trainer:
 
         seconds = time.perf_counter() - started
         return metrics | {"grad_norm": grad_norm, "lr": settings.lr * lr_factor, "step_seconds": seconds}
+
+    def _backward(self, step: int) -> dict[str, float]:
+        """Computes a step's gradient. If a large model runs out of memory, it tries again in smaller parts."""
+        while True:
+            torch.manual_seed(derive_seed(self._seed, self._name, step))
+            self._optimizer.zero_grad()
+            try:
+                return self._stage.objective.backward(step)
+            except torch.OutOfMemoryError as error:
+                if not self._shrink_parts():
+                    remedy = f"more {self._name}.micro_batches"
+                    message = f"The device ran out of memory at step {step + 1:,}. Try {remedy}. {error}"
+                    raise SettingError(message) from error
+                say(f"The device ran out of memory at step {step + 1:,}, so the batches are split into smaller parts.")
+
+    def _shrink_parts(self) -> bool:
+        """Halves the memory that a large model's parts may take. Returns False if that is not possible."""
+        model = self._modules[0]
+        if self._learners.size > 1:  # One of several learners cannot repeat a step alone.
+            return False
+        if not isinstance(model, LargeCaptioner) or model.memory_share <= _MIN_MEMORY_SHARE:
+            return False
+        model.memory_share /= 2
+        return True
 
     def _log_training_metrics(self) -> None:
         """Logs the mean of each metric over the steps since the last record."""

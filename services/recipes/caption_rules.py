@@ -13,7 +13,7 @@ from capcritic.reward_server.rewards.registry import canonical_name
 from capcritic.services.recipes.facts import CaptionFacts
 from capcritic.services.recipes.fitting import TOKENIZER, format_settings
 from capcritic.services.recipes.layers import REWARDS, Layers, is_built_in_with_references
-from capcritic.services.recipes.model_layer import LONG_PROMPT, SHORT_PROMPT
+from capcritic.services.recipes.model_layer import LONG_PROMPTS
 from capcritic.services.recipes.schema import setting_keys
 
 SETTINGS_THAT_MAY_NEED_CAPTIONS = (REWARDS, "rl.xe_weight", "rl.best_by", "xe.epochs")
@@ -21,10 +21,10 @@ SETTINGS_THAT_MAY_NEED_CAPTIONS = (REWARDS, "rl.xe_weight", "rl.best_by", "xe.ep
 
 
 def fit_chat_settings(layers: Layers, captions: CaptionFacts, is_from_earlier: bool) -> None:
-    """Asks a chat model for captions as long as the references, and reports the critic only for English ones."""
+    """Asks a pretrained model for captions as long as the references, and reports the critic only for English ones."""
     recipe = layers.build()
-    if captions.are_long and recipe.model.prompt == SHORT_PROMPT and not is_from_earlier:
-        layers.fit({"model.prompt": LONG_PROMPT})
+    if captions.are_long and recipe.model.prompt in LONG_PROMPTS and not is_from_earlier:
+        layers.fit({"model.prompt": LONG_PROMPTS[recipe.model.prompt]})
     if DEFAULT_FOR_LONG_REFERENCES in recipe.report.rewards and not captions.is_english:
         layers.fit({"report.rewards": [name for name in recipe.report.rewards if name != DEFAULT_FOR_LONG_REFERENCES]})
 

@@ -31,6 +31,8 @@ class ModelFacts:
     """The recipe that is stored with the `--from` model, if there is one."""
     is_chat: bool = False
     """Whether the pretrained model is a chat model, which writes a caption in answer to a prompt."""
+    model_type: str = ""
+    """The `model_type` in a pretrained model's configuration."""
     max_caption_tokens: float = MAX_LENGTH
     """The length of the longest caption that the model has room for."""
     sampled_length_limit: int | None = None

@@ -120,15 +120,18 @@ def fit_to_training_split(
     return [f"Chosen for {data.caption_count:,} training captions: {shown}. --set changes any of these."]
 
 
-def fit_to_sampled_length(layers: Layers, open_keys: Collection[str], limit: int, learner_count: int) -> list[str]:
+def fit_to_sampled_length(
+    layers: Layers, open_keys: Collection[str], model: ModelFacts, learner_count: int
+) -> list[str]:
     """Raises the length limit to what a pretrained model's own captions need, and returns a note if it changes."""
     recipe = layers.build()
     current_limit = recipe.decoding.max_length
+    limit = model.sampled_length_limit or current_limit
     if limit == current_limit:
         return []
 
     values = {LENGTH_LIMIT: limit}
-    if "rl.micro_batches" in open_keys:
+    if "rl.micro_batches" in open_keys and not model.is_chat:  # A chat model splits its batches by itself.
         # A step's memory grows with its tokens, so the batch is split by the factor by which captions get longer.
         photos_per_learner = recipe.rl.batch_size // learner_count
         values["rl.micro_batches"] = min(math.ceil(limit / current_limit), photos_per_learner)

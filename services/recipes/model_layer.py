@@ -2,9 +2,10 @@
 
 from capcritic.common.errors import SettingError, format_indented_list
 from capcritic.common.settings import Layer
+from capcritic.embedder.image_budget import DEFAULT_IMAGE_TOKENS
 from capcritic.learner.settings import ModelSettings
 from capcritic.services.recipes.connections import CONNECTION_SETTINGS
-from capcritic.services.recipes.facts import Defaults
+from capcritic.services.recipes.facts import Defaults, ModelFacts
 from capcritic.services.recipes.files import RecipeFile
 from capcritic.services.recipes.schema import (
     Recipe,
@@ -16,17 +17,28 @@ from capcritic.services.recipes.schema import (
 )
 
 SHORT_PROMPT = "Write a short caption for this photo."
-LONG_PROMPT = "Describe this photo in detail."
+LONG_PROMPTS = {
+    SHORT_PROMPT: "Describe this photo in detail.",
+    "caption en": "describe en",
+    "<CAPTION>": "<MORE_DETAILED_CAPTION>",
+}
+"""The prompt that replaces each default prompt if the references are long."""
 TRAINED_SECTIONS = ("encoder", "objects", "model", "xe")
 """The sections that describe how a `--from` model was built and trained, which a new run therefore cannot change."""
 BUILT_IN_CAPTIONER_KEYS = frozenset({"model.hidden_size", "model.embedding_size", "model.dropout"})
 """The settings that only the built-in captioners read. A user's own captioner declares its own."""
 
 _CHAT_MODEL: Layer = {
-    "model": {"prompt": SHORT_PROMPT, "lora_rank": 16},
+    "model": {"prompt": SHORT_PROMPT, "lora_rank": 16, "image_tokens": DEFAULT_IMAGE_TOKENS, "generation_prompt": True},
     "report": {"rewards": ["critic"]},
 }
 _OTHER_PRETRAINED_MODEL: Layer = {"xe": {"finetune_encoder": True}}
+# These families were taught their tasks by fixed prompts.
+_BY_MODEL_TYPE: dict[str, Layer] = {
+    "paligemma": {"model": {"prompt": "caption en"}},
+    # Its vision tower reads 768 by 768 pixels, which is too costly to train at every step.
+    "florence2": {"model": {"prompt": "<CAPTION>"}, "xe": {"finetune_encoder": False}},
+}
 # An adapter's learning rates would ruin the model's own weights. These are usual values, and are not tuned.
 _FULL_FINE_TUNING: Layer = {
     "xe": {"batch_size": 32, "lr": 5e-5},
@@ -35,11 +47,12 @@ _FULL_FINE_TUNING: Layer = {
 }
 
 
-def pretrained_layer(defaults: Defaults, model: ModelSettings, is_chat: bool) -> Layer:
+def pretrained_layer(defaults: Defaults, model: ModelSettings, facts: ModelFacts) -> Layer:
     """Returns the settings for fine-tuning a pretrained model. Those for training from scratch would ruin it."""
-    layer = merge_layers(defaults.pretrained, _CHAT_MODEL if is_chat else _OTHER_PRETRAINED_MODEL)
+    kind_layer = _CHAT_MODEL if facts.is_chat else _OTHER_PRETRAINED_MODEL
+    layer = merge_layers(defaults.pretrained, kind_layer, _BY_MODEL_TYPE.get(facts.model_type, {}))
 
-    uses_lora = is_chat
+    uses_lora = facts.is_chat
     if "lora_rank" in model.model_fields_set:
         uses_lora = model.lora_rank > 0
 
@@ -48,13 +61,13 @@ def pretrained_layer(defaults: Defaults, model: ModelSettings, is_chat: bool) ->
     return merge_layers(layer, _FULL_FINE_TUNING)
 
 
-def earlier_run_layer(defaults: Defaults, earlier: Recipe, is_chat: bool, recipe: RecipeFile) -> Layer:
+def earlier_run_layer(defaults: Defaults, earlier: Recipe, facts: ModelFacts, recipe: RecipeFile) -> Layer:
     """Returns the settings that a run takes from its `--from` model."""
     if recipe.rules.inherit:
         # A recipe is named to change something, so the earlier run does not hand on what it has a new default for.
         layer = without_settings(earlier.model_dump(), setting_keys(recipe.defaults) | CONNECTION_SETTINGS)
     elif earlier.model.pretrained:
-        layer = pretrained_layer(defaults, earlier.model, is_chat)
+        layer = pretrained_layer(defaults, earlier.model, facts)
     else:
         layer = {}
     return layer | trained_sections(earlier)

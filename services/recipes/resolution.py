@@ -97,7 +97,7 @@ def resolve(
         notes += fitting.fit_to_training_split(layers, open_keys, model, data.training)
     if data.training and model.sampled_length_limit and fitting.LENGTH_LIMIT in open_keys:
         learner_count = data.training.learner_count
-        notes += fitting.fit_to_sampled_length(layers, open_keys, model.sampled_length_limit, learner_count)
+        notes += fitting.fit_to_sampled_length(layers, open_keys, model, learner_count)
 
     resolved = layers.build()
     if earlier and recipe.rules.inherit and data.captions:  # Until the captions are known, the rewards may change.
@@ -139,7 +139,7 @@ def _model_layer(
 ) -> Layer:
     """Returns the settings that follow from the model that the run trains."""
     if earlier:
-        return earlier_run_layer(defaults, earlier, model.is_chat, recipe)
+        return earlier_run_layer(defaults, earlier, model, recipe)
 
     from_scratch = defaults.sample if data.is_sample and recipe.rules.inherit else {}
     below_flags = merge_layers(recipe.defaults, from_scratch, recipe.settings)
@@ -148,7 +148,7 @@ def _model_layer(
     model_settings = build_recipe({"model": model_table}, error_label(recipe.label, flags.overrides)).model
 
     if model_settings.pretrained:
-        return pretrained_layer(defaults, model_settings, model.is_chat)
+        return pretrained_layer(defaults, model_settings, model)
     return from_scratch
 
 

@@ -347,7 +347,7 @@ def _record_start(command: _Command, run: RunFolder, inputs: _Inputs, model: Sav
     if command.user_captioner:
         environment[f"{command.user_captioner.name} at version"] = command.user_captioner.source_digest()
     environment["learners"] = str(command.options.learners or 1)
-    digests = _input_digests(inputs, model, plan, is_from_earlier=command.earlier is not None)
+    digests = _input_digests(run, inputs, model, plan, is_from_earlier=command.earlier is not None)
 
     # This comes after the digests, since it moves the model to the device. Learners each check their own copy.
     if not (run.is_finished or command.learners):
@@ -362,17 +362,18 @@ def _record_start(command: _Command, run: RunFolder, inputs: _Inputs, model: Sav
         write_run_references(run.path, inputs.data.references("train"))
 
 
-def _input_digests(inputs: _Inputs, model: SavedModel, plan: BackendPlan, is_from_earlier: bool) -> dict[str, str]:
+def _input_digests(
+    run: RunFolder, inputs: _Inputs, model: SavedModel, plan: BackendPlan, is_from_earlier: bool
+) -> dict[str, str]:
     """Returns a digest of each thing that must be the same when the run is resumed."""
     digests = {"data (captions, splits or photos)": inputs.data.digest()}
     for source, fingerprint in model.fingerprints.items():
         digests["image encoder" if source == "image" else "object detector"] = fingerprint
     digests.update(reward_model_digests(plan))
 
-    if is_from_earlier:
-        digests["--from model"] = weights_digest(model.captioner)
-    elif inputs.recipe.model.pretrained:
-        digests["pretrained model"] = weights_digest(model.captioner)
+    if is_from_earlier or inputs.recipe.model.pretrained:
+        name = "--from model" if is_from_earlier else "pretrained model"
+        digests[name] = weights_digest(model.captioner) if run.hashes_whole_model else model.weights_digest()
     elif model.user_captioner and model.user_captioner.instance is not None:
         has_xe = inputs.recipe.xe.epochs > 0
         digests["the captioner instance (its vocabulary or weights)"] = instance_digest(model.captioner, has_xe)

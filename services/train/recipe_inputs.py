@@ -18,7 +18,7 @@ from capcritic.common.user_source import is_import_name
 from capcritic.embedder.precision import supports_int8
 from capcritic.learner.policies import user_base
 from capcritic.learner.policies.captioner import Captioner
-from capcritic.learner.policies.pretrained.families import is_chat_model
+from capcritic.learner.policies.pretrained.families import is_chat_model, read_model_type
 from capcritic.learner.saved_model import SavedModel
 from capcritic.learner.training.length_probe import fit_length_limit
 from capcritic.learner.user_captioner import UserCaptioner
@@ -67,8 +67,8 @@ class RecipeResolver:
         self._resolve()
 
         pretrained = self.resolution.recipe.model.pretrained
-        if pretrained and not earlier and is_chat_model(pretrained):
-            self._model = ModelFacts(is_chat=True)
+        if pretrained and not earlier:
+            self._model = ModelFacts(is_chat=is_chat_model(pretrained), model_type=read_model_type(pretrained))
             self._resolve()
 
         model_settings = self.resolution.recipe.model

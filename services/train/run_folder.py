@@ -25,6 +25,7 @@ JUDGE_SETTING = "report.judge"
 """This setting may change when a run is resumed, since it changes nothing that is trained."""
 _RECORD = "run.json"
 _LOCK = ".lock"
+_DIGESTS_VERSION = 2
 # What a command may leave in the folder if it is killed before it has written the record.
 _FILES_BEFORE_RECORD = {_LOCK, temporary_path_for(Path(SAMPLE_FOLDER)).name, temporary_path_for(Path(_RECORD)).name}
 
@@ -41,7 +42,7 @@ class StageRecord(BaseModel):
 class RunRecord(BaseModel):
     """The content of `run.json`."""
 
-    format_version: int = 5
+    format_version: int = 6
     recipe: dict[str, Any]
     built_in: str | None = None
     """The built-in recipe that the command named, or "". It is None in the records of early releases."""
@@ -49,6 +50,8 @@ class RunRecord(BaseModel):
     """The keys of the settings that the user gave, in flags or in a recipe file. Early releases left it empty."""
     inputs: dict[str, str]
     """Digests of the data, the encoders and the `--from` model. A run is resumed only with the same ones."""
+    digests_version: int = 1
+    """The version of the way in which those digests are computed. Earlier releases had only version 1."""
     reading_version: int = 1
     """The version of the rules by which the run's captions were read. Early releases had only version 1."""
     environment: dict[str, str]
@@ -85,6 +88,11 @@ class RunFolder:
     @property
     def has_begun(self) -> bool:
         return self._record is not None
+
+    @property
+    def hashes_whole_model(self) -> bool:
+        """Whether the run is from a release that hashed an adapter together with its base model, as one model."""
+        return self._record is not None and self._record.digests_version == 1
 
     @property
     def is_finished(self) -> bool:
@@ -146,6 +154,7 @@ class RunFolder:
             built_in=built_in,
             given=sorted(keys_given_by_user(resolution, built_in)),
             inputs=inputs,
+            digests_version=_DIGESTS_VERSION,
             reading_version=READING_VERSION,
             environment={},
         )

@@ -2,11 +2,12 @@
 
 import json
 
+import chat_models
 import numpy as np
-import peft
 import pytest
 import torch
 import transformers
+from chat_models import assert_parts_give_the_plain_gradient, with_trained_adapter
 from PIL import Image
 from second_device import second_device
 from tiny_chat import CHAT_FAMILIES, plain_chat_model, plain_inputs, save_chat_model, save_qwen
@@ -15,15 +16,17 @@ from capcritic.common.dataset import Example
 from capcritic.common.errors import SettingError, StorageError
 from capcritic.embedder.images.files import check_image
 from capcritic.embedder.images.record_cache import RecordCache
-from capcritic.learner.data.chat_features import cached_chat_images, compute_chat_features
+from capcritic.learner.data.chat_features import cached_chat_images
 from capcritic.learner.data.photos import CaptionedPhoto
-from capcritic.learner.objectives.losses import cross_entropy_loss
+from capcritic.learner.objectives.losses import cross_entropy_of_part
 from capcritic.learner.policies.beam_search import beam_search
-from capcritic.learner.policies.decoding import Captions, greedy, sample
+from capcritic.learner.policies.decoding import Captions, draw_uniforms, greedy, sample
+from capcritic.learner.policies.large_captioner import Part, sample_in_parts
 from capcritic.learner.policies.pretrained import chat_storage
-from capcritic.learner.policies.pretrained.chat_storage import check_incremental_decoding, load_adapted, load_chat
+from capcritic.learner.policies.pretrained.chat_check import check_incremental_decoding
+from capcritic.learner.policies.pretrained.chat_storage import load_adapted, load_chat
 from capcritic.learner.policies.search_rules import SearchRules
-from capcritic.learner.policies.teacher_forcing import rescore, teacher_forced_logits
+from capcritic.learner.policies.teacher_forcing import teacher_forced_logits
 from capcritic.learner.policies.vocabulary import END
 from capcritic.learner.settings import DecodingSettings, ModelSettings
 
@@ -38,76 +41,65 @@ def folder(request, tmp_path_factory):
 
 
 def settings(rank=4, **more):
-    return ModelSettings(pretrained="any", prompt=PROMPT, lora_rank=rank, **more)
+    return ModelSettings(**{"pretrained": "any", "prompt": PROMPT, "lora_rank": rank, "generation_prompt": True} | more)
 
 
 def loaded(name, rank=4, **more):
-    """With an adapter that does something, as a new one does not."""
-    chat_model = load_chat(str(name), settings(rank, **more))
-    chat_model.move(CPU)
-    torch.manual_seed(0)
-    for key, weight in chat_model.captioner.named_parameters():
-        if "lora_B" in key:
-            torch.nn.init.normal_(weight, std=0.05)
-    return chat_model
+    return with_trained_adapter(load_chat(str(name), settings(rank, **more)))
 
 
 def features_of(chat_model, photos=PHOTOS):
-    return compute_chat_features(chat_model.tower, [*map(chat_model.tower.preprocess, photos)])
+    return chat_models.features_of(chat_model, photos)
 
 
-def own_log_probs(model, inputs, vocabulary, tokens, temperature):
-    """One caption, with no cache and no padding, through the whole model as transformers runs it."""
-    ids, prompt = torch.tensor([[*map(vocabulary.swap_end, tokens)]]), inputs["input_ids"]
-    more = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids)}
-    more["mm_token_type_ids"] = more["token_type_ids"]
-    whole = {key: torch.cat([each, more[key][:, :-1]], 1) if key in more else each for key, each in inputs.items()}
-    logits = model(**whole).logits[0, prompt.shape[1] - 1 :] / temperature
-    return logits.index_fill(1, torch.tensor(vocabulary.banned_ids), -1e9).log_softmax(1).gather(1, ids.T)[:, 0]
+def first_logits(captioner, features):
+    logits, _ = captioner.step(captioner.encode(features), None)
+    return logits
 
 
-@pytest.mark.parametrize(("rank", "static"), [(4, False), (0, True)])
-def test_sampled_rescored_and_the_models_own_log_probabilities_and_gradients_agree(folder, rank, static, tmp_path):
+def rescored(captioner, features, captions, is_checkpointed=False):
+    copies = len(captions.tokens) // len(features["pooled"])
+    return captioner.token_log_probs(Part(features, slice(None), copies, is_checkpointed), captions, captioner.policy)
+
+
+@pytest.mark.parametrize("rank", [4, 0])
+def test_sampling_and_each_way_to_a_gradient_agree_with_the_plain_pass(folder, rank):
     chat_model = loaded(folder, rank)
-    captioner, state = chat_model.captioner, chat_model.captioner.encode(features_of(chat_model))
-    with torch.no_grad():
-        samples = sample(captioner, state, 16, static, copies=6, temperature=0.7)
-    again, mask = rescore(captioner, state, samples, 0.7), samples.mask
-    assert len(mask.sum(1).unique()) > 1, "there must be padding"
-    torch.testing.assert_close(again.log_probs[mask], samples.log_probs[mask], atol=1e-4, rtol=1e-4)
-
-    chat_model.save(DecodingSettings(), tmp_path)
-    model = peft.PeftModel.from_pretrained(plain_chat_model(folder), tmp_path, is_trainable=True) if rank else None
-    model = model.get_base_model().eval() if model else plain_chat_model(tmp_path)
-    inputs = [plain_inputs(tmp_path, photo, PROMPT) for photo in PHOTOS]
-    captions = (each[own].tolist() for each, own in zip(samples.tokens, mask, strict=True))
-    own = [own_log_probs(model, inputs[at // 6], captioner.vocabulary, each, 0.7) for at, each in enumerate(captions)]
-    torch.testing.assert_close(samples.log_probs[mask], torch.cat(own), atol=0.01, rtol=0)  # We keep photos in float16.
-
-    again.log_probs.sum().backward()
-    torch.cat(own).sum().backward()
-    theirs, trained = (
-        dict(model.named_parameters()),
-        [*filter(lambda each: each[1].requires_grad, captioner.model.named_parameters())],
-    )
-    assert trained and not any("vision" in name or bool(rank) != ("lora_" in name) for name, _ in trained)
-    for name, weight in trained:
-        assert (weight.grad - theirs[name].grad).norm() <= 0.02 * theirs[name].grad.norm() + 1e-4, name
+    trained = [name for name, weight in chat_model.captioner.named_parameters() if weight.requires_grad]
+    assert trained and not any("vision" in name or bool(rank) != ("lora_" in name) for name in trained)
+    assert_parts_give_the_plain_gradient(chat_model, PHOTOS)
 
 
 @torch.no_grad()
+def test_the_loop_for_a_gpu_samples_the_same_captions_and_leaves_the_prompts_state_alone(folder):
+    chat_model = loaded(folder)
+    captioner = chat_model.captioner
+    state = captioner.encode(features_of(chat_model))
+    uniforms = draw_uniforms(captioner, 6 * len(PHOTOS), 16)
+    on_cpu, on_gpu = (sample(captioner, state, 16, static, uniforms, copies=6) for static in (False, True))
+    assert len(on_cpu.mask.sum(1).unique()) > 1, "some captions must end early"
+    assert torch.equal(on_cpu.tokens, on_gpu.tokens)
+    torch.testing.assert_close(on_cpu.log_probs[on_cpu.mask], on_gpu.log_probs[on_cpu.mask], atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_beam_search_in_place_finds_what_a_search_that_copies_its_cache_does(folder, monkeypatch):
+    chat_model = loaded(folder)
+    captioner = chat_model.captioner
+    state = captioner.encode(features_of(chat_model))
+    in_place = beam_search(captioner, state, 16, 3, SearchRules(min_length=12))
+    monkeypatch.setattr(captioner, "start_decoding", lambda state, *_: state)
+    assert torch.equal(in_place.tokens, beam_search(captioner, state, 16, 3, SearchRules(min_length=12)).tokens)
+
+
 def test_qwens_positions_and_deeper_features_are_its_own(tmp_path, monkeypatch):
     processor = save_qwen(tmp_path)
-    monkeypatch.setattr(chat_storage, "load_pretrained_component", lambda *_: processor)
+    monkeypatch.setattr(chat_storage, "load_processor", lambda _: processor)
     chat_model = loaded(tmp_path)
-    captioner, state = chat_model.captioner, chat_model.captioner.encode(features_of(chat_model))
     check_incremental_decoding(chat_model, "Qwen")
-    samples, inputs = sample(captioner, state, 6), [*map(chat_model.tower.preprocess, PHOTOS)]
-    assert "mask" in state and samples.mask.all() and (state["position"] < state["mask"].sum(1)).all()
-    pairs = zip(inputs, samples.tokens.tolist(), strict=True)
-    own = torch.stack([own_log_probs(captioner.model, each, captioner.vocabulary, row, 1) for each, row in pairs])
-    for ours in (samples, rescore(captioner, state, samples)):
-        torch.testing.assert_close(ours.log_probs, own, atol=0.005, rtol=0)
+    state = chat_model.captioner.encode(features_of(chat_model))
+    assert "mask" in state and (state["position"] < state["mask"].sum(1)).all()
+    assert_parts_give_the_plain_gradient(chat_model, PHOTOS)
 
 
 def test_prompts_of_several_lengths_share_a_batch(tmp_path):
@@ -132,15 +124,15 @@ def test_the_shortest_captions_have_a_gradient(folder, length):
     )
 
 
-def test_a_prompt_is_read_once_for_all_of_its_samples_and_their_gradient(folder):
+def test_a_prompt_is_read_once_for_all_of_its_samples_and_once_for_their_gradient(folder):
     chat_model, read = loaded(folder), []
     captioner, features = chat_model.captioner, features_of(chat_model, PHOTOS[:1])
     captioner.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].shape[-1]))
     state = captioner.encode(features)
     with torch.no_grad():
         samples = sample(captioner, state, 5, copies=8)
-    rescore(captioner, state, samples)
-    assert read[0] == features["0:input_ids"].shape[1] and max(read[1:]) < 5
+    rescored(captioner, features, samples)
+    assert [length for length in read if length >= 5] == [features["0:input_ids"].shape[1]] * 2
 
 
 @torch.no_grad()
@@ -164,11 +156,11 @@ def test_the_copy_for_the_kl_term_has_only_the_adapter_twice(folder):
     captioner, copy, features = chat_model.captioner, chat_model.captioner.frozen_copy(), features_of(chat_model)
     held = {weight.data_ptr() for weight in captioner.parameters()}
     assert all(("lora_" in name) == (weight.data_ptr() not in held) for name, weight in copy.named_parameters())
-    before = captioner.encode(features)["logits"]
+    before = first_logits(captioner, features)
     for weight in (each for each in captioner.parameters() if each.requires_grad):
         weight.data += 0.1
-    assert torch.equal(copy.encode(features)["logits"], before)
-    assert not torch.allclose(captioner.encode(features)["logits"], before)
+    assert torch.equal(first_logits(copy, features), before)
+    assert not torch.allclose(first_logits(captioner, features), before)
 
 
 def test_a_caption_has_the_tokens_that_the_template_gives_it_and_stays_text(folder):
@@ -187,7 +179,10 @@ def test_no_tensor_is_left_on_the_wrong_device(folder):
         with torch.no_grad():
             samples = sample(captioner, state, 5, uniforms=uniforms.to(captioner.device), copies=2)
             beams = beam_search(captioner, state, 5, 2, SearchRules(min_length=2, no_repeat=2))
-        loss = rescore(captioner, state, samples).log_probs.mean() + cross_entropy_loss(captioner, state, beams)
+        features = features_of(chat_model)
+        (part,) = captioner.training_parts(features, beams, min_parts=1)
+        loss = rescored(captioner, features, samples, is_checkpointed=True).mean()
+        loss += cross_entropy_of_part(captioner, part, beams)
         loss.backward()
         return loss.item()
 
@@ -209,13 +204,13 @@ def test_a_model_that_we_would_feed_wrongly_is_refused(folder):
 
 def test_where_bf16_suits_the_frozen_weights_are_in_it_and_the_adapter_is_not(folder, monkeypatch):
     chat_model = loaded(folder)
-    expected = chat_model.captioner.encode(features := features_of(chat_model))["logits"].softmax(1)
+    expected = first_logits(chat_model.captioner, features := features_of(chat_model)).softmax(1)
     monkeypatch.setattr(chat_storage, "uses_bf16", lambda device: True)
     chat_model.move(CPU)
     kinds = {(weight.requires_grad, weight.dtype) for weight in chat_model.captioner.parameters()}
     assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
     with torch.autocast("cpu", torch.bfloat16):
-        found = chat_model.captioner.policy(chat_model.captioner.encode(features)["logits"]).exp()
+        found = chat_model.captioner.policy(first_logits(chat_model.captioner, features)).exp()
     assert found.dtype == torch.float32 and (found - expected).abs().sum(1).max() < 0.3
 
 
@@ -239,7 +234,7 @@ def test_another_prompt_reuses_what_the_vision_half_saw(folder, tmp_path):
         image.save(path := tmp_path / f"{number}.png")
         photos.append(CaptionedPhoto(Example(number, path, ("a dog",), "train"), check_image(path)))
     for prompt in (PROMPT, "two dogs"):
-        chat_model = load_chat(str(folder), ModelSettings(pretrained="any", prompt=prompt, lora_rank=4))
+        chat_model = load_chat(str(folder), settings(prompt=prompt))
         expected = features_of(chat_model)
         if prompt != PROMPT:
             chat_model.tower.encode_image = lambda inputs: pytest.fail("A photo was encoded again.")
@@ -266,7 +261,7 @@ def test_smolvlms_sampled_and_rescored_log_probabilities_agree():
     check_incremental_decoding(chat_model, name)
     captioner = chat_model.captioner
     with torch.no_grad():
-        state = captioner.encode(features_of(chat_model, PHOTOS[:1]))
-        samples = sample(captioner, state, 12, copies=4)
-        again = rescore(captioner, state, samples)
-    torch.testing.assert_close(again.log_probs[samples.mask], samples.log_probs[samples.mask], atol=5e-4, rtol=0)
+        features = features_of(chat_model, PHOTOS[:1])
+        (samples,) = sample_in_parts(captioner, features, draw_uniforms(captioner, 4, 12), copies=4, temperature=1)
+        again = rescored(captioner, features, samples)
+    torch.testing.assert_close(again[samples.mask], samples.log_probs[samples.mask], atol=5e-4, rtol=0)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from runs import ROOT
 
-from benchmarks.gpu import chat, models
+from benchmarks.gpu import chat, long_captions, models
 from capcritic.common.errors import SettingError
 from capcritic.embedder.devices import choose_device
 from capcritic.learner import device_check
@@ -38,7 +38,12 @@ def test_the_benchmark_needs_only_torch():
 
 def test_the_benchmarks_checks_of_models_pass():
     device = choose_device("auto")
-    checks = (models.pretrained_findings, models.server_findings, chat.chat_findings)
+    checks = (
+        models.pretrained_findings,
+        models.server_findings,
+        chat.chat_findings,
+        long_captions.long_caption_findings,
+    )
     assert device_check.report(finding for check in checks for finding in check(device))
 
 

@@ -151,7 +151,9 @@ def test_captions_stay_text(folder):
     [
         ({"model_type": "mllama"}, "does not take its photos as tokens.*TrlReward"),
         ({"model_type": "mine", "auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "needs its own code"),
-        ({"model_type": "vit"}, r"it is a vit, not a chat model .*GitForCausalLM\.$"),
+        ({"model_type": "vit"}, r"it is a vit, not a chat model .*Florence2ForConditionalGeneration\.$"),
+        ({"model_type": "florence2", "auto_map": {}}, "needs its own code. florence-community"),
+        ({"model_type": "llama4"}, "cannot be run without its output layer"),
         ({"model_type": "blip", "architectures": ["BlipForQuestionAnswering"]}, "it is a BlipForQuestionAnswering"),
         ({"model_type": "git", "num_image_with_embedding": 6}, "videos"),
         ({}, "no config.json with a model_type"),

@@ -34,7 +34,7 @@ def sample_rollout(model, images, reference_model=None):
     sampler = RolloutSampler(model, images, SETTINGS, max_length=MAX_LENGTH, seed=0, reference_model=reference_model)
     (batch,) = sampler.micro_batches(step=0, shard=slice(None))
     sampled = sampler.sample(batch)
-    return batch, sampled, sampler.build_rollout(sampled)
+    return batch, sampled, sampled.parts[0].build()
 
 
 @pytest.mark.parametrize("kind", ["guided", "conv"])
@@ -79,6 +79,12 @@ def test_credit_gives_each_token_the_discounted_advantage_of_its_caption(images)
         length = int(rollout.mask[row].sum())
         expected = [advantage * 0.5**tokens_after for tokens_after in reversed(range(length))]
         assert credit[row].tolist() == pytest.approx(expected + [0] * (MAX_LENGTH - length))
+
+    # Such values would make the backward pass slow, and move no weight.
+    answer.items[0].advantages = [1e-33, -1e-33, 1e-9, -1e-9]
+    assert assign_credit(answer, rollout, gamma=1)[:4, 0].tolist() == pytest.approx(
+        [0, 0, 1e-9, -1e-9], abs=0, rel=1e-6
+    )
 
 
 def test_the_default_step_computes_no_offsets(images, monkeypatch):

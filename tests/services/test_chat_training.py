@@ -5,9 +5,11 @@ import json
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
+import torch
 from runs import CAPCRITIC, ROOT, invoke, metrics, outcome, record, start, train, train_arguments, wait_for_step
 from tiny_chat import plain_chat_model, save_chat_model
 from tiny_judges import flags_of
@@ -15,6 +17,7 @@ from tiny_judges import flags_of
 import capcritic
 from capcritic.common.errors import SettingError, StorageError
 from capcritic.common.readers.examples import read_examples
+from capcritic.learner.policies.pretrained.chat_captioner import ChatCaptioner
 
 SHORT = "xe.epochs=1 xe.lr=1e-2 xe.log_every=1 decoding.max_length=12 rl.steps=4 rl.lr=1e-3 rl.log_every=1".split()
 SHORT += ["report.rewards=['chrf']"]
@@ -63,6 +66,31 @@ def test_it_captions_alike_as_an_adapter_and_exported(run, scenes, tmp_path):
     assert [capcritic.load_captioner(each).caption(photo) for each in (run / "models" / "rl", merged)] == [caption] * 2
     with pytest.raises(StorageError, match="exists"):
         invoke("export", run, merged)
+
+
+def test_threads_can_share_a_captioner(run, scenes):
+    photos = sorted(scenes.parent.glob("*.png"))[:12]
+    captioner = capcritic.load_captioner(run / "models" / "rl")
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(captioner.caption, photos)) == [captioner.caption(photo) for photo in photos]
+
+
+def test_a_step_that_runs_out_of_memory_is_taken_again_in_smaller_parts(scenes, model, tmp_path, monkeypatch, capsys):
+    token_log_probs = ChatCaptioner.token_log_probs
+
+    def needs_a_quarter(captioner, *arguments):
+        log_probs = token_log_probs(captioner, *arguments)
+        if captioner.memory_share > 0.25:
+            log_probs.sum().backward()  # The gradient of a failed attempt must not count.
+            raise torch.OutOfMemoryError
+        return log_probs
+
+    settings = (f"--model={model}", *SHORT, "xe.epochs=0", "rl.steps=1", "--reward=chrf")
+    train(scenes, tmp_path / "roomy", *settings, recipe=None)
+    monkeypatch.setattr(ChatCaptioner, "token_log_probs", needs_a_quarter)
+    train(scenes, tmp_path / "tight", *settings, recipe=None)
+    assert capsys.readouterr().err.count("split into smaller parts") == 2
+    assert outcome(tmp_path / "tight") == outcome(tmp_path / "roomy")
 
 
 def test_our_own_captioner_cannot_be_exported(finished_run, tmp_path):

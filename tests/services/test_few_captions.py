@@ -113,7 +113,7 @@ def test_without_xe_the_limit_is_fitted_to_what_the_model_writes(bare, wordy_mod
     monkeypatch.setattr(length_probe, "MAX_FITTED_LENGTH", 60)
     train_on_length(bare, wordy_model, tmp_path / "run")
     assert 40 < record(tmp_path / "run")["recipe"]["decoding"]["max_length"] <= 60
-    assert record(tmp_path / "run")["recipe"]["rl"]["micro_batches"] == 2, "longer captions take no more memory"
+    assert record(tmp_path / "run")["recipe"]["rl"]["micro_batches"] == 1, "a chat model splits its own batches"
 
 
 def test_captions_that_are_cut_off_are_logged_reported_and_never_better(bare, wordy_model, tmp_path):

@@ -8,7 +8,7 @@ from runs import ROOT
 from capcritic.common.dataset import Example
 from capcritic.common.errors import SettingError
 from capcritic.services.recipes import Recipe, build_recipe, builtin_recipes, read_recipe
-from capcritic.services.recipes.model_layer import LONG_PROMPT, SHORT_PROMPT
+from capcritic.services.recipes.model_layer import LONG_PROMPTS, SHORT_PROMPT
 
 
 def recipe(name, *overrides):
@@ -66,7 +66,7 @@ def test_a_chat_models_prompt_and_judge_suit_its_training_captions():
         return recipe.model.prompt, recipe.report.rewards
 
     assert suited(short, long, ["model.pretrained=mine"]) == (SHORT_PROMPT, ["critic"])
-    assert suited(long, short, ["model.pretrained=mine"]) == (LONG_PROMPT, ["critic"])
+    assert suited(long, short, ["model.pretrained=mine"]) == (LONG_PROMPTS[SHORT_PROMPT], ["critic"])
     earlier = resolved(None, ["model.pretrained=mine", "report.rewards=['chrf', 'critic']"], is_chat=True).model_dump()
     assert suited("ein Hund läuft über eine Wiese", short, earlier=earlier) == (SHORT_PROMPT, ["chrf"])
 
@@ -136,4 +136,12 @@ def test_the_docs_list_every_setting():
     sections = Recipe().model_dump()
     keys = {"seed"} | {f"{name}.{key}" for name, keys in sections.items() if name != "seed" for key in keys}
     rows = re.findall(r"^\| (`[a-z_.`, ]+`) \|", (ROOT / "docs" / "recipes.md").read_text(), re.MULTILINE)
-    assert keys <= set(re.findall(r"`([a-z_.]+)`", " ".join(rows)))
+    documented = set(re.findall(r"`([a-z_.]+)`", " ".join(rows)))
+
+    # These rewards have a page of their own, which lists the settings that all judges share without a prefix.
+    on_that_page = set(re.findall(r"`([a-z_.]+)`", (ROOT / "docs" / "judges.md").read_text()))
+    for key in keys:
+        section, _, name = key.partition(".")
+        if section in ("fact_check", "rubric", "caption_qa", "chair") and {key, name} & on_that_page:
+            documented.add(key)
+    assert keys <= documented

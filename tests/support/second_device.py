@@ -49,6 +49,7 @@ class OnDevice(torch.Tensor):
 def _dispatch(operation, args, kwargs):
     """Runs an operation on the wrapped CPU tensors, after checking its devices and recording any sync."""
     kind = operation.overloadpacket
+    args = tree_map_only(torch.Tensor, _adopt_empty_literal, args)
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     on_device = [tensor for tensor in tensors if isinstance(tensor, OnDevice)]
     on_cpu = [tensor for tensor in tensors if not isinstance(tensor, OnDevice) and tensor.ndim]  # Scalars may mix.
@@ -75,6 +76,13 @@ def _dispatch(operation, args, kwargs):
     if result_device != DEVICE:
         return result
     return _wrap_result(result, on_device)
+
+
+def _adopt_empty_literal(tensor):
+    """Wraps a `torch.tensor([], device=DEVICE)` that was made in a backward pass, where `_LiteralMode` is off."""
+    if tensor.device == DEVICE and not isinstance(tensor, OnDevice) and tensor.numel() == 0:
+        return OnDevice(torch.empty(tensor.shape, dtype=tensor.dtype))
+    return tensor
 
 
 def _wrap_result(result, device_arguments):

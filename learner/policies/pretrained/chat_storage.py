@@ -1,6 +1,8 @@
 """Loads a chat model, with or without a LoRA adapter, and saves the weights that were trained."""
 
 import re
+from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,34 +10,34 @@ from typing import Any
 import safetensors.torch
 import torch
 import transformers
-from PIL import Image
 from pydantic import BaseModel, Field
-from torch import Tensor, nn
+from torch import nn
 
-from capcritic.embedder.chat_models import set_image_options
-from capcritic.embedder.devices import autocast, uses_bf16
+from capcritic.embedder.devices import uses_bf16
+from capcritic.embedder.image_budget import configure_images
 from capcritic.embedder.pretrained import (
+    STORED_DIGEST_PREFIX,
     load_pretrained_component,
+    load_processor,
     load_weights,
     loading_model,
+    reject_peft_adapter,
     silence_transformers,
     split_revision,
+    stored_weights_digest,
     weights_digest,
 )
 from capcritic.learner.policies.pretrained.chat_captioner import ChatCaptioner
-from capcritic.learner.policies.pretrained.chat_prompt import Conversation, ReplyVocabulary
+from capcritic.learner.policies.pretrained.chat_prompt import ReplyVocabulary, build_conversation
 from capcritic.learner.policies.pretrained.chat_vision import ChatVisionTower
-from capcritic.learner.policies.pretrained.families import find_token_id
+from capcritic.learner.policies.pretrained.families import find_token_ids
 from capcritic.learner.policies.pretrained.storage import build_generation_config
-from capcritic.learner.policies.vocabulary import END
 from capcritic.learner.settings import MAX_LORA_RANK, DecodingSettings, ModelSettings
 
 _ADAPTER_CONFIG_FILE = "adapter_config.json"
 _ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
 
-# These are the largest total variation distances between two passes' probabilities that rounding can explain.
-_BF16_TOLERANCE = 0.2
-_FLOAT32_TOLERANCE = 0.01
+_Hasher = Callable[[nn.Module], str]
 
 
 class _AdapterConfig(BaseModel):
@@ -58,6 +60,8 @@ class ChatModel:
     """peft's wrapper of the model, or None if the whole language model is trained."""
     base_digest: str | None = None
     """A digest of the base model's weights, if there is an adapter."""
+    base_tile_grids: list[list[int]] | None = None
+    """The grids of tiles in the base model's configuration, if it has any and there is an adapter."""
 
     def move(self, device: torch.device) -> None:
         """Moves the model to `device`. With an adapter, the frozen weights become bf16 if the device suits that.
@@ -82,7 +86,19 @@ class ChatModel:
                 model.generation_config.save_pretrained(folder)
             else:
                 model.save_pretrained(folder)
-            self.tower.processor.save_pretrained(folder)
+            self._processor_to_save().save_pretrained(folder)
+
+    def _processor_to_save(self) -> Any:
+        """Returns the processor, with the grids of tiles that the model will have when transformers loads the folder.
+
+        An adapter's folder cannot change its base model's configuration, and other grids would make that model fail.
+        """
+        if self.base_tile_grids is None:
+            return self.tower.processor
+        processor = copy(self.tower.processor)
+        processor.image_processor = copy(processor.image_processor)
+        processor.image_processor.image_grid_pinpoints = self.base_tile_grids
+        return processor
 
     def load_adapter_weights(self, folder: Path) -> None:
         """Replaces the adapter's weights with those that are saved in `folder`."""
@@ -106,7 +122,8 @@ class ChatModel:
 def load_chat(name: str, settings: ModelSettings) -> ChatModel:
     """Loads a full chat model, and adds a new adapter if the settings have a `lora_rank`."""
     with loading_model(f"'{name}'", "a captioner"):
-        return _load(name, settings, processor_name=name, adapter=None)
+        reject_peft_adapter(name)
+        return _load(name, settings, processor_name=name, adapter=None, hash_weights=stored_weights_digest)
 
 
 def load_adapted(folder: Path, settings: ModelSettings, base_digest: str | None) -> ChatModel:
@@ -118,8 +135,10 @@ def load_adapted(folder: Path, settings: ModelSettings, base_digest: str | None)
     base_name = adapter.base_model_name_or_path
     if adapter.revision:
         base_name += f"@{adapter.revision}"
+    # An adapter from an earlier release names its base by the slower digest.
+    hash_weights = stored_weights_digest if str(base_digest).startswith(STORED_DIGEST_PREFIX) else weights_digest
     with loading_model(f"'{base_name}', which {config_path} names,", "the adapter's base model"):
-        chat_model = _load(base_name, settings, processor_name=str(folder), adapter=adapter)
+        chat_model = _load(base_name, settings, processor_name=str(folder), adapter=adapter, hash_weights=hash_weights)
         if chat_model.base_digest != base_digest:
             raise ValueError("its weights are not those that the adapter was trained on")
 
@@ -127,21 +146,25 @@ def load_adapted(folder: Path, settings: ModelSettings, base_digest: str | None)
     return chat_model
 
 
-def _load(name: str, settings: ModelSettings, *, processor_name: str, adapter: _AdapterConfig | None) -> ChatModel:
-    processor = load_pretrained_component(transformers.AutoProcessor, processor_name)
-    conversation = Conversation(processor, settings.prompt.strip())
-    set_image_options(processor, settings.image_options)
+def _load(
+    name: str, settings: ModelSettings, *, processor_name: str, adapter: _AdapterConfig | None, hash_weights: _Hasher
+) -> ChatModel:
+    processor = load_processor(processor_name)
+    conversation = build_conversation(processor, settings.prompt.strip(), settings.generation_prompt)
+    config = load_pretrained_component(transformers.AutoConfig, name)
+    base_tile_grids = getattr(config, "image_grid_pinpoints", None)
+    configure_images(processor, config, settings.image_tokens, settings.image_options)
 
     # Frozen weights keep the type that they are stored in, which is mostly bf16, until their device is known.
     dtype = "auto" if settings.lora_rank else torch.float32
-    model = load_weights(transformers.AutoModelForImageTextToText, name, None, dtype=dtype)
+    model = load_weights(transformers.AutoModelForImageTextToText, name, config, dtype=dtype)
     model.eval().requires_grad_(False)
     tower = ChatVisionTower(model, processor, conversation.prompt_text)
     vocabulary = ReplyVocabulary(
         processor.tokenizer,
         size=len(model.get_output_embeddings().weight),
         conversation=conversation,
-        default_end_id=find_token_id((model.generation_config, processor.tokenizer), "eos_token_id"),
+        stop_ids=find_token_ids((model.generation_config, processor.tokenizer), "eos_token_id"),
         tokenizer=settings.tokenizer,
     )
 
@@ -152,12 +175,18 @@ def _load(name: str, settings: ModelSettings, *, processor_name: str, adapter: _
 
     import peft  # The import takes seconds, which a run without an adapter need not spend.
 
-    base_digest = weights_digest(model)
+    base_digest = hash_weights(model)
     if adapter is None:
         adapter = _new_adapter_config(model, name, settings.lora_rank)
     model.name_or_path = adapter.base_model_name_or_path  # peft reads the base model's name from this attribute.
     lora = peft.get_peft_model(model, peft.LoraConfig(**adapter.model_dump()), revision=adapter.revision)
-    return ChatModel(ChatCaptioner(model, vocabulary).eval(), tower, lora=lora, base_digest=base_digest)
+    return ChatModel(
+        ChatCaptioner(model, vocabulary).eval(),
+        tower,
+        lora=lora,
+        base_digest=base_digest,
+        base_tile_grids=base_tile_grids,
+    )
 
 
 def _new_adapter_config(model: Any, name: str, rank: int) -> _AdapterConfig:
@@ -183,48 +212,3 @@ def _new_adapter_config(model: Any, name: str, rank: int) -> _AdapterConfig:
         lora_alpha=2 * rank,
         target_modules=rf"{re.escape(decoder_path)}\.(.*\.)?({any_layer_name})",
     )
-
-
-@torch.no_grad()
-def check_incremental_decoding(chat_model: ChatModel, name: str) -> None:
-    """Raises `SettingError` unless our passes give the probabilities of one plain pass over the whole conversation.
-
-    We feed the model cached image features, and then the caption through its KV cache. With a model for which that
-    makes a difference, RL would learn noise.
-    """
-    captioner = chat_model.captioner
-    tower = chat_model.tower
-    with loading_model(f"'{name}'", "a captioner"), autocast(captioner.device):
-        inputs = tower.preprocess(Image.new("RGB", (96, 64), "teal"))
-        words = captioner.vocabulary.encode("a big dog")[:-1]
-        state = captioner.encode(tower.collate([tower.encode_image(inputs) | tower.prompt_inputs(inputs)]))
-
-        decoder_inputs = torch.tensor([[END, *words]], device=captioner.device)
-        forced_logits = captioner(state, decoder_inputs, torch.ones_like(decoder_inputs, dtype=torch.bool))
-        step_logits = []
-        for token in decoder_inputs.T:
-            logits, state = captioner.step(state, token)
-            step_logits.append(logits[0])
-
-        expected = _plain_forward(captioner, inputs, words).softmax(1)
-        tolerance = _BF16_TOLERANCE if uses_bf16(captioner.device) else _FLOAT32_TOLERANCE
-        for logits in (forced_logits, torch.stack(step_logits)):
-            total_variation = (logits.softmax(1) - expected).abs().sum(1).max().item() / 2
-            if not total_variation < tolerance:  # Written so that NaN fails too.
-                raise ValueError("it gives other probabilities token by token than for a whole conversation")
-
-
-def _plain_forward(captioner: ChatCaptioner, prompt_inputs: dict[str, Tensor], words: list[int]) -> Tensor:
-    """Returns the logits after the prompt and after each of `words`, from one pass that starts from the pixels."""
-    ids = torch.tensor([[captioner.vocabulary.swap_end(token) for token in words]])
-    continuations = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-
-    inputs = {}
-    for name, tensor in prompt_inputs.items():
-        has_value_per_token = tensor.shape == prompt_inputs["input_ids"].shape
-        if has_value_per_token:
-            tensor = torch.cat([tensor, continuations.get(name, torch.zeros_like(ids))], dim=1)
-        inputs[name] = tensor.to(captioner.device)
-
-    logits = captioner.model(**inputs).logits
-    return captioner.swap_end_logits(logits[0, -(len(words) + 1) :])

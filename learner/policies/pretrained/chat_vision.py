@@ -79,6 +79,7 @@ class ChatVisionTower:
             add_special_tokens=self._add_special_tokens,
             input_data_format="channels_last",
         )
+        inputs.pop("labels", None)  # PaliGemma's processor adds these.
         return dict(inputs)
 
     @torch.no_grad()
@@ -126,6 +127,21 @@ class ChatVisionTower:
             mean_tokens.append(image_tokens.flatten(0, -2).float().mean(0))
         features["pooled"] = torch.stack(mean_tokens)
         return {name: tensor.to(self.device) for name, tensor in features.items()}
+
+
+def prompt_lengths(features: Features) -> list[int]:
+    """Returns the number of tokens in each photo's prompt, from the result of `ChatVisionTower.collate`."""
+    return [features[f"{row}:input_ids"].shape[1] for row in range(len(features["pooled"]))]
+
+
+def select_photos(features: Features, rows: range) -> Features:
+    """Returns what `ChatVisionTower.collate` would give for only these adjacent photos."""
+    selected = {"pooled": features["pooled"][rows.start : rows.stop]}
+    for key, tensor in features.items():
+        row, _, name = key.partition(":")
+        if name and int(row) in rows:
+            selected[f"{int(row) - rows.start}:{name}"] = tensor
+    return selected
 
 
 def build_model_inputs(features: Features, pad_id: int, dtype: torch.dtype) -> dict[str, Any]:

@@ -10,13 +10,12 @@ from torch import Tensor, nn
 
 from capcritic.embedder.images.backbone import EncoderDescription, ImageEncoder
 from capcritic.embedder.pretrained import (
-    load_pretrained_component,
     load_weights,
     loading_model,
     model_fingerprint,
     silence_transformers,
 )
-from capcritic.learner.policies.pretrained.families import Family, PassThroughTower, detect_family
+from capcritic.learner.policies.pretrained.families import Family, PassThroughTower, Processors, detect_family
 from capcritic.learner.policies.pretrained.subwords import SubwordVocabulary
 from capcritic.learner.policies.pretrained.text_decoder import PretrainedCaptioner
 from capcritic.learner.policies.vocabulary import END
@@ -26,8 +25,9 @@ from capcritic.learner.settings import DecodingSettings, ModelSettings
 class ImageTower(ImageEncoder):
     """An image-to-text model's vision tower and image processor, wrapped as an `ImageEncoder`."""
 
-    def __init__(self, backbone: nn.Module, processor: Any) -> None:
-        self.processor = processor
+    def __init__(self, backbone: nn.Module, processors: Processors) -> None:
+        self.processor = processors.image_processor
+        self.processors_to_save = processors.to_save
         portrait = self.pixels(Image.new("RGB", (64, 96)))
         landscape = self.pixels(Image.new("RGB", (96, 64)))
         if portrait.shape != landscape.shape:
@@ -38,7 +38,10 @@ class ImageTower(ImageEncoder):
         return self.processor(image, return_tensors="pt", input_data_format="channels_last")["pixel_values"][0]
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.backbone(pixel_values=pixels).last_hidden_state
+        features = self.backbone(pixels).last_hidden_state
+        if features.ndim == 4:  # Florence-2 gives [images, size, height, width].
+            return features.flatten(2).transpose(1, 2)
+        return features
 
     def fingerprint(self) -> str:
         return model_fingerprint(self.backbone, self.processor.to_json_string())
@@ -49,18 +52,20 @@ def load_captioner_and_tower(name: str, settings: ModelSettings) -> tuple[Pretra
     with loading_model(f"'{name}'", "a captioner"):
         family_class = detect_family(name)
         assert family_class is not None
-        if settings.lora_rank or settings.image_options:
-            raise ValueError("model.lora_rank and model.image_options are for chat models, and it is none")
+        if settings.has_chat_settings:
+            raise ValueError(
+                "model.lora_rank, image_tokens, image_options and generation_prompt are for chat models, and it is none"
+            )
 
-        processor = load_pretrained_component(transformers.AutoImageProcessor, name)
-        hf_tokenizer = load_pretrained_component(transformers.AutoTokenizer, name)
+        family = family_class(load_weights(getattr(transformers, family_class.class_name), name, None))
+        processors = family.load_processors(name)
+        hf_tokenizer = processors.hf_tokenizer
         # If the tokenizer's files are missing, transformers makes one up that has only special tokens.
         if len(hf_tokenizer) <= len(hf_tokenizer.all_special_ids):
             raise ValueError("it has no tokenizer. Save one into its folder with save_pretrained")
-        family = family_class(load_weights(getattr(transformers, family_class.class_name), name, None))
         vocabulary = _build_vocabulary(family, hf_tokenizer, settings)
 
-        tower = ImageTower(family.model.get_submodule(family.tower_path), processor)
+        tower = ImageTower(family.model.get_submodule(family.tower_path), processors)
         family.model.set_submodule(family.tower_path, PassThroughTower())
         captioner = PretrainedCaptioner(family, vocabulary, feature_size=tower.feature_shape[-1]).eval()
         _check_kv_cache(captioner, tower)
@@ -75,8 +80,16 @@ def _build_vocabulary(family: Family, hf_tokenizer: Any, settings: ModelSettings
         raise ValueError("its generation configuration needs a decoder_start_token_id and an eos_token_id")
     if max(len(hf_tokenizer) - 1, start_id, end_id) >= size:
         raise ValueError(f"its tokenizer has ids beyond the model's {size:,}. Call resize_token_embeddings")
+
+    caption_start = family.caption_start(settings.prompt)
     return SubwordVocabulary(
-        hf_tokenizer, size, start_id=start_id, end_id=end_id, prompt=settings.prompt, tokenizer=settings.tokenizer
+        hf_tokenizer,
+        size,
+        start_id=start_id,
+        end_id=end_id,
+        prompt=caption_start.text,
+        tokenizer=settings.tokenizer,
+        forced_id=caption_start.forced_id,
     )
 
 
@@ -98,12 +111,14 @@ def _check_kv_cache(captioner: PretrainedCaptioner, tower: ImageTower) -> None:
 def build_generation_config(vocabulary: SubwordVocabulary, decoding: DecodingSettings, **token_ids: int) -> Any:
     """Returns a `GenerationConfig` with which transformers' `generate` decodes as the model was validated."""
     pad_id = vocabulary.hf_tokenizer.pad_token_id
+    forced_count = int(vocabulary.forced_id is not None)
     return transformers.GenerationConfig(
+        forced_bos_token_id=vocabulary.forced_id,
         eos_token_id=vocabulary.end_id,
         pad_token_id=vocabulary.end_id if pad_id is None else pad_id,
         suppress_tokens=vocabulary.banned_ids or None,
-        min_new_tokens=decoding.min_length,
-        max_new_tokens=decoding.max_length,
+        min_new_tokens=decoding.min_length + forced_count,
+        max_new_tokens=decoding.max_length + forced_count,
         num_beams=decoding.beam,
         no_repeat_ngram_size=decoding.no_repeat or None,
         length_penalty=0.0 if decoding.beam > 1 else None,
@@ -126,7 +141,7 @@ def save_full_model(
     model.set_submodule(tower_path, tower.backbone)
     try:
         with silence_transformers():
-            for component in (model, vocabulary.hf_tokenizer, tower.processor):
+            for component in (model, *tower.processors_to_save):
                 component.save_pretrained(folder)
     finally:
         model.set_submodule(tower_path, PassThroughTower())

@@ -40,13 +40,20 @@ class SubwordVocabulary(Vocabulary):
         prompt: str,
         tokenizer: str,
         banned_ids: Iterable[int] = (),
+        forced_id: int | None = None,
     ) -> None:
-        """`size` is the width of the model's logits. `tokenizer` names the word tokenizer that the rewards use."""
+        """`size` is the width of the model's logits. `tokenizer` names the word tokenizer that the rewards use.
+
+        The decoder reads `start_id`, then any `forced_id`, and then the prompt, before it writes a caption.
+        """
         super().__init__([], tokenizer)
         self.hf_tokenizer = hf_tokenizer
         self.end_id = end_id
         self._size = size
-        self.prompt_ids = [start_id, *self._tokenize(prompt.strip())]
+        self.forced_id = forced_id
+        self._has_prompt = bool(prompt.strip())
+        forced_ids = [] if forced_id is None else [forced_id]
+        self.prompt_ids = [start_id, *forced_ids, *self._tokenize(prompt.strip())]
 
         # Other special tokens stay possible, since many models were taught to begin with one.
         ids_without_text = range(len(hf_tokenizer), size)
@@ -116,9 +123,8 @@ class SubwordVocabulary(Vocabulary):
 
     def _ids_after_prompt(self, caption: str) -> list[int]:
         """Returns the model's ids for a caption that follows the prompt."""
-        has_prompt = len(self.prompt_ids) > 1
         # To a byte-level tokenizer, the space between the prompt and the caption is part of the first word.
-        return self._tokenize(" " + caption if has_prompt else caption)
+        return self._tokenize(" " + caption if self._has_prompt else caption)
 
     def _tokenize(self, text: str) -> list[int]:
         """Returns the model's ids for `text`. Anything that looks like a special token is treated as plain text."""

@@ -4,18 +4,17 @@ It never calls `generate`, so the model's generation defaults, such as top-k, do
 """
 
 import math
-from abc import abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor
 
 from capcritic.learner.policies.captioner import Captioner, Features, State, repeat_rows, row_count
 from capcritic.learner.policies.pretrained.families import Family
+from capcritic.learner.policies.pretrained.packing import Packing
 from capcritic.learner.policies.pretrained.subwords import SubwordVocabulary
 from capcritic.learner.policies.vocabulary import END
 
@@ -35,43 +34,6 @@ class TransformersCaptioner(Captioner):
         # This is kept on the device, since sending it there for each token would make the host wait.
         self.register_buffer("_swapped_columns", torch.tensor([END, vocabulary.end_id]), persistent=False)
 
-    @property
-    @abstractmethod
-    def decoder(self) -> Any:
-        """The part of the model that has the text layers and the output layer."""
-
-    @abstractmethod
-    def _run_decoder(self, state: State, inputs: Tensor, logit_positions: Tensor | None) -> tuple[Tensor, State]:
-        """Reads `inputs` [rows, length] after the tokens in `state`, and returns logits and the new state.
-
-        The logits are those after `inputs.flatten()[logit_positions]`, or after every input if that is None. Padding
-        comes last, where no real token can attend to it, so it needs no attention mask.
-        """
-
-    def forward_samples(self, state: State, inputs: Tensor, mask: Tensor, prefixes: Tensor) -> tuple[Tensor, Tensor]:
-        image_count = row_count(state)
-        length = int(mask.sum(1).max())
-        # There is one row of logits for each distinct prefix. The empty prefixes sort first, one for each image.
-        distinct_prefixes, logit_rows = prefixes[mask].unique(return_inverse=True)
-
-        # The prompt, and with it the image's keys and values, are computed once for all of an image's captions.
-        first_logits, state = self.step(state, inputs[:image_count, 0])
-        if length == 1:
-            return first_logits, logit_rows
-
-        # Each longer prefix is computed only at the first position that has it.
-        later_rows = torch.zeros_like(inputs).masked_scatter(mask, logit_rows - image_count)[:, 1:length]
-        unpadded_positions = mask[:, 1:length].flatten().nonzero()[:, 0]
-        computed_positions = unpadded_positions.new_zeros(len(distinct_prefixes) - image_count)
-        computed_positions.scatter_reduce_(
-            0, later_rows.flatten()[unpadded_positions], unpadded_positions, "amin", include_self=False
-        )
-
-        state_by_caption = repeat_rows(self, state, len(inputs) // image_count)
-        with _pack_linear_layers(self.decoder, computed_positions, later_rows):
-            later_logits, _ = self._run_decoder(state_by_caption, inputs[:, 1:length], computed_positions)
-        return torch.cat([first_logits, later_logits]), logit_rows
-
     def swap_end_logits(self, logits: Tensor) -> Tensor:
         """Reorders the model's logits from its ids to our tokens, by swapping its end id's column with `END`'s."""
         if self.vocabulary.end_id == END:
@@ -82,20 +44,6 @@ class TransformersCaptioner(Captioner):
     def _to_model_ids(self, tokens: Tensor) -> Tensor:
         end_id = self.vocabulary.end_id
         return tokens.masked_fill(tokens == END, end_id).masked_fill(tokens == end_id, END)
-
-    def _limit_output_layer(self, length: int, logit_positions: Tensor | None) -> AbstractContextManager[Any]:
-        """Makes the output layer run only on each row's last `length` positions, or on `logit_positions` among those.
-
-        The output layer is the largest, and no loss has a term for the image, the prompt or padding.
-        """
-
-        def select_positions(_: object, arguments: tuple[Tensor]) -> Tensor:
-            hidden = arguments[0][:, -length:].flatten(0, 1)
-            if logit_positions is not None:
-                hidden = hidden.index_select(0, logit_positions)
-            return hidden[None]
-
-        return self.decoder.get_output_embeddings().register_forward_pre_hook(select_positions)
 
 
 class PretrainedCaptioner(TransformersCaptioner):
@@ -110,12 +58,8 @@ class PretrainedCaptioner(TransformersCaptioner):
         super().__init__(family.model, vocabulary, {"grid": feature_size})
         self.family = family
         self.register_buffer("_prompt_ids", torch.tensor(vocabulary.prompt_ids), persistent=False)
-        max_positions = getattr(family.decoder.config, "max_position_embeddings", math.inf)
+        max_positions = getattr(family.decoder.config.get_text_config(), "max_position_embeddings", math.inf)
         self.max_caption_tokens = max_positions + 1 - len(vocabulary.prompt_ids)
-
-    @property
-    def decoder(self) -> Any:
-        return self.family.decoder
 
     def encode(self, features: Features) -> State:
         return {"image": self.family.project_image(features["grid"])}
@@ -126,10 +70,30 @@ class PretrainedCaptioner(TransformersCaptioner):
         logits, _ = self._run_decoder(state, inputs[:, :length], unpadded_positions)
         return logits
 
+    def forward_samples(self, state: State, inputs: Tensor, mask: Tensor, prefixes: Tensor) -> tuple[Tensor, Tensor]:
+        image_count = row_count(state)
+        packing = Packing.find(mask, prefixes, image_count)
+
+        # The prompt, and with it the image's keys and values, are computed once for all of an image's captions.
+        first_logits, state = self.step(state, inputs[:image_count, 0])
+        if packing.longest == 1:
+            return first_logits, packing.token_rows
+
+        decoder = self.family.decoder
+        state_by_caption = repeat_rows(self, state, len(inputs) // image_count)
+        with packing.applied_to(decoder, decoder.get_output_embeddings()):
+            later_logits, _ = self._run_decoder(state_by_caption, inputs[:, 1 : packing.longest], packing.computed)
+        return torch.cat([first_logits, later_logits]), packing.token_rows
+
     def step(self, state: State, tokens: Tensor) -> tuple[Tensor, State]:
         return self._run_decoder(state, tokens[:, None], None)
 
     def _run_decoder(self, state: State, inputs: Tensor, logit_positions: Tensor | None) -> tuple[Tensor, State]:
+        """Reads `inputs` [rows, length] after the tokens in `state`, and returns logits and the new state.
+
+        The logits are those after `inputs.flatten()[logit_positions]`, or after every input if that is None. Padding
+        comes last, where no real token can attend to it, so it needs no attention mask.
+        """
         ids = self._to_model_ids(inputs)
         is_first_call = "self_keys0" not in state
         if is_first_call:  # The first input stands for the start, so the prompt takes its place.
@@ -141,6 +105,20 @@ class PretrainedCaptioner(TransformersCaptioner):
         with self._limit_output_layer(inputs.shape[1], logit_positions):
             logits = self.family.run_decoder(ids, state["image"], cache)[0]
         return self.swap_end_logits(logits), state | _cache_to_state(cache)
+
+    def _limit_output_layer(self, length: int, logit_positions: Tensor | None) -> AbstractContextManager[Any]:
+        """Makes the output layer run only on each row's last `length` positions, or on `logit_positions` among those.
+
+        The output layer is the largest, and no loss has a term for the image, the prompt or padding.
+        """
+
+        def select_positions(_: object, arguments: tuple[Tensor]) -> Tensor:
+            hidden = arguments[0][:, -length:].flatten(0, 1)
+            if logit_positions is not None:
+                hidden = hidden.index_select(0, logit_positions)
+            return hidden[None]
+
+        return self.family.decoder.get_output_embeddings().register_forward_pre_hook(select_positions)
 
 
 def _build_cache(state: State, attention: str) -> Any:
@@ -171,33 +149,3 @@ def _cache_to_state(cache: Any) -> State:
             state[f"{attention}_keys{index}"] = layer.keys
             state[f"{attention}_values{index}"] = layer.values
     return state
-
-
-@contextmanager
-def _pack_linear_layers(decoder: Any, computed_positions: Tensor, result_rows: Tensor) -> Iterator[None]:
-    """Makes the decoder's linear layers, which are most of its cost, run only on the flat `computed_positions`.
-
-    `result_rows` [captions, length] says which of those results each position gets, so that the other layers, such as
-    attention, still see whole captions.
-    """
-    is_packed = False
-
-    def pack(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor | None:
-        nonlocal is_packed
-        is_packed = arguments[0].shape[:-1] == result_rows.shape  # Some layers read the image, and not the captions.
-        if not is_packed:
-            return None
-        return arguments[0].flatten(0, 1).index_select(0, computed_positions)
-
-    def unpack(_: nn.Module, __: object, output: Tensor) -> Tensor | None:
-        if not is_packed:
-            return None
-        return output.index_select(0, result_rows.flatten()).unflatten(0, result_rows.shape)
-
-    output_layer = decoder.get_output_embeddings()  # `_limit_output_layer` chooses this layer's inputs.
-    with ExitStack() as hooks:
-        for layer in decoder.modules():
-            if type(layer) in (nn.Linear, Conv1D) and layer is not output_layer:
-                hooks.enter_context(layer.register_forward_pre_hook(pack))
-                hooks.enter_context(layer.register_forward_hook(unpack))
-        yield
