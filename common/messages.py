@@ -24,6 +24,7 @@ _MAX_ERRORS_LISTED = 200_000
 
 Body = TypeVar("Body", bound=BaseModel)
 Baseline = Literal["greedy", "sample", "leave-one-out", "group"]
+Credit = Literal["caption", "clause"]
 
 # These baselines subtract the reward of one further caption. The other baselines compare an image's captions with each
 # other.
@@ -155,6 +156,8 @@ class ScoreRequest(Message):
     """The weight of each reward, by name. If the references are long, a service's default is `critic` instead."""
     baseline: Baseline | None = None
     """The baseline to subtract from the rewards. Without one, the answer has no advantages."""
+    credit: Credit = "caption"
+    """With "clause", the answer also has an advantage for each clause of each caption. That needs a `baseline`."""
     end_token: bool = False
     """Whether to score the end of each caption as one more word. Training turns this on, and evaluation never does."""
     extract: ExtractField = True
@@ -182,6 +185,9 @@ class ScoreRequest(Message):
 
     @model_validator(mode="after")
     def _require_items_to_suit_baseline(self) -> Self:
+        if self.credit == "clause" and self.baseline is None:
+            raise ValueError("credit 'clause' gives advantages, so it needs a baseline")
+
         needs_baseline_caption = self.baseline in CAPTION_BASELINES
         compares_captions = self.baseline is not None and not needs_baseline_caption
         for item in self.items:
@@ -214,6 +220,12 @@ class AnswerItem(Message):
     """The baseline of each caption, if the request names a `baseline`."""
     advantages: list[float] | None = None
     """The rewards minus their baselines. The baseline `group` also divides by the group's standard deviation."""
+    span_advantages: list[list[tuple[int, int, float]]] | None = None
+    """If the request's `credit` is "clause", adjacent stretches that cover each caption, as `[start, end, advantage]`.
+
+    The offsets count the characters of the text that was sent. A token takes the advantage of the stretch that its last
+    character is in, and the end token takes that of the last stretch, which may be empty.
+    """
     extracted: list[str | None] | None = None
     """The extracted captions, with null where the reasoning never closed. It is given only if anything was removed."""
     filler: list[float] | None = None

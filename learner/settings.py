@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from capcritic.common.errors import suggest
-from capcritic.common.messages import CAPTION_BASELINES, Baseline
+from capcritic.common.messages import CAPTION_BASELINES, Baseline, Credit
 from capcritic.common.settings import Settings
 from capcritic.common.tokenizer import TOKENIZERS, TRAINING_TOKENIZER
 from capcritic.common.user_source import is_import_name
@@ -196,6 +196,7 @@ class RlSettings(StageSettings):
     samples: int = Field(default=5, ge=1, le=1000)
     temperature: float = Field(default=1.0, ge=0.05, le=10)
     baseline: Baseline = "leave-one-out"
+    credit: Credit = "caption"
     gamma: float = Field(default=1.0, ge=0, le=1)
     discount_from: Literal["end", "limit"] = "end"
     rewards: dict[str, float] = Field(default={"cider": 1.0}, min_length=1)
@@ -240,6 +241,8 @@ class RlSettings(StageSettings):
     def _check_combination(self) -> Self:
         if self.baseline not in CAPTION_BASELINES and self.samples < 2:
             raise ValueError(f"baseline '{self.baseline}' compares an image's samples, so samples must be 2 or more")
+        if self.credit == "clause" and self.gamma != 1:
+            raise ValueError("gamma discounts a caption's one advantage, so it must be 1 with credit 'clause'")
         if not self.xe_weight and not self.rl_weight:
             raise ValueError("xe_weight and rl_weight are both 0, so there is nothing to learn from")
         return self

@@ -58,6 +58,8 @@ class ScoreDetails:
     """The explanations that `Scorer.explain` returns. Other methods leave this as None."""
     spans: list[CaptionSpans] | None = None
     """The credit for spans of each caption's text, or None if none of the rewards gives any."""
+    span_advantages: list[list[tuple[int, int, float]]] | None = None
+    """With `credit="clause"`, adjacent stretches that cover each caption, as `(start, end, advantage)`."""
 
 
 class Scorer:
@@ -160,6 +162,7 @@ class Scorer:
                 caption. Pass this in place of `baseline`.
             baseline_ended: False for each baseline caption that was cut off. If you pass `ended` without this, it is
                 guessed from the lengths of the captions that were cut off.
+            credit: `"clause"` adds `span_advantages`, in which each clause has an advantage of its own.
         """
         call = self._parse_call(captions, keywords)
         return self._score_call(call)
@@ -222,7 +225,10 @@ class Scorer:
         return parse_call(captions, keywords, self.reading, get_needed_columns=lambda: self.needed_columns)
 
     def _score_call(self, call: ScorerCall, explain: bool = False) -> ScoreDetails:
-        answers = self.answer(call.items, baseline=call.baseline, end_token=call.end_token, explain=explain)
+        fields: dict[str, Any] = {"baseline": call.baseline, "end_token": call.end_token, "explain": explain}
+        if call.credit:  # A service of an earlier release refuses the field.
+            fields["credit"] = call.credit
+        answers = self.answer(call.items, **fields)
 
         baselines = None
         advantages = None
@@ -238,6 +244,10 @@ class Scorer:
         if answers and all(answer.spans for answer in answers):
             spans = call.in_caption_order(answer.spans for answer in answers)
 
+        span_advantages = None
+        if call.credit == "clause":
+            span_advantages = call.in_caption_order(answer.span_advantages for answer in answers)
+
         return ScoreDetails(
             rewards=call.in_caption_order(answer.rewards for answer in answers),
             components=self._merge_components(call, answers),
@@ -245,6 +255,7 @@ class Scorer:
             advantages=advantages,
             explanations=explanations,
             spans=spans,
+            span_advantages=span_advantages,
         )
 
     def _merge_components(self, call: ScorerCall, answers: list[AnswerItem]) -> dict[str, list[float]]:

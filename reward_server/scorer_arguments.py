@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
 from capcritic.common.errors import DataError, RequestError
-from capcritic.common.messages import Baseline
+from capcritic.common.messages import Baseline, Credit
 from capcritic.common.readers.cells import chat_message_text
 from capcritic.common.readers.collated import require_not_transposed
 
@@ -33,6 +33,8 @@ class ScoreKeywords(TypedDict, total=False):
     """The caption whose reward is each caption's baseline, such as the image's greedy caption."""
     baseline_ended: Iterable[Any] | None
     """False for each baseline caption that was cut off at the length limit."""
+    credit: Credit | None
+    """With "clause", the details also have an advantage for each clause of each caption."""
 
 
 def to_python(value: Any) -> Any:

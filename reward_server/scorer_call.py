@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from capcritic.common.errors import RequestError, SettingError, suggest
-from capcritic.common.messages import Baseline, ScoreItem
+from capcritic.common.messages import Baseline, Credit, ScoreItem
 from capcritic.common.photos import Photo
 from capcritic.common.readers.options import ReadOptions
 from capcritic.reward_server.baseline_endings import guess_baseline_endings
@@ -43,6 +43,7 @@ class ScorerCall:
     baseline: Baseline | None
     end_token: bool
     """Whether the caller said which captions ended, which turns the end token on."""
+    credit: Credit | None
 
     def in_caption_order(self, values_by_item: Iterable[Sequence[Any] | None]) -> list[Any]:
         """Merges a list of values for each item into one list, in the order of the caller's captions."""
@@ -94,7 +95,7 @@ def parse_call(
         )
         items.append(item)
         rows_in_item_order.extend(rows)
-    return ScorerCall(items, rows_in_item_order, baseline, end_token=ended is not None)
+    return ScorerCall(items, rows_in_item_order, baseline, end_token=ended is not None, credit=keywords.get("credit"))
 
 
 def _reject_unknown_keywords(keywords: Mapping[str, Any]) -> None:

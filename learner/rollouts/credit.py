@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from capcritic.learner.policies.vocabulary import END
 from capcritic.learner.rollouts.rollout import Rollout
 
 if TYPE_CHECKING:  # The device check imports this module where only torch is installed.
@@ -18,13 +19,31 @@ _SMALLEST_ADVANTAGE = 1e-15
 def assign_credit(
     answer: "ScoreAnswer", rollout: Rollout, gamma: float, horizon: int | None = None, rows: slice = slice(None)
 ) -> Tensor:
-    """Returns the advantage of each of the rollout's tokens: its caption's advantage, discounted by `discount`.
+    """Returns the advantage of each of the rollout's tokens. `rows` says which of the answer's captions it has.
 
-    `rows` says which of the answer's captions the rollout has.
+    A token gets its clause's advantage if the answer has those, and otherwise its caption's, discounted by `discount`.
     """
-    advantages = rollout.log_probs.new_tensor(caption_advantages(answer)[rows])
-    token_advantages = discount(advantages, rollout.mask, gamma, horizon)
+    if answer.items[0].span_advantages is not None:
+        stretches = [caption for item in answer.items for caption in item.span_advantages or ()]
+        token_advantages = spread_over_tokens(stretches[rows], rollout)
+    else:
+        advantages = rollout.log_probs.new_tensor(caption_advantages(answer)[rows])
+        token_advantages = discount(advantages, rollout.mask, gamma, horizon)
     return token_advantages.masked_fill(token_advantages.abs() < _SMALLEST_ADVANTAGE, 0)
+
+
+def spread_over_tokens(stretches_by_caption: list[list[tuple[int, int, float]]], rollout: Rollout) -> Tensor:
+    """Gives each token the advantage of the stretch that its last character is in, and the end token the last one's."""
+    token_ends = rollout.offsets[:, :, 1].contiguous()
+    is_end_token = (rollout.tokens == END).cpu()
+
+    by_caption = []
+    for row, stretches in enumerate(stretches_by_caption):
+        stretch_ends = torch.tensor([end for _, end, _ in stretches])
+        advantages = torch.tensor([advantage for _, _, advantage in stretches])
+        indices = torch.searchsorted(stretch_ends, token_ends[row]).masked_fill(is_end_token[row], len(stretches) - 1)
+        by_caption.append(advantages[indices])
+    return torch.stack(by_caption).to(rollout.log_probs) * rollout.mask
 
 
 def caption_advantages(answer: "ScoreAnswer") -> list[float]:

@@ -49,6 +49,10 @@ class RolloutScorer:
                 item.baseline_ended = baselines.ended[index]
             items.append(item)
 
+        options = self._settings.reward_options
+        if self._baseline and self._settings.credit != "caption":  # A service of an earlier release refuses the field.
+            options["credit"] = self._settings.credit
+
         request = ScoreRequest(
             items=items,
             reference_set=self._reference_set,
@@ -58,6 +62,6 @@ class RolloutScorer:
             # The captioner learned from references whose markers were already cut, so there is nothing to extract.
             # The text that is scored is therefore the text that `Rollout.offsets` points into.
             extract=False,
-            **self._settings.reward_options,
+            **options,
         )
         return self._backend.submit(request)

@@ -21,6 +21,7 @@ from capcritic.reward_server.rewards.results import CheckedScores
 from capcritic.reward_server.rewards.traits import get_traits
 from capcritic.reward_server.scoring import item_inputs
 from capcritic.reward_server.scoring.baselines import baselines_and_advantages
+from capcritic.reward_server.scoring.clause_credit import advantages_by_clause
 from capcritic.reward_server.scoring.completion_batch import CompletionBatch
 from capcritic.reward_server.scoring.filler import filler_cost
 from capcritic.reward_server.scoring.prepared_set import PreparedReward, PreparedSet
@@ -106,6 +107,11 @@ class _Scoring:
             if self.request.baseline:
                 group = totals[start : start + size]
                 answer.baselines, answer.advantages = baselines_and_advantages(self.request.baseline, group)
+                if self.request.credit == "clause":
+                    answer.span_advantages = [
+                        advantages_by_clause(scores, self.request.rewards, batch, row, advantage)
+                        for row, advantage in enumerate(answer.advantages, start)
+                    ]
             if spans:
                 answer.spans = spans[rows]
             if explanations:

@@ -282,6 +282,21 @@ def export(
 
 
 @app.command()
+def scenes(
+    out: Annotated[Path, typer.Argument(help="The new folder to write the scenes to.")],
+    count: Annotated[int, typer.Option(min=10, max=100_000, help="The number of scenes.")] = 3000,
+) -> None:
+    """Draw scenes of shapes with long descriptions, to try training on long captions.
+
+    Each scene's objects are listed, so the reward chair can count invented and missed objects exactly.
+    """
+    with needs_extra("train"):
+        from capcritic.services.train.long_scenes import write_long_scenes
+
+    print_result(str(write_long_scenes(out, count)))
+
+
+@app.command()
 def report(
     runs: Annotated[list[Path], typer.Argument(help="One run folder, or several to compare. They may be unfinished.")],
     out: Annotated[

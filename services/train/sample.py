@@ -11,18 +11,18 @@ from PIL import Image, ImageDraw
 from capcritic.common.errors import StorageError
 from capcritic.common.files import replacing_folder
 
-_IMAGE_SIZE = 96
+IMAGE_SIZE = 96
 _CAPTIONS_PER_SCENE = 5
 _MARKER_FILE = ".drawn-by-capcritic"
-_COLOURS = {
+COLOURS = {
     "red": (220, 40, 40),
     "green": (40, 170, 70),
     "blue": (50, 90, 230),
     "yellow": (240, 210, 40),
     "purple": (160, 60, 200),
 }
-_BACKGROUNDS = {"white": (245, 245, 245), "grey": (130, 130, 130), "black": (20, 20, 20)}
-_SHAPES = ("circle", "triangle", "cross")
+BACKGROUNDS = {"white": (245, 245, 245), "grey": (130, 130, 130), "black": (20, 20, 20)}
+SHAPES = ("circle", "triangle", "cross")
 
 # Each caption template with its relative frequency.
 # As with people's captions, the likeliest wording is short and vague, which leaves RL something to find.
@@ -39,7 +39,7 @@ _TEMPLATES = {
 
 
 @dataclass(frozen=True)
-class _Figure:
+class Figure:
     """A coloured shape in a scene. Its string form is the phrase that a caption uses for the shape."""
 
     colour: str
@@ -77,13 +77,13 @@ def write_sample(folder: Path, count: int = 1000, seed: int = 0) -> Path:
 
 def _random_scene(rng: random.Random) -> tuple[Image.Image, list[str]]:
     """Returns a picture and its captions. The order of the random draws must stay, or old runs could not resume."""
-    background = rng.choice(list(_BACKGROUNDS))
-    large_colour, small_colour = rng.sample(list(_COLOURS), 2)
-    large = _Figure(large_colour, rng.choice(_SHAPES))
-    small = _Figure(small_colour, rng.choice(_SHAPES))
+    background = rng.choice(list(BACKGROUNDS))
+    large_colour, small_colour = rng.sample(list(COLOURS), 2)
+    large = Figure(large_colour, rng.choice(SHAPES))
+    small = Figure(small_colour, rng.choice(SHAPES))
 
     # The two figures lie on opposite sides of the centre, along a line at a random angle.
-    picture = Image.new("RGB", (_IMAGE_SIZE, _IMAGE_SIZE), _BACKGROUNDS[background])
+    picture = Image.new("RGB", (IMAGE_SIZE, IMAGE_SIZE), BACKGROUNDS[background])
     canvas = ImageDraw.Draw(picture)
     angle = rng.uniform(0, math.tau)
     _draw(canvas, large, angle, distance=20, radius=rng.uniform(22, 26))
@@ -103,11 +103,16 @@ def _random_scene(rng: random.Random) -> tuple[Image.Image, list[str]]:
     return picture, captions
 
 
-def _draw(canvas: ImageDraw.ImageDraw, figure: _Figure, angle: float, distance: float, radius: float) -> None:
+def _draw(canvas: ImageDraw.ImageDraw, figure: Figure, angle: float, distance: float, radius: float) -> None:
     """Draws a figure at this angle and distance from the picture's centre."""
-    x = _IMAGE_SIZE / 2 + distance * math.cos(angle)
-    y = _IMAGE_SIZE / 2 + distance * math.sin(angle)
-    fill = _COLOURS[figure.colour]
+    x = IMAGE_SIZE / 2 + distance * math.cos(angle)
+    y = IMAGE_SIZE / 2 + distance * math.sin(angle)
+    draw_figure(canvas, figure, x, y, radius)
+
+
+def draw_figure(canvas: ImageDraw.ImageDraw, figure: Figure, x: float, y: float, radius: float) -> None:
+    """Draws a figure with its centre at (x, y)."""
+    fill = COLOURS[figure.colour]
 
     def box(half_width: float, half_height: float) -> tuple[float, float, float, float]:
         return x - half_width, y - half_height, x + half_width, y + half_height
