@@ -20,7 +20,7 @@ from servers import Service
 import capcritic
 from capcritic.client import RequestError, RewardClient
 from capcritic.common.errors import DataError, SettingError
-from capcritic.services.train.sample import _COLOURS
+from capcritic.services.train.sample import COLOURS
 
 pytestmark = pytest.mark.filterwarnings("ignore::capcritic.CapcriticWarning")
 NAME = "colour_reward:TrueColours"
@@ -33,7 +33,7 @@ def palette(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
     shutil.copy(colour_reward.__file__, tmp_path)
-    (tmp_path / "palette.json").write_text(json.dumps(_COLOURS))
+    (tmp_path / "palette.json").write_text(json.dumps(COLOURS))
     return str(tmp_path / "palette.json")
 
 
@@ -43,7 +43,7 @@ def expected(scenes):
 
     def earned(name):
         present = {colour for _, colour in Image.open(scenes.parent / name).getcolors()}
-        return sum(1 if _COLOURS[colour] in present else -3 for colour in ("red", "blue"))
+        return sum(1 if COLOURS[colour] in present else -3 for colour in ("red", "blue"))
 
     values = {name: earned(name) for name in (f"scene-{number:04d}.png" for number in range(12))}
     assert len(set(values.values())) > 1
@@ -146,7 +146,7 @@ def test_in_train_inline_and_over_ray_by_name_and_as_an_object(palette, scenes, 
 
     with pytest.raises(SettingError, match=r"(?s)differs from this.*'cost': 4"):
         capcritic.train(scenes, rewards={"cider": 1, TrueColours(palette=palette, cost=4): 2}, **options)
-    Path(palette).write_text(json.dumps(_COLOURS | {"red": [0, 0, 0]}))
+    Path(palette).write_text(json.dumps(COLOURS | {"red": [0, 0, 0]}))
     with pytest.raises(SettingError, match=f"models of {NAME}: not the same"):
         capcritic.train(scenes, rewards=rewards, **options)
 
