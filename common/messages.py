@@ -17,6 +17,7 @@ from capcritic.common.message_base import Message
 from capcritic.common.photos import Photo
 from capcritic.common.readers.cells import parse_references
 from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS, MAX_CAPTIONS_PER_IMAGE, MAX_LINE_CHARACTERS
+from capcritic.common.token_choices import TokenChoices
 
 SET_NAME_PATTERN = r"^[0-9a-f]{32}$"
 # pydantic can only list all of its errors at once, which takes too much time and memory above this many errors.
@@ -24,7 +25,7 @@ _MAX_ERRORS_LISTED = 200_000
 
 Body = TypeVar("Body", bound=BaseModel)
 Baseline = Literal["greedy", "sample", "leave-one-out", "group"]
-Credit = Literal["caption", "clause"]
+Credit = Literal["caption", "word", "clause"]
 
 # These baselines subtract the reward of one further caption. The other baselines compare an image's captions with each
 # other.
@@ -130,6 +131,8 @@ class ScoreItem(Message):
     """The prompt that each caption answers, for the rewards that ask for it."""
     columns: dict[Name, list[Any]] | None = None
     """Further columns of the data, for the rewards that ask for them. Each column has a value for each caption."""
+    choices: Annotated[list[TokenChoices], Field(fail_fast=True)] | None = None
+    """The tokens of each caption, with their likeliest alternatives. The credit "word" needs them."""
 
     @model_validator(mode="after")
     def _require_one_entry_per_caption(self) -> Self:
@@ -137,10 +140,16 @@ class ScoreItem(Message):
             raise ValueError(f"'ended' has {len(self.ended)} flags for {len(self.captions)} captions")
         if self.prompts is not None and len(self.prompts) != len(self.captions):
             raise ValueError(f"'prompts' has {len(self.prompts)} prompts for {len(self.captions)} captions")
+        if self.choices is not None and len(self.choices) != len(self.captions):
+            raise ValueError(f"'choices' has {len(self.choices)} entries for {len(self.captions)} captions")
         for name, values in (self.columns or {}).items():
             if len(values) != len(self.captions):
                 raise ValueError(f"the column {name!r} has {len(values)} values for {len(self.captions)} captions")
         return self
+
+    def continuation_count(self) -> int:
+        """Returns the most unfinished captions that credit by word scores for this item."""
+        return sum(caption.continuation_count() for caption in self.choices or ())
 
 
 class ScoreRequest(Message):
@@ -157,7 +166,10 @@ class ScoreRequest(Message):
     baseline: Baseline | None = None
     """The baseline to subtract from the rewards. Without one, the answer has no advantages."""
     credit: Credit = "caption"
-    """With "clause", the answer also has an advantage for each clause of each caption. That needs a `baseline`."""
+    """With "word" or "clause", the answer also has an advantage for each token or clause of each caption.
+
+    "clause" needs a `baseline`. "word" needs the baseline `leave-one-out`, and the `choices` of every item.
+    """
     end_token: bool = False
     """Whether to score the end of each caption as one more word. Training turns this on, and evaluation never does."""
     extract: ExtractField = True
@@ -184,10 +196,21 @@ class ScoreRequest(Message):
     """The `encoder` of an earlier answer. A server with other models or code for these rewards rejects the request."""
 
     @model_validator(mode="after")
-    def _require_items_to_suit_baseline(self) -> Self:
+    def _require_inputs_of_credit(self) -> Self:
         if self.credit == "clause" and self.baseline is None:
             raise ValueError("credit 'clause' gives advantages, so it needs a baseline")
+        if self.credit == "word" and self.baseline != "leave-one-out":
+            raise ValueError("credit 'word' needs the baseline 'leave-one-out'")
 
+        for item in self.items:
+            if self.credit == "word" and item.choices is None:
+                raise ValueError(f"image {item.image_id}: credit 'word' needs the choices of each caption")
+            if self.credit != "word" and item.choices is not None:
+                raise ValueError(f"image {item.image_id}: only credit 'word' takes choices")
+        return self
+
+    @model_validator(mode="after")
+    def _require_items_to_suit_baseline(self) -> Self:
         needs_baseline_caption = self.baseline in CAPTION_BASELINES
         compares_captions = self.baseline is not None and not needs_baseline_caption
         for item in self.items:
@@ -226,6 +249,13 @@ class AnswerItem(Message):
     The offsets count the characters of the text that was sent. A token takes the advantage of the stretch that its last
     character is in, and the end token takes that of the last stretch, which may be empty.
     """
+    token_advantages: list[list[float]] | None = None
+    """If the request's `credit` is "word", the weight of each token's log-probability in the objective.
+
+    It is only one of the objective's two terms. Training on it without `candidate_advantages` is wrong.
+    """
+    candidate_advantages: list[list[list[float]]] | None = None
+    """If the request's `credit` is "word", the weight of each candidate's probability in the objective."""
     extracted: list[str | None] | None = None
     """The extracted captions, with null where the reasoning never closed. It is given only if anything was removed."""
     filler: list[float] | None = None

@@ -241,8 +241,10 @@ class RlSettings(StageSettings):
     def _check_combination(self) -> Self:
         if self.baseline not in CAPTION_BASELINES and self.samples < 2:
             raise ValueError(f"baseline '{self.baseline}' compares an image's samples, so samples must be 2 or more")
-        if self.credit == "clause" and self.gamma != 1:
-            raise ValueError("gamma discounts a caption's one advantage, so it must be 1 with credit 'clause'")
+        if self.credit != "caption" and self.gamma != 1:
+            raise ValueError(f"gamma discounts a caption's one advantage, so it must be 1 with credit '{self.credit}'")
+        if self.credit == "word" and self.baseline != "leave-one-out":
+            raise ValueError("credit 'word' needs the baseline 'leave-one-out'")
         if not self.xe_weight and not self.rl_weight:
             raise ValueError("xe_weight and rl_weight are both 0, so there is nothing to learn from")
         return self

@@ -60,6 +60,10 @@ class ScoreDetails:
     """The credit for spans of each caption's text, or None if none of the rewards gives any."""
     span_advantages: list[list[tuple[int, int, float]]] | None = None
     """With `credit="clause"`, adjacent stretches that cover each caption, as `(start, end, advantage)`."""
+    token_advantages: list[list[float]] | None = None
+    """With `credit="word"`, the weight of each token's log-probability in the objective."""
+    candidate_advantages: list[list[list[float]]] | None = None
+    """With `credit="word"`, the weight of each candidate's probability in the objective, which needs both terms."""
 
 
 class Scorer:
@@ -162,7 +166,9 @@ class Scorer:
                 caption. Pass this in place of `baseline`.
             baseline_ended: False for each baseline caption that was cut off. If you pass `ended` without this, it is
                 guessed from the lengths of the captions that were cut off.
-            credit: `"clause"` adds `span_advantages`, in which each clause has an advantage of its own.
+            credit: `"clause"` adds `span_advantages`, in which each clause has an advantage of its own. `"word"` adds
+                `token_advantages` and `candidate_advantages`. It needs `choices` and the baseline `"leave-one-out"`.
+            choices: A dict for each caption, with its `tokens`, their `candidates`, and `is_candidate`.
         """
         call = self._parse_call(captions, keywords)
         return self._score_call(call)
@@ -248,6 +254,12 @@ class Scorer:
         if call.credit == "clause":
             span_advantages = call.in_caption_order(answer.span_advantages for answer in answers)
 
+        token_advantages = None
+        candidate_advantages = None
+        if call.credit == "word":
+            token_advantages = call.in_caption_order(answer.token_advantages for answer in answers)
+            candidate_advantages = call.in_caption_order(answer.candidate_advantages for answer in answers)
+
         return ScoreDetails(
             rewards=call.in_caption_order(answer.rewards for answer in answers),
             components=self._merge_components(call, answers),
@@ -256,6 +268,8 @@ class Scorer:
             explanations=explanations,
             spans=spans,
             span_advantages=span_advantages,
+            token_advantages=token_advantages,
+            candidate_advantages=candidate_advantages,
         )
 
     def _merge_components(self, call: ScorerCall, answers: list[AnswerItem]) -> dict[str, list[float]]:

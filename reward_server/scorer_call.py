@@ -26,7 +26,7 @@ from capcritic.reward_server.scorer_arguments import (
 )
 from capcritic.reward_server.sets.reading import to_photo
 
-_LIST_KEYWORDS = ("image_ids", "references", "images", "ended", "baseline_captions", "baseline_ended")
+_LIST_KEYWORDS = ("image_ids", "references", "images", "ended", "baseline_captions", "baseline_ended", "choices")
 
 _GroupKey = tuple[Label, Any, Any]
 """What the captions of one item have in common: the label, the baseline caption, and whether that caption ended."""
@@ -83,6 +83,7 @@ def parse_call(
         raise RequestError("A baseline compares the captions of one image, so give image_ids to say which those are.")
 
     ended = lists.get("ended")
+    choices = lists.get("choices")
     items = []
     rows_in_item_order: list[int] = []
     for (label, baseline_caption, baseline_ended), rows in rows_by_group.items():
@@ -92,6 +93,7 @@ def parse_call(
             baseline_caption=json_safe_text(baseline_caption) if baseline_caption else baseline_caption,
             baseline_ended=True if baseline_ended is None else baseline_ended,
             columns=_select_rows(data_columns, rows) or None,
+            choices=None if choices is None else [choices[row] for row in rows],
         )
         items.append(item)
         rows_in_item_order.extend(rows)

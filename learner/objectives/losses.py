@@ -26,10 +26,15 @@ def reinforce_loss(rollout: Rollout, captions_in_update: int) -> Tensor:
     """Returns the policy-gradient loss, -1/N sum_i sum_t A_it log p(w_it).
 
     N is the number of captions in the whole update, over all micro-batches and learners. It does not count tokens,
-    because dividing by a sampled length would bias the gradient.
+    because dividing by a sampled length would bias the gradient. With credit by word, each position also adds the
+    expected advantage of its candidates.
     """
     assert rollout.advantages is not None, "The rollout has not been scored."
-    return -(rollout.advantages * rollout.log_probs).sum() / captions_in_update
+    objective = (rollout.advantages * rollout.log_probs).sum()
+    if rollout.candidates is not None:
+        assert rollout.candidate_advantages is not None
+        objective = objective + (rollout.candidate_advantages * rollout.candidates.log_probs.exp()).sum()
+    return -objective / captions_in_update
 
 
 def kl_loss(rollout: Rollout, captions_in_update: int) -> Tensor:
@@ -37,8 +42,32 @@ def kl_loss(rollout: Rollout, captions_in_update: int) -> Tensor:
 
     The KL penalty is applied as a reward-to-go: a token's weight is the sum of the log-ratios from it to the end.
     """
-    penalty_to_go = log_ratios(rollout).flip(1).cumsum(1).flip(1)
-    return (penalty_to_go * rollout.log_probs).sum() / captions_in_update
+    if rollout.candidates is not None:
+        return _kl_over_candidates(rollout) / captions_in_update
+    return (_sum_to_end(log_ratios(rollout)) * rollout.log_probs).sum() / captions_in_update
+
+
+def _kl_over_candidates(rollout: Rollout) -> Tensor:
+    """Returns a surrogate with the same expected gradient as the sampled one, and far less noise.
+
+    Each position's divergence is summed exactly over its candidates. Only a token that is not among them is a sample.
+    """
+    assert rollout.candidates is not None
+    assert rollout.reference_candidates is not None
+    candidate_log_ratios = (rollout.candidates.log_probs - rollout.reference_candidates.log_probs).detach()
+    over_candidates = (rollout.candidates.log_probs.exp() * candidate_log_ratios).sum(2) * rollout.mask
+
+    is_candidate = (rollout.candidates.tokens == rollout.tokens[:, :, None]).any(2)
+    over_others = log_ratios(rollout).masked_fill(is_candidate, 0)
+
+    divergences = over_candidates.detach() + over_others
+    later_divergences = _sum_to_end(divergences) - divergences
+    return over_candidates.sum() + ((over_others + later_divergences) * rollout.log_probs).sum()
+
+
+def _sum_to_end(values: Tensor) -> Tensor:
+    """Returns, at each position of `values` [captions, length], the sum from that position to the end of its row."""
+    return values.flip(1).cumsum(1).flip(1)
 
 
 def log_ratios(rollout: Rollout) -> Tensor:

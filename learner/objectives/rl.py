@@ -128,7 +128,7 @@ class Reinforce:
         sampled = self._sampler.sample(batch)
         metrics.extend("cut_off", [float(not ended) for ended in sampled.captions.ended])
 
-        answer = self._scorer.submit(batch.rows, sampled.captions, sampled.baselines)
+        answer = self._scorer.submit(batch.rows, sampled.captions, sampled.baselines, sampled.choices)
         if not self._overlap_scoring:
             _wait_for_answer(answer, metrics)
         return _PendingBatch(sampled.parts, answer)
@@ -146,8 +146,8 @@ class Reinforce:
         metrics.add_answer(answer)
 
         def loss_of(part: RolloutPart, rollout: Rollout) -> Tensor:
-            advantages = assign_credit(answer, rollout, settings.gamma, self._discount_horizon, rows=part.captions)
-            return self._rollout_loss(rollout.with_advantages(advantages), metrics)
+            scored = assign_credit(answer, rollout, settings.gamma, self._discount_horizon, rows=part.captions)
+            return self._rollout_loss(scored, metrics)
 
         loss = loss_of(first_part, rollout)
         for part in later_parts:

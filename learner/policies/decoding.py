@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from torch.nn.utils import parametrize
 
 from capcritic.learner.policies.captioner import Captioner, State, row_count
@@ -23,6 +22,14 @@ ChooseTokens = Callable[[Tensor, int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 # The number of tokens between two checks, on a GPU, of whether every caption has ended.
 _FINISH_CHECK_INTERVAL = 4
+
+
+class _DecodingOptions(NamedTuple):
+    """The arguments of `sample` with the same names. The defaults suit greedy decoding."""
+
+    copies: int = 1
+    temperature: float = 1.0
+    candidate_count: int = 0
 
 
 class DecodedCaptions(NamedTuple):
@@ -53,6 +60,14 @@ class Captions:
         return DecodedCaptions(texts=[vocabulary.decode(row) for row in rows], ended=[row[-1] == END for row in rows])
 
 
+class Candidates(NamedTuple):
+    """The likeliest tokens at each position of some captions, as [captions, length, candidates], likeliest first."""
+
+    tokens: Tensor
+    log_probs: Tensor
+    """The log-probability of each candidate. Like that of a sampled token, it can carry a gradient."""
+
+
 @dataclass(frozen=True)
 class Samples(Captions):
     """Sampled captions. The added tensors have the shape of `tokens`, and mean nothing outside `mask`."""
@@ -66,11 +81,53 @@ class Samples(Captions):
 
     The id for a first token is the index of its image, and later tokens have higher ids.
     """
+    candidates: Candidates | None = None
+    """The likeliest tokens at each position, if they were asked for."""
+
+    def select(self, rows: slice) -> "Samples":
+        """Returns some of the captions."""
+        candidates = None
+        if self.candidates is not None:
+            candidates = Candidates(self.candidates.tokens[rows], self.candidates.log_probs[rows])
+        return Samples(self.tokens[rows], self.log_probs[rows], self.entropies[rows], self.prefixes[rows], candidates)
+
+    def tokens_to_rescore(self) -> Tensor:
+        """Returns the sampled token and then any candidates at each position, as [captions, length, 1 + candidates]."""
+        sampled = self.tokens[:, :, None]
+        if self.candidates is None:
+            return sampled
+        return torch.cat([sampled, self.candidates.tokens], dim=2)
+
+    def with_log_probs(self, log_probs: Tensor) -> "Samples":
+        """Returns a copy with other log-probabilities, which have the layout of `tokens_to_rescore`."""
+        candidates = None
+        if self.candidates is not None:
+            candidates = Candidates(self.candidates.tokens, log_probs[:, :, 1:])
+        return replace(self, log_probs=log_probs[:, :, 0], candidates=candidates)
 
 
 def join_captions(batches: Sequence[Captions]) -> Captions:
     """Returns the captions of several batches as one batch."""
     return Captions(torch.cat([batch.tokens for batch in batches]))
+
+
+def join_samples(batches: Sequence[Samples]) -> Samples:
+    """Returns the samples of several batches as one batch, in which `prefixes` are comparable only within a batch."""
+    candidates = None
+    candidates_by_batch = [batch.candidates for batch in batches if batch.candidates is not None]
+    if candidates_by_batch:
+        candidates = Candidates(
+            tokens=torch.cat([batch.tokens for batch in candidates_by_batch]),
+            log_probs=torch.cat([batch.log_probs for batch in candidates_by_batch]),
+        )
+
+    return Samples(
+        tokens=torch.cat([batch.tokens for batch in batches]),
+        log_probs=torch.cat([batch.log_probs for batch in batches]),
+        entropies=torch.cat([batch.entropies for batch in batches]),
+        prefixes=torch.cat([batch.prefixes for batch in batches]),
+        candidates=candidates,
+    )
 
 
 def draw_uniforms(model: Captioner, rows: int, max_length: int) -> Tensor:
@@ -89,11 +146,13 @@ def sample(
     uniforms: Tensor | None = None,
     copies: int = 1,
     temperature: float = 1.0,
+    candidate_count: int = 0,
 ) -> Samples:
     """Samples `copies` captions for each row of `state`. The captions of one row are adjacent in the result.
 
     `uniforms` are from `draw_uniforms`, and are drawn here if they are not given. `static` selects the loop with static
-    shapes, which is the default on any device but the CPU.
+    shapes, which is the default on any device but the CPU. `candidate_count` is how many of the likeliest tokens to
+    keep at each position.
     """
     if uniforms is None:
         uniforms = draw_uniforms(model, row_count(state) * copies, max_length)
@@ -108,7 +167,8 @@ def sample(
         return tokens, entropies
 
     with accumulate_gradients_in_place(model) if model.accumulates_step_gradients else nullcontext():
-        return _decode(model, state, max_length, draw, static=static, copies=copies, temperature=temperature)
+        options = _DecodingOptions(copies, temperature, min(candidate_count, len(model.vocabulary)))
+        return _decode(model, state, max_length, draw, options, static=static)
 
 
 @torch.no_grad()
@@ -119,7 +179,7 @@ def greedy(model: Captioner, state: State, max_length: int, static: bool | None 
         tokens = forbid_empty_caption(log_probs, position).argmax(1)[model_rows]
         return tokens, log_probs.new_zeros(len(captions))
 
-    return Captions(_decode(model, state, max_length, likeliest, static=static).tokens)
+    return Captions(_decode(model, state, max_length, likeliest, _DecodingOptions(), static=static).tokens)
 
 
 def forbid_empty_caption(log_probs: Tensor, position: int) -> Tensor:
@@ -139,17 +199,16 @@ def _decode(
     state: State,
     max_length: int,
     choose: ChooseTokens,
+    options: _DecodingOptions,
     *,
     static: bool | None,
-    copies: int = 1,
-    temperature: float = 1.0,
 ) -> Samples:
     """Runs the decoding loop that suits the device. A CPU is limited by arithmetic, and a GPU by waits for the host."""
     if static is None:
         static = model.device.type != "cpu"
     loop = _decode_with_static_shapes if static else _decode_distinct_prefixes
-    state = model.start_decoding(state, row_count(state) * copies, max_length)
-    return loop(model, state, max_length, choose, copies=copies, temperature=temperature)
+    state = model.start_decoding(state, row_count(state) * options.copies, max_length)
+    return loop(model, state, max_length, choose, options)
 
 
 class _Step(NamedTuple):
@@ -159,26 +218,44 @@ class _Step(NamedTuple):
     log_probs: Tensor
     entropies: Tensor
     prefixes: Tensor
+    candidates: Candidates | None
+
+
+def _likeliest_tokens(log_probs: Tensor, model_rows: Tensor, count: int) -> Candidates | None:
+    """Returns the `count` likeliest next tokens of the captions that continue from `model_rows`, or None for 0."""
+    if not count:
+        return None
+    top_log_probs, top_tokens = log_probs.topk(count)
+    return Candidates(top_tokens.index_select(0, model_rows), top_log_probs.index_select(0, model_rows))
 
 
 def _join_steps(steps: list[_Step], join: Callable[[list[Tensor], int], Tensor]) -> Samples:
     """Builds `Samples` by calling `join(values_by_position, padding)` for each field."""
+    candidates = None
+    candidates_by_position = [step.candidates for step in steps if step.candidates is not None]
+    if candidates_by_position:
+        candidates = Candidates(
+            tokens=join([position.tokens for position in candidates_by_position], END),
+            log_probs=join([position.log_probs for position in candidates_by_position], 0),
+        )
+
     return Samples(
         tokens=join([step.tokens for step in steps], END),
         log_probs=join([step.log_probs for step in steps], 0),
         entropies=join([step.entropies for step in steps], 0),
         prefixes=join([step.prefixes for step in steps], 0),
+        candidates=candidates,
     )
 
 
 def _decode_with_static_shapes(
-    model: Captioner, state: State, max_length: int, choose: ChooseTokens, *, copies: int, temperature: float
+    model: Captioner, state: State, max_length: int, choose: ChooseTokens, options: _DecodingOptions
 ) -> Samples:
     """Decodes with one row for each caption throughout, so the host never waits and a CUDA graph can be captured."""
-    caption_count = row_count(state) * copies
+    caption_count = row_count(state) * options.copies
     vocabulary_size = len(model.vocabulary)
     captions = torch.arange(caption_count, device=model.device)
-    model_rows = captions // copies
+    model_rows = captions // options.copies
     tokens = captions.new_full((row_count(state),), END)
     finished = torch.zeros_like(captions, dtype=torch.bool)
     finish_check = _AsyncFinishCheck()
@@ -186,13 +263,15 @@ def _decode_with_static_shapes(
     steps = []
     for position in range(max_length):
         logits, state = model.step(state, tokens)
-        log_probs = model.policy(logits, temperature)
+        log_probs = model.policy(logits, options.temperature)
         tokens, entropies = choose(log_probs.detach(), position, captions, model_rows)
         tokens = tokens.masked_fill(finished, END)
         finished = tokens == END
 
         token_log_probs = log_probs.flatten().index_select(0, model_rows * vocabulary_size + tokens)
-        steps.append(_Step(tokens, token_log_probs, entropies, prefixes=position * caption_count + model_rows))
+        prefixes = position * caption_count + model_rows
+        candidates = _likeliest_tokens(log_probs, model_rows, options.candidate_count)
+        steps.append(_Step(tokens, token_log_probs, entropies, prefixes, candidates))
 
         if position == 0:  # An image's captions share the first step, in which a pretrained model reads its prompt.
             state = model.select(state, model_rows)
@@ -201,7 +280,8 @@ def _decode_with_static_shapes(
             break
 
     def stack_and_pad(columns: list[Tensor], padding: int) -> Tensor:
-        return pad(torch.stack(columns, dim=1), (0, max_length - len(steps)), value=padding)
+        padding_column = torch.full_like(columns[0], padding)
+        return torch.stack(columns + [padding_column] * (max_length - len(steps)), dim=1)
 
     return _join_steps(steps, stack_and_pad)
 
@@ -230,29 +310,31 @@ class _AsyncFinishCheck:
 
 
 def _decode_distinct_prefixes(
-    model: Captioner, state: State, max_length: int, choose: ChooseTokens, *, copies: int, temperature: float
+    model: Captioner, state: State, max_length: int, choose: ChooseTokens, options: _DecodingOptions
 ) -> Samples:
     """Decodes with one row for each distinct prefix that has not ended, which takes the least arithmetic.
 
     An image's samples often begin alike, and more so the longer the model is trained.
     """
-    caption_count = row_count(state) * copies
+    caption_count = row_count(state) * options.copies
     vocabulary_size = len(model.vocabulary)
     captions = torch.arange(caption_count, device=model.device)  # Only those that have not ended stay in it.
-    model_rows = captions // copies
+    model_rows = captions // options.copies
     inputs = captions.new_full((row_count(state),), END)
 
     steps = []
     output_indices = []
     for position in range(max_length):
         logits, state = model.step(state, inputs)
-        log_probs = model.policy(logits, temperature)
+        log_probs = model.policy(logits, options.temperature)
         tokens, entropies = choose(log_probs.detach(), position, captions, model_rows)
 
         # A row and a token, packed into one number. Captions with the same number share a row in the next step.
         continuations = model_rows * vocabulary_size + tokens
         token_log_probs = log_probs.flatten().index_select(0, continuations)
-        steps.append(_Step(tokens, token_log_probs, entropies, prefixes=position * caption_count + model_rows))
+        prefixes = position * caption_count + model_rows
+        candidates = _likeliest_tokens(log_probs, model_rows, options.candidate_count)
+        steps.append(_Step(tokens, token_log_probs, entropies, prefixes, candidates))
         output_indices.append(captions * max_length + position)
 
         unfinished = (tokens != END).nonzero()[:, 0]
@@ -267,7 +349,7 @@ def _decode_distinct_prefixes(
 
     def scatter(values_by_position: list[Tensor], padding: int) -> Tensor:
         values = torch.cat(values_by_position)
-        padded = values.new_full((caption_count * max_length,), padding)
-        return padded.index_copy(0, flat_indices, values).view(caption_count, max_length)
+        padded = values.new_full((caption_count * max_length, *values.shape[1:]), padding)
+        return padded.index_copy(0, flat_indices, values).unflatten(0, (caption_count, max_length))
 
     return _join_steps(steps, scatter)

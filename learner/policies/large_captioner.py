@@ -55,11 +55,18 @@ class LargeCaptioner(Captioner):
         """Returns the parts in which the gradient is quickest to get. Each image has equally many `captions`."""
 
     @abstractmethod
-    def token_log_probs(self, part: Part, captions: Captions, normalize: Callable[[Tensor], Tensor]) -> Tensor:
-        """Returns the log-probability of each token of the part's `captions`, and 0 for padding, by teacher forcing.
+    def next_token_log_probs(
+        self, part: Part, captions: Captions, next_tokens: Tensor, normalize: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """Returns the log-probabilities of `next_tokens` [captions, length, n], and 0 for padding, by teacher forcing.
 
-        `normalize` turns logits into log-probabilities. It gets a few rows at a time, since all would take gigabytes.
+        The n tokens at a position each stand in for the token of the part's `captions` there. `normalize` turns logits
+        into log-probabilities. It gets a few rows at a time, since all would take gigabytes.
         """
+
+    def token_log_probs(self, part: Part, captions: Captions, normalize: Callable[[Tensor], Tensor]) -> Tensor:
+        """Returns `next_token_log_probs` for the captions' own tokens, as [captions, length]."""
+        return self.next_token_log_probs(part, captions, captions.tokens[:, :, None], normalize)[:, :, 0]
 
 
 def for_decoding(model: Captioner) -> AbstractContextManager[None]:
@@ -88,13 +95,21 @@ def decode_in_parts(
 
 
 def sample_in_parts(
-    model: Captioner, features: Features, uniforms: Tensor, *, copies: int, temperature: float
+    model: Captioner, features: Features, uniforms: Tensor, *, copies: int, temperature: float, candidate_count: int = 0
 ) -> list[Samples]:
     """Samples `copies` captions of each image without a gradient. `uniforms` are from `draw_uniforms`."""
     max_length = len(uniforms)
 
     def draw(state: State, part: Part) -> Samples:
         part_uniforms = uniforms[:, part.captions]
-        return sample(model, state, max_length, uniforms=part_uniforms, copies=part.copies, temperature=temperature)
+        return sample(
+            model,
+            state,
+            max_length,
+            uniforms=part_uniforms,
+            copies=part.copies,
+            temperature=temperature,
+            candidate_count=candidate_count,
+        )
 
     return decode_in_parts(model, features, draw, copies=copies, max_length=max_length)

@@ -1,7 +1,5 @@
 """Teacher forcing: a captioner's logits and log-probabilities for captions that are already known."""
 
-from dataclasses import replace
-
 from torch import Tensor
 from torch.nn import functional
 
@@ -25,9 +23,10 @@ def rescore(model: Captioner, state: State, samples: Samples, temperature: float
     all_log_probs = model.policy(logits, temperature)
 
     vocabulary_size = logits.shape[1]
-    token_log_probs = all_log_probs.flatten().index_select(0, logit_rows * vocabulary_size + samples.tokens[mask])
-    padded = token_log_probs.new_zeros(mask.shape).masked_scatter(mask, token_log_probs)
-    return replace(samples, log_probs=padded)
+    tokens = samples.tokens_to_rescore()
+    flat_indices = logit_rows[:, None] * vocabulary_size + tokens[mask]
+    log_probs = all_log_probs.flatten().index_select(0, flat_indices.flatten())
+    return samples.with_log_probs(log_probs.new_zeros(tokens.shape).masked_scatter(mask[:, :, None], log_probs))
 
 
 def _shift_right(captions: Captions) -> Tensor:

@@ -34,6 +34,7 @@ class Vocabulary:
         """The tokens that decoding never produces."""
         self._token_texts = [*_RESERVED_TOKENS, *words]
         self._token_by_word = {word: token for token, word in enumerate(words, start=len(_RESERVED_TOKENS))}
+        self._added_texts: dict[int, str] = {}
 
     @classmethod
     def from_captions(cls, captions: Iterable[str], min_count: int, tokenizer: str = TRAINING_TOKENIZER) -> Self:
@@ -68,6 +69,18 @@ class Vocabulary:
         """Returns the text of `tokens`, leaving out every `END`."""
         words = [self._token_texts[token] for token in tokens if token != END]
         return join_tokens(words, self.tokenizer)
+
+    def added_text(self, token: int) -> str:
+        """Returns the text that a token usually adds to a caption, with any space before it.
+
+        It is only an approximation for a subword whose text depends on its neighbours, such as a part of a character.
+        """
+        if token not in self._added_texts:
+            # Alone, a token loses the space before it. So it is read where it follows a copy of itself.
+            alone = self.decode([token])
+            doubled = self.decode([token, token])
+            self._added_texts[token] = doubled[len(alone) :] or " "
+        return self._added_texts[token]
 
     def offsets(self, tokens: Sequence[int]) -> list[Span]:
         """Returns the span of each token in `decode(tokens)`, in characters.

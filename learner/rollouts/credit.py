@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,18 +19,47 @@ _SMALLEST_ADVANTAGE = 1e-15
 
 def assign_credit(
     answer: "ScoreAnswer", rollout: Rollout, gamma: float, horizon: int | None = None, rows: slice = slice(None)
-) -> Tensor:
-    """Returns the advantage of each of the rollout's tokens. `rows` says which of the answer's captions it has.
+) -> Rollout:
+    """Returns the rollout with the advantage of each token. `rows` says which of the answer's captions it has.
 
-    A token gets its clause's advantage if the answer has those, and otherwise its caption's, discounted by `discount`.
+    A token gets its own advantage or its clause's if the answer has those, and otherwise its caption's, discounted by
+    `discount`.
     """
+    if rollout.candidates is not None:
+        return _assign_word_credit(answer, rollout, rows)
+
     if answer.items[0].span_advantages is not None:
         stretches = [caption for item in answer.items for caption in item.span_advantages or ()]
         token_advantages = spread_over_tokens(stretches[rows], rollout)
     else:
         advantages = rollout.log_probs.new_tensor(caption_advantages(answer)[rows])
         token_advantages = discount(advantages, rollout.mask, gamma, horizon)
-    return token_advantages.masked_fill(token_advantages.abs() < _SMALLEST_ADVANTAGE, 0)
+    return rollout.with_advantages(_flush_to_zero(token_advantages))
+
+
+def _assign_word_credit(answer: "ScoreAnswer", rollout: Rollout, rows: slice) -> Rollout:
+    """Pads the answer's advantages to the shape of the rollout. A candidate that was not sent gets 0."""
+    assert rollout.candidates is not None
+    of_tokens = [caption for item in answer.items for caption in item.token_advantages or ()]
+    of_candidates = [caption for item in answer.items for caption in item.candidate_advantages or ()]
+
+    token_advantages = np.zeros(rollout.tokens.shape)
+    for row, advantages in enumerate(of_tokens[rows]):
+        token_advantages[row, : len(advantages)] = advantages
+
+    candidate_advantages = np.zeros(rollout.candidates.tokens.shape)
+    for row, positions in enumerate(of_candidates[rows]):
+        for position, advantages in enumerate(positions):
+            candidate_advantages[row, position, : len(advantages)] = advantages
+
+    return rollout.with_advantages(
+        _flush_to_zero(rollout.log_probs.new_tensor(token_advantages)),
+        _flush_to_zero(rollout.log_probs.new_tensor(candidate_advantages)),
+    )
+
+
+def _flush_to_zero(advantages: Tensor) -> Tensor:
+    return advantages.masked_fill(advantages.abs() < _SMALLEST_ADVANTAGE, 0)
 
 
 def spread_over_tokens(stretches_by_caption: list[list[tuple[int, int, float]]], rollout: Rollout) -> Tensor:

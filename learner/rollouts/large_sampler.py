@@ -1,6 +1,5 @@
 """The rollouts of a large model, whose gradient takes far more memory than its sampling does."""
 
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from capcritic.common.messages import CAPTION_BASELINES
 from capcritic.embedder.devices import autocast
 from capcritic.learner.policies.captioner import Features, State
-from capcritic.learner.policies.decoding import Captions, DecodedCaptions, greedy, join_captions
+from capcritic.learner.policies.decoding import Captions, DecodedCaptions, Samples, greedy, join_captions, join_samples
 from capcritic.learner.policies.large_captioner import LargeCaptioner, Part, decode_in_parts, sample_in_parts
 from capcritic.learner.rollouts.rollout import Rollout
 from capcritic.learner.rollouts.sampler import MicroBatch, RolloutPart, RolloutSampler, SampledBatch
@@ -37,42 +36,38 @@ class LargeRolloutSampler(RolloutSampler):
         baselines = None
         with model.for_decoding():
             drawn = sample_in_parts(
-                model, features, batch.uniforms, copies=settings.samples, temperature=settings.temperature
+                model,
+                features,
+                batch.uniforms,
+                copies=settings.samples,
+                temperature=settings.temperature,
+                candidate_count=self._candidate_count,
             )
             if settings.baseline in CAPTION_BASELINES:
                 baselines = self._baselines_in_parts(features, batch.baseline_uniforms)
 
-        all_captions = join_captions(drawn)
-        decoded = all_captions.decode(model.vocabulary)
-        sampler_log_probs = torch.cat([samples.log_probs for samples in drawn])
-        entropies = torch.cat([samples.entropies for samples in drawn])
+        all_samples = join_samples(drawn)
+        decoded = all_samples.decode(model.vocabulary)
 
         def build_rollout(part: Part) -> Rollout:
-            captions = Captions(all_captions.tokens[part.captions])
-            rollout = Rollout(
-                tokens=captions.tokens,
-                mask=captions.mask,
-                texts=decoded.texts[part.captions],
-                vocabulary=model.vocabulary,
-                log_probs=sampler_log_probs[part.captions],
-                sampler_log_probs=sampler_log_probs[part.captions],
-                entropies=entropies[part.captions],
-            )
+            samples = all_samples.select(part.captions)
+            rollout = Rollout.from_samples(samples, decoded.texts[part.captions], model.vocabulary)
             # The reference model runs first, so that its pass does not come on top of the policy's graph.
             if self._reference_model is not None:
                 with torch.no_grad():
-                    rollout = replace(rollout, reference_log_probs=self._rescore(self._reference_model, part, captions))
-            return replace(rollout, log_probs=self._rescore(model, part, captions))
+                    rollout = rollout.with_reference(self._rescore(self._reference_model, part, samples))
+            return rollout.with_policy(self._rescore(model, part, samples))
 
-        parts = model.training_parts(features, all_captions, settings.micro_batches)
-        return SampledBatch(
-            decoded, baselines, parts=[RolloutPart(part.captions, partial(build_rollout, part)) for part in parts]
-        )
+        parts = model.training_parts(features, all_samples, settings.micro_batches)
+        rollout_parts = [RolloutPart(part.captions, partial(build_rollout, part)) for part in parts]
+        return SampledBatch(decoded, baselines, self._choices(all_samples), rollout_parts)
 
-    def _rescore(self, model: LargeCaptioner, part: Part, captions: Captions) -> Tensor:
+    def _rescore(self, model: LargeCaptioner, part: Part, samples: Samples) -> Samples:
         model.eval()
+        policy = partial(model.policy, temperature=self._settings.temperature)
         with autocast(model.device):
-            return model.token_log_probs(part, captions, partial(model.policy, temperature=self._settings.temperature))
+            log_probs = model.next_token_log_probs(part, samples, samples.tokens_to_rescore(), policy)
+        return samples.with_log_probs(log_probs)
 
     def _baselines_in_parts(self, features: Features, uniforms: Tensor | None) -> DecodedCaptions:
         """Returns one caption for each image: sampled with `uniforms`, or greedy if there are none."""

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from capcritic.learner.policies.decoding import Samples
+from capcritic.learner.policies.decoding import Candidates, Samples
 from capcritic.learner.policies.vocabulary import Vocabulary
 
 
@@ -28,7 +28,7 @@ class Rollout:
     vocabulary: Vocabulary
     """The vocabulary that decoded `tokens` into `texts`."""
     log_probs: Tensor
-    """The log-probability of each token under the policy that is trained. Only this tensor carries a gradient."""
+    """The log-probability of each token under the policy that is trained. It carries a gradient."""
     sampler_log_probs: Tensor
     """The log-probability that each token had when it was drawn.
 
@@ -40,6 +40,12 @@ class Rollout:
     """The log-probability of each token under the frozen reference model, or None if there is no KL penalty."""
     advantages: Tensor | None = None
     """The advantage of each token, which is 0 for padding. It is None until the captions have been scored."""
+    candidates: Candidates | None = None
+    """With credit by word, the likeliest tokens at each position. Their log-probabilities carry a gradient too."""
+    reference_candidates: Candidates | None = None
+    """The same tokens, with their log-probabilities under the reference model, if there is one."""
+    candidate_advantages: Tensor | None = None
+    """The advantage of each candidate, as [captions, max_length, candidates], once the captions have been scored."""
 
     @classmethod
     def from_samples(cls, samples: Samples, texts: list[str], vocabulary: Vocabulary) -> Self:
@@ -52,11 +58,20 @@ class Rollout:
             log_probs=samples.log_probs,
             sampler_log_probs=samples.log_probs.detach(),
             entropies=samples.entropies,
+            candidates=samples.candidates,
         )
 
-    def with_advantages(self, advantages: Tensor) -> Self:
-        """Returns a copy that has these advantages, one for each token."""
-        return replace(self, advantages=advantages)
+    def with_policy(self, rescored: Samples) -> Self:
+        """Returns a copy whose log-probabilities are those of a second pass of the policy."""
+        return replace(self, log_probs=rescored.log_probs, candidates=rescored.candidates)
+
+    def with_reference(self, rescored: Samples) -> Self:
+        """Returns a copy that has the log-probabilities of the reference model."""
+        return replace(self, reference_log_probs=rescored.log_probs, reference_candidates=rescored.candidates)
+
+    def with_advantages(self, advantages: Tensor, candidate_advantages: Tensor | None = None) -> Self:
+        """Returns a copy that has these advantages, one for each token, and one for each of any candidates."""
+        return replace(self, advantages=advantages, candidate_advantages=candidate_advantages)
 
     @cached_property
     def offsets(self) -> Tensor:

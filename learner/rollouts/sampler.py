@@ -1,7 +1,7 @@
 """Samples the captions of an RL step, and computes their log-probabilities."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from capcritic.common.messages import CAPTION_BASELINES
+from capcritic.common.token_choices import TokenChoices
 from capcritic.embedder.devices import autocast
 from capcritic.learner.data.features import ImageSet
 from capcritic.learner.policies.captioner import Captioner, Features, State
 from capcritic.learner.policies.decoding import DecodedCaptions, Samples, draw_uniforms, greedy, sample
 from capcritic.learner.policies.teacher_forcing import rescore
 from capcritic.learner.randomness import batch_rows
+from capcritic.learner.rollouts.choices import CANDIDATES_PER_TOKEN, describe_choices
 from capcritic.learner.rollouts.rollout import Rollout
 from capcritic.learner.settings import RlSettings
 
@@ -49,6 +51,8 @@ class SampledBatch:
     captions: DecodedCaptions
     baselines: DecodedCaptions | None
     """One more caption for each image, if the baseline is `greedy` or `sample`."""
+    choices: list[TokenChoices] | None
+    """Each caption's tokens and their candidates, if credit is by word."""
     parts: list[RolloutPart]
 
 
@@ -71,6 +75,7 @@ class RolloutSampler:
         self._max_length = max_length
         self._seed = seed
         self._reference_model = reference_model
+        self._candidate_count = CANDIDATES_PER_TOKEN if settings.credit == "word" else 0
 
     def micro_batches(self, step: int, shard: slice) -> list[MicroBatch]:
         """Returns the micro-batches that cover `shard`, which is this learner's part of the batch at `step`.
@@ -118,7 +123,12 @@ class RolloutSampler:
             baselines = self._baseline_captions(state, batch.baseline_uniforms)
 
         build = partial(self._build_rollout, features, state, samples, captions.texts)
-        return SampledBatch(captions, baselines, parts=[RolloutPart(slice(None), build)])
+        return SampledBatch(captions, baselines, self._choices(samples), parts=[RolloutPart(slice(None), build)])
+
+    def _choices(self, samples: Samples) -> list[TokenChoices] | None:
+        if samples.candidates is None:
+            return None
+        return describe_choices(samples, self._model.vocabulary)
 
     def _build_rollout(self, features: Features, state: State, samples: Samples, texts: list[str]) -> Rollout:
         """Returns the unscored rollout, with the policy's gradient and any reference model's log-probabilities."""
@@ -128,19 +138,24 @@ class RolloutSampler:
 
         if model.parallel_forward:
             with autocast(model.device):
-                with_gradient = rescore(model, state, samples, temperature)
-            rollout = replace(rollout, log_probs=with_gradient.log_probs)
+                rollout = rollout.with_policy(rescore(model, state, samples, temperature))
 
         if self._reference_model is not None:
             with autocast(model.device), torch.no_grad():
                 reference_state = self._reference_model.encode(features)
-                reference = rescore(self._reference_model, reference_state, samples, temperature)
-            rollout = replace(rollout, reference_log_probs=reference.log_probs)
+                rollout = rollout.with_reference(rescore(self._reference_model, reference_state, samples, temperature))
         return rollout
 
     def _draw(self, state: State, uniforms: Tensor, copies: int) -> Samples:
-        temperature = self._settings.temperature
-        return sample(self._model, state, self._max_length, uniforms=uniforms, copies=copies, temperature=temperature)
+        return sample(
+            self._model,
+            state,
+            self._max_length,
+            uniforms=uniforms,
+            copies=copies,
+            temperature=self._settings.temperature,
+            candidate_count=self._candidate_count,
+        )
 
     @torch.no_grad()
     def _baseline_captions(self, state: State, uniforms: Tensor | None) -> DecodedCaptions:

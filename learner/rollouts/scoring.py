@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from capcritic.common.dataset import Example
 from capcritic.common.messages import Baseline, RewardBackend, ScoreAnswer, ScoreItem, ScoreRequest
+from capcritic.common.token_choices import TokenChoices
 from capcritic.learner.policies.decoding import DecodedCaptions
 from capcritic.learner.settings import RlSettings
 
@@ -32,11 +33,16 @@ class RolloutScorer:
         self._baseline = baseline
 
     def submit(
-        self, rows: NDArray[np.int64], captions: DecodedCaptions, baselines: DecodedCaptions | None = None
+        self,
+        rows: NDArray[np.int64],
+        captions: DecodedCaptions,
+        baselines: DecodedCaptions | None = None,
+        choices: list[TokenChoices] | None = None,
     ) -> Future[ScoreAnswer]:
         """Starts scoring the captions of the images at `rows`, and returns a future of the answer.
 
         Every image has the same number of `captions`, which are adjacent. `baselines` has one caption for each image.
+        `choices` has an entry for each caption, if credit is by word.
         """
         per_image = len(captions.texts) // len(rows)
         items = []
@@ -47,6 +53,8 @@ class RolloutScorer:
             if baselines is not None:
                 item.baseline_caption = baselines.texts[index]
                 item.baseline_ended = baselines.ended[index]
+            if choices is not None:
+                item.choices = choices[group]
             items.append(item)
 
         options = self._settings.reward_options

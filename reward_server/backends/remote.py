@@ -26,6 +26,7 @@ _MAX_CHARACTERS_PER_REQUEST = limits.MAX_SCORE_BODY_BYTES // 8
 # Even a tiny item or caption counts as this long, so that a request also stays within the service's other limits.
 _MIN_CHARACTERS_PER_ITEM = 1000
 _MIN_CHARACTERS_PER_CAPTION = _MAX_CHARACTERS_PER_REQUEST // limits.MAX_CAPTIONS_PER_REQUEST
+_MIN_CHARACTERS_PER_CONTINUATION = _MAX_CHARACTERS_PER_REQUEST // limits.MAX_CONTINUATIONS_PER_REQUEST + 1
 # Base64 takes four bytes for every three, so five bytes of a photo fit in the eight that a character is allowed.
 _PHOTO_BYTES_PER_CHARACTER = 5
 _MAX_CONCURRENT_REQUESTS = 2
@@ -196,6 +197,11 @@ def _size_in_characters(item: ScoreItem) -> int:
 
     if item.image:
         size += len(item.image.read()) // _PHOTO_BYTES_PER_CHARACTER
-    if item.prompts or item.columns:
-        size += len(item.model_dump_json(include={"prompts", "columns"}))
-    return max(size, _MIN_CHARACTERS_PER_ITEM, _MIN_CHARACTERS_PER_CAPTION * len(item.captions))
+    if item.prompts or item.columns or item.choices:
+        size += len(item.model_dump_json(include={"prompts", "columns", "choices"}))
+    return max(
+        size,
+        _MIN_CHARACTERS_PER_ITEM,
+        _MIN_CHARACTERS_PER_CAPTION * len(item.captions),
+        _MIN_CHARACTERS_PER_CONTINUATION * item.continuation_count(),
+    )

@@ -23,6 +23,8 @@ MAX_COMMAS_PER_BODY = 16_000_000
 
 # Limits on what one request asks to have scored.
 MAX_CAPTIONS_PER_REQUEST = 8192
+# The number of tokens and candidates that credit by word scores.
+MAX_CONTINUATIONS_PER_REQUEST = 100_000
 # The number of captions and references together, if any of the rewards runs a model.
 MAX_TEXTS_FOR_MODELS = 32_768
 MAX_PIXELS_PER_REQUEST = 256_000_000
@@ -74,6 +76,13 @@ def check_workload(request: ScoreRequest, stored_references: Mapping[str, Sequen
             f"The request has {caption_count:,} captions, and the limit is {MAX_CAPTIONS_PER_REQUEST:,}."
         )
 
+    continuation_counts = [item.continuation_count() for item in request.items]
+    if sum(continuation_counts) > MAX_CONTINUATIONS_PER_REQUEST:
+        raise RequestError(
+            f"The request has {sum(continuation_counts):,} tokens and candidates to score, "
+            f"and the limit is {MAX_CONTINUATIONS_PER_REQUEST:,}."
+        )
+
     texts = 0
     characters_read = 0
     for index, item in enumerate(request.items):
@@ -81,13 +90,13 @@ def check_workload(request: ScoreRequest, stored_references: Mapping[str, Sequen
             raise RequestError(f"items[{index}].image_id: over {MAX_ID_CHARACTERS:,} characters.")
         references = item.references or stored_references.get(item.image_id, ())
         captions = item.captions if item.baseline_caption is None else [*item.captions, item.baseline_caption]
-        texts += len(captions) + len(references)
+        texts += len(captions) + len(references) + continuation_counts[index]
 
         caption_characters = sum(map(len, captions))
         if caption_characters > MAX_CAPTION_CHARACTERS:
             # A longer text holds reasoning, which is removed before the caption is compared with anything.
             caption_characters = sum(min(len(text), MAX_CAPTION_CHARACTERS) for text in captions)
-        passes = len(captions) + caption_characters // _CAPTION_CHARACTERS_PER_PASS
+        passes = len(captions) + continuation_counts[index] + caption_characters // _CAPTION_CHARACTERS_PER_PASS
         characters_per_pass = sum(map(len, references)) + _OVERHEAD_PER_REFERENCE * len(references)
         characters_read += passes * characters_per_pass
 

@@ -1,7 +1,7 @@
 """The batch of captions that a reward scores."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -87,6 +87,20 @@ class Batch:
         if key not in self._derived:
             self._derived[key] = compute(self, *arguments)
         return self._derived[key]
+
+    def with_captions(self, rows: Sequence[int], captions: list[str], ended: Sequence[bool]) -> "Batch":
+        """Returns a batch of other captions, of which caption i describes the image of row `rows[i]` of this batch."""
+        return replace(
+            self,
+            captions=captions,
+            completions=captions,
+            image_ids=[self.image_ids[row] for row in rows],
+            numbers=self.numbers[list(rows)],
+            ended=np.array(ended, np.bool_),
+            photos=[self.photos[row] for row in rows] if self.photos else (),
+            columns={name: [values[row] for row in rows] for name, values in self.columns.items()},
+            _derived={},
+        )
 
     def slices(self) -> Iterator[range]:
         """Yields the captions' rows a few hundred at a time, for a reward that lacks the memory for all at once."""

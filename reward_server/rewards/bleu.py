@@ -36,7 +36,7 @@ class Bleu(SummedReward):
 
     def __init__(self, order: int) -> None:
         self._order = order
-        self.traits = Traits(title=f"Bleu_{order}")
+        self.traits = Traits(title=f"Bleu_{order}", scores_prefixes=True)
 
     def prepare(self, data: CaptionSet, models: Models) -> Ngrams:
         return data.ngrams

@@ -44,7 +44,7 @@ class Chrf(SummedReward):
     """
 
     # chrF favours recall, so without a KL penalty it teaches a captioner to repeat phrases.
-    traits = Traits(title="chrF", reads_tokens=False, needs_kl_penalty=True)
+    traits = Traits(title="chrF", reads_tokens=False, needs_kl_penalty=True, scores_prefixes=True)
 
     def prepare(self, data: CaptionSet, models: Models) -> Sequences:
         return data.derived(_reference_characters)

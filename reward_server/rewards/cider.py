@@ -76,6 +76,7 @@ class Cider(Reward):
     traits = Traits(
         title="CIDEr",
         corpus_reason="it weighs each n-gram by how few images have it, so on one image alone every score is 0",
+        scores_prefixes=True,
     )
 
     def prepare(self, data: CaptionSet, models: Models) -> CiderIndex:

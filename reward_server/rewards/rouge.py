@@ -25,7 +25,7 @@ class RougeL(Reward):
     As in pycocoevalcap, the best precision and the best recall may come from two different references.
     """
 
-    traits = Traits(title="ROUGE_L")
+    traits = Traits(title="ROUGE_L", scores_prefixes=True)
     needs = ("references",)
 
     def prepare(self, data: CaptionSet, models: Models) -> Sequences:

@@ -29,6 +29,8 @@ class Traits:
 
     If so, a caption with too many sentences is scored as empty.
     """
+    scores_prefixes: bool = False
+    """Whether credit by word scores unfinished captions with the reward, which then gets dozens of times the texts."""
     lower_is_better: tuple[str, ...] = ()
     """The names of the parts that count faults, so that a comparison calls the lower score the better one."""
     metric_only: bool = False

@@ -24,7 +24,9 @@ from capcritic.reward_server.scoring.baselines import baselines_and_advantages
 from capcritic.reward_server.scoring.clause_credit import advantages_by_clause
 from capcritic.reward_server.scoring.completion_batch import CompletionBatch
 from capcritic.reward_server.scoring.filler import filler_cost
+from capcritic.reward_server.scoring.prefix_values import continuation_values
 from capcritic.reward_server.scoring.prepared_set import PreparedReward, PreparedSet
+from capcritic.reward_server.scoring.word_credit import list_continuations, word_advantages
 from capcritic.reward_server.sets.caption_set import CaptionSet
 
 # Raise this whenever the same request would get another answer.
@@ -118,7 +120,24 @@ class _Scoring:
                 answer.explanations = explanations[rows]
             answers.append(answer)
             start += size
+
+        if self.request.credit == "word":
+            self._add_word_credit(items, answers, batch)
         return answers
+
+    def _add_word_credit(self, items: list[ScoreItem], answers: list[AnswerItem], batch: Batch) -> None:
+        """Adds the advantages of tokens and candidates to the answers. All the items' prefixes are scored together."""
+        continuations_by_row = {}
+        first_row = 0
+        for item in items:
+            continuations_by_row[first_row] = list_continuations(item.choices or ())
+            first_row += len(item.captions)
+        values_by_row = continuation_values(continuations_by_row, batch, self.rewards, self.request.rewards)
+
+        for item, answer, values in zip(items, answers, values_by_row.values(), strict=True):
+            credit = word_advantages(item.choices or (), answer.rewards, values)
+            answer.token_advantages = credit.token_advantages
+            answer.candidate_advantages = credit.candidate_advantages
 
     def _batch(
         self,

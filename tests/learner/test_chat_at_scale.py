@@ -62,13 +62,13 @@ def take_step(captioner, objective):
 def record_parts(captioner):
     """Returns a list that gets the number of captions, and the checkpointing, of each part that has a gradient."""
     seen = []
-    token_log_probs = captioner.token_log_probs
+    next_token_log_probs = captioner.next_token_log_probs
 
-    def recording(part, captions, normalize):
+    def recording(part, captions, *arguments):
         seen.append((len(captions.tokens), part.is_checkpointed))
-        return token_log_probs(part, captions, normalize)
+        return next_token_log_probs(part, captions, *arguments)
 
-    captioner.token_log_probs = recording
+    captioner.next_token_log_probs = recording
     return seen
 
 

@@ -9,6 +9,7 @@ import torch
 from tiny import every_caption, random_features, tiny_captioner, token_log_probs
 
 from benchmarks.corpus import inline_backend, prepare_reference_set
+from capcritic.common import token_choices
 from capcritic.common.dataset import Example
 from capcritic.common.messages import ScoreItem, ScoreRequest
 from capcritic.learner.data.features import ImageSet
@@ -17,6 +18,7 @@ from capcritic.learner.objectives.rl import Reinforce
 from capcritic.learner.policies.decoding import Captions, Samples
 from capcritic.learner.policies.teacher_forcing import teacher_forced_logits
 from capcritic.learner.policies.vocabulary import END, Vocabulary
+from capcritic.learner.rollouts import sampler
 from capcritic.learner.rollouts.credit import discount
 from capcritic.learner.rollouts.rollout import Rollout
 from capcritic.learner.settings import RlSettings
@@ -27,11 +29,12 @@ TOLERANCE = 0.03
 
 
 class World:
-    def __init__(self, kind="guided", dropout=0.5, temperature=1):
+    def __init__(self, kind="guided", dropout=0.5, temperature=1, rewards=None):
+        self.rewards = rewards or {"cider": 1}
         # With dropout, which the step must turn off.
         self.model = tiny_captioner(kind, "ab", seed=1, dropout=dropout)
         self.features, self.temperature = random_features(IMAGES), temperature
-        self.references = prepare_reference_set(REFERENCES)
+        self.references = prepare_reference_set(REFERENCES, rewards=self.rewards)
         self.backend = inline_backend(self.references)
         self.captions = every_caption(self.model, LENGTH)
 
@@ -45,7 +48,7 @@ class World:
             captions=[self.model.vocabulary.decode(tokens) for tokens in self.captions],
             ended=[tokens[-1] == END for tokens in self.captions],
         )
-        request = ScoreRequest(items=[item], reference_set=self.references.name, end_token=True)
+        request = ScoreRequest(items=[item], reference_set=self.references.name, rewards=self.rewards, end_token=True)
         rewards = np.array(self.backend.submit(request).result().items[0].rewards)
         model, features = self.model.eval(), self.features
         return [token_log_probs(model, features, image, each, self.temperature) for each in self.captions], rewards
@@ -85,6 +88,7 @@ class World:
     def objective(self, baseline, gamma, batch_size=24_000, **weights):
         examples = [Example(str(image), Path(), REFERENCES[str(image)], "train") for image in range(IMAGES)]
         images = ImageSet(examples, lambda rows: {name: each[rows] for name, each in self.features.items()})
+        weights.setdefault("rewards", self.rewards)
         settings = RlSettings(
             batch_size=batch_size, samples=SAMPLES, baseline=baseline, gamma=gamma, micro_batches=7, **weights
         )
@@ -120,11 +124,43 @@ def test_at_a_temperature_it_is_the_gradient_of_that_distributions_reward(kind, 
     assert distance(world.estimate(baseline, 1, batch_size=12_000), world.exact()) < 2 * TOLERANCE
 
 
-@pytest.mark.parametrize("kind", ["guided", "conv"])
-def test_the_kl_term_gives_the_gradient_of_the_divergence_from_the_starting_model(kind):
+@pytest.mark.parametrize(("kind", "temperature", "candidates"), [("guided", 1, 1), ("guided", 0.5, 12), ("conv", 1, 2)])
+def test_credit_by_word_gives_the_gradient_of_the_expected_reward(kind, temperature, candidates, monkeypatch):
+    monkeypatch.setattr(sampler, "CANDIDATES_PER_TOKEN", candidates)  # With fewer than 3, some draws are not listed.
+    world = World(kind, temperature=temperature)
+    assert distance(world.estimate("leave-one-out", 1, batch_size=8000, credit="word"), world.exact()) < TOLERANCE
+
+
+def test_credit_by_word_stays_unbiased_with_wrong_token_texts_a_late_cut_and_a_reward_of_whole_captions(monkeypatch):
+    monkeypatch.setattr(Vocabulary, "added_text", lambda self, token: " b")
+    monkeypatch.setattr(token_choices, "MAX_PREFIX_CHARACTERS", 2)
+    monkeypatch.setattr(sampler, "CANDIDATES_PER_TOKEN", 2)
+    world = World(rewards={"cider": 1, "repetition_penalty": 3})
+    assert distance(World().exact(), world.exact()) > 8 * TOLERANCE, "too alike for this test to see"
+    assert distance(world.estimate("leave-one-out", 1, batch_size=12_000, credit="word"), world.exact()) < 2 * TOLERANCE
+
+
+def test_credit_by_word_is_less_noisy_than_credit_by_caption():
+    def squared_error(credit):
+        world = World()
+        exact = world.exact()
+        objective = world.objective("leave-one-out", 1, batch_size=8, credit=credit)
+        total = 0
+        for step in range(40):
+            world.model.zero_grad()
+            objective.backward(step)
+            total += distance(-torch.cat([weight.grad.flatten() for weight in world.model.parameters()]), exact) ** 2
+        return total
+
+    assert squared_error("word") < squared_error("caption") / 2
+
+
+@pytest.mark.parametrize(("kind", "credit"), itertools.product(["guided", "conv"], ["caption", "word"]))
+def test_the_kl_term_gives_the_gradient_of_the_divergence_from_the_starting_model(kind, credit, monkeypatch):
+    monkeypatch.setattr(sampler, "CANDIDATES_PER_TOKEN", 2)
     world = World(kind)
     start = [[each.sum().item() for each in world.enumerate(image)[0]] for image in range(IMAGES)]
-    objective = world.objective("sample", 1, batch_size=12_000, kl_weight=2, rewards={"cider": 0})
+    objective = world.objective("leave-one-out", 1, batch_size=12_000, kl_weight=2, rewards={"cider": 0}, credit=credit)
     with torch.no_grad():
         for weight in world.model.parameters():
             weight += 0.3 * torch.randn_like(weight)

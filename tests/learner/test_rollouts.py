@@ -74,7 +74,7 @@ def test_credit_gives_each_token_the_discounted_advantage_of_its_caption(images)
     answer = scorer.submit(batch.rows, sampled.captions).result()
     assert any(caption_advantages(answer))
 
-    credit = assign_credit(answer, rollout, gamma=0.5)
+    credit = assign_credit(answer, rollout, gamma=0.5).advantages
     for row, advantage in enumerate(caption_advantages(answer)):
         length = int(rollout.mask[row].sum())
         expected = [advantage * 0.5**tokens_after for tokens_after in reversed(range(length))]
@@ -82,7 +82,7 @@ def test_credit_gives_each_token_the_discounted_advantage_of_its_caption(images)
 
     # Such values would make the backward pass slow, and move no weight.
     answer.items[0].advantages = [1e-33, -1e-33, 1e-9, -1e-9]
-    assert assign_credit(answer, rollout, gamma=1)[:4, 0].tolist() == pytest.approx(
+    assert assign_credit(answer, rollout, gamma=1).advantages[:4, 0].tolist() == pytest.approx(
         [0, 0, 1e-9, -1e-9], abs=0, rel=1e-6
     )
 

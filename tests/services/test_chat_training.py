@@ -76,10 +76,10 @@ def test_threads_can_share_a_captioner(run, scenes):
 
 
 def test_a_step_that_runs_out_of_memory_is_taken_again_in_smaller_parts(scenes, model, tmp_path, monkeypatch, capsys):
-    token_log_probs = ChatCaptioner.token_log_probs
+    next_token_log_probs = ChatCaptioner.next_token_log_probs
 
     def needs_a_quarter(captioner, *arguments):
-        log_probs = token_log_probs(captioner, *arguments)
+        log_probs = next_token_log_probs(captioner, *arguments)
         if captioner.memory_share > 0.25:
             log_probs.sum().backward()  # The gradient of a failed attempt must not count.
             raise torch.OutOfMemoryError
@@ -87,7 +87,7 @@ def test_a_step_that_runs_out_of_memory_is_taken_again_in_smaller_parts(scenes, 
 
     settings = (f"--model={model}", *SHORT, "xe.epochs=0", "rl.steps=1", "--reward=chrf")
     train(scenes, tmp_path / "roomy", *settings, recipe=None)
-    monkeypatch.setattr(ChatCaptioner, "token_log_probs", needs_a_quarter)
+    monkeypatch.setattr(ChatCaptioner, "next_token_log_probs", needs_a_quarter)
     train(scenes, tmp_path / "tight", *settings, recipe=None)
     assert capsys.readouterr().err.count("split into smaller parts") == 2
     assert outcome(tmp_path / "tight") == outcome(tmp_path / "roomy")

@@ -100,16 +100,18 @@ class ChatCaptioner(TransformersCaptioner, LargeCaptioner):
         next_tokens = pad(inputs[:, 1:], (0, 1))
         return self._logits(self._hidden_before_each_token(state, next_tokens, mask, is_checkpointed=False))
 
-    def token_log_probs(self, part: Part, captions: Captions, normalize: Callable[[Tensor], Tensor]) -> Tensor:
+    def next_token_log_probs(
+        self, part: Part, captions: Captions, next_tokens: Tensor, normalize: Callable[[Tensor], Tensor]
+    ) -> Tensor:
         mask = captions.mask
         is_checkpointed = part.is_checkpointed and torch.is_grad_enabled()
         state = self._prefill(part.features, is_checkpointed)
         hidden = self._hidden_before_each_token(state, captions.tokens, mask, is_checkpointed)
 
         def chunk_log_probs(hidden_chunk: Tensor, tokens: Tensor) -> Tensor:
-            return normalize(self._logits(hidden_chunk)).gather(1, tokens[:, None])[:, 0]
+            return normalize(self._logits(hidden_chunk)).gather(1, tokens)
 
-        token_chunks = captions.tokens[mask].split(TOKENS_PER_LOGITS_CHUNK)
+        token_chunks = next_tokens[mask].split(TOKENS_PER_LOGITS_CHUNK)
         chunks = []
         for hidden_chunk, tokens in zip(hidden.split(TOKENS_PER_LOGITS_CHUNK), token_chunks, strict=True):
             if is_checkpointed:
@@ -118,7 +120,7 @@ class ChatCaptioner(TransformersCaptioner, LargeCaptioner):
                 chunks.append(chunk_log_probs(hidden_chunk, tokens))
 
         log_probs = torch.cat(chunks)
-        return log_probs.new_zeros(mask.shape).masked_scatter(mask, log_probs)
+        return log_probs.new_zeros(next_tokens.shape).masked_scatter(mask[:, :, None], log_probs)
 
     def _hidden_before_each_token(self, state: State, tokens: Tensor, mask: Tensor, is_checkpointed: bool) -> Tensor:
         """Returns the last layer's output from which each of `tokens[mask]` is predicted.
