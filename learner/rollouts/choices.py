@@ -4,9 +4,9 @@ from capcritic.common.token_choices import MAX_TOKEN_CHARACTERS, TokenChoices, T
 from capcritic.learner.policies.decoding import Samples
 from capcritic.learner.policies.vocabulary import END, Vocabulary
 
-CANDIDATES_PER_TOKEN = 12
+CANDIDATES_PER_TOKEN = 6
 # Most positions have only a few likely tokens. Scoring the others would cost much, and remove little noise.
-_MIN_CANDIDATE_PROBABILITY = 0.002
+_MIN_CANDIDATE_PROBABILITY = 0.03
 
 
 def describe_choices(samples: Samples, vocabulary: Vocabulary) -> list[TokenChoices]:

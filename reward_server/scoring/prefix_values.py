@@ -1,7 +1,6 @@
-"""Estimates what an unfinished caption is worth, by scoring it with the rewards that are cheap enough for that."""
+"""Estimates what an unfinished caption is worth, by scoring it as it stands with the rewards that are cheap enough."""
 
 from collections.abc import Mapping, Sequence
-from statistics import fmean
 
 import numpy as np
 
@@ -13,12 +12,6 @@ from capcritic.reward_server.scoring.prepared_set import PreparedReward
 
 Continuation = tuple[str, str | None]
 """A prefix of a caption, and the text of a token that follows it. The end token is None."""
-
-# Alone, a short prefix would have a high precision and a heavy length penalty, and the finished caption will have
-# neither. So a prefix is padded to the length of its references, with words that match nothing.
-_MAX_PADDING_WORDS = 40
-_PADDING_WORDS = [f" zq{number}" for number in range(_MAX_PADDING_WORDS)]
-_PADDING_BY_LENGTH = ["".join(_PADDING_WORDS[:length]) for length in range(_MAX_PADDING_WORDS + 1)]
 
 
 def continuation_values(
@@ -35,9 +28,8 @@ def continuation_values(
     texts: list[str] = []
     ended: list[bool] = []
     for row, continuations in continuations_by_row.items():
-        padded_length = _padded_length(batch, row)
         rows += [row] * len(continuations)
-        texts += [_text_to_score(prefix, token, padded_length) for prefix, token in continuations]
+        texts += [(prefix + (token or "")).strip() for prefix, token in continuations]
         ended += [token is None for _, token in continuations]
     prefix_batch = batch.with_captions(rows, texts, ended)
 
@@ -54,20 +46,3 @@ def continuation_values(
         row: dict(zip(continuations, remaining_values, strict=False))
         for row, continuations in continuations_by_row.items()
     }
-
-
-def _padded_length(batch: Batch, row: int) -> int:
-    """Returns the number of words that a prefix is padded to, which is the mean length of its image's references."""
-    references = batch.data.references[batch.numbers[row]] if batch.data.references else ()
-    if not references:
-        return 0
-    mean_length = fmean(len(reference.split()) for reference in references)
-    return min(round(mean_length), _MAX_PADDING_WORDS)
-
-
-def _text_to_score(prefix: str, token: str | None, padded_length: int) -> str:
-    if token is None:
-        return prefix.strip()
-    text = (prefix + token).strip()
-    missing_words = max(padded_length - len(text.split()), 0)
-    return text + _PADDING_BY_LENGTH[missing_words]

@@ -55,7 +55,7 @@ def test_the_choices_spell_each_caption_and_list_only_tokens_that_can_be_drawn()
         assert (choices.tokens[-1] is None) == has_ended
         for candidates in choices.candidates:
             assert " <unk>" not in dict(candidates)
-            assert sum(dict(candidates).values()) == pytest.approx(1, abs=0.02)
+            assert min(dict(candidates).values()) > 0.01 and sum(dict(candidates).values()) > 0.8
 
 
 @pytest.fixture

@@ -124,7 +124,7 @@ def test_at_a_temperature_it_is_the_gradient_of_that_distributions_reward(kind, 
     assert distance(world.estimate(baseline, 1, batch_size=12_000), world.exact()) < 2 * TOLERANCE
 
 
-@pytest.mark.parametrize(("kind", "temperature", "candidates"), [("guided", 1, 1), ("guided", 0.5, 12), ("conv", 1, 2)])
+@pytest.mark.parametrize(("kind", "temperature", "candidates"), [("guided", 1, 1), ("guided", 0.5, 6), ("conv", 1, 2)])
 def test_credit_by_word_gives_the_gradient_of_the_expected_reward(kind, temperature, candidates, monkeypatch):
     monkeypatch.setattr(sampler, "CANDIDATES_PER_TOKEN", candidates)  # With fewer than 3, some draws are not listed.
     world = World(kind, temperature=temperature)
