@@ -7,6 +7,7 @@ from capcritic.common.errors import StorageError
 from capcritic.learner.training.run_log import RunLog
 from capcritic.reward_server.rewards.registry import canonical_name
 from capcritic.services.report.findings import REWARD_BY_TITLE, read_findings
+from capcritic.services.report.independence import shares_a_model
 from capcritic.services.report.layout import Points
 from capcritic.services.train.run_folder import RunFolder
 
@@ -35,6 +36,10 @@ class RunHistory:
             return False
         trained_rewards = {canonical_name(name) for name in self.recipe.rl.trained_rewards}
         return REWARD_BY_TITLE.get(metric_title, metric_title) in trained_rewards
+
+    def shares_a_model_with(self, metric_title: str) -> bool:
+        """Returns whether a metric of the report runs a model that the captioner or a trained reward runs too."""
+        return shares_a_model(self.recipe, REWARD_BY_TITLE.get(metric_title, metric_title))
 
     def rewards_without_findings(self, split: str) -> list[str]:
         """Returns the trained rewards for which the run has a mean on this split, but no confidence interval."""

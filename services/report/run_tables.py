@@ -89,6 +89,8 @@ def _row_with_intervals(run: RunHistory, findings: SplitFindings, title: str, sc
         notes.append(f"among {findings.among}")
     if run.trained_on(title):
         notes.append("trained on")
+    elif run.shares_a_model_with(title):
+        notes.append("not independent")
 
     format_value: Callable[[float], str] = format_score
     format_gain: Callable[[float], str] = format_difference

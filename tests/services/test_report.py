@@ -13,8 +13,10 @@ from runs import invoke, metrics, record, train
 
 import capcritic
 from capcritic.common.errors import CapcriticError
+from capcritic.services.recipes import build_recipe
 from capcritic.services.report.charts import build_charts
 from capcritic.services.report.history import RunHistory
+from capcritic.services.report.independence import shares_a_model
 from capcritic.services.report.layout import Axis
 
 HOSTILE = "<script>document.title='ran'</script> \"><img src=x onerror=alert(1)> {{ 7 * 7 }} " + "long" * 40
@@ -119,6 +121,23 @@ def test_every_reward_that_was_trained_on_has_a_gain_and_an_interval(finished_ru
         assert f"{name} trained on" in page
     (on_test,) = (line for line in repr(run).splitlines() if line.startswith("test RL"))
     assert f"{100 * splits['test']['metrics']['chrf']['by_model']['rl']['value']:.1f}" in on_test.split()
+
+
+@pytest.mark.parametrize(
+    ("settings", "measure", "is_shared"),
+    [
+        ({}, "critic", False),
+        ({"rl.rewards": {"hinge": 1}}, "critic", True),
+        ({"rl.rewards": {"hinge": 0, "cider": 1}}, "critic", False),
+        ({"rl.rewards": {"hinge": 1}, "hinge.encoder": "another"}, "critic", False),
+        ({"encoder.model": "mine@v2", "image_match.model": "mine"}, "image_match", True),
+        ({"model.pretrained": "HuggingFaceTB/SmolVLM-500M-Instruct"}, "fact_check", True),
+        ({"model.pretrained": "another"}, "fact_check", False),
+        ({"rl.rewards": {"mine:reward": 1}}, "mine:other", False),
+    ],
+)
+def test_a_measure_is_not_independent_if_it_shares_a_model_with_the_captioner_or_a_reward(settings, measure, is_shared):
+    assert shares_a_model(build_recipe({}, "the test", list(settings.items())), measure) == is_shared
 
 
 def test_the_gallery_has_the_largest_changes(finished_run, scenes, tmp_path):
