@@ -16,7 +16,7 @@ DATA =
 OUT = runs/$(if $(DATA),$(shell basename "$(DATA)" .jsonl),sample)
 ARGS =
 
-.PHONY: train serve cluster test test-system test-slow test-lowest test-pins test-families redis compose llama lint bench bench-train bench-small-data bench-fact-check bench-scenes bench-hacking bench-distinctive bench-sc-rank bench-fine-tuning bench-chat bench-grpo comparisons soak gpu-check gpu-bench
+.PHONY: train serve cluster test test-system test-slow test-lowest test-pins test-families redis compose llama lint bench bench-train bench-small-data bench-fact-check bench-scenes bench-word-credit bench-hacking bench-distinctive bench-sc-rank bench-fine-tuning bench-chat bench-grpo comparisons soak gpu-check gpu-bench
 
 train: $(READY)
 	$(BIN)/capcritic train $(if $(DATA),"$(DATA)") --out "$(OUT)" $(ARGS)
@@ -72,7 +72,7 @@ build/families/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv build/families
 	grep -v '^torch\(vision\)\?==' constraints.txt > build/families/constraints.txt
 	build/families/bin/pip install --quiet --no-compile --constraint build/families/constraints.txt \
-	  --editable '.[chat,serve,train]' pytest pytest-xdist trl
+	  --editable '.[chat,serve,train]' hypothesis pytest pytest-xdist trl
 	touch $@
 
 # The tests start their own servers. Debian's redis-tools has the program, and unlike redis-server starts no service.
@@ -127,6 +127,10 @@ bench-fact-check: $(READY)-dev
 
 bench-scenes: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.long_scenes "$(OUT)-scenes" $(ARGS)
+
+bench-word-credit: $(READY)
+	$(PIP) matplotlib
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.word_credit "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-word-credit" $(ARGS)
 
 bench-hacking: $(READY)
 	$(BIN)/python -m benchmarks.reward_hacking "$(or $(DATA),$(error Give DATA=path/to/flickr8k))" "$(OUT)-hacking" $(ARGS)

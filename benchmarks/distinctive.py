@@ -56,9 +56,7 @@ class Variant(NamedTuple):
 VARIANTS = {
     _RECIPE_TITLE: Variant("hinge", SEEDS, settings=[]),
     "CIDEr-D alone, otherwise as `distinctive`": Variant("cider", SEEDS[:1], settings=[_CIDER_ALONE]),
-    "CIDEr-D alone, as in the default recipe": Variant(
-        "default", SEEDS, settings=[_CIDER_ALONE, "rl.balance=false", f"rl.temperature={Recipe().rl.temperature}"]
-    ),
+    "CIDEr-D alone, as in the default recipe": Variant("default", SEEDS, settings=[_CIDER_ALONE, "rl.balance=false"]),
     "`soft_match` in place of `hinge`": Variant(
         "soft", SEEDS[:1], settings=["rl.rewards={cider=1, soft_match=1}", "soft_match.precision=int8"]
     ),

@@ -27,7 +27,7 @@ IMAGE_MATCH_PHOTOS_BY_SPLIT = {"train": 150, "val": 50}
 # The decoding constraints are off, since they would hide a loop or a bad ending.
 SETTINGS = {
     "rl": {"samples": 4, "schedule": "constant"},
-    "decoding": {"no_repeat": 0, "never_last": []},
+    "decoding": {"no_repeat": 0, "never_last": [], "unseen_cost": 0},
 }
 
 

@@ -43,7 +43,7 @@ ROUNDS_BY_RECIPE = {"flickr8k": 12, "sc-rank-cpu": 4}
 """The recipes whose captioners are timed, and the number of rounds for each."""
 STEPS_PER_ROUND = 2
 
-RL_SETTINGS = RlSettings(batch_size=32, samples=5)
+RL_SETTINGS = RlSettings(batch_size=32, samples=5, temperature=1)  # The textbook step samples at 1 too.
 CAPTIONS_PER_STEP = RL_SETTINGS.batch_size * RL_SETTINGS.samples
 MAX_LENGTH = 20
 
@@ -144,6 +144,7 @@ def build_steps(
         "textbook SCST": build_textbook_step(model, images, cider),
         "XE": CrossEntropy(model, images, XeSettings(batch_size=CAPTIONS_PER_STEP), MAX_LENGTH, seed=0).backward,
         "our RL": build_rl_step(RL_SETTINGS),
+        "our RL, credit by word": build_rl_step(RL_SETTINGS.model_copy(update={"credit": "word"})),
         "our RL, greedy baseline": build_rl_step(RL_SETTINGS.model_copy(update={"baseline": "greedy"})),
     }
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.nn.utils import parametrize
 
 from capcritic.learner.policies.captioner import Captioner, Features, State, repeat_rows, row_count
-from capcritic.learner.policies.decoding import Captions
+from capcritic.learner.policies.captions import Captions
 from capcritic.learner.policies.vocabulary import END
 
 TEXTBOOK_LENGTH = 16

@@ -166,7 +166,7 @@ class ScoreRequest(Message):
     baseline: Baseline | None = None
     """The baseline to subtract from the rewards. Without one, the answer has no advantages."""
     credit: Credit = "caption"
-    """With "word" or "clause", the answer also has an advantage for each token or clause of each caption.
+    """What gets an advantage beside each caption: each token with "word", or each clause with "clause".
 
     "clause" needs a `baseline`. "word" needs the baseline `leave-one-out`, and the `choices` of every item.
     """

@@ -12,7 +12,8 @@ from capcritic.learner.objectives.losses import cross_entropy_loss, reinforce_lo
 from capcritic.learner.policies import CAPTIONERS
 from capcritic.learner.policies.beam_search import beam_search
 from capcritic.learner.policies.captioner import Captioner, Features, Source, repeat_rows
-from capcritic.learner.policies.decoding import Captions, greedy, sample
+from capcritic.learner.policies.captions import Captions
+from capcritic.learner.policies.decoding import greedy, sample
 from capcritic.learner.policies.teacher_forcing import rescore, teacher_forced_logits
 from capcritic.learner.policies.vocabulary import END, Vocabulary
 from capcritic.learner.rollouts.credit import discount

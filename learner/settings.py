@@ -27,7 +27,6 @@ from capcritic.learner.policies.vocabulary import Vocabulary
 MAX_BEAM = 100
 MAX_LENGTH = 2000
 MAX_LORA_RANK = 1024
-DEFAULT_KL_WEIGHT = 0.02
 CIDER_ONLY_WEIGHTS = {"cider": 1.0}
 """The weights of the validation scores when the best model is chosen by CIDEr alone."""
 
@@ -191,12 +190,12 @@ class RlSettings(StageSettings):
 
     steps: int = Field(default=5000, ge=0)
     batch_size: BatchSize = 32
-    lr: PositiveFloat = 3e-4
+    lr: PositiveFloat = 1.5e-4
     validate_every: PositiveInt | None = 500
     samples: int = Field(default=5, ge=1, le=1000)
-    temperature: float = Field(default=1.0, ge=0.05, le=10)
+    temperature: float = Field(default=0.5, ge=0.05, le=10)
     baseline: Baseline = "leave-one-out"
-    credit: Credit = "caption"
+    credit: Credit | None = None
     gamma: float = Field(default=1.0, ge=0, le=1)
     discount_from: Literal["end", "limit"] = "end"
     rewards: dict[str, float] = Field(default={"cider": 1.0}, min_length=1)
@@ -211,17 +210,6 @@ class RlSettings(StageSettings):
     def reward_options(self) -> dict[str, Any]:
         """The options that rewards declare, which a recipe adds to this section, and every score request carries."""
         return {key: value for key, value in self if key not in RlSettings.model_fields and value is not None}
-
-    def with_default_kl_weight(self, reward_checks_fluency: bool) -> Self:
-        """Returns these settings with `kl_weight` filled in, if it is not set.
-
-        The default is 0 if an XE term or a reward keeps the captions fluent. `reward_checks_fluency` says whether a
-        reward does.
-        """
-        if self.kl_weight is not None:
-            return self
-        needs_kl_penalty = not reward_checks_fluency and not self.xe_weight
-        return self.model_copy(update={"kl_weight": DEFAULT_KL_WEIGHT if needs_kl_penalty else 0.0})
 
     @property
     def trained_rewards(self) -> dict[str, float]:
@@ -241,7 +229,7 @@ class RlSettings(StageSettings):
     def _check_combination(self) -> Self:
         if self.baseline not in CAPTION_BASELINES and self.samples < 2:
             raise ValueError(f"baseline '{self.baseline}' compares an image's samples, so samples must be 2 or more")
-        if self.credit != "caption" and self.gamma != 1:
+        if self.credit in ("word", "clause") and self.gamma != 1:
             raise ValueError(f"gamma discounts a caption's one advantage, so it must be 1 with credit '{self.credit}'")
         if self.credit == "word" and self.baseline != "leave-one-out":
             raise ValueError("credit 'word' needs the baseline 'leave-one-out'")

@@ -43,7 +43,7 @@ def time_capcritic(examples: Sequence[Example], out: Path, steps: int) -> tuple[
     images = cached_chat_images(photos, chat_model.tower, out / "cache", label="Features")
     encoded = time.perf_counter()
 
-    settings = RlSettings(batch_size=PHOTOS_PER_STEP, samples=SAMPLES_PER_PHOTO)
+    settings = RlSettings(batch_size=PHOTOS_PER_STEP, samples=SAMPLES_PER_PHOTO, temperature=1)
     rewards = inline_backend(references)
     objective = Reinforce(captioner, images, settings, CAPTION_LENGTH, 0, rewards, reference_set=references.name)
     with retain_freed_memory(captioner.device):

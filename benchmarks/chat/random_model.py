@@ -26,7 +26,8 @@ from capcritic.learner.policies.captioner import Features
 from capcritic.learner.policies.pretrained.chat_captioner import ChatCaptioner
 from capcritic.learner.policies.pretrained.subwords import SubwordVocabulary
 from capcritic.learner.policies.vocabulary import END
-from capcritic.learner.settings import DEFAULT_KL_WEIGHT, RlSettings
+from capcritic.learner.settings import RlSettings
+from capcritic.services.train.reward_defaults import DEFAULT_KL_WEIGHT
 
 # These are the defaults for a chat model.
 PHOTOS_PER_STEP = 8

@@ -21,7 +21,8 @@ from benchmarks.chat.random_model import (
 )
 from capcritic.embedder.devices import autocast, uses_bf16
 from capcritic.learner.device_check import Finding
-from capcritic.learner.policies.decoding import Samples, draw_uniforms
+from capcritic.learner.policies.captions import Samples
+from capcritic.learner.policies.decoding import draw_uniforms
 from capcritic.learner.policies.large_captioner import Part, sample_in_parts
 from capcritic.learner.policies.pretrained.chat_captioner import ChatCaptioner
 from capcritic.learner.policies.pretrained.device_limits import DeviceLimits, free_gpu_bytes

@@ -22,7 +22,8 @@ from capcritic.learner.device_check import Finding
 from capcritic.learner.objectives.losses import reinforce_loss
 from capcritic.learner.policies import CAPTIONERS
 from capcritic.learner.policies.captioner import Captioner, Features
-from capcritic.learner.policies.decoding import Samples, draw_uniforms, sample
+from capcritic.learner.policies.captions import Samples
+from capcritic.learner.policies.decoding import draw_uniforms, sample
 from capcritic.learner.policies.teacher_forcing import rescore
 from capcritic.learner.policies.vocabulary import END, Vocabulary
 from capcritic.learner.rollouts.credit import discount
@@ -142,7 +143,8 @@ def _capcritic_loss(model: Captioner, sampler: Sampler, regions: Tensor, uniform
     """Returns capcritic's REINFORCE loss, with the mean reward of an image's samples as their baseline."""
     if uniforms is None:
         uniforms = draw_uniforms(model, len(regions) * SAMPLES_PER_IMAGE, MAX_LENGTH)
-    samples = Samples(*sampler(regions, uniforms))
+    tokens, log_probs, entropies, prefixes = sampler(regions, uniforms)
+    samples = Samples(tokens, log_probs, entropies, prefixes)
     texts = samples.decode(model.vocabulary).texts
     rewards = regions.new_tensor(_length_rewards(texts)).view(-1, SAMPLES_PER_IMAGE)
 

@@ -31,6 +31,9 @@ CpuPrecision = Literal["float32", "int8"]
 
 # This value of `encoder.model` selects a small, randomly initialized ResNet.
 SCRATCH = "scratch"
+DEFAULT_ENCODER = "google/siglip2-base-patch16-224"
+# Captioners have been trained well on these encoders' int8 features. Some other networks lose much by quantization.
+ENCODERS_TRIED_IN_INT8 = frozenset({DEFAULT_ENCODER, "facebook/dinov2-small"})
 _DEFAULT_IMAGE_SIZE = 224
 
 
@@ -77,7 +80,7 @@ class Preprocessing(BaseModel):
 class EncoderSettings(Settings):
     """The `encoder` table of a recipe."""
 
-    model: str = Field(default="facebook/dinov2-small", min_length=1)
+    model: str = Field(default=DEFAULT_ENCODER, min_length=1)
     """The backbone's name on the hub, its folder, or "scratch"."""
     image_size: int | None = Field(default=None, ge=16, le=2048)
     """The side of the square input. None takes the size that the backbone was trained on."""

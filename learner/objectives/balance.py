@@ -8,7 +8,8 @@ from capcritic.common.messages import AnswerItem, RewardBackend
 from capcritic.embedder.devices import autocast
 from capcritic.learner.data.features import ImageSet
 from capcritic.learner.policies.captioner import Captioner
-from capcritic.learner.policies.decoding import draw_uniforms, join_captions
+from capcritic.learner.policies.captions import join_captions
+from capcritic.learner.policies.decoding import draw_uniforms
 from capcritic.learner.policies.large_captioner import sample_in_parts
 from capcritic.learner.randomness import batch_rows, derive_seed
 from capcritic.learner.rollouts.scoring import RolloutScorer

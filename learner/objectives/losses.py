@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from capcritic.learner.policies.captioner import Captioner, State
-from capcritic.learner.policies.decoding import Captions
+from capcritic.learner.policies.captions import Captions
 from capcritic.learner.policies.large_captioner import LargeCaptioner, Part
 from capcritic.learner.policies.teacher_forcing import teacher_forced_logits
 from capcritic.learner.rollouts.rollout import Rollout
@@ -55,6 +55,7 @@ def _kl_over_candidates(rollout: Rollout) -> Tensor:
     assert rollout.candidates is not None
     assert rollout.reference_candidates is not None
     candidate_log_ratios = (rollout.candidates.log_probs - rollout.reference_candidates.log_probs).detach()
+    candidate_log_ratios = candidate_log_ratios.nan_to_num(nan=0)  # Both models may give a token a logit of -inf.
     over_candidates = (rollout.candidates.log_probs.exp() * candidate_log_ratios).sum(2) * rollout.mask
 
     is_candidate = (rollout.candidates.tokens == rollout.tokens[:, :, None]).any(2)

@@ -14,7 +14,7 @@ from capcritic.embedder.devices import autocast
 from capcritic.learner.data.features import ImageSet
 from capcritic.learner.objectives.losses import cross_entropy_loss, cross_entropy_of_part
 from capcritic.learner.policies.captioner import Captioner
-from capcritic.learner.policies.decoding import Captions
+from capcritic.learner.policies.captions import Captions
 from capcritic.learner.policies.large_captioner import LargeCaptioner
 from capcritic.learner.policies.vocabulary import END
 from capcritic.learner.randomness import batch_rows, derive_seed

@@ -4,7 +4,8 @@ import torch
 from torch.nn.utils import parametrize
 
 from capcritic.learner.policies.captioner import Captioner, State, row_count
-from capcritic.learner.policies.decoding import Captions, forbid_empty_caption
+from capcritic.learner.policies.captions import Captions
+from capcritic.learner.policies.decoding import forbid_empty_caption
 from capcritic.learner.policies.search_rules import NO_RULES, RulesLogitsProcessor, SearchRules
 from capcritic.learner.policies.vocabulary import END
 

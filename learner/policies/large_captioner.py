@@ -11,7 +11,8 @@ from torch import Tensor
 
 from capcritic.embedder.devices import autocast
 from capcritic.learner.policies.captioner import Captioner, Features, State
-from capcritic.learner.policies.decoding import Captions, Samples, sample
+from capcritic.learner.policies.captions import Captions, Samples
+from capcritic.learner.policies.decoding import sample
 
 Result = TypeVar("Result")
 

@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from capcritic.learner.policies.captioner import Captioner, State
-from capcritic.learner.policies.decoding import Captions, Samples
+from capcritic.learner.policies.captions import Captions, Samples
 from capcritic.learner.policies.vocabulary import END
 
 

@@ -1,7 +1,7 @@
 """Describes sampled captions token by token, for the rewards to give credit by word."""
 
 from capcritic.common.token_choices import MAX_TOKEN_CHARACTERS, TokenChoices, TokenText
-from capcritic.learner.policies.decoding import Samples
+from capcritic.learner.policies.captions import Samples
 from capcritic.learner.policies.vocabulary import END, Vocabulary
 
 CANDIDATES_PER_TOKEN = 6

@@ -1,8 +1,7 @@
 """Credit assignment: pure functions from the rewards' answer to an advantage for each token."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +10,8 @@ from capcritic.learner.rollouts.rollout import Rollout
 
 if TYPE_CHECKING:  # The device check imports this module where only torch is installed.
     from capcritic.common.messages import ScoreAnswer
+
+Value = TypeVar("Value")
 
 # A smaller advantage moves no weight. CIDEr-D gives such values to a caption that is far too long, and they would fill
 # the backward pass with subnormal numbers, on which a CPU is 30 times as slow.
@@ -43,19 +44,22 @@ def _assign_word_credit(answer: "ScoreAnswer", rollout: Rollout, rows: slice) ->
     of_tokens = [caption for item in answer.items for caption in item.token_advantages or ()]
     of_candidates = [caption for item in answer.items for caption in item.candidate_advantages or ()]
 
-    token_advantages = np.zeros(rollout.tokens.shape)
-    for row, advantages in enumerate(of_tokens[rows]):
-        token_advantages[row, : len(advantages)] = advantages
+    _, max_length, candidate_count = rollout.candidates.tokens.shape
+    token_advantages = [_padded(advantages, max_length, 0.0) for advantages in of_tokens[rows]]
 
-    candidate_advantages = np.zeros(rollout.candidates.tokens.shape)
-    for row, positions in enumerate(of_candidates[rows]):
-        for position, advantages in enumerate(positions):
-            candidate_advantages[row, position, : len(advantages)] = advantages
+    candidate_advantages = []
+    for positions in of_candidates[rows]:
+        padded_positions = [_padded(advantages, candidate_count, 0.0) for advantages in positions]
+        candidate_advantages.append(_padded(padded_positions, max_length, [0.0] * candidate_count))
 
     return rollout.with_advantages(
         _flush_to_zero(rollout.log_probs.new_tensor(token_advantages)),
         _flush_to_zero(rollout.log_probs.new_tensor(candidate_advantages)),
     )
+
+
+def _padded(values: list[Value], length: int, padding: Value) -> list[Value]:
+    return values + [padding] * (length - len(values))
 
 
 def _flush_to_zero(advantages: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from torch import Tensor
 from capcritic.common.messages import CAPTION_BASELINES
 from capcritic.embedder.devices import autocast
 from capcritic.learner.policies.captioner import Features, State
-from capcritic.learner.policies.decoding import Captions, DecodedCaptions, Samples, greedy, join_captions, join_samples
+from capcritic.learner.policies.captions import Captions, DecodedCaptions, Samples, join_captions, join_samples
+from capcritic.learner.policies.decoding import greedy
 from capcritic.learner.policies.large_captioner import LargeCaptioner, Part, decode_in_parts, sample_in_parts
 from capcritic.learner.rollouts.rollout import Rollout
 from capcritic.learner.rollouts.sampler import MicroBatch, RolloutPart, RolloutSampler, SampledBatch

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from capcritic.learner.policies.decoding import Candidates, Samples
+from capcritic.learner.policies.captions import Candidates, Samples
 from capcritic.learner.policies.vocabulary import Vocabulary
 
 

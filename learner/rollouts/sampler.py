@@ -14,7 +14,8 @@ from capcritic.common.token_choices import TokenChoices
 from capcritic.embedder.devices import autocast
 from capcritic.learner.data.features import ImageSet
 from capcritic.learner.policies.captioner import Captioner, Features, State
-from capcritic.learner.policies.decoding import DecodedCaptions, Samples, draw_uniforms, greedy, sample
+from capcritic.learner.policies.captions import DecodedCaptions, Samples
+from capcritic.learner.policies.decoding import draw_uniforms, greedy, sample
 from capcritic.learner.policies.teacher_forcing import rescore
 from capcritic.learner.randomness import batch_rows
 from capcritic.learner.rollouts.choices import CANDIDATES_PER_TOKEN, describe_choices

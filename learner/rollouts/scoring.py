@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from capcritic.common.dataset import Example
 from capcritic.common.messages import Baseline, RewardBackend, ScoreAnswer, ScoreItem, ScoreRequest
 from capcritic.common.token_choices import TokenChoices
-from capcritic.learner.policies.decoding import DecodedCaptions
+from capcritic.learner.policies.captions import DecodedCaptions
 from capcritic.learner.settings import RlSettings
 
 
@@ -58,7 +58,8 @@ class RolloutScorer:
             items.append(item)
 
         options = self._settings.reward_options
-        if self._baseline and self._settings.credit != "caption":  # A service of an earlier release refuses the field.
+        # A service of an earlier release refuses the field, so it is sent only when it matters.
+        if self._baseline and self._settings.credit in ("word", "clause"):
             options["credit"] = self._settings.credit
 
         request = ScoreRequest(

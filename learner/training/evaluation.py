@@ -14,7 +14,8 @@ from capcritic.embedder.devices import autocast
 from capcritic.learner.data.features import ImageSet
 from capcritic.learner.policies.beam_search import beam_search
 from capcritic.learner.policies.captioner import Captioner, Features, State
-from capcritic.learner.policies.decoding import Captions, greedy, join_captions
+from capcritic.learner.policies.captions import Captions, join_captions
+from capcritic.learner.policies.decoding import greedy
 from capcritic.learner.policies.large_captioner import Part, decode_in_parts, for_decoding
 from capcritic.learner.policies.search_rules import NO_RULES, SearchRules
 from capcritic.learner.settings import DecodingSettings

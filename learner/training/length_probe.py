@@ -7,7 +7,8 @@ import torch
 
 from capcritic.common.dataset import Example
 from capcritic.embedder.images.files import open_image
-from capcritic.learner.policies.decoding import draw_uniforms, join_captions
+from capcritic.learner.policies.captions import join_captions
+from capcritic.learner.policies.decoding import draw_uniforms
 from capcritic.learner.policies.large_captioner import sample_in_parts
 from capcritic.learner.saved_model import SavedModel
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from capcritic.embedder.images.backbone import EncoderSettings
+from capcritic.embedder.images.backbone import ENCODERS_TRIED_IN_INT8
 from capcritic.learner.settings import MAX_LENGTH, ModelSettings
 from capcritic.services.recipes.facts import ModelFacts, TrainingFacts
 from capcritic.services.recipes.layers import Layers
@@ -36,17 +36,19 @@ _FITTED_FROM_SCRATCH = _FITTED_FOR_LORA | {
     "rl.batch_size",
 }
 
-# From this many captions on, the default batch size and epochs serve, and the model writes whole sentences unaided.
+# From this many captions on, the default batch size and epochs serve.
 _ENOUGH_CAPTIONS = 12_800
 _FEW_CAPTIONS = 800
 _DROPOUT_FOR_FEW_CAPTIONS = 0.5
-_UNSEEN_COST_FOR_FEW_CAPTIONS = 1.5
+_UNSEEN_COST = 1.5
+# A model stores its training captions' trigrams for that cost, and more captions would have too many.
+_MAX_CAPTIONS_FOR_UNSEEN_COST = 100_000
 
 _MIN_XE_BATCH_SIZE = 16
 _PHOTOS_FOR_FULL_RL_BATCH = 1000
 _MIN_STEPS = 200
 _MIN_LORA_RL_STEPS = 50
-_RL_EPOCHS = 27
+_RL_EPOCHS = 8
 _LORA_RL_EPOCHS = 3
 
 _XE_VALIDATIONS = 8
@@ -99,11 +101,11 @@ def fit_to_training_split(
     length_limits = _length_limits(data.token_counts, recipe.decoding.max_length, model.max_caption_tokens)
     if LENGTH_LIMIT in open_keys:
         recipe = fit(length_limits)
-    if length_limits or data.caption_count < _ENOUGH_CAPTIONS:
-        recipe = fit(_decoding_constraints(data.words))
+    recipe = fit(_decoding_constraints(data.words))
     # This cost needs the training captions' trigrams, which are counted only when a new model is built.
-    if data.caption_count <= _FEW_CAPTIONS and not model.earlier_recipe:
-        recipe = fit({"decoding.unseen_cost": _UNSEEN_COST_FOR_FEW_CAPTIONS})
+    max_captions = _FEW_CAPTIONS if length_limits else _MAX_CAPTIONS_FOR_UNSEEN_COST
+    if data.caption_count <= max_captions and not model.earlier_recipe:
+        recipe = fit({"decoding.unseen_cost": _UNSEEN_COST})
 
     recipe = fit({"model.min_word_count": _min_word_count(data.words, recipe.model.min_word_count)})
     recipe = fit({"model.dropout": _dropout(data.caption_count, recipe.model.dropout)})
@@ -155,7 +157,7 @@ def _length_limits(token_counts: Sequence[int], current_limit: int, model_limit:
 
 
 def _decoding_constraints(captions: TokenizedCaptions) -> dict[str, Any]:
-    """Forbids what people seldom write, because a model with little training data loops and stops mid-sentence."""
+    """Forbids what people seldom write, because a model that is trained from scratch loops and stops mid-sentence."""
     return {
         "decoding.no_repeat": _shortest_rarely_repeated_ngram(captions),
         "decoding.never_last": _words_that_rarely_end(captions),
@@ -275,7 +277,7 @@ def _xe_steps_per_epoch(recipe: Recipe, data: TrainingFacts) -> int:
 
 
 def _suits_int8(recipe: Recipe, data: TrainingFacts) -> bool:
-    """Returns whether to extract features in int8. Only the default encoder is known to lose nothing by it."""
-    is_default_encoder = recipe.encoder.model == EncoderSettings().model and not recipe.xe.finetune_encoder
+    """Returns whether to extract features in int8."""
+    is_tried_in_int8 = recipe.encoder.model in ENCODERS_TRIED_IN_INT8 and not recipe.xe.finetune_encoder
     runs_encoder = "image" in recipe.model.sources and not data.has_image_features
-    return data.supports_int8 and is_default_encoder and runs_encoder and data.photo_count >= _PHOTOS_FOR_INT8
+    return data.supports_int8 and is_tried_in_int8 and runs_encoder and data.photo_count >= _PHOTOS_FOR_INT8

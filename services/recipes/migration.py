@@ -29,7 +29,7 @@ def upgrade_stored_recipe(stored: Layer, resumed: bool) -> Layer:
     if not resumed:
         return merge_layers(old_splits, stored)
 
-    old_rl = {"rl": {"best_by": "cider", "kl_weight": 0.0}}
+    old_rl = {"rl": {"best_by": "cider", "kl_weight": 0.0, "temperature": 1.0, "credit": "caption"}}
     recipe = merge_layers(old_splits, old_rl, _old_pooling(stored), stored)
     if _began_without_kl_penalty(stored):
         recipe = merge_layers(recipe, {"rl": {"kl_weight": 0.0}})

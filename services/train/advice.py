@@ -9,7 +9,7 @@ from capcritic.services.train.data import DataPaths, TrainingData
 _FEW_PHOTOS = 2000
 _SUGGESTED_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # These figures are from docs/results.md.
-_EVIDENCE = "On 300 Flickr8k photos, a new captioner reaches a CIDEr of 30 and SmolVLM reaches 88 (scores times 100)."
+_EVIDENCE = "On 300 Flickr8k photos, a new captioner reaches a CIDEr of 33 and SmolVLM reaches 88 (scores times 100)."
 
 
 def advice_for_few_photos(recipe: Recipe, data: TrainingData, paths: DataPaths, out: Path) -> str | None:

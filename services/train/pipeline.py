@@ -31,7 +31,7 @@ from capcritic.learner.training.run_log import Observer
 from capcritic.learner.training.trainer import Stage, Trainer, weighted_score
 from capcritic.reward_server.rewards.base import Reward
 from capcritic.reward_server.rewards.registry import BUILT_IN, canonical_name, per_set_settings
-from capcritic.reward_server.rewards.traits import needs_kl_penalty, shares_state
+from capcritic.reward_server.rewards.traits import shares_state
 from capcritic.reward_server.rewards.user_rewards import is_user_reward
 from capcritic.reward_server.sets.stored_form import with_content_name
 from capcritic.services.recipes import Recipe
@@ -40,6 +40,7 @@ from capcritic.services.train.data import TrainingData
 from capcritic.services.train.image_rewards import ByModel, ImageRewards, score_predictions
 from capcritic.services.train.partly_captioned import PartlyCaptionedRewards, rewards_without_references
 from capcritic.services.train.prefetch import prefetch_recurring_inputs
+from capcritic.services.train.reward_defaults import with_reward_defaults
 from capcritic.services.train.run_folder import RunFolder, Scores, StageRecord
 
 # XE warns if the length limit truncates more than this fraction of the training captions.
@@ -285,18 +286,11 @@ class Pipeline:
         )
 
     def _rl_settings(self) -> RlSettings:
-        """Returns the recipe's RL settings, with the default KL weight and any balanced weights filled in."""
+        """Returns the recipe's RL settings, with the credit, the KL weight and any balanced weights filled in."""
         recipe = self._recipe
-        weighted_rewards = [
-            self._plan.rewards[canonical_name(name)] for name, weight in recipe.rl.rewards.items() if weight
-        ]
-        a_reward_checks_fluency = not all(needs_kl_penalty(reward) for reward in weighted_rewards)
-        settings = recipe.rl.with_default_kl_weight(a_reward_checks_fluency)
+        settings = with_reward_defaults(recipe.rl, self._plan.rewards)
         if settings.kl_weight and recipe.rl.kl_weight is None:
-            say(
-                "These rewards do not check grammar, "
-                f"so a KL penalty (rl.kl_weight={settings.kl_weight}) keeps the captions fluent."
-            )
+            say(f"A KL penalty (rl.kl_weight={settings.kl_weight}) keeps the captions fluent.")
         if not (settings.balance and settings.rl_weight):
             return settings
 

@@ -94,6 +94,15 @@ def test_a_chat_models_step_by_word_is_the_same_however_little_memory_there_is(c
     assert (step_by_word(chat_model.captioner, features) - expected).norm() < 1e-4 * expected.norm()
 
 
+def test_a_captioner_that_rules_tokens_out_with_infinite_logits_gets_a_finite_gradient():
+    model = tiny_captioner("conv", "abc")
+    with torch.no_grad():
+        model.get_buffer("_policy_bias")[-1] = -torch.inf
+    all_features = random_features(2)
+    gradient = step_by_word(model, lambda rows: {name: tensor[rows] for name, tensor in all_features.items()})
+    assert gradient.isfinite().all() and gradient.any()
+
+
 @pytest.mark.parametrize("kind", ["guided", "conv"])
 def test_a_step_by_word_leaves_no_tensor_on_the_wrong_device(kind):
     model = tiny_captioner(kind, "ab")

@@ -20,7 +20,8 @@ from capcritic.learner.data.chat_features import cached_chat_images
 from capcritic.learner.data.photos import CaptionedPhoto
 from capcritic.learner.objectives.losses import cross_entropy_of_part
 from capcritic.learner.policies.beam_search import beam_search
-from capcritic.learner.policies.decoding import Captions, draw_uniforms, greedy, sample
+from capcritic.learner.policies.captions import Captions
+from capcritic.learner.policies.decoding import draw_uniforms, greedy, sample
 from capcritic.learner.policies.large_captioner import Part, sample_in_parts
 from capcritic.learner.policies.pretrained import chat_storage
 from capcritic.learner.policies.pretrained.chat_check import check_incremental_decoding

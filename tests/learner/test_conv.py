@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from tiny import SIZES, random_features
 from torch.nn import functional
 
+from capcritic.learner.policies.captions import Captions
 from capcritic.learner.policies.conv import KERNEL_SIZE, LAYER_COUNT
-from capcritic.learner.policies.decoding import Captions
 from capcritic.learner.policies.teacher_forcing import teacher_forced_logits
 from capcritic.learner.policies.vocabulary import END, Vocabulary
 from capcritic.learner.settings import ModelSettings

@@ -15,7 +15,7 @@ from capcritic.common.messages import ScoreItem, ScoreRequest
 from capcritic.learner.data.features import ImageSet
 from capcritic.learner.objectives.losses import reinforce_loss
 from capcritic.learner.objectives.rl import Reinforce
-from capcritic.learner.policies.decoding import Captions, Samples
+from capcritic.learner.policies.captions import Captions, Samples
 from capcritic.learner.policies.teacher_forcing import teacher_forced_logits
 from capcritic.learner.policies.vocabulary import END, Vocabulary
 from capcritic.learner.rollouts import sampler
@@ -155,7 +155,7 @@ def test_credit_by_word_is_less_noisy_than_credit_by_caption():
     assert squared_error("word") < squared_error("caption") / 2
 
 
-@pytest.mark.parametrize(("kind", "credit"), itertools.product(["guided", "conv"], ["caption", "word"]))
+@pytest.mark.parametrize(("kind", "credit"), list(itertools.product(["guided", "conv"], ["caption", "word"])))
 def test_the_kl_term_gives_the_gradient_of_the_divergence_from_the_starting_model(kind, credit, monkeypatch):
     monkeypatch.setattr(sampler, "CANDIDATES_PER_TOKEN", 2)
     world = World(kind)

@@ -3,7 +3,7 @@ import torch
 from tiny import random_features, tiny_captioner
 
 from capcritic.learner.policies import CAPTIONERS
-from capcritic.learner.policies.decoding import Captions
+from capcritic.learner.policies.captions import Captions
 from capcritic.learner.policies.teacher_forcing import teacher_forced_logits
 from capcritic.learner.policies.vocabulary import END, UNKNOWN, Vocabulary
 

@@ -13,7 +13,8 @@ from tiny_pretrained import FAMILIES, plain_model, save_captioner
 from capcritic.common.errors import SettingError
 from capcritic.learner.objectives.losses import cross_entropy_loss
 from capcritic.learner.policies.beam_search import beam_search
-from capcritic.learner.policies.decoding import Captions, greedy, sample
+from capcritic.learner.policies.captions import Captions
+from capcritic.learner.policies.decoding import greedy, sample
 from capcritic.learner.policies.pretrained.storage import load_captioner_and_tower, save_full_model
 from capcritic.learner.policies.pretrained.subwords import SubwordVocabulary
 from capcritic.learner.policies.search_rules import SearchRules

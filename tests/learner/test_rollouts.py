@@ -19,7 +19,7 @@ from capcritic.learner.settings import RlSettings
 
 REFERENCES = {"0": ("a b", "a"), "1": ("b c d", "b a"), "2": ("e f",)}
 MAX_LENGTH = 5
-SETTINGS = RlSettings(batch_size=3, samples=4)
+SETTINGS = RlSettings(batch_size=3, samples=4, temperature=1)
 
 
 @pytest.fixture

@@ -81,7 +81,7 @@ def test_on_long_references_a_reward_adds_to_the_critic(added, rewards):
     assert resolved(added=added, examples=examples).rl.rewards == rewards
 
 
-@pytest.mark.parametrize(("rewards", "has_kl"), [("chrf=1", True), ("hinge=1", True), ("chrf=1,cider=1", False)])
+@pytest.mark.parametrize(("rewards", "has_kl"), [("chrf=1", True), ("hinge=1", True), ("chrf=1,rouge_l=1", False)])
 def test_a_reward_that_teaches_loops_gets_a_kl_term(scenes, finished_run, text_encoder, tmp_path, rewards, has_kl):
     settings = (f"--from={finished_run}", f"rl.rewards={{{rewards}}}", f"hinge.encoder={text_encoder}", "rl.steps=1")
     train(scenes, tmp_path / "run", *settings)
@@ -127,13 +127,16 @@ def test_long_captions_are_learnt_and_written_whole(scenes, tmp_path):
     assert scores["length"] > 30 and scores["cider"] > 0.1
 
 
-def test_flickr8k_keeps_its_recipe(flickr8k, tmp_path):
+def test_flickr8k_gets_the_settings_that_the_results_were_measured_with(flickr8k, tmp_path):
     examples = [each for each in read_all(flickr8k, DataPaths(flickr8k), tmp_path) if each.split == "train"]
     data = TrainingData({"train": [CaptionedPhoto(each, b"") for each in examples], "val": []}, {})
     recipe = resolved()
     chosen = resolved(training=measure_training(data, "simple", None, 1, torch.device("cpu")))
     on_a_gpu = resolved(training=measure_training(data, "simple", None, 1, torch.device("cuda")))
-    assert recipe_differences(recipe, on_a_gpu).keys() == {"xe.patience", "rl.patience", "xe.validate_every"}
+    schedule = {"xe.patience", "rl.patience", "xe.validate_every", "rl.validate_every", "rl.steps"}
+    decoding = {"decoding.no_repeat", "decoding.never_last", "decoding.unseen_cost"}
+    assert recipe_differences(recipe, on_a_gpu).keys() == schedule | decoding
+    assert (chosen.rl.steps, chosen.decoding.no_repeat, chosen.decoding.unseen_cost) == (1500, 2, 1.5)
     assert recipe_differences(on_a_gpu, chosen).keys() == {"encoder.precision"}
     assert chosen.xe.validate_every == 235  # An epoch, as without it.
 

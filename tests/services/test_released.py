@@ -34,7 +34,7 @@ from capcritic.embedder.images.feature_cache import FeatureCache
 
 SMALL = ("encoder.model=scratch", "model.hidden_size=16", "model.min_word_count=1", "xe.epochs=4", "rl.batch_size=6")
 DEFAULT_RECIPE = (*SMALL, "rl.steps=60", "rl.log_every=1", "rl.validate_every=30")
-UNFITTED = ("model.kind=guided", "xe.batch_size=128", "xe.lr=1.5e-3", "model.dropout=0.2")
+UNFITTED = ("model.kind=guided", "xe.batch_size=128", "xe.lr=1.5e-3", "model.dropout=0.2", "rl.lr=3e-4")
 
 
 def without_later_measures(scores):
@@ -113,6 +113,8 @@ def test_a_released_run_resumes_and_captions(scenes, tmp_path, capsys, commit, v
         "decoding.no_repeat=0",
         "decoding.never_last=[]",
         "decoding.unseen_cost=0",
+        "rl.credit=caption",
+        "rl.temperature=1",
         *([] if recipe else UNFITTED),
     )
     train(scenes, unbroken, *settings, *unfitted, recipe=recipe or tmp_path / "empty.toml")

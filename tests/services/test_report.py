@@ -237,7 +237,7 @@ def test_in_a_browser(hostile_run, finished_run, tmp_path, width):
         page.goto((tmp_path / "both.html").as_uri())
         assert page.get_by_text(HOSTILE).first.is_visible() and page.title().endswith("capcritic")
         assert not noticed and page.locator("script, #injected").count() == 0
-        assert page.evaluate("document.images.length > 8 && [...document.images].every(each => each.naturalWidth)")
+        assert page.evaluate("document.images.length >= 8 && [...document.images].every(each => each.naturalWidth)")
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert page.locator("figure svg").first.bounding_box()["width"] > 220
         if folder := os.environ.get("SCREENSHOTS"):

@@ -15,11 +15,14 @@ import capcritic
 from capcritic.common.dataset import Example
 from capcritic.common.errors import SettingError
 from capcritic.learner.data.photos import CaptionedPhoto
-from capcritic.services.recipes import Recipe, build_recipe, builtin_recipes
+from capcritic.reward_server.rewards.registry import BUILT_IN
+from capcritic.services.recipes import Recipe, build_recipe, builtin_recipes, read_recipe
 from capcritic.services.recipes.layers import Source
+from capcritic.services.recipes.migration import upgrade_stored_recipe
 from capcritic.services.recipes.toml_text import format_recipe
 from capcritic.services.train.data import TrainingData
 from capcritic.services.train.recipe_inputs import measure_training
+from capcritic.services.train.reward_defaults import with_reward_defaults
 
 TINY = ("encoder.model=scratch", "encoder.image_size=32", "model.hidden_size=8")
 CHAT = ["model.pretrained=mine"]
@@ -175,11 +178,42 @@ def test_a_dry_run_of_an_existing_run_shows_what_it_would_resume_with(scenes, fi
     assert contents(finished_run) == before
 
 
-@pytest.mark.parametrize(("rewards", "kl_weight"), [({"chrf": 1}, 0.02), ({"chrf": 1, "cider": 1}, 0.0)])
+@pytest.mark.parametrize(("rewards", "kl_weight"), [({"chrf": 1}, 0.02), ({"chrf": 1, "rouge_l": 1}, 0.0)])
 def test_a_dry_run_shows_the_kl_weight_that_the_rewards_get(scenes, rewards, kl_weight):
     result = capcritic.train(scenes, rewards=rewards, dry_run=True)
     assert result.kl_weight == kl_weight
     assert f"# kl_weight is not set  # default; with these rewards, RL uses {kl_weight}\n" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("settings", "credit", "kl_weight"),
+    [
+        ({}, "word", 0.02),
+        ({"rl.rewards": {"CIDEr": 1, "chrf": 1}, "rl.kl_weight": 0}, "word", 0),
+        ({"rl.xe_weight": 1}, "word", 0),
+        ({"rl.rewards": {"cider": 0, "rouge_l": 1}}, "caption", 0),
+        ({"rl.baseline": "greedy"}, "caption", 0),
+        ({"rl.gamma": 0.9}, "caption", 0),
+        ({"rl.credit": "caption"}, "caption", 0),
+    ],
+)
+def test_credit_is_by_word_where_the_rewards_and_the_other_settings_suit_it(scenes, settings, credit, kl_weight):
+    result = capcritic.train(scenes, recipe="sample", settings=settings, dry_run=True)
+    assert (result.credit, result.kl_weight) == (credit, kl_weight)
+
+
+def test_a_run_from_before_credit_was_a_setting_resumes_with_credit_by_caption_and_no_kl_penalty():
+    stored = Recipe().model_dump()
+    del stored["rl"]["credit"]
+    resumed = build_recipe(upgrade_stored_recipe(stored, resumed=True), "the test")
+    settings = with_reward_defaults(resumed.rl, BUILT_IN)
+    assert (settings.credit, settings.kl_weight) == ("caption", 0)
+
+
+@pytest.mark.parametrize("name", ["td-fc", "td-att", "sc-rank", "sc-rank-cpu"])
+def test_the_papers_recipes_sample_at_temperature_1_with_credit_by_caption(name):
+    settings = with_reward_defaults(build_recipe(read_recipe(name), name).rl, BUILT_IN)
+    assert (settings.temperature, settings.credit, settings.kl_weight) == (1, "caption", 0)
 
 
 def test_a_dry_run_with_a_chat_model_can_be_given_back_as_the_recipe(scenes, tmp_path):

@@ -193,7 +193,7 @@ def test_train_takes_the_critic_for_long_references_unless_told(scenes, judges, 
     assert step["reward"] == step["reward_critic"] and "reward_critic.coverage" in step and "kl" in step
     train(data, tmp_path / "named", *flags, "rl.rewards={cider=1}")
     assert record(tmp_path / "named")["recipe"]["rl"]["rewards"] == {"cider": 1}
-    assert "kl" not in metrics(tmp_path / "named")[0]
+    assert "reward_critic" not in metrics(tmp_path / "named")[0]
     weights = [record(tmp_path / name)["recipe"]["rl"]["coverage_weight"] for name in ("run", "named")]
     assert weights == [0.65, None]
 

@@ -5,7 +5,8 @@ from functools import partial
 import torch
 
 from capcritic.learner.data.chat_features import compute_chat_features
-from capcritic.learner.policies.decoding import Captions, draw_uniforms, join_captions
+from capcritic.learner.policies.captions import Captions, join_captions
+from capcritic.learner.policies.decoding import draw_uniforms
 from capcritic.learner.policies.large_captioner import Part, sample_in_parts
 from capcritic.learner.policies.pretrained.chat_vision import select_photos
 from capcritic.learner.policies.vocabulary import END

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from capcritic.embedder.chat_models import copy_cache, prefill
 from capcritic.learner.policies.captioner import Features, State, repeat_rows, row_count
-from capcritic.learner.policies.decoding import Captions
+from capcritic.learner.policies.captions import Captions
 from capcritic.learner.policies.large_captioner import LargeCaptioner, Part
 from capcritic.learner.policies.pretrained.chat_vision import build_model_inputs, prompt_lengths, select_photos
 from capcritic.learner.policies.pretrained.checkpointing import checkpointed_layers, replaced_forward
