@@ -12,6 +12,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
+
 import capcritic
 from capcritic.learner.settings import RlSettings
 from capcritic.learner.training.run_log import RunLog
@@ -65,10 +67,11 @@ def plot(outcomes: Mapping[Arm, list[Outcome]], path: Path) -> None:
     for arm, runs in outcomes.items():
         steps = list(runs[0].cider_by_step)
         samples = [step * SAMPLES_PER_STEP / 1000 for step in steps]
-        means = [fmean(run.cider_by_step[step] for run in runs) for step in steps]
+        curves = [list(run.cider_by_step.values()) for run in runs]
+        means = np.mean(curves, axis=0)
         (line,) = axes.plot(samples, means, label=f"credit by {arm.credit}, {arm.steps} steps")
-        for run in runs:
-            axes.plot(samples, list(run.cider_by_step.values()), ".", color=line.get_color())
+        for curve in curves:
+            axes.plot(samples, curve, ".", color=line.get_color())
 
     axes.set(xlabel="sampled captions, in thousands", ylabel="validation CIDEr, times 100")
     axes.legend(loc="lower right")

@@ -61,9 +61,9 @@ class ScoreDetails:
     span_advantages: list[list[tuple[int, int, float]]] | None = None
     """With `credit="clause"`, adjacent stretches that cover each caption, as `(start, end, advantage)`."""
     token_advantages: list[list[float]] | None = None
-    """With `credit="word"`, the weight of each token's log-probability in the objective."""
+    """The weight of each token's log-probability in the objective, if `credit="word"`."""
     candidate_advantages: list[list[list[float]]] | None = None
-    """With `credit="word"`, the weight of each candidate's probability in the objective, which needs both terms."""
+    """The weight of each candidate's probability in the objective, if `credit="word"`. Training needs both terms."""
 
 
 class Scorer:

@@ -34,9 +34,9 @@ class ScoreKeywords(TypedDict, total=False):
     baseline_ended: Iterable[Any] | None
     """False for each baseline caption that was cut off at the length limit."""
     credit: Credit | None
-    """With "word" or "clause", the details also have an advantage for each token or clause of each caption."""
+    """The kind of credit. With "word" or "clause", the details also have an advantage for each token or clause."""
     choices: Iterable[Any] | None
-    """For the credit "word", a dict for each caption with its `tokens`, `candidates` and `is_candidate`."""
+    """A dict for each caption with its `tokens`, `candidates` and `is_candidate`, which the credit "word" needs."""
 
 
 def to_python(value: Any) -> Any:

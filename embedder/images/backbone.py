@@ -32,7 +32,7 @@ CpuPrecision = Literal["float32", "int8"]
 # This value of `encoder.model` selects a small, randomly initialized ResNet.
 SCRATCH = "scratch"
 DEFAULT_ENCODER = "google/siglip2-base-patch16-224"
-# Captioners have been trained well on these encoders' int8 features. Some other networks lose much by quantization.
+# Captioners have been trained well on these encoders' int8 features. No other encoder has been tried in int8.
 ENCODERS_TRIED_IN_INT8 = frozenset({DEFAULT_ENCODER, "facebook/dinov2-small"})
 _DEFAULT_IMAGE_SIZE = 224
 

@@ -1,5 +1,6 @@
 """Credit assignment: pure functions from the rewards' answer to an advantage for each token."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
@@ -30,7 +31,7 @@ def assign_credit(
         return _assign_word_credit(answer, rollout, rows)
 
     if answer.items[0].span_advantages is not None:
-        stretches = [caption for item in answer.items for caption in item.span_advantages or ()]
+        stretches = _by_caption(item.span_advantages for item in answer.items)
         token_advantages = spread_over_tokens(stretches[rows], rollout)
     else:
         advantages = rollout.log_probs.new_tensor(caption_advantages(answer)[rows])
@@ -41,8 +42,8 @@ def assign_credit(
 def _assign_word_credit(answer: "ScoreAnswer", rollout: Rollout, rows: slice) -> Rollout:
     """Pads the answer's advantages to the shape of the rollout. A candidate that was not sent gets 0."""
     assert rollout.candidates is not None
-    of_tokens = [caption for item in answer.items for caption in item.token_advantages or ()]
-    of_candidates = [caption for item in answer.items for caption in item.candidate_advantages or ()]
+    of_tokens = _by_caption(item.token_advantages for item in answer.items)
+    of_candidates = _by_caption(item.candidate_advantages for item in answer.items)
 
     _, max_length, candidate_count = rollout.candidates.tokens.shape
     token_advantages = [_padded(advantages, max_length, 0.0) for advantages in of_tokens[rows]]
@@ -82,10 +83,15 @@ def spread_over_tokens(stretches_by_caption: list[list[tuple[int, int, float]]],
 
 def caption_advantages(answer: "ScoreAnswer") -> list[float]:
     """Returns the advantage of each caption, in the order in which the captions were sent."""
-    advantages: list[float] = []
-    for item in answer.items:
-        advantages.extend(item.advantages or ())
-    return advantages
+    return _by_caption(item.advantages for item in answer.items)
+
+
+def _by_caption(values_by_item: Iterable[list[Value] | None]) -> list[Value]:
+    """Joins one field of an answer's items into a single list, with an entry for each caption."""
+    values: list[Value] = []
+    for item_values in values_by_item:
+        values.extend(item_values or ())
+    return values
 
 
 def discount(advantages: Tensor, mask: Tensor, gamma: float, horizon: int | None = None) -> Tensor:

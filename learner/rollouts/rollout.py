@@ -41,7 +41,7 @@ class Rollout:
     advantages: Tensor | None = None
     """The advantage of each token, which is 0 for padding. It is None until the captions have been scored."""
     candidates: Candidates | None = None
-    """With credit by word, the likeliest tokens at each position. Their log-probabilities carry a gradient too."""
+    """The likeliest tokens at each position, if credit is by word. Their log-probabilities carry a gradient too."""
     reference_candidates: Candidates | None = None
     """The same tokens, with their log-probabilities under the reference model, if there is one."""
     candidate_advantages: Tensor | None = None

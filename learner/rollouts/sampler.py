@@ -53,7 +53,7 @@ class SampledBatch:
     baselines: DecodedCaptions | None
     """One more caption for each image, if the baseline is `greedy` or `sample`."""
     choices: list[TokenChoices] | None
-    """Each caption's tokens and their candidates, if credit is by word."""
+    """The tokens of each caption and their candidates, if credit is by word."""
     parts: list[RolloutPart]
 
 

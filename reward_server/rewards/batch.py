@@ -90,6 +90,10 @@ class Batch:
 
     def with_captions(self, rows: Sequence[int], captions: list[str], ended: Sequence[bool]) -> "Batch":
         """Returns a batch of other captions, of which caption i describes the image of row `rows[i]` of this batch."""
+        columns = {}
+        for name, values in self.columns.items():
+            columns[name] = [values[row] for row in rows]
+
         return replace(
             self,
             captions=captions,
@@ -98,7 +102,7 @@ class Batch:
             numbers=self.numbers[list(rows)],
             ended=np.array(ended, np.bool_),
             photos=[self.photos[row] for row in rows] if self.photos else (),
-            columns={name: [values[row] for row in rows] for name, values in self.columns.items()},
+            columns=columns,
             _derived={},
         )
 
