@@ -210,14 +210,31 @@ class Dispatcher:
         future = None
         try:
             if not isolated or self._wait_until_idle_and_healthy(member, call.deadline):
-                future = getattr(member.actor, call.method).remote(*call.arguments).future()
-                # Only an answer releases the actor, even after the caller has given up. So an actor that never
-                # answers counts as busy, and gets no more calls.
-                future.add_done_callback(lambda _: self.membership.release(member, exclusive=isolated))
+                sent = getattr(member.actor, call.method).remote(*call.arguments).future()
+                future = self._release_when_answered(sent, member, isolated)
         finally:
             if future is None:
                 self.membership.release(member, exclusive=isolated)
         return future
+
+    def _release_when_answered(self, sent: Future[Any], member: Member, isolated: bool) -> Future[Any]:
+        """Returns a future that gets the outcome of `sent`, once the actor has been released.
+
+        Only an answer releases the actor, even after the caller has given up. So an actor that never answers counts as
+        busy. The release comes first, or the caller's next call would find a healthy actor as busy as a frozen one.
+        """
+        answer: Future[Any] = Future()
+
+        def release_and_answer(_: Future[Any]) -> None:
+            self.membership.release(member, exclusive=isolated)
+            error = sent.exception()
+            if error:
+                answer.set_exception(error)
+            else:
+                answer.set_result(sent.result())
+
+        sent.add_done_callback(release_and_answer)
+        return answer
 
     def _collect_answer(self, call: _Call) -> Future[Any] | None:
         """Removes the attempts that have ended, and returns the future of a successful attempt, or None.

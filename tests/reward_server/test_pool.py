@@ -116,6 +116,19 @@ def test_a_frozen_actors_work_goes_to_another_and_it_gets_no_more(scorers, refer
             os.kill(frozen, signal.SIGCONT)
 
 
+def test_an_actor_counts_as_free_before_its_answer_is_returned(pool, monkeypatch):
+    membership = pool.dispatcher.membership
+    release = membership.release
+
+    def release_on_a_busy_machine(member, exclusive):
+        time.sleep(0.2)
+        release(member, exclusive)
+
+    monkeypatch.setattr(membership, "release", release_on_a_busy_machine)
+    in_any_actor(pool, lambda: time.sleep(0.05))
+    assert [member.calls for member in membership.ready()] == [0, 0]
+
+
 def test_a_call_that_hangs_is_an_error_at_the_deadline_and_its_actors_are_replaced(pool):
     before = {process_id(pool), process_id(pool)}
     with pytest.raises(RewardError, match=r"no answer in 1\.5 seconds"):
