@@ -60,7 +60,7 @@ class Workload(NamedTuple):
     """An estimate of what it costs to score a request."""
 
     texts: int
-    """The number of captions and references."""
+    """The number of captions and references. The prefixes of credit by word are left out, since no model reads them."""
     characters_read: int
     """About how many characters of references are read. Each caption reads all of its image's references."""
 
@@ -90,7 +90,7 @@ def check_workload(request: ScoreRequest, stored_references: Mapping[str, Sequen
             raise RequestError(f"items[{index}].image_id: over {MAX_ID_CHARACTERS:,} characters.")
         references = item.references or stored_references.get(item.image_id, ())
         captions = item.captions if item.baseline_caption is None else [*item.captions, item.baseline_caption]
-        texts += len(captions) + len(references) + continuation_counts[index]
+        texts += len(captions) + len(references)
 
         caption_characters = sum(map(len, captions))
         if caption_characters > MAX_CAPTION_CHARACTERS:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from capcritic.common.errors import RewardCodeError
+from capcritic.common.errors import RequestError, RewardCodeError
 from capcritic.reward_server.rewards.base import FloatArray, Scores, Span
 
 
@@ -27,6 +27,17 @@ def check_scores(name: str, scores: Scores, captions: Sequence[str]) -> CheckedS
     parts = check_parts(name, scores.parts, captions)
     spans = None if scores.spans is None else _check_spans(name, scores.spans, captions)
     return CheckedScores(values, parts, spans)
+
+
+def weighted_sum(scores: Mapping[str, CheckedScores], weights: Mapping[str, float], caption_count: int) -> FloatArray:
+    """Returns the weighted sum of the rewards in `scores` for each caption. Raises `RequestError` if one overflows."""
+    total = np.zeros(caption_count)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for name, reward_scores in scores.items():
+            total += weights[name] * reward_scores.values
+    if not np.isfinite(total).all():
+        raise RequestError(f"The rewards {weights} gave a number that is not finite.")
+    return total
 
 
 def check_parts(name: str, parts: Any, captions: Sequence[str]) -> dict[str, FloatArray]:

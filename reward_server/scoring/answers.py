@@ -12,12 +12,11 @@ from capcritic.common.explanations import Explanation
 from capcritic.common.messages import AnswerItem, CaptionSpans, ScoreAnswer, ScoreItem, ScoreRequest
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.rewards import calls
-from capcritic.reward_server.rewards.base import FloatArray
 from capcritic.reward_server.rewards.batch import Batch
 from capcritic.reward_server.rewards.language_check import require_supported_language
 from capcritic.reward_server.rewards.needs import column_names_in_needs
 from capcritic.reward_server.rewards.registry import canonical_name
-from capcritic.reward_server.rewards.results import CheckedScores
+from capcritic.reward_server.rewards.results import CheckedScores, weighted_sum
 from capcritic.reward_server.rewards.traits import get_traits
 from capcritic.reward_server.scoring import item_inputs
 from capcritic.reward_server.scoring.baselines import baselines_and_advantages
@@ -85,7 +84,7 @@ class _Scoring:
         batch = self._batch(items, source, completions.captions, texts, ended, sizes)
 
         scores = self._run_rewards(batch)
-        weighted = self._weighted_sum(scores)
+        weighted = weighted_sum(scores, self.request.rewards, len(texts))
         filler = completions.filler_units(batch)
         filler_costs = None if filler is None else filler_cost(filler, weighted)
         totals = (weighted if filler_costs is None else weighted - filler_costs).tolist()
@@ -178,14 +177,6 @@ class _Scoring:
             if self.timer:
                 self.timer(name, time.perf_counter() - started)
         return scores
-
-    def _weighted_sum(self, scores: Mapping[str, CheckedScores]) -> FloatArray:
-        weights = self.request.rewards
-        with np.errstate(over="ignore", invalid="ignore"):
-            weighted = np.sum([weight * scores[name].values for name, weight in weights.items()], axis=0)
-        if not np.isfinite(weighted).all():
-            raise RequestError(f"The rewards {weights} gave a number that is not finite.")
-        return weighted
 
     def _explanations(self, batch: Batch) -> list[Explanation]:
         """Returns the explanations of the first reward that gives any."""

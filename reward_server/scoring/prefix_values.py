@@ -2,11 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
-from capcritic.common.errors import RequestError
 from capcritic.reward_server.rewards import calls
 from capcritic.reward_server.rewards.batch import Batch
+from capcritic.reward_server.rewards.results import weighted_sum
 from capcritic.reward_server.rewards.traits import get_traits
 from capcritic.reward_server.scoring.prepared_set import PreparedReward
 
@@ -33,13 +31,11 @@ def continuation_values(
         ended += [token is None for _, token in continuations]
     prefix_batch = batch.with_captions(rows, texts, ended)
 
-    values = np.zeros(len(texts))
+    scores = {}
     for name, (reward, state) in rewards.items():
         if weights[name] and get_traits(reward).scores_prefixes:
-            values += weights[name] * calls.score(reward, prefix_batch, state).values
-
-    if not np.isfinite(values).all():
-        raise RequestError(f"The rewards {weights} gave a prefix a number that is not finite.")
+            scores[name] = calls.score(reward, prefix_batch, state)
+    values = weighted_sum(scores, weights, len(texts))
 
     remaining_values = iter(values.tolist())
     return {

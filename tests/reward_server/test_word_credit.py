@@ -9,6 +9,7 @@ import pytest
 
 import capcritic
 from capcritic.common.errors import CapcriticError
+from capcritic.common.messages import ScoreRequest
 from capcritic.common.token_choices import MAX_PREFIX_CHARACTERS
 from capcritic.reward_server.http import limits
 from capcritic.reward_server.rewards.traits import Traits
@@ -146,3 +147,9 @@ def test_a_service_gives_the_same_advantages_and_a_scorer_splits_what_is_over_it
     item = {"references": references[0], "captions": captions, "choices": choices}
     with pytest.raises(CapcriticError, match=f"the limit is {limits.MAX_CONTINUATIONS_PER_REQUEST:,}"):
         client.score([item], **BY_WORD)
+
+
+def test_prefixes_do_not_count_as_texts_for_models():
+    captions = ["a dog " * 20] * 2
+    item = {"references": ["a dog"], "captions": captions, "choices": [choices_for(caption) for caption in captions]}
+    assert limits.check_workload(ScoreRequest(items=[item], **BY_WORD), {}).texts == 3
