@@ -1,6 +1,9 @@
 """The losses, and the XE and RL objectives that compute their gradients for the training loop."""
 
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:  # The device check imports this package where only torch is installed.
+    from capcritic.learner.objectives.samples import TrainingSample
 
 
 class Objective(Protocol):
@@ -15,3 +18,6 @@ class Objective(Protocol):
 
     def backward(self, step: int) -> dict[str, float]:
         """Computes the gradient of update number `step`, counted from 0. Returns its metrics, including `loss`."""
+
+    def latest_samples(self) -> "list[TrainingSample]":
+        """Returns a few of the captions that the latest update sampled, if it sampled any."""

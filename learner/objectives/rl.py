@@ -2,10 +2,11 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from capcritic.common.messages import RewardBackend, ScoreAnswer
 from capcritic.learner.data.features import ImageSet
 from capcritic.learner.objectives.losses import kl_loss, log_ratios, reinforce_loss
+from capcritic.learner.objectives.samples import TrainingSample, describe_samples
 from capcritic.learner.objectives.step_metrics import StepMetrics, summarize
 from capcritic.learner.objectives.xe import ReferenceBatches
 from capcritic.learner.policies.captioner import Captioner
@@ -31,6 +33,7 @@ from capcritic.learner.training.learner_group import SINGLE_LEARNER, LearnerGrou
 class _PendingBatch:
     """A micro-batch whose captions are being scored."""
 
+    first_image_id: str
     parts: list[RolloutPart]
     answer: Future[ScoreAnswer]
 
@@ -63,6 +66,9 @@ class Reinforce:
         self.progress_metric = "reward" if settings.rl_weight else "loss"
 
         self._settings = settings
+        self._examples = images.examples
+        # Few steps are logged, so the samples are described only on request.
+        self._describe_latest_samples: Callable[[], list[TrainingSample]] = list
         self._overlap_scoring = overlap_scoring
         self._learners = learners
         self._has_rnn_layer = any(isinstance(layer, nn.RNNBase) for layer in model.modules())
@@ -106,6 +112,10 @@ class Reinforce:
         self._learners.backward_and_sync(last_term)
         return summarize(metrics_by_learner)
 
+    def latest_samples(self) -> list[TrainingSample]:
+        """Returns the latest update's captions of one image."""
+        return self._describe_latest_samples()
+
     def _backward_all_but_last(self, step: int, metrics: StepMetrics) -> Tensor:
         """Accumulates the gradients of this learner's loss terms, except for the last term, which it returns."""
         settings = self._settings
@@ -131,7 +141,8 @@ class Reinforce:
         answer = self._scorer.submit(batch.rows, sampled.captions, sampled.baselines, sampled.choices)
         if not self._overlap_scoring:
             _wait_for_answer(answer, metrics)
-        return _PendingBatch(sampled.parts, answer)
+        first_image_id = str(self._examples[batch.rows[0]].image_id)
+        return _PendingBatch(first_image_id, sampled.parts, answer)
 
     def _rl_term(self, pending: _PendingBatch, metrics: StepMetrics) -> Tensor:
         """Returns the loss of a micro-batch's last part, after accumulating the gradients of the others.
@@ -147,6 +158,9 @@ class Reinforce:
 
         def loss_of(part: RolloutPart, rollout: Rollout) -> Tensor:
             scored = assign_credit(answer, rollout, settings.gamma, self._discount_horizon, rows=part.captions)
+            if part is first_part:
+                first_scores = answer.items[0]
+                self._describe_latest_samples = partial(describe_samples, pending.first_image_id, first_scores, scored)
             return self._rollout_loss(scored, metrics)
 
         loss = loss_of(first_part, rollout)

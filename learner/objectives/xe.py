@@ -13,6 +13,7 @@ from torch import Tensor
 from capcritic.embedder.devices import autocast
 from capcritic.learner.data.features import ImageSet
 from capcritic.learner.objectives.losses import cross_entropy_loss, cross_entropy_of_part
+from capcritic.learner.objectives.samples import TrainingSample
 from capcritic.learner.policies.captioner import Captioner
 from capcritic.learner.policies.captions import Captions
 from capcritic.learner.policies.large_captioner import LargeCaptioner
@@ -44,6 +45,9 @@ class CrossEntropy:
         self.truncated_fraction = self._batches.truncated_fraction
         self.steps_per_epoch = math.ceil(len(self._batches) / settings.batch_size)
         self.total_steps = math.ceil(settings.epochs * self.steps_per_epoch)
+
+    def latest_samples(self) -> list[TrainingSample]:
+        return []
 
     def backward(self, step: int) -> dict[str, float]:
         """Computes the gradient of update number `step`, and returns its loss."""

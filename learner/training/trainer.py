@@ -23,7 +23,7 @@ from capcritic.learner.training.checkpoints import Checkpoint, CheckpointStore, 
 from capcritic.learner.training.interrupts import deferred_interrupts
 from capcritic.learner.training.learner_group import SINGLE_LEARNER, LearnerGroup
 from capcritic.learner.training.reward_hacking import reward_hacking_warning
-from capcritic.learner.training.run_log import Observer, RunLog
+from capcritic.learner.training.run_log import LogEntry, Observer, RunLog
 
 # By default a stage validates after each epoch, but no more often than this: a small data set's epoch can be one step.
 _MAX_DEFAULT_VALIDATIONS = 50
@@ -56,7 +56,7 @@ def weighted_score(scores: Mapping[str, float], weights: Mapping[str, float]) ->
 
 
 class Trainer:
-    """Runs one stage to its end. Of several learners, only rank 0 writes files or calls `on_best` and `observer`."""
+    """Runs one stage to its end. Of several learners, only rank 0 writes files or calls `on_best` and `observers`."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class Trainer:
         checkpointing: CheckpointSettings,
         seed: int,
         learners: LearnerGroup = SINGLE_LEARNER,
-        observer: Observer | None = None,
+        observers: Sequence[Observer] = (),
     ) -> None:
         self._stage = stage
         self._name = stage.objective.name
@@ -80,7 +80,7 @@ class Trainer:
         self._checkpoints = CheckpointStore(run / "checkpoints", self._name, checkpointing.keep)
         self._seconds_between_checkpoints = checkpointing.every_seconds
         self._last_checkpoint_time = time.monotonic()
-        self._log = RunLog(run, observer)
+        self._log = RunLog(run, observers)
         self._unlogged_metrics: dict[str, list[float]] = defaultdict(list)
         self._progress = Progress()
         self._best_weights: dict[str, Tensor] = {}
@@ -209,14 +209,14 @@ class Trainer:
         return True
 
     def _log_training_metrics(self) -> None:
-        """Logs the mean of each metric over the steps since the last record."""
+        """Logs the mean of each metric over the steps since the last record, and a few of the last step's samples."""
         # Not every step has every metric. One whose photos all lack captions has no reward that needs references.
         means = {name: fmean(values) for name, values in self._unlogged_metrics.items()}
         self._unlogged_metrics.clear()
-        self._log_record(means)
+        self._log_entry(LogEntry(self._name, self._progress.step, means, self._stage.objective.latest_samples()))
 
-    def _log_record(self, metrics: dict[str, float]) -> None:
-        self._learners.run_on_rank_zero(lambda: self._log.write(self._name, self._progress.step, metrics))
+    def _log_entry(self, entry: LogEntry) -> None:
+        self._learners.run_on_rank_zero(lambda: self._log.write(entry))
 
     def _validate(self) -> None:
         """Scores the current weights on the validation split, and keeps them if they are the best so far."""
@@ -229,7 +229,7 @@ class Trainer:
 
         record = {f"val_{name}": value for name, value in scores.items()}
         record["validation_seconds"] = time.perf_counter() - started
-        self._log_record(record)
+        self._log_entry(LogEntry(self._name, self._progress.step, record))
 
         score = weighted_score(scores, self._stage.selection_weights)
         is_best = self._progress.best_score is None or score > self._progress.best_score

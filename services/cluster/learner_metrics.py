@@ -2,6 +2,8 @@
 
 from ray.util.metrics import Gauge
 
+from capcritic.learner.training.run_log import LogEntry
+
 _METRIC_DESCRIPTIONS = {
     "step": "The number of updates done.",
     "step_seconds": "The duration of one update, in seconds.",
@@ -23,9 +25,9 @@ class LearnerMetrics:
         }
         self._latest_values: dict[str, float] = {}
 
-    def __call__(self, stage: str, step: int, metrics: dict[str, float]) -> None:
-        self._latest_values.update(metrics)
-        self._latest_values["step"] = step
+    def __call__(self, entry: LogEntry) -> None:
+        self._latest_values.update(entry.metrics)
+        self._latest_values["step"] = entry.step
 
         # Every gauge is set at every step. Otherwise a gauge that rarely changes would drop out of Prometheus in
         # between.

@@ -81,13 +81,13 @@ class BackendPlan:
             for model in remote_models(reward):
                 say(f"The judge of {name} so far: {self.pools.usage(model).describe()}.")
 
-    def observer(self, run: str) -> Observer | None:
-        """Returns the callback that exports the learner's metrics to Prometheus, or None without a cluster."""
+    def observers(self, run: str) -> list[Observer]:
+        """Returns the callback that exports the learner's metrics to Prometheus, if there is a cluster."""
         if self.cluster is None:
-            return None
+            return []
         from capcritic.services.cluster.learner_metrics import LearnerMetrics
 
-        return LearnerMetrics(run)
+        return [LearnerMetrics(run)]
 
 
 def parse_backend_name(name: str) -> str:

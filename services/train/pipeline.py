@@ -59,7 +59,7 @@ class Pipeline:
     _plan: BackendPlan
     _rewards: RewardBackend
     _publisher: Publisher
-    _observer: Observer | None
+    _observers: list[Observer]
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class Pipeline:
         """Runs what remains of the run. A run that `starts_from_trained_model`, with `--from`, needs no XE."""
         self._plan = plan
         self._announce_model()
-        self._observer = plan.observer(self._run.path.absolute().name)
+        self._observers = plan.observers(self._run.path.absolute().name)
 
         has_xe = not starts_from_trained_model and self._recipe.xe.epochs > 0
         xe_is_pending = has_xe and "xe" not in self._run.record.stages
@@ -356,7 +356,7 @@ class Pipeline:
             self._recipe.checkpoint,
             seed=self._recipe.seed,
             learners=self._learners,
-            observer=self._observer,
+            observers=self._observers,
         )
         with retain_freed_memory(self._model.captioner.device):
             progress = trainer.run()

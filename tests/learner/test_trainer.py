@@ -22,6 +22,7 @@ class Descent:
     """Pushes one weight down by the learning rate at each step. `events` are run at the steps that key them."""
 
     progress_metric, total_steps, steps_per_epoch = "loss", 10, 2
+    latest_samples = list
 
     def __init__(self, run, events=(), scores=(1, 2, 3, 4, 5), every_seconds=0, name="xe", **settings):
         self.name = name
