@@ -18,7 +18,13 @@ class Constants(NamedTuple):
     """The judge's log-odds are divided by this. Its own probabilities are too near 0 and 1 to rank claims by."""
     match_temperature: float = 4.0
     """The matcher's logit is divided by this, for the same reason."""
-    full_claim_words: int = 6
+    even_match_logit: float = -10.0
+    """The matcher's logit at which a claim earns as much for being true as it costs for being false.
+
+    The matcher was trained on whole captions, so it gives a true detail of the background about this logit. With 0
+    here, such a detail would earn next to nothing, and a policy would do best to stop after its first sentence.
+    """
+    full_claim_words: int = 3
     """A claim with this many new, specific words earns in full."""
     filler_cost: float = 0.05
     """The cost of a clause that says nothing new, so that leaving it out is always better."""
@@ -26,8 +32,11 @@ class Constants(NamedTuple):
     """A claim whose embedding is this near to an earlier claim's repeats that claim in other words."""
     distinct_cosine: float = 0.85
     """A claim whose embedding is no nearer than this to any earlier claim's is wholly new."""
-    filler_cosine: float = 0.87
-    """A claim whose embedding is this near to one of `FILLER_EXAMPLES` is filler, whatever its words."""
+    filler_cosine: float = 0.895
+    """A claim whose embedding is this near to one of `FILLER_EXAMPLES` is filler, whatever its words.
+
+    Plain details such as "in the background, there are trees" come as near as 0.89.
+    """
 
 
 CONSTANTS = Constants()
@@ -83,7 +92,8 @@ def claim_credit(claim: Claim, evidence: Evidence) -> float:
     log_odds = _log_odds(evidence.support) - _log_odds(CONSTANTS.min_support)
     verdict = math.tanh(log_odds / CONSTANTS.verdict_temperature)
     if evidence.match_logit is not None:
-        match = 1 / (1 + math.exp(-evidence.match_logit / CONSTANTS.match_temperature))
+        match_log_odds = (evidence.match_logit - CONSTANTS.even_match_logit) / CONSTANTS.match_temperature
+        match = 1 / (1 + math.exp(-match_log_odds))
         verdict *= match if verdict > 0 else 1 - match
 
     claim_novelty = novelty(claim, evidence)
