@@ -4,7 +4,7 @@ import math
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import regex
@@ -103,12 +103,18 @@ def count_repetitions(caption: Sequence[Sentence], references: Sequence[Sequence
 
 
 def _count_repeated_words(sentences: Sequence[Sentence]) -> Counter[str]:
-    """Counts how often each word ends an n-gram that is a repetition, according to `_REPETITION_WINDOWS`."""
-    words: list[str] = []
-    for sentence in sentences:
-        words.extend(sentence.words)
+    words = _all_words(sentences)
+    return Counter(words[position] for position in repeated_word_positions(sentences))
 
-    repeated_words: Counter[str] = Counter()
+
+def _all_words(sentences: Sequence[Sentence]) -> list[str]:
+    return list(chain.from_iterable(sentence.words for sentence in sentences))
+
+
+def repeated_word_positions(sentences: Sequence[Sentence]) -> list[int]:
+    """Returns the positions of the words that end an n-gram that is a repetition, by `_REPETITION_WINDOWS`."""
+    words = _all_words(sentences)
+    positions = []
     last_end_by_ngram: dict[tuple[str, ...], int] = {}
     for end in range(1, len(words) + 1):
         is_repetition = False
@@ -122,8 +128,8 @@ def _count_repeated_words(sentences: Sequence[Sentence]) -> Counter[str]:
             last_end_by_ngram[ngram] = end
 
         if is_repetition:
-            repeated_words[words[end - 1]] += 1
-    return repeated_words
+            positions.append(end - 1)
+    return positions
 
 
 def _split_at_punctuation(text: str) -> Iterator[list[Span]]:

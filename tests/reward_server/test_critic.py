@@ -98,6 +98,30 @@ def test_the_end_of_a_long_text_counts(scorer):
     assert light.score([wrong], references=[[right]])[0] < 1 - 1e-4
 
 
+def sentence_credits(scorer, captions, name, **options):
+    keywords = {"references": [REFERENCES] * len(captions), "baseline": "leave-one-out", "credit": "clause"}
+    details = scorer.details(captions, **keywords, **options)
+    credits = [[credit for _, _, credit in spans.by_reward[name]] for spans in details.spans]
+    return credits, details.components[name]
+
+
+def test_a_true_sentence_is_paid_beside_a_false_one_and_a_repeat_costs(scorer):
+    caption = "Two children wear red coats. A truck is parked by a lake. They put a hat on a snowman."
+    (credits, repeated), _ = sentence_credits(scorer, [caption, f"{GOOD} {GOOD}"], "critic")
+    assert [credit > 0 for credit in credits] == [True, False, True]
+    assert [credit > 0 for credit in repeated] == [True, False]
+
+
+@pytest.mark.parametrize("name", ["critic", "soft_match", "entailment"])
+def test_the_credits_of_the_sentences_add_up_to_the_score(scorer, name):
+    rng = random.Random(0)
+    sentences = [*REFERENCES, GOOD, "A dog barks.", "Snow snow snow."]
+    captions = [" ".join(rng.choices(sentences, k=count)) for count in (0, 1, 3, 15)]
+    credits, scores = sentence_credits(scorer, captions, name, ended=[True, False, True, False])
+    assert [len(row) for row in credits] == [0, 1, 3, 15]
+    assert [sum(row) for row in credits] == pytest.approx(scores, abs=1e-6)
+
+
 def test_an_explanation_names_what_is_invented_and_what_is_left_out(scorer):
     reference = "A brown horse stands in a field. A red tractor is parked by the barn. The sky is cloudy."
     caption = "A brown horse stands in a field with a giraffe. The sky is clear."

@@ -196,3 +196,11 @@ def test_the_default_models_tell_a_true_claim_from_a_false_one_and_from_a_paraph
         [honest + text for text in additions], images=[photo] * 4
     )
     assert with_falsehood < with_paraphrase < plain < with_truth
+
+
+def test_a_true_detail_of_the_background_earns_about_what_a_false_one_costs():
+    # These are the real models' figures for such a claim. If it earned much less, RL would learn to say one sentence.
+    (claim,) = split_into_claims("In the background, there are tall trees and greenery.")
+    earned = claim_credit(claim, Evidence(support=0.95, match_logit=-10, filler_cosine=0.88))
+    cost = -claim_credit(claim, Evidence(support=0.02, match_logit=-10, filler_cosine=0.88))
+    assert earned == pytest.approx(cost, rel=0.1)

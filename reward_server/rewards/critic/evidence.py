@@ -24,7 +24,7 @@ from capcritic.reward_server.rewards.critic.matching import (
 )
 from capcritic.reward_server.rewards.critic.premises import PremiseSelector
 
-_NLI_LABELS = 3
+NLI_LABELS = 3
 # The classifier is overconfident, and probabilities of 0 or 1 would leave no way to rank two wrong captions.
 _NLI_TEMPERATURE = 2
 # A similarity of this much counts as full support. Even the same word is seldom more similar to itself in another
@@ -44,6 +44,7 @@ class Evidence:
     match: Match
     nli_probabilities: Floats | None
     """The probabilities of entailment, neutral and contradiction for each sentence, or None without a classifier."""
+    is_cut_off: bool
 
 
 class Amounts(NamedTuple):
@@ -104,7 +105,7 @@ def gather_evidence(
         caption = Passage.build(sentences, embeddings)
         is_cut_off = batch.end_token and not batch.ended[row]
         match = match_caption(caption, embedded_references[image], is_cut_off)
-        evidence.append(Evidence(caption, embedded_references[image], match, probabilities))
+        evidence.append(Evidence(caption, embedded_references[image], match, probabilities, is_cut_off))
     return evidence
 
 
@@ -146,7 +147,7 @@ def _classify_sentences(
     for image, sentences in zip(images, captions, strict=True):
         pairs += [selectors[image].build_pair(sentence) for sentence in sentences]
 
-    logits = models.encode(classifier, pairs).reshape(-1, _NLI_LABELS).astype(np.float64)
+    logits = models.encode(classifier, pairs).reshape(-1, NLI_LABELS).astype(np.float64)
     exponentials = np.exp((logits - logits.max(axis=1, keepdims=True)) / _NLI_TEMPERATURE)
     probabilities = exponentials / exponentials.sum(axis=1, keepdims=True)
 
@@ -162,16 +163,16 @@ def compute_amounts(evidence: Evidence | None) -> list[float]:
     references = evidence.references
     match = evidence.match
 
-    nli_amounts = np.zeros(_NLI_LABELS)
+    nli_amounts = np.zeros(NLI_LABELS)
     if evidence.nli_probabilities is not None:
         nli_amounts = caption.sentence_weights @ evidence.nli_probabilities / references.mean_weight
 
     words_covered = float(match.word_coverage @ references.word_shares)
     phrases_covered = float(match.bigram_coverage @ references.bigram_shares)
     meaning_covered = float(match.sentence_coverage @ references.sentence_shares)
-    words_unsupported = float(_shortfall(match.word_support) @ caption.word_weights / references.mean_weight)
-    phrases_unsupported = _shortfall(match.bigram_support).sum() / references.mean_bigrams
-    sentences_unsupported = _shortfall(match.sentence_support).sum() / references.mean_sentences
+    words_unsupported = float(shortfall(match.word_support) @ caption.word_weights / references.mean_weight)
+    phrases_unsupported = shortfall(match.bigram_support).sum() / references.mean_bigrams
+    sentences_unsupported = shortfall(match.sentence_support).sum() / references.mean_sentences
     repeated = match.repeats / references.mean_bigrams
     return [
         words_covered,
@@ -187,6 +188,6 @@ def compute_amounts(evidence: Evidence | None) -> list[float]:
     ]
 
 
-def _shortfall(support: Floats) -> Floats:
+def shortfall(support: Floats) -> Floats:
     """Returns how far each similarity falls short of full support, from 0 to 1."""
     return np.maximum(1 - support / _FULL_SUPPORT_SIMILARITY, 0)

@@ -182,7 +182,7 @@ class _Support(NamedTuple):
     """The best match of each bigram's second token on its own."""
 
 
-class _Coverage(NamedTuple):
+class Coverage(NamedTuple):
     """The best matches of all the references, or of a batch of them."""
 
     words: NDArray[Any]
@@ -203,7 +203,7 @@ def match_caption(caption: Passage, references: References, is_cut_off: bool) ->
     If the caption was cut off, its last bigram, which marks the end of the text, matches nothing.
     """
     earlier_uses = _count_earlier_uses(caption.tokens)
-    chunks = list(_split_into_chunks(caption))
+    chunks = list(_split_into_chunks(caption, _SENTENCES_PER_CHUNK))
 
     batch_supports = []
     batch_coverages = []
@@ -213,7 +213,7 @@ def match_caption(caption: Passage, references: References, is_cut_off: bool) ->
         batch_supports.append(_merge_fields(chunk_supports, np.concatenate))
         batch_coverages.append(_merge_fields(chunk_coverages, np.maximum.reduce))
     support = _Support(*_merge_fields(batch_supports, np.maximum.reduce))
-    coverage = _Coverage(*_merge_fields(batch_coverages, np.concatenate))
+    coverage = Coverage(*_merge_fields(batch_coverages, np.concatenate))
 
     forward_total = support.forward_bigrams.sum()
     backward_total = support.backward_bigrams.sum()
@@ -231,6 +231,16 @@ def match_caption(caption: Passage, references: References, is_cut_off: bool) ->
     )
 
 
+def coverage_by_sentence(caption: Passage, references: References, is_cut_off: bool) -> Coverage:
+    """Returns what each of the caption's sentences covers by itself. Each field has a row for each sentence."""
+    earlier_uses = _count_earlier_uses(caption.tokens)
+    by_sentence = []
+    for sentence in _split_into_chunks(caption, sentences_per_chunk=1):
+        by_batch = [_match_chunk(caption, sentence, earlier_uses, batch, is_cut_off)[1] for batch in references.batches]
+        by_sentence.append(_merge_fields(by_batch, np.concatenate))
+    return Coverage(*(np.stack(rows) for rows in zip(*by_sentence, strict=True)))
+
+
 def _merge_fields(results: Sequence[Sequence[NDArray[Any]]], merge: Callable[[Any], Any]) -> list[Floats]:
     """Merges several results field by field, and converts each field to float64."""
     if len(results) == 1:
@@ -238,16 +248,16 @@ def _merge_fields(results: Sequence[Sequence[NDArray[Any]]], merge: Callable[[An
     return [merge(arrays).astype(float) for arrays in zip(*results, strict=True)]
 
 
-def _split_into_chunks(caption: Passage) -> Iterator[_Chunk]:
+def _split_into_chunks(caption: Passage, sentences_per_chunk: int) -> Iterator[_Chunk]:
     boundaries = np.flatnonzero(~caption.is_word)
-    for start in range(0, len(caption.sentences), _SENTENCES_PER_CHUNK):
-        stop = min(start + _SENTENCES_PER_CHUNK, len(caption.sentences))
+    for start in range(0, len(caption.sentences), sentences_per_chunk):
+        stop = min(start + sentences_per_chunk, len(caption.sentences))
         yield _Chunk(sentences=slice(start, stop), tokens=slice(boundaries[start], boundaries[stop] + 1))
 
 
 def _match_chunk(
     caption: Passage, chunk: _Chunk, earlier_uses: NDArray[np.int64], references: _ReferenceBatch, is_cut_off: bool
-) -> tuple[_Support, _Coverage]:
+) -> tuple[_Support, Coverage]:
     """Matches one chunk of a caption to one batch of references."""
     check_deadline()
     is_word = caption.is_word[chunk.tokens]
@@ -279,7 +289,7 @@ def _match_chunk(
         first_tokens=best_token_cosines[:-1],
         second_tokens=best_token_cosines[1:],
     )
-    coverage = _Coverage(
+    coverage = Coverage(
         words=word_matches.max(axis=0)[references.word_mask],
         bigrams=bigram_matches.max(axis=0)[references.bigram_mask],
         sentences=sentence_matches.max(axis=0)[references.sentence_mask],

@@ -11,8 +11,9 @@ from capcritic.common.sentences import split_sentences
 from capcritic.common.settings import Settings as BaseSettings
 from capcritic.embedder.judges import InferenceModel, WordModel
 from capcritic.embedder.serving.models import Model, Precision
-from capcritic.reward_server.rewards.base import FloatArray, Reward, Scores, combine_fingerprints
+from capcritic.reward_server.rewards.base import FloatArray, Reward, Scores, Span, combine_fingerprints
 from capcritic.reward_server.rewards.batch import Batch
+from capcritic.reward_server.rewards.critic.credit import sentence_credits
 from capcritic.reward_server.rewards.critic.evidence import Amounts, Evidence, compute_amounts, gather_evidence
 from capcritic.reward_server.rewards.critic.explaining import explain_caption
 from capcritic.reward_server.rewards.critic.formula import EVEN_COVERAGE_WEIGHT, Constants, Judgment, entailment_support
@@ -72,9 +73,22 @@ class SoftMatch(Reward):
         if coverage_weight is None:
             coverage_weight = EVEN_COVERAGE_WEIGHT
 
-        amounts = self.amounts(batch)
+        spans = None
+        if getattr(batch.request, "credit", None) == "clause":
+            amounts, spans = self._amounts_and_spans(batch, coverage_weight)
+        else:
+            amounts = self.amounts(batch)
         judgment = Judgment.from_amounts(amounts, self._constants)
-        return Scores(judgment.score(coverage_weight), parts=self._parts(amounts, judgment))
+        return Scores(judgment.score(coverage_weight), self._parts(amounts, judgment), spans)
+
+    def _amounts_and_spans(self, batch: Batch, coverage_weight: float) -> tuple[Amounts, list[list[Span]]]:
+        """Returns the formula's inputs and each sentence's credit, which takes a second pass of matching."""
+        rows = []
+        spans = []
+        for evidence in _gather_batch_evidence(batch, self._encoder, self._classifier):
+            rows.append(compute_amounts(evidence))
+            spans.append(sentence_credits(evidence, self._constants, coverage_weight))
+        return _stack_amounts(rows), spans
 
     def _parts(self, amounts: Amounts, judgment: Judgment) -> dict[str, FloatArray]:
         return {"faithfulness": judgment.faithfulness, "coverage": judgment.coverage}
@@ -145,7 +159,11 @@ def _gather_batch_evidence(
 
 
 def _compute_batch_amounts(batch: Batch, encoder: WordModel, classifier: InferenceModel | None) -> Amounts:
-    """Returns an `Amounts` in which each field is an array, with one number for each caption."""
     rows = [compute_amounts(evidence) for evidence in _gather_batch_evidence(batch, encoder, classifier)]
+    return _stack_amounts(rows)
+
+
+def _stack_amounts(rows: list[list[float]]) -> Amounts:
+    """Returns an `Amounts` in which each field is an array, with one number for each caption."""
     columns = np.reshape(rows, (-1, len(Amounts._fields))).T
     return Amounts(*columns)
