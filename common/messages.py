@@ -20,6 +20,7 @@ from capcritic.common.readers.lines import MAX_CAPTION_CHARACTERS, MAX_CAPTIONS_
 from capcritic.common.token_choices import TokenChoices
 
 SET_NAME_PATTERN = r"^[0-9a-f]{32}$"
+MAX_LABEL_CHARACTERS = 200
 # pydantic can only list all of its errors at once, which takes too much time and memory above this many errors.
 _MAX_ERRORS_LISTED = 200_000
 
@@ -86,7 +87,8 @@ def _parse_image_id(value: Any) -> Any:
 
 ExtractField = Annotated[Extract, pydantic.AfterValidator(_validate_extract)]
 Name = Annotated[str, Field(max_length=100)]
-SetName = Annotated[str, Field(pattern=SET_NAME_PATTERN)]
+NameOrLabel = Annotated[str, Field(min_length=1, max_length=MAX_LABEL_CHARACTERS)]
+"""A reference set's name, which is its hash, or on a service, the label that it was given."""
 
 _Reference = Annotated[str, Field(max_length=MAX_CAPTION_CHARACTERS)]
 _UnparsedReferences = Annotated[list[_Reference | None], Field(min_length=1)] | str
@@ -159,7 +161,7 @@ class ScoreRequest(Message):
 
     items: list[ScoreItem]
     """The images, each with its captions."""
-    reference_set: SetName | None = None
+    reference_set: NameOrLabel | None = None
     """The name of the reference set to score against. By default, it is the set that the server was started with."""
     rewards: dict[str, float] = Field(default={"cider": 1.0}, min_length=1)
     """The weight of each reward, by name. If the references are long, a service's default is `critic` instead."""

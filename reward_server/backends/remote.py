@@ -1,5 +1,6 @@
 """The back end that sends requests to a reward service over HTTP."""
 
+import re
 from collections.abc import Collection
 from concurrent.futures import Future
 from contextlib import suppress
@@ -9,7 +10,7 @@ from typing import Any
 
 from capcritic.common.batching import batches_by_weight, run_in_daemon_thread
 from capcritic.common.errors import RequestError
-from capcritic.common.messages import ScoreAnswer, ScoreItem, ScoreRequest
+from capcritic.common.messages import SET_NAME_PATTERN, ScoreAnswer, ScoreItem, ScoreRequest
 from capcritic.common.readers.documents import table_from_pairs
 from capcritic.reward_server.backends.shared import merge_answers
 from capcritic.reward_server.http import limits
@@ -49,6 +50,8 @@ class RemoteRewards:
         self._local_sets: dict[str, CaptionSet] = {}
         # A set without references is never sent, so the service does not know these names.
         self._photo_only_sets: set[str] = set()
+        # A label may move to another set in the middle of a run, so it is pinned to the set that it first stood for.
+        self._pinned_names: dict[str, str] = {}
 
     @property
     def info(self) -> ServiceInfo:
@@ -85,7 +88,7 @@ class RemoteRewards:
 
         fingerprints = [info.fingerprints.get(canonical_name(name), "") for name in request.rewards]
         pinned_fields = {
-            "reference_set": request.reference_set or info.reference_set,
+            "reference_set": self._pinned_name(request.reference_set) or info.reference_set,
             "scorer_version": info.scorer_version,
             "encoder": combine_fingerprints(fingerprints) or None,
         }
@@ -99,6 +102,13 @@ class RemoteRewards:
             part = request.model_copy(update={"items": items, **pinned_fields})
             answers.append(self._client.answer(part))
         return merge_answers(answers)
+
+    def _pinned_name(self, name_or_label: str | None) -> str | None:
+        if name_or_label is None or re.fullmatch(SET_NAME_PATTERN, name_or_label):
+            return name_or_label
+        if name_or_label not in self._pinned_names:
+            self._pinned_names[name_or_label] = self._client.get_set(name_or_label).reference_set
+        return self._pinned_names[name_or_label]
 
     def submit(self, request: ScoreRequest) -> Future[ScoreAnswer]:
         """Starts scoring a request in another thread, and returns a future for its answer."""

@@ -18,7 +18,7 @@ from pydantic import BaseModel
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from capcritic.common.errors import RequestError
-from capcritic.common.messages import SET_NAME_PATTERN, ScoreAnswer, ScoreRequest
+from capcritic.common.messages import MAX_LABEL_CHARACTERS, ScoreAnswer, ScoreRequest
 from capcritic.reward_server.http import bodies, openapi
 from capcritic.reward_server.http.access import DOCS_FILES_PATH, Access
 from capcritic.reward_server.http.bodies import SETS_PATH, LimitedRequest, parse_body
@@ -29,7 +29,7 @@ from capcritic.reward_server.http.reward_service import RewardService
 from capcritic.reward_server.rewards.base import needed_columns
 from capcritic.reward_server.sets.summary import DamagedSet, SetSummary
 
-_SetNameInPath = Annotated[str, Path(pattern=SET_NAME_PATTERN)]
+_SetNameInPath = Annotated[str, Path(min_length=1, max_length=MAX_LABEL_CHARACTERS)]
 _Handler = Callable[[Request], Awaitable[Response]]
 
 
@@ -161,15 +161,15 @@ def _add_set_routes(app: FastAPI, service: RewardService) -> None:
             damaged=[summary for summary in summaries if isinstance(summary, DamagedSet)],
         )
 
-    @app.get(SETS_PATH + "/{name}", tags=tags)
+    @app.get(SETS_PATH + "/{name:path}", tags=tags)
     async def get_set(name: _SetNameInPath) -> SetSummary:
-        """Returns the summary of one reference set."""
-        return await service.catalog.summary(name)
+        """Returns the summary of one reference set, which is given by its name or its label."""
+        return await service.catalog.summary(await service.catalog.resolve(name))
 
-    @app.delete(SETS_PATH + "/{name}", status_code=204, tags=tags)
+    @app.delete(SETS_PATH + "/{name:path}", status_code=204, tags=tags)
     async def delete_set(name: _SetNameInPath) -> None:
         """Deletes a reference set, unless it is the server's default set or another set names it in `ranked_as`."""
-        await service.catalog.delete(name)
+        await service.catalog.delete(await service.catalog.resolve(name))
 
 
 def _add_status_routes(app: FastAPI, service: RewardService, metrics: Metrics) -> None:

@@ -4,7 +4,6 @@ The models' docstrings are the descriptions in the OpenAPI document, so they are
 """
 
 import codecs
-import re
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
@@ -12,9 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from capcritic.common import messages
 from capcritic.common.completions import MAX_COMPLETION_CHARACTERS
 from capcritic.common.completions.setting import Extract
-from capcritic.common.errors import RequestError
 from capcritic.common.message_base import Message
-from capcritic.common.messages import Body, Name, References, ScoreItem, ScoreRequest, SetName
+from capcritic.common.messages import Body, Name, NameOrLabel, References, ScoreItem, ScoreRequest
 from capcritic.common.readers.options import ReadOptions
 from capcritic.reward_server.http import limits
 from capcritic.reward_server.http.limits import MAX_IMAGES_PER_SET, HttpError
@@ -48,12 +46,6 @@ def parse_body(model: type[Body], body: bytes) -> Body:
         return model.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
     except ValidationError as error:
         raise messages.to_request_error(error) from None
-
-
-def require_set_name(name: str) -> None:
-    """Raises `RequestError` unless `name` has the form of a reference set's name."""
-    if not re.fullmatch(messages.SET_NAME_PATTERN, name):
-        raise RequestError(f"{name!r:.80} is not a reference set's name, which is 32 hexadecimal digits.")
 
 
 class _OpenMessage(BaseModel):
@@ -99,7 +91,7 @@ class NewSet(_RequestWithReferences, SetTables):
     """The reference captions of each image, by image id. A set that has `images` may leave them out."""
     images: Annotated[dict[_ImageId, messages.EncodedPhoto], Field(max_length=MAX_IMAGES_PER_SET)] | None = None
     """The photos' files in base64, by image id, for rewards that look at the photo."""
-    label: Annotated[str, Field(max_length=200)] | None = None
+    label: Annotated[str, Field(max_length=messages.MAX_LABEL_CHARACTERS)] | None = None
     """Any text that helps you recognise the set. To change it, create the set again: the set's name stays the same."""
     tokenizer: Name | None = None
     """The set's tokenizer: `ptb`, `unicode`, `whitespace` or `simple`.
@@ -112,7 +104,7 @@ class NewSet(_RequestWithReferences, SetTables):
 
     A vector is a list of numbers, or those numbers as little-endian float32 in base64.
     """
-    ranked_as: SetName | None = None
+    ranked_as: NameOrLabel | None = None
     """The name of another set, whose embedding space and bank the `hinge` reward uses for this set too.
 
     For example, a validation set names its training set here.
@@ -142,7 +134,7 @@ class EvaluateRequest(_RequestWithReferences):
     """The system's caption for each image, by image id."""
     references: Annotated[dict[_ImageId, References], Field(min_length=1, max_length=MAX_IMAGES_PER_SET)] | None = None
     """The reference captions of each image, by image id. The default is the references of `reference_set`."""
-    reference_set: SetName | None = None
+    reference_set: NameOrLabel | None = None
     """The name of a stored reference set. The default is the set that the server was started with."""
     frozen_idf: bool = False
     """Whether CIDEr's document frequencies come from all of `reference_set`, instead of from the scored images only."""
@@ -170,6 +162,8 @@ class EvaluateAnswer(_OpenMessage):
     """A description of the input, as the server understood it."""
     per_image: dict[str, dict[str, float]] | None = None
     """The scores by image id and then by metric. They are present if the request set `per_image`."""
+    reference_set: str | None = None
+    """The name of the stored set that was used, if any was."""
 
 
 class OpenRlhfRequest(_OpenMessage):

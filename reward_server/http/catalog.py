@@ -5,6 +5,8 @@ The store holds every set, and an LRU cache holds the sets that are in use, read
 
 import asyncio
 import math
+import re
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
@@ -15,8 +17,8 @@ from typing import Any, Protocol
 
 from capcritic.common.completions.setting import Extract
 from capcritic.common.deadline import Deadline
-from capcritic.common.errors import CapcriticError, DataError, StorageError
-from capcritic.common.messages import ScoreAnswer, ScoreRequest
+from capcritic.common.errors import CapcriticError, DataError, StorageError, format_name_list
+from capcritic.common.messages import SET_NAME_PATTERN, ScoreAnswer, ScoreRequest
 from capcritic.common.photos import Photo
 from capcritic.embedder.serving.models import Models
 from capcritic.reward_server.http import limits
@@ -121,6 +123,8 @@ class Catalog:
         # The least recently used entry is first.
         self._cache: OrderedDict[_CacheKey, LoadedSet] = OrderedDict()
         self._loading_tasks: dict[_CacheKey, asyncio.Task[LoadedSet]] = {}
+        self._names_by_label: dict[str, list[str]] = {}
+        self._labels_expire_at = 0.0
         self.default: SetSummary | None = None
         """The summary of the set for requests that name none, if the server has one."""
 
@@ -131,10 +135,39 @@ class Catalog:
             _require_compatible(data, ranked_as.data)
 
         summary, loaded = await self._queues.uploads.run(lambda: self._build_and_store(data, label, as_default))
+        self._names_by_label = {}
         if as_default:
             self.default = summary
         self._add_to_cache((summary.reference_set, frozenset()), loaded)
         return summary
+
+    async def resolve(self, name_or_label: str) -> str:
+        """Returns a set's name. Raises a 404 error if no set has the label, or a 409 error if several have it."""
+        if re.fullmatch(SET_NAME_PATTERN, name_or_label):
+            return name_or_label
+
+        label = name_or_label
+        if label not in self._names_by_label:
+            await self._read_labels()
+        elif time.monotonic() > self._labels_expire_at:
+            with suppress(CapcriticError):  # A label that is known goes on working while the store is down.
+                await self._read_labels()
+
+        names = self._names_by_label.get(label, [])
+        if not names:
+            raise _not_found_error(f"with the name or label {label!r:.80}")
+        if len(names) > 1:
+            raise HttpError(409, f"Several sets have the label {label!r:.80}. Name one: {format_name_list(names)}.")
+        return names[0]
+
+    async def _read_labels(self) -> None:
+        # This comes first, so that the requests that arrive meanwhile do not each read the store too.
+        self._labels_expire_at = time.monotonic() + _STORE_POLL_SECONDS
+        names_by_label: dict[str, list[str]] = {}
+        for summary in _undamaged(await self.summaries()):
+            if summary.label:
+                names_by_label.setdefault(summary.label, []).append(summary.reference_set)
+        self._names_by_label = names_by_label
 
     async def get(self, name: str, slow_rewards: frozenset[str] = frozenset()) -> LoadedSet:
         """Returns a set that is prepared for the quick rewards and for `slow_rewards`, loading it on a cache miss."""
@@ -174,6 +207,7 @@ class Catalog:
                 raise HttpError(409, f"Reference set {other.reference_set} is ranked as {name}. Delete that one first.")
 
         await self._queues.store_calls.run(lambda: self._store.delete(name))
+        self._names_by_label = {}
         self._evict({name})
 
     def check_store(self) -> None:

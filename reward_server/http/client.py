@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
+from urllib.parse import quote
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,7 +19,7 @@ from capcritic.common.readers import CaptionData, read_references
 from capcritic.common.readers.options import ReadOptions
 from capcritic.common.readers.rows import Row
 from capcritic.reward_server.http import bodies, limits
-from capcritic.reward_server.http.bodies import SETS_PATH, EvaluateAnswer, ServiceInfo, require_set_name
+from capcritic.reward_server.http.bodies import SETS_PATH, EvaluateAnswer, ServiceInfo
 from capcritic.reward_server.http.transport import Transport
 from capcritic.reward_server.rewards.registry import SetTables
 from capcritic.reward_server.rewards.user_rewards import is_user_reward
@@ -163,14 +164,12 @@ class RewardClient:
 
     def get_set(self, name: str) -> SetSummary:
         """Returns the summary of one reference set. Raises `RequestError` if there is no such set."""
-        require_set_name(name)
-        content = self._transport.call("GET", f"{SETS_PATH}/{name}", self._api_key)
+        content = self._transport.call("GET", _path_of_set(name), self._api_key)
         return self._parse_answer(SetSummary, content)
 
     def delete_set(self, name: str) -> None:
         """Deletes a reference set. Raises `RequestError` if there is no such set, or if the server still needs it."""
-        require_set_name(name)
-        self._transport.call("DELETE", f"{SETS_PATH}/{name}", self._admin_key)
+        self._transport.call("DELETE", _path_of_set(name), self._admin_key)
 
     def evaluate(
         self,
@@ -260,3 +259,11 @@ def _encode_vectors(vectors: Mapping[Any, ArrayLike]) -> dict[str, str]:
             raise RequestError(f"image_vectors.{image_id} has shape {array.shape}. Give one flat vector an image.")
         encoded[str(image_id)] = base64.b64encode(array.tobytes()).decode()
     return encoded
+
+
+def _path_of_set(name_or_label: str) -> str:
+    if not name_or_label:
+        raise RequestError("A reference set's name or label cannot be empty.")
+    # Dots are escaped too, or a label such as ".." would name another route.
+    escaped = quote(name_or_label, safe="").replace(".", "%2E")
+    return f"{SETS_PATH}/{escaped}"

@@ -13,7 +13,7 @@ from starlette.datastructures import QueryParams
 from capcritic.common.completions.setting import Extract, is_pattern
 from capcritic.common.errors import RequestError
 from capcritic.common.message_base import Message
-from capcritic.common.messages import ExtractField, Name, ScoreAnswer, ScoreRequest, SetName, build_message
+from capcritic.common.messages import ExtractField, Name, NameOrLabel, ScoreAnswer, ScoreRequest, build_message
 from capcritic.common.readers.options import ReadOptions
 from capcritic.reward_server.adapters.completions import (
     Completion,
@@ -44,7 +44,7 @@ class OpenRlhfOptions(Message):
 
     The default is `cider`, or `critic` if the references are long.
     """
-    reference_set: SetName | None = None
+    reference_set: NameOrLabel | None = None
     """The name of the reference set to score against. The default is the set that the server was started with."""
     labels: LabelKind = "ids"
     """How to read a label that is a single string: as an image's id (`ids`), or as its one reference (`references`)."""

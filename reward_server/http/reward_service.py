@@ -96,7 +96,9 @@ class RewardService:
 
     async def score(self, request: ScoreRequest, body_bytes: int) -> ScoreAnswer:
         """Returns the answer to a scoring request. It fills in the request's `rewards` and `extract` if unset."""
-        set_name = self._resolve_set_name(request.reference_set)
+        if request.reference_set:
+            request.reference_set = await self.catalog.resolve(request.reference_set)
+        set_name = self._name_or_default(request.reference_set)
         loaded = await self.catalog.get(set_name)
 
         uses_default_reward = "rewards" not in request.model_fields_set
@@ -124,6 +126,8 @@ class RewardService:
     async def create_set(self, body: bytes) -> SetSummary:
         """Stores the reference set in a request's body, and returns its summary."""
         request = await self.queues.uploads.run(lambda: parse_body(NewSet, body))
+        if request.ranked_as:
+            request.ranked_as = await self.catalog.resolve(request.ranked_as)
         data, warnings = await self.queues.uploads.run(lambda: build_uploaded_set(request, self.settings))
         summary = await self.catalog.create(data, request.label)
         return summary.model_copy(update={"warnings": [*warnings, *summary.warnings]})
@@ -134,6 +138,8 @@ class RewardService:
         request = await queue.run(lambda: parse_body(EvaluateRequest, body))
         rewards = self._find_rewards(str(name) for name in metric_names(request.metrics))
 
+        if request.reference_set:
+            request.reference_set = await self.catalog.resolve(request.reference_set)
         set_name = self._choose_evaluation_set(request)
         loaded = await self.catalog.get(set_name)
         default_tokenizer = self.settings.tokenizer
@@ -157,7 +163,9 @@ class RewardService:
             images=photos if photo_metrics else None,
             stored_columns=loaded.data,
         )
-        return await queue.run(lambda: evaluate_corpus(request, loaded, evaluator, self.settings.extract))
+        answer = await queue.run(lambda: evaluate_corpus(request, loaded, evaluator, self.settings.extract))
+        answer.reference_set = set_name or None
+        return answer
 
     def _warm_up_quick_rewards(self) -> None:
         """Scores one caption with every quick reward, which loads their compiled kernels."""
@@ -194,7 +202,7 @@ class RewardService:
             return self._batcher.submit(loaded.score, request)
         return self.queues.quick_scoring.run(score_request)
 
-    def _resolve_set_name(self, requested_name: str | None) -> str:
+    def _name_or_default(self, requested_name: str | None) -> str:
         """Returns the requested set's name, or else the default set's name, or else the empty set's name."""
         if requested_name:
             return requested_name
@@ -211,7 +219,7 @@ class RewardService:
                 raise RequestError("With references given, reference_set is only for frozen_idf, and that is off.")
             return EMPTY_SET_NAME
 
-        set_name = self._resolve_set_name(request.reference_set)
+        set_name = self._name_or_default(request.reference_set)
         if set_name == EMPTY_SET_NAME:
             raise _no_set_error("frozen_idf needs one" if request.references else "no references")
         return set_name

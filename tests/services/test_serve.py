@@ -98,8 +98,34 @@ def test_sets_are_created_listed_limited_and_deleted(bare):
             client.delete_set(each.reference_set)
         with pytest.raises(RequestError, match="404: There is no reference set"):
             client.score(**asked)
-        with pytest.raises(RequestError, match="not a reference set's name"):
+        with pytest.raises(RequestError, match="404: There is no reference set with the name or label"):
             client.delete_set("../../v1/info")
+
+
+@pytest.mark.parametrize("label", ["pets", "my set/v1.2?", ".."])
+def test_a_label_stands_for_its_set_wherever_a_name_does(bare, label):
+    references = {"a": ["a dog runs"], "b": ["a cat sits"]}
+    item = {"image_id": "a", "captions": ["a dog runs"]}
+    with RewardClient(bare.url, retries=0) as client:
+        name = client.create_set(references, label=label).reference_set
+        assert client.get_set(label).reference_set == name
+        assert client.score([item], reference_set=label) == client.score([item], reference_set=name)
+        assert client.score([item], reference_set=label).reference_set == name
+        assert client.evaluate({"a": "a dog", "b": "a cat"}, reference_set=label).reference_set == name
+        ranked = client.create_set(TWO_IMAGES, ranked_as=label)
+        assert ranked.ranked_as == name
+        client.delete_set(ranked.reference_set)
+
+        scorer = capcritic.Scorer(bare.url, rewards="rouge_l", reference_set=label)
+        assert scorer.score(["a dog runs"], image_ids=["a"]) == [1]
+        other = client.create_set(references | {"a": ["two birds"]}, label=label).reference_set
+        with pytest.raises(RequestError, match=f"409: Several sets have the label.*{other}"):
+            client.score([item], reference_set=label)
+        assert scorer.score(["a dog runs"], image_ids=["a"]) == [1], "a scorer keeps the set that it began with"
+
+        client.delete_set(name)
+        client.delete_set(label)
+        assert client.list_sets() == []
 
 
 def test_image_vectors_as_numbers_or_base64_give_the_similarity_reward(service, client):
