@@ -4,8 +4,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from importlib import import_module
-from os import PathLike
-from pathlib import Path
+from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from capcritic.common.errors import CapcriticError, CapcriticWarning, DataError, format_name_list, needs_extra
@@ -197,6 +196,9 @@ def train(
     `model` is a transformers model to fine-tune, or a captioner of your own: a subclass of `Captioner`, its name as
     `"module:Class"`, or an instance, whose vocabulary and weights the run then starts from.
 
+    `log_to` names a tracker: `"wandb"`, `"mlflow"` or `"trackio"`. `callback` is called with each entry of the run's
+    log, which has `stage`, `step`, `metrics` and `samples`.
+
     With `dry_run=True`, nothing is trained and `out` is optional. The result then has the resolved `recipe` and the
     `sources` of its values, and it prints as a TOML file that can be given as `recipe`.
     """
@@ -214,22 +216,20 @@ def train(
 
 
 def load_captioner(
-    path: str | PathLike[str], *, device: str = "auto", model: "CaptionerSpec | None" = None
+    path: str | PathLike[str], *, device: str = "auto", model: "CaptionerSpec | None" = None, prompt: str | None = None
 ) -> "PhotoCaptioner":
-    """Loads a model folder, or the best model of a run folder, to caption photos with.
+    """Loads a model to caption photos with: a run's best model, a model folder, or a transformers model as it is.
 
     If a captioner of your own was trained, give its class or `"module:Class"` as `model`. The name that is stored in
-    the folder is never imported, since a folder may come from anyone.
+    the folder is never imported, since a folder may come from anyone. `prompt` replaces a pretrained model's prompt.
     """
     with needs_extra("train"):
         from capcritic.embedder.devices import choose_device
         from capcritic.learner.inference import PhotoCaptioner
-        from capcritic.learner.saved_model import SavedModel, find_model
-        from capcritic.learner.user_captioner import UserCaptioner
+        from capcritic.services.captioning.loading import load_for_captioning
 
-    user_captioner = None if model is None else UserCaptioner.from_spec(model)
-    saved_model = SavedModel.load(find_model(Path(path)), user_captioner)
-    return PhotoCaptioner(saved_model, choose_device(device))
+    chosen_device = choose_device(device)
+    return PhotoCaptioner(load_for_captioning(fspath(path), model, prompt), chosen_device)
 
 
 def _make_evaluator(metrics: Any = None, **options: Any) -> "Evaluator":

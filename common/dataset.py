@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
@@ -30,6 +30,14 @@ class Example:
     """Whether the image comes from data that has only photos, and so is not meant to have captions."""
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """The image's values of the columns that rewards ask for. They play no part in equality or hashing."""
+
+
+class Prediction(NamedTuple):
+    """The caption that a model wrote for one image."""
+
+    text: str
+    cut_off: bool
+    """Whether the length limit ended the caption."""
 
 
 def hold_out_missing_splits(

@@ -1,6 +1,7 @@
 """A model folder: the captioner, its vocabulary, its image encoder and its detector, as safetensors and JSON."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +14,7 @@ from pydantic import BaseModel, Field
 from safetensors import SafetensorError
 from torch import nn
 
-from capcritic.common.errors import DamagedError, StorageError
+from capcritic.common.errors import DamagedError, SettingError, StorageError
 from capcritic.common.files import read_record, replacing_folder, write_json
 from capcritic.embedder.images.backbone import EncoderDescription, ImageEncoder
 from capcritic.embedder.images.detector import Detector
@@ -40,6 +41,7 @@ MODELS_FOLDER = "models"
 """The subfolder of a run that has one model folder for each stage."""
 _CARD_FILE = "model.json"
 _WEIGHTS_FILE = "captioner.safetensors"
+_HUB_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/[\w.-]+(?:@\S+)?")
 _ENCODER_FOLDERS: dict[Source, str] = {"image": "encoder", "objects": "detector"}
 
 
@@ -120,12 +122,17 @@ class SavedModel:
         return _SavedImageToTextModel(card, captioner, {"image": tower})
 
     @staticmethod
-    def load(folder: Path, user_captioner: UserCaptioner | None = None) -> "SavedModel":
+    def load(folder: Path, user_captioner: UserCaptioner | None = None, prompt: str | None = None) -> "SavedModel":
         """Loads a model folder of any kind onto the CPU. Raises `StorageError` if it is damaged.
 
         A model of a user's own class needs that class as `user_captioner`. Nothing that the folder names is imported.
+        `prompt` replaces the prompt that a pretrained model was trained with.
         """
         card = _read_verified_card(folder)
+        if prompt is not None:
+            if not card.model.pretrained:
+                raise SettingError(f"The model in {folder} was trained from scratch, so it takes no prompt.")
+            card.model = card.model.model_copy(update={"prompt": prompt})
         require_named_captioner(card.model, user_captioner, owner=f"The model in {folder}")
         if card.model.lora_rank:
             return _SavedChatModel.wrap(card, load_adapted(folder.resolve(), card.model, card.base_digest))
@@ -283,6 +290,16 @@ def export_for_transformers(path: Path, out: Path) -> None:
             f"exported. Its state dict is {folder / _WEIGHTS_FILE}."
         )
     SavedModel.load(folder).prepare_export().save(out)
+
+
+def is_transformers_model(name: str) -> bool:
+    """Returns whether `name` is a hub model's name or a transformers folder, and not a run or a model of a run."""
+    path = Path(name)
+    if path.exists():
+        return (path / "config.json").is_file() and not (path / _CARD_FILE).exists()
+    # A mistyped path such as "runs/mien" has the form of a hub name, and must not be sent to the hub.
+    hub_name = _HUB_NAME.fullmatch(name)
+    return hub_name is not None and not Path(hub_name["owner"]).exists()
 
 
 def find_model(path: Path) -> Path:

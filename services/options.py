@@ -1,6 +1,7 @@
 """The options of each command. Every field is a keyword in Python, and a field with an `Option` is also a flag."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -152,6 +153,147 @@ class EvaluateOptions(_ReadingOptions):
     ] = None
 
 
+class CaptionOptions(Settings, defer_build=True):
+    """The options of `capcritic caption`."""
+
+    captioner: Annotated[
+        str,
+        Argument(
+            metavar="MODEL",
+            help="A run folder, whose best model is then used, a model folder, a transformers model's name on the hub, "
+            "or the base URL of an OpenAI-compatible server.",
+        ),
+    ]
+    images: Annotated[
+        list[Path],
+        Argument(help="Photos, or folders of photos. For a model trained with --features, give .npy or .npz files."),
+    ]
+    out: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write the captions to a .jsonl or .csv file. Repeat the command to resume."),
+    ] = None
+    sidecar: Annotated[
+        str | None,
+        Option(metavar="txt|caption|json", help="Write a file of this kind beside each photo that has none yet."),
+    ] = None
+    as_json: Annotated[bool, Option("--json", help="Print a JSON list in COCO's results format.")] = False
+    prompt: Annotated[
+        str | None,
+        Option(metavar="TEXT", help="What to ask a pretrained model. Default: as in training, or for a short caption."),
+    ] = None
+    max_length: Annotated[
+        int | None,
+        Field(ge=1),
+        Option(metavar="TOKENS", help="The length limit. Default: as in training, or else 512 with --prompt."),
+    ] = None
+    beam: Annotated[
+        int | None,
+        Option(help="The beam width, where 1 is greedy decoding. Default: as in training, or else 1."),
+    ] = None
+    batch_size: Annotated[
+        int | None,
+        Field(ge=1, le=4096),
+        Option(metavar="N", help="The photos that are captioned together. Default: 16, or 64 on a GPU."),
+    ] = None
+    best_of: Annotated[
+        int,
+        Field(ge=1, le=256),
+        Option(metavar="N", help="Sample this many captions of each photo, and keep the one with the highest reward."),
+    ] = 1
+    rewards: Annotated[
+        list[str] | None,
+        Option(
+            "--reward",
+            metavar="NAME[=WEIGHT]",
+            help="The reward that scores a caption against its photo: a built-in one, or your own my_module:function. "
+            "You can repeat this flag. Default: fact_check.",
+        ),
+    ] = None
+    overrides: _Overrides = None
+    temperature: Annotated[
+        float | None,
+        Field(gt=0, le=10),
+        Option(help="The temperature of the samples of --best-of. Default: as in training, or else 0.7."),
+    ] = None
+    seed: Annotated[int, Option(min=0, help="The random seed of --best-of.")] = 0
+    model: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="The model's name on the server, or for a captioner of your own, its MODULE:CLASS."
+        ),
+    ] = None
+    objects: Annotated[
+        Path | None,
+        Option(metavar="PATH", help="The images' object features, for a model trained with --objects."),
+    ] = None
+    device: Device = "auto"
+    ray: Annotated[
+        str | None,
+        Option(
+            metavar="ADDRESS",
+            help="Spread the work over the Ray cluster at HOST:PORT, this machine's cluster (`auto`), "
+            "or a private Ray on this machine (`local`).",
+        ),
+    ] = None
+    workers: Annotated[
+        int | None,
+        Field(ge=1, le=4096),
+        Option(metavar="N", help="With --ray, the copies of the model. Default: one for each GPU, or for each node."),
+    ] = None
+
+    @property
+    def uses_server(self) -> bool:
+        return self.captioner.lower().startswith(("http://", "https://"))
+
+    @property
+    def is_scored(self) -> bool:
+        return self.best_of > 1 or bool(self.rewards)
+
+    @model_validator(mode="after")
+    def _reject_options_that_do_nothing(self) -> Self:
+        if sum(map(bool, [self.out, self.sidecar, self.as_json])) > 1:
+            raise ValueError("give only one of --out, --sidecar and --json")
+        if self.uses_server and (self.objects or self.beam not in (None, 1)):
+            raise ValueError("a server takes neither --beam nor --objects")
+        if self.best_of > 1 and self.beam is not None:
+            raise ValueError("--best-of samples its captions, so it takes no --beam")
+        if self.best_of == 1 and self.temperature:
+            raise ValueError("--temperature is for the samples of --best-of")
+        if self.overrides and not self.is_scored:
+            raise ValueError("--set changes a reward's settings, so it needs --best-of or --reward")
+        if self.workers and not self.ray:
+            raise ValueError("--workers needs --ray. For this machine alone, give --ray local")
+        return self
+
+
+class AuditOptions(_ReadingOptions):
+    """The options of `capcritic audit`."""
+
+    data: Annotated[Path, Argument(help="A file of captions, or a data set's folder, in any format that train reads.")]
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to write the table and the page to.")] = Path("audit")
+    keep: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write the captions that have no problem to this new .jsonl file, for train."),
+    ] = None
+    rewards: Annotated[
+        list[str] | None,
+        Option(
+            "--reward",
+            metavar="NAME[=WEIGHT]",
+            help="The reward that scores a caption against its photo, or `none` to check only the text. "
+            "Default: fact_check.",
+        ),
+    ] = None
+    min_support: Annotated[
+        float,
+        Field(allow_inf_nan=False),
+        Option(help="A caption is unsupported if a claim's credit is below this, or with no claims, if its score is."),
+    ] = -0.15
+    overrides: _Overrides = None
+    images: _ImagesFolder = None
+    device: Device = "auto"
+
+
 class PoolOptions(_ReadingOptions):
     """The options of the commands that can score captions in Ray actors."""
 
@@ -273,6 +415,12 @@ class TrainOptions(PoolOptions):
             help="The folder in which image features and text vectors are cached. Default: ~/.cache/capcritic.",
         ),
     ] = None
+    log_to: Annotated[
+        _Names,
+        Option(metavar="wandb|mlflow|trackio", help="Send the settings, metrics and samples to this tracker too."),
+    ] = None
+    callback: Callable[[Any], object] | None = None
+    """The `callback` of a Python call, which gets each entry of the run's log."""
     rewards: Any = None
     """The `rewards` of a Python call, which replace the recipe's."""
     settings: Any = ()

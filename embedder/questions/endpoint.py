@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import openai
 
 from capcritic.common.errors import RewardError, SettingError
-from capcritic.embedder.questions.models import RemoteJudge
+from capcritic.embedder.questions.models import ConnectionSettings
 from capcritic.embedder.questions.replies import Reply, UnusableReplyError, parse_reply
 from capcritic.embedder.serving.usage import Usage
 
@@ -32,11 +32,12 @@ class RefusedError(RewardError):
 
 
 class Endpoint:
-    """A judge's server. Every failure becomes a `RewardError` whose text never holds the API key."""
+    """The server of a judge or a captioner. A failure becomes a `RewardError` that never quotes the API key."""
 
-    def __init__(self, judge: RemoteJudge) -> None:
-        self._connection = judge.connection
-        self.title = f"The judge of {judge.table} at {judge.connection.url}"
+    def __init__(self, connection: ConnectionSettings, title: str) -> None:
+        """`title` names the server at the start of a message."""
+        self._connection = connection
+        self.title = title
         self.usage = Usage()
 
         self._key = os.environ.get(self._connection.key_variable, "").strip()

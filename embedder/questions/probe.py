@@ -75,8 +75,7 @@ async def probe_server(endpoint: Endpoint, judge: RemoteJudge) -> Dialect:
     model = _choose_model(endpoint, judge, listed_models)
 
     if judge.sees_photos:
-        photo_url = photo_data_url(Image.new("RGB", (64, 64), "red"))
-        content = message_content("Is this image red? Answer yes or no.", photo_url)
+        content = _trial_content_with_photo()
     else:
         content = message_content("Is snow white? Answer yes or no.", None)
     trial = _Trial(endpoint, model, content)
@@ -93,6 +92,27 @@ async def probe_server(endpoint: Endpoint, judge: RemoteJudge) -> Dialect:
     return Dialect(
         model, options, identity=repr((model, reply.model, listing.get("root"), listing.get("meta"), options))
     )
+
+
+async def probe_captioner(
+    endpoint: Endpoint, model: str | None, max_tokens: int, temperature: float
+) -> tuple[str, Options]:
+    """Returns the model's name and the options with which to ask this server for captions."""
+    if model is None:
+        listed_models = await _list_models(endpoint)
+        if not listed_models:
+            raise SettingError(f"{endpoint.title} does not list its models. Name one as --model.")
+        model = _only_model(endpoint, listed_models, setting="--model")
+
+    trial = _Trial(endpoint, model, _trial_content_with_photo())
+    length_field, options = await trial.negotiate_length_and_thinking()
+    options = await trial.add_if_accepted(options, {"temperature": temperature})
+    return model, options | {length_field: max_tokens}
+
+
+def _trial_content_with_photo() -> Any:
+    photo_url = photo_data_url(Image.new("RGB", (64, 64), "red"))
+    return message_content("Is this image red? Answer yes or no.", photo_url)
 
 
 async def _list_models(endpoint: Endpoint) -> dict[str, dict[str, Any]]:
@@ -115,10 +135,13 @@ def _choose_model(endpoint: Endpoint, judge: RemoteJudge, listed_models: dict[st
     """Returns the model that the user named. If they named none, that is the server's only model."""
     if judge.name != DEFAULT_JUDGE or DEFAULT_JUDGE in listed_models or not listed_models:
         return judge.name
+    return _only_model(endpoint, listed_models, setting=f"{judge.table}.model")
+
+
+def _only_model(endpoint: Endpoint, listed_models: dict[str, Any], setting: str) -> str:
     if len(listed_models) > 1:
         raise SettingError(
-            f"{endpoint.title} has several models: {format_name_list(list(listed_models))}. "
-            f"Name one as {judge.table}.model."
+            f"{endpoint.title} has several models: {format_name_list(list(listed_models))}. Name one as {setting}."
         )
     return next(iter(listed_models))
 
@@ -131,8 +154,8 @@ class _Trial:
     model: str
     content: Any
 
-    async def negotiate_options(self) -> Options:
-        """Returns options with thinking off and with log-probabilities, as far as the server supports them."""
+    async def negotiate_length_and_thinking(self) -> tuple[str, Options]:
+        """Returns the name of the field that limits a reply's length, and options for a short one without thinking."""
         length_field = "max_tokens"
         if not await self._reply_if_accepted({length_field: _TOKENS_FOR_TEXT}):
             length_field = "max_completion_tokens"  # OpenAI's newer models take only this name.
@@ -140,8 +163,12 @@ class _Trial:
 
         options: Options = {length_field: _TOKENS_FOR_TEXT}
         for thinking_off in _THINKING_OFF:
-            if await self._reply_if_accepted(options | thinking_off):
-                options |= thinking_off
+            options = await self.add_if_accepted(options, thinking_off)
+        return length_field, options
+
+    async def negotiate_options(self) -> Options:
+        """Returns options with thinking off and with log-probabilities, as far as the server supports them."""
+        length_field, options = await self.negotiate_length_and_thinking()
 
         # Some servers scale log-probabilities by the temperature, and some give no more than five.
         for candidate_count in (20, 5):
@@ -155,8 +182,11 @@ class _Trial:
             if reply and reply.candidates:
                 return with_log_probabilities
 
-        greedy = options | {"temperature": 0}
-        return greedy if await self._reply_if_accepted(greedy) else options
+        return await self.add_if_accepted(options, {"temperature": 0})
+
+    async def add_if_accepted(self, options: Options, addition: Options) -> Options:
+        extended = options | addition
+        return extended if await self._reply_if_accepted(extended) else options
 
     async def _reply(self, options: Options) -> Reply:
         attempt = partial(self.endpoint.complete, self.model, self.content, options)

@@ -29,7 +29,7 @@ class JudgeClient:
 
     def __init__(self, judge: RemoteJudge, cache_folder: Path, replicas: int) -> None:
         """Probes the server. The limit on calls in flight is shared equally among `replicas` such clients."""
-        self._endpoint = Endpoint(judge)
+        self._endpoint = Endpoint(judge.connection, title=f"The judge of {judge.table} at {judge.connection.url}")
         self._concurrency = max(judge.connection.concurrency // replicas, 1)
         self._free_slots = asyncio.Semaphore(self._concurrency)
         self._calls_in_flight: dict[str, asyncio.Task[Vectors]] = {}

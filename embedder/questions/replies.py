@@ -44,6 +44,7 @@ class _Message(BaseModel):
 class _Choice(BaseModel):
     message: _Message
     logprobs: _LogProbabilities | None = None
+    finish_reason: str | None = None
 
 
 class _TokenCounts(BaseModel):
@@ -61,6 +62,10 @@ class Reply(BaseModel):
     @property
     def text(self) -> str:
         return self.choices[0].message.content or ""
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self.choices[0].finish_reason == "length"
 
     @property
     def candidates(self) -> list[_Candidate]:

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from capcritic.common.caption_stats import caption_stats
+from capcritic.common.dataset import Prediction
 from capcritic.common.messages import RewardBackend, ScoreItem, ScoreRequest
 from capcritic.embedder.devices import autocast
 from capcritic.learner.data.features import ImageSet
@@ -28,14 +29,6 @@ class Evaluation:
 
     captions: list[str]
     scores: dict[str, float]
-
-
-class Prediction(NamedTuple):
-    """One image's caption."""
-
-    text: str
-    cut_off: bool
-    """Whether the length limit ended the caption."""
 
 
 def images_per_batch(model: Captioner, decoding: DecodingSettings) -> int:

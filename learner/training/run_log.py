@@ -35,7 +35,7 @@ class LogEntry:
     """A few of the captions that RL sampled in this step."""
 
 
-Observer = Callable[[LogEntry], None]
+Observer = Callable[[LogEntry], object]
 """A callback that gets each entry that is logged."""
 
 

@@ -17,8 +17,8 @@ _FIELD_SEPARATOR = "|||"
 
 _MAX_SAMPLED_CAPTIONS = 200
 _MAX_WORDS_PER_CAPTION = 100
-# Another language must be this many times as likely as English, because the classifier is often wrong on a few words.
-_MIN_ODDS_AGAINST_ENGLISH = 300
+# Another language must be this many times as likely as the expected one, since the classifier errs on a few words.
+_MIN_ODDS_AGAINST_EXPECTED = 300
 # Text in which more than this fraction of the words are English-only needs no classifier, which takes half a second to
 # load.
 _CLEARLY_ENGLISH_FRACTION = 0.05
@@ -80,12 +80,24 @@ def detect_foreign_language(captions: Sequence[str]) -> str | None:
     if english_only_count > _CLEARLY_ENGLISH_FRACTION * len(words):
         return None
 
+    return _likelier_language(words, expected="en")
+
+
+def detect_other_language(caption: str, expected: str) -> str | None:
+    """Returns the code of one caption's language, or None unless that is clearly not the language `expected`."""
+    words = caption.lower().split()[:_MAX_WORDS_PER_CAPTION]
+    if expected == "en" and not _ENGLISH_ONLY_WORDS.isdisjoint(words):
+        return None
+    return _likelier_language(words, expected)
+
+
+def _likelier_language(words: Sequence[str], expected: str) -> str | None:
     # Each word is used once, so that a model that repeats itself is not mistaken for one that writes another language.
     distinct_words = " ".join(dict.fromkeys(words))
     ranking = _language_identifier().rank(distinct_words)
     language, probability = ranking[0]
-    english_probability = dict(ranking)["en"]
-    return language if probability > _MIN_ODDS_AGAINST_ENGLISH * english_probability else None
+    expected_probability = dict(ranking)[expected]
+    return language if probability > _MIN_ODDS_AGAINST_EXPECTED * expected_probability else None
 
 
 @cache

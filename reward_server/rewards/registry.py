@@ -114,6 +114,15 @@ def parse_reward_weights(rewards: Weights) -> dict[RewardSpec, float]:
     return dict.fromkeys(list_rewards(rewards), 1.0)
 
 
+def parse_added_reward(text: str) -> tuple[str, float]:
+    """Returns the name and the weight in `--reward NAME[=WEIGHT]`."""
+    name, equals, weight = text.partition("=")
+    try:
+        return reward_name(name), float(weight) if equals else 1.0
+    except ValueError:
+        raise SettingError(f"--reward takes a name and any weight, as in mine:score=0.5, not '{text}'.") from None
+
+
 def get_built_in_reward(name: str, role: str = "reward", table: Mapping[str, Any] | None = None) -> Reward:
     """Returns a built-in reward with the settings in `table`. `role` is "reward" or "metric"."""
     reward = BUILT_IN.get(canonical_name(name))

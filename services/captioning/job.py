@@ -1,95 +1,146 @@
-"""The work of `capcritic caption`: captions photos with a trained model, and prints lines of text or JSON."""
+"""Runs a captioning job: lists the photos, leaves out those that are done, and writes each batch's captions."""
 
-import json
-import re
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Generator, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import capcritic
-from capcritic.common.console import escape_control_characters, progress, say
-from capcritic.common.dataset import Example
-from capcritic.common.errors import DataError
+from capcritic.common.console import progress, say
+from capcritic.common.errors import DataError, needs_extra
 from capcritic.common.readers.listing import visible_files
-from capcritic.embedder.images.files import find_image_files, open_image
-from capcritic.embedder.images.precomputed import NUMPY_SUFFIXES
-from capcritic.learner.data.precomputed_features import PrecomputedFeatures
-from capcritic.learner.inference import ImageInput, check_objects_argument, load_precomputed_regions
-from capcritic.learner.saved_model import find_model, read_card
+from capcritic.embedder.images.files import find_image_files
+from capcritic.services.captioning.batches import BatchCaptioner
+from capcritic.services.captioning.printing import PrintedLines, printed_json
+from capcritic.services.captioning.results import BatchResult, Output
+from capcritic.services.captioning.sidecars import Sidecars
+from capcritic.services.captioning.table_file import table_file
+from capcritic.services.options import CaptionOptions
 
-# Matches names such as COCO_val2014_000000391895.jpg and 000000391895.jpg. The group is the image's id.
-COCO_FILE_NAME = re.compile(r"(?:COCO_(?:train|val|test)\d{4}_)?(0[0-9]{11})(?:\.\w+){1,2}", re.IGNORECASE)
+_SERVER_BATCH_SIZE = 16
+# A job that is resumed must repeat these options, since they change the captions.
+_SHAPING_OPTIONS = {"model", "prompt", "max_length", "beam", "best_of", "temperature", "seed", "rewards", "overrides"}
 
 
-def caption_photos(
-    run: Path,
-    targets: Sequence[Path],
-    *,
-    objects: Path | None,
-    model: str | None,
-    beam: int | None,
-    as_json: bool,
-    device: str,
-) -> None:
-    """Prints a caption for each photo in `targets`, which are files or folders.
+class _ModelFacts(NamedTuple):
+    """What a job must know of its model before it loads any weights."""
 
-    A photo that cannot be read is reported and skipped, and `DataError` is raised after the others are printed.
+    identity: dict[str, Any]
+    default_batch_size: int
+    feature_suffixes: Sequence[str] = ()
+    """The suffixes of the files that the model takes in place of photos, if it was trained on precomputed features."""
+
+
+def caption_photos(options: CaptionOptions) -> None:
+    """Captions each photo that has no caption in the output yet.
+
+    A photo that cannot be captioned is reported and skipped, and `DataError` is raised after the others are written.
     """
-    card = read_card(find_model(run))
-    check_objects_argument(card, objects is not None, "--objects")
+    model = _model_facts(options)
+    paths = _list_inputs(options.images, model.feature_suffixes)
+    settings = model.identity | options.model_dump(mode="json", include=_SHAPING_OPTIONS)
 
-    # A model that was trained on precomputed features takes files of features in place of photos.
-    feature_size = card.precomputed.get(card.model.sources[0])
-    paths = []
+    with _open_output(options, settings) as output:
+        remaining = output.remaining(paths)
+        if len(remaining) < len(paths):
+            say(f"{len(paths) - len(remaining):,} of {len(paths):,} images have a caption already, which is kept.")
+
+        batch_size = options.batch_size or model.default_batch_size
+        batches = [remaining[start : start + batch_size] for start in range(0, len(remaining), batch_size)]
+        failure_count = 0
+        cut_off_count = 0
+        with (
+            progress("Captioning", len(paths), done=len(paths) - len(remaining)) as advance,
+            closing(_caption_batches(options, batches, remaining)) as results,
+        ):
+            for result in results:
+                output.write(result.captions)
+                for failure in result.failures:
+                    say(failure)
+                failure_count += len(result.failures)
+                cut_off_count += sum(caption.cut_off for caption in result.captions)
+                advance(len(result.captions) + len(result.failures), "")
+
+    if cut_off_count:
+        say(f"{cut_off_count:,} of {len(remaining):,} captions were cut off. --max-length raises the limit.")
+    if failure_count:
+        verb = "captioned" if options.uses_server else "read"
+        raise DataError(f"{failure_count:,} of {len(paths):,} images could not be {verb}.")
+
+
+def _caption_batches(
+    options: CaptionOptions, batches: list[list[str]], all_paths: list[str]
+) -> Generator[BatchResult, None, None]:
+    if not batches:
+        return
+    if options.ray:
+        with needs_extra("train"):
+            from capcritic.services.captioning.on_ray import caption_on_ray
+
+        yield from caption_on_ray(options, batches)
+        return
+
+    captioner = BatchCaptioner(options, all_paths)
+    for batch in batches:
+        yield captioner.caption(batch)
+
+
+def _open_output(options: CaptionOptions, settings: dict[str, Any]) -> AbstractContextManager[Output]:
+    if options.out:
+        return table_file(options.out, settings, options.is_scored)
+    if options.sidecar:
+        return nullcontext(Sidecars(options.sidecar))
+    return printed_json() if options.as_json else nullcontext(PrintedLines())
+
+
+def _model_facts(options: CaptionOptions) -> _ModelFacts:
+    if options.uses_server:
+        return _ModelFacts({"captioner": options.captioner}, _SERVER_BATCH_SIZE)
+
+    with needs_extra("train"):
+        import torch
+
+        from capcritic.embedder.devices import has_gpu
+        from capcritic.embedder.images.precomputed import NUMPY_SUFFIXES
+        from capcritic.learner.data.features import encoder_batch_size
+        from capcritic.learner.saved_model import find_model, is_transformers_model, read_card
+
+    batch_size = encoder_batch_size(torch.device("cuda" if options.device.lower() != "cpu" and has_gpu() else "cpu"))
+    path = Path(options.captioner)
+    if is_transformers_model(options.captioner):
+        name = str(path.resolve()) if path.exists() else options.captioner
+        return _ModelFacts({"captioner": name}, batch_size)
+
+    # A saved model is known by its weights, so a job notices that its run has trained on, and not that it has moved.
+    card = read_card(find_model(path))
+    identity = {"captioner": _weights_name(card.digests) or str(path.resolve())}
+    takes_features = card.model.sources[0] in card.precomputed
+    return _ModelFacts(identity, batch_size, tuple(NUMPY_SUFFIXES) if takes_features else ())
+
+
+def _weights_name(digests: dict[str, str]) -> str:
+    """Returns a short name for a saved model's weights. It is empty for the models of early releases."""
+    return "-".join(digest[:12] for digest in digests.values())
+
+
+def _list_inputs(targets: Sequence[Path], feature_suffixes: Sequence[str]) -> list[str]:
+    """Returns each photo or feature file once. They are strings, which take a third of the memory of paths."""
+    paths_by_absolute: dict[str, str] = {}
     for target in targets:
-        paths.extend(_list_inputs(target, as_features=feature_size is not None))
-
-    examples = [Example(path.stem, path, (), None) for path in paths] if objects else []
-    object_features = PrecomputedFeatures(objects, examples, "objects") if objects else None
-    captioner = capcritic.load_captioner(run, device=device, model=model)
-
-    readable_paths: list[Path] = []
-    pending_objects: list[ImageInput] = []
-
-    def read_images() -> Iterator[ImageInput]:
-        """Yields the readable images one at a time, so that they are never all in memory."""
-        with progress("Captioning", len(paths)) as advance:
-            for index, path in enumerate(paths):
-                try:
-                    image = load_precomputed_regions(path, feature_size) if feature_size else open_image(path)
-                    if object_features:
-                        pending_objects.append(object_features.read(examples[index], card.object_size))
-                except DataError as error:
-                    say(str(error))
-                else:
-                    readable_paths.append(path)
-                    yield image
-                advance(1, "")
-
-    def read_objects() -> Iterator[ImageInput]:
-        """Yields the objects of the image that was read last. The captioner asks for them right after that image."""
-        while pending_objects:
-            yield pending_objects.pop()
-
-    captions = captioner.caption(read_images(), beam=beam, objects=read_objects() if objects else None)
-    if as_json:
-        _print_json(readable_paths, captions)
-    else:
-        _print_lines(readable_paths, captions)
-
-    unreadable_count = len(paths) - len(readable_paths)
-    if unreadable_count:
-        raise DataError(f"{unreadable_count:,} of {len(paths):,} images could not be read.")
+        for path in map(str, _list_target(target, feature_suffixes)):
+            paths_by_absolute.setdefault(os.path.abspath(path), path)  # noqa: PTH100
+    return list(paths_by_absolute.values())
 
 
-def _list_inputs(target: Path, as_features: bool) -> list[Path]:
+def _list_target(target: Path, feature_suffixes: Sequence[str]) -> list[Path]:
     """Returns the photos or feature files in a folder, or `target` itself if it is a file."""
     if not target.exists():
         raise DataError(f"{target} does not exist.")
     if not target.is_dir():
         return [target]
 
-    if as_features:
-        feature_files = [path for path in visible_files(target) if path.suffix.lower() in NUMPY_SUFFIXES]
+    if feature_suffixes:
+        feature_files = [path for path in visible_files(target) if path.suffix.lower() in feature_suffixes]
         if not feature_files:
             raise DataError(f"{target} holds no .npy or .npz features, which this model takes.")
         return feature_files
@@ -98,26 +149,3 @@ def _list_inputs(target: Path, as_features: bool) -> list[Path]:
     if not photos:
         raise DataError(f"{target} holds no images.")
     return photos
-
-
-def _print_json(paths: Sequence[Path], captions: Sequence[str]) -> None:
-    """Prints the captions in COCO's results format."""
-    records = []
-    for path, caption in zip(paths, captions, strict=True):
-        records.append({"image_id": _image_id(path), "image": str(path), "caption": caption})
-    print(json.dumps(records, indent=1))
-
-
-def _print_lines(paths: Sequence[Path], captions: Sequence[str]) -> None:
-    """Prints a line for each photo, with a tab between its path and its caption."""
-    for path, caption in zip(paths, captions, strict=True):
-        name = str(path)
-        if not name.isprintable():
-            name = repr(name)
-        print(f"{name}\t{escape_control_characters(caption)}")
-
-
-def _image_id(path: Path) -> int | str:
-    """Returns the numeric id of a COCO photo, which COCO's server and pycocotools require, or else the file's name."""
-    match = COCO_FILE_NAME.fullmatch(path.name)
-    return int(match[1]) if match else path.name

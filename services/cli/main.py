@@ -5,8 +5,8 @@ import gc
 import io
 import re
 import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from functools import wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -22,7 +22,7 @@ from capcritic.common.settings import Settings, validate_settings
 from capcritic.services.cli import cluster as cluster_commands
 from capcritic.services.cli.help_page import SectionedCommand
 from capcritic.services.cluster import secret_files
-from capcritic.services.options import Device, EvaluateOptions, ServeOptions, TrainOptions
+from capcritic.services.options import AuditOptions, CaptionOptions, EvaluateOptions, ServeOptions, TrainOptions
 
 _References = Annotated[
     Path | None,
@@ -131,7 +131,7 @@ def compare(
         list[str],
         typer.Argument(
             metavar="A B [C...] [REFERENCES]",
-            help="Each system's predictions, with the baseline first, and then the references.",
+            help="Each system's predictions, with the baseline first, and then the references. Or two run folders.",
         ),
     ],
     resamples: Annotated[
@@ -167,6 +167,13 @@ def compare(
         else:
             paths.append(Path(argument))
 
+    if paths and all((path / "run.json").is_file() for path in paths):
+        with needs_extra("train"):
+            from capcritic.services.cli.comparing_runs import compare_run_folders
+
+        compare_run_folders(options, paths, resamples, seed)
+        return
+
     # With no more files than a comparison needs systems, none of them can be the references.
     if no_references or len(paths) == (1 if system_column else 2):
         prediction_files = paths
@@ -188,6 +195,17 @@ def _join_cluster(address: str | None, for_learners: bool = False) -> Any:
     return join_cluster_under_supervisor(address, for_learners)
 
 
+@contextmanager
+def _resumable(can_resume: bool = True) -> Iterator[None]:
+    """Ends the command quietly on Ctrl-C, and says how to go on."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if can_resume:
+            say("Stopped. To resume, run the same command again.")
+        raise typer.Exit(_INTERRUPTED_STATUS) from None
+
+
 @app.command(cls=SectionedCommand)
 @_with_options
 def train(options: TrainOptions) -> None:
@@ -199,13 +217,10 @@ def train(options: TrainOptions) -> None:
         _print_dry_run(options)
         return
 
-    try:
+    with _resumable():
         keywords = dict(options)
         keywords["cluster"] = _join_cluster(options.ray, for_learners=bool(options.learners))
         print_result(repr(capcritic.train(**keywords)))
-    except KeyboardInterrupt:
-        say("Stopped. To resume, run the same command again.")
-        raise typer.Exit(_INTERRUPTED_STATUS) from None
 
 
 def _print_dry_run(options: TrainOptions) -> None:
@@ -230,34 +245,29 @@ def serve(options: ServeOptions) -> None:
     server.serve(options.model_copy(update={"cluster": cluster}))
 
 
-@app.command()
-def caption(
-    run: Annotated[Path, typer.Argument(help="A model folder, or a run folder, whose best model is then used.")],
-    images: Annotated[
-        list[Path],
-        typer.Argument(
-            help="Photos, or folders of photos. For a model trained with --features, give .npy or .npz files."
-        ),
-    ],
-    objects: Annotated[
-        Path | None,
-        typer.Option(metavar="PATH", help="The images' object features, for a model trained with --objects."),
-    ] = None,
-    model: Annotated[
-        str | None,
-        typer.Option(metavar="MODULE:CLASS", help="The class of the model, if it is a captioner of your own."),
-    ] = None,
-    beam: Annotated[
-        int | None, typer.Option(help="The beam width, where 1 is greedy decoding. Default: as in training.")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list in COCO's results format.")] = False,
-    device: Device = "auto",
-) -> None:
-    """Caption photos with a trained model."""
-    with needs_extra("train"):
-        from capcritic.services.cli.captioning import caption_photos
+@app.command(cls=SectionedCommand)
+@_with_options
+def caption(options: CaptionOptions) -> None:
+    """Caption photos with a trained model, a model from the hub, or a server."""
+    with needs_extra("judge" if options.uses_server else "train"):
+        from capcritic.services.captioning.job import caption_photos
 
-    caption_photos(run, images, objects=objects, model=model, beam=beam, as_json=as_json, device=device)
+    with _resumable(bool(options.out or options.sidecar)):
+        caption_photos(options)
+
+
+@app.command(cls=SectionedCommand)
+@_with_options
+def audit(options: AuditOptions) -> None:
+    """Find the worst captions of a data set.
+
+    Each caption is scored against its photo, and checked for being empty, cut off, looping, a refusal, a duplicate or
+    in another language. The data set is never changed.
+    """
+    with needs_extra("models"):
+        from capcritic.services.audit import job
+
+        print_result(job.audit(options))
 
 
 @app.command()

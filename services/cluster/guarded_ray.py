@@ -40,21 +40,19 @@ class Cluster:
 
 
 @contextmanager
-def local_ray(cpus: int, shared_bytes: int, gpus: int = 0) -> Iterator[None]:
+def local_ray(cpus: int, shared_bytes: int, gpus: int = 0, shares_gpus: bool = True) -> Iterator[None]:
     """Runs a private Ray for the length of the block. It listens only on loopback, and requires a token.
 
-    `shared_bytes` is the size of the data that the object store must have room for.
+    `shared_bytes` is the size of the data that the object store must have room for. With `shares_gpus`, every actor
+    sees all the GPUs, under the numbers that they have in this process. Otherwise it sees only those that it asks for.
     """
     with needs_extra("train"):
         from capcritic.services.cluster.ray_janitor import temporary_ray_folder
 
     _require_ray_not_running()
-    variables = GUARD_VARIABLES | {
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": _LOCAL_AUTH_TOKEN,
-        # An embedding server shares the learner's GPU, and must see it under the same device number.
-        "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-    }
+    variables = GUARD_VARIABLES | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _LOCAL_AUTH_TOKEN}
+    if shares_gpus:
+        variables["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
     with _override_environment(variables), temporary_ray_folder() as folder:
         ray = _import_guarded_ray()
         try:

@@ -18,6 +18,8 @@ from capcritic.services.recipes.schema import setting_keys
 
 SETTINGS_THAT_MAY_NEED_CAPTIONS = (REWARDS, "rl.xe_weight", "rl.best_by", "xe.epochs")
 """The settings that `fit_to_photos_alone` chooses."""
+# These need only the photo, and the cheaper one is first.
+_REWARDS_FOR_REPORTS = ("image_match", DEFAULT_WITHOUT_REFERENCES)
 
 
 def fit_chat_settings(layers: Layers, captions: CaptionFacts, is_from_earlier: bool) -> None:
@@ -53,6 +55,15 @@ def fit_to_photos_alone(layers: Layers, is_from_earlier: bool) -> None:
     if has_lost_a_default and DEFAULT_WITHOUT_REFERENCES not in map(canonical_name, rewards):
         rewards = {DEFAULT_WITHOUT_REFERENCES: 1.0} | rewards
     layers.fit({REWARDS: rewards})
+
+
+def report_an_untrained_reward(layers: Layers) -> None:
+    """Gives the report of photos alone a reward that RL does not train on, as BLEU is where there are references."""
+    recipe = layers.build()
+    trained = {canonical_name(name) for name in recipe.rl.trained_rewards}
+    untrained = [name for name in _REWARDS_FOR_REPORTS if name not in trained]
+    others = [name for name in recipe.report.rewards if name not in _REWARDS_FOR_REPORTS]
+    layers.fit({"report.rewards": [*others, *untrained[:1]]})
 
 
 def fit_rewards_to_long_captions(layers: Layers) -> None:

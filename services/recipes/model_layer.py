@@ -3,6 +3,7 @@
 from capcritic.common.errors import SettingError, format_indented_list
 from capcritic.common.settings import Layer
 from capcritic.embedder.image_budget import DEFAULT_IMAGE_TOKENS
+from capcritic.embedder.prompts import SHORT_PROMPT
 from capcritic.learner.settings import ModelSettings
 from capcritic.services.recipes.connections import CONNECTION_SETTINGS
 from capcritic.services.recipes.facts import Defaults, ModelFacts
@@ -16,7 +17,6 @@ from capcritic.services.recipes.schema import (
     without_settings,
 )
 
-SHORT_PROMPT = "Write a short caption for this photo."
 LONG_PROMPTS = {
     SHORT_PROMPT: "Describe this photo in detail.",
     "caption en": "describe en",

@@ -185,6 +185,7 @@ def _fit_to_captions(
 
     if not captions.has_captions:
         caption_rules.fit_to_photos_alone(layers, is_from_earlier)
+        caption_rules.report_an_untrained_reward(layers)
     if captions.are_long and rules.fit_to_data:
         caption_rules.fit_rewards_to_long_captions(layers)
     if captions.is_english is False and rules.fit_to_language:

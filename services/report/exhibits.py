@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from statistics import fmean
 
@@ -19,6 +20,9 @@ MAX_REFERENCES_SHOWN = 5
 """The largest number of references that is shown with one image."""
 THUMBNAIL_PIXELS = 320
 """The longest side of a photo in the gallery."""
+
+Segments = list[tuple[str, bool]]
+"""A caption cut into consecutive pieces of text, each with a flag that is True if the piece is unsupported."""
 
 
 class GalleryImage(BaseModel):
@@ -45,6 +49,16 @@ def caption_style_stats(captions: Sequence[str], tokenizer: str) -> dict[str, fl
         "words": len(vocabulary),
         "repetition": fmean(repeated_bigram_fraction(words) for words in tokenized),
     }
+
+
+def split_at_spans(caption: str, unsupported_spans: Sequence[tuple[int, int]]) -> Segments:
+    """Cuts a caption wherever one of the spans starts or ends. The spans may overlap."""
+    is_unsupported = [False] * len(caption)
+    for start, end in unsupported_spans:
+        is_unsupported[start:end] = [True] * (end - start)
+
+    runs = groupby(zip(caption, is_unsupported, strict=True), key=lambda pair: pair[1])
+    return [("".join(character for character, _ in run), flag) for flag, run in runs]
 
 
 def thumbnail(photo: Path | Photo) -> str | None:

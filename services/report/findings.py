@@ -18,6 +18,8 @@ from capcritic.common.errors import StorageError
 from capcritic.common.files import read_record
 from capcritic.common.tokenizer import tokenize
 from capcritic.embedder.serving.server import NO_MODELS
+from capcritic.learner.data.photos import CaptionedPhoto
+from capcritic.learner.training.run_log import RunLog
 from capcritic.reward_server.evaluation.bootstrap import bootstrap_scores, percentile_interval
 from capcritic.reward_server.evaluation.metrics import MetricMeasurement, mean_measurement
 from capcritic.reward_server.rewards.registry import canonical_name, find_rewards
@@ -30,6 +32,7 @@ from capcritic.services.report.exhibits import (
 )
 from capcritic.services.report.judge import JUDGE_REWARD, RetrievalJudge, retrieval_groups
 from capcritic.services.report.other_rewards import OtherRewards, measure_models
+from capcritic.services.report.sample_history import choose_steps
 from capcritic.services.train.data import TrainingData
 from capcritic.services.train.image_rewards import ImageRewards
 from capcritic.services.train.pipeline import predictions_path
@@ -41,8 +44,8 @@ RESAMPLES = 1000
 # The titles of the report's columns. They are also keys in the stored findings.
 RETRIEVAL_TITLE = "Finds its photo"
 REPETITION_TITLE = "Repeated pairs"
-_REWARD_BY_METRIC_TITLE = {"CIDEr": "cider", "BLEU-4": "bleu_4", "ROUGE-L": "rouge_l"}
-REWARD_BY_TITLE = _REWARD_BY_METRIC_TITLE | {RETRIEVAL_TITLE: JUDGE_REWARD, REPETITION_TITLE: "repetition_penalty"}
+REWARD_BY_METRIC_TITLE = {"CIDEr": "cider", "BLEU-4": "bleu_4", "ROUGE-L": "rouge_l"}
+REWARD_BY_TITLE = REWARD_BY_METRIC_TITLE | {RETRIEVAL_TITLE: JUDGE_REWARD, REPETITION_TITLE: "repetition_penalty"}
 """The reward behind each column's title. A column does not judge a run fairly if the run trained on that reward."""
 
 # The key of the references' statistics in `SplitFindings.style`, beside the models' names.
@@ -76,6 +79,16 @@ class MetricResults(BaseModel):
     """The last model's gain over the first model, if there are three models."""
 
 
+class HeldOutPhoto(BaseModel):
+    """What a comparison with another run needs of one validation or test photo."""
+
+    digest: str
+    """A digest of the photo's content, by which another run's photo is known to be the same."""
+    references: list[str]
+    scores: dict[str, dict[str, float]]
+    """The photo's scores by reward and then by model, for the rewards that a comparison does not compute anew."""
+
+
 class SplitFindings(BaseModel):
     """The findings for one split of the data."""
 
@@ -91,6 +104,8 @@ class SplitFindings(BaseModel):
 
     The key "references" has the statistics of each image's first reference.
     """
+    photos: list[HeldOutPhoto] = []
+    """The split's photos, in the order of the predictions. Earlier versions of the format have none."""
 
     @property
     def is_cut_off(self) -> bool:
@@ -129,10 +144,12 @@ class SplitFindings(BaseModel):
 class Findings(BaseModel):
     """The content of a run's findings.json."""
 
-    format_version: int = 2
+    format_version: int = 3
     splits: dict[str, SplitFindings]
     gallery: dict[str, list[GalleryImage]]
     """Example images by heading. They are from the validation split, so that nobody looks at test data."""
+    sample_photos: dict[str, str | None] = {}
+    """A thumbnail in base64 for each training image whose samples the report shows, by its id."""
 
 
 def compute_findings(
@@ -142,13 +159,13 @@ def compute_findings(
     assert run.recipe and run.record.results
     tokenizer = run.recipe.model.tokenizer
     stored_rewards = ImageRewards.read(run.path)
-    findings = Findings(splits={}, gallery={})
+    findings = Findings(splits={}, gallery={}, sample_photos=_thumbnails_of_samples(run, data))
 
     for split, photos in data.photos.items():
         if split == "train":
             continue
         examples = [photo.example for photo in photos]
-        captions = {model: _read_captions(run.path, split, model, len(examples)) for model in run.record.results}
+        captions = {model: read_captions(run.path, split, model, len(examples)) for model in run.record.results}
 
         measured = _measure_split(run, data, split, captions, other_rewards)
         _add_stored_rewards(measured, stored_rewards, split, list(captions))
@@ -174,6 +191,7 @@ def compute_findings(
             shares=shares,
             among=len(retrieval_groups(len(examples))[0]) if judge else None,
             style=style,
+            photos=_held_out_photos(photos, measured),
         )
         if split == "val":
             cider = {model: measurement.image_scores() for model, measurement in measured.get("CIDEr", {}).items()}
@@ -205,12 +223,12 @@ def _add_missing_repetition(run: RunFolder, split: str, findings: SplitFindings)
     with suppress(StorageError):
         # All the captions are read before any statistic is replaced, so that either every model has the statistic or
         # none has.
-        captions = {model: _read_captions(run.path, split, model, findings.images) for model in models}
+        captions = {model: read_captions(run.path, split, model, findings.images) for model in models}
         for model, texts in captions.items():
             findings.style[model] = caption_style_stats(texts, run.recipe.model.tokenizer)
 
 
-def _read_captions(run_path: Path, split: str, model: str, expected_count: int) -> list[str]:
+def read_captions(run_path: Path, split: str, model: str, expected_count: int) -> list[str]:
     path = predictions_path(run_path, split, model)
     try:
         captions = [row["caption"] for row in json.loads(path.read_bytes())]
@@ -226,13 +244,13 @@ def _measure_split(
 ) -> dict[str, dict[str, MetricMeasurement]]:
     """Measures the standard metrics and the rewards in `report.rewards`. The result is by title, and then by model."""
     assert run.recipe
-    standard_names = _REWARD_BY_METRIC_TITLE.values()
+    standard_names = REWARD_BY_METRIC_TITLE.values()
     measured = {}
 
     if data.is_captioned(split):
         references = data.caption_set(split, run.recipe.model)
         by_reward = measure_models(captions, references, find_rewards(standard_names, {}), NO_MODELS)
-        for title, name in _REWARD_BY_METRIC_TITLE.items():
+        for title, name in REWARD_BY_METRIC_TITLE.items():
             measured[title] = by_reward[name]
 
     if other_rewards.rewards:
@@ -249,8 +267,31 @@ def _add_stored_rewards(
     """Adds the rewards that the run trained on, from the scores that it stored, unless they are already measured."""
     for name, scores_by_model in stored_rewards.splits.get(split, {}).items():
         listed_name = canonical_name(name)
-        if listed_name not in measured and listed_name not in _REWARD_BY_METRIC_TITLE.values():
+        if listed_name not in measured and listed_name not in REWARD_BY_METRIC_TITLE.values():
             measured[name] = {model: mean_measurement(scores_by_model[model]) for model in models}
+
+
+def _held_out_photos(
+    photos: Sequence[CaptionedPhoto], measured: dict[str, dict[str, MetricMeasurement]]
+) -> list[HeldOutPhoto]:
+    held_out = [
+        HeldOutPhoto(digest=photo.digest.hex(), references=list(photo.example.captions), scores={}) for photo in photos
+    ]
+    for title, by_model in measured.items():
+        if title in REWARD_BY_METRIC_TITLE:
+            continue
+        for model, measurement in by_model.items():
+            for photo, score in zip(held_out, measurement.image_scores(), strict=True):
+                photo.scores.setdefault(title, {})[model] = score
+    return held_out
+
+
+def _thumbnails_of_samples(run: RunFolder, data: TrainingData) -> dict[str, str | None]:
+    shown_ids = {samples[0].image_id for samples in choose_steps(RunLog(run.path).samples_by_step()).values()}
+    examples = [photo.example for photo in data.photos["train"]]
+    return {
+        str(example.image_id): thumbnail(example.path) for example in examples if str(example.image_id) in shown_ids
+    }
 
 
 def _style_by_model(run: RunFolder, split: Split, captions: _CaptionsByModel) -> dict[str, dict[str, float]]:

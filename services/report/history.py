@@ -1,14 +1,17 @@
 """Reads a run's folder for its report: the logged metrics, the time that each activity took, and the findings."""
 
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 from capcritic.common.errors import StorageError
+from capcritic.learner.saved_model import find_model
 from capcritic.learner.training.run_log import RunLog
 from capcritic.reward_server.rewards.registry import canonical_name
 from capcritic.services.report.findings import REWARD_BY_TITLE, read_findings
 from capcritic.services.report.independence import shares_a_model
 from capcritic.services.report.layout import Points
+from capcritic.services.report.sample_history import ShownStep, build_sample_history
 from capcritic.services.train.run_folder import RunFolder
 
 STAGES = ("xe", "rl")
@@ -24,11 +27,26 @@ class RunHistory:
         if run.recipe is None:
             raise StorageError(f"{path} is not a run: it has no run.json.")
 
+        self.path = path
         self.name = name
         self.record = run.record
         self.recipe = run.recipe
         self.findings = read_findings(run)
         self._log_lines = {stage: RunLog(path).records(stage) for stage in STAGES}
+
+    @property
+    def best_model(self) -> str:
+        """The finished run's model that `capcritic caption` would use, or its last one if the models are gone."""
+        assert self.record.results
+        with suppress(StorageError):
+            name = find_model(self.path).name
+            if name in self.record.results:
+                return name
+        return list(self.record.results)[-1]
+
+    @property
+    def sample_history(self) -> list[ShownStep]:
+        return build_sample_history(RunLog(self.path).samples_by_step())
 
     def trained_on(self, metric_title: str) -> bool:
         """Returns whether RL optimized the reward behind a metric of the report."""

@@ -8,7 +8,7 @@ import jinja2
 from capcritic.common.errors import SettingError
 from capcritic.common.files import require_replaceable, write_atomically
 from capcritic.services.report import layout
-from capcritic.services.report.scale import SCALE_NOTE, format_score
+from capcritic.services.report.scale import SCALE_NOTE, format_difference, format_score
 
 # frame.html puts this in every page. It tells our pages, which may be overwritten, from the user's own files.
 PAGE_MARKER = rb'<p class="quiet">capcritic report</p>'
@@ -30,6 +30,7 @@ def write_page(path: Path, template_name: str, **variables: Any) -> None:
         trim_blocks=True,
     )
     environment.filters["duration"] = _format_duration
+    environment.filters["difference"] = format_difference
     environment.filters["score"] = format_score
     # The macros in parts.html see globals, but not a page's variables.
     environment.globals["layout"] = layout

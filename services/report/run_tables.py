@@ -40,6 +40,8 @@ class SplitTable:
     rows: list[TableRow]
     flaws: list[str]
     """What is wrong with the last model's captions, whatever their scores."""
+    fell_while_trained_rose: list[str]
+    """The measures that RL did not train on and made worse, if it raised a reward that it did train on."""
 
 
 def build_split_tables(run: RunHistory) -> list[SplitTable]:
@@ -60,9 +62,18 @@ def build_split_tables(run: RunHistory) -> list[SplitTable]:
             gain_headings=_gain_headings(len(run.record.results), findings),
             rows=rows,
             flaws=findings.flaws,
+            fell_while_trained_rose=_find_signs_of_reward_hacking(run, findings),
         )
         tables.append(table)
     return tables
+
+
+def _find_signs_of_reward_hacking(run: RunHistory, findings: SplitFindings) -> list[str]:
+    gains = {title: results.gain for title, results in (findings.metrics | findings.shares).items() if results.gain}
+    gains.pop(REPETITION_TITLE, None)  # Lower is better there, and a rise is reported as a flaw.
+    if not any(gain.low > 0 for title, gain in gains.items() if run.trained_on(title)):
+        return []
+    return [title for title, gain in gains.items() if gain.high < 0 and not run.trained_on(title)]
 
 
 def _gain_headings(model_count: int, findings: SplitFindings) -> list[str]:

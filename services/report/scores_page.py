@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,9 @@ from capcritic.services.report.exhibits import (
     GALLERY_GROUP_SIZE,
     MAX_REFERENCES_SHOWN,
     GalleryImage,
+    Segments,
     caption_style_stats,
+    split_at_spans,
     thumbnail,
 )
 from capcritic.services.report.inventions import Invention, most_often_invented
@@ -33,9 +34,6 @@ PREFERRED_RANKING_METRICS = ("fact_check", "critic", "chair", "soft_match", "CID
 FOLDERS_IN_PATH = re.compile(
     r"""(?<![^\s'"(])(?:(?:[A-Za-z]:|~|\.\.?)?[/\\](?:\S*[/\\])?(?=\S)|[^\s'"(]*[/\\](?=[^\s/\\]+\.[A-Za-z]))"""
 )
-
-Segments = list[tuple[str, bool]]
-"""A caption cut into consecutive pieces of text, each with a flag that is True if the piece is unsupported."""
 
 
 @dataclass(frozen=True)
@@ -188,14 +186,8 @@ def _gallery_entries(
 
 def _split_at_unsupported(explanation: Explanation, marks_claims: bool) -> Segments:
     """Cuts a caption at its unsupported words, or with `marks_claims`, at its unsupported claims."""
-    caption = explanation.caption
     excerpts = explanation.unsupported_sentences if marks_claims else explanation.unsupported_words
-    unsupported_spans = {(excerpt.start, excerpt.end) for excerpt in excerpts}
-
-    boundaries = {0, len(caption)}
-    for span in unsupported_spans:
-        boundaries.update(span)
-    return [(caption[start:end], (start, end) in unsupported_spans) for start, end in pairwise(sorted(boundaries))]
+    return split_at_spans(explanation.caption, [(excerpt.start, excerpt.end) for excerpt in excerpts])
 
 
 def _histogram(title: str, x_label: str, values: np.ndarray) -> Chart:

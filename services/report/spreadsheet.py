@@ -2,8 +2,10 @@
 
 import csv
 import io
+import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 # Text that a spreadsheet would evaluate or convert.
 CONVERTED_TEXT = re.compile(
@@ -32,3 +34,11 @@ def _escape_cell(value: object) -> object:
     if isinstance(value, str) and not SHORT_INTEGER.fullmatch(value) and CONVERTED_TEXT.fullmatch(value):
         return f"'{value}"
     return value
+
+
+def photo_cell(photo: str | Path, table_folder: Path) -> str:
+    """Returns a photo's path from a table's folder, as readers expect it, in a form that a spreadsheet leaves alone."""
+    # The system resolves a link before it follows "..", so the folders are resolved too.
+    path = Path(photo)
+    relative = os.path.relpath(path.parent.resolve() / path.name, table_folder.resolve())
+    return f"./{relative}" if CONVERTED_TEXT.fullmatch(relative) else relative

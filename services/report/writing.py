@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from capcritic.common.console import say
-from capcritic.common.errors import SettingError, StorageError
+from capcritic.common.errors import DataError, SettingError, StorageError
 from capcritic.common.files import write_json
+from capcritic.reward_server.evaluation.bootstrap import Comparison
 from capcritic.services.recipes import Recipe, recipe_differences
 from capcritic.services.report.charts import build_charts
 from capcritic.services.report.findings import (
@@ -20,6 +21,7 @@ from capcritic.services.report.history import RunHistory
 from capcritic.services.report.judge import RetrievalJudge
 from capcritic.services.report.other_rewards import OtherRewards
 from capcritic.services.report.rendering import check_page_path, write_page
+from capcritic.services.report.run_comparison import compare_runs
 from capcritic.services.report.run_tables import build_split_tables
 from capcritic.services.train.data import TrainingData
 from capcritic.services.train.run_folder import REPORT_FILE, RunFolder
@@ -51,10 +53,21 @@ def write_report(paths: Sequence[Path], out: Path | None) -> Path:
         runs=runs,
         tables_by_run=[build_split_tables(run) for run in runs],
         changes_by_run=[list(recipe_differences(runs[0].recipe, run.recipe).values()) for run in runs],
+        comparisons_with_first=[(run, _compare_or_explain(runs[0], run)) for run in runs[1:]],
         charts=build_charts(runs),
         resamples=RESAMPLES,
     )
     return out
+
+
+def _compare_or_explain(first: RunHistory, other: RunHistory) -> dict[str, Comparison] | str:
+    """Returns the test of two runs for each split, or a sentence that says why there is none."""
+    try:
+        return compare_runs(first, other, RESAMPLES, seed=0)
+    except DataError as error:
+        return str(error)
+    except StorageError:  # Its message has a path, which a page that gets shared must not show.
+        return "The predictions of one of these runs are missing or damaged."
 
 
 def lacks_findings(run: RunFolder) -> bool:

@@ -69,6 +69,8 @@ from capcritic.services.train.starting_point import (
     require_matching_features,
 )
 from capcritic.services.train.stored_code import require_named_by_user
+from capcritic.services.train.trackers import check_tracker_names
+from capcritic.services.train.tracking import tracking
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class _Command:
     user_captioner: UserCaptioner | None
     """The user's own captioner class, if the run trains one."""
     resolver: RecipeResolver
+    trackers: list[str]
 
 
 @dataclass(frozen=True)
@@ -220,6 +223,7 @@ def _read_command(options: TrainOptions, is_on_cluster: bool) -> _Command:
         earlier=earlier,
         user_captioner=user_captioner,
         resolver=resolver,
+        trackers=check_tracker_names(options.log_to),
     )
 
 
@@ -395,7 +399,8 @@ def _run_stages(command: _Command, run: RunFolder, inputs: _Inputs, model: Saved
             run.reload()
         else:
             pipeline = Pipeline(run, inputs.recipe, inputs.data, model.to(command.device), command.cache)
-            pipeline.run(started_plan, starts_from_trained_model=command.earlier is not None)
+            with tracking(command.trackers, command.options.callback, run) as observers:
+                pipeline.run(started_plan, observers, starts_from_trained_model=command.earlier is not None)
 
 
 def _run_in_learners(command: _Command, learners: Learners, out: Path, inputs: _Inputs, plan: BackendPlan) -> None:
@@ -408,12 +413,16 @@ def _run_in_learners(command: _Command, learners: Learners, out: Path, inputs: _
     recipe = inputs.recipe
     data = inputs.data
     user_captioner = command.user_captioner
+    trackers = command.trackers
+    callback = command.options.callback
 
     def train_learner(team: LearnerGroup, device: torch.device) -> None:
         model = SavedModel.load(find_model(start), user_captioner) if start else new_model(recipe, data, user_captioner)
         team.all_gather(lambda: model.check(device))
-        pipeline = Pipeline(RunFolder(out), recipe, data, model.to(device), cache, team)
-        pipeline.run(plan, starts_from_trained_model=start is not None)
+        run = RunFolder(out)
+        pipeline = Pipeline(run, recipe, data, model.to(device), cache, team)
+        with tracking(trackers if team.rank == 0 else (), callback, run) as observers:
+            pipeline.run(plan, observers, starts_from_trained_model=start is not None)
 
     threads = None if plan.cluster else torch.get_num_threads()
     run_learners(train_learner, learners.placement, out, threads)

@@ -84,11 +84,11 @@ class Pipeline:
         self._validation_rewards: tuple[str, ...] = ()
         """The rewards that validation computes beside CIDEr-D. There are none until XE is over."""
 
-    def run(self, plan: BackendPlan, starts_from_trained_model: bool) -> None:
+    def run(self, plan: BackendPlan, observers: Sequence[Observer], starts_from_trained_model: bool) -> None:
         """Runs what remains of the run. A run that `starts_from_trained_model`, with `--from`, needs no XE."""
         self._plan = plan
         self._announce_model()
-        self._observers = plan.observers(self._run.path.absolute().name)
+        self._observers = [*plan.observers(self._run.path.absolute().name), *observers]
 
         has_xe = not starts_from_trained_model and self._recipe.xe.epochs > 0
         xe_is_pending = has_xe and "xe" not in self._run.record.stages

@@ -29,7 +29,7 @@ from capcritic.reward_server.rewards.default import (
     default_reward,
     references_seem_english,
 )
-from capcritic.reward_server.rewards.registry import parse_reward_weights, reward_name
+from capcritic.reward_server.rewards.registry import parse_added_reward, parse_reward_weights, reward_name
 from capcritic.services.options import TrainOptions
 from capcritic.services.recipes.facts import CaptionFacts, DataFacts, Defaults, Flags, ModelFacts, TrainingFacts
 from capcritic.services.recipes.files import builtin_recipes, read_recipe_file
@@ -187,15 +187,6 @@ def read_flags(options: TrainOptions, user_captioner: UserCaptioner | None) -> F
     overrides += options.overrides or []
     overrides += _shorthand_flags(options, user_captioner)
     return Flags(overrides, [parse_added_reward(text) for text in options.more_rewards or ()])
-
-
-def parse_added_reward(text: str) -> tuple[str, float]:
-    """Returns the name and the weight in `--reward NAME[=WEIGHT]`."""
-    name, equals, weight = text.partition("=")
-    try:
-        return reward_name(name), float(weight) if equals else 1.0
-    except ValueError:
-        raise SettingError(f"--reward takes a name and any weight, as in mine:score=0.5, not '{text}'.") from None
 
 
 def _reward_object_settings(options: TrainOptions) -> list[Override]:

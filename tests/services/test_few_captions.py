@@ -106,6 +106,7 @@ def train_on_length(bare, model, run, **settings):
         return [len(caption) / 100 for caption in captions]
 
     settings |= {"rl.steps": 2, "rl.batch_size": 2, "rl.lr": 0.05, "rl.log_every": 1, "decoding.beam": 1}
+    settings["report.rewards"] = []
     return capcritic.train(bare, out=run, model=model, rewards=[length], backend="inline", settings=settings)
 
 

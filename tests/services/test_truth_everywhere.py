@@ -242,7 +242,7 @@ def test_train_on_photos_with_no_captions(bare, tiny_fact_check, finished_run, t
 @pytest.mark.system
 def test_a_pretrained_model_goes_straight_to_rl_on_photos_alone_over_ray(bare, scenes, tiny_fact_check, tmp_path):
     save_captioner(model := tmp_path / "model", "vit-gpt2")
-    settings = {"rl.steps": 2, "rl.batch_size": 2, "decoding.max_length": 6, **tiny_fact_check}
+    settings = {"rl.steps": 2, "rl.batch_size": 2, "decoding.max_length": 6, "report.rewards": [], **tiny_fact_check}
     held_out = [json.loads(line) for line in scenes.read_text().splitlines()[:4]]
     (val := tmp_path / "val.json").write_text(
         json.dumps({str(scenes.parent / row["image"]): row["captions"] for row in held_out})

@@ -1,9 +1,10 @@
 """Resolves a recipe in a test, with no data on disk and no model."""
 
+from capcritic.reward_server.rewards.registry import parse_added_reward
 from capcritic.services.recipes.facts import DataFacts, Defaults, Flags, ModelFacts
 from capcritic.services.recipes.files import read_recipe_file
 from capcritic.services.recipes.resolution import resolve
-from capcritic.services.train.recipe_inputs import measure_captions, parse_added_reward
+from capcritic.services.train.recipe_inputs import measure_captions
 
 
 def resolution_for(

@@ -1,0 +1,1 @@
+"""The work of `capcritic caption`: captions many photos, and writes each batch as soon as it is done."""
