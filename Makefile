@@ -16,7 +16,7 @@ DATA =
 OUT = runs/$(if $(DATA),$(shell basename "$(DATA)" .jsonl),sample)
 ARGS =
 
-.PHONY: train serve cluster test test-system test-slow test-lowest test-pins test-families redis compose llama lint bench bench-train bench-small-data bench-fact-check bench-scenes bench-word-credit bench-hacking bench-distinctive bench-sc-rank bench-fine-tuning bench-chat bench-grpo comparisons soak gpu-check gpu-bench
+.PHONY: train serve cluster test test-system test-slow test-lowest test-pins test-families redis compose llama lint bench bench-train bench-small-data bench-fact-check bench-scenes bench-long-descriptions bench-captioning bench-word-credit bench-hacking bench-distinctive bench-sc-rank bench-fine-tuning bench-chat bench-grpo comparisons soak gpu-check gpu-bench
 
 train: $(READY)
 	$(BIN)/capcritic train $(if $(DATA),"$(DATA)") --out "$(OUT)" $(ARGS)
@@ -127,6 +127,18 @@ bench-fact-check: $(READY)-dev
 
 bench-scenes: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.long_scenes "$(OUT)-scenes" $(ARGS)
+
+bench-long-descriptions: $(READY)-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.long_descriptions "$(or $(DATA),$(error Give DATA=path/to/flickr8k))/.." "$(OUT)-long-descriptions" $(ARGS)
+
+# The model for best of 8 is that of `make train` on the same DATA, and the small one for memory is the sample's.
+bench-captioning: $(READY)-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.captioning.speed "$(or $(DATA),$(error Give DATA=path/to/flickr8k))/images"
+	$(BIN)/capcritic train --out runs/sample
+	$(BIN)/python -m benchmarks.captioning.memory runs/sample runs/sample/sample/scene-0000.png
+	$(BIN)/capcritic train "$(DATA)" --out "$(OUT)"
+	$(BIN)/python -m benchmarks.captioning.best_of "$(OUT)" "$(DATA)" "$(OUT)-best-of"
+	$(BIN)/python -m benchmarks.captioning.audit "$(DATA)" "$(OUT)-audit"
 
 bench-word-credit: $(READY)
 	$(PIP) matplotlib

@@ -24,10 +24,10 @@ from capcritic.services.options import CaptionOptions
 _BYTES_PER_PHOTO = 1024
 
 
-class _Workers(NamedTuple):
+class _WorkerPool(NamedTuple):
     """How many copies of the model run, and what each of them gets."""
 
-    count: int
+    size: int
     cpus: int
     gpus: int
 
@@ -60,14 +60,14 @@ def caption_on_ray(options: CaptionOptions, batches: Sequence[Sequence[str]]) ->
         import ray.data
 
         _silence_ray_data(ray.data)
-        workers = _plan_workers(options, ray.nodes())
-        say(f"Captioning on {workers.count} worker(s), each with {workers.cpus} CPU(s) and {workers.gpus} GPU(s).")
+        pool = _plan_workers(options, ray.nodes())
+        say(f"Captioning on {pool.size} worker(s), each with {pool.cpus} CPU(s) and {pool.gpus} GPU(s).")
         outcomes = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
-            _Worker,  # type: ignore[arg-type]
+            _Worker,
             fn_constructor_args=(_with_absolute_paths(options), list(path_by_absolute) if options.objects else []),
-            compute=ray.data.ActorPoolStrategy(size=workers.count),
-            num_cpus=workers.cpus,
-            num_gpus=workers.gpus,
+            compute=ray.data.ActorPoolStrategy(size=pool.size),
+            num_cpus=pool.cpus,
+            num_gpus=pool.gpus,
         )
         for row in outcomes.iter_rows():
             outcome = json.loads(row["outcome"])
@@ -100,20 +100,20 @@ def _silence_ray_data(ray_data: Any) -> None:
     logging.getLogger("ray.data").setLevel(logging.ERROR)
 
 
-def _plan_workers(options: CaptionOptions, nodes: list[dict[str, Any]]) -> _Workers:
+def _plan_workers(options: CaptionOptions, nodes: list[dict[str, Any]]) -> _WorkerPool:
     """Gives each GPU a worker, or without GPUs, each node. Workers on CPUs share the cluster's CPUs equally."""
     resources = [node["Resources"] for node in nodes if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
     gpu_count = int(sum(min(node.get("GPU", 0), node["CPU"]) for node in resources))
     if gpu_count and options.device != "cpu":
         if (options.workers or 0) > gpu_count:
             raise SettingError(f"--workers is {options.workers}, but the cluster has {gpu_count} GPU(s).")
-        return _Workers(options.workers or gpu_count, cpus=1, gpus=1)
+        return _WorkerPool(options.workers or gpu_count, cpus=1, gpus=1)
 
     cpus_by_node = [int(node["CPU"]) for node in resources]
     count = options.workers or len(cpus_by_node)
     for cpus in range(max(cpus_by_node, default=0), 0, -1):
         if sum(node_cpus // cpus for node_cpus in cpus_by_node) >= count:
-            return _Workers(count, cpus, gpus=0)
+            return _WorkerPool(count, cpus, gpus=0)
     raise SettingError(f"The cluster has {sum(cpus_by_node)} CPU(s), which is too few for {count or 1} worker(s).")
 
 

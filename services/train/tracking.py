@@ -105,7 +105,7 @@ def _run_identity(run: RunFolder) -> str:
 
 
 def _flatten(table: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in table.items():
         if isinstance(value, Mapping) and value:
             flat |= {f"{name}{separator}{key}": inner for key, inner in _flatten(value, separator).items()}

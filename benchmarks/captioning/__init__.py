@@ -1,0 +1,1 @@
+"""Benchmarks of `capcritic caption` and `capcritic audit`."""
