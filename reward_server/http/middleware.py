@@ -82,7 +82,7 @@ class RequestMiddleware:
             finally:
                 self._metrics.in_progress.dec()
 
-            route_label = getattr(scope.get("route"), "path", default_route_label)
+            route_label = getattr(scope.get("route"), "path_format", default_route_label)
             seconds = time.perf_counter() - started_at
             self._metrics.record_request(route_label, status or _CLIENT_CLOSED_REQUEST, seconds)
 
