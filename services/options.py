@@ -213,7 +213,7 @@ class CaptionOptions(Settings, defer_build=True):
     temperature: Annotated[
         float | None,
         Field(gt=0, le=10),
-        Option(help="The temperature of the samples of --best-of. Default: as in training, or else 0.7."),
+        Option(help="The temperature of the samples of --best-of. Default: as in training, or 0.7 for a chat model."),
     ] = None
     seed: Annotated[int, Option(min=0, help="The random seed of --best-of.")] = 0
     model: Annotated[

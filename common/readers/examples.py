@@ -58,7 +58,7 @@ def read_examples(
         raise DataError(f"{path} has no split that is named as train, val or test. Name the files to read.")
 
     assign_image_ids(rows, [photo_path.name for photo_path in photo_paths])
-    attach_kept_columns(merged_parts, reading.kept_columns)
+    attach_kept_columns(merged_parts, reading.kept_columns, reading.requires_kept_columns)
     split_kinds = _classify_splits(rows, path)
     examples = [
         Example(

@@ -94,20 +94,20 @@ async def probe_server(endpoint: Endpoint, judge: RemoteJudge) -> Dialect:
     )
 
 
-async def probe_captioner(
-    endpoint: Endpoint, model: str | None, max_tokens: int, temperature: float
-) -> tuple[str, Options]:
-    """Returns the model's name and the options with which to ask this server for captions."""
-    if model is None:
-        listed_models = await _list_models(endpoint)
-        if not listed_models:
-            raise SettingError(f"{endpoint.title} does not list its models. Name one as --model.")
-        model = _only_model(endpoint, listed_models, setting="--model")
+async def find_only_model(endpoint: Endpoint, setting: str) -> str:
+    """Returns the name of a server's only model. Otherwise it raises an error that asks for the name as `setting`."""
+    listed_models = await _list_models(endpoint)
+    if not listed_models:
+        raise SettingError(f"{endpoint.title} does not list its models. Name one as {setting}.")
+    return _only_model(endpoint, listed_models, setting)
 
+
+async def probe_captioner(endpoint: Endpoint, model: str, max_tokens: int, temperature: float) -> Options:
+    """Returns the options with which to ask this server's model for captions."""
     trial = _Trial(endpoint, model, _trial_content_with_photo())
     length_field, options = await trial.negotiate_length_and_thinking()
     options = await trial.add_if_accepted(options, {"temperature": temperature})
-    return model, options | {length_field: max_tokens}
+    return options | {length_field: max_tokens}
 
 
 def _trial_content_with_photo() -> Any:

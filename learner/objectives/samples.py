@@ -8,7 +8,7 @@ from capcritic.common.messages import AnswerItem
 from capcritic.learner.policies.vocabulary import END
 from capcritic.learner.rollouts.rollout import Rollout
 
-MAX_SAMPLES_PER_STEP = 4
+_SAMPLES_FROM_EACH_END = 2
 _ADVANTAGE_DECIMALS = 4
 
 
@@ -30,13 +30,15 @@ class TrainingSample(BaseModel):
 
 
 def describe_samples(image_id: str, scores: AnswerItem, rollout: Rollout) -> list[TrainingSample]:
-    """Returns the first captions of a scored rollout. They are all of one image, whose scores are `scores`."""
+    """Returns the best and the worst captions of a scored rollout's first image, whose scores are `scores`."""
     assert scores.advantages is not None
-    sample_count = min(len(scores.rewards), len(rollout.texts), MAX_SAMPLES_PER_STEP)
+    # A large model's rollout may have only some of the image's captions.
+    rows = sorted(range(min(len(scores.rewards), len(rollout.texts))), key=lambda row: -scores.rewards[row])
+    del rows[_SAMPLES_FROM_EACH_END:-_SAMPLES_FROM_EACH_END]
     advantages = _advantages_of_drawn_tokens(rollout)
 
     samples = []
-    for row in range(sample_count):
+    for row in rows:
         caption = rollout.texts[row]
         tokens = rollout.tokens[row][rollout.mask[row]].tolist()
         token_advantages = []

@@ -7,26 +7,35 @@ from capcritic.common.files import default_cache
 from capcritic.common.readers.examples import read_examples
 from capcritic.reward_server.rewards.default import DEFAULT_WITHOUT_REFERENCES
 from capcritic.reward_server.scorer import Scorer
+from capcritic.reward_server.sets.reading import with_kept_columns
 from capcritic.services.audit import outputs
-from capcritic.services.audit.entries import Entry
+from capcritic.services.audit.entries import Entry, Problem
 from capcritic.services.audit.photo_checks import check_against_photos
-from capcritic.services.audit.text_checks import TextChecks
+from capcritic.services.audit.text_checks import TextChecks, mark_duplicates
 from capcritic.services.options import AuditOptions
 from capcritic.services.photo_scorer import photo_scorer
+
+# `capcritic caption` writes this column.
+_CUT_OFF_COLUMN = "cut_off"
 
 
 def audit(options: AuditOptions) -> str:
     """Audits a data set, writes the results, and returns a summary to print. The data set is only read."""
     outputs.check_paths(options.data, options.out, options.keep)
     entries = []
-    for example in read_examples(options.data, options.images, options.reading, default_cache()):
+    reading = with_kept_columns(options.reading, [_CUT_OFF_COLUMN], are_required=False)
+    for example in read_examples(options.data, options.images, reading, default_cache()):
         entries += [Entry(example, caption) for caption in example.captions or [""]]
 
     text_checks = TextChecks([entry.caption for entry in entries])
     scorer = _open_scorer(options, text_checks.language)
     for entry in entries:
         entry.problems = text_checks.problems_of(entry.caption)
+        is_marked = str(entry.example.columns.get(_CUT_OFF_COLUMN)).lower() == "true"
+        if is_marked and Problem.CUT_OFF not in entry.problems:
+            entry.problems.append(Problem.CUT_OFF)
     check_against_photos(entries, scorer, options.min_support)
+    mark_duplicates(entries)
 
     worst_first = sorted(entries, key=Entry.sort_key)
     reward_names = list(scorer.weights) if scorer else []

@@ -9,7 +9,7 @@ import regex
 from capcritic.common.readers.prose import is_tag_list
 from capcritic.common.sentences import Sentence, repeated_word_positions, split_sentences
 from capcritic.reward_server.rewards.english import detect_foreign_language, detect_other_language
-from capcritic.services.audit.entries import Problem
+from capcritic.services.audit.entries import Entry, Problem
 
 _REFUSAL = re.compile(
     r"\W*(?:(?:i'm|i am) (?:\w+ )?(?:sorry|afraid)\b|sorry, (?:but )?i\b|i apologi[sz]e|as an? (?:ai|language model)\b"
@@ -26,7 +26,7 @@ _PLACEHOLDERS = frozenset(["n a", "na", "nan", "none", "null", "undefined", "no 
 _MIN_LOOPING_WORDS = 6
 _MIN_LOOPING_FRACTION = 0.25
 
-_ENDS_A_SENTENCE = regex.compile(r"\p{Sentence_Terminal}[\p{Close_Punctuation}\p{Quotation_Mark}*\s]*$")
+_ENDS_A_SENTENCE = regex.compile(r"[\p{Sentence_Terminal}\p{Extended_Pictographic}][^\p{L}\p{N}]*$")
 _BREAKS_OFF = re.compile(r"(?:\u2026|\w ?\.\.\.|[,:(])\s*$")
 _NEVER_LAST = frozenset("a an the and or but while whilst of with into onto from as their its is are".split())
 # A word seldom ends a caption if the data has it this often, and less than this share of its uses end a sentence.
@@ -50,14 +50,12 @@ class TextChecks:
         self.language = (detect_foreign_language(written) if written else None) or "en"
         self._punctuated_fraction = len(punctuated) / max(len(written), 1)
         self._seldom_last_words = _find_seldom_last_words(punctuated)
-        self._seen_texts: set[str] = set()
 
     def problems_of(self, caption: str) -> list[Problem]:
-        """Returns a caption's problems. It is a duplicate if an earlier call had the same words."""
+        """Returns the problems that a caption has by itself."""
         sentences = split_sentences(caption)
         words = [word for sentence in sentences for word in sentence.words]
-        text = " ".join(words)
-        if not words or text in _PLACEHOLDERS:
+        if not words or " ".join(words) in _PLACEHOLDERS:
             return [Problem.EMPTY]
 
         has_problem = {
@@ -65,9 +63,7 @@ class TextChecks:
             Problem.LOOPING: _is_looping(sentences, len(words)),
             Problem.CUT_OFF: self._is_cut_off(caption, sentences),
             Problem.OTHER_LANGUAGE: detect_other_language(caption, self.language) is not None,
-            Problem.DUPLICATE: text in self._seen_texts,
         }
-        self._seen_texts.add(text)
         return [problem for problem, is_present in has_problem.items() if is_present]
 
     def _is_cut_off(self, caption: str, sentences: Sequence[Sentence]) -> bool:
@@ -88,6 +84,17 @@ class TextChecks:
             return True
         # "A dog plays" may be whole, so such an ending counts only where a full stop is to be expected.
         return is_mostly_punctuated and last_word in self._seldom_last_words
+
+
+def mark_duplicates(entries: Sequence[Entry]) -> None:
+    """Marks each caption that has the same words as an earlier one with no problem, so that one good copy is left."""
+    sound_texts: set[str] = set()
+    for entry in entries:
+        text = " ".join(" ".join(sentence.words) for sentence in split_sentences(entry.caption))
+        if text in sound_texts:
+            entry.problems.append(Problem.DUPLICATE)
+        elif not entry.problems:
+            sound_texts.add(text)
 
 
 def _find_seldom_last_words(whole_captions: Sequence[str]) -> set[str]:

@@ -10,6 +10,7 @@ from capcritic.common.console import progress, say
 from capcritic.common.errors import DataError, needs_extra
 from capcritic.common.readers.listing import visible_files
 from capcritic.embedder.images.files import find_image_files
+from capcritic.embedder.questions.models import CONNECTION_KEYS
 from capcritic.services.captioning.batches import BatchCaptioner
 from capcritic.services.captioning.printing import PrintedLines, printed_json
 from capcritic.services.captioning.results import BatchResult, Output
@@ -19,13 +20,14 @@ from capcritic.services.options import CaptionOptions
 
 _SERVER_BATCH_SIZE = 16
 # A job that is resumed must repeat these options, since they change the captions.
-_SHAPING_OPTIONS = {"model", "prompt", "max_length", "beam", "best_of", "temperature", "seed", "rewards", "overrides"}
+_SHAPING_OPTIONS = {"prompt", "max_length", "beam", "best_of", "temperature", "seed", "rewards"}
 
 
 class _ModelFacts(NamedTuple):
     """What a job must know of its model before it loads any weights."""
 
-    identity: dict[str, Any]
+    identity: str
+    """What tells the model from any other, so that one file never has the captions of two."""
     default_batch_size: int
     feature_suffixes: Sequence[str] = ()
     """The suffixes of the files that the model takes in place of photos, if it was trained on precomputed features."""
@@ -38,9 +40,8 @@ def caption_photos(options: CaptionOptions) -> None:
     """
     model = _model_facts(options)
     paths = _list_inputs(options.images, model.feature_suffixes)
-    settings = model.identity | options.model_dump(mode="json", include=_SHAPING_OPTIONS)
 
-    with _open_output(options, settings) as output:
+    with _open_output(options, _settings_to_repeat(options, model)) as output:
         remaining = output.remaining(paths)
         if len(remaining) < len(paths):
             say(f"{len(paths) - len(remaining):,} of {len(paths):,} images have a caption already, which is kept.")
@@ -85,6 +86,16 @@ def _caption_batches(
         yield captioner.caption(batch)
 
 
+def _settings_to_repeat(options: CaptionOptions, model: _ModelFacts) -> dict[str, Any]:
+    """Returns all that shapes the captions. How a judge's server is reached does not."""
+    overrides = []
+    for override in options.overrides or ():
+        setting, _, _ = override.partition("=")
+        if setting.rpartition(".")[2].strip() not in CONNECTION_KEYS:
+            overrides.append(override)
+    return {"captioner": model.identity, **options.model_dump(mode="json", include=_SHAPING_OPTIONS), "set": overrides}
+
+
 def _open_output(options: CaptionOptions, settings: dict[str, Any]) -> AbstractContextManager[Output]:
     if options.out:
         return table_file(options.out, settings, options.is_scored)
@@ -95,7 +106,10 @@ def _open_output(options: CaptionOptions, settings: dict[str, Any]) -> AbstractC
 
 def _model_facts(options: CaptionOptions) -> _ModelFacts:
     if options.uses_server:
-        return _ModelFacts({"captioner": options.captioner}, _SERVER_BATCH_SIZE)
+        with needs_extra("judge"):
+            from capcritic.services.captioning.server_model import server_model_name
+
+        return _ModelFacts(server_model_name(options), _SERVER_BATCH_SIZE)
 
     with needs_extra("train"):
         import torch
@@ -109,11 +123,11 @@ def _model_facts(options: CaptionOptions) -> _ModelFacts:
     path = Path(options.captioner)
     if is_transformers_model(options.captioner):
         name = str(path.resolve()) if path.exists() else options.captioner
-        return _ModelFacts({"captioner": name}, batch_size)
+        return _ModelFacts(name, batch_size)
 
     # A saved model is known by its weights, so a job notices that its run has trained on, and not that it has moved.
     card = read_card(find_model(path))
-    identity = {"captioner": _weights_name(card.digests) or str(path.resolve())}
+    identity = _weights_name(card.digests) or str(path.resolve())
     takes_features = card.model.sources[0] in card.precomputed
     return _ModelFacts(identity, batch_size, tuple(NUMPY_SUFFIXES) if takes_features else ())
 

@@ -13,7 +13,7 @@ from capcritic.embedder.images.files import open_image
 from capcritic.embedder.prompts import CUSTOM_PROMPT_MAX_TOKENS, SHORT_PROMPT
 from capcritic.embedder.questions.endpoint import Endpoint, RefusedError
 from capcritic.embedder.questions.models import ConnectionSettings
-from capcritic.embedder.questions.probe import message_content, photo_data_url, probe_captioner
+from capcritic.embedder.questions.probe import find_only_model, message_content, photo_data_url, probe_captioner
 from capcritic.services.captioning.results import Candidates
 from capcritic.services.options import CaptionOptions
 
@@ -25,19 +25,30 @@ _TIMEOUT_SECONDS = 600
 _REFUSED_PHOTO_STATUSES = (400, 413, 422)
 
 
+def server_model_name(options: CaptionOptions) -> str:
+    """Returns the model that `--model` names, or else the server's only model."""
+    endpoint = _connect(options)  # This checks the URL, even if the model is named.
+    return options.model or wait_for(find_only_model(endpoint, setting="--model"))
+
+
+def _connect(options: CaptionOptions) -> Endpoint:
+    fields = {"url": options.captioner, "key_variable": KEY_VARIABLE, "timeout": _TIMEOUT_SECONDS}
+    connection = validate_settings(ConnectionSettings, fields, "the server's URL")
+    return Endpoint(connection, title=f"The captioner at {connection.url}")
+
+
 class ServerModel:
     """A chat model behind a URL. It has as many calls in flight as a batch has photos."""
 
     def __init__(self, options: CaptionOptions) -> None:
-        fields = {"url": options.captioner, "key_variable": KEY_VARIABLE, "timeout": _TIMEOUT_SECONDS}
-        connection = validate_settings(ConnectionSettings, fields, "the server's URL")
-        self._endpoint = Endpoint(connection, title=f"The captioner at {connection.url}")
+        self._endpoint = _connect(options)
+        self._model = server_model_name(options)
         self._prompt = options.prompt or SHORT_PROMPT
         self._sample_count = options.best_of
 
         temperature = 0.0 if options.best_of == 1 else options.temperature or _DEFAULT_TEMPERATURE
         max_tokens = options.max_length or CUSTOM_PROMPT_MAX_TOKENS
-        self._model, self._options = wait_for(probe_captioner(self._endpoint, options.model, max_tokens, temperature))
+        self._options = wait_for(probe_captioner(self._endpoint, self._model, max_tokens, temperature))
 
     def write_candidates(self, paths: Sequence[str]) -> Candidates:
         return wait_for(self._ask_for_all(paths))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from capcritic.common.errors import DataError, SettingError
 from capcritic.common.files import write_atomically
+from capcritic.embedder.images.files import check_image
 from capcritic.services.captioning.results import PhotoCaption
 
 SUFFIXES = (".txt", ".caption", ".json")
@@ -23,13 +24,18 @@ class Sidecars:
             raise SettingError(f"--sidecar is one of {', '.join(SUFFIXES)}, and not {suffix!r}.")
 
     def remaining(self, paths: list[str]) -> list[str]:
+        remaining = [path for path in paths if not os.path.lexists(self._sidecar_of(path))]
         photo_by_sidecar: dict[str, str] = {}
-        for path in paths:
+        for path in remaining:
             sidecar = str(self._sidecar_of(path))
             other = photo_by_sidecar.setdefault(sidecar, path)
-            if other != path:
+            # A camera's raw file beside its JPEG cannot be read, so it will never get the sidecar.
+            if other == path or not _is_readable(path):
+                continue
+            if _is_readable(other):
                 raise DataError(f"{other} and {path} would both get {sidecar}. Rename one, or use --out.")
-        return [path for sidecar, path in photo_by_sidecar.items() if not os.path.lexists(sidecar)]
+            photo_by_sidecar[sidecar] = path
+        return remaining
 
     def write(self, captions: Sequence[PhotoCaption]) -> None:
         for caption in captions:
@@ -45,3 +51,11 @@ class Sidecars:
         if self._suffix == ".json":
             return json.dumps(caption.as_columns(), ensure_ascii=False)
         return caption.text + CUT_OFF_MARK if caption.cut_off else caption.text
+
+
+def _is_readable(path: str) -> bool:
+    try:
+        check_image(Path(path))
+    except DataError:
+        return False
+    return True

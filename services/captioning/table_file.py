@@ -16,15 +16,23 @@ from capcritic.services.captioning.table_formats import FORMAT_BY_SUFFIX
 from capcritic.services.report.spreadsheet import photo_cell
 
 
+class PendingWrite(BaseModel):
+    """Rows that are being appended. If a crash cuts them short, the next start writes the rest."""
+
+    offset: int
+    content_in_hex: str
+
+
 class JobRecord(BaseModel):
     """The content of a hidden file beside the output. It shows that capcritic wrote the output, and how."""
 
     format_version: int = 1
     settings: dict[str, Any]
+    pending: PendingWrite | None = None
 
 
 class TableFile:
-    """A table with a row for each photo. Rows are only ever added."""
+    """A table with a row for each photo. Bytes are only ever added to it."""
 
     def __init__(self, path: Path, settings: dict[str, Any], is_scored: bool) -> None:
         self._path = path
@@ -32,75 +40,77 @@ class TableFile:
         self._columns = ["image", "caption", "score", "cut_off"] if is_scored else ["image", "caption", "cut_off"]
         self._settings = settings
         self._record_path = path.with_name(f".{path.name}.job.json")
-        if not self._is_empty():
-            self._require_same_job()
+        if self._size():
+            record = self._read_record_of_same_job()
+            if record.pending:
+                self._finish_write(record.pending)
 
     def remaining(self, paths: list[str]) -> list[str]:
-        if self._is_empty():
+        if not self._size():
             return paths
-        done = set(self._read_images_and_mend_end())
-        return [path for path in paths if self._image_cell(path) not in done]
+        try:
+            with self._path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+                done = set(self._format.read_images(file, self._columns))
+        except (OSError, ValueError) as error:
+            raise StorageError(f"Cannot go on with {self._path}: {error}. Mend it, and try again.") from error
+        return [path for path in paths if photo_cell(path, self._path.parent) not in done]
 
     def write(self, captions: Sequence[PhotoCaption]) -> None:
-        rows = [{"image": self._image_cell(caption.path), **caption.as_columns()} for caption in captions]
+        rows = [{"image": photo_cell(caption.path, self._path.parent), **caption.as_columns()} for caption in captions]
         if not rows:
             return
+        offset = self._size()
         content = self._format.format_rows(rows)
-        if self._is_empty():
-            write_json(self._record_path, JobRecord(settings=self._settings).model_dump())
+        if offset == 0:
             content = self._format.header(self._columns) + content
+        elif self._read_from(offset - 1) not in (b"\n", b"\r"):  # An editor may have dropped the last line break.
+            content = b"\n" + content
 
+        self._write_record(PendingWrite(offset=offset, content_in_hex=content.hex()))
+        self._append(content)
+        self._write_record(pending=None)
+
+    def _finish_write(self, pending: PendingWrite) -> None:
+        """Writes what a crash left unwritten, unless somebody has changed the end of the file since."""
+        content = bytes.fromhex(pending.content_in_hex)
+        written = self._read_from(pending.offset)
+        if written and content.startswith(written):
+            self._append(content[len(written) :])
+        self._write_record(pending=None)
+
+    def _size(self) -> int:
+        return self._path.stat().st_size if self._path.exists() else 0
+
+    def _read_from(self, offset: int) -> bytes:
+        with reporting_write_errors(self._path), self._path.open("rb") as file:
+            file.seek(offset)
+            return file.read()
+
+    def _append(self, content: bytes) -> None:
         with reporting_write_errors(self._path), self._path.open("ab") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
 
-    def _is_empty(self) -> bool:
-        return not self._path.exists() or self._path.stat().st_size == 0
+    def _write_record(self, pending: PendingWrite | None) -> None:
+        write_json(self._record_path, JobRecord(settings=self._settings, pending=pending).model_dump())
 
-    def _image_cell(self, path: str) -> str:
-        return photo_cell(path, self._path.parent)
-
-    def _require_same_job(self) -> None:
+    def _read_record_of_same_job(self) -> JobRecord:
+        """Raises an error unless capcritic wrote the table, and with these settings."""
         if not self._record_path.exists():
             raise StorageError(f"{self._path} exists, and capcritic did not write it. Move it, or give another name.")
-        earlier = read_record(JobRecord, self._record_path).settings
+        record = read_record(JobRecord, self._record_path)
         changes = [
-            f"{name}: was {earlier.get(name)!r}, and is now {value!r}"
+            f"{name}: was {record.settings.get(name)!r}, and is now {value!r}"
             for name, value in self._settings.items()
-            if earlier.get(name) != value
+            if record.settings.get(name) != value
         ]
         if changes:
             raise SettingError(
                 f"{self._path} has captions from another command:{format_indented_list(changes)}\n"
                 "Repeat that command to resume it, or give another --out."
             )
-
-    def _read_images_and_mend_end(self) -> Iterator[str]:
-        """Yields the image of each row. A last row that a crash cut short is removed."""
-        with reporting_write_errors(self._path), self._path.open("rb+") as file:
-            size = self._path.stat().st_size
-            offset = 0
-            line_number = 1
-            for record in self._format.split_records(file):
-                try:
-                    if record.strip():
-                        yield self._format.image_of(record.decode("utf-8-sig", "surrogateescape"), self._columns)
-                except ValueError as error:
-                    if not self._is_unfinished(record) or offset + len(record) < size:
-                        message = f"{self._path}, line {line_number:,}, is not a row of captions: {error}."
-                        raise StorageError(f"{message} Mend it or remove it, and run the command again.") from error
-                    file.truncate(offset)
-                    return
-                offset += len(record)
-                line_number += record.count(b"\n")
-
-            if not record.endswith(b"\n"):  # An editor may have saved the file without its last line break.
-                file.write(b"\n")
-
-    def _is_unfinished(self, record: bytes) -> bool:
-        """Returns whether a record that cannot be read is only the start of one row."""
-        return not self._format.row_end.search(record)
+        return record
 
 
 @contextmanager

@@ -388,6 +388,8 @@ def _run_stages(command: _Command, run: RunFolder, inputs: _Inputs, model: Saved
     """Runs the stages that are not yet finished, in this process or in Ray's learners."""
     if run.is_finished:
         say(f"{run.path} is finished, and is left as it is.")
+        if command.trackers:
+            say("Nothing is sent to a tracker, since --log-to sends a run's log only while the run trains.")
         return
 
     feature_size = sum(model.captioner.inputs.values())

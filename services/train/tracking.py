@@ -1,5 +1,6 @@
 """Feeds a run's log to its trackers from threads of their own, so that a slow or broken tracker never stops the run."""
 
+import re
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ _IDENTITY_FILE = "tracking.json"
 FINISH_TIMEOUT_SECONDS = 60
 """How long the end of a run waits for its trackers to catch up."""
 _MAX_QUOTED_CHARACTERS = 300
+# MLflow's errors quote its URL, which may hold these.
+_USER_AND_PASSWORD = re.compile(r"//\S*@")
 
 
 class _Identity(BaseModel):
@@ -70,7 +73,7 @@ class _TrackerThread:
             yield
         except Exception as error:  # Each client has errors of its own.
             if not self._has_warned:
-                cause = str(error)[:_MAX_QUOTED_CHARACTERS]
+                cause = _USER_AND_PASSWORD.sub("//", str(error))[:_MAX_QUOTED_CHARACTERS]
                 say(f"Warning: {self._name} failed, and the run goes on. metrics.jsonl has its whole log. {cause}")
             self._has_warned = True
 

@@ -13,6 +13,8 @@ from capcritic.common.errors import CapcriticError
 from capcritic.common.readers.examples import read_examples
 from capcritic.services.audit.entries import Problem
 from capcritic.services.audit.text_checks import TextChecks
+from capcritic.services.captioning.results import PhotoCaption
+from capcritic.services.captioning.table_file import table_file
 
 SOUND = [f"A {colour} dog runs on the {place}." for colour in ("red", "brown", "black") for place in ("grass", "sand")]
 SPOILED = {
@@ -103,6 +105,25 @@ def test_nothing_of_the_users_is_replaced_and_an_audit_can_be_repeated(data, tmp
     assert contents(data) == before
 
 
+@pytest.mark.parametrize("name", ["captions.jsonl", "captions.csv"])
+def test_the_mark_of_caption_counts_and_one_good_copy_of_a_duplicate_is_kept(data, tmp_path, name):
+    captions = [
+        PhotoCaption(str(data / "missing.png"), "A dog runs.", cut_off=False),
+        PhotoCaption(str(data / "1.png"), "A dog runs.", cut_off=False),
+        PhotoCaption(str(data / "2.png"), "A dog runs.", cut_off=False),
+        PhotoCaption(str(data / "3.png"), "A dog sits. It has a red", cut_off=True),
+    ]
+    with table_file(tmp_path / name, {}, is_scored=False) as table:
+        table.write(captions)
+    invoke("audit", tmp_path / name, "--reward=none", "--out", tmp_path / "audit")
+    assert [(row["image"], row["problems"]) for row in table_of(tmp_path / "audit")] == [
+        ("../data/missing.png", "unreadable photo"),
+        ("../data/3.png", "cut off"),
+        ("../data/2.png", "duplicate"),
+        ("../data/1.png", ""),
+    ]
+
+
 def test_a_data_set_in_another_language_is_checked_in_that_language(scenes, tmp_path):
     german = ["Ein Hund läuft über die Wiese.", "Zwei Kinder spielen im Schnee.", "Eine Frau sitzt auf einer Bank."]
     captions = [*german, "A man is standing next to the old bridge."]
@@ -141,6 +162,7 @@ def test_a_missing_full_stop_counts_only_where_the_data_has_them(
     [
         "A man in a blue shirt and a woman in a blue shirt walk.",
         'A boy holds a sign that says "I am sorry".',
+        "Sunset at the beach! \U0001f305",
         "I cannot believe how big this dog is!",
         "A plate of cr\u00e8me br\u00fbl\u00e9e with a spoon.",
     ],

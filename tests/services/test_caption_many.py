@@ -22,7 +22,7 @@ import capcritic
 from capcritic.common.errors import CapcriticError
 from capcritic.common.readers.examples import read_examples
 from capcritic.services.captioning.results import PhotoCaption
-from capcritic.services.captioning.table_file import table_file
+from capcritic.services.captioning.table_file import TableFile, table_file
 
 AWKWARD_CAPTIONS = ["a dog", 'two lines,\r\n"quoted"', "", "caf\u00e9 \u2028 \u72ac", "=SUM(A1)"]
 
@@ -71,20 +71,64 @@ def test_a_table_has_the_models_captions_and_train_can_read_it(finished_run, pho
 
 
 @pytest.mark.parametrize("name", ["captions.jsonl", "captions.csv"])
-def test_a_table_that_is_cut_at_any_byte_resumes_with_each_photo_once(tmp_path, name):
+def test_a_write_that_is_cut_at_any_byte_resumes_with_each_photo_once(tmp_path, name, monkeypatch):
     names = ["a.jpg", "-b.jpg", 'c,"d".jpg', os.fsdecode(b"\xff.jpg"), "e.jpg"]
     paths = [str(tmp_path / name) for name in names]
     captions = {path: PhotoCaption(path, text, False, 0.5) for path, text in zip(paths, AWKWARD_CAPTIONS, strict=True)}
+    out = tmp_path / name
+    append = TableFile._append
 
     def finish():
-        with table_file(tmp_path / name, {}, is_scored=True) as table:
-            table.write([captions[path] for path in table.remaining(paths)])
-        return (tmp_path / name).read_bytes()
+        with table_file(out, {}, is_scored=True) as table:
+            remaining = table.remaining(paths)
+            for batch in (remaining[:2], remaining[2:]):
+                table.write([captions[path] for path in batch])
+        return out.read_bytes()
+
+    def append_until_the_disk_is_full(table, content):
+        room = disk_bytes - (out.stat().st_size if out.exists() else 0)
+        append(table, content[:room])
+        if room < len(content):
+            raise ZeroDivisionError
 
     whole = finish()
-    for length in range(len(whole) + 1):
-        (tmp_path / name).write_bytes(whole[:length])
-        assert finish().replace(b"\r", b"") == whole.replace(b"\r", b""), length
+    for disk_bytes in range(0, len(whole), 3):
+        out.unlink()
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(TableFile, "_append", append_until_the_disk_is_full)
+            finish()
+        assert finish() == whole, disk_bytes
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "can_go_on"),
+    [
+        ("captions.csv", lambda content: content.replace(b"\r\n", b"\r"), True),
+        ("captions.csv", lambda content: content + b"d.jpg,my own caption,\r\n", True),
+        ("captions.csv", lambda content: b"\xef\xbb\xbf" + content.rstrip() + b",checked", True),
+        ("captions.csv", lambda content: content.replace(b",", b";"), False),
+        ("captions.csv", lambda content: content + b'd.jpg,"unclosed', False),
+        ("captions.jsonl", lambda content: content.replace(b"a dog", b'a "STOP" sign').rstrip(), False),
+    ],
+)
+def test_no_edit_is_ever_removed(tmp_path, name, edit, can_go_on):
+    paths = [str(tmp_path / photo) for photo in ("a.jpg", "b.jpg")]
+
+    def caption(photos):
+        with table_file(tmp_path / name, {}, is_scored=False) as table:
+            remaining = table.remaining(photos)
+            table.write([PhotoCaption(path, "a dog", False) for path in remaining])
+        return remaining
+
+    caption(paths[:1])
+    edited = edit((tmp_path / name).read_bytes())
+    (tmp_path / name).write_bytes(edited)
+    if can_go_on:
+        assert (caption(paths), caption(paths)) == (paths[1:], [])
+    else:
+        with pytest.raises(CapcriticError, match=r"Cannot go on with .*: line \d"):
+            caption(paths)
+    assert (tmp_path / name).read_bytes().startswith(edited)
 
 
 def test_a_formula_stays_text_in_a_csv_file(tmp_path):
@@ -120,11 +164,18 @@ def test_a_file_from_anyone_else_or_another_command_is_left_alone(server, photos
     written = out.read_bytes()
     with pytest.raises(CapcriticError, match="prompt: was None, and is now 'Other'"):
         invoke("caption", server.url, photos, "--out", out, "--prompt=Other")
+    server.models = [{"id": "other"}]
+    with pytest.raises(CapcriticError, match="captioner: was 'judge', and is now 'other'"):
+        invoke("caption", server.url, photos, "--out", out)
+    server.models = [{"id": "judge"}]
+    with pytest.raises(CapcriticError, match="no password") as refusal:
+        invoke("caption", server.url.replace("//", "//me:secret@"), photos, "--out", out)
+    assert "secret" not in str(refusal.value)
     with FileLock(tmp_path / ".captions.jsonl.lock"), pytest.raises(CapcriticError, match="Another process"):
         invoke("caption", server.url, photos, "--out", out)
 
     out.write_bytes(b"a note\n" + written)
-    with pytest.raises(CapcriticError, match="line 1, is not a row of captions"):
+    with pytest.raises(CapcriticError, match="line 1 is not a JSON object"):
         invoke("caption", server.url, photos, "--out", out)
     assert out.read_bytes() == b"a note\n" + written
 
@@ -164,6 +215,11 @@ def test_sidecars_mark_a_cut_off_caption_and_replace_nothing(finished_run, photo
     with pytest.raises(CapcriticError, match="would both get"):
         invoke("caption", finished_run, photos, "--sidecar=caption")
     assert not list(photos.glob("*.caption"))
+
+    (photos / "scene-0001.webp").write_text("a camera's raw file")
+    with pytest.raises(CapcriticError, match="1 of 7 images could not be read"):
+        invoke("caption", finished_run, photos, "--sidecar=caption")
+    assert len(list(photos.glob("*.caption"))) == 6
 
 
 def test_a_transformers_model_writes_what_generate_does_for_the_prompt(chat_model, photos, tmp_path):

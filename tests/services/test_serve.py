@@ -161,7 +161,7 @@ WRONG = [
     (SCORE, {"items": [ITEM], "rewards": {"cider": 1e308}}, 422, "rewards.cider"),
     (SCORE, b'{"items": [], "rewards": {"cider": NaN}}', 422, "rewards.cider"),
     (SCORE, {"items": [ITEM], "reference_set": "0" * 32}, 404, "no reference set"),
-    (SCORE, {"items": [ITEM], "reference_set": "../secret"}, 422, "reference_set"),
+    (SCORE, {"items": [ITEM], "reference_set": "../secret"}, 404, "name or label"),
     (SCORE, {"items": [ITEM], "scorer_version": 99}, 409, "scorer_version"),
     (SCORE, {"items": [ITEM], "rewards": {"hinge": 1}, "encoder": "gpt2"}, 409, "pins encoder"),
     (SCORE, {"items": [ITEM], "baseline": "group"}, 422, "two captions or more"),

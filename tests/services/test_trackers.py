@@ -140,11 +140,12 @@ def test_a_tracker_that_is_down_never_stops_a_run(scenes, finished_run, tmp_path
         if fault == "hangs":
             server.listen()
         variables = {
-            "MLFLOW_TRACKING_URI": f"http://127.0.0.1:{server.getsockname()[1]}",
+            "MLFLOW_TRACKING_URI": f"http://me:secret@127.0.0.1:{server.getsockname()[1]}",
             "MLFLOW_HTTP_REQUEST_MAX_RETRIES": 0,
         }
         said = train_twice(scenes, finished_run, tmp_path, "mlflow", variables, timeout=3 if fault == "hangs" else 60)
     assert ("mlflow does not answer" if fault == "hangs" else "mlflow failed, and the run goes on") in said
+    assert "secret" not in said
     assert record(tmp_path / "run")["results"]
 
 
