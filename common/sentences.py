@@ -103,17 +103,17 @@ def count_repetitions(caption: Sequence[Sentence], references: Sequence[Sequence
 
 
 def _count_repeated_words(sentences: Sequence[Sentence]) -> Counter[str]:
-    words = _all_words(sentences)
+    words = all_words(sentences)
     return Counter(words[position] for position in repeated_word_positions(sentences))
 
 
-def _all_words(sentences: Sequence[Sentence]) -> list[str]:
+def all_words(sentences: Sequence[Sentence]) -> list[str]:
     return list(chain.from_iterable(sentence.words for sentence in sentences))
 
 
 def repeated_word_positions(sentences: Sequence[Sentence]) -> list[int]:
     """Returns the positions of the words that end an n-gram that is a repetition, by `_REPETITION_WINDOWS`."""
-    words = _all_words(sentences)
+    words = all_words(sentences)
     positions = []
     last_end_by_ngram: dict[tuple[str, ...], int] = {}
     for end in range(1, len(words) + 1):

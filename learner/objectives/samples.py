@@ -20,7 +20,7 @@ class TrainingSample(BaseModel):
     reward: float
     """The weighted sum of the rewards."""
     rewards: dict[str, float]
-    """Each reward before it is weighted, and its parts."""
+    """The value of each reward before it is weighted, and of its parts."""
     advantage: float
     """The reward minus its baseline."""
     token_advantages: list[tuple[str, float]]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import regex
 
 from capcritic.common.readers.prose import is_tag_list
-from capcritic.common.sentences import Sentence, repeated_word_positions, split_sentences
+from capcritic.common.sentences import Sentence, all_words, repeated_word_positions, split_sentences
 from capcritic.reward_server.rewards.english import detect_foreign_language, detect_other_language
 from capcritic.services.audit.entries import Entry, Problem
 
@@ -54,7 +54,7 @@ class TextChecks:
     def problems_of(self, caption: str) -> list[Problem]:
         """Returns the problems that a caption has by itself."""
         sentences = split_sentences(caption)
-        words = [word for sentence in sentences for word in sentence.words]
+        words = all_words(sentences)
         if not words or " ".join(words) in _PLACEHOLDERS:
             return [Problem.EMPTY]
 
@@ -90,7 +90,7 @@ def mark_duplicates(entries: Sequence[Entry]) -> None:
     """Marks each caption that has the same words as an earlier one with no problem, so that one good copy is left."""
     sound_texts: set[str] = set()
     for entry in entries:
-        text = " ".join(" ".join(sentence.words) for sentence in split_sentences(entry.caption))
+        text = " ".join(all_words(split_sentences(entry.caption)))
         if text in sound_texts:
             entry.problems.append(Problem.DUPLICATE)
         elif not entry.problems:

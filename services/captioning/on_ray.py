@@ -53,8 +53,12 @@ class _Worker:
 def caption_on_ray(options: CaptionOptions, batches: Sequence[Sequence[str]]) -> Iterator[BatchResult]:
     """Yields the result of each batch, in any order. The photos and the model must be at the same paths everywhere."""
     assert options.ray is not None
-    path_by_absolute = {str(Path(path).absolute()): path for batch in batches for path in batch}
-    rows = [{"paths": json.dumps([str(Path(path).absolute()) for path in batch])} for batch in batches]
+    path_by_absolute: dict[str, str] = {}
+    rows = []
+    for batch in batches:
+        absolute_paths = [str(Path(path).absolute()) for path in batch]
+        path_by_absolute.update(zip(absolute_paths, batch, strict=True))
+        rows.append({"paths": json.dumps(absolute_paths)})
 
     with _connect(options.ray, options.workers, len(path_by_absolute)):
         import ray.data

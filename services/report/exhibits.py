@@ -57,8 +57,13 @@ def split_at_spans(caption: str, unsupported_spans: Sequence[tuple[int, int]]) -
     for start, end in unsupported_spans:
         is_unsupported[start:end] = [True] * (end - start)
 
-    runs = groupby(zip(caption, is_unsupported, strict=True), key=lambda pair: pair[1])
-    return [("".join(character for character, _ in run), flag) for flag, run in runs]
+    segments = []
+    start = 0
+    for flag, run in groupby(is_unsupported):
+        end = start + len(list(run))
+        segments.append((caption[start:end], flag))
+        start = end
+    return segments
 
 
 def thumbnail(photo: Path | Photo) -> str | None:
