@@ -21,7 +21,7 @@ from capcritic.embedder.prompts import SHORT_PROMPT
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MAX_TOKENS = 40
-PHOTO_COUNT = 200
+PHOTO_COUNT = 96
 PIPELINE_BATCH_SIZES = (4, 16)
 PHOTOS_FOR_CHOOSING = 16
 
