@@ -18,7 +18,7 @@ class DryRun:
         """The settings, as in `recipe.rl.steps`."""
         self.sources: dict[str, str] = {key: source.value for key, source in sources.items()}
         """Where each setting's value comes from, by dotted key, as in `sources["rl.steps"]`."""
-        settings = with_reward_defaults(recipe.rl, rewards) if recipe.rl.steps else RlSettings()
+        settings = with_reward_defaults(recipe, rewards) if recipe.rl.steps else RlSettings()
         self.kl_weight = settings.kl_weight or 0.0
         """The weight of the KL penalty that RL would use, even where the recipe leaves it to the rewards."""
         self.credit = settings.credit or "caption"

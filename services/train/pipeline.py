@@ -288,7 +288,7 @@ class Pipeline:
     def _rl_settings(self) -> RlSettings:
         """Returns the recipe's RL settings, with the credit, the KL weight and any balanced weights filled in."""
         recipe = self._recipe
-        settings = with_reward_defaults(recipe.rl, self._plan.rewards)
+        settings = with_reward_defaults(recipe, self._plan.rewards)
         if settings.kl_weight and recipe.rl.kl_weight is None:
             say(f"A KL penalty (rl.kl_weight={settings.kl_weight}) keeps the captions fluent.")
         if not (settings.balance and settings.rl_weight):

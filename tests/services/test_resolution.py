@@ -202,17 +202,32 @@ def test_credit_is_by_word_where_the_rewards_and_the_other_settings_suit_it(scen
     assert (result.credit, result.kl_weight) == (credit, kl_weight)
 
 
+@pytest.mark.parametrize(
+    ("pretrained", "rl", "credit"),
+    [
+        ("a/model", {"rewards": {"cider": 1}}, "caption"),
+        ("a/model", {"rewards": {"cider": 1, "fact_check": 1}}, "clause"),
+        ("a/model", {"rewards": {"fact_check": 1}, "gamma": 0.9}, "caption"),
+        ("a/model", {"rewards": {"critic": 1}}, "caption"),
+        (None, {"rewards": {"chair": 1}}, "clause"),
+    ],
+)
+def test_credit_is_by_clause_for_rewards_that_check_claims(pretrained, rl, credit):
+    recipe = build_recipe({"model": {"pretrained": pretrained} if pretrained else {}, "rl": rl}, "the test")
+    assert with_reward_defaults(recipe, BUILT_IN).credit == credit
+
+
 def test_a_run_from_before_credit_was_a_setting_resumes_with_credit_by_caption_and_no_kl_penalty():
     stored = Recipe().model_dump()
     del stored["rl"]["credit"]
     resumed = build_recipe(upgrade_stored_recipe(stored, resumed=True), "the test")
-    settings = with_reward_defaults(resumed.rl, BUILT_IN)
+    settings = with_reward_defaults(resumed, BUILT_IN)
     assert (settings.credit, settings.kl_weight) == ("caption", 0)
 
 
 @pytest.mark.parametrize("name", ["td-fc", "td-att", "sc-rank", "sc-rank-cpu"])
 def test_the_papers_recipes_sample_at_temperature_1_with_credit_by_caption(name):
-    settings = with_reward_defaults(build_recipe(read_recipe(name), name).rl, BUILT_IN)
+    settings = with_reward_defaults(build_recipe(read_recipe(name), name), BUILT_IN)
     assert (settings.temperature, settings.credit, settings.kl_weight) == (1, "caption", 0)
 
 
