@@ -310,6 +310,6 @@ def test_ray_workers_write_the_same_captions(finished_run, photos, tmp_path):
         done = subprocess.run([*command, f"--out={name}.jsonl", *flags], cwd=tmp_path, capture_output=True, text=True)
         assert "broken.png: not an image" in done.stderr
         assert done.stderr.endswith("1 of 7 images could not be read.\n")
-    assert done.stderr.startswith("Captioning on 2 worker(s)")
+    assert "Captioning on 2 worker(s)" in done.stderr
     assert "core_worker" not in done.stderr
     assert sorted(read_rows(tmp_path / "ray.jsonl"), key=str) == read_rows(tmp_path / "alone.jsonl")

@@ -32,7 +32,8 @@ def partly(scenes, bare, tmp_path_factory):
 
 @pytest.fixture
 def from_xe(finished_run):
-    return (f"--from={finished_run / 'models' / 'xe'}", "rl.steps=2")
+    # The report of photos alone would otherwise load a real model.
+    return (f"--from={finished_run / 'models' / 'xe'}", "rl.steps=2", "report.rewards=[]")
 
 
 @pytest.mark.parametrize(

@@ -218,6 +218,7 @@ def test_train_on_photos_with_no_captions(bare, tiny_fact_check, finished_run, t
     flags = (
         f"--from={finished_run / 'models' / 'xe'}",
         "rl.steps=10",
+        "report.rewards=[]",
         *flags_of(tiny_fact_check),
     )
     train(bare, tmp_path / "inline", *flags)
