@@ -178,4 +178,4 @@ def test_the_page_fits_a_browser(data, judge, tmp_path, width):
     with browser_page(width, 800) as page:
         page.goto((tmp_path / "audit" / "worst.html").as_uri())
         assert page.evaluate("document.documentElement.scrollWidth") == width
-        assert page.locator("mark").all_inner_texts() == ["and a cat sleeps in a basket"]
+        assert page.locator("article mark").all_inner_texts() == ["and a cat sleeps in a basket"]
