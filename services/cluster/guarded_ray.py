@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from capcritic.common.errors import RewardError, SettingError, needs_extra
+from capcritic.services.cluster.ray_deadlines import patient_variables, without_waiting_for_agents
 
 GUARD_VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -50,13 +51,13 @@ def local_ray(cpus: int, shared_bytes: int, gpus: int = 0, shares_gpus: bool = T
         from capcritic.services.cluster.ray_janitor import temporary_ray_folder
 
     _require_ray_not_running()
-    variables = GUARD_VARIABLES | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _LOCAL_AUTH_TOKEN}
+    variables = GUARD_VARIABLES | patient_variables() | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _LOCAL_AUTH_TOKEN}
     if shares_gpus:
         variables["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
     with _override_environment(variables), temporary_ray_folder() as folder:
         ray = _import_guarded_ray()
         try:
-            with _override_environment(prepare_private_home(folder)):
+            with _override_environment(prepare_private_home(folder)), without_waiting_for_agents():
                 _init_local_ray(ray, folder, cpus=cpus, gpus=gpus, shared_bytes=shared_bytes)
             yield
         finally:

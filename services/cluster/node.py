@@ -13,16 +13,18 @@ from pathlib import Path
 from capcritic.common.actors import ROLE_LABEL, Role
 from capcritic.common.errors import RewardError, SettingError
 from capcritic.services.cluster.guarded_ray import GUARD_VARIABLES, prepare_private_home
+from capcritic.services.cluster.ray_deadlines import START_TIMEOUT_SECONDS, patient_variables
 from capcritic.services.cluster.ray_janitor import temporary_ray_folder
 
 # Enough to hold a reference set of COCO's size twice, as the hinge reward needs. Only the part in use takes memory.
 DEFAULT_OBJECT_STORE_MIB = 1536
-_START_TIMEOUT_SECONDS = 180
 _STOP_TIMEOUT_SECONDS = 10
 _LOG_TAIL_LINES = 12
 _LOG_ROTATION_VARIABLES = {"RAY_ROTATION_MAX_BYTES": str(20 * 2**20), "RAY_ROTATION_BACKUP_COUNT": "2"}
 # Port 0 means any free port, which lets several nodes share a machine.
 _FREE_PORT_FLAGS = ("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0")
+# The log monitor takes 40 MiB to forward what actors print, and capcritic never shows that.
+_NO_LOG_MONITOR_FLAG = "--include-log-monitor=false"
 
 
 @dataclass(frozen=True)
@@ -64,9 +66,8 @@ def run_ray_node(options: NodeOptions, address: str, cluster_flags: Sequence[str
     auth_variables = _auth_variables()
     with temporary_ray_folder() as folder:
         command = _start_command(options, address, cluster_flags, folder)
-        variables = (
-            _LOG_ROTATION_VARIABLES | os.environ | GUARD_VARIABLES | auth_variables | prepare_private_home(folder)
-        )
+        variables = _LOG_ROTATION_VARIABLES | os.environ | patient_variables()
+        variables |= GUARD_VARIABLES | auth_variables | prepare_private_home(folder)
         variables.pop("RAY_ADDRESS", None)
 
         log_path = Path(folder) / "start.log"
@@ -93,6 +94,8 @@ def _start_command(options: NodeOptions, address: str, cluster_flags: Sequence[s
     if options.gpus is not None:
         command.append(f"--num-gpus={options.gpus}")
     command.extend(_FREE_PORT_FLAGS)
+    command.append(_NO_LOG_MONITOR_FLAG)
+    # The user's flags come last, so that they replace any of those above.
     command.extend(options.ray_flags)
     return command
 
@@ -100,7 +103,7 @@ def _start_command(options: NodeOptions, address: str, cluster_flags: Sequence[s
 def _wait_until_started(node: RunningNode, folder: str) -> None:
     """Waits for the file that Ray writes once a node is up. Raises `RewardError` if the node exits or is too slow."""
     ready_file = Path(folder) / "ray_current_cluster"
-    give_up_at = time.monotonic() + _START_TIMEOUT_SECONDS
+    give_up_at = time.monotonic() + START_TIMEOUT_SECONDS
     while not ready_file.exists():
         if node.has_exited() or time.monotonic() > give_up_at:
             raise RewardError(f"The Ray node did not start:\n{node.log_tail()}")

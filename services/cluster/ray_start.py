@@ -8,6 +8,8 @@ import signal
 import sys
 from threading import Thread
 
+from capcritic.services.cluster.ray_deadlines import without_waiting_for_agents
+
 
 def _terminate_when_stdin_closes() -> None:
     os.read(0, 1)
@@ -15,6 +17,9 @@ def _terminate_when_stdin_closes() -> None:
 
 
 if __name__ == "__main__":
+    # Ray's command line imports Ray Serve if it can, and with it pandas and FastAPI, which the node never uses.
+    sys.modules["ray.serve"] = None  # type: ignore[assignment]
+
     from ray._private import ray_constants, services
     from ray.scripts import scripts
 
@@ -30,4 +35,5 @@ if __name__ == "__main__":
     vars(scripts)["get_ray_client_dependency_error"] = lambda: "not wanted"
 
     Thread(target=_terminate_when_stdin_closes, daemon=True).start()
-    scripts.cli(["start", "--block", f"--node-ip-address={address}", *flags])
+    with without_waiting_for_agents():
+        scripts.cli(["start", "--block", f"--node-ip-address={address}", *flags])

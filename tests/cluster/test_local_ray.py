@@ -1,5 +1,7 @@
 """Every address that a training run over Ray binds, connects or sends to, from a trace of its system calls."""
 
+import os
+import subprocess
 import sys
 
 import pytest
@@ -16,6 +18,31 @@ with local_ray(cpus=1, shared_bytes=0):
     assert ray.get(ray.remote(is_token_auth_enabled).remote())
 assert {name: os.environ.get(name) for name in before} == before and "RAY_AUTH_TOKEN" not in os.environ
 """
+
+# Ray's agent takes longer to start than Ray would wait, as it does if other work starves it.
+STALLED_AGENT = """
+import os, sys, time
+
+if any(argument.endswith("dashboard/agent.py") for argument in sys.orig_argv[:4]):
+    open(os.environ["STALLED_FILE"], "w").close()
+    time.sleep(40)
+"""
+NICENESS_OF_A_TASK = """
+import os
+from capcritic.services.cluster.guarded_ray import local_ray
+
+with local_ray(cpus=1, shared_bytes=0):
+    import ray
+
+    assert ray.get(ray.remote(lambda: os.nice(0)).remote()) == os.nice(0)
+"""
+
+
+def test_a_local_ray_waits_for_no_agent_and_keeps_its_priority(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(STALLED_AGENT)
+    variables = os.environ | {"PYTHONPATH": str(tmp_path), "STALLED_FILE": str(tmp_path / "stalled")}
+    subprocess.run([sys.executable, "-c", NICENESS_OF_A_TASK], env=variables, check=True)
+    assert (tmp_path / "stalled").exists()
 
 
 @pytest.mark.system
