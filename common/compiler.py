@@ -11,7 +11,9 @@ its address, followed by its shape.
 import ctypes
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import wraps
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, ParamSpec, TypeVar
@@ -25,12 +27,18 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Without numba's runtime (NRT) there is no allocation, and with NumPy's error model a division by zero does not raise.
 _NUMBA_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+# Only compiled code calls a kernel, and numba's wrappers for other callers take an eighth of the time to compile.
+_NUMBA_OPTIONS |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 # The placeholders for the C function's parameters in an argument template. See `_argument_template`.
 _ADDRESS = "@"
 _INTEGER = "#"
 _PLACEHOLDER = re.compile(f"[{_ADDRESS}{_INTEGER}]")
 
+# A kernel gets through this many array elements as Python in less time than it takes to compile.
+_MAX_INTERPRETED_ELEMENTS = 50_000
+
+_may_interpret = ContextVar("may_interpret", default=False)
 _unregistered_helpers: list[Callable[..., Any]] = []
 _load_lock = threading.Lock()
 
@@ -44,23 +52,58 @@ def kernel_helper(function: Function) -> Function:
 def kernel(function: Callable[Arguments, int]) -> Callable[Arguments, int]:
     """Makes a function run as machine code, which is loaded or compiled on the first call with each set of types."""
     compiled_by_types: dict[tuple[object, ...], Any] = {}
+    interpreted_elements = 0
 
     @wraps(function)
     def call(*arguments: Any) -> int:
+        nonlocal interpreted_elements
         c_arguments: list[int] = []
         argument_types: list[object] = []
         _flatten_arguments(arguments, c_arguments, argument_types)
 
         cache_key = tuple(argument_types)
-        compiled = compiled_by_types.get(cache_key)
-        if compiled is None:
-            with _load_lock:
-                if cache_key not in compiled_by_types:  # Another thread may have loaded it in the meantime.
-                    compiled_by_types[cache_key] = _load(function, _argument_template(arguments))
-                compiled = compiled_by_types[cache_key]
-        return compiled(*c_arguments)
+        if cache_key in compiled_by_types:
+            return compiled_by_types[cache_key](*c_arguments)
+
+        template = _argument_template(arguments)
+        if _may_interpret.get() and not machine_code.is_cached(*_name_and_cache_key(function, template)):
+            # The count carries over from call to call, so that a loop of small calls is compiled in the end.
+            interpreted_elements += _count_elements(arguments)
+            if interpreted_elements <= _MAX_INTERPRETED_ELEMENTS:
+                return _interpret(function, arguments)
+
+        with _load_lock:
+            if cache_key not in compiled_by_types:  # Another thread may have loaded it in the meantime.
+                compiled_by_types[cache_key] = _load(function, template)
+        return compiled_by_types[cache_key](*c_arguments)
 
     return call  # type: ignore[return-value]
+
+
+@contextmanager
+def interpreting_small_calls() -> Iterator[None]:
+    """Runs a kernel that was never compiled as plain Python during the block, for as long as that is quicker.
+
+    NumPy's integer types can differ from numba's, so use this only for kernels that are tested both ways.
+    """
+    token = _may_interpret.set(True)
+    try:
+        yield
+    finally:
+        _may_interpret.reset(token)
+
+
+def _count_elements(value: Any) -> int:
+    if isinstance(value, tuple):
+        return sum(_count_elements(element) for element in value)
+    return np.size(value)
+
+
+def _interpret(function: Callable[..., int], arguments: tuple[Any, ...]) -> int:
+    # Machine code gets a flag as 0 or 1, whereas NumPy would take a boolean index for a mask.
+    values = [value if isinstance(value, np.ndarray | tuple) else int(value) for value in arguments]
+    with np.errstate(over="ignore"):  # Hashes are meant to overflow.
+        return int(function(*values))
 
 
 def _flatten_arguments(values: tuple[Any, ...], c_arguments: list[int], argument_types: list[object]) -> None:
@@ -103,13 +146,14 @@ def _load(function: Callable[..., int], template: str) -> Any:
     ]
     prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *parameter_types)
 
-    module_name = function.__module__.rpartition(".")[2]
-    address = machine_code.load_kernel(
-        name=f"{module_name}.{function.__name__}",
-        cache_key=template + _fingerprint(function),
-        compile_kernel=lambda: _compile(function, template),
-    )
+    name, cache_key = _name_and_cache_key(function, template)
+    address = machine_code.load_kernel(name, cache_key, compile_kernel=lambda: _compile(function, template))
     return prototype(address)
+
+
+def _name_and_cache_key(function: Callable[..., int], template: str) -> tuple[str, str]:
+    module_name = function.__module__.rpartition(".")[2]
+    return f"{module_name}.{function.__name__}", template + _fingerprint(function)
 
 
 def _fingerprint(value: Any) -> str:

@@ -37,8 +37,7 @@ def load_kernel(name: str, cache_key: str, compile_kernel: Callable[[], KernelIR
 
     `cache_key` must cover the kernel's code and argument types. `compile_kernel` is called only on a cache miss.
     """
-    digest = hashlib.sha256(_toolchain_fingerprint() + cache_key.encode()).hexdigest()
-    file_name = f"{name}-{digest[:24]}.kernel"
+    file_name = _cache_file_name(name, cache_key)
     object_code = _read_cached(file_name)
     if object_code is None:
         kernel_ir = compile_kernel()
@@ -50,6 +49,16 @@ def load_kernel(name: str, cache_key: str, compile_kernel: Callable[[], KernelIR
     engine.finalize_object()
     _engines.append(engine)
     return engine.get_function_address(_ENTRY_SYMBOL)
+
+
+def is_cached(name: str, cache_key: str) -> bool:
+    """Returns whether `load_kernel` would find this kernel compiled."""
+    return _read_cached(_cache_file_name(name, cache_key)) is not None
+
+
+def _cache_file_name(name: str, cache_key: str) -> str:
+    digest = hashlib.sha256(_toolchain_fingerprint() + cache_key.encode()).hexdigest()
+    return f"{name}-{digest[:24]}.kernel"
 
 
 def _cache_folders() -> list[Path]:

@@ -1,11 +1,13 @@
 """Runs an evaluation: pairs predictions with their references, scores them, and collects warnings for the user."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from typing import Any, Self
 
+from capcritic.common.compiler import interpreting_small_calls
 from capcritic.common.dataset import MIN_RELIABLE_IMAGES
 from capcritic.common.errors import DataError, SettingError
 from capcritic.common.explanations import Explanation
@@ -56,6 +58,8 @@ from capcritic.reward_server.sets.reading import Images, find_row_photos
 
 # These know what is in the photo, so they can tell an invention from a true detail that the references lack.
 PHOTO_CHECKING_METRICS = ("fact_check", "chair")
+# The tests check that the kernels of these metrics give the same scores as plain Python.
+_INTERPRETABLE_METRICS = {"bleu_1", "bleu_2", "bleu_3", "bleu_4", "rouge_l", "cider"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -189,9 +193,9 @@ class Evaluator:
         """
         prepared = self.prepared_references(pairs)
         batch = make_metric_batch([pair.candidate for pair in pairs], prepared.data, self.models)
-        self._add_score_warnings(batch, prepared, pairs, system)
-
-        measured = measure(batch, prepared.rewards)
+        with self._without_needless_compiling():
+            self._add_score_warnings(batch, prepared, pairs, system)
+            measured = measure(batch, prepared.rewards)
         return {metric_key(name, self.rewards): measurement for name, measurement in measured.items()}
 
     def prepared_references(self, pairs: Sequence[Pair]) -> PreparedSet:
@@ -201,7 +205,8 @@ class Evaluator:
         """
         cache_key = tuple(id(pair.references) for pair in pairs)
         if cache_key not in self._prepared_sets:
-            self._prepared_sets[cache_key] = self._prepare_references(pairs)
+            with self._without_needless_compiling():
+                self._prepared_sets[cache_key] = self._prepare_references(pairs)
         return self._prepared_sets[cache_key]
 
     @property
@@ -241,6 +246,12 @@ class Evaluator:
         if self.idf is None or not rewards_needing("corpus", self.rewards):
             return None
         return load_idf_corpus(self.idf, self.reading, self.tokenizer)
+
+    def _without_needless_compiling(self) -> AbstractContextManager[None]:
+        """Returns a context in which a few captions are scored at once after an install, and not after compiling."""
+        if self.rewards.keys() <= _INTERPRETABLE_METRICS:
+            return interpreting_small_calls()
+        return nullcontext()
 
     def _require_no_references_needed(self) -> None:
         names = [metric_key(name, self.rewards) for name, reward in self.rewards.items() if needs_references(reward)]

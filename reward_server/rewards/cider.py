@@ -1,5 +1,6 @@
 """Computes CIDEr-D with compiled kernels. It follows pycocoevalcap, except that the document frequencies are frozen."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -218,7 +219,7 @@ def _fill_scores(
             caption_bigrams = max(lengths[caption] - 1, 0)
             reference_bigrams = max(reference_lengths[reference] + end_token - 2, 0)
             length_gap = caption_bigrams - reference_bigrams
-            total += similarity * np.exp(-(length_gap * length_gap) / (2 * _SIGMA**2))
+            total += similarity * math.exp(-(length_gap * length_gap) / (2 * _SIGMA**2))
         scores[caption] = _SCALE * total / (MAX_ORDER * (stop_reference - first_reference))
     return 0
 

@@ -114,3 +114,35 @@ def test_another_processor_does_not_load_this_ones_code(tmp_path):
     for name in ("generic", ""):
         environment = {key: value for key, value in (os.environ | {"NUMBA_CPU_NAME": name}).items() if value}
         assert subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment) == b"[4] True\n"
+
+
+EVALUATE_RANDOM_SYSTEMS = """
+import random, sys, warnings
+import capcritic
+from capcritic.common import compiler
+
+compiler._MAX_INTERPRETED_ELEMENTS = int(sys.argv[1])
+warnings.simplefilter("ignore", capcritic.CapcriticWarning)
+rng = random.Random(0)
+words = "a the dog cat runs sits on grass naïve собака 3".split()
+for _ in range(12):
+    longest = rng.choice([4, 20, 140])  # The longest captions take several blocks of ROUGE-L's bit masks.
+    captions = [" ".join(rng.choices(words, k=rng.randint(0, longest))) for _ in range(3)]
+    references = [[" ".join(rng.choices(words, k=rng.randint(1, longest))) for _ in range(3)] for _ in range(3)]
+    result = capcritic.evaluate(dict(enumerate(captions)), dict(enumerate(references)), tokenizer="simple")
+    print(result.scores, result.per_image)
+print("numba" in sys.modules)
+"""
+
+
+def test_small_evaluations_compile_nothing_and_get_the_same_bits():
+    def run(max_interpreted_elements):
+        command = [sys.executable, "-W", "error::RuntimeWarning", "-c", EVALUATE_RANDOM_SYSTEMS]
+        return subprocess.check_output([*command, str(max_interpreted_elements)], text=True).splitlines()
+
+    *interpreted, first_compiled = run(10**9)
+    # The limit is passed on the way, so this run starts as Python and ends as machine code.
+    *mixed, second_compiled = run(2000)
+    *compiled, _ = run(0)
+    assert (first_compiled, second_compiled) == ("False", "True")
+    assert interpreted == mixed == compiled
