@@ -111,10 +111,7 @@ def evaluate(
     evaluator = _make_evaluator(
         metrics, tokenizer=tokenizer, split=split, idf=idf, skip_unknown=skip_unknown, **options
     )
-    paired = evaluator.pair([predictions], references)[0]
-    result = evaluator.evaluate(paired)
-    _warn(result.warnings)
-    return result
+    return _evaluate_with(evaluator, predictions, references)
 
 
 def compare(
@@ -252,6 +249,15 @@ def _make_evaluator(metrics: Any = None, **options: Any) -> "Evaluator":
     )
 
 
-def _warn(messages: Iterable[str]) -> None:
+def _evaluate_with(
+    evaluator: "Evaluator", predictions: "CaptionData", references: "CaptionData | None"
+) -> "Evaluation":
+    paired = evaluator.pair([predictions], references)[0]
+    result = evaluator.evaluate(paired)
+    _warn(result.warnings, stacklevel=4)
+    return result
+
+
+def _warn(messages: Iterable[str], stacklevel: int = 3) -> None:
     for message in messages:
-        warnings.warn(message, CapcriticWarning, stacklevel=3)
+        warnings.warn(message, CapcriticWarning, stacklevel=stacklevel)

@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections.abc import Iterable
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ import capcritic
 from capcritic.common.errors import CapcriticWarning, DataError, RequestError
 from capcritic.common.readers import CaptionData
 from capcritic.common.readers.options import ReadOptions
-from capcritic.reward_server.evaluation.evaluator import Evaluation
+from capcritic.reward_server.evaluation.evaluator import Evaluation, Evaluator
 from capcritic.reward_server.labels import Label
 from capcritic.reward_server.scorer_arguments import json_safe_text, read_list_argument, read_references_argument
 
@@ -34,11 +34,10 @@ class Accumulator:
     """
 
     def __init__(self, references: CaptionData | None = None, **options: Any) -> None:
-        # Making an evaluator checks the options at once, and not after an epoch. It is then thrown away, since its
-        # models would hold memory that training needs.
-        capcritic._make_evaluator(**options)
         self._references = references
         self._options = options
+        self._kept_evaluator: Evaluator | None = None
+        self._new_evaluator()  # This checks the options at once, and not after an epoch.
         self._reading = ReadOptions.from_keywords(reference_separator=options.get("reference_separator"))
         self.reset()
 
@@ -81,13 +80,17 @@ class Accumulator:
         """
         distributed = _running_torch_distributed() if sync else None
         if distributed is None:
-            return self._evaluate()
+            return self._evaluate(self)
 
         gathered = self._all_gather(distributed)
         if gathered._without_ids and distributed.get_world_size() > 1:
             message = "Without image_ids, the images that a sampler repeats to fill its last batch count twice."
             warnings.warn(message, CapcriticWarning, stacklevel=2)
-        return gathered._evaluate()
+        return self._evaluate(gathered)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves the models out of a copy, which loads its own if it ever computes."""
+        return vars(self) | {"_kept_evaluator": None}
 
     def _require_one_source_of_references(self, references: object, image_ids: object) -> None:
         uses_batch_references = self._references is None and references is not None
@@ -119,18 +122,30 @@ class Accumulator:
             gathered._add_all(by_id, without_ids)
         return gathered
 
-    def _evaluate(self) -> Evaluation:
-        if self._by_id and self._without_ids:
+    def _evaluate(self, collected: "Accumulator") -> Evaluation:
+        """Scores the captions of `collected`, which is this accumulator or one that has those of every process."""
+        if collected._by_id and collected._without_ids:
             raise DataError("Give image_ids in all updates or in none.")
-        if not self._by_id and not self._without_ids:
+        if not collected._by_id and not collected._without_ids:
             raise DataError("There has been no update.")
 
-        predictions: dict[Any, _Prediction] = self._by_id or dict(enumerate(self._without_ids))
+        predictions: dict[Any, _Prediction] = collected._by_id or dict(enumerate(collected._without_ids))
         captions = {image_id: prediction.caption for image_id, prediction in predictions.items()}
         references = self._references
         if references is None:
             references = {image_id: list(prediction.references) for image_id, prediction in predictions.items()}
-        return capcritic.evaluate(captions, references, **self._options)
+        return capcritic._evaluate_with(self._new_evaluator(), captions, references)
+
+    def _new_evaluator(self) -> Evaluator:
+        """Returns an evaluator that has scored nothing yet.
+
+        Models on the CPU are loaded only once. Models on a GPU are loaded each time, since training needs that memory.
+        """
+        evaluator = self._kept_evaluator or capcritic._make_evaluator(**self._options)
+        if self._options.get("device", "cpu") == "cpu":
+            self._kept_evaluator = evaluator
+        # Scoring settles an evaluator's tokenizer and may drop some of its metrics, so it gets a copy.
+        return replace(evaluator, rewards=dict(evaluator.rewards))
 
     def _add_all(self, by_id: dict[str, _Prediction], without_ids: list[_Prediction]) -> None:
         self._without_ids += without_ids

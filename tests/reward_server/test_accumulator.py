@@ -1,6 +1,7 @@
 import json
 import pickle
 import random
+import shutil
 import subprocess
 import sys
 
@@ -65,3 +66,28 @@ distributed.destroy_process_group()
 """
     ranks = [subprocess.Popen([sys.executable, "-c", program, rank], stdout=subprocess.PIPE) for rank in "01"]
     assert [json.loads(each.communicate(timeout=200)[0]) for each in ranks] == [expected] * 2
+
+
+def test_models_are_loaded_only_once(text_encoder, tmp_path):
+    folder = shutil.copytree(text_encoder, tmp_path / "encoder")
+    options = {"metrics": "bertscore", "bertscore": {"model": str(folder), "layer": 2}}
+    epochs = [(CAPTIONS[:5], REFERENCES[:5]), (CAPTIONS, REFERENCES)]
+    expected = [capcritic.evaluate(*epoch, **options) for epoch in epochs]
+
+    accumulator = capcritic.Accumulator(**options)
+    shutil.rmtree(folder)
+    pickle.loads(pickle.dumps(accumulator))  # A copy loads nothing.
+    for epoch, result in zip(epochs, expected, strict=True):
+        accumulator.reset()
+        accumulator.update(*epoch)
+        assert accumulator.compute().scores == pytest.approx(result.scores, abs=1e-6)
+
+
+def test_one_epochs_tokenizer_and_dropped_metrics_do_not_carry_over(expected):
+    accumulator = capcritic.Accumulator()
+    accumulator.update(["一只狗在跑"], [["一只狗在草地上跑"]])
+    assert "CIDEr" not in accumulator.compute().scores
+    accumulator.reset()
+    accumulator.update(CAPTIONS, REFERENCES)
+    result = accumulator.compute()
+    assert (result.scores, result.signature) == (expected, capcritic.evaluate(CAPTIONS, REFERENCES).signature)
