@@ -32,6 +32,7 @@ from capcritic.reward_server.rewards.registry import REQUEST_OPTION_FIELDS, Weig
 from capcritic.reward_server.rewards.user_rewards import is_user_reward
 from capcritic.reward_server.scorer_arguments import ScoreKeywords
 from capcritic.reward_server.scorer_call import ScorerCall, parse_call
+from capcritic.reward_server.sets.photo_encoding import PhotoUse
 
 # These options are sent as fields of every request.
 _REQUEST_OPTIONS = {"end_token", "extract", "filler_penalty", "reference_set", *REQUEST_OPTION_FIELDS}
@@ -119,6 +120,11 @@ class Scorer:
     def looks_at_photos(self) -> bool:
         """Whether any of the rewards needs the photo."""
         return "photo" in self._needs
+
+    @property
+    def photo_use(self) -> PhotoUse:
+        """What happens to a photo that comes with a call."""
+        return self._source.photo_use
 
     @property
     def needed_columns(self) -> list[str]:
@@ -228,7 +234,9 @@ class Scorer:
         announce_default_reward(name)
 
     def _parse_call(self, captions: Iterable[str], keywords: Mapping[str, Any]) -> ScorerCall:
-        return parse_call(captions, keywords, self.reading, get_needed_columns=lambda: self.needed_columns)
+        return parse_call(
+            captions, keywords, self.reading, self.photo_use, get_needed_columns=lambda: self.needed_columns
+        )
 
     def _score_call(self, call: ScorerCall, explain: bool = False) -> ScoreDetails:
         fields: dict[str, Any] = {"baseline": call.baseline, "end_token": call.end_token, "explain": explain}

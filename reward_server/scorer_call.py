@@ -24,7 +24,7 @@ from capcritic.reward_server.scorer_arguments import (
     read_references_argument,
     to_python,
 )
-from capcritic.reward_server.sets.reading import to_photo
+from capcritic.reward_server.sets.photo_encoding import PhotoUse, to_photo
 
 _LIST_KEYWORDS = ("image_ids", "references", "images", "ended", "baseline_captions", "baseline_ended", "choices")
 
@@ -61,6 +61,7 @@ def parse_call(
     captions: Iterable[str],
     keywords: Mapping[str, Any],
     reading: ReadOptions,
+    photo_use: PhotoUse,
     get_needed_columns: Callable[[], Sequence[str]],
 ) -> ScorerCall:
     """Checks a call's arguments, and groups its captions into items.
@@ -71,7 +72,7 @@ def parse_call(
     _reject_unknown_keywords(keywords)
     texts = read_list_argument("captions", captions)
     lists = _read_list_keywords(keywords, texts)
-    photos = _load_photos(lists["images"]) if "images" in lists else [None] * len(texts)
+    photos = _load_photos(lists["images"], photo_use) if "images" in lists else [None] * len(texts)
     data_columns = _read_data_columns(keywords, get_needed_columns, len(texts))
 
     baseline = keywords.get("baseline") or None
@@ -125,7 +126,7 @@ def _read_list_keywords(keywords: Mapping[str, Any], captions: list[Any]) -> dic
     return lists
 
 
-def _load_photos(images: list[Any]) -> list[Photo | None]:
+def _load_photos(images: list[Any], use: PhotoUse) -> list[Photo | None]:
     """Returns each caption's photo. A path or an object that several captions share is read only once."""
     photos_by_key: dict[Hashable, Photo] = {}
     photos: list[Photo | None] = []
@@ -135,7 +136,7 @@ def _load_photos(images: list[Any]) -> list[Photo | None]:
             continue
         key = image if isinstance(image, Hashable) else id(image)  # PIL images cannot be hashed.
         if key not in photos_by_key:
-            photos_by_key[key] = to_photo(image, keep_bytes=True)
+            photos_by_key[key] = to_photo(image, use, keep_bytes=True)
         photos.append(photos_by_key[key])
     return photos
 

@@ -12,6 +12,7 @@ from capcritic.reward_server.adapters.completions import (
     LabelKind,
     WeakSignalMonitor,
     build_completion_results,
+    merge_into_items,
 )
 from capcritic.reward_server.rewards.request_options import TRAINING_COVERAGE_WEIGHT
 from capcritic.reward_server.scorer import Scorer
@@ -37,7 +38,7 @@ class CompletionScorer(Scorer):
 
     def score_completions(self, completions: Sequence[Completion]) -> list[CompletionResult]:
         """Scores the completions in one request, and records their results in the monitor."""
-        items = [completion.item for completion in completions]
+        items = merge_into_items(completions)
         # One row with references in another language must not stop a run that is under way.
         answers = self.answer(items, check_language=not self._has_scored)
         results = build_completion_results(completions, answers, self.weights)

@@ -9,10 +9,12 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from numbers import Real
 from threading import Lock
 from typing import Any, Literal, Self
 
+from capcritic.common.batching import batches_by_weight
 from capcritic.common.completions import MAX_COMPLETION_CHARACTERS, extract_caption
 from capcritic.common.completions.reasoning import trailing_reasoning_tag
 from capcritic.common.completions.turns import mark_as_assistant_reply
@@ -35,6 +37,10 @@ _ZERO_TOLERANCE_PER_UNIT_WEIGHT = 1e-3
 _REPORT_WINDOW_COMPLETIONS = 64
 # The monitor warns if more than this fraction of the rewards are zero, or of the groups are tied.
 _WARNING_FRACTION = 0.5
+
+# An item is never split between requests, so its text must be far below what a service takes in one.
+_MAX_CHARACTERS_PER_ITEM = 100_000
+_MIN_CHARACTERS_PER_COMPLETION = 500
 
 _logger = logging.getLogger("capcritic")
 
@@ -90,6 +96,45 @@ class Completion:
         references = self.item.references or ()
         key = (self.item.image_id, photo_digest, *references)
         return hash(key if any(key) else repr(self.item.columns))
+
+
+def merge_into_items(completions: Sequence[Completion]) -> list[ScoreItem]:
+    """Returns the items of a request for the completions, in their order.
+
+    Adjacent completions of one image share an item, so that its photo and references are sent and read only once.
+    """
+    items = []
+    for _, same_image in groupby((completion.item for completion in completions), key=_what_an_item_shares):
+        for singles in batches_by_weight(same_image, _share_of_an_item, _MAX_CHARACTERS_PER_ITEM):
+            items.append(_merge_items(singles))
+    return items
+
+
+def _what_an_item_shares(item: ScoreItem) -> tuple[Any, ...]:
+    return item.image_id, item.references, item.image, list(item.columns or ())
+
+
+def _share_of_an_item(single: ScoreItem) -> int:
+    """Returns about how many characters an item with one caption adds to a merged item."""
+    characters = len(single.captions[0]) + len(str(single.columns))
+    return max(characters, _MIN_CHARACTERS_PER_COMPLETION)
+
+
+def _merge_items(singles: Sequence[ScoreItem]) -> ScoreItem:
+    """Merges items that have one caption each."""
+    first = singles[0]
+    if len(singles) == 1:
+        return first
+
+    captions = []
+    ended: list[bool] = []
+    columns: dict[str, list[Any]] = {name: [] for name in first.columns or ()}
+    for item in singles:
+        captions += item.captions
+        ended += item.ended or [True]
+        for name, values in (item.columns or {}).items():
+            columns[name] += values
+    return first.model_copy(update={"captions": captions, "ended": ended, "columns": columns or None})
 
 
 def _is_too_long_after_extraction(text: str, reading: ReadOptions) -> bool:
@@ -148,25 +193,32 @@ class CompletionResult:
 def build_completion_results(
     completions: Sequence[Completion], answers: Sequence[AnswerItem], weights: Mapping[str, float]
 ) -> list[CompletionResult]:
-    """Returns each completion's result, given the answer to its item and the weights of the rewards."""
+    """Returns each completion's result, given the answers to the items that hold them, and the rewards' weights."""
     tolerance = zero_reward_tolerance(weights)
+    places = []
+    for answer in answers:
+        places += [(answer, index) for index in range(len(answer.rewards))]
     return [
-        _build_result(completion, answer, tolerance) for completion, answer in zip(completions, answers, strict=True)
+        _build_result(completion, answer, index, tolerance)
+        for completion, (answer, index) in zip(completions, places, strict=True)
     ]
 
 
-def _build_result(completion: Completion, answer: AnswerItem, tolerance: float) -> CompletionResult:
-    (reward,) = answer.rewards
-    filler_penalty = answer.filler[0] if answer.filler else 0.0
+def _build_result(completion: Completion, answer: AnswerItem, index: int, tolerance: float) -> CompletionResult:
+    """Returns the result of the completion that is caption number `index` of its answer."""
+    reward = answer.rewards[index]
+    filler_penalty = answer.filler[index] if answer.filler else 0.0
+    (text,) = completion.item.captions
     # The extracted caption is None if the completion's reasoning never closed.
-    caption = answer.extracted[0] if answer.extracted else completion.item.captions[0]
+    caption = answer.extracted[index] if answer.extracted else text
+    has_too_many_sentences = answer.too_long[index] if answer.too_long else False
 
-    logs = {name: values[0] for name, values in answer.components.items()}
+    logs = {name: values[index] for name, values in answer.components.items()}
     logs["filler"] = filler_penalty
     logs["zero_reward"] = float(abs(reward + filler_penalty) <= tolerance)
     logs["empty"] = float(not has_letter_or_digit(caption or "") and not completion.too_long)
-    logs["too_long"] = float(completion.too_long or bool(answer.too_long))
-    logs["extracted"] = float(answer.extracted is not None)
+    logs["too_long"] = float(completion.too_long or has_too_many_sentences)
+    logs["extracted"] = float(caption != text)
     logs["unfinished"] = float(caption is None)
     return CompletionResult(reward, logs, tolerance)
 

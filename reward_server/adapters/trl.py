@@ -14,7 +14,7 @@ from capcritic.reward_server.adapters.completions import Completion, CompletionR
 from capcritic.reward_server.adapters.trl_text import TrainerTokenizer, completion_as_text
 from capcritic.reward_server.labels import Label
 from capcritic.reward_server.rewards.needs import PROMPT
-from capcritic.reward_server.sets.reading import to_photo
+from capcritic.reward_server.sets.photo_encoding import PhotoUse, to_photo
 
 
 class TrlReward:
@@ -139,7 +139,7 @@ class TrlReward:
     def _read_labels(self, row_count: int, columns: Mapping[str, Any]) -> list[Label | None]:
         """Returns each row's label, or None for a row that has no id, no references and no photo."""
         id_column = self._choose_id_column(columns)
-        photos = _load_photo_column(columns) if self._scorer.looks_at_photos else None
+        photos = _load_photo_column(columns, self._scorer.photo_use) if self._scorer.looks_at_photos else None
 
         if id_column not in columns and not self._references_column and not self._scorer.needs_an_image:
             return self._labels_of_rows_with_columns(row_count, columns)
@@ -201,7 +201,7 @@ def _unwrap_single_photo(cell: Any) -> Any:
     return cell[0] if cell else None
 
 
-def _load_photo_column(columns: Mapping[str, Any]) -> list[Photo | None] | None:
+def _load_photo_column(columns: Mapping[str, Any], use: PhotoUse) -> list[Photo | None] | None:
     """Returns each row's photo from TRL's column `images` or `image`, or None if there is no such column."""
     cells = columns.get("images", columns.get("image"))
     if cells is None:
@@ -211,7 +211,7 @@ def _load_photo_column(columns: Mapping[str, Any]) -> list[Photo | None] | None:
     # The completions of one prompt are adjacent, so grouping equal neighbours reads each prompt's photo only once.
     for cell, equal_cells in groupby(cells):
         image = _unwrap_single_photo(cell)
-        photo = None if image is None else to_photo(image)
+        photo = None if image is None else to_photo(image, use)
         photos.extend(photo for _ in equal_cells)
     return photos
 

@@ -27,6 +27,7 @@ from capcritic.reward_server.rewards.user_rewards import RewardSpec, is_user_rew
 from capcritic.reward_server.scoring.answers import score
 from capcritic.reward_server.scoring.prepared_set import PreparedSet, prepare_set
 from capcritic.reward_server.sets.caption_set import CaptionSet
+from capcritic.reward_server.sets.photo_encoding import PhotoUse
 from capcritic.reward_server.sets.reading import build_caption_set, photos_by_id, photos_if_wanted, with_kept_columns
 from capcritic.reward_server.sets.summary import summarize
 
@@ -40,6 +41,8 @@ _DEFAULT_WAIT_SECONDS = 300
 
 class RemoteSource:
     """Answers requests by sending them to a reward service. `chosen_rewards` is None if the user chose no rewards."""
+
+    photo_use: PhotoUse = "sent"
 
     def __init__(self, url: str, chosen_rewards: Iterable[RewardSpec] | None, options: Mapping[str, Any]) -> None:
         local_options = sorted(name for name in options if name in LOCAL_OPTIONS or is_user_reward(name))
@@ -83,6 +86,7 @@ def _require_reward_names(rewards: Iterable[RewardSpec]) -> None:
 class LocalSource:
     """Answers requests in this process. `chosen_rewards` is None if the user chose no rewards."""
 
+    photo_use: PhotoUse = "scored here"
     default_reward: str | None
     """The name of the default reward, if the user chose no rewards and gave references or photos to choose it from."""
 

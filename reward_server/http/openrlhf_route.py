@@ -20,6 +20,7 @@ from capcritic.reward_server.adapters.completions import (
     LabelKind,
     WeakSignalMonitor,
     build_completion_results,
+    merge_into_items,
 )
 from capcritic.reward_server.adapters.openrlhf import build_openrlhf_reply, parse_openrlhf_queries
 from capcritic.reward_server.http.bodies import LimitedRequest, OpenRlhfAnswer, OpenRlhfRequest, parse_body
@@ -145,7 +146,7 @@ class OpenRlhfRoute:
             raise RequestError("reward in the query: a reward is named twice.")
 
         fields: dict[str, Any] = {
-            "items": [completion.item for completion in completions],
+            "items": merge_into_items(completions),
             "reference_set": options.reference_set,
             "extract": reading.extract,
             "end_token": options.end_token,

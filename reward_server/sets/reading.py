@@ -1,6 +1,5 @@
 """Builds a set's references, columns and photos from the rows that were read and the photos that a user named."""
 
-import io
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +15,7 @@ from capcritic.common.readers.options import ReadOptions
 from capcritic.common.readers.rows import Row
 from capcritic.common.tokenizer import choose_tokenizer
 from capcritic.reward_server.sets.caption_set import CaptionSet
+from capcritic.reward_server.sets.photo_encoding import to_photo
 
 Images = str | PathLike[str] | Mapping[Any, Any] | list[Any]
 """The photos' folder, a dict of photos by image id, or a list of photos in the order of the references."""
@@ -116,28 +116,3 @@ def photos_if_wanted(rows: Sequence[Row], source: object, images: Images | None,
         with suppress(DataError):
             return find_row_photos(rows, source, None)
     return []
-
-
-def to_photo(image: Any, keep_bytes: bool = False) -> Photo:
-    """Returns a path, a file's bytes or a PIL image as a `Photo`.
-
-    With `keep_bytes`, a file is read at once, so the caller may then write over it.
-    """
-    if isinstance(image, Photo):
-        return image
-    if isinstance(image, Mapping) and image.keys() == {"bytes", "path"}:
-        # This is how `datasets` holds an image that it has not decoded.
-        image = image["bytes"] or image["path"]
-    if isinstance(image, bytes):
-        return Photo.from_file(image, keep_bytes)
-    if isinstance(image, str | PathLike):
-        return Photo.from_file(Path(image), keep_bytes)
-    if not hasattr(image, "getexif"):
-        raise DataError(f"A photo is a path, a file's bytes or a PIL image, not {image!r:.80}.")
-
-    with needs_extra("models"):
-        from capcritic.embedder.images.files import upright_rgb
-
-    file = io.BytesIO()
-    upright_rgb(image).save(file, "PNG", compress_level=1)
-    return Photo.from_file(file.getvalue())
