@@ -86,7 +86,7 @@ def _connect(address: str, worker_count: int | None, photo_count: int) -> Iterat
     # Ray's core would print an error about the arguments of Ray Data's own actors, which does no harm.
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     if address.lower() == "local":
-        cpus = max(len(os.sched_getaffinity(0)), worker_count or 1)
+        cpus = max(os.cpu_count() or 1, worker_count or 1)
         with local_ray(cpus, photo_count * _BYTES_PER_PHOTO, torch.cuda.device_count(), shares_gpus=False):
             yield
         return

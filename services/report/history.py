@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from capcritic.common.errors import StorageError
@@ -34,7 +35,7 @@ class RunHistory:
         self.findings = read_findings(run)
         self._log_lines = {stage: RunLog(path).records(stage) for stage in STAGES}
 
-    @property
+    @cached_property
     def best_model(self) -> str:
         """The finished run's model that `capcritic caption` would use, or its last one if the models are gone."""
         assert self.record.results
