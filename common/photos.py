@@ -47,6 +47,10 @@ class Photo(NamedTuple):
             raise DataError(f"{self.path} has changed since it was first read. Start again to score the new photo.")
         return content
 
+    def with_content(self) -> "Photo":
+        """Returns the photo with its bytes, so that a machine that lacks the file can read it."""
+        return self._replace(content=self.read())
+
     @property
     def current_path(self) -> str | None:
         """The photo's path, or None if the photo's bytes were kept in memory and the file has changed since."""

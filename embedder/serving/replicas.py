@@ -13,6 +13,8 @@ from capcritic.common.actors.placement import Placement
 from capcritic.common.actors.pool_address import PoolAddress
 from capcritic.common.actors.pool_supervisor import PoolSupervisor
 from capcritic.common.errors import CapcriticError
+from capcritic.common.photos import Photo
+from capcritic.embedder.questions.question import Question
 from capcritic.embedder.serving.models import (
     Input,
     Model,
@@ -86,6 +88,8 @@ class RayModels:
 
     pool: PoolAddress
     replicas: int
+    sends_photos: bool = False
+    """Whether photos are sent as bytes, because a replica may be on a machine that lacks their files."""
 
     @property
     def dispatcher(self) -> Dispatcher:
@@ -99,6 +103,8 @@ class RayModels:
 
     def encode(self, model: Model, inputs: Sequence[Input], recurring: Sequence[Input] = ()) -> Vectors:
         all_inputs = [*inputs, *recurring]
+        if self.sends_photos:
+            all_inputs = [_with_photo_content(model_input) for model_input in all_inputs]
         hashes = [zlib.crc32(shard_key(model_input).encode(errors="replace")) for model_input in all_inputs]
         replica_indices = np.array(hashes, np.int64) % self.replicas
 
@@ -126,14 +132,24 @@ class RayModels:
         self.dispatcher.check(DEADLINE_SECONDS)
 
 
+def _with_photo_content(model_input: Input) -> Input:
+    if isinstance(model_input, Photo):
+        return model_input.with_content()
+    if isinstance(model_input, Question) and model_input.photo:
+        return replace(model_input, photo=model_input.photo.with_content())
+    return model_input
+
+
 class ModelPool:
     """Starts the replicas, and restarts any that die, until the pool is closed."""
 
     def __init__(self, plan: ServerPlan, threads: int, placement: Placement | None = None) -> None:
         """Starts the replicas.
 
-        The replicas that have no node of their own share `threads` equally. Without a `placement`, no GPU is reserved.
+        The replicas that have no node of their own share `threads` equally. `placement` is for a cluster. Without one,
+        the replicas are on this machine, and no GPU is reserved.
         """
+        is_on_a_cluster = placement is not None
         pool = PoolAddress("embedding server", _PROTOCOL_VERSION, _MAX_CONCURRENT_REQUESTS, DEADLINE_SECONDS)
         placement = placement or Placement("embedder", plan.replicas)
         threads_per_replica = max(threads // plan.replicas, 1)
@@ -141,7 +157,7 @@ class ModelPool:
         self._keeper = PoolSupervisor(
             pool, ModelActor, placement, lambda slot: (plan, slot.cpus or threads_per_replica)
         )
-        self.models = RayModels(pool, plan.replicas)
+        self.models = RayModels(pool, plan.replicas, sends_photos=is_on_a_cluster)
 
     def wait_for_start(self) -> None:
         """Waits until the replicas have loaded their models, and raises an error if they cannot."""

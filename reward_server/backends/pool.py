@@ -26,6 +26,7 @@ from capcritic.reward_server.backends.shared import find_requested_set, merge_an
 from capcritic.reward_server.rewards.base import remote_models
 from capcritic.reward_server.rewards.registry import canonical_name
 from capcritic.reward_server.scoring.answers import SCORER_VERSION, score
+from capcritic.reward_server.scoring.item_inputs import find_photos
 from capcritic.reward_server.scoring.prepared_set import PreparedSet
 
 DEADLINE_SECONDS = 120
@@ -50,6 +51,8 @@ class StoredSet:
     """The names of the set's rewards that call the model server."""
     with_remote_models: frozenset[str]
     """The names of the set's rewards that call a remote judge."""
+    with_photos: frozenset[str]
+    """The names of the set's rewards that look at the photos."""
     reference: Any
     """The set's `ObjectRef`.
 
@@ -107,14 +110,20 @@ class ScorerPool:
 
 
 class RayRewards:
-    """A client of a pool of reward actors. It splits each request among the actors, and merges their answers."""
+    """A client of a pool of reward actors. It splits each request among the actors, and merges their answers.
+
+    With `sends_photos`, a request carries the photos that it needs, for actors on machines that lack their files.
+    """
 
     is_in_this_process = False
 
-    def __init__(self, pool: PoolAddress, models: Models, deadline_seconds: float = DEADLINE_SECONDS) -> None:
+    def __init__(
+        self, pool: PoolAddress, models: Models, deadline_seconds: float = DEADLINE_SECONDS, sends_photos: bool = False
+    ) -> None:
         self.models = models
         self.dispatcher = Dispatcher(pool)
         self._deadline_seconds = deadline_seconds
+        self._sends_photos = sends_photos
         self._sets: dict[str, StoredSet] = {}
         self._executor = ThreadPoolExecutor(_MAX_CONCURRENT_REQUESTS, thread_name_prefix="rewards")
         self._pending_slots = BoundedSemaphore(_MAX_PENDING_REQUESTS)
@@ -127,7 +136,8 @@ class RayRewards:
         """Puts a reference set in Ray's object store, and returns a handle that other processes can use too."""
         rewards_with_models = frozenset(name for name, (reward, _) in prepared.rewards.items() if reward.models)
         remote_rewards = frozenset(name for name, (reward, _) in prepared.rewards.items() if remote_models(reward))
-        return StoredSet(prepared.name, rewards_with_models, remote_rewards, ray.put(prepared.packed()))
+        photo_rewards = frozenset(name for name, (reward, _) in prepared.rewards.items() if "photo" in reward.needs)
+        return StoredSet(prepared.name, rewards_with_models, remote_rewards, photo_rewards, ray.put(prepared.packed()))
 
     def add(self, stored: StoredSet) -> str:
         """Makes a stored set available to `submit`, and returns the name that requests must use for it."""
@@ -155,12 +165,16 @@ class RayRewards:
         self._executor.shutdown(cancel_futures=True)
 
     def _score(self, stored: StoredSet, request: ScoreRequest) -> ScoreAnswer:
+        reward_names = {canonical_name(name) for name in request.rewards}
+        items = request.items
+        if self._sends_photos and reward_names & stored.with_photos:
+            items = _with_photo_contents(items, ray.get(stored.reference))
+
         calls = []
-        for shard in self._split_among_actors(request.items):
+        for shard in self._split_among_actors(items):
             shard_request = request.model_copy(update={"items": shard})
             calls.append((shard_request, stored, self.models, seconds_left()))
 
-        reward_names = {canonical_name(name) for name in request.rewards}
         timeout_seconds = self._deadline_seconds
         if reward_names & stored.with_models:
             timeout_seconds += MODEL_DEADLINE_SECONDS
@@ -176,3 +190,9 @@ class RayRewards:
         actor_count = len(self.dispatcher.membership.ready()) or 1
         shard_size = max(math.ceil(len(items) / actor_count), _MIN_IMAGES_PER_CALL)
         return [items[start : start + shard_size] for start in range(0, len(items), shard_size)]
+
+
+def _with_photo_contents(items: list[ScoreItem], prepared: PreparedSet) -> list[ScoreItem]:
+    """Returns the items, each with the bytes of its photo."""
+    photos = find_photos(items, prepared.data, needs=["photo"])
+    return [item.model_copy(update={"image": photo.with_content()}) for item, photo in zip(items, photos, strict=True)]

@@ -85,7 +85,8 @@ def run_scoring_backend(options: ServeOptions, plan: ServerPlan) -> Iterator[tup
         from capcritic.services.cluster.pools import run_actor_pools
 
         pools = stack.enter_context(run_actor_pools(options.cluster, options.reward_actors, plan, _MAX_CALLS_PER_ACTOR))
-        with closing(RayRewards(pools.scorers, SlicedModels(pools.models))) as backend:
+        backend = RayRewards(pools.scorers, SlicedModels(pools.models), sends_photos=options.cluster is not None)
+        with closing(backend):
             yield backend, pools.check_models
 
 

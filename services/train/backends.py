@@ -148,7 +148,7 @@ def reward_backend(plan: BackendPlan, team: LearnerGroup) -> Iterator[tuple[Rewa
 
     from capcritic.reward_server.backends.pool import RayRewards
 
-    with closing(RayRewards(plan.pools.scorers, models)) as pool:
+    with closing(RayRewards(plan.pools.scorers, models, sends_photos=plan.cluster is not None)) as pool:
 
         def publish(data: CaptionSet, rewards: Mapping[str, Reward], label: str) -> str:
             # One learner prepares each set, so that a node holds one copy however many learners there are.

@@ -19,6 +19,10 @@ FLICKR8K = ROOT.parent / "shared" / "data" / "flickr8k"
 RL = ("rl.steps=120", "rl.batch_size=64", "rl.samples=2", "rl.validate_every=60")
 ACTOR = "ray::RewardActor"
 OTHER_VERSION = "import capcritic.reward_server.scoring.answers as scorer; scorer.SCORER_VERSION = 99"
+BRIGHTNESS_REWARD = """
+def brightness(captions, images):
+    return [len(caption) * image.getextrema()[0][1] / 255 for caption, image in zip(captions, images)]
+"""
 
 
 class Cluster:
@@ -137,6 +141,18 @@ def test_a_node_of_another_scorer_version_gets_no_work(cluster, tmp_path):
     cluster.require_undisturbed("version", cluster.train("version"))
     assert "is refused: its node has scorer version 99" in cluster.learner.log
     other.kill()
+
+
+def test_rewards_that_look_at_photos_work_on_nodes_that_lack_them(cluster, judges, tmp_path):
+    brightness = tmp_path / "brightness.py"
+    brightness.write_text(BRIGHTNESS_REWARD)
+    rewards = ("--reward=image_match", f"--reward={brightness}:brightness")
+    settings = (f"image_match.model={judges['image_match']['model']}", "rl.steps=2", "rl.batch_size=4")
+    arguments = cluster.arguments("photos", f"--ray={cluster.address}", *rewards, *settings, rewards="ray")
+    done = cluster.learner.run(CAPCRITIC + arguments)
+    assert done.returncode == 0, done.stderr
+    first_step = next(row for row in metrics(cluster.folder / "photos") if "reward" in row)
+    assert first_step["reward_image_match"] > 0 and first_step["reward_brightness"] > 0
 
 
 def test_a_gpu_that_the_cluster_lacks_is_an_error_at_the_start(cluster):
