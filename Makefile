@@ -16,7 +16,7 @@ DATA =
 OUT = runs/$(if $(DATA),$(shell basename "$(DATA)" .jsonl),sample)
 ARGS =
 
-.PHONY: train serve cluster test test-system test-slow test-lowest test-pins test-families redis compose llama lint bench bench-train bench-small-data bench-fact-check bench-scenes bench-long-descriptions bench-captioning bench-word-credit bench-hacking bench-distinctive bench-sc-rank bench-fine-tuning bench-chat bench-grpo comparisons soak gpu-check gpu-bench
+.PHONY: train serve cluster test test-system test-slow test-docker test-lowest test-pins test-families redis compose llama lint bench bench-interfaces bench-train bench-small-data bench-fact-check bench-scenes bench-long-descriptions bench-captioning bench-word-credit bench-hacking bench-distinctive bench-sc-rank bench-fine-tuning bench-chat bench-grpo comparisons soak gpu-check gpu-bench
 
 train: $(READY)
 	$(BIN)/capcritic train $(if $(DATA),"$(DATA)") --out "$(OUT)" $(ARGS)
@@ -26,13 +26,13 @@ serve: $(READY)
 
 # docker-compose.yml's services as local processes. It takes that file's variables, such as DATA and SCORERS.
 cluster: redis
-	$(BIN)/python tests/support/local_stack.py docker-compose.yml runs/cluster
+	$(BIN)/python -m capcritic.services.emulator docker-compose.yml runs/cluster
 
 # One thread in each worker, since torch's threads spin while they wait for a core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test: $(READY)-dev redis compose
-	$(PYTEST) -m "not slow and not system" $(ARGS)
+	$(PYTEST) -m "not slow and not system and not docker" $(ARGS)
 
 # Whole systems: the manual's examples, earlier releases, training over Ray, and the larger real models.
 test-system: $(READY)-dev redis compose llama
@@ -42,6 +42,11 @@ test-system: $(READY)-dev redis compose llama
 test-slow: $(READY)-dev redis
 	$(PIP) playwright
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow $(ARGS)
+
+# docker-compose.yml on this machine's Docker engine. It rebuilds the image, and touches no other project's volumes.
+test-docker: $(READY)-dev
+	$(PIP) playwright
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m docker tests/docker $(ARGS)
 
 # The base package alone, with the oldest version that pyproject.toml allows of each thing that it needs.
 test-lowest:
@@ -113,6 +118,9 @@ bench: $(READY)-dev
 	$(BIN)/python -m benchmarks.service_speed $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.cluster_costs $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.judgments $(if $(DATA),"$(DATA)/..")
+
+bench-interfaces: $(READY)-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.interfaces "$(or $(DATA),$(error Give DATA=path/to/flickr8k))/.." $(ARGS)
 
 bench-train: $(READY)-dev
 	$(BIN)/python benchmarks/training_cost.py $(if $(DATA),"$(DATA)") --out "$(OUT)" $(ARGS)

@@ -1,5 +1,5 @@
 # `docker compose up` trains on CIDEr-D and hinge: on the built-in sample, or on DATA=/path/to/folder. See docs/cluster.md.
-# `make cluster` and the tests run these same commands as local processes.
+# `make test-docker` tests this file, and `make cluster` runs its commands as local processes.
 name: capcritic
 
 x-service: &service
@@ -16,11 +16,21 @@ x-environment: &environment
   CAPCRITIC_HEARTBEAT: /tmp/heartbeat
   XDG_CACHE_HOME: /cache
 
+# For the services that load models or ask a judge. A variable without a value here is passed on only if it is set.
+x-model-environment: &model-environment
+  <<: *environment
+  # These services share the machine's cores. By default, each of torch's threads would hold one while it waits.
+  GOMP_SPINCOUNT: "3000"
+  CAPCRITIC_JUDGE_KEY:
+  HF_HUB_OFFLINE:
+  HF_TOKEN:
+
+# These are generous, since `up` gives up on a service that is only slow as it does on one that has failed.
 x-check: &check
   interval: 10s
-  timeout: 15s
-  retries: 3
-  start_period: 5m
+  timeout: 1m
+  retries: 6
+  start_period: 30m
 
 x-node: &node
   <<: *service
@@ -36,6 +46,16 @@ x-node: &node
     test: [CMD, capcritic, health]
   depends_on:
     ray-head: { condition: service_healthy }
+
+x-model-node: &model-node
+  <<: *node
+  environment: *model-environment
+  # A judge's URL can use this name for the machine that runs Docker.
+  extra_hosts: ["host.docker.internal:host-gateway"]
+
+# A mount cannot be left out, so without MODELS or DATA it gets a small folder that nothing reads.
+x-models-mount: &models-mount "${MODELS:-./services/recipes}:/models:ro"
+x-data-mount: &data-mount "${DATA:-./services/recipes}:/data:ro"
 
 x-guest: &guest
   <<: *service
@@ -76,15 +96,16 @@ services:
     deploy: { replicas: "${SCORERS:-2}" }
 
   embedder:
-    <<: *node
+    <<: *model-node
     command: capcritic node embedder --join ray-head:6380
+    volumes: [secrets:/secrets:ro, cache:/cache, *models-mount]
 
   endpoint:
-    <<: *node
+    <<: *model-node
     command: >-
       capcritic serve --ray ray-head:6380 --redis redis://redis:6379 --host 0.0.0.0 --port 8000
       --run /runs/${RUN:-run${DATA:+-data}} ${SERVE_ARGS---rewards cider,hinge}
-    volumes: [secrets:/secrets:ro, cache:/cache, runs:/runs:ro]
+    volumes: [secrets:/secrets:ro, cache:/cache, runs:/runs:ro, *models-mount]
     ports: ["127.0.0.1:${ENDPOINT_PORT:-8000}:8000"]
     healthcheck:
       <<: *check
@@ -95,13 +116,15 @@ services:
       embedder: { condition: service_healthy }
 
   learner:
-    <<: *node
+    <<: *model-node
+    # `distinctive` is for capcritic's own captioners. A chat model keeps its defaults.
     command: >-
       capcritic train ${DATA:+/data} --out /runs/${RUN:-run${DATA:+-data}} --ray ray-head:6380
-      --default-recipe distinctive ${TRAIN_ARGS:-}
+      --default-recipe distinctive ${MODEL:+--default-recipe '' --model '${MODEL}'}
+      ${TRAIN_ARGS:-}
     # It ends when the run does. After a failure it resumes, but a wrong setting is not tried for ever.
     restart: on-failure:3
-    volumes: [secrets:/secrets:ro, cache:/cache, runs:/runs, "${DATA:-./services/recipes}:/data:ro"]
+    volumes: [secrets:/secrets:ro, cache:/cache, runs:/runs, *data-mount, *models-mount]
     depends_on:
       scorer: { condition: service_healthy }
       embedder: { condition: service_healthy }

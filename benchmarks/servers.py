@@ -16,7 +16,6 @@ import redis
 
 _START_SECONDS = 300
 _STOP_SECONDS = 60
-_POLL_SECONDS = 0.05
 # These ports are above those of Ray's workers, and below Linux's ephemeral ports.
 _PORTS = range(20_000, 32_768)
 
@@ -32,13 +31,13 @@ def free_port() -> int:
             return port
 
 
-def wait_until(condition: Callable[[], object], seconds: float = _START_SECONDS) -> None:
+def wait_until(condition: Callable[[], object], seconds: float = _START_SECONDS, poll_seconds: float = 0.05) -> None:
     """Polls `condition` until it is true. Raises `TimeoutError` if that takes longer than `seconds`."""
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError(f"The condition was not met within {seconds:g} seconds.")
-        time.sleep(_POLL_SECONDS)
+        time.sleep(poll_seconds)
 
 
 def _inherited_environment() -> dict[str, str]:

@@ -9,8 +9,10 @@ WORKDIR /source
 # The dependencies come first, so that a change of code does not download them again.
 COPY pyproject.toml constraints.txt ./
 ARG TORCH_BUILD=cpu
-RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
-e = p['optional-dependencies']; print(*p['dependencies'], *e['serve'], *e['train'], *e['judge'], *e['chat'], sep='\n')" > requirements.txt \
+RUN python -c "import tomllib; \
+project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+extras = [project['optional-dependencies'][name] for name in ('serve', 'train', 'models', 'meteor', 'judge', 'chat')]; \
+print(*sum(extras, project['dependencies']), sep='\n')" > requirements.txt \
     && grep -E '^torch(vision)?==' constraints.txt > torch.txt \
     && pip install --no-deps --index-url "https://download.pytorch.org/whl/${TORCH_BUILD}" --requirement torch.txt \
     && pip install --constraint constraints.txt --requirement requirements.txt
@@ -26,6 +28,11 @@ RUN pip install --no-deps . \
     && useradd --uid 10001 --gid 10001 --no-log-init --create-home capcritic \
     && install --directory --owner 10001 --group 10001 /runs /cache /dashboards \
     && install --directory --owner 10001 --group 10001 --mode 750 /secrets
+
+# Scoring once compiles the n-gram kernels. Otherwise each scorer would, and keep numba's 80 MB for as long as it runs.
+RUN python -P -c "import capcritic; \
+scorer = capcritic.Scorer({1: ['a dog'], 2: ['a cat']}, rewards=['cider', 'bleu_4', 'rouge_l', 'chrf']); \
+scorer.score(['a dog'], image_ids=[1])"
 
 USER 10001:10001
 WORKDIR /home/capcritic

@@ -34,7 +34,7 @@ def without_waiting_for_agents() -> Iterator[None]:
     changes that deadline. So the ports are chosen here, and the node is told of them before it asks.
     """
     from ray._private.node import Node
-    from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME, persist_port
+    from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME, persist_port  # type: ignore[attr-defined]
 
     start_raylet = Node.start_raylet
 

@@ -1,4 +1,4 @@
-"""The compose files and the Dockerfile, checked by their own tools and run as processes."""
+"""The compose files and the Dockerfile, checked by their own tools. tests/docker runs them."""
 
 import json
 import os
@@ -8,32 +8,18 @@ import subprocess
 import sys
 from pathlib import Path
 
-import httpx
-import local_stack
 import pytest
-import redis
-from captions import REFERENCES, items, rewards_of
-from compose_file import read_services
-from runs import ROOT, outcome
-from stack import list_live_actors, read_secret, running_stack
+from runs import ROOT
 
-from capcritic.client import RewardClient
+from capcritic.services.emulator.compose_file import read_services
 
 COMPOSE, WITH_GPU = ROOT / "docker-compose.yml", ROOT / "docker-compose.gpu.yml"
 VARIABLES = [
     {},
     {"DATA": "/my photos", "SCORERS": "5", "SERVE_ARGS": "", "TRAIN_ARGS": "--set 'rl.rewards={cider=1}'"},
     {"DATA": "", "RUN": "second", "ENDPOINT_PORT": "1234"},
+    {"MODELS": "/my models", "MODEL": "/models/a chat model"},
 ]
-
-WHOLE_STACK = """
-import sys, pathlib
-sys.path[:0] = sys.argv[3:]
-from stack import running_stack
-
-with running_stack(*map(pathlib.Path, sys.argv[1:3]), SCORERS="1", SERVE_ARGS="") as stack:
-    assert stack.processes["learner-1"].wait() == 0
-"""
 
 
 def compose_config(*files, **variables):
@@ -51,7 +37,8 @@ def test_our_reading_of_the_compose_file_is_composes(variables):
     assert ours.keys() == theirs.keys()
     for name, service in theirs.items():
         assert ours[name].command == (service["entrypoint"] or []) + (service["command"] or [])
-        assert ours[name].environment == service.get("environment", {})
+        environment = service.get("environment", {})
+        assert ours[name].environment == {name: value for name, value in environment.items() if value is not None}
         assert ours[name].replicas == service.get("deploy", {}).get("replicas", 1)
         assert ours[name].mounts.keys() == {volume["target"] for volume in service["volumes"]}
         published = {port["target"]: int(port["published"]) for port in service.get("ports", [])}
@@ -67,6 +54,13 @@ def test_services_are_checked_confined_and_published_on_loopback_only():
         assert service["command"][0] == "capcritic" if ours else service["user"] not in ("root", "0")
     with_gpu = {name for name, service in services.items() if "gpu" in json.dumps(service.get("deploy"))}
     assert with_gpu == {"learner", "embedder"}
+
+
+def test_keys_reach_only_the_services_that_use_them():
+    services = compose_config(COMPOSE, CAPCRITIC_JUDGE_KEY="secret-one", HF_TOKEN="secret-two")
+    for secret in ("secret-one", "secret-two"):
+        holders = {name for name, service in services.items() if secret in json.dumps(service)}
+        assert holders == {"learner", "embedder", "endpoint"}
 
 
 def test_each_image_is_built_once_with_its_own_torch():
@@ -95,47 +89,3 @@ def test_hadolint_accepts_the_dockerfile():
         [Path(sys.executable).with_name("hadolint"), ROOT / "services/Dockerfile"], capture_output=True
     )
     assert (done.returncode, done.stdout) == (0, b"")
-
-
-def test_the_local_stack_takes_no_ephemeral_port(tmp_path):
-    """Any outgoing connection could take such a port before the service binds it."""
-    first_ephemeral_port = 32_768
-    stack = local_stack.LocalStack(COMPOSE, tmp_path, {})
-    assert max(stack.ports.values()) < first_ephemeral_port
-
-
-def test_the_local_stack_assigns_no_port_twice(tmp_path, monkeypatch):
-    each_port_twice = (20_000 + draw // 2 for draw in range(100))
-    monkeypatch.setattr(local_stack, "free_port", lambda: next(each_port_twice))
-    stack = local_stack.LocalStack(COMPOSE, tmp_path, {"ENDPOINT_PORT": "20000"})
-    assert len(set(stack.ports.values())) == len(stack.ports)
-
-
-def test_the_local_stack_imports_without_pytests_search_path():
-    subprocess.run([sys.executable, "-c", "import local_stack"], cwd=ROOT / "tests" / "support", check=True)
-
-
-@pytest.mark.system
-def test_the_services_train_and_serve(scenes, finished_run, client, start_redis, tmp_path):
-    with running_stack(tmp_path, scenes, SCORERS="1", SERVE_ARGS="") as stack:
-        assert stack.processes["learner-1"].wait(600) == 0, stack.log("learner-1").read_text()
-        assert outcome(tmp_path / "runs" / "run-data") == outcome(finished_run)
-
-        with RewardClient(stack.url(8000), api_key=read_secret(stack, "api")) as theirs:
-            assert theirs.score([{"image_id": "scene-0001.png", "captions": ["a big purple cross"]}]).reference_set
-            answer = theirs.score(items(70), reference_set=theirs.create_set(REFERENCES).reference_set)
-        assert rewards_of(answer) == rewards_of(client.score(items(70)))
-        assert [actor["name"] for actor in list_live_actors(stack)] == ["reward-scorer-0"]
-
-        for url in (f"{stack.url(8265)}/logical/actors", f"{stack.url(8000)}/v1/info"):
-            assert httpx.get(url).status_code == 401
-        with pytest.raises(redis.AuthenticationError):
-            redis.Redis(port=stack.ports[6379]).ping()
-    assert {name: process.returncode for name, process in stack.processes.items() if process.returncode} == {}
-    assert not stack.is_healthy("endpoint-1") and not stack.is_healthy("redis-1")
-
-
-@pytest.mark.slow
-def test_the_services_contact_nothing_but_each_other(traced, scenes, start_redis, tmp_path):
-    folders = (tmp_path / "stack", scenes, ROOT / "tests" / "support", ROOT / "benchmarks")
-    assert traced([sys.executable, "-c", WHOLE_STACK, *folders]) == set()

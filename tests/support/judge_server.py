@@ -41,9 +41,9 @@ class JudgeServer(ThreadingHTTPServer):
     daemon_threads = True
     request_queue_size = 1024
 
-    def __init__(self, opinion=arbitrary_opinion, latency=0.0, refuses=(), models=("judge",), port=0):
-        super().__init__(("127.0.0.1", port), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+    def __init__(self, opinion=arbitrary_opinion, latency=0.0, refuses=(), models=("judge",), port=0, host="127.0.0.1"):
+        super().__init__((host, port), _Handler)
+        self.url = f"http://{host}:{self.server_port}/v1"
         self.opinion = opinion
         self.latency = latency
         self.refuses = refuses

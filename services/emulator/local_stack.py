@@ -1,37 +1,24 @@
-"""Runs the services of docker-compose.yml as processes on loopback, without Docker.
-
-Usage: local_stack.py COMPOSE_FILE FOLDER
-"""
+"""Starts, checks and stops the services of a compose file as processes on loopback."""
 
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import time
-from collections.abc import Collection, Mapping
-from contextlib import closing, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from graphlib import TopologicalSorter
 from pathlib import Path
 
-from compose_file import ComposeService, read_services
-
 from capcritic.common.console import say
 from capcritic.common.errors import CapcriticError
-
-# pytest puts this folder on the path too, but `make cluster` runs this file as a script.
-sys.path.append(str(Path(__file__).resolve().parents[2] / "benchmarks"))
-
-from servers import free_port
-
-# The ports inside the containers, as the compose file has them.
-DASHBOARD_PORT = 8265
-ENDPOINT_PORT = 8000
+from capcritic.services.cluster.ray_deadlines import START_TIMEOUT_SECONDS, reserve_port
+from capcritic.services.emulator.compose_file import ComposeService, read_services
 
 _LOOPBACK = "127.0.0.1"
 _ALL_INTERFACES = "0.0.0.0"
-_START_TIMEOUT_SECONDS = 600
+_DOCKER_HOST_NAME = "host.docker.internal"
 _STOP_TIMEOUT_SECONDS = 90
 _LOG_TAIL_CHARACTERS = 2000
 _OPTIONAL_SERVICES = ("prometheus", "grafana")
@@ -93,7 +80,7 @@ class LocalStack:
     def wait_until_healthy(self, instance: str) -> None:
         """Waits until an instance is healthy or has exited successfully. Raises `CapcriticError` if it fails."""
         process = self.processes[instance]
-        give_up_at = time.monotonic() + _START_TIMEOUT_SECONDS
+        give_up_at = time.monotonic() + START_TIMEOUT_SECONDS
         while process.poll() != 0 and not self.is_healthy(instance):
             has_failed = process.poll() not in (None, 0)
             if has_failed or time.monotonic() > give_up_at:
@@ -194,7 +181,7 @@ class LocalStack:
 
         any_container_path = "|".join(re.escape(path) for path in local_paths)
         text = re.sub(rf"(?<![\w/])(?:{any_container_path})(?![\w.-])", lambda match: str(local_paths[match[0]]), text)
-        return text.replace(_ALL_INTERFACES, _LOOPBACK)
+        return text.replace(_ALL_INTERFACES, _LOOPBACK).replace(_DOCKER_HOST_NAME, _LOOPBACK)
 
 
 def _assign_ports(services: Mapping[str, ComposeService]) -> dict[int, int]:
@@ -203,42 +190,4 @@ def _assign_ports(services: Mapping[str, ComposeService]) -> dict[int, int]:
     for service in services.values():
         published_ports.update(service.ports)
 
-    local_ports = {port: published for port, published in published_ports.items() if published}
-    for container_port in published_ports:
-        if container_port not in local_ports:
-            local_ports[container_port] = free_port_excluding(local_ports.values())
-    return local_ports
-
-
-def free_port_excluding(assigned_ports: Collection[int]) -> int:
-    """Returns a free port that is not among those assigned, which still look free until their services start."""
-    while True:
-        port = free_port()
-        if port not in assigned_ports:
-            return port
-
-
-def main() -> None:
-    """Runs the stack, and follows the learner's log until it is interrupted."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    compose_file, folder = map(Path, sys.argv[1:])
-    with closing(LocalStack(compose_file, folder, os.environ)) as stack, suppress(KeyboardInterrupt):
-        say(f"Starting. Each service's log is in {folder / 'logs'}.")
-        stack.up()
-
-        dashboard_url = stack.url(DASHBOARD_PORT)
-        endpoint_url = stack.url(ENDPOINT_PORT)
-        say(f"The Ray dashboard is at {dashboard_url}; `capcritic token {folder / 'secrets'}` prints its token.")
-        say(f"The endpoint is at {endpoint_url}; add `--of api` to that command for its key. Ctrl-C stops everything.")
-
-        with stack.log("learner-1").open() as log:
-            while True:
-                sys.stderr.write(log.read())
-                time.sleep(0.5)
-
-
-if __name__ == "__main__":
-    try:
-        main()
-    except CapcriticError as error:
-        sys.exit(f"Error: {error}")
+    return {port: published or reserve_port(_LOOPBACK) for port, published in published_ports.items()}

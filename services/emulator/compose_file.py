@@ -21,6 +21,7 @@ class ComposeService:
     command: list[str]
     """The entry point and its arguments, or an empty list if the service runs its image's default command."""
     environment: dict[str, str]
+    """The variables that the file gives a value. Those that it only passes on are left out."""
     health_check: list[str]
     """The command that checks the service's health, or an empty list if it has none."""
     mounts: dict[str, str]
@@ -43,7 +44,7 @@ def _parse_service(fields: dict[str, Any]) -> ComposeService:
     command = fields.get("command", "")
     return ComposeService(
         command=shlex.split(f"{entry_point} {command}"),
-        environment=fields.get("environment", {}),
+        environment={name: value for name, value in fields.get("environment", {}).items() if value is not None},
         health_check=_parse_health_check(fields),
         mounts=_parse_mounts(fields),
         ports=_parse_ports(fields),
