@@ -48,5 +48,6 @@ def cannot_split(text: str, tokenizer: str) -> bool:
         return False
 
     # The PTB tokenizer also drops any letters that it does not know.
-    letters = "".join(_LETTER_OR_VOWEL_SIGN.findall(text))
+    distinct_characters = "".join(set(text))
+    letters = "".join(_LETTER_OR_VOWEL_SIGN.findall(distinct_characters))
     return UNKNOWN in to_character_classes(letters)

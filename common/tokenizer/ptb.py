@@ -7,6 +7,7 @@ of this module consists of fast paths that give the same tokens.
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
+from itertools import chain, islice
 
 from capcritic.common.deadline import check_deadline
 from capcritic.common.tokenizer import ptb_words
@@ -49,6 +50,7 @@ _is_special_word = lru_cache(10_000)(_SPECIAL_WORD_IN_ANY_CASE.fullmatch)
 # Longer words are kept out of that cache, to bound its memory.
 _MAX_CACHED_WORD_CHARACTERS = 19
 _FUSED_WORD_BYTES = [word.encode() for word in ptb_words.FUSED_WORDS]
+_FULL_STOP_BEFORE_A_LETTER = re.compile(r"\. +(?=[^\W\d_])")
 _LETTERS_AND_SPACE = b"abcdefghijklmnopqrstuvwxyz "
 
 _Matcher = Callable[[str, int, int], re.Match[str] | None]
@@ -95,15 +97,54 @@ def spaced_tokens(text: str) -> str:
 
 
 def tokenize_batch(texts: Sequence[str]) -> list[str]:
-    """Returns the tokens of each text as one space-separated string.
+    """Returns the tokens of each text as one space-separated string."""
+    if not any(". " in text or "\n" in text for text in texts):
+        return _tokenize_sentences(texts)
 
-    Nine captions in ten have only words, commas and a final full stop. Those captions are tokenized together, as one
-    string of bytes with a line for each caption. Any other caption falls back to `spaced_tokens`.
+    # A long caption nearly always has something that needs the lexer, but most of its sentences do not.
+    sentences_by_text = [_split_at_plain_full_stops(text) for text in texts]
+    tokenized_sentences = iter(_tokenize_sentences(list(chain.from_iterable(sentences_by_text))))
+    tokenized_texts = []
+    for sentences in sentences_by_text:
+        tokenized = islice(tokenized_sentences, len(sentences))
+        tokenized_texts.append(" ".join(filter(None, tokenized)))
+    return tokenized_texts
+
+
+def _split_at_plain_full_stops(text: str) -> list[str]:
+    """Splits a text, wherever that cannot change its tokens, into parts that have no line break."""
+    text = _LINE_BREAK.sub(" ", text)
+    if "<" in text:  # An SGML tag may hold full stops.
+        return [text]
+
+    sentences = []
+    start = 0
+    for full_stop in _FULL_STOP_BEFORE_A_LETTER.finditer(text):
+        word_start = text.rfind(" ", 0, full_stop.start()) + 1
+        if _is_plain_word(text[word_start : full_stop.start()]):
+            sentences.append(text[start : full_stop.start() + 1])
+            start = full_stop.end()
+    sentences.append(text[start:])
+    return sentences
+
+
+def _is_plain_word(word: str) -> bool:
+    """Returns whether a word is sure to be no abbreviation, so that no rule looks past a full stop after it."""
+    if not word.isalpha() or len(word) > _MAX_CACHED_WORD_CHARACTERS:
+        return False
+    if word.isascii():
+        return not _is_special_word(word)
+    # The lexer drops some letters, and the ASCII letters that are left could be an abbreviation.
+    return not min(word).isascii()
+
+
+def _tokenize_sentences(texts: Sequence[str]) -> list[str]:
+    """Returns the tokens of texts that have no line break.
+
+    Nine sentences in ten have only words, commas and a final full stop. Those are tokenized together, as one string of
+    bytes with a line for each. Any other sentence falls back to `spaced_tokens`.
     """
     corpus = "\n".join([*texts, ""]).encode("ascii", "replace").lower()
-    if corpus.count(b"\n") != len(texts):  # Some caption has a line break of its own.
-        return list(map(spaced_tokens, texts))
-
     corpus = corpus.replace(b".\n", b"\n").replace(b",", b" ")
     for word in _FUSED_WORD_BYTES:
         corpus = corpus.replace(word, b"?")  # The question mark makes the caption fall back.

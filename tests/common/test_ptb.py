@@ -55,6 +55,15 @@ def test_captions_together_get_the_tokens_that_they_get_alone(texts):
     assert ptb.tokenize_batch(texts) == [*map(spaced_tokens, texts)]
 
 
+def test_long_captions_are_cut_only_where_no_rule_looks_across():
+    words = [*PIECES, *ptb_words.TITLES, *ptb_words.NUMBER_ABBREVIATIONS, "собака", "字Mr", "He", "However"]
+    separators = [" ", " ", " ", ". ", ". ", ". ", ".  ", ".\n\n", " . ", ".\t", ""]
+    rng = random.Random(0)
+    texts = ["".join(rng.choice(words) + rng.choice(separators) for _ in range(6)) for _ in range(3000)]
+    assert ptb.tokenize_batch(texts) == [*map(spaced_tokens, texts)]
+    assert ptb._split_at_plain_full_stops("A dog runs. Mr. Li sits.\nOk") == ["A dog runs.", "Mr. Li sits.", "Ok"]
+
+
 def test_remembered_words_are_bounded():
     cache = ptb._ChunkCache()
     cache.MAX_ENTRIES = 10
