@@ -59,7 +59,7 @@ from capcritic.reward_server.sets.reading import Images, find_row_photos
 # These know what is in the photo, so they can tell an invention from a true detail that the references lack.
 PHOTO_CHECKING_METRICS = ("fact_check", "chair")
 # The tests check that the kernels of these metrics give the same scores as plain Python.
-_INTERPRETABLE_METRICS = {"bleu_1", "bleu_2", "bleu_3", "bleu_4", "rouge_l", "cider"}
+_INTERPRETABLE_METRICS = {"bleu_1", "bleu_2", "bleu_3", "bleu_4", "rouge_l", "cider", "chrf"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -171,14 +171,16 @@ class Evaluator:
         """Scores one system. Pass the result of `measure` as `measured`, if there is one, to avoid measuring twice."""
         measured = measured or self.measure(pairs)
 
-        scores_by_metric = [measurement.image_scores() for measurement in measured.values()]
+        with self._without_needless_compiling():
+            scores_by_metric = [measurement.image_scores() for measurement in measured.values()]
+            corpus_scores = {key: measurement.corpus_score() for key, measurement in measured.items()}
         scores_by_image = zip(*scores_by_metric, strict=True)
         per_image = {}
         for pair, image_scores in zip(pairs, scores_by_image, strict=True):
             per_image[pair.image_id] = dict(zip(measured, image_scores, strict=True))
 
         return Evaluation(
-            scores={key: measurement.corpus_score() for key, measurement in measured.items()},
+            scores=corpus_scores,
             per_image=per_image,
             signature=self.signature(pairs),
             warnings=self.notes,

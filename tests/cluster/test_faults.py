@@ -144,15 +144,14 @@ def test_a_node_of_another_scorer_version_gets_no_work(cluster, tmp_path):
 
 
 def test_rewards_that_look_at_photos_work_on_nodes_that_lack_them(cluster, judges, tmp_path):
-    brightness = tmp_path / "brightness.py"
-    brightness.write_text(BRIGHTNESS_REWARD)
-    rewards = ("--reward=image_match", f"--reward={brightness}:brightness")
+    (tmp_path / "mine.py").write_text(BRIGHTNESS_REWARD)
+    rewards = ("--reward=image_match", "--reward=mine:brightness")
     settings = (f"image_match.model={judges['image_match']['model']}", "rl.steps=2", "rl.batch_size=4")
     arguments = cluster.arguments("photos", f"--ray={cluster.address}", *rewards, *settings, rewards="ray")
-    done = cluster.learner.run(CAPCRITIC + arguments)
+    done = cluster.learner.run(["env", "--chdir", tmp_path, *CAPCRITIC, *arguments])
     assert done.returncode == 0, done.stderr
     first_step = next(row for row in metrics(cluster.folder / "photos") if "reward" in row)
-    assert first_step["reward_image_match"] > 0 and first_step["reward_brightness"] > 0
+    assert first_step["reward_image_match"] > 0 and first_step["reward_mine:brightness"] > 0
 
 
 def test_a_gpu_that_the_cluster_lacks_is_an_error_at_the_start(cluster):

@@ -129,7 +129,8 @@ for _ in range(12):
     longest = rng.choice([4, 20, 140])  # The longest captions take several blocks of ROUGE-L's bit masks.
     captions = [" ".join(rng.choices(words, k=rng.randint(0, longest))) for _ in range(3)]
     references = [[" ".join(rng.choices(words, k=rng.randint(1, longest))) for _ in range(3)] for _ in range(3)]
-    result = capcritic.evaluate(dict(enumerate(captions)), dict(enumerate(references)), tokenizer="simple")
+    by_id = dict(enumerate(captions)), dict(enumerate(references))
+    result = capcritic.evaluate(*by_id, tokenizer="simple", metrics="bleu,rouge_l,cider,chrf")
     print(result.scores, result.per_image)
 print("numba" in sys.modules)
 """
