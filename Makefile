@@ -59,13 +59,14 @@ test-lowest:
 	  --metrics bleu,rouge_l,cider,chrf | grep '^CIDEr  *1.5666$$'
 
 # The oldest and newest transformers that verl allows, and OpenRLHF's own. Each needs its own version of `kernels`.
+# Training needs a newer transformers than these, and so does saving the tests' hybrid model.
 test-pins: $(READY)-dev
 	for pin in '==5.5.3' '<5.11' '==5.15.0'; do \
 	  rm -rf build/pinned && $(BIN)/pip install --quiet --no-compile --target build/pinned "transformers[kernels]$$pin" && \
 	  PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=build/pinned \
 	  $(BIN)/pytest tests/embedder/test_judges.py tests/embedder/test_precision.py tests/reward_server/test_critic.py \
 	    tests/embedder/test_local_judge.py \
-	    -m "not slow" -k "not spoiled" || exit 1; \
+	    -m "not slow" -k "not spoiled and not a_run_in_int8 and not hybrid" || exit 1; \
 	done
 
 # A tiny model of each family, with its real processor. Those need torchvision, which must match torch's build. So this

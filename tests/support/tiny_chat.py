@@ -1,7 +1,9 @@
 """Chat models of the real classes, small enough to build in a test, and saved with their processors."""
 
+import pytest
 import torch
 import transformers
+from packaging.version import Version
 from tiny_text import WORDS
 from tokenizers import ByteLevelBPETokenizer
 
@@ -94,7 +96,12 @@ def save_chat_model(folder, family, seed=0):
     Its generation defaults are far from plain sampling, so that a test notices if they are applied.
     """
     torch.manual_seed(seed)
-    processor = _build_processor(family)
+    try:
+        processor = _build_processor(family)
+    except ImportError:
+        if Version(transformers.__version__) >= Version("5.27"):
+            raise
+        pytest.skip(f"{family}'s processor needs torchvision in this old version of transformers")
     tokenizer = processor.tokenizer
     model = transformers.AutoModelForImageTextToText.from_config(_build_config(family, tokenizer))
 
