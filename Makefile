@@ -11,6 +11,9 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts --c
 # Installing skips compiling, to be quick, so what is imported must be able to cache its bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
+# `make cluster` takes DATA from the environment, as Compose does. The other targets take it only as an argument.
+CLUSTER_DATA := $(DATA)
+
 # make train [DATA=path] [OUT=folder] [ARGS="--set rl.gamma=0.9"]
 DATA =
 OUT = runs/$(if $(DATA),$(shell basename "$(DATA)" .jsonl),sample)
@@ -26,7 +29,7 @@ serve: $(READY)
 
 # docker-compose.yml's services as local processes. It takes that file's variables, such as DATA and SCORERS.
 cluster: redis
-	$(BIN)/python -m capcritic.services.emulator docker-compose.yml runs/cluster
+	DATA="$(CLUSTER_DATA)" $(BIN)/python -m capcritic.services.emulator docker-compose.yml runs/cluster
 
 # One thread in each worker, since torch's threads spin while they wait for a core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile

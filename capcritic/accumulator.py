@@ -37,7 +37,7 @@ class Accumulator:
         self._references = references
         self._options = options
         self._kept_evaluator: Evaluator | None = None
-        self._new_evaluator()  # This checks the options at once, and not after an epoch.
+        self._load_evaluator()  # This also checks the options at once, and not after an epoch.
         self._reading = ReadOptions.from_keywords(reference_separator=options.get("reference_separator"))
         self.reset()
 
@@ -80,13 +80,13 @@ class Accumulator:
         """
         distributed = _running_torch_distributed() if sync else None
         if distributed is None:
-            return self._evaluate(self)
+            return self._evaluate(self._by_id, self._without_ids)
 
         gathered = self._all_gather(distributed)
         if gathered._without_ids and distributed.get_world_size() > 1:
             message = "Without image_ids, the images that a sampler repeats to fill its last batch count twice."
             warnings.warn(message, CapcriticWarning, stacklevel=2)
-        return self._evaluate(gathered)
+        return self._evaluate(gathered._by_id, gathered._without_ids)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves the models out of a copy, which loads its own if it ever computes."""
@@ -122,30 +122,29 @@ class Accumulator:
             gathered._add_all(by_id, without_ids)
         return gathered
 
-    def _evaluate(self, collected: "Accumulator") -> Evaluation:
-        """Scores the captions of `collected`, which is this accumulator or one that has those of every process."""
-        if collected._by_id and collected._without_ids:
+    def _evaluate(self, by_id: dict[str, _Prediction], without_ids: list[_Prediction]) -> Evaluation:
+        if by_id and without_ids:
             raise DataError("Give image_ids in all updates or in none.")
-        if not collected._by_id and not collected._without_ids:
+        if not by_id and not without_ids:
             raise DataError("There has been no update.")
 
-        predictions: dict[Any, _Prediction] = collected._by_id or dict(enumerate(collected._without_ids))
+        predictions: dict[Any, _Prediction] = by_id or dict(enumerate(without_ids))
         captions = {image_id: prediction.caption for image_id, prediction in predictions.items()}
         references = self._references
         if references is None:
             references = {image_id: list(prediction.references) for image_id, prediction in predictions.items()}
-        return capcritic._evaluate_with(self._new_evaluator(), captions, references)
 
-    def _new_evaluator(self) -> Evaluator:
-        """Returns an evaluator that has scored nothing yet.
+        # Scoring settles an evaluator's tokenizer and may drop some of its metrics, so it is done on a copy.
+        evaluator = self._load_evaluator()
+        evaluator_copy = replace(evaluator, rewards=dict(evaluator.rewards))
+        return capcritic._evaluate_with(evaluator_copy, captions, references)
 
-        Models on the CPU are loaded only once. Models on a GPU are loaded each time, since training needs that memory.
-        """
+    def _load_evaluator(self) -> Evaluator:
+        """Returns an evaluator, and keeps it unless its models are on a GPU, whose memory training needs."""
         evaluator = self._kept_evaluator or capcritic._make_evaluator(**self._options)
         if self._options.get("device", "cpu") == "cpu":
             self._kept_evaluator = evaluator
-        # Scoring settles an evaluator's tokenizer and may drop some of its metrics, so it gets a copy.
-        return replace(evaluator, rewards=dict(evaluator.rewards))
+        return evaluator
 
     def _add_all(self, by_id: dict[str, _Prediction], without_ids: list[_Prediction]) -> None:
         self._without_ids += without_ids

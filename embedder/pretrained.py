@@ -49,9 +49,11 @@ def load_processor(name: str) -> Any:
     try:
         return load_pretrained_component(transformers.AutoProcessor, name)
     except (ImportError, ValueError) as error:
-        # transformers words this in several ways, but always names the package.
+        # transformers words this in several ways. Its older versions call an image processor unrecognized when they
+        # lack torchvision for it.
+        message = str(error).lower().replace("unrecognized image processor", "torchvision")
         for package in _PROCESSOR_PACKAGES:
-            if package in str(error).lower():
+            if package in message:
                 with needs_extra("chat"):
                     import_module(package)
         raise

@@ -5,6 +5,7 @@ of this module consists of fast paths that give the same tokens.
 """
 
 import re
+import string
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 from itertools import chain, islice
@@ -51,6 +52,7 @@ _is_special_word = lru_cache(10_000)(_SPECIAL_WORD_IN_ANY_CASE.fullmatch)
 _MAX_CACHED_WORD_CHARACTERS = 19
 _FUSED_WORD_BYTES = [word.encode() for word in ptb_words.FUSED_WORDS]
 _FULL_STOP_BEFORE_A_LETTER = re.compile(r"\. +(?=[^\W\d_])")
+_ASCII_LETTERS = frozenset(string.ascii_letters)
 _LETTERS_AND_SPACE = b"abcdefghijklmnopqrstuvwxyz "
 
 _Matcher = Callable[[str, int, int], re.Match[str] | None]
@@ -135,7 +137,7 @@ def _is_plain_word(word: str) -> bool:
     if word.isascii():
         return not _is_special_word(word)
     # The lexer drops some letters, and the ASCII letters that are left could be an abbreviation.
-    return not min(word).isascii()
+    return _ASCII_LETTERS.isdisjoint(word)
 
 
 def _tokenize_sentences(texts: Sequence[str]) -> list[str]:

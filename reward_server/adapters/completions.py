@@ -40,6 +40,7 @@ _WARNING_FRACTION = 0.5
 
 # An item is never split between requests, so its text must be far below what a service takes in one.
 _MAX_CHARACTERS_PER_ITEM = 100_000
+# Even a tiny completion counts as this long, so that an item also stays below the limit on captions in a request.
 _MIN_CHARACTERS_PER_COMPLETION = 500
 
 _logger = logging.getLogger("capcritic")
@@ -101,10 +102,14 @@ class Completion:
 def merge_into_items(completions: Sequence[Completion]) -> list[ScoreItem]:
     """Returns the items of a request for the completions, in their order.
 
-    Adjacent completions of one image share an item, so that its photo and references are sent and read only once.
+    Adjacent completions that bring the same photo or references share an item, so that those are sent and read once.
     """
+    all_singles = [completion.item for completion in completions]
+    if not any(item.image or item.references for item in all_singles):
+        return all_singles  # Merging would save nothing, and a pool of scorers shares its work out by items.
+
     items = []
-    for _, same_image in groupby((completion.item for completion in completions), key=_what_an_item_shares):
+    for _, same_image in groupby(all_singles, key=_what_an_item_shares):
         for singles in batches_by_weight(same_image, _share_of_an_item, _MAX_CHARACTERS_PER_ITEM):
             items.append(_merge_items(singles))
     return items

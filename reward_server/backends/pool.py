@@ -28,6 +28,7 @@ from capcritic.reward_server.rewards.registry import canonical_name
 from capcritic.reward_server.scoring.answers import SCORER_VERSION, score
 from capcritic.reward_server.scoring.item_inputs import find_photos
 from capcritic.reward_server.scoring.prepared_set import PreparedSet
+from capcritic.reward_server.sets.caption_set import CaptionSet
 
 DEADLINE_SECONDS = 120
 # With fewer images in a call, the round trip to one more actor takes longer than the scoring that it saves.
@@ -58,6 +59,8 @@ class StoredSet:
 
     If the `ObjectRef` were passed to an actor as an argument of its own, Ray would deserialize the set for every call.
     """
+    photo_files: Any
+    """The `ObjectRef` of a set with only the ids and the photos' paths, or None if no photo needs to be sent."""
 
 
 class RewardActor:
@@ -137,7 +140,21 @@ class RayRewards:
         rewards_with_models = frozenset(name for name, (reward, _) in prepared.rewards.items() if reward.models)
         remote_rewards = frozenset(name for name, (reward, _) in prepared.rewards.items() if remote_models(reward))
         photo_rewards = frozenset(name for name, (reward, _) in prepared.rewards.items() if "photo" in reward.needs)
-        return StoredSet(prepared.name, rewards_with_models, remote_rewards, photo_rewards, ray.put(prepared.packed()))
+
+        data = prepared.data
+        photo_files = None
+        # An uploaded photo has no path, and its bytes are in the set that the actors get.
+        if self._sends_photos and photo_rewards and any(photo.path for photo in data.photos):
+            photo_files = ray.put(CaptionSet(data.ids, photos=data.photos, name=data.name).packed())
+
+        return StoredSet(
+            name=prepared.name,
+            with_models=rewards_with_models,
+            with_remote_models=remote_rewards,
+            with_photos=photo_rewards,
+            reference=ray.put(prepared.packed()),
+            photo_files=photo_files,
+        )
 
     def add(self, stored: StoredSet) -> str:
         """Makes a stored set available to `submit`, and returns the name that requests must use for it."""
@@ -167,8 +184,8 @@ class RayRewards:
     def _score(self, stored: StoredSet, request: ScoreRequest) -> ScoreAnswer:
         reward_names = {canonical_name(name) for name in request.rewards}
         items = request.items
-        if self._sends_photos and reward_names & stored.with_photos:
-            items = _with_photo_contents(items, ray.get(stored.reference))
+        if stored.photo_files is not None and reward_names & stored.with_photos:
+            items = _with_photo_contents(items, ray.get(stored.photo_files))
 
         calls = []
         for shard in self._split_among_actors(items):
@@ -192,7 +209,7 @@ class RayRewards:
         return [items[start : start + shard_size] for start in range(0, len(items), shard_size)]
 
 
-def _with_photo_contents(items: list[ScoreItem], prepared: PreparedSet) -> list[ScoreItem]:
+def _with_photo_contents(items: list[ScoreItem], photo_files: CaptionSet) -> list[ScoreItem]:
     """Returns the items, each with the bytes of its photo."""
-    photos = find_photos(items, prepared.data, needs=["photo"])
+    photos = find_photos(items, photo_files, needs=["photo"])
     return [item.model_copy(update={"image": photo.with_content()}) for item, photo in zip(items, photos, strict=True)]

@@ -86,7 +86,7 @@ def _connect(address: str, worker_count: int | None, photo_count: int) -> Iterat
     # Ray's core would print an error about the arguments of Ray Data's own actors, which does no harm.
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     if address.lower() == "local":
-        cpus = max(os.cpu_count() or 1, worker_count or 1)
+        cpus = max(_count_usable_cpus(), worker_count or 1)
         with local_ray(cpus, photo_count * _BYTES_PER_PHOTO, torch.cuda.device_count(), shares_gpus=False):
             yield
         return
@@ -94,6 +94,13 @@ def _connect(address: str, worker_count: int | None, photo_count: int) -> Iterat
     load_secrets_into_environment()
     with node_in_cluster(address, for_learners=True) as (cluster, _), cluster_ray(cluster):
         yield
+
+
+def _count_usable_cpus() -> int:
+    """Returns the number of CPUs that this process may use. On Linux, a scheduler such as Slurm can limit them."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def _silence_ray_data(ray_data: Any) -> None:

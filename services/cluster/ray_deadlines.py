@@ -60,7 +60,8 @@ def reserve_port(address: str) -> int:
     """Returns a free port, which the system gives to no other socket for the next minute.
 
     A connection that the listening side closes first leaves its port in the TCP state TIME_WAIT. The system then passes
-    the port over when it picks one, but a server that asks for it by number still gets it.
+    the port over when it picks one, but a server that asks for it by number still gets it. After that minute, the
+    port is merely unlikely to be picked, as one of some thousands.
     """
     with socket.create_server((address, 0)) as listener:
         port: int = listener.getsockname()[1]

@@ -20,8 +20,11 @@ RL = ("rl.steps=120", "rl.batch_size=64", "rl.samples=2", "rl.validate_every=60"
 ACTOR = "ray::RewardActor"
 OTHER_VERSION = "import capcritic.reward_server.scoring.answers as scorer; scorer.SCORER_VERSION = 99"
 BRIGHTNESS_REWARD = """
+from PIL import Image
+
 def brightness(captions, images):
-    return [len(caption) * image.getextrema()[0][1] / 255 for caption, image in zip(captions, images)]
+    photos = [Image.open(image) if isinstance(image, str) else image for image in images]
+    return [len(caption) * photo.getextrema()[0][1] / 255 for caption, photo in zip(captions, photos)]
 """
 
 

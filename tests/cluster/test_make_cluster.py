@@ -1,5 +1,7 @@
 """`make cluster`, which runs the services of docker-compose.yml as local processes."""
 
+import os
+import subprocess
 import sys
 from contextlib import closing
 
@@ -36,6 +38,12 @@ def variables(scenes, start_redis):
 def test_no_port_is_assigned_twice(tmp_path):
     with closing(LocalStack(COMPOSE, tmp_path, {})) as stack:
         assert len(set(stack.ports.values())) == len(stack.ports) == 6
+
+
+def test_make_passes_on_the_data_that_the_environment_names():
+    variables = {"PATH": os.environ["PATH"], "DATA": "/my photos"}
+    commands = subprocess.check_output(["make", "--dry-run", "cluster"], cwd=ROOT, env=variables, text=True)
+    assert commands.splitlines()[-1].startswith('DATA="/my photos" ')
 
 
 @pytest.mark.system

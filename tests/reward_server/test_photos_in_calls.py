@@ -59,8 +59,9 @@ def test_a_completion_gets_the_same_result_in_a_group_as_alone(seed):
     scorer = CompletionScorer(REFERENCES, rewards={"cider": 1, "chrf": 1})
     completions = []
     for image_id in rng.sample(list(REFERENCES), 3):
+        label = Label(image_id, references=tuple(REFERENCES[image_id]))
         for text in rng.sample(texts, 5):
-            completions.append(Completion.from_text(text, Label(image_id), scorer.reading, ended=rng.random() < 0.5))
+            completions.append(Completion.from_text(text, label, scorer.reading, ended=rng.random() < 0.5))
 
     alone = [scorer.score_completions([completion])[0] for completion in completions]
     assert scorer.score_completions(completions) == alone
