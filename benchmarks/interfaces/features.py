@@ -40,7 +40,7 @@ FEATURES = [
         "BLEU, ROUGE-L and CIDEr",
         ["bleu", "rouge_l", "cider"],
         [_TINY_SYSTEM, _LARGE_SYSTEM],
-        _evaluation_interfaces(peers.coco_metrics),
+        _evaluation_interfaces(peers.coco_metrics) | {"HTTP": (ours.evaluate_over_http, peers.coco_metrics)},
     ),
     Feature(
         "Comparing two systems",

@@ -75,6 +75,13 @@ def accumulator(setup: Setup) -> Score:
     return score
 
 
+def evaluate_over_http(setup: Setup) -> Score:
+    from capcritic.client import RewardClient
+
+    client = setup.cleanup.enter_context(RewardClient(_start_service(setup)))
+    return lambda call, photos: client.evaluate(dict(zip(call.image_ids, call.captions, strict=True)))
+
+
 def scorer(setup: Setup) -> Score:
     import capcritic
 

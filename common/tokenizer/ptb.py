@@ -100,7 +100,8 @@ def spaced_tokens(text: str) -> str:
 
 def tokenize_batch(texts: Sequence[str]) -> list[str]:
     """Returns the tokens of each text as one space-separated string."""
-    if not any(". " in text or "\n" in text for text in texts):
+    joined = "|".join(texts)
+    if ". " not in joined and "\n" not in joined:
         return _tokenize_sentences(texts)
 
     # A long caption nearly always has something that needs the lexer, but most of its sentences do not.

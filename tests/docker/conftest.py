@@ -46,10 +46,10 @@ def copy_sample_models(stack):
 
 
 @pytest.fixture(scope="module")
-def stack(project):
-    """The project, which is brought down after each file of tests."""
+def stack(project, request):
+    """The project, which is brought down after each file of tests. Its log is kept in its temporary folder."""
     yield project
-    (project.folder / "last.log").write_text(project.log(""))
+    (project.folder / f"{request.path.stem}.log").write_text(project.log(""))
     project.shell("docker compose down --timeout 1")
 
 
