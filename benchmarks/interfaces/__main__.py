@@ -24,11 +24,11 @@ def print_rows(feature: Feature, size_name: str, inputs: Inputs) -> None:
     for interface, (contestant, peer) in feature.interfaces.items():
         if peer not in times_by_peer:
             times_by_peer[peer] = time_in_new_process(peer, feature, inputs)
-        theirs = times_by_peer[peer]
-        ours = time_in_new_process(contestant, feature, inputs)
+        peer_times = times_by_peer[peer]
+        our_times = time_in_new_process(contestant, feature, inputs)
 
-        cold = f"{ours.cold:.1f} | {theirs.cold / ours.cold:.1f}"
-        warm = f"{1000 * ours.warm:,.1f} | {theirs.warm / ours.warm:,.1f}"
+        cold = f"{our_times.cold:.1f} | {peer_times.cold / our_times.cold:.1f}"
+        warm = f"{1000 * our_times.warm:,.1f} | {peer_times.warm / our_times.warm:,.1f}"
         print(f"| {feature.name} | {interface} | {size_name} | {cold} | {warm} |", flush=True)
 
 

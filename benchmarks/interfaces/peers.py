@@ -93,7 +93,9 @@ def _coco_reward(metric: Any, setup: Setup) -> Score:
     """Scores text that is only put in lower case, since a trainer would not start Java's tokenizer at each step."""
 
     def score(call: Call, photos: list[Any]) -> object:
-        references = {row: [text.lower() for text in texts] for row, texts in enumerate(setup.references_of(call))}
+        references = {}
+        for row, texts in enumerate(setup.references_of(call)):
+            references[row] = [text.lower() for text in texts]
         captions = {row: [caption.lower()] for row, caption in enumerate(call.captions)}
         return metric.compute_score(references, captions)
 
