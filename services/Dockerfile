@@ -29,7 +29,7 @@ RUN pip install --no-deps . \
     && install --directory --owner 10001 --group 10001 /runs /cache /dashboards \
     && install --directory --owner 10001 --group 10001 --mode 750 /secrets
 
-# Scoring once compiles the n-gram kernels. Otherwise each scorer would, and keep numba's 80 MB for as long as it runs.
+# Scoring once compiles the n-gram kernels. Otherwise each scorer would, and keep numba's 60 MB for as long as it runs.
 RUN python -P -c "import capcritic; \
 scorer = capcritic.Scorer({1: ['a dog'], 2: ['a cat']}, rewards=['cider', 'bleu_4', 'rouge_l', 'chrf']); \
 scorer.score(['a dog'], image_ids=[1])"
