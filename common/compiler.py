@@ -35,8 +35,8 @@ _ADDRESS = "@"
 _INTEGER = "#"
 _PLACEHOLDER = re.compile(f"[{_ADDRESS}{_INTEGER}]")
 
-# A kernel gets through this many array elements as Python in less time than it takes to compile.
-_MAX_INTERPRETED_ELEMENTS = 50_000
+# As Python, a kernel takes about 0.15 seconds for this many array elements. Compiling it takes about 0.5.
+_MAX_INTERPRETED_ELEMENTS = 100_000
 
 _may_interpret = ContextVar("may_interpret", default=False)
 _unregistered_helpers: list[Callable[..., Any]] = []

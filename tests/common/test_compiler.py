@@ -147,3 +147,9 @@ def test_small_evaluations_compile_nothing_and_get_the_same_bits():
     *compiled, _ = run(0)
     assert (first_compiled, second_compiled) == ("False", "True")
     assert interpreted == mixed == compiled
+
+
+def test_the_readmes_first_command_compiles_nothing(tmp_path):
+    files = [ROOT / "examples" / "captions" / name for name in ("tuned.json", "references.json")]
+    output = subprocess.check_output([sys.executable, "-m", "capcritic", "evaluate", *files], text=True)
+    assert "CIDEr" in output and not list(tmp_path.rglob("*.kernel"))
