@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import wraps
+from functools import partial, wraps
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, ParamSpec, TypeVar
 
@@ -65,17 +65,18 @@ def kernel(function: Callable[Arguments, int]) -> Callable[Arguments, int]:
         if cache_key in compiled_by_types:
             return compiled_by_types[cache_key](*c_arguments)
 
-        template = _argument_template(arguments)
-        if _may_interpret.get() and not machine_code.is_cached(*_name_and_cache_key(function, template)):
+        may_compile = True
+        if _may_interpret.get():
             # The count carries over from call to call, so that a loop of small calls is compiled in the end.
             interpreted_elements += _count_elements(arguments)
-            if interpreted_elements <= _MAX_INTERPRETED_ELEMENTS:
-                return _interpret(function, arguments)
+            may_compile = interpreted_elements > _MAX_INTERPRETED_ELEMENTS
 
         with _load_lock:
-            if cache_key not in compiled_by_types:  # Another thread may have loaded it in the meantime.
-                compiled_by_types[cache_key] = _load(function, template)
-        return compiled_by_types[cache_key](*c_arguments)
+            # Another thread may have loaded it in the meantime.
+            compiled = compiled_by_types.get(cache_key) or _load(function, _argument_template(arguments), may_compile)
+            if compiled:
+                compiled_by_types[cache_key] = compiled
+        return compiled(*c_arguments) if compiled else _interpret(function, arguments)
 
     return call  # type: ignore[return-value]
 
@@ -139,21 +140,20 @@ def _argument_template(value: Any) -> str:
     return _INTEGER
 
 
-def _load(function: Callable[..., int], template: str) -> Any:
-    """Returns a ctypes function that runs the kernel, from the disk cache or newly compiled."""
+def _load(function: Callable[..., int], template: str, may_compile: bool) -> Any:
+    """Returns a ctypes function that runs the kernel, or None if it is not cached and may not be compiled."""
     parameter_types = [
         ctypes.c_void_p if placeholder == _ADDRESS else ctypes.c_int64 for placeholder in _PLACEHOLDER.findall(template)
     ]
     prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *parameter_types)
 
-    name, cache_key = _name_and_cache_key(function, template)
-    address = machine_code.load_kernel(name, cache_key, compile_kernel=lambda: _compile(function, template))
-    return prototype(address)
-
-
-def _name_and_cache_key(function: Callable[..., int], template: str) -> tuple[str, str]:
     module_name = function.__module__.rpartition(".")[2]
-    return f"{module_name}.{function.__name__}", template + _fingerprint(function)
+    address = machine_code.load_kernel(
+        name=f"{module_name}.{function.__name__}",
+        cache_key=template + _fingerprint(function),
+        compile_kernel=partial(_compile, function, template) if may_compile else None,
+    )
+    return None if address is None else prototype(address)
 
 
 def _fingerprint(value: Any) -> str:

@@ -32,14 +32,18 @@ class KernelIR(NamedTuple):
     """The name of the function to call."""
 
 
-def load_kernel(name: str, cache_key: str, compile_kernel: Callable[[], KernelIR]) -> int:
+def load_kernel(name: str, cache_key: str, compile_kernel: Callable[[], KernelIR] | None) -> int | None:
     """Loads a kernel's machine code, and returns the address of its entry point.
 
     `cache_key` must cover the kernel's code and argument types. `compile_kernel` is called only on a cache miss.
+    Without `compile_kernel`, a cache miss returns None.
     """
-    file_name = _cache_file_name(name, cache_key)
+    digest = hashlib.sha256(_toolchain_fingerprint() + cache_key.encode()).hexdigest()
+    file_name = f"{name}-{digest[:24]}.kernel"
     object_code = _read_cached(file_name)
     if object_code is None:
+        if compile_kernel is None:
+            return None
         kernel_ir = compile_kernel()
         object_code = _emit_object_code(kernel_ir.text, kernel_ir.entry_name)
         _write_cached(file_name, object_code)
@@ -49,16 +53,6 @@ def load_kernel(name: str, cache_key: str, compile_kernel: Callable[[], KernelIR
     engine.finalize_object()
     _engines.append(engine)
     return engine.get_function_address(_ENTRY_SYMBOL)
-
-
-def is_cached(name: str, cache_key: str) -> bool:
-    """Returns whether `load_kernel` would find this kernel compiled."""
-    return _read_cached(_cache_file_name(name, cache_key)) is not None
-
-
-def _cache_file_name(name: str, cache_key: str) -> str:
-    digest = hashlib.sha256(_toolchain_fingerprint() + cache_key.encode()).hexdigest()
-    return f"{name}-{digest[:24]}.kernel"
 
 
 def _cache_folders() -> list[Path]:

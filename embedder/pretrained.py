@@ -22,7 +22,12 @@ STORED_DIGEST_PREFIX = "tensors:"
 # A checkpoint may lack the tensors whose names contain one of these.
 _OPTIONAL_WEIGHTS = ("pooler", "mask_token", "num_batches_tracked")
 # The `chat` extra has these, which the processors of some families need.
-_PROCESSOR_PACKAGES = ("torchvision", "num2words")
+# Each is listed under the words by which transformers reports it missing. Its older versions do not name torchvision.
+_PACKAGE_BY_ERROR_WORDS = {
+    "torchvision": "torchvision",
+    "unrecognized image processor": "torchvision",
+    "num2words": "num2words",
+}
 # These keys of a configuration say how it was saved, and do not affect the model's outputs.
 _CONFIG_METADATA_KEYS = ("_name_or_path", "transformers_version", "architectures", "dtype")
 
@@ -49,11 +54,8 @@ def load_processor(name: str) -> Any:
     try:
         return load_pretrained_component(transformers.AutoProcessor, name)
     except (ImportError, ValueError) as error:
-        # transformers words this in several ways. Its older versions call an image processor unrecognized when they
-        # lack torchvision for it.
-        message = str(error).lower().replace("unrecognized image processor", "torchvision")
-        for package in _PROCESSOR_PACKAGES:
-            if package in message:
+        for words, package in _PACKAGE_BY_ERROR_WORDS.items():
+            if words in str(error).lower():
                 with needs_extra("chat"):
                     import_module(package)
         raise

@@ -1,6 +1,5 @@
 """What a user would take instead of capcritic: pycocoevalcap, sacreBLEU, bert-score, or a transformers loop."""
 
-import json
 import pickle
 import subprocess
 import sys
@@ -118,7 +117,7 @@ def coco_cider_over_http(setup: Setup) -> Score:
     def score(call: Call, photos: list[Any]) -> object:
         rows = zip(call.image_ids, call.captions, strict=True)
         items = [{"image_id": image_id, "captions": [caption]} for image_id, caption in rows]
-        return json.loads(client.post("/v1/score", json={"items": items}).raise_for_status().content)
+        return client.post("/v1/score", json={"items": items}).raise_for_status().json()
 
     return score
 
